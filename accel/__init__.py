@@ -1,0 +1,1 @@
+"""The accel accelerator lifecycle service."""

@@ -1,0 +1,1 @@
+"""Configuration options and their loading."""

@@ -1,0 +1,138 @@
+"""accel's own options. Those that Cyborg has keep its names."""
+
+import socket
+from typing import Any
+
+from oslo_config import cfg, types
+
+HOST_NAME = types.String(regex=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=255)
+
+GENERAL = [
+    cfg.Opt(
+        "host",
+        type=HOST_NAME,
+        default=socket.gethostname(),
+        sample_default="<this machine's name>",
+        help="The name of this host. It names an agent's devices, so it must not change.",
+    ),
+    cfg.StrOpt(
+        "state_path",
+        default="/var/lib/accel",
+        help="Where an agent keeps its journal and its copies of bitstreams.",
+    ),
+    cfg.IntOpt(
+        "periodic_interval",
+        default=60,
+        min=1,
+        help="Seconds between an agent's inspections of its devices.",
+    ),
+    cfg.IntOpt(
+        "heartbeat_interval",
+        default=10,
+        min=1,
+        help="Seconds between an agent's heartbeats.",
+    ),
+    cfg.IntOpt(
+        "host_timeout",
+        default=60,
+        min=2,
+        help="Seconds without a heartbeat after which a host is silent and takes no new binds.",
+    ),
+    cfg.IntOpt(
+        "bind_timeout",
+        default=240,
+        min=1,
+        help="Seconds after which an unfinished bind fails and its units are released. "
+        "Keep it below Nova's arq_binding_timeout.",
+    ),
+]
+
+API = [
+    cfg.HostAddressOpt("host_ip", default="127.0.0.1", help="The address to listen on."),
+    cfg.PortOpt("port", default=6666, help="The port to listen on."),
+    cfg.IntOpt("api_workers", default=1, min=1, help="The number of API processes."),
+    cfg.IntOpt(
+        "threads",
+        default=64,
+        min=2,
+        help="Requests that one process serves at once. Three quarters of them may wait "
+        "for a bind; further ones are told that it is under way.",
+    ),
+    cfg.URIOpt(
+        "public_endpoint",
+        schemes=["http", "https"],
+        help="The URL, without /v2, that links in replies start with. "
+        "The default is the URL of the request.",
+    ),
+    cfg.BoolOpt(
+        "enable_ssl_api",
+        default=False,
+        help="Serve HTTPS, with [ssl] cert_file and key_file.",
+    ),
+    cfg.StrOpt(
+        "auth_strategy",
+        default="keystone",
+        choices=[
+            ("keystone", "Validate tokens as [keystone_authtoken] says."),
+            ("token", "Accept the one secret in token_file, with every role."),
+            ("noauth", "Believe the identity headers. For loopback only."),
+        ],
+        help="How callers are identified.",
+    ),
+    cfg.StrOpt("token_file", help="The file that holds the secret of the token strategy."),
+]
+
+SSL = [
+    cfg.StrOpt("cert_file", help="The API's certificate chain, in PEM."),
+    cfg.StrOpt("key_file", help="The API's private key, in PEM."),
+]
+
+AGENT = [
+    cfg.ListOpt(
+        "enabled_drivers",
+        default=["fake_driver"],
+        help="The drivers to load. If two find the same device, the earlier one has it.",
+    ),
+    cfg.Opt(
+        "resource_provider_name",
+        type=HOST_NAME,
+        help="The hypervisor's name for this host, if it is neither the host option "
+        "nor that name with or without a domain.",
+    ),
+    cfg.IntOpt(
+        "operation_timeout",
+        default=120,
+        min=1,
+        help="Seconds after which a driver call is reported as hung. "
+        "Its device takes no binds until the call returns.",
+    ),
+    cfg.BoolOpt(
+        "simulate",
+        default=False,
+        help="Run the drivers on simulated cards, kept in state_path, instead of this machine.",
+    ),
+]
+
+BITSTREAMS = [
+    cfg.StrOpt(
+        "directory",
+        default="$state_path/bitstreams",
+        help="The directory of bitstreams, which the API and the agents all read.",
+    ),
+    cfg.IntOpt(
+        "cache_size_mb",
+        default=4096,
+        min=0,
+        help="MiB of bitstreams that an agent keeps. Those in use are kept regardless.",
+    ),
+]
+
+
+def list_opts() -> list[tuple[str, list[Any]]]:
+    return [
+        ("DEFAULT", GENERAL),
+        ("agent", AGENT),
+        ("api", API),
+        ("bitstreams", BITSTREAMS),
+        ("ssl", SSL),
+    ]

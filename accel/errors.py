@@ -1,0 +1,77 @@
+"""Errors whose message is meant for the person who caused them."""
+
+from collections.abc import Sequence
+
+
+class AccelError(Exception):
+    """`code` is stable, and is never reused for another meaning."""
+
+    status = 500
+    code = "internal"
+
+    def __init__(self, message: str, reasons: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.reasons = tuple(reasons)
+
+
+class Invalid(AccelError):
+    status = 400
+    code = "invalid"
+
+
+class Unauthorized(AccelError):
+    status = 401
+    code = "unauthorized"
+
+
+class Forbidden(AccelError):
+    status = 403
+    code = "forbidden"
+
+
+class NotFound(AccelError):
+    status = 404
+    code = "not_found"
+
+
+class NotAcceptable(AccelError):
+    status = 406
+    code = "not_acceptable"
+
+
+class Conflict(AccelError):
+    status = 409
+    code = "conflict"
+
+
+class Refused(Conflict):
+    """No device can serve the request as things stand."""
+
+    code = "refused"
+
+
+class NoRoom(Refused):
+    """The device is of the right kind, but what it holds leaves no room."""
+
+
+class BindFailed(Conflict):
+    code = "bind_failed"
+
+
+class TooLarge(AccelError):
+    status = 413
+    code = "too_large"
+
+
+class Unresolved(AccelError):
+    status = 423
+    code = "unresolved"
+
+
+class Unavailable(AccelError):
+    status = 503
+    code = "unavailable"
+
+
+class BadConfiguration(AccelError):
+    code = "bad_configuration"

@@ -1,0 +1,1 @@
+"""Records and rules. Pure: no I/O and no vendor."""

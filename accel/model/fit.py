@@ -1,0 +1,181 @@
+"""Capacity as one pure function: a place for a request, or the reason why there is none."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from accel.model.hardware import Deployable, Holding, Image, Offer, Place, Tenure
+from accel.model.profiles import Request
+
+
+class Cause(IntEnum):
+    """Ordered by how near the request came to fitting."""
+
+    CLASS = 1
+    TRAITS = 2
+    IMAGE = 3
+    CLOSED = 4
+    MODE = 5
+    FULL = 6
+
+
+@dataclass(frozen=True)
+class Refusal:
+    cause: Cause
+    reason: str
+
+
+def fit(deployable: Deployable, held: Sequence[Holding], request: Request) -> Place | Refusal:
+    """The best place for one more unit. `held` leaves out `deployable.foreign`."""
+    found = choices(deployable, held, request)
+    return found if isinstance(found, Refusal) else found[0]
+
+
+def choices(
+    deployable: Deployable, held: Sequence[Holding], request: Request
+) -> list[Place] | Refusal:
+    """The best place of each offer that can serve the request.
+
+    A place that is being cleaned may be taken, because the agent cleans before it
+    prepares. Such places come last.
+    """
+    matches = matching(deployable, request)
+    if isinstance(matches, Refusal):
+        return matches
+    settled = lasting(held)
+    clean: list[Place] = []
+    dirty: list[Place] = []
+    refusals: list[Refusal] = []
+    for offer, image in matches:
+        found = _first_free(deployable, held, offer, image)
+        if isinstance(found, Place):
+            clean.append(found)
+        elif isinstance(found := _first_free(deployable, settled, offer, image), Place):
+            dirty.append(found)
+        else:
+            refusals.append(found)
+    return clean + dirty or max(refusals, key=lambda refusal: refusal.cause)
+
+
+def matching(
+    deployable: Deployable, request: Request
+) -> list[tuple[Offer, Image | None]] | Refusal:
+    """The offers that would serve the request if the deployable were idle."""
+    offers = [o for o in deployable.offers if o.resource_class == request.resource_class]
+    if not offers:
+        has = _listed(offer.resource_class for offer in deployable.offers) or "nothing"
+        return Refusal(Cause.CLASS, f"it offers {has}, not {request.resource_class}")
+
+    def faults(offer: Offer) -> list[str]:
+        lacks = [f"lacks {trait}" for trait in request.required if trait not in offer.traits]
+        return lacks + [f"has forbidden {t}" for t in request.forbidden if t in offer.traits]
+
+    nearest = min(offers, key=lambda offer: len(faults(offer)))
+    if faults(nearest):
+        why = " and ".join(faults(nearest))
+        return Refusal(Cause.TRAITS, f"no offer has the right traits ({nearest.name} {why})")
+    offers = [offer for offer in offers if not faults(offer)]
+
+    found: list[tuple[Offer, Image | None]]
+    if not request.images:
+        found = [(offer, None) for offer in offers if not offer.per_context]
+        return found or Refusal(Cause.IMAGE, f"{nearest.name} needs a bitstream; name one")
+    found = [
+        (o, image) for o in offers for image in request.images if image.interface == o.interface
+    ]
+    if found:
+        return found
+    built = _listed(image.interface for image in request.images)
+    takes = _listed(offer.interface for offer in offers if offer.interface)
+    why = f"it takes interface {takes}" if takes else "it loads no bitstreams"
+    return Refusal(Cause.IMAGE, f"the bitstream is built for interface {built}, but {why}")
+
+
+def obstacle(deployable: Deployable, held: Sequence[Holding], place: Place) -> Refusal | None:
+    """What keeps a unit from this very place."""
+    taken = [*held, *deployable.foreign]
+    rivals = [each for each in taken if each.place.mode != place.mode]
+    if rivals:
+        return Refusal(Cause.MODE, f"{place.offer} cannot share it with {_describe(rivals)}")
+    rivals = [each for each in taken if _digest(each.place) != _digest(place)]
+    if rivals:
+        return Refusal(
+            Cause.MODE, f"it runs one bitstream at a time, and holds {_describe(rivals)}"
+        )
+    overdrawn = any(
+        amount + sum(each.place.draws.get(counter, 0) for each in taken)
+        > deployable.counters.get(counter, 0)
+        for counter, amount in place.draws.items()
+    )
+    if overdrawn or any(place.overlaps(each.place) for each in taken):
+        holds = f"; it holds {_describe(taken)}" if taken else ""
+        return Refusal(Cause.FULL, f"no {place.offer} unit is free{holds}")
+    return None
+
+
+def room(deployable: Deployable, held: Sequence[Holding], offer: Offer) -> int:
+    """How many more units of the offer fit, given the most favourable bitstream."""
+    taken = [each.place for each in (*lasting(held), *deployable.foreign)]
+    if any(place.mode != offer.mode for place in taken):
+        return 0
+    limits = [
+        (deployable.counters.get(counter, 0) - sum(p.draws.get(counter, 0) for p in taken)) // draw
+        for counter, draw in offer.draws.items()
+    ]
+    if offer.positions:
+        image = taken[0].image if taken else None
+        before = len(taken)
+        for place in _places(offer, image):
+            if not any(place.overlaps(other) for other in taken):
+                taken.append(place)
+        limits.append(len(taken) - before)
+    return max(0, min(limits))
+
+
+def capacity(deployable: Deployable, offer: Offer) -> int:
+    """How many units of the offer fit when nothing is held, by anyone."""
+    return room(Deployable(name="", offers=(), counters=deployable.counters), (), offer)
+
+
+def current_offer(deployable: Deployable, held: Sequence[Holding]) -> Offer | None:
+    """The offer in use, or else the one that a request with no traits would get."""
+    taken = (*lasting(held), *deployable.foreign)
+    in_use = (deployable.offer(each.place.offer) for each in taken)
+    plain = (offer for offer in deployable.offers if not offer.per_context)
+    return next(filter(None, (*in_use, *plain)), None)
+
+
+def lasting(held: Sequence[Holding]) -> list[Holding]:
+    """The holdings that a new claim cannot wait out."""
+    return [each for each in held if each.tenure is not Tenure.CLEANING]
+
+
+def _places(offer: Offer, image: Image | None) -> list[Place]:
+    positions = (
+        offer.positions[: image.contexts] if image and offer.per_context else offer.positions
+    )
+    return [offer.at(position, image) for position in positions or [None]]
+
+
+def _first_free(
+    deployable: Deployable, held: Sequence[Holding], offer: Offer, image: Image | None
+) -> Place | Refusal:
+    places = _places(offer, image)
+    taken = [each.place for each in (*held, *deployable.foreign)]
+    place = next((p for p in places if not any(map(p.overlaps, taken))), places[0])
+    return obstacle(deployable, held, place) or place
+
+
+def _digest(place: Place) -> str | None:
+    return place.image.digest if place.image else None
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(names))
+
+
+def _describe(holdings: Sequence[Holding]) -> str:
+    """Tenants read this, so it names neither owners nor their bitstreams."""
+    counts = Counter((each.place.offer, each.tenure) for each in holdings)
+    return ", ".join(f"{n} x {offer} ({tenure})" for (offer, tenure), n in counts.items())

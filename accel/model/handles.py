@@ -1,0 +1,58 @@
+"""Attach handles: all that a hypervisor needs to know of a unit."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+PCI = "PCI"
+MDEV = "MDEV"
+TEST_PCI = "TEST_PCI"
+
+
+@dataclass(frozen=True)
+class Handle:
+    """`info` has one shape for each type, and is Cyborg's `attach_handle_info`.
+
+    `details` holds what Cyborg's shape has no room for.
+    """
+
+    type: str
+    info: Mapping[str, str]
+    details: Mapping[str, str] = field(default_factory=dict)
+
+
+class PciAddress(NamedTuple):
+    """Lower case and zero-padded, because Nova builds libvirt device names from the parts."""
+
+    domain: str
+    bus: str
+    device: str
+    function: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        """Read an address as the kernel spells it."""
+        found = re.fullmatch(r"([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})\.([0-7])", text)
+        return cls(*found.groups()) if found else None
+
+    @classmethod
+    def of(cls, info: Mapping[str, str]) -> Self:
+        return cls(*(info[name] for name in cls._fields))
+
+    def __str__(self) -> str:
+        return f"{self.domain}:{self.bus}:{self.device}.{self.function}"
+
+
+def pci_handle(address: str, **details: str) -> Handle:
+    parsed = PciAddress.parse(address)
+    if parsed is None:
+        raise ValueError(f"{address!r} is not a PCI address")
+    return Handle(PCI, parsed._asdict(), details)
+
+
+def mdev_handle(parent: str, mdev_type: str, **details: str) -> Handle:
+    """The mdev's UUID is the VAN's, so the handle does not repeat it."""
+    address = PciAddress.parse(parent)
+    where = address._asdict() if address else {"parent": parent}
+    return Handle(MDEV, {**where, "asked_type": mdev_type}, details)

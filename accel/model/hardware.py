@@ -1,0 +1,142 @@
+"""Hardware as drivers describe it, and the places that units take on it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from accel.model.handles import Handle
+
+
+@dataclass(frozen=True)
+class Image:
+    """A bitstream. Only `digest` identifies it: the rest is the image's own claim."""
+
+    id: str
+    digest: str
+    size: int
+    interface: str
+    function_id: str
+    function_name: str = ""
+    contexts: int = 1
+    """How many separately resettable functions it serves."""
+    payload_offset: int = 0
+    """Where, in the file, the part for the card begins."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """A particular place, such as a VF. Positions that share a cell overlap."""
+
+    name: str
+    cells: tuple[str, ...] = ()
+
+    def overlaps(self, other: "Position") -> bool:
+        return not set(self.cells or [self.name]).isdisjoint(other.cells or [other.name])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    """One thing that a deployable can become."""
+
+    name: str
+    resource_class: str
+    handle_type: str
+    traits: tuple[str, ...] = ()
+    mode: str = ""
+    """Offers of different modes exclude each other."""
+    draws: Mapping[str, int] = field(default_factory=dict)
+    """What one unit takes from each of the deployable's counters."""
+    positions: tuple[Position, ...] = ()
+    """If there are any, each unit needs one to itself."""
+    interface: str | None = None
+    """The interface of the bitstreams that it can load."""
+    per_context: bool = False
+    """Each unit is one context of a bitstream: the first position serves the first, and so on."""
+
+    def at(self, position: Position | None = None, image: Image | None = None) -> "Place":
+        return Place(self.name, self.mode, self.draws, position, image)
+
+
+@dataclass(frozen=True)
+class Place:
+    """What one unit takes. It repeats its offer's terms, so that it outlives the offer."""
+
+    offer: str
+    mode: str = ""
+    draws: Mapping[str, int] = field(default_factory=dict)
+    position: Position | None = None
+    image: Image | None = None
+
+    def overlaps(self, other: "Place") -> bool:
+        return bool(self.position and other.position and self.position.overlaps(other.position))
+
+
+class Tenure(StrEnum):
+    """Why a place is taken."""
+
+    OWNED = "in use"
+    FOREIGN = "held by other software"
+    CLEANING = "being cleaned"
+    WITHHELD = "released but still open"
+    QUARANTINED = "quarantined"
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A taken place. `name` is the unit's UUID where the hardware keeps one."""
+
+    name: str
+    place: Place
+    tenure: Tenure = Tenure.FOREIGN
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployable:
+    """The part of a device that is allocated on its own. Earlier offers are preferred."""
+
+    name: str
+    offers: tuple[Offer, ...]
+    counters: Mapping[str, int] = field(default_factory=dict)
+    foreign: tuple[Holding, ...] = ()
+
+    def offer(self, name: str) -> Offer | None:
+        return next((offer for offer in self.offers if offer.name == name), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """One card. `address` identifies it on its host across reboots."""
+
+    address: str
+    type: str
+    vendor: str
+    model: str
+    deployables: tuple[Deployable, ...]
+    numa_node: int | None = None
+    board_info: Mapping[str, str] = field(default_factory=dict)
+    vendor_info: str = ""
+
+    def deployable(self, name: str) -> Deployable | None:
+        return next((each for each in self.deployables if each.name == name), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unit:
+    """A VAN as the agent and its drivers see it."""
+
+    uuid: str
+    deployable: str
+    place: Place
+    traits: tuple[str, ...] = ()
+    """The driver's traits that the request relies on."""
+    handle: Handle | None = None
+    """Set once the unit has been prepared."""
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Something that a driver could not offer."""
+
+    driver: str
+    address: str
+    reason: str

@@ -1,0 +1,109 @@
+"""What the services tell each other. Any message may be lost, late or repeated."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from accel.model.hardware import Device, Image, Skipped, Unit
+from accel.model.states import Outcome
+
+
+@dataclass(frozen=True)
+class Wake:
+    """API to conductor: these deployables have changed in the ledger."""
+
+    deployables: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Apply:
+    """Conductor to agent: all that a deployable should hold, and should give up."""
+
+    address: str
+    deployable: str
+    generation: int
+    wanted: tuple[Unit, ...] = ()
+    released: tuple[Unit, ...] = ()
+
+
+@dataclass(frozen=True)
+class UnitReport:
+    unit: Unit
+    outcome: Outcome
+    fault: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeployableReport:
+    name: str
+    generation: int = 0
+    units: tuple[UnitReport, ...] = ()
+    loaded: Image | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceReport:
+    """A device as it was last seen. With a fault, it takes no new units."""
+
+    driver: str
+    device: Device
+    deployables: tuple[DeployableReport, ...]
+    missing: bool = False
+    fault: str | None = None
+    digest: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Agent to conductor: the state of some devices, and the addresses of all."""
+
+    host: str
+    node: str
+    boot_id: str
+    serial: int
+    """Rises with each report, so that a late one is known for what it is."""
+    addresses: tuple[str, ...]
+    skipped: tuple[Skipped, ...] = ()
+    devices: tuple[DeviceReport, ...] = ()
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """Agent to conductor: alive, and in the state that has this digest."""
+
+    host: str
+    digest: str
+    wants_answer: bool = False
+
+
+@dataclass(frozen=True)
+class Acknowledge:
+    """Conductor to agent: the ledger knows the state that has this digest."""
+
+    digest: str
+
+
+@dataclass(frozen=True)
+class Resync:
+    """Conductor to agent: report everything, with a serial above this one."""
+
+    serial: int
+
+
+ToConductor = Wake | Report | Heartbeat
+ToAgent = Apply | Acknowledge | Resync
+
+
+class Post(Protocol):
+    """Sends without blocking and without raising."""
+
+    def to_conductor(self, message: ToConductor) -> None: ...
+
+    def to_agent(self, host: str, message: ToAgent) -> None: ...
+
+
+def host_digest(node: str, boot_id: str, skipped: Iterable[Skipped], devices: Iterable[str]) -> str:
+    """The agent and the ledger each work this out; they differ when a report was lost."""
+    parts = [node, boot_id, *(f"{s.driver} {s.address} {s.reason}" for s in skipped)]
+    return hashlib.sha256("\n".join([*parts, *sorted(devices)]).encode()).hexdigest()[:32]

@@ -1,0 +1,122 @@
+"""Device profiles: the rules of a group, and what it asks for."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import os_resource_classes
+
+from accel.errors import Invalid
+from accel.model.hardware import Image
+
+MAX_GROUPS = 64
+MAX_GROUP_KEYS = 64
+MAX_UNITS = 256
+
+STANDARD_CLASSES = (
+    os_resource_classes.FPGA,
+    os_resource_classes.PGPU,
+    os_resource_classes.VGPU,
+    "GPU",  # Not a Placement class, but Cyborg accepts it.
+)
+CUSTOM_NAME = re.compile(r"CUSTOM_[A-Z0-9_]{1,248}")
+IMAGE_KEYS = ("bitstream_id", "bitstream_name", "function_id", "function_name")
+
+
+@dataclass(frozen=True)
+class ImageQuery:
+    """How a group names a bitstream. `key` is one of IMAGE_KEYS."""
+
+    key: str
+    value: str
+
+    def __str__(self) -> str:
+        return f"accel:{self.key}={self.value}"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one unit must be."""
+
+    resource_class: str
+    required: tuple[str, ...] = ()
+    forbidden: tuple[str, ...] = ()
+    images: tuple[Image, ...] = ()
+    """The bitstream to load, as built for each interface."""
+
+
+Images = Mapping[ImageQuery, tuple[Image, ...]]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Units that one deployable must serve together."""
+
+    amounts: Mapping[str, int]
+    required: tuple[str, ...] = ()
+    forbidden: tuple[str, ...] = ()
+    image: ImageQuery | None = None
+
+    def classes(self) -> list[str]:
+        """The resource class of each unit."""
+        return [name for name, amount in self.amounts.items() for _ in range(amount)]
+
+    def request(self, resource_class: str, images: Images) -> Request:
+        built = images[self.image] if self.image else ()
+        return Request(resource_class, self.required, self.forbidden, built)
+
+
+def parse_groups(groups: Sequence[Mapping[str, str]]) -> list[Group]:
+    if not 1 <= len(groups) <= MAX_GROUPS:
+        raise Invalid(f"groups: a profile needs 1 to {MAX_GROUPS} groups, not {len(groups)}.")
+    parsed = [_parse_group(group, f"groups[{n}]") for n, group in enumerate(groups)]
+    units = sum(sum(group.amounts.values()) for group in parsed)
+    if units > MAX_UNITS:
+        raise Invalid(f"groups: a profile may ask for {MAX_UNITS} units in all, not {units}.")
+    return parsed
+
+
+def _parse_group(group: Mapping[str, str], where: str) -> Group:
+    if len(group) > MAX_GROUP_KEYS:
+        raise Invalid(f"{where}: a group may have {MAX_GROUP_KEYS} keys, not {len(group)}.")
+    amounts: dict[str, int] = {}
+    traits: dict[str, list[str]] = {"required": [], "forbidden": []}
+    queries: list[ImageQuery] = []
+    for key, value in group.items():
+        kind, _, name = key.partition(":")
+        field = f"{where}[{key!r}]"
+        if kind == "resources":
+            amounts[name] = _amount(name, value, field)
+        elif kind == "trait":
+            if not CUSTOM_NAME.fullmatch(name):
+                raise Invalid(f"{field}: a trait is CUSTOM_ followed by A-Z, 0-9 and _.")
+            if value not in traits:
+                raise Invalid(f"{field}: a trait is 'required' or 'forbidden', not {value!r}.")
+            traits[value].append(name)
+        elif kind == "accel" and name in IMAGE_KEYS:
+            if not value.strip():
+                raise Invalid(f"{field}: the value is empty.")
+            queries.append(ImageQuery(name, value.strip()))
+        elif key == "accel:attach_target":
+            if value.upper() != "VM":
+                raise Invalid(f"{field}: the only target is 'VM', not {value!r}.")
+        else:
+            known = ", ".join(f"accel:{name}" for name in (*IMAGE_KEYS, "attach_target"))
+            raise Invalid(f"{field}: unknown key; use resources:CLASS, trait:NAME, {known}.")
+    if not amounts:
+        raise Invalid(f'{where}: a group needs an amount, such as "resources:VGPU": "1".')
+    if len(queries) > 1:
+        raise Invalid(f"{where}: {queries[0]} and {queries[1]} both name a bitstream; keep one.")
+    image = queries[0] if queries else None
+    return Group(amounts, tuple(traits["required"]), tuple(traits["forbidden"]), image)
+
+
+def _amount(resource_class: str, value: str, field: str) -> int:
+    if resource_class not in STANDARD_CLASSES and not CUSTOM_NAME.fullmatch(resource_class):
+        raise Invalid(
+            f"{field}: a resource class is {', '.join(STANDARD_CLASSES)}, "
+            "or CUSTOM_ followed by A-Z, 0-9 and _."
+        )
+    if not re.fullmatch(r" *[0-9]{1,9} *", value) or not 1 <= int(value) <= MAX_UNITS:
+        raise Invalid(f"{field}: an amount is a whole number from 1 to {MAX_UNITS}, not {value!r}.")
+    return int(value)

@@ -1,0 +1,164 @@
+"""What the ledger stores, as its readers get it. Times are naive UTC."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Generic, TypeVar
+
+from accel.model.handles import Handle
+from accel.model.hardware import Image, Place, Skipped
+from accel.model.planning import Site
+from accel.model.states import ArqState, VanState
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Caller:
+    project_id: str | None = None
+    request_id: str | None = None
+    sees_all: bool = True
+    """False confines the caller to its project's requests."""
+
+
+@dataclass(frozen=True)
+class Paging:
+    limit: int
+    marker: str | None = None
+    """The UUID of the last item seen, or the `next` of the last page."""
+    sort_key: str = "id"
+    descending: bool = False
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    items: list[T]
+    next: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    id: int
+    uuid: str
+    created_at: datetime
+    updated_at: datetime | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileRecord(Record):
+    name: str
+    description: str | None
+    groups: Sequence[Mapping[str, str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArqRecord(Record):
+    state: ArqState
+    profile_name: str
+    group_id: int
+    project_id: str | None
+    hostname: str | None = None
+    rp_uuid: str | None = None
+    instance_uuid: str | None = None
+    binding_uuid: str | None = None
+    van_uuid: str | None = None
+    handle: Handle | None = None
+    fault: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class VanRecord(Record):
+    state: VanState
+    hostname: str
+    deployable_uuid: str
+    deployable_name: str
+    numa_node: int | None
+    resource_class: str
+    place: Place
+    handle: Handle | None
+    arq_uuid: str | None
+    instance_uuid: str | None
+    project_id: str | None
+    slot: int | None
+    fault: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BindingRecord(Record):
+    instance_uuid: str
+    profile_name: str
+    hostname: str
+    project_id: str | None
+    arqs: Sequence[ArqRecord]
+    vans: Sequence[VanRecord]
+
+    @property
+    def state(self) -> ArqState:
+        states = {arq.state for arq in self.arqs}
+        worst = (ArqState.BIND_FAILED, ArqState.BIND_STARTED)
+        return next((state for state in worst if state in states), ArqState.BOUND)
+
+    @property
+    def fault(self) -> str | None:
+        return next((arq.fault for arq in self.arqs if arq.fault), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostRecord(Record):
+    name: str
+    node: str
+    alive: bool
+    seen_at: datetime
+    boot_id: str
+    skipped: Sequence[Skipped]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceRecord(Record):
+    hostname: str
+    address: str
+    driver: str
+    type: str
+    vendor: str
+    model: str
+    numa_node: int | None
+    board_info: Mapping[str, str]
+    vendor_info: str
+    enabled: bool
+    missing: bool
+    fault: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttributeRecord(Record):
+    deployable_id: int
+    key: str
+    value: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeployableRecord(Record):
+    name: str
+    rp_uuid: str
+    hostname: str
+    device_id: int
+    device_uuid: str
+    driver: str
+    site: Site
+    loaded: Image | None
+    attributes: Sequence[AttributeRecord]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EventRecord:
+    id: int
+    created_at: datetime
+    event: str
+    hostname: str | None
+    subject: str | None
+    van_uuid: str | None
+    arq_uuid: str | None
+    instance_uuid: str | None
+    project_id: str | None
+    request_id: str | None
+    detail: str | None

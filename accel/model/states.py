@@ -1,0 +1,95 @@
+"""The states of requests and VANs, and what an agent's word does to a VAN."""
+
+from enum import StrEnum
+
+from accel.model.hardware import Tenure
+
+
+class ArqState(StrEnum):
+    INITIAL = "Initial"
+    BIND_STARTED = "BindStarted"
+    BOUND = "Bound"
+    BIND_FAILED = "BindFailed"
+    UNBOUND = "Unbound"
+
+
+class VanState(StrEnum):
+    PREPARING = "Preparing"
+    READY = "Ready"
+    LOST = "Lost"
+    RELEASING = "Releasing"
+    WITHHELD = "Withheld"
+    QUARANTINED = "Quarantined"
+    RELEASED = "Released"
+
+
+class Outcome(StrEnum):
+    """How far an agent has got with a unit."""
+
+    WANTED = "wanted"
+    """Accepted, and the hardware is untouched."""
+    BLOCKED = "blocked"
+    """Its place turned out to be taken, and the hardware is untouched."""
+    REJECTED = "rejected"
+    """It cannot be made, and the hardware is untouched."""
+    PREPARING = "preparing"
+    FAILED = "failed"
+    READY = "ready"
+    LOST = "lost"
+    """It was ready, and cannot be restored yet."""
+    RELEASING = "releasing"
+    WITHHELD = "withheld"
+    QUARANTINED = "quarantined"
+    RELEASED = "released"
+
+
+class Step(StrEnum):
+    """What the ledger does about an outcome."""
+
+    COMPLETE = "bound"
+    MOVE = "moved"
+    FAIL = "failed"
+    LOSE = "lost"
+    RESTORE = "restored"
+    WITHHOLD = "withheld"
+    QUARANTINE = "quarantined"
+    FINISH = "cleaned"
+
+
+WANTED = (VanState.PREPARING, VanState.READY, VanState.LOST)
+LEAVING = (VanState.RELEASING, VanState.WITHHELD, VanState.QUARANTINED)
+LIVE = WANTED + LEAVING
+
+UNTOUCHED = (Outcome.WANTED, Outcome.BLOCKED, Outcome.REJECTED)
+HOLDS_PLACE = frozenset(Outcome) - {*UNTOUCHED, Outcome.RELEASED}
+
+TENURE = {
+    **dict.fromkeys(WANTED, Tenure.OWNED),
+    VanState.RELEASING: Tenure.CLEANING,
+    VanState.WITHHELD: Tenure.WITHHELD,
+    VanState.QUARANTINED: Tenure.QUARANTINED,
+}
+
+# A pair that is absent changes nothing: the agent is behind, or has no news.
+TRANSITIONS: dict[tuple[VanState, Outcome], tuple[Step, VanState]] = {
+    (VanState.PREPARING, Outcome.READY): (Step.COMPLETE, VanState.READY),
+    (VanState.PREPARING, Outcome.BLOCKED): (Step.MOVE, VanState.PREPARING),
+    (VanState.PREPARING, Outcome.LOST): (Step.FAIL, VanState.RELEASING),
+    (VanState.READY, Outcome.LOST): (Step.LOSE, VanState.LOST),
+    (VanState.LOST, Outcome.READY): (Step.RESTORE, VanState.READY),
+    **{
+        (state, outcome): (Step.FAIL, VanState.RELEASING)
+        for state in WANTED
+        for outcome in (Outcome.REJECTED, Outcome.FAILED)
+    },
+    **{
+        (state, outcome): (step, after)
+        for state in LEAVING
+        for outcome, step, after in (
+            (Outcome.WITHHELD, Step.WITHHOLD, VanState.WITHHELD),
+            (Outcome.QUARANTINED, Step.QUARANTINE, VanState.QUARANTINED),
+            (Outcome.RELEASED, Step.FINISH, VanState.RELEASED),
+        )
+        if after is not state
+    },
+}
