@@ -1,0 +1,1 @@
+"""Keeps the agents in step with the ledger."""

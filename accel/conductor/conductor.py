@@ -1,0 +1,40 @@
+"""The conductor's steps. It keeps nothing between them, so any conductor can take any."""
+
+from collections.abc import Collection
+from datetime import timedelta
+
+from accel.ledger import orders, reports
+from accel.ledger.transaction import Ledger
+from accel.model.messages import Acknowledge, Heartbeat, Post, Report, Resync, ToConductor, Wake
+
+
+class Conductor:
+    def __init__(self, ledger: Ledger, post: Post, bind_timeout: timedelta) -> None:
+        self._ledger = ledger
+        self._post = post
+        self._bind_timeout = bind_timeout
+
+    def receive(self, message: ToConductor) -> None:
+        match message:
+            case Wake():
+                self._send_orders(message.deployables)
+            case Report():
+                self._ledger.write(reports.record_report, message)
+            case Heartbeat():
+                serial = self._ledger.write(reports.record_heartbeat, message)
+                if serial is not None:
+                    self._post.to_agent(message.host, Resync(serial))
+                elif message.wants_answer:
+                    self._post.to_agent(message.host, Acknowledge(message.digest))
+
+    def tick(self) -> None:
+        """Make up for lost messages, and end the binds that have taken too long."""
+        for deployable, van in self._ledger.read(orders.overdue, self._bind_timeout):
+            self._ledger.write(orders.give_up, deployable, van, self._bind_timeout)
+        if due := self._ledger.read(orders.due):
+            self._ledger.write(orders.postpone, due)
+            self._send_orders(due)
+
+    def _send_orders(self, deployables: Collection[int]) -> None:
+        for host, order in self._ledger.read(orders.pending, deployables):
+            self._post.to_agent(host, order)

@@ -1,0 +1,134 @@
+"""Connections and transactions."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from oslo_config import cfg
+from oslo_db import exception as db_errors
+from oslo_db import options
+from oslo_db.sqlalchemy import engines, exc_filters
+from oslo_log import log
+
+from accel.conf.loading import bad_option
+from accel.errors import Unavailable
+
+LOG = log.getLogger(__name__)
+T = TypeVar("T")
+
+MAX_ATTEMPTS = 30
+
+
+class Raced(Exception):
+    """Another transaction changed what this one had read, so it must start again."""
+
+
+class Database:
+    def __init__(self, engine: sa.Engine) -> None:
+        self.engine = engine
+        self._sqlite = engine.dialect.name == "sqlite"
+        # SQLite's writers wait by sleeping and polling; a lock hands over at once.
+        self._turn: AbstractContextManager[Any] = (
+            threading.Lock() if self._sqlite else nullcontext()
+        )
+
+    @contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        """Each statement sees what was committed when it began."""
+        try:
+            with self.engine.connect() as connection:
+                yield connection
+        except (db_errors.DBConnectionError, sa.exc.OperationalError, sa.exc.TimeoutError) as error:
+            LOG.error("The database failed: %s", getattr(error, "orig", error))
+            raise Unavailable("The database is not available; try again later.") from error
+
+    def write(self, work: Callable[[sa.Connection], T]) -> T:
+        """Run `work` in a transaction, from the start again whenever it loses a race."""
+        for attempt in range(MAX_ATTEMPTS):
+            try:
+                with self._turn, self.reading() as connection:
+                    if self._sqlite:
+                        connection.exec_driver_sql("BEGIN IMMEDIATE")
+                    result = work(connection)
+                    connection.commit()
+                    return result
+            except (
+                Raced,
+                db_errors.DBDeadlock,
+                db_errors.DBDuplicateEntry,
+                db_errors.DBReferenceError,
+            ) as error:
+                LOG.debug("Starting a transaction again: %r", error)
+                time.sleep(random.uniform(0, 0.002 * attempt))
+        raise Unavailable("Too many requests are changing the same records; try again.")
+
+
+def register_options(conf: cfg.ConfigOpts) -> None:
+    conf.register_opts(options.database_opts, "database")
+
+
+def connect(conf: cfg.ConfigOpts) -> Database:
+    """Open `[database] connection`, waiting for the server as `max_retries` allows."""
+    if not conf.database.connection:
+        raise bad_option(conf, "database", "connection", "it is not set")
+    try:
+        url = sa.make_url(conf.database.connection)
+        sqlite = url.get_backend_name() == "sqlite"
+        engine = _sqlite_engine(url) if sqlite else _server_engine(url, conf.database)
+        engine.connect().close()
+    except ImportError as error:
+        why = f"{error}; install accel's mysql or postgresql extra, and name its driver in the URL"
+        raise bad_option(conf, "database", "connection", why) from error
+    except (sa.exc.SQLAlchemyError, db_errors.DBError, ValueError) as error:
+        cause = getattr(error, "inner_exception", None) or error
+        why = str(getattr(cause, "orig", cause)).strip()
+        raise bad_option(conf, "database", "connection", why) from error
+    return Database(engine)
+
+
+def _server_engine(url: sa.URL, settings: Any) -> sa.Engine:
+    if url.get_backend_name() in ("mysql", "mariadb"):
+        # MySQL's "utf8", which OpenStack's guides put in the URL, cannot hold all of Unicode.
+        url = url.update_query_dict({"charset": "utf8mb4"})
+
+    def create(url: sa.URL, **arguments: Any) -> tuple[sa.Engine, sa.Engine]:
+        # Whoever has waited for a lock must see what its last holder wrote.
+        engine = sa.create_engine(url, isolation_level="READ COMMITTED", **arguments)
+        return engine, engine
+
+    passed = (
+        "connection_debug",
+        "connection_parameters",
+        "connection_recycle_time",
+        "max_overflow",
+        "max_pool_size",
+        "max_retries",
+        "mysql_sql_mode",
+        "mysql_wsrep_sync_wait",
+        "pool_timeout",
+        "retry_interval",
+    )
+    engine: sa.Engine = engines.create_engine(
+        url, thread_checkin=False, _engine_target=create, **{n: settings[n] for n in passed}
+    )
+    return engine
+
+
+def _sqlite_engine(url: sa.URL) -> sa.Engine:
+    """oslo.db would open the file afresh for each transaction, so this makes its own pool."""
+    if url.database in (None, "", ":memory:"):
+        raise ValueError("SQLite needs a file, because several connections share it")
+    engine = sa.create_engine(url, pool_size=8, max_overflow=-1, connect_args={"timeout": 30})
+
+    @sa.event.listens_for(engine, "connect")
+    def prepare(connection: Any, _record: object) -> None:
+        connection.isolation_level = None  # Database.write begins transactions itself.
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA foreign_keys = ON")
+
+    exc_filters.register_engine(engine)
+    return engine

@@ -1,0 +1,178 @@
+"""The schema. A change here needs a migration; a test compares the two."""
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+metadata = sa.MetaData(
+    naming_convention={
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "pk": "pk_%(table_name)s",
+    }
+)
+
+ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+TIME = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql", "mariadb")
+JSON = sa.JSON(none_as_null=True)
+UUID = sa.String(36)
+NAME = sa.String(255)
+WORD = sa.String(32)
+
+
+def _table(name: str, *parts: Any) -> sa.Table:
+    return sa.Table(name, metadata, sa.Column("id", ID, primary_key=True), *parts)
+
+
+def _record(name: str, *parts: Any) -> sa.Table:
+    return _table(
+        name,
+        sa.Column("uuid", UUID, nullable=False, unique=True),
+        sa.Column("created_at", TIME, nullable=False),
+        sa.Column("updated_at", TIME),
+        *parts,
+    )
+
+
+# Whoever changes anything on a host first locks its row.
+hosts = _record(
+    "hosts",
+    sa.Column("name", NAME, nullable=False, unique=True),
+    sa.Column("node", NAME, nullable=False, index=True),
+    sa.Column("boot_id", NAME, nullable=False),
+    sa.Column("serial", sa.BigInteger, nullable=False),
+    sa.Column("digest", WORD, nullable=False),
+    sa.Column("skipped", JSON, nullable=False),
+    sa.Column("seen_at", TIME, nullable=False),
+)
+
+devices = _record(
+    "devices",
+    sa.Column("host_id", ID, sa.ForeignKey("hosts.id"), nullable=False),
+    sa.Column("address", NAME, nullable=False),
+    sa.Column("driver", NAME, nullable=False),
+    sa.Column("type", NAME, nullable=False),
+    sa.Column("vendor", NAME, nullable=False),
+    sa.Column("model", NAME, nullable=False),
+    sa.Column("numa_node", sa.Integer),
+    sa.Column("board_info", JSON, nullable=False),
+    sa.Column("vendor_info", sa.Text, nullable=False),
+    sa.Column("enabled", sa.Boolean, nullable=False),
+    sa.Column("missing", sa.Boolean, nullable=False),
+    sa.Column("fault", sa.Text),
+    sa.Column("serial", sa.BigInteger, nullable=False),
+    sa.Column("digest", WORD, nullable=False),
+    sa.UniqueConstraint("host_id", "address"),
+)
+
+deployables = _record(
+    "deployables",
+    sa.Column("device_id", ID, sa.ForeignKey("devices.id"), nullable=False, index=True),
+    sa.Column("name", sa.String(512), nullable=False, unique=True),
+    sa.Column("rp_uuid", UUID, nullable=False, unique=True),
+    # The driver's description, with whatever the agent holds that the ledger does not know.
+    sa.Column("shape", JSON, nullable=False),
+    # Traits that operators added as attributes.
+    sa.Column("traits", JSON, nullable=False),
+    sa.Column("loaded", JSON),
+    sa.Column("generation", sa.BigInteger, nullable=False),
+    # Set while the agent has work to do: when to tell it again.
+    sa.Column("due_at", TIME, index=True),
+    sa.Column("attempts", sa.Integer, nullable=False),
+)
+
+# The free units of each offer: an index for finding hosts. It never decides a claim.
+stock = _table(
+    "stock",
+    sa.Column("deployable_id", ID, sa.ForeignKey("deployables.id"), nullable=False),
+    sa.Column("offer", NAME, nullable=False),
+    sa.Column("resource_class", NAME, nullable=False),
+    # Each trait between spaces, for LIKE.
+    sa.Column("traits", sa.Text, nullable=False),
+    sa.Column("interface", NAME),
+    # The digest of the bitstream that the units in use tie it to.
+    sa.Column("image", NAME),
+    sa.Column("free", sa.Integer, nullable=False),
+    sa.UniqueConstraint("deployable_id", "offer"),
+    sa.Index(None, "resource_class", "free"),
+)
+
+attributes = _record(
+    "attributes",
+    sa.Column("deployable_id", ID, sa.ForeignKey("deployables.id"), nullable=False),
+    sa.Column("key", NAME, nullable=False),
+    sa.Column("value", NAME, nullable=False),
+    sa.Column("from_driver", sa.Boolean, nullable=False),
+    sa.Index(None, "deployable_id", "key"),
+)
+
+profiles = _record(
+    "profiles",
+    sa.Column("name", NAME, nullable=False, unique=True),
+    sa.Column("description", NAME),
+    sa.Column("groups", JSON, nullable=False),
+)
+
+bindings = _record(
+    "bindings",
+    sa.Column("instance_uuid", UUID, nullable=False, index=True),
+    sa.Column("profile_name", NAME, nullable=False),
+    sa.Column("hostname", NAME, nullable=False),
+    sa.Column("project_id", NAME, index=True),
+)
+
+arqs = _record(
+    "arqs",
+    sa.Column("state", WORD, nullable=False),
+    sa.Column("profile_id", ID, sa.ForeignKey("profiles.id"), nullable=False, index=True),
+    sa.Column("group_id", sa.Integer, nullable=False),
+    sa.Column("resource_class", NAME, nullable=False),
+    sa.Column("project_id", NAME, index=True),
+    sa.Column("binding_uuid", UUID, sa.ForeignKey("bindings.uuid"), index=True),
+    sa.Column("instance_uuid", UUID),
+    # Its order among the instance's units. Two first binds of one instance lock different
+    # hosts; both take slot 0, so one of them has to look again.
+    sa.Column("slot", sa.Integer),
+    sa.Column("host_id", ID, sa.ForeignKey("hosts.id"), index=True),
+    sa.Column("hostname", NAME),
+    sa.Column("rp_uuid", UUID),
+    sa.Column("van_uuid", UUID, sa.ForeignKey("vans.uuid"), unique=True),
+    sa.Column("fault", sa.Text),
+    sa.UniqueConstraint("instance_uuid", "slot"),
+)
+
+# Released VANs stay, so that one that reappears on its host is known to be ours.
+vans = _record(
+    "vans",
+    sa.Column("deployable_id", ID, sa.ForeignKey("deployables.id"), nullable=False),
+    sa.Column("state", WORD, nullable=False),
+    sa.Column("request", JSON, nullable=False),
+    sa.Column("unit", JSON, nullable=False),
+    # Its position while it has an owner: the backstop against giving one away twice.
+    sa.Column("seat", NAME),
+    sa.Column("arq_uuid", UUID),
+    sa.Column("instance_uuid", UUID),
+    sa.Column("project_id", NAME),
+    sa.Column("request_id", NAME),
+    sa.Column("fault", sa.Text),
+    sa.UniqueConstraint("deployable_id", "seat"),
+    sa.Index(None, "deployable_id", "state"),
+    sa.Index(None, "instance_uuid", "state"),
+    sa.Index(None, "state", "created_at"),
+)
+
+history = _table(
+    "history",
+    sa.Column("created_at", TIME, nullable=False),
+    sa.Column("event", WORD, nullable=False),
+    sa.Column("hostname", NAME),
+    sa.Column("subject", sa.String(512)),
+    sa.Column("van_uuid", UUID, index=True),
+    sa.Column("arq_uuid", UUID),
+    sa.Column("instance_uuid", UUID, index=True),
+    sa.Column("project_id", NAME),
+    sa.Column("request_id", NAME),
+    sa.Column("detail", sa.Text),
+)

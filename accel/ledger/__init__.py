@@ -1,0 +1,1 @@
+"""The transactions on the database, which holds what should be."""

@@ -1,0 +1,262 @@
+"""A deployable and its VANs within one transaction.
+
+Every change to either goes through an Account, which keeps the generation, the stock
+and the history in step. Whoever changes one holds its host's lock.
+"""
+
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from accel import codec
+from accel.db.tables import deployables, devices, hosts, stock, vans
+from accel.ledger.transaction import Condition, Transaction
+from accel.model import fit
+from accel.model.hardware import Deployable, Holding, Image, Place, Unit
+from accel.model.planning import Site
+from accel.model.profiles import Request
+from accel.model.states import LIVE, TENURE, WANTED, VanState
+
+FIRST_RESEND = timedelta(seconds=2)
+LOCATED = deployables.join(devices).join(hosts)
+
+
+@dataclass(frozen=True)
+class Owner:
+    arq_uuid: str | None = None
+    instance_uuid: str | None = None
+    project_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Van:
+    state: VanState
+    request: Request
+    unit: Unit
+    owner: Owner
+    request_id: str | None
+    fault: str | None = None
+
+    @classmethod
+    def of(cls, row: sa.Row[Any]) -> "Van":
+        return cls(
+            VanState(row.state),
+            codec.load(Request, row.request),
+            codec.load(Unit, row.unit),
+            Owner(row.arq_uuid, row.instance_uuid, row.project_id),
+            row.request_id,
+            row.fault,
+        )
+
+    def columns(self) -> dict[str, object]:
+        position = self.unit.place.position
+        return {
+            "state": self.state,
+            "unit": codec.dump(self.unit),
+            "seat": position.name if position and self.state in WANTED else None,
+            "request_id": self.request_id,
+            "fault": self.fault,
+        }
+
+
+class Account:
+    def __init__(self, tx: Transaction, row: sa.Row[Any], held: Iterable[Van]) -> None:
+        self._tx = tx
+        self.row = row
+        self.shape = codec.load(Deployable, row.shape)
+        self.traits: list[str] = row.traits
+        self.loaded = codec.load(Image, row.loaded) if row.loaded else None
+        self.generation: int = row.generation
+        self.due: bool = row.due_at is not None
+        self.vans = {van.unit.uuid: van for van in held}
+        self._new: set[str] = set()
+        self._changed: set[str] = set()
+        self._stored = self._columns()
+        self._stocked: tuple[object, object] = self._stock_basis()
+
+    def site(self, without: str | None = None) -> Site:
+        shape = self.shape
+        if self.traits:
+            offers = (replace(o, traits=(*o.traits, *self.traits)) for o in shape.offers)
+            shape = replace(shape, offers=tuple(offers))
+        held = tuple(
+            Holding(name, van.unit.place, TENURE[van.state])
+            for name, van in self.vans.items()
+            if van.state in LIVE and name != without
+        )
+        return Site(shape, held, self.loaded.digest if self.loaded else None, self._closed())
+
+    def claim(self, request: Request, place: Place, owner: Owner) -> str:
+        """Write a VAN for a place that `fit` gave, and return its UUID."""
+        traits = tuple(trait for trait in request.required if trait not in self.traits)
+        unit = Unit(uuid=str(uuid.uuid4()), deployable=self.row.name, place=place, traits=traits)
+        self._new.add(unit.uuid)
+        self.put(
+            Van(VanState.PREPARING, request, unit, owner, self._tx.caller.request_id), "claimed"
+        )
+        self.advance()
+        return unit.uuid
+
+    def release(self, van: Van, event: str = "released", fault: str | None = None) -> None:
+        request_id = self._tx.caller.request_id or van.request_id
+        self.put(replace(van, state=VanState.RELEASING, fault=fault, request_id=request_id), event)
+        self.advance()
+
+    def put(self, van: Van, event: str | None) -> None:
+        self.vans[van.unit.uuid] = van
+        self._changed.add(van.unit.uuid)
+        if event:
+            self.note(
+                event,
+                van_uuid=van.unit.uuid,
+                request_id=van.request_id,
+                detail=van.fault or van.unit.place.offer,
+                **vars(van.owner),
+            )
+
+    def note(self, event: str, **fields: object) -> None:
+        self._tx.note(event, hostname=self.row.hostname, subject=self.row.name, **fields)
+
+    def advance(self, beyond: int = 0) -> None:
+        """What the agent should hold has changed: outdate every order sent so far."""
+        self.generation = max(self.generation, self.row.generation + 1, beyond + 1)
+        self.wake()
+
+    def wake(self) -> None:
+        self.due = True
+        self._tx.woken.add(self.row.id)
+
+    def save(self) -> None:
+        tx = self._tx
+        # A seat must be given up before another VAN can take it.
+        changed = sorted(self._changed - self._new, key=lambda n: self.vans[n].state in WANTED)
+        if changed:
+            tx.execute(
+                vans.update().where(vans.c.uuid == sa.bindparam("van")),
+                [{"van": n, "updated_at": tx.now, **self.vans[n].columns()} for n in changed],
+            )
+        if self._new:
+            rows = [self._new_row(van) for name, van in self.vans.items() if name in self._new]
+            tx.execute(vans.insert(), rows)
+        self._new, self._changed = set(), set()
+        self._save_deployable()
+        self._save_stock()
+
+    def _closed(self) -> str | None:
+        row = self.row
+        if not row.enabled:
+            return "its device is disabled; enable it"
+        if not row.alive:
+            return f"host {row.hostname} is silent; check its agent and the conductor"
+        return f"its device is unusable: {row.fault}" if row.fault else None
+
+    def _new_row(self, van: Van) -> dict[str, object]:
+        return {
+            "uuid": van.unit.uuid,
+            "created_at": self._tx.now,
+            "deployable_id": self.row.id,
+            "request": codec.dump(van.request),
+            **vars(van.owner),
+            **van.columns(),
+        }
+
+    def _columns(self) -> dict[str, Any]:
+        return {
+            "shape": self.shape,
+            "traits": self.traits,
+            "loaded": self.loaded,
+            "generation": self.generation,
+            "due": self.due,
+        }
+
+    def _save_deployable(self) -> None:
+        current = self._columns()
+        values = {name: value for name, value in current.items() if value != self._stored[name]}
+        self._stored = current
+        if not values:
+            return
+        for name in values.keys() & {"shape", "loaded"}:
+            values[name] = values[name] and codec.dump(values[name])
+            values["updated_at"] = self._tx.now
+        if values.pop("due", None) is not None or "generation" in values:
+            values |= {"due_at": self._tx.now + FIRST_RESEND if self.due else None, "attempts": 0}
+        self._tx.execute(deployables.update().where(deployables.c.id == self.row.id), values)
+
+    def _stock_basis(self) -> tuple[object, object]:
+        site = self.site()
+        taken = [each.place for each in (*fit.lasting(site.held), *site.deployable.foreign)]
+        return site.deployable.offers, (site.deployable.counters, taken)
+
+    def _save_stock(self) -> None:
+        before, self._stocked = self._stocked, self._stock_basis()
+        if before == self._stocked:
+            return
+        site = self.site()
+        free = {o.name: fit.room(site.deployable, site.held, o) for o in site.deployable.offers}
+        images = (each.place.image for each in fit.lasting(site.held))
+        image = next((each.digest for each in images if each), None)
+        ours = stock.c.deployable_id == self.row.id
+        if free and before[0] == self._stocked[0]:
+            counts = sa.case(free, value=stock.c.offer)
+            self._tx.execute(stock.update().where(ours).values(free=counts, image=image))
+            return
+        self._tx.execute(stock.delete().where(ours))
+        rows = [
+            {
+                "deployable_id": self.row.id,
+                "offer": offer.name,
+                "resource_class": offer.resource_class,
+                "traits": f" {' '.join(offer.traits)} ",
+                "interface": offer.interface,
+                "image": image,
+                "free": free[offer.name],
+            }
+            for offer in site.deployable.offers
+        ]
+        if rows:
+            self._tx.execute(stock.insert(), rows)
+
+
+def select(tx: Transaction) -> sa.Select[Any]:
+    """The rows that `open_rows` takes."""
+    return sa.select(
+        deployables,
+        devices.c.uuid.label("device_uuid"),
+        devices.c.address,
+        devices.c.driver,
+        devices.c.numa_node,
+        devices.c.enabled,
+        devices.c.fault,
+        devices.c.host_id,
+        hosts.c.name.label("hostname"),
+        hosts.c.node,
+        tx.alive.label("alive"),
+    ).select_from(LOCATED)
+
+
+def load(tx: Transaction, where: Condition) -> list[Account]:
+    """In two statements, however many match."""
+    return open_rows(tx, tx.execute(select(tx).where(where).order_by(deployables.c.id)).all())
+
+
+def open_rows(tx: Transaction, rows: Iterable[sa.Row[Any]]) -> list[Account]:
+    rows = list(rows)
+    held: dict[int, list[Van]] = {row.id: [] for row in rows if row.id not in tx.accounts}
+    if held:
+        live = sa.select(vans).where(vans.c.deployable_id.in_(held), vans.c.state.in_(LIVE))
+        for van in tx.execute(live.order_by(vans.c.id)):
+            held[van.deployable_id].append(Van.of(van))
+    for row in rows:
+        if row.id in held:
+            tx.accounts[row.id] = Account(tx, row, held[row.id])
+    return [tx.accounts[row.id] for row in rows]
+
+
+def lock(tx: Transaction, where: Condition) -> list[Account]:
+    """Load for changing."""
+    tx.lock_hosts(tx.execute(sa.select(hosts.c.id).select_from(LOCATED).where(where)).scalars())
+    return load(tx, where)

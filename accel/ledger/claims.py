@@ -1,0 +1,133 @@
+"""Claims on deployables that the caller has chosen. Each is all or nothing."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from accel.db import tables
+from accel.errors import Conflict, Invalid, NoRoom, NotFound, Refused
+from accel.ledger import accounts, arqs
+from accel.ledger.accounts import Account, Owner
+from accel.ledger.transaction import Transaction
+from accel.model import fit
+from accel.model.hardware import Image
+from accel.model.planning import Demand, Shortfall, plan
+from accel.model.profiles import Group, Images, Request
+from accel.model.states import ArqState
+
+
+@dataclass(frozen=True)
+class Target:
+    hostname: str
+    rp_uuid: str
+    instance_uuid: str
+    project_id: str | None = None
+
+
+def bind(
+    tx: Transaction, targets: Mapping[str, Target], groups: Mapping[str, Group], images: Images
+) -> None:
+    """Bind each request, by its UUID, to its target."""
+    providers = {target.rp_uuid for target in targets.values()}
+    found = {
+        a.row.rp_uuid: a for a in accounts.lock(tx, tables.deployables.c.rp_uuid.in_(providers))
+    }
+    rows = arqs.lock_rows(tx, tables.arqs.c.uuid.in_(targets) & tx.visible(tables.arqs))
+    arqs.require(targets, [row.uuid for row in rows])
+    for target in targets.values():
+        _check_target(target, found.get(target.rp_uuid))
+    if others := arqs.of_instances(tx, [target.instance_uuid for target in targets.values()]):
+        raise Invalid(
+            f"instance_uuid: instance {others[0].instance_uuid} already has accelerator requests; "
+            "bind all of an instance's requests in one PATCH, or delete the old ones first."
+        )
+    for row in rows:
+        if row.state not in (ArqState.INITIAL, ArqState.UNBOUND):
+            raise Conflict(f"Accelerator request {row.uuid} is {row.state}; unbind it first.")
+
+    requests = [groups[row.uuid].request(row.resource_class, images) for row in rows]
+    chosen = [found[targets[row.uuid].rp_uuid] for row in rows]
+    outcome = plan(
+        {account.row.name: account.site() for account in found.values()},
+        [Demand([r], [account.row.name]) for r, account in zip(requests, chosen, strict=True)],
+    )
+    if isinstance(outcome, Shortfall):
+        ((name, refusal),) = outcome.refusals.items()
+        raise refused(f"Cannot bind accelerator request {rows[outcome.demand].uuid}", name, refusal)
+
+    slots: dict[str, itertools.count[int]] = defaultdict(itertools.count)
+    changes = []
+    for row, request, account, choice in zip(rows, requests, chosen, outcome, strict=True):
+        target = targets[row.uuid]
+        owner = Owner(row.uuid, target.instance_uuid, target.project_id or row.project_id)
+        van = account.claim(request, choice.places[0], owner)
+        columns = bound_columns(account, van, owner, next(slots[target.instance_uuid]))
+        changes.append(
+            {"arq": row.id, "updated_at": tx.now, **columns, "hostname": target.hostname}
+        )
+    tx.flush()
+    tx.execute(tables.arqs.update().where(tables.arqs.c.id == sa.bindparam("arq")), changes)
+
+
+def program(tx: Transaction, deployable_uuid: str, images: Sequence[Image]) -> str:
+    """Claim a whole region for no owner, and return the VAN's UUID.
+
+    The VAN is released as soon as it is ready, and the bitstream stays loaded.
+    """
+    found = accounts.lock(tx, tables.deployables.c.uuid == deployable_uuid)
+    if not found:
+        raise NotFound(f"Deployable not found with uuid={deployable_uuid}.")
+    (account,) = found
+    site, failure = account.site(), "Cannot program the bitstream"
+    whole = next((o for o in site.deployable.offers if o.interface and not o.per_context), None)
+    if whole is None:
+        raise Invalid(f"Deployable {account.row.name} loads no bitstreams.")
+    if site.closed:
+        raise refused(failure, account.row.name, fit.Refusal(fit.Cause.CLOSED, site.closed))
+    request = Request(whole.resource_class, images=tuple(images))
+    matches = fit.matching(site.deployable, request)
+    if isinstance(matches, fit.Refusal):
+        raise refused(failure, account.row.name, matches)
+    place = whole.at(whole.positions[0] if whole.positions else None, matches[0][1])
+    if refusal := fit.obstacle(site.deployable, fit.lasting(site.held), place):
+        raise refused(failure, account.row.name, refusal)
+    return account.claim(request, place, Owner(project_id=tx.caller.project_id))
+
+
+def bound_columns(account: Account, van_uuid: str, owner: Owner, slot: int) -> dict[str, object]:
+    """What a claim writes on its request."""
+    return {
+        "state": ArqState.BIND_STARTED,
+        "instance_uuid": owner.instance_uuid,
+        "project_id": owner.project_id,
+        "slot": slot,
+        "host_id": account.row.host_id,
+        "hostname": account.row.hostname,
+        "rp_uuid": account.row.rp_uuid,
+        "van_uuid": van_uuid,
+    }
+
+
+def refused(what: str, deployable: str, refusal: fit.Refusal) -> Refused:
+    kind = NoRoom if refusal.cause >= fit.Cause.MODE else Refused
+    reason = f"{deployable}: {refusal.reason}"
+    return kind(f"{what} on {reason}.", [reason])
+
+
+def _check_target(target: Target, account: Account | None) -> None:
+    if account is None:
+        raise NotFound(f"device_rp_uuid: no deployable has resource provider {target.rp_uuid}.")
+    if not any(_same_host(target.hostname, n) for n in (account.row.hostname, account.row.node)):
+        raise Invalid(
+            f"hostname: resource provider {target.rp_uuid} is on {account.row.hostname}, "
+            f"not on {target.hostname}."
+        )
+
+
+def _same_host(one: str, other: str) -> bool:
+    """Nova sends the hypervisor's name, which may have a domain that the agent's lacks."""
+    short, long = sorted((one.lower(), other.lower()), key=len)
+    return long == short or ("." not in short and long.startswith(f"{short}."))

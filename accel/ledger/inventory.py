@@ -1,0 +1,148 @@
+"""Hosts, devices and deployables, as operators see them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from accel import codec
+from accel.db.tables import attributes, deployables, devices, hosts, vans
+from accel.errors import NotFound
+from accel.ledger import accounts, paging
+from accel.ledger.attributes import records as attribute_records
+from accel.ledger.transaction import Condition, Transaction
+from accel.model.hardware import Skipped
+from accel.model.records import (
+    AttributeRecord,
+    DeployableRecord,
+    DeviceRecord,
+    HostRecord,
+    Page,
+    Paging,
+)
+from accel.model.states import WANTED
+
+DEVICES = sa.select(devices, hosts.c.name.label("hostname")).select_from(devices.join(hosts))
+DEVICE_FILTERS = {
+    "hostname": hosts.c.name,
+    **{name: devices.c[name] for name in ("uuid", "type", "vendor", "model")},
+    "board": devices.c.model,
+}
+DEPLOYABLE_FILTERS = {
+    "hostname": hosts.c.name,
+    "board": devices.c.model,
+    **{name: deployables.c[name] for name in ("uuid", "name", "rp_uuid")},
+}
+
+
+def list_hosts(tx: Transaction, wanted: Paging, alive: bool | None) -> Page[HostRecord]:
+    query = sa.select(hosts, tx.alive.label("alive"))
+    if alive is not None:
+        query = query.where(tx.alive if alive else ~tx.alive)
+    return paging.page(tx, query, hosts, wanted, _hosts)
+
+
+def get_host(tx: Transaction, name: str) -> HostRecord:
+    query = sa.select(hosts, tx.alive.label("alive")).where(hosts.c.name == name)
+    for record in _hosts(tx.execute(query).all()):
+        return record
+    raise NotFound(f"Host not found with name={name!r}.")
+
+
+def list_devices(tx: Transaction, wanted: Paging, filters: Mapping[str, str]) -> Page[DeviceRecord]:
+    terms = [DEVICE_FILTERS[name] == filters[name] for name in filters.keys() & DEVICE_FILTERS]
+    if inner := {name: filters[name] for name in filters.keys() - DEVICE_FILTERS.keys()}:
+        part = deployables.c.device_id == devices.c.id
+        terms.append(sa.exists().where(part, *_deployable_terms(inner)))
+    return paging.page(tx, DEVICES.where(*terms), devices, wanted, _devices)
+
+
+def get_device(tx: Transaction, uuid: str) -> DeviceRecord:
+    for record in _devices(tx.execute(DEVICES.where(devices.c.uuid == uuid.lower())).all()):
+        return record
+    raise NotFound(f"Device not found with uuid={uuid!r}.")
+
+
+def set_enabled(tx: Transaction, uuid: str, enabled: bool) -> None:
+    """A disabled device keeps its units and takes no more."""
+    device = get_device(tx, uuid)
+    this = devices.c.id == device.id
+    tx.lock_hosts(tx.execute(sa.select(devices.c.host_id).where(this)).scalars())
+    change = devices.update().where(this, devices.c.enabled != enabled)
+    if tx.execute(change, {"enabled": enabled, "updated_at": tx.now}).rowcount:
+        event = "device enabled" if enabled else "device disabled"
+        tx.note(event, hostname=device.hostname, subject=device.address)
+
+
+def list_deployables(
+    tx: Transaction, wanted: Paging, filters: Mapping[str, str]
+) -> Page[DeployableRecord]:
+    query = accounts.select(tx).where(*_deployable_terms(filters))
+    return paging.page(tx, query, deployables, wanted, lambda rows: _deployables(tx, rows))
+
+
+def get_deployable(tx: Transaction, uuid: str) -> DeployableRecord:
+    rows = tx.execute(accounts.select(tx).where(deployables.c.uuid == uuid)).all()
+    for record in _deployables(tx, rows):
+        return record
+    raise NotFound(f"Deployable not found with uuid={uuid}.")
+
+
+def _deployable_terms(filters: Mapping[str, str]) -> list[Condition]:
+    terms: list[Condition] = []
+    for name, value in filters.items():
+        if name in DEPLOYABLE_FILTERS:
+            terms.append(DEPLOYABLE_FILTERS[name] == value)
+        elif name == "instance_uuid":
+            held = (vans.c.instance_uuid == value.lower()) & vans.c.state.in_(WANTED)
+            terms.append(deployables.c.id.in_(sa.select(vans.c.deployable_id).where(held)))
+        else:
+            # Cyborg's other filters name fields, such as a parent, that no deployable has.
+            terms.append(sa.false())
+    return terms
+
+
+def _hosts(rows: Sequence[sa.Row[Any]]) -> list[HostRecord]:
+    return [
+        HostRecord(
+            **paging.common(row),
+            name=row.name,
+            node=row.node,
+            alive=bool(row.alive),
+            seen_at=row.seen_at,
+            boot_id=row.boot_id,
+            skipped=codec.load(list[Skipped], row.skipped),
+        )
+        for row in rows
+    ]
+
+
+def _devices(rows: Sequence[sa.Row[Any]]) -> list[DeviceRecord]:
+    internal = ("host_id", "serial", "digest")
+    return [
+        DeviceRecord(**{name: v for name, v in row._asdict().items() if name not in internal})
+        for row in rows
+    ]
+
+
+def _deployables(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[DeployableRecord]:
+    owned: dict[int, list[AttributeRecord]] = defaultdict(list)
+    query = sa.select(attributes).where(attributes.c.deployable_id.in_([row.id for row in rows]))
+    for attribute in attribute_records(tx.execute(query.order_by(attributes.c.id)).all()):
+        owned[attribute.deployable_id].append(attribute)
+    return [
+        DeployableRecord(
+            **paging.common(row),
+            name=row.name,
+            rp_uuid=row.rp_uuid,
+            hostname=row.hostname,
+            device_id=row.device_id,
+            device_uuid=row.device_uuid,
+            driver=row.driver,
+            site=account.site(),
+            loaded=account.loaded,
+            attributes=owned[row.id],
+        )
+        for row, account in zip(rows, accounts.open_rows(tx, rows), strict=True)
+    ]

@@ -1,0 +1,81 @@
+"""Unfinished work: what to tell agents, when to tell them again, and when to give up."""
+
+from collections.abc import Collection
+from datetime import timedelta
+from itertools import groupby
+
+import sqlalchemy as sa
+
+from accel import codec
+from accel.db.tables import deployables, devices, hosts, vans
+from accel.ledger import accounts, releases
+from accel.ledger.accounts import FIRST_RESEND, LOCATED
+from accel.ledger.transaction import Transaction
+from accel.model.hardware import Unit
+from accel.model.messages import Apply
+from accel.model.states import LEAVING, LIVE, WANTED, VanState
+
+BATCH = 500
+LAST_RESEND = timedelta(seconds=16)
+
+
+def pending(tx: Transaction, ids: Collection[int]) -> list[tuple[str, Apply]]:
+    """Each deployable's order, with its host."""
+    live = (vans.c.deployable_id == deployables.c.id) & vans.c.state.in_(LIVE)
+    # One statement, so that a generation is never sent with another generation's VANs.
+    query = (
+        sa.select(hosts.c.name, devices.c.address, deployables.c.name, deployables.c.generation)
+        .add_columns(vans.c.state, vans.c.unit)
+        .select_from(LOCATED.outerjoin(vans, live))
+        .where(deployables.c.id.in_(ids), deployables.c.due_at.is_not(None), tx.alive)
+        .order_by(deployables.c.id, vans.c.id)
+    )
+    orders = []
+    for (host, address, name, generation), rows in groupby(tx.execute(query), lambda row: row[:4]):
+        units = [(row.state, codec.load(Unit, row.unit)) for row in rows if row.unit]
+        order = Apply(
+            address=address,
+            deployable=name,
+            generation=generation,
+            wanted=tuple(unit for state, unit in units if state in WANTED),
+            released=tuple(unit for state, unit in units if state in LEAVING),
+        )
+        orders.append((host, order))
+    return orders
+
+
+def due(tx: Transaction) -> dict[int, int]:
+    """The deployables whose agents should be told again, with how often they have been."""
+    query = sa.select(deployables.c.id, deployables.c.attempts).select_from(LOCATED)
+    query = query.where(deployables.c.due_at <= tx.now, tx.alive).order_by(deployables.c.due_at)
+    return {row.id: row.attempts for row in tx.execute(query.limit(BATCH))}
+
+
+def postpone(tx: Transaction, attempts: dict[int, int]) -> None:
+    # The condition keeps work that was finished meanwhile from becoming due again.
+    still_due = (deployables.c.id == sa.bindparam("which")) & (deployables.c.due_at <= tx.now)
+    changes = [
+        {
+            "which": which,
+            "attempts": count + 1,
+            "due_at": tx.now + min(FIRST_RESEND * 2 ** min(count, 8), LAST_RESEND),
+        }
+        for which, count in sorted(attempts.items())
+    ]
+    tx.execute(deployables.update().where(still_due), changes)
+
+
+def overdue(tx: Transaction, timeout: timedelta) -> list[tuple[int, str]]:
+    """The deployable's id and the VAN's UUID of each bind that has taken too long."""
+    late = (vans.c.state == VanState.PREPARING) & (vans.c.created_at <= tx.now - timeout)
+    query = sa.select(vans.c.deployable_id, vans.c.uuid).where(late).limit(BATCH)
+    return [(row.deployable_id, row.uuid) for row in tx.execute(query)]
+
+
+def give_up(tx: Transaction, deployable_id: int, van_uuid: str, timeout: timedelta) -> None:
+    (account,) = accounts.lock(tx, deployables.c.id == deployable_id)
+    van = account.vans.get(van_uuid)
+    if van and van.state is VanState.PREPARING:
+        why = account.site().closed or f"see the log of the agent on {account.row.hostname}"
+        fault = f"{account.row.name}: not ready within {timeout.total_seconds():.0f} s; {why}"
+        releases.fail(tx, account, van, fault)

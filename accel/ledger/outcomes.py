@@ -1,0 +1,104 @@
+"""Moves a deployable's VANs on, by what its agent has done with them."""
+
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from accel.db.tables import arqs, vans
+from accel.ledger import releases
+from accel.ledger.accounts import Account, Van
+from accel.ledger.transaction import Transaction
+from accel.model import fit
+from accel.model.hardware import Holding
+from accel.model.messages import DeployableReport, UnitReport
+from accel.model.states import (
+    HOLDS_PLACE,
+    LIVE,
+    TRANSITIONS,
+    ArqState,
+    Outcome,
+    Step,
+    VanState,
+)
+
+
+def record(tx: Transaction, account: Account, report: DeployableReport) -> None:
+    account.loaded = report.loaded
+    if report.generation > account.row.generation:
+        # The database was restored from a backup. Only a higher generation gets past the agent.
+        account.advance(beyond=report.generation)
+    _account_for_strangers(tx, account, report)
+
+    # A blocked unit needs a new place, which depends on what became of the others.
+    for news in sorted(report.units, key=lambda news: news.outcome is Outcome.BLOCKED):
+        if van := account.vans.get(news.unit.uuid):
+            _move_on(tx, account, van, news)
+
+    reported = {news.unit.uuid for news in report.units}
+    unfinished = report.generation != account.generation or any(
+        van.state in (VanState.PREPARING, VanState.RELEASING) or name not in reported
+        for name, van in account.vans.items()
+        if van.state in LIVE
+    )
+    if not unfinished:
+        account.due = False
+    elif not account.due:
+        account.wake()
+
+
+def _account_for_strangers(tx: Transaction, account: Account, report: DeployableReport) -> None:
+    """What the host holds and the ledger does not is foreign, unless it was once released."""
+    held = [Holding(n.unit.uuid, n.unit.place) for n in report.units if n.outcome in HOLDS_PLACE]
+    strangers = [each for each in (*account.shape.foreign, *held) if each.name not in account.vans]
+    if strangers:
+        named = vans.c.uuid.in_([each.name for each in strangers])
+        query = sa.select(vans).where(named, vans.c.deployable_id == account.row.id)
+        for row in tx.execute(query).all():
+            account.release(Van.of(row), "reappeared")
+    foreign = tuple(each for each in strangers if each.name not in account.vans)
+    account.shape = replace(account.shape, foreign=foreign)
+
+
+def _move_on(tx: Transaction, account: Account, van: Van, news: UnitReport) -> None:
+    if news.unit.place != van.unit.place:
+        return  # The VAN has moved since.
+    if (van.state, news.outcome) not in TRANSITIONS:
+        if (
+            van.fault
+            and news.fault
+            and van.fault != news.fault
+            and van.state.lower() == news.outcome
+        ):
+            _put(tx, account, replace(van, fault=news.fault), None)
+        return
+    step, state = TRANSITIONS[van.state, news.outcome]
+    if step is Step.FAIL:
+        releases.fail(tx, account, van, f"{account.row.name}: {news.fault}")
+    elif step is Step.MOVE:
+        _place_again(tx, account, van, news)
+    else:
+        unit = replace(van.unit, handle=news.unit.handle or van.unit.handle)
+        # A clean release keeps the reason why its bind failed.
+        fault = van.fault if van.state is VanState.RELEASING and not news.fault else news.fault
+        van = replace(van, state=state, unit=unit, fault=fault)
+        _put(tx, account, van, step)
+        if step is Step.COMPLETE and van.owner.arq_uuid is None:
+            account.release(van)
+
+
+def _put(tx: Transaction, account: Account, van: Van, event: str | None) -> None:
+    account.put(van, event)
+    if van.state in (VanState.READY, VanState.LOST):
+        values = {"state": ArqState.BOUND, "fault": van.fault, "updated_at": tx.now}
+        tx.execute(arqs.update().where(arqs.c.van_uuid == van.unit.uuid), values)
+
+
+def _place_again(tx: Transaction, account: Account, van: Van, news: UnitReport) -> None:
+    site = account.site(without=van.unit.uuid)
+    same_offer = tuple(o for o in site.deployable.offers if o.name == van.unit.place.offer)
+    place = fit.fit(replace(site.deployable, offers=same_offer), site.held, van.request)
+    if isinstance(place, fit.Refusal) or place == van.unit.place:
+        releases.fail(tx, account, van, f"{account.row.name}: {news.fault}")
+    else:
+        account.put(replace(van, unit=replace(van.unit, place=place)), Step.MOVE)
+        account.advance()

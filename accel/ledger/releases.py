@@ -1,0 +1,93 @@
+"""Giving units up. A release is recorded at once; the agent cleans afterwards."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from accel.db import tables
+from accel.errors import NotFound
+from accel.ledger import accounts, arqs
+from accel.ledger.accounts import Account, Van
+from accel.ledger.transaction import Condition, Transaction
+from accel.model.states import ArqState
+
+ARQ = tables.arqs.c
+UNHELD = {"slot": None, "van_uuid": None}
+
+
+def unbind(tx: Transaction, uuids: Sequence[str]) -> None:
+    rows = arqs.lock(tx, ARQ.uuid.in_(uuids) & tx.visible(tables.arqs))
+    arqs.require(uuids, [row.uuid for row in rows])
+    _release(tx, rows)
+    unplaced = ("instance_uuid", "host_id", "hostname", "rp_uuid", "binding_uuid", "fault")
+    _update(tx, rows, ArqState.UNBOUND, **dict.fromkeys(unplaced))
+    _drop_empty_bindings(tx, rows)
+
+
+def delete_arqs(tx: Transaction, uuids: Sequence[str], *, placed_too: bool) -> list[str] | None:
+    """Delete those that exist and return their UUIDs.
+
+    Without `placed_too`, if any has an instance, delete nothing and return None.
+    """
+    rows = arqs.lock(tx, ARQ.uuid.in_(uuids) & tx.visible(tables.arqs))
+    if not placed_too and any(row.instance_uuid for row in rows):
+        return None
+    _delete(tx, rows)
+    return [row.uuid for row in rows]
+
+
+def delete_instance(tx: Transaction, instance: str, *, bindings_only: bool = False) -> None:
+    chosen: Condition = ARQ.binding_uuid.is_not(None) if bindings_only else sa.true()
+    _delete(tx, arqs.lock(tx, (ARQ.instance_uuid == instance) & chosen & tx.visible(tables.arqs)))
+
+
+def delete_binding(tx: Transaction, uuid: str) -> None:
+    rows = arqs.lock(tx, (ARQ.binding_uuid == uuid) & tx.visible(tables.arqs))
+    if not rows:
+        raise NotFound(f"Binding not found with uuid={uuid}.")
+    _delete(tx, rows)
+
+
+def fail(tx: Transaction, account: Account, van: Van, fault: str) -> None:
+    """End a bind that cannot succeed, and with it the rest of its binding."""
+    account.release(van, "failed", fault)
+    rows = arqs.lock_rows(tx, ARQ.van_uuid == van.unit.uuid)
+    # Once a unit has been ready, a guest may be running on the binding's other units.
+    if rows and rows[0].binding_uuid and van.unit.handle is None:
+        binding = ARQ.binding_uuid == rows[0].binding_uuid
+        others = arqs.lock_rows(tx, binding & (ARQ.id != rows[0].id))
+        _release(tx, others)
+        rows = [*rows, *others]
+    _update(tx, rows, ArqState.BIND_FAILED, fault=fault)
+
+
+def _release(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
+    holding = [row for row in rows if row.van_uuid]
+    if holding:
+        providers = tables.deployables.c.rp_uuid.in_({row.rp_uuid for row in holding})
+        found = {account.row.rp_uuid: account for account in accounts.load(tx, providers)}
+        for row in holding:
+            account = found[row.rp_uuid]
+            account.release(account.vans[row.van_uuid])
+
+
+def _update(
+    tx: Transaction, rows: Sequence[sa.Row[Any]], state: ArqState, **values: object
+) -> None:
+    chosen = tables.arqs.update().where(ARQ.id.in_([row.id for row in rows]))
+    tx.execute(chosen, {"state": state, "updated_at": tx.now, **UNHELD, **values})
+
+
+def _delete(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
+    if rows:
+        _release(tx, rows)
+        tx.execute(tables.arqs.delete().where(ARQ.id.in_([row.id for row in rows])))
+        _drop_empty_bindings(tx, rows)
+
+
+def _drop_empty_bindings(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
+    if left := {row.binding_uuid for row in rows if row.binding_uuid}:
+        uuid = tables.bindings.c.uuid
+        empty = ~sa.exists().where(ARQ.binding_uuid == uuid)
+        tx.execute(tables.bindings.delete().where(uuid.in_(left), empty))

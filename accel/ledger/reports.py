@@ -1,0 +1,157 @@
+"""Records what agents say of their hosts and devices."""
+
+import uuid
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from accel import codec
+from accel.db.tables import deployables, devices, hosts
+from accel.ledger import accounts, attributes, outcomes
+from accel.ledger.transaction import Transaction
+from accel.model.hardware import Deployable, Skipped
+from accel.model.messages import DeployableReport, DeviceReport, Heartbeat, Report, host_digest
+
+UNREPORTED = "its agent no longer reports it"
+
+
+def record_heartbeat(tx: Transaction, beat: Heartbeat) -> int | None:
+    """None if the ledger knows the host's state, or else the serial that a report must pass."""
+    this = hosts.c.name == beat.host
+    seen = hosts.update().values(seen_at=tx.now)
+    if tx.execute(seen.where(this, hosts.c.digest == beat.digest)).rowcount:
+        return None
+    tx.execute(seen.where(this))
+    return tx.execute(sa.select(hosts.c.serial).where(this)).scalar() or 0
+
+
+def record_report(tx: Transaction, report: Report) -> None:
+    host = _lock_host(tx, report)
+    rows = {
+        r.address: r for r in tx.execute(sa.select(devices).where(devices.c.host_id == host.id))
+    }
+    digests = {address: row.digest for address, row in rows.items()}
+
+    fresh: dict[int, DeviceReport] = {}
+    for each in report.devices:
+        row = rows.get(each.device.address)
+        if row is None or report.serial > row.serial:
+            fresh[_save_device(tx, report, host.id, row, each)] = each
+            digests[each.device.address] = each.digest
+    if fresh:
+        _save_deployables(tx, fresh)
+
+    # A late report may still have news of its devices, but not of the host as a whole.
+    latest = {name: getattr(host, name) for name in ("node", "boot_id", "serial", "skipped")}
+    if report.serial > host.serial:
+        latest = _host_columns(report)
+        if report.boot_id != host.boot_id:
+            tx.note("host rebooted", hostname=report.host)
+        for address in rows.keys() - set(report.addresses):
+            if digests.pop(address):
+                gone = {"missing": True, "fault": UNREPORTED, "digest": "", "serial": report.serial}
+                _update_device(tx, report.host, rows[address], gone)
+    skipped = codec.load(list[Skipped], latest["skipped"])
+    digest = host_digest(latest["node"], latest["boot_id"], skipped, filter(None, digests.values()))
+    values = {**latest, "digest": digest, "seen_at": tx.now}
+    tx.execute(hosts.update().where(hosts.c.id == host.id), values)
+
+
+def _host_columns(report: Report) -> dict[str, Any]:
+    return {
+        "node": report.node,
+        "boot_id": report.boot_id,
+        "serial": report.serial,
+        "skipped": [codec.dump(each) for each in report.skipped],
+    }
+
+
+def _lock_host(tx: Transaction, report: Report) -> sa.Row[Any]:
+    query = sa.select(hosts).where(hosts.c.name == report.host).with_for_update()
+    if row := tx.execute(query).first():
+        return row
+    new = {"uuid": str(uuid.uuid4()), "name": report.host, "created_at": tx.now, "seen_at": tx.now}
+    tx.execute(hosts.insert(), {**new, **_host_columns(report), "digest": ""})
+    tx.note("host found", hostname=report.host)
+    return tx.execute(query).one()
+
+
+def _save_device(
+    tx: Transaction, report: Report, host_id: int, row: sa.Row[Any] | None, news: DeviceReport
+) -> int:
+    device = news.device
+    values = {
+        "driver": news.driver,
+        "type": device.type,
+        "vendor": device.vendor,
+        "model": device.model,
+        "numa_node": device.numa_node,
+        "board_info": dict(device.board_info),
+        "vendor_info": device.vendor_info,
+        "missing": news.missing,
+        "fault": news.fault,
+        "serial": report.serial,
+        "digest": news.digest,
+    }
+    if row is not None:
+        _update_device(tx, report.host, row, values)
+        return int(row.id)
+    new = {"uuid": str(uuid.uuid4()), "created_at": tx.now, "host_id": host_id, "enabled": True}
+    result = tx.execute(devices.insert(), {**new, "address": device.address, **values})
+    tx.note("device found", hostname=report.host, subject=device.address, detail=news.driver)
+    assert result.inserted_primary_key is not None
+    return int(result.inserted_primary_key[0])
+
+
+def _update_device(tx: Transaction, host: str, row: sa.Row[Any], values: dict[str, Any]) -> None:
+    changed = {name: value for name, value in values.items() if value != getattr(row, name)}
+    if "fault" in changed:
+        event = "missing" if values["missing"] else "faulty" if values["fault"] else "recovered"
+        tx.note(f"device {event}", hostname=host, subject=row.address, detail=values["fault"])
+    if changed.keys() - {"serial", "digest"}:
+        changed["updated_at"] = tx.now
+    tx.execute(devices.update().where(devices.c.id == row.id), changed)
+
+
+def _save_deployables(tx: Transaction, reported: dict[int, DeviceReport]) -> None:
+    found = accounts.load(tx, devices.c.id.in_(reported))
+    known = {(account.row.device_id, account.row.name) for account in found}
+    new = [
+        (device_id, shape.name)
+        for device_id, news in reported.items()
+        for shape in news.device.deployables
+        if (device_id, shape.name) not in known
+    ]
+    for device_id, name in new:
+        _add_deployable(tx, device_id, name)
+    if new:
+        found = accounts.load(tx, devices.c.id.in_(reported))
+
+    for account in found:
+        name, news, before = account.row.name, reported[account.row.device_id], account.shape
+        # One that the driver no longer finds keeps its VANs, and offers nothing.
+        account.shape = news.device.deployable(name) or replace(before, offers=(), foreign=())
+        attributes.mirror(tx, account, before)
+        state = next((each for each in news.deployables if each.name == name), None)
+        outcomes.record(tx, account, state or DeployableReport(name=name))
+
+
+def _add_deployable(tx: Transaction, device_id: int, name: str) -> None:
+    if tx.execute(sa.select(deployables.c.id).where(deployables.c.name == name)).first():
+        clash = f"another device already has a deployable named {name}; rename one of the hosts"
+        tx.execute(devices.update().where(devices.c.id == device_id), {"fault": clash})
+        return
+    row = {
+        "uuid": str(uuid.uuid4()),
+        "created_at": tx.now,
+        "device_id": device_id,
+        "name": name,
+        # Cyborg's rule, so that allocations in Placement carry over.
+        "rp_uuid": str(uuid.uuid3(uuid.NAMESPACE_DNS, name)),
+        "shape": codec.dump(Deployable(name=name, offers=())),
+        "traits": [],
+        "generation": 0,
+        "attempts": 0,
+    }
+    tx.execute(deployables.insert(), row)
