@@ -1,0 +1,1 @@
+"""Makes a host's hardware what the ledger says it should be."""

@@ -1,0 +1,204 @@
+"""The agent's steps: schedules passes over devices, and keeps the conductor informed."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from oslo_log import log
+
+from accel.agent import discovery
+from accel.agent.journal import DeviceRecord, Journal
+from accel.agent.lane import Lane
+from accel.agent.reconciler import Reconciler, sealed
+from accel.agent.reporter import Reporter
+from accel.bitstreams.cache import Cache
+from accel.drivers import Driver, DriverError
+from accel.errors import AccelError
+from accel.model.hardware import Image, Skipped
+from accel.model.messages import Acknowledge, Apply, DeviceReport, Resync, ToAgent
+
+LOG = log.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds."""
+
+    inspection_interval: float
+    operation_timeout: float
+
+
+class Agent:
+    """It has no thread or clock of its own. Whatever can block goes to `spawn`."""
+
+    def __init__(
+        self,
+        drivers: Mapping[str, Driver],
+        journal: Journal,
+        cache: Cache,
+        reporter: Reporter,
+        timing: Timing,
+        clock: Callable[[], float],
+        spawn: Callable[[Callable[[], None]], None],
+    ) -> None:
+        self._drivers = drivers
+        self._journal = journal
+        self._cache = cache
+        self._reporter = reporter
+        self._timing = timing
+        self._clock = clock
+        self._spawn = spawn
+        self._lock = threading.RLock()
+        self._lanes: dict[str, Lane] = {}
+        self._fetching: dict[str, set[Lane]] = {}
+        self._scan_at: float | None = clock()
+        self._scanned = False
+        self._scan_faults: list[Skipped] = []
+        for record in journal.load():
+            self._add_lane(record)
+
+    def receive(self, message: ToAgent) -> None:
+        with self._lock:
+            match message:
+                case Apply():
+                    lane = self._lane(message.address)
+                    lane.queue(message)
+                    self._start(lane)
+                case Resync() if self._scanned:
+                    self._reporter.skip_past(message.serial)
+                    self._report([lane.published for lane in self._lanes.values()])
+                case Acknowledge():
+                    self._reporter.acknowledge(message.digest)
+
+    def tick(self) -> None:
+        with self._lock:
+            now = self._clock()
+            if self._scan_at is not None and now >= self._scan_at:
+                self._scan_at = None
+                self._spawn(self._scan)
+            for lane in self._lanes.values():
+                if lane.running:
+                    self._check_deadline(lane, now)
+                elif lane.retry_at is not None and now >= lane.retry_at:
+                    self._start(lane)
+            if self._scanned:
+                self._reporter.beat(self._skipped(), self._published())
+
+    def restored(self) -> bool:
+        """Whether each device has been made what the journal says, as far as it can be."""
+        with self._lock:
+            return self._scanned and all(lane.passes or lane.hung for lane in self._lanes.values())
+
+    def idle(self) -> bool:
+        with self._lock:
+            return all(lane.hung or not lane.running for lane in self._lanes.values())
+
+    def _lane(self, address: str) -> Lane:
+        return self._lanes.get(address) or self._add_lane(DeviceRecord(address))
+
+    def _add_lane(self, record: DeviceRecord) -> Lane:
+        reconciler = Reconciler(record, self._drivers, self._journal, self._clock)
+        lane = Lane(record.address, reconciler, reconciler.report(), reconciler.images())
+        self._lanes[record.address] = lane
+        return lane
+
+    def _scan(self) -> None:
+        claims, faults = discovery.scan(self._drivers)
+        with self._lock:
+            self._scanned, self._scan_faults = True, faults
+            self._scan_at = self._clock() + self._timing.inspection_interval
+            # All the lanes exist before any reports, or the others would be taken for missing.
+            for address in claims:
+                self._lane(address)
+            for lane in self._lanes.values():
+                lane.claimants = claims.get(lane.address, [])
+                self._start(lane)
+
+    def _start(self, lane: Lane) -> None:
+        lane.again = True
+        if self._scanned and not lane.running:
+            lane.running = True
+            self._spawn(partial(self._pass, lane))
+
+    def _pass(self, lane: Lane) -> None:
+        with self._lock:
+            orders, lane.orders, lane.again = list(lane.orders.values()), {}, False
+            errors, lane.fetch_errors = lane.fetch_errors, {}
+            claimants = lane.claimants
+        reconciler = lane.reconciler
+        try:
+            files = partial(self._image_file, lane, errors)
+            reconciler.run(self._reporter.boot_id, claimants, orders, files)
+            report, retry = reconciler.report(), reconciler.wants_retry()
+        except Exception as error:
+            # What the journal lacks must not be reported as done.
+            LOG.exception("The pass over %s failed", lane.address)
+            why = f"the agent cannot keep its journal: {discovery.explain(error)}"
+            report, retry = lane.last and sealed(lane.last, why), True
+
+        with self._lock:
+            lane.last, lane.images = report, reconciler.images()
+            lane.running = lane.hung = False
+            lane.passes += 1
+            lane.retries = min(lane.retries + 1, 16) if retry else 0
+            lane.retry_at = self._clock() + 2 ** (lane.retries - 1) if retry else None
+            if orders or (report, reconciler.skipped) != (lane.published, lane.skipped):
+                lane.published, lane.skipped = report, reconciler.skipped
+                self._report([report])
+            if lane.again:
+                self._start(lane)
+
+    def _check_deadline(self, lane: Lane, now: float) -> None:
+        """A call in the kernel cannot be cancelled, so the lane stays shut until it returns."""
+        doing, timeout = lane.reconciler.doing, self._timing.operation_timeout
+        if doing and not lane.hung and now - doing[1] >= timeout:
+            lane.hung = True
+            why = f"{doing[0]} has not returned after {timeout:g} s"
+            LOG.error("%s: %s", lane.address, why)
+            if lane.last:
+                lane.published = sealed(lane.last, why)
+            else:
+                lane.skipped = [Skipped(name, lane.address, why) for name in lane.claimants]
+            self._report([lane.published])
+
+    def _image_file(self, lane: Lane, errors: Mapping[str, Exception], image: Image) -> Path | None:
+        with self._lock:
+            if file := self._cache.get(image):
+                lane.images.add(image.digest)
+                return file
+            if image.digest in errors:
+                raise errors[image.digest]
+            first = image.digest not in self._fetching
+            self._fetching.setdefault(image.digest, set()).add(lane)
+            if first:
+                self._spawn(partial(self._fetch, image))
+            return None
+
+    def _fetch(self, image: Image) -> None:
+        failure = None
+        try:
+            self._cache.fetch(image)
+            with self._lock:
+                needed = (lane.images for lane in self._lanes.values())
+                self._cache.trim(set(self._fetching).union(*needed))
+        except Exception as error:
+            why = str(error) if isinstance(error, AccelError) else discovery.explain(error)
+            failure = DriverError(f"fetching bitstream {image.id} failed: {why}")
+        with self._lock:
+            for lane in self._fetching.pop(image.digest):
+                if failure:
+                    lane.fetch_errors[image.digest] = failure
+                self._start(lane)
+
+    def _published(self) -> list[DeviceReport]:
+        return [lane.published for lane in self._lanes.values() if lane.published]
+
+    def _skipped(self) -> list[Skipped]:
+        lanes = (lane for _, lane in sorted(self._lanes.items()))
+        return [*self._scan_faults, *(each for lane in lanes for each in lane.skipped)]
+
+    def _report(self, devices: Sequence[DeviceReport | None]) -> None:
+        known = [lane.address for lane in self._lanes.values() if lane.last or not lane.passes]
+        self._reporter.report(known, self._skipped(), [each for each in devices if each])

@@ -1,0 +1,61 @@
+"""Finds out which driver has which device. Nothing here changes the machine."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from oslo_log import log
+
+from accel.drivers import Driver, DriverError
+from accel.model.hardware import Device, Skipped
+
+LOG = log.getLogger(__name__)
+
+
+def explain(error: Exception) -> str:
+    """Whatever a driver raises becomes a reason; only a surprise is worth a traceback."""
+    if isinstance(error, DriverError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error.strerror or error}{f' ({error.filename})' if error.filename else ''}"
+    LOG.error("A driver failed unexpectedly", exc_info=error)
+    return f"{type(error).__name__}: {error}"
+
+
+def scan(drivers: Mapping[str, Driver]) -> tuple[dict[str, list[str]], list[Skipped]]:
+    """The drivers that lay claim to each address, in order of precedence."""
+    claims: dict[str, list[str]] = defaultdict(list)
+    skipped = []
+    for name, driver in drivers.items():
+        try:
+            for address in driver.scan():
+                claims[address].append(name)
+        except Exception as error:
+            skipped.append(Skipped(name, "", f"its scan failed: {explain(error)}"))
+    return claims, skipped
+
+
+def identify(
+    address: str, claimants: Mapping[str, Driver]
+) -> tuple[tuple[str, Device] | None, list[Skipped]]:
+    """The first driver that will offer the device, and why each of the others does not."""
+    found = None
+    skipped = []
+    for name, driver in claimants.items():
+        if found:
+            skipped.append(Skipped(name, address, f"{found[0]} has it"))
+            continue
+        try:
+            found = name, driver.inspect(address, (), None)
+        except Exception as error:
+            skipped.append(Skipped(name, address, explain(error)))
+    return found, skipped
+
+
+def survey(drivers: Mapping[str, Driver]) -> tuple[list[tuple[str, Device]], list[Skipped]]:
+    claims, skipped = scan(drivers)
+    devices = []
+    for address, names in sorted(claims.items()):
+        found, passed = identify(address, {name: drivers[name] for name in names})
+        devices += [found] if found else []
+        skipped += passed
+    return devices, skipped

@@ -1,0 +1,74 @@
+"""What the agent has done to each device, kept so that it survives crashes and reboots."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote
+
+from oslo_log import log
+
+from accel import codec, files
+from accel.errors import BadConfiguration
+from accel.model.hardware import Device, Image, Unit
+from accel.model.states import Outcome
+
+LOG = log.getLogger(__name__)
+VERSION = 1
+
+
+@dataclass
+class Entry:
+    unit: Unit
+    outcome: Outcome
+    fault: str | None = None
+    inherited: Image | None = None
+    """The bitstream that a unit which named none found loaded, and gets back after a reboot."""
+
+
+@dataclass
+class Book:
+    """One deployable's part of the record."""
+
+    generation: int = 0
+    entries: dict[str, Entry] = field(default_factory=dict)
+    loaded: Image | None = None
+
+
+@dataclass
+class DeviceRecord:
+    address: str
+    version: int = VERSION
+    boot_id: str = ""
+    driver: str | None = None
+    device: Device | None = None
+    books: dict[str, Book] = field(default_factory=dict)
+
+
+class Journal:
+    """One JSON file for each device, replaced whole."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._written: dict[str, bytes] = {}
+
+    def load(self) -> list[DeviceRecord]:
+        files.remove_partial(self._directory)
+        records = []
+        for path in sorted(self._directory.glob("*.json")):
+            try:
+                data = json.loads(path.read_bytes())
+                if data["version"] > VERSION:
+                    raise BadConfiguration(f"{path} is from a newer accel; upgrade this agent.")
+                records.append(codec.load(DeviceRecord, data))
+            except (ValueError, LookupError, TypeError) as error:
+                # Until the conductor has named the device's units again, they count as foreign.
+                LOG.error("Setting the damaged journal %s aside: %s", path, error)
+                path.replace(path.with_suffix(".damaged"))
+        return records
+
+    def save(self, record: DeviceRecord) -> None:
+        data = codec.to_json(record)
+        if data != self._written.get(record.address):
+            with files.replacing(self._directory / f"{quote(record.address, ':')}.json") as file:
+                file.write(data)
+            self._written[record.address] = data

@@ -1,0 +1,50 @@
+"""Takes a conductor's order into a deployable's book. The hardware is not touched here."""
+
+from accel.agent.journal import Book, Entry
+from accel.model.hardware import Unit
+from accel.model.messages import Apply
+from accel.model.states import HOLDS_PLACE, UNTOUCHED, Outcome
+
+GOING = (Outcome.RELEASING, Outcome.WITHHELD, Outcome.QUARANTINED)
+
+
+def accept(book: Book, order: Apply) -> None:
+    """A unit that the order does not mention stays: only a release destroys anything."""
+    if order.generation < book.generation:
+        return
+    if order.generation > book.generation:
+        # Every order that could name these again is now too old to be accepted.
+        named = {unit.uuid for unit in (*order.wanted, *order.released)}
+        book.entries = {
+            uuid: entry
+            for uuid, entry in book.entries.items()
+            if uuid in named or entry.outcome in HOLDS_PLACE
+        }
+    book.generation = order.generation
+    for unit in order.released:
+        _release(book, unit)
+    for unit in order.wanted:
+        _want(book, unit)
+
+
+def _release(book: Book, unit: Unit) -> None:
+    entry = book.entries.get(unit.uuid)
+    if entry is None:
+        # With a handle it was made once, and the journal has since been lost or the database
+        # restored. Cleaning is safe unless its place has a new owner.
+        held = (each for each in book.entries.values() if each.outcome in HOLDS_PLACE)
+        dirty = unit.handle and not any(unit.place.overlaps(each.unit.place) for each in held)
+        book.entries[unit.uuid] = Entry(unit, Outcome.RELEASING if dirty else Outcome.RELEASED)
+    elif entry.outcome in UNTOUCHED:
+        entry.outcome, entry.fault = Outcome.RELEASED, None
+    elif entry.outcome not in (*GOING, Outcome.RELEASED):
+        entry.outcome, entry.fault = Outcome.RELEASING, None
+
+
+def _want(book: Book, unit: Unit) -> None:
+    entry = book.entries.get(unit.uuid)
+    moved = entry and entry.outcome in UNTOUCHED and entry.unit.place != unit.place
+    if entry is None or moved or entry.outcome is Outcome.RELEASED:
+        book.entries[unit.uuid] = Entry(unit, Outcome.WANTED)
+    elif entry.outcome in GOING:  # The database was restored to before the release.
+        entry.outcome = Outcome.LOST if entry.unit.handle else Outcome.PREPARING

@@ -1,0 +1,48 @@
+"""Loads drivers through stevedore."""
+
+import difflib
+from collections.abc import Sequence
+
+import stevedore
+from oslo_config import cfg
+
+from accel.conf import loading
+from accel.drivers import Driver, Host
+from accel.errors import Invalid
+
+NAMESPACE = "accel.drivers"
+
+
+def installed() -> list[str]:
+    """The names alone: a driver that is not wanted is not imported."""
+    manager = stevedore.NamedExtensionManager[Driver](NAMESPACE, [])
+    return sorted(set(manager.entry_points_names()))
+
+
+def driver_class(name: str) -> type[Driver]:
+    names = installed()
+    if name not in names:
+        near = difflib.get_close_matches(name.lower(), names, 1)
+        hint = f"is {near[0]} meant?" if near else f"the drivers are {', '.join(names)}"
+        raise Invalid(f"there is no driver named {name!r}; {hint}")
+    try:
+        plugin = stevedore.DriverManager[Driver](NAMESPACE, name).driver
+    except Exception as error:
+        raise Invalid(f"driver {name} cannot be loaded: {error}") from error
+    if not (isinstance(plugin, type) and issubclass(plugin, Driver)):
+        raise Invalid(f"driver {name} is not a subclass of accel.drivers.Driver")
+    return plugin
+
+
+def load(names: Sequence[str], host: Host, conf: cfg.ConfigOpts) -> dict[str, Driver]:
+    classes = {name: driver_class(name) for name in names if name}
+    for each in classes.values():
+        loading.register(conf, each.options.items())
+    loading.check(conf)
+    return {name: each(host, conf) for name, each in classes.items()}
+
+
+def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
+    """For the sample configuration."""
+    sections = (item for name in installed() for item in driver_class(name).options.items())
+    return [(section, list(options)) for section, options in sections]

@@ -1,0 +1,281 @@
+"""Makes one device what its record says. Binds, releases, reboots and drift all come here."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from oslo_log import log
+
+from accel import codec
+from accel.agent import discovery, orders
+from accel.agent.journal import Book, DeviceRecord, Entry, Journal
+from accel.drivers import Driver, InUse, Missing
+from accel.model import fit
+from accel.model.hardware import Deployable, Holding, Image, Skipped, Tenure
+from accel.model.messages import Apply, DeployableReport, DeviceReport, UnitReport
+from accel.model.states import HOLDS_PLACE, Outcome
+
+LOG = log.getLogger(__name__)
+
+TENURES = {Outcome.WITHHELD: Tenure.WITHHELD, Outcome.QUARANTINED: Tenure.QUARANTINED}
+TO_MAKE = (Outcome.LOST, Outcome.PREPARING, Outcome.WANTED)
+
+ImageFiles = Callable[[Image], Path | None]
+"""Gives a verified file, or None while it is being fetched; raises if that failed."""
+
+
+class Reconciler:
+    """One pass runs at a time. Each step is in the journal before the hardware is touched."""
+
+    def __init__(
+        self,
+        record: DeviceRecord,
+        drivers: Mapping[str, Driver],
+        journal: Journal,
+        clock: Callable[[], float],
+    ) -> None:
+        self._record = record
+        self._address = record.address
+        self._drivers = drivers
+        self._journal = journal
+        self._clock = clock
+        self._fault: str | None = None
+        self._missing = False
+        self._stale = True
+        self.skipped: list[Skipped] = []
+        self.doing: tuple[str, float] | None = None
+        """The driver call in progress, and when it began."""
+
+    def run(
+        self, boot_id: str, claimants: Sequence[str], new: Sequence[Apply], files: ImageFiles
+    ) -> None:
+        if boot_id != self._record.boot_id:
+            self._record.boot_id = boot_id
+            self._lose_everything("the host rebooted")
+        for order in new:
+            orders.accept(self._record.books.setdefault(order.deployable, Book()), order)
+        self._choose_driver(claimants)
+        if self._record.device is None:
+            return
+        self._stale = True
+        self._look()
+        for name, book in self._record.books.items():
+            self._release_all(name, book)
+        for name, book in self._record.books.items():
+            self._prepare_all(name, book, files)
+        self._look()
+        self._journal.save(self._record)
+
+    def report(self) -> DeviceReport | None:
+        record = self._record
+        if record.device is None or record.driver is None:
+            return None
+        books = tuple(
+            DeployableReport(
+                name=name,
+                generation=book.generation,
+                units=tuple(UnitReport(e.unit, e.outcome, e.fault) for e in book.entries.values()),
+                loaded=book.loaded,
+            )
+            for name, book in record.books.items()
+        )
+        report = DeviceReport(driver=record.driver, device=record.device, deployables=books)
+        return sealed(replace(report, missing=self._missing), self._fault)
+
+    def wants_retry(self) -> bool:
+        stuck = (Outcome.LOST, *orders.GOING)
+        return self._fault is not None or any(entry.outcome in stuck for entry in self._entries())
+
+    def images(self) -> set[str]:
+        """The digests of the bitstreams that its units need."""
+        needed = (entry.unit.place.image or entry.inherited for entry in self._entries())
+        return {image.digest for image in needed if image}
+
+    def _choose_driver(self, claimants: Sequence[str]) -> None:
+        """A device changes drivers only while it holds nothing of ours."""
+        record = self._record
+        holds = any(entry.outcome in HOLDS_PLACE for entry in self._entries())
+        if record.device and (holds or list(claimants) in ([], [record.driver])):
+            self.skipped = []
+            return
+        with self._calling("identifying it"):
+            drivers = {name: self._drivers[name] for name in claimants}
+            found, self.skipped = discovery.identify(self._address, drivers)
+        if found and found[0] != record.driver:
+            record.driver, record.device = found
+
+    def _look(self) -> None:
+        """Inspect the device, unless nothing has happened since the last time."""
+        if not self._stale:
+            return
+        record, self._stale = self._record, False
+        ours = [entry.unit for entry in self._entries() if entry.outcome in HOLDS_PLACE]
+        try:
+            with self._calling("inspecting it"):
+                record.device = self._driver().inspect(self._address, ours, record.device)
+            self._fault, self._missing = None, False
+        except Exception as error:
+            self._fault, self._missing = discovery.explain(error), isinstance(error, Missing)
+            if self._missing:
+                self._lose_everything(self._fault)
+
+    def _lose_everything(self, why: str) -> None:
+        for book in self._record.books.values():
+            book.loaded = None
+        for entry in self._entries():
+            if entry.outcome is Outcome.READY:
+                self._set(entry, Outcome.LOST, why)
+
+    def _release_all(self, name: str, book: Book) -> None:
+        for holding in self._shape(name).foreign:
+            entry = book.entries.get(holding.name)
+            if entry and entry.outcome is Outcome.RELEASED and not self._fault:
+                self._set(entry, Outcome.RELEASING)  # Something made it again.
+        for entry in book.entries.values():
+            if entry.outcome not in orders.GOING:
+                continue
+            if self._missing:
+                self._set(entry, Outcome.QUARANTINED, f"it cannot be cleaned: {self._fault}")
+                continue
+            with self._changing(entry, "releasing", Outcome.QUARANTINED):
+                try:
+                    self._driver().release(self._address, entry.unit)
+                    self._set(entry, Outcome.RELEASED)
+                except InUse as error:
+                    self._set(entry, Outcome.WITHHELD, str(error))
+
+    def _prepare_all(self, name: str, book: Book, files: ImageFiles) -> None:
+        for entry in book.entries.values():
+            adopting = entry.outcome is Outcome.WANTED and entry.unit.handle
+            if adopting and (refusal := self._obstacle(name, book, entry, foreign=False)):
+                self._set(entry, Outcome.REJECTED, f"its place has another owner: {refusal.reason}")
+            elif adopting or entry.outcome is Outcome.READY:
+                self._verify(book, entry)
+        # Units that had an owner come before new ones.
+        waiting = [entry for entry in book.entries.values() if entry.outcome in TO_MAKE]
+        for entry in sorted(waiting, key=lambda entry: TO_MAKE.index(entry.outcome)):
+            self._look()
+            if self._admit(name, book, entry):
+                self._prepare(name, book, entry, files)
+
+    def _verify(self, book: Book, entry: Entry) -> None:
+        try:
+            with self._calling(f"verifying {entry.unit.uuid}"):
+                present = self._driver().verify(self._address, entry.unit)
+        except Exception as error:
+            self._set(entry, Outcome.LOST, discovery.explain(error))
+            return
+        if not present:
+            self._set(entry, Outcome.LOST, "it is no longer there")
+        elif entry.outcome is Outcome.WANTED:
+            book.loaded = book.loaded or entry.unit.place.image
+            self._set(entry, Outcome.READY)
+
+    def _admit(self, name: str, book: Book, entry: Entry) -> bool:
+        """The ledger chose the place from an older report, so the choice is checked again."""
+        fresh = entry.outcome is Outcome.WANTED
+        failure = Outcome.REJECTED if fresh else _failure(entry)
+        offer = self._shape(name).offer(entry.unit.place.offer)
+        lacks = [trait for trait in entry.unit.traits if offer and trait not in offer.traits]
+        if self._missing or (self._fault and entry.outcome is not Outcome.LOST):
+            self._set(entry, failure, self._fault)
+        elif fresh and offer is None:
+            self._set(entry, failure, f"it no longer offers {entry.unit.place.offer}")
+        elif fresh and lacks:
+            self._set(entry, failure, f"it no longer has {', '.join(lacks)}")
+        elif refusal := self._obstacle(name, book, entry, foreign=True):
+            self._set(entry, Outcome.BLOCKED if fresh else failure, refusal.reason)
+        else:
+            return True
+        return False
+
+    def _prepare(self, name: str, book: Book, entry: Entry, files: ImageFiles) -> None:
+        image = entry.unit.place.image or entry.inherited
+        fresh = entry.outcome is Outcome.WANTED
+        try:
+            file = files(image) if image else None
+        except Exception as error:
+            self._set(entry, Outcome.REJECTED if fresh else _failure(entry), str(error))
+            return
+        if image and file is None:
+            return  # The end of the fetch starts another pass.
+        if fresh:
+            self._set(entry, Outcome.PREPARING)
+        with self._changing(entry, "preparing", _failure(entry)):
+            driver = self._driver()
+            if image and file:
+                # A function id is only the image's claim, so the digest must match as well.
+                same = book.loaded is not None and book.loaded.digest == image.digest
+                if not (same and driver.runs(self._address, name, image)):
+                    book.loaded = None
+                    self._journal.save(self._record)
+                    driver.load(self._address, name, image, file)
+                book.loaded = image
+            entry.unit = replace(entry.unit, handle=driver.prepare(self._address, entry.unit))
+            entry.inherited = None if entry.unit.place.image else book.loaded
+            self._set(entry, Outcome.READY)
+
+    def _obstacle(
+        self, name: str, book: Book, entry: Entry, *, foreign: bool
+    ) -> fit.Refusal | None:
+        held = [
+            Holding(uuid, other.unit.place, TENURES.get(other.outcome, Tenure.OWNED))
+            for uuid, other in book.entries.items()
+            if other is not entry and other.outcome in HOLDS_PLACE
+        ]
+        shape = self._shape(name)
+        others = [each for each in shape.foreign if foreign and each.name != entry.unit.uuid]
+        return fit.obstacle(replace(shape, foreign=tuple(others)), held, entry.unit.place)
+
+    @contextmanager
+    def _changing(self, entry: Entry, verb: str, failure: Outcome) -> Iterator[None]:
+        self._journal.save(self._record)
+        self._stale = True
+        try:
+            with self._calling(f"{verb} {entry.unit.uuid}"):
+                yield
+        except Exception as error:
+            self._set(entry, failure, discovery.explain(error))
+
+    @contextmanager
+    def _calling(self, what: str) -> Iterator[None]:
+        self.doing = what, self._clock()
+        try:
+            yield
+        finally:
+            self.doing = None
+
+    def _set(self, entry: Entry, outcome: Outcome, fault: str | None = None) -> None:
+        if (entry.outcome in HOLDS_PLACE) != (outcome in HOLDS_PLACE):
+            self._stale = True  # What counts as foreign has changed.
+        if (outcome, fault) != (entry.outcome, entry.fault):
+            level = log.WARNING if fault else log.DEBUG
+            unit = entry.unit
+            LOG.log(level, "%s on %s is %s: %r", unit.uuid, unit.deployable, outcome, fault)
+        entry.outcome, entry.fault = outcome, fault
+
+    def _driver(self) -> Driver:
+        name = str(self._record.driver)
+        if name not in self._drivers:
+            raise Missing(f"{name} is not in [agent] enabled_drivers")
+        return self._drivers[name]
+
+    def _shape(self, name: str) -> Deployable:
+        assert self._record.device is not None
+        return self._record.device.deployable(name) or Deployable(name=name, offers=())
+
+    def _entries(self) -> list[Entry]:
+        return [entry for book in self._record.books.values() for entry in book.entries.values()]
+
+
+def sealed(report: DeviceReport, fault: str | None) -> DeviceReport:
+    """The report with this fault, and the digest of the whole."""
+    report = replace(report, fault=fault, digest="")
+    return replace(report, digest=hashlib.sha256(codec.to_json(report)).hexdigest()[:32])
+
+
+def _failure(entry: Entry) -> Outcome:
+    """A unit that has been handed out is tried again for as long as it is wanted."""
+    return Outcome.LOST if entry.unit.handle else Outcome.FAILED

@@ -1,0 +1,68 @@
+"""Reports and heartbeats. An unchanged host sends only a digest."""
+
+from collections.abc import Callable, Sequence
+
+from accel.model.hardware import Skipped
+from accel.model.messages import DeviceReport, Heartbeat, Post, Report, host_digest
+
+FIRST_PROBE = 1.0
+LAST_PROBE = 3.0
+
+
+class Reporter:
+    """Until the conductor confirms the host's state, heartbeats come sooner, and ask for an answer.
+
+    That is how a lost report, the first one included, is made good within seconds.
+    """
+
+    def __init__(
+        self,
+        post: Post,
+        host: str,
+        node: str,
+        boot_id: str,
+        interval: float,
+        clock: Callable[[], float],
+        serial: int = 0,
+    ) -> None:
+        self.boot_id = boot_id
+        self._post = post
+        self._host = host
+        self._node = node
+        self._interval = interval
+        self._clock = clock
+        self._serial = serial
+        self._confirmed: str | None = None
+        self._beat_at = clock() + interval
+        self._probe_at = clock()
+
+    def report(
+        self, addresses: Sequence[str], skipped: Sequence[Skipped], devices: Sequence[DeviceReport]
+    ) -> None:
+        self._serial += 1
+        self._confirmed, self._probe_at = None, self._clock() + FIRST_PROBE
+        report = Report(
+            host=self._host,
+            node=self._node,
+            boot_id=self.boot_id,
+            serial=self._serial,
+            addresses=tuple(addresses),
+            skipped=tuple(skipped),
+            devices=tuple(devices),
+        )
+        self._post.to_conductor(report)
+
+    def beat(self, skipped: Sequence[Skipped], devices: Sequence[DeviceReport]) -> None:
+        """Send a heartbeat if one is due."""
+        now = self._clock()
+        digest = host_digest(self._node, self.boot_id, skipped, (d.digest for d in devices))
+        unconfirmed = digest != self._confirmed
+        if now >= self._beat_at or (unconfirmed and now >= self._probe_at):
+            self._beat_at, self._probe_at = now + self._interval, now + LAST_PROBE
+            self._post.to_conductor(Heartbeat(self._host, digest, wants_answer=unconfirmed))
+
+    def acknowledge(self, digest: str) -> None:
+        self._confirmed = digest
+
+    def skip_past(self, serial: int) -> None:
+        self._serial = max(self._serial, serial)

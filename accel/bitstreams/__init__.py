@@ -1,0 +1,1 @@
+"""Bitstream formats, sources and the agent's cache."""

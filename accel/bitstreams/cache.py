@@ -1,0 +1,58 @@
+"""An agent's own verified copies of bitstreams, named by digest.
+
+Programming from a copy means that nobody can change the file after it was checked,
+and that a region can be restored after a reboot while the source is out of reach.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from accel import files
+from accel.bitstreams.source import Source
+from accel.errors import Invalid
+from accel.model.hardware import Image
+
+
+class Cache:
+    def __init__(self, directory: Path, source: Source, max_bytes: int) -> None:
+        self._directory = directory
+        self._source = source
+        self._max_bytes = max_bytes
+        files.remove_partial(directory)
+
+    def get(self, image: Image) -> Path | None:
+        path = self._path(image)
+        try:
+            os.utime(path)
+        except FileNotFoundError:
+            return None
+        return path
+
+    def fetch(self, image: Image) -> None:
+        digest, size = hashlib.sha256(), 0
+        with files.replacing(self._path(image)) as copy:
+            for piece in self._source.read(image):
+                size += len(piece)
+                if size > image.size:
+                    break
+                digest.update(piece)
+                copy.write(piece)
+            if size != image.size or digest.hexdigest() != image.digest:
+                raise Invalid(f"Bitstream {image.id} differs here from the file that the API read.")
+
+    def trim(self, keep: Collection[str]) -> None:
+        """Drop the least recently used copies beyond the cap, except those with these digests."""
+        copies = {path: path.stat() for path in self._directory.glob("[0-9a-f]*")}
+        excess = sum(stat.st_size for stat in copies.values()) - self._max_bytes
+        for path in sorted(copies, key=lambda path: copies[path].st_mtime):
+            if excess > 0 and path.name not in keep:
+                path.unlink()
+                excess -= copies[path].st_size
+
+    def _path(self, image: Image) -> Path:
+        if not re.fullmatch(r"[0-9a-f]{64}", image.digest):
+            raise Invalid(f"Bitstream {image.id} has no SHA-256 digest.")
+        return self._directory / image.digest

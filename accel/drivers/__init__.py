@@ -1,0 +1,27 @@
+"""What a driver is written against. The names in `__all__` are public."""
+
+from accel.drivers.base import Driver, DriverError, InUse, Missing, Unsuitable, trait
+from accel.drivers.host import Host
+from accel.model.handles import Handle, mdev_handle, pci_handle
+from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Position, Unit
+
+__all__ = [
+    "Deployable",
+    "Device",
+    "Driver",
+    "DriverError",
+    "Handle",
+    "Holding",
+    "Host",
+    "Image",
+    "InUse",
+    "Missing",
+    "Offer",
+    "Place",
+    "Position",
+    "Unit",
+    "Unsuitable",
+    "mdev_handle",
+    "pci_handle",
+    "trait",
+]

@@ -1,0 +1,82 @@
+"""The driver contract."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from oslo_config import cfg
+
+from accel.drivers.host import Host
+from accel.model.handles import Handle
+from accel.model.hardware import Device, Image, Unit
+
+
+class DriverError(Exception):
+    """The message reaches whoever asked for the unit."""
+
+
+class InUse(DriverError):
+    """Somebody has the hardware open, so it was left alone."""
+
+
+class Missing(DriverError):
+    """The device is not there."""
+
+
+class Unsuitable(DriverError):
+    """The device is there, but this driver will not offer it."""
+
+
+class Driver(ABC):
+    """Does the device end of a bind, through `self.host` alone.
+
+    Each method returns or raises, and may be repeated, also after a crash half-way.
+    Calls for one address never overlap; calls for different addresses do.
+    """
+
+    options: ClassVar[Mapping[str, Sequence[cfg.Opt]]] = {}
+    """The driver's options, by section. They are registered before it is made."""
+
+    def __init__(self, host: Host, conf: cfg.ConfigOpts) -> None:
+        self.host = host
+        self.conf = conf
+
+    @abstractmethod
+    def scan(self) -> Sequence[str]:
+        """The addresses of devices that may be this driver's. It must not wait on any of them."""
+
+    @abstractmethod
+    def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
+        """Describe a device without changing it.
+
+        Whatever it holds beyond `ours` is foreign. `last` is the previous description,
+        for what the device does not show while it is in use.
+        """
+
+    @abstractmethod
+    def prepare(self, address: str, unit: Unit) -> Handle:
+        """Make the unit, and return its handle only after reading the result back."""
+
+    @abstractmethod
+    def verify(self, address: str, unit: Unit) -> bool:
+        """Whether a prepared unit is still as its handle says. It changes nothing."""
+
+    @abstractmethod
+    def release(self, address: str, unit: Unit) -> None:
+        """Remove the unit, whole or half made, and clean its place; or raise InUse."""
+
+    def runs(self, address: str, deployable: str, image: Image) -> bool:
+        """Whether the deployable shows the image's function."""
+        return False
+
+    def load(self, address: str, deployable: str, image: Image, file: Path) -> None:
+        """Program a bitstream whose digest has been checked, and read it back; or raise InUse."""
+        raise DriverError("its driver loads no bitstreams")
+
+
+def trait(*words: object) -> str:
+    """A custom trait: `trait("mdev", "mtty-1")` is CUSTOM_MDEV_MTTY_1."""
+    name = "_".join(map(str, ("custom", *words))).upper()
+    return re.sub(r"[^A-Z0-9]+", "_", name)[:255]

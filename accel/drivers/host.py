@@ -1,0 +1,59 @@
+"""The host port: the only way in which a driver reaches the machine."""
+
+import fnmatch
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+
+class Host(ABC):
+    """Paths are the kernel's own (`/sys/...`, `/dev/...`). Failures are its OSErrors."""
+
+    @abstractmethod
+    def boot_id(self) -> str: ...
+
+    @abstractmethod
+    def read(self, path: str) -> str:
+        """An attribute's text, without the space around it."""
+
+    @abstractmethod
+    def names(self, path: str) -> list[str]:
+        """A directory's entries, sorted; none if it is absent."""
+
+    @abstractmethod
+    def exists(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def link(self, path: str) -> str | None:
+        """The last part of a link's target, such as a driver's name."""
+
+    @abstractmethod
+    def write(self, path: str, value: str) -> None:
+        """Some writes block for as long as a guest holds the device."""
+
+    @abstractmethod
+    def is_open(self, node: str) -> bool:
+        """Whether a process holds a node that can be opened exclusively."""
+
+    @abstractmethod
+    def ioctl(self, node: str, request: int, argument: int | None = None) -> None:
+        """An argument is passed as a pointer to an int."""
+
+    @abstractmethod
+    def reconfigure(self, node: str, port: int, file: Path, offset: int) -> None:
+        """Program a DFL port with the file's bytes from `offset` on."""
+
+    @abstractmethod
+    def load_module(self, name: str) -> None: ...
+
+    def optional(self, path: str) -> str | None:
+        """An attribute that need not exist."""
+        try:
+            return self.read(path)
+        except FileNotFoundError:
+            return None
+
+    def glob(self, base: str, pattern: str) -> list[str]:
+        found = [base]
+        for part in pattern.split("/"):
+            found = [f"{p}/{name}" for p in found for name in fnmatch.filter(self.names(p), part)]
+        return found

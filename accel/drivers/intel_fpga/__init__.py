@@ -1,0 +1,1 @@
+"""Intel FPGAs under the kernel's Device Feature List (DFL) drivers."""

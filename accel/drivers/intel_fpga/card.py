@@ -1,0 +1,146 @@
+"""A DFL card's regions, ports and VFs, as the kernel shows and changes them."""
+
+import errno
+import uuid
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from accel.drivers import pci
+from accel.drivers.base import DriverError, InUse, Missing, Unsuitable
+from accel.drivers.host import Host
+from accel.drivers.intel_fpga import abi
+
+HOST_DRIVER = "dfl-pci"
+OPEN_FPGA_STACK = "bcce"
+
+
+class Card:
+    """There are two layouts.
+
+    Mostly each port is a region, and moves to a VF of its own when it is released.
+    On Open FPGA Stack cards the one port stays with the host, and all VFs lead into its region.
+    """
+
+    def __init__(self, host: Host, address: str) -> None:
+        self.host = host
+        self.pf = pci.Function(host, address)
+        if not self.pf.exists():
+            raise Missing(f"{address} is not on the PCI bus")
+        self.total_vfs = self.pf.number("sriov_totalvfs")
+        self.shared = self.pf.id("device") == OPEN_FPGA_STACK and self.total_vfs > 1
+
+    def fme(self) -> str:
+        """The management engine's directory. Its numbers change when the driver is rebound."""
+        for path in self.host.glob(self.pf.path, "fpga_region/region*/dfl-fme.*"):
+            return path
+        if self.host.exists(f"{self.pf.path}/fpga"):
+            raise Unsuitable("it is on the out-of-tree intel-fpga driver; use the kernel's DFL")
+        raise Unsuitable(
+            f"it shows no management engine; bind it to {HOST_DRIVER}, and load dfl-fme"
+        )
+
+    def ports(self) -> int:
+        return int(self.host.read(f"{self.fme()}/ports_num"))
+
+    def interface(self) -> str:
+        """The card's own region has a compat_id too, but only the engine's can be read."""
+        for path in self.host.glob(self.fme(), "dfl-fme-region.*/fpga_region/region*/compat_id"):
+            return str(uuid.UUID(self.host.read(path)))
+        raise Unsuitable("it shows no region; load dfl-fme-mgr, dfl-fme-br and dfl-fme-region")
+
+    def vf_numbers(self, port: int) -> Sequence[int]:
+        return range(self.total_vfs) if self.shared else [port]
+
+    def vfs(self, numbers: Sequence[int]) -> list[pci.Function]:
+        """Those of them that exist."""
+        return [vf for vf in map(self.pf.vf, numbers) if vf]
+
+    def function(self, port: int) -> str | None:
+        """The id of the loaded function, or None while the host cannot see it."""
+        path = self._port_path(port)
+        try:
+            return str(uuid.UUID(self.host.read(f"{path}/afu_id"))) if path else None
+        except OSError as error:
+            # EBUSY: a failed programming left the port disabled. ENOENT: it has no driver.
+            if error.errno not in (errno.EBUSY, errno.ENOENT):
+                raise
+            return None
+
+    def read_back(self, port: int) -> str:
+        """The id of the loaded function, doing whatever it takes to see it."""
+        if not self.shared and self.function(port) is None:
+            for vf in self.vfs([port]):
+                vf.bind(HOST_DRIVER)
+        if self.function(port) is None:
+            self.recover(port)
+        function = self.function(port)
+        if function is None:
+            raise DriverError(f"port {port} of {self.pf.address} shows no function id")
+        return function
+
+    def program(self, port: int, file: Path, offset: int) -> None:
+        # The kernel would program a region that a guest is using.
+        self.require_closed([self.pf], port)
+        self.require_closed(self.vfs(self.vf_numbers(port)))
+        try:
+            self.host.reconfigure(_node(self.fme()), port, file, offset)
+        except OSError as error:
+            statuses = self.host.glob(self.fme(), "dfl-fme-mgr.*/fpga_manager/fpga*/status")
+            said = ", ".join(
+                line for path in statuses for line in self.host.read(path).splitlines()
+            )
+            raise DriverError(f"programming failed: {said or error.strerror}") from error
+
+    def enable_vfs(self) -> None:
+        """The kernel takes all the VFs at once, so they stay on from their first use."""
+        count = self.total_vfs if self.shared else self.ports()
+        enabled = self.pf.number("sriov_numvfs")
+        if enabled == count:
+            return
+        if enabled:
+            raise DriverError(
+                f"{self.pf.address} has {enabled} VFs that accel did not enable; "
+                f"set its sriov_numvfs to 0 or {count}"
+            )
+        if not self.shared:
+            self.require_closed([self.pf])
+            for path in self._port_paths(self.pf):
+                port = int(self.host.read(f"{path}/id"))
+                self.host.ioctl(_node(self.fme()), abi.PORT_RELEASE, port)
+        self.host.write(f"{self.pf.path}/sriov_numvfs", str(count))
+
+    def reset_port(self, port: int) -> None:
+        path = self._port_path(port)
+        if path is None:
+            raise DriverError(f"port {port} of {self.pf.address} cannot be reached to reset it")
+        self.require_closed([self.pf, *self.vfs(self.vf_numbers(port))], port)
+        self.host.ioctl(_node(path), abi.PORT_RESET)
+
+    def recover(self, port: int) -> None:
+        """Only rebinding the card frees a port after a failed programming. It removes the VFs."""
+        everything = self.vfs(range(self.total_vfs))
+        self.require_closed([self.pf, *everything])
+        ours = {vf.address for vf in self.vfs(self.vf_numbers(port))}
+        if any(vf.driver() == pci.VFIO and vf.address not in ours for vf in everything):
+            raise InUse(f"{self.pf.address} must be rebound, but another of its regions is in use")
+        self.pf.unbind()
+        self.pf.bind(HOST_DRIVER)
+
+    def require_closed(self, functions: Sequence[pci.Function], port: int | None = None) -> None:
+        for function in functions:
+            function.require_closed()
+            for path in self._port_paths(function, port):
+                if self.host.exists(f"{path}/dev") and self.host.is_open(_node(path)):
+                    raise InUse(f"{_node(path)} is open in a process on the host")
+
+    def _port_path(self, port: int) -> str | None:
+        holders = [self.pf] if self.shared else [self.pf, *self.vfs([port])]
+        return next((path for each in holders for path in self._port_paths(each, port)), None)
+
+    def _port_paths(self, function: pci.Function, port: int | None = None) -> list[str]:
+        paths = self.host.glob(function.path, "fpga_region/region*/dfl-port.*")
+        return [p for p in paths if port is None or self.host.optional(f"{p}/id") == str(port)]
+
+
+def _node(path: str) -> str:
+    return f"/dev/{PurePosixPath(path).name}"

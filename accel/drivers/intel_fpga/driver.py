@@ -1,0 +1,183 @@
+"""Offers each region of a DFL card, programs it on demand and hands out its VFs."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from accel.drivers import pci
+from accel.drivers.base import Driver, DriverError, Unsuitable, trait
+from accel.drivers.intel_fpga.card import HOST_DRIVER, OPEN_FPGA_STACK, Card
+from accel.model.handles import PCI, Handle, PciAddress, pci_handle
+from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Position, Unit
+
+MODELS = {
+    ("8086", "09c4"): "PAC_ARRIA10",
+    ("8086", "0b2b"): "PAC_D5005",
+    ("8086", "0b30"): "PAC_N3000",
+    ("8086", "bcbd"): "INTEGRATED",
+    ("8086", "bcc0"): "INTEGRATED",
+    ("8086", OPEN_FPGA_STACK): "OFS",
+    ("1c2c", "1000"): "N5010",
+    ("1c2c", "1001"): "N5011",
+}
+WHOLE_REGION = trait("fpga_whole_region")
+
+
+class IntelFpgaDriver(Driver):
+    def scan(self) -> Sequence[str]:
+        functions = (pci.Function(self.host, name) for name in self.host.names(pci.DEVICES))
+        return [each.address for each in functions if _may_be_card(each)]
+
+    def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
+        card = Card(self.host, address)
+        ports = card.ports()
+        if not ports:
+            raise Unsuitable("it has no region to program")
+        if card.total_vfs < ports:
+            # The PF would give a guest the management engine, and with it the flash.
+            raise Unsuitable("it has no VF for each region; enable SR-IOV in the firmware")
+        vendor, product = card.pf.id("vendor"), card.pf.id("device")
+        model = MODELS.get((vendor, product), product)
+        names = [f"{self.conf.host}_{address}{f'_port{n}' * (ports > 1)}" for n in range(ports)]
+        return Device(
+            address=address,
+            type="FPGA",
+            vendor=f"0x{vendor}",
+            model=model,
+            numa_node=pci.numa_node(self.host, card.pf.path),
+            board_info={"product_id": product, "interface": card.interface()},
+            deployables=tuple(
+                _region(card, name, model, [unit for unit in ours if unit.deployable == name])
+                for name in names
+            ),
+        )
+
+    def runs(self, address: str, deployable: str, image: Image) -> bool:
+        return Card(self.host, address).read_back(_port(deployable)) == image.function_id
+
+    def load(self, address: str, deployable: str, image: Image, file: Path) -> None:
+        card, port = Card(self.host, address), _port(deployable)
+        # The kernel leaves this check to its caller.
+        if image.interface != card.interface():
+            raise DriverError(
+                f"bitstream {image.id} is built for interface {image.interface}, "
+                f"but the region has {card.interface()}"
+            )
+        card.program(port, file, image.payload_offset)
+        _require_function(card.read_back(port), image)
+
+    def prepare(self, address: str, unit: Unit) -> Handle:
+        card, port = Card(self.host, address), _port(unit.deployable)
+        function = card.read_back(port)
+        if unit.place.image:
+            _require_function(function, unit.place.image)
+        card.enable_vfs()
+        vf = card.pf.vf(_vf_numbers(unit)[0])
+        if vf is None:
+            raise DriverError(f"{address} accepted the request for VFs but made none")
+        vf.require_own_group()
+        card.require_closed([vf])
+        vf.bind(pci.VFIO)
+        # With its VF on vfio-pci, the host may no longer see the function.
+        return pci_handle(vf.address, function_id=function)
+
+    def verify(self, address: str, unit: Unit) -> bool:
+        assert unit.handle is not None
+        card = Card(self.host, address)
+        vf = card.pf.vf(_vf_numbers(unit)[0])
+        return (
+            vf is not None
+            and vf.address == str(PciAddress.of(unit.handle.info))
+            and vf.driver() == pci.VFIO
+            and card.function(_port(unit.deployable)) in (None, _recorded_function(unit))
+        )
+
+    def release(self, address: str, unit: Unit) -> None:
+        card, port = Card(self.host, address), _port(unit.deployable)
+        if card.pf.driver() is None:
+            card.pf.bind(HOST_DRIVER)  # A recovery was cut short.
+        vfs = card.vfs(_vf_numbers(unit))
+        card.require_closed(vfs)
+        for vf in vfs:
+            if card.shared or vf.can_reset():
+                vf.reset()
+            vf.unbind()
+        card.read_back(port)
+        if len(_vf_numbers(unit)) == len(card.vf_numbers(port)):
+            card.reset_port(port)
+
+
+def _may_be_card(function: pci.Function) -> bool:
+    try:
+        known = (function.id("vendor"), function.id("device")) in MODELS
+        has_engine = function.host.glob(function.path, "fpga_region/region*/dfl-fme.*")
+    except OSError:
+        return function.driver() == HOST_DRIVER  # Inspecting it will give the reason.
+    # A card's further PFs have the same ids, and no engine.
+    return bool(has_engine) or (known and function.address.endswith(".0"))
+
+
+def _region(card: Card, name: str, model: str, ours: Sequence[Unit]) -> Deployable:
+    port, interface = _port(name), card.interface()
+    traits = [
+        trait("fpga_intel"),
+        trait("fpga_intel", model),
+        trait("fpga_region_intel", uuid.UUID(interface).hex),
+    ]
+    function = card.function(port) or next(filter(None, map(_recorded_function, ours)), None)
+    if function and uuid.UUID(function).int:
+        traits.append(trait("fpga_function_id_intel", uuid.UUID(function).hex))
+
+    cells = tuple(f"vf{number}" for number in card.vf_numbers(port))
+    whole = Offer(
+        name="region",
+        resource_class="FPGA",
+        handle_type=PCI,
+        traits=(*traits, WHOLE_REGION),
+        draws={"functions": len(cells)},
+        positions=(Position(cells[0], cells),),
+        interface=interface,
+    )
+    part = Offer(
+        name="function",
+        resource_class="FPGA",
+        handle_type=PCI,
+        traits=tuple(traits),
+        draws={"functions": 1},
+        positions=tuple(Position(cell) for cell in cells),
+        interface=interface,
+        per_context=True,
+    )
+    others = sorted(set(card.vf_numbers(port)) - {n for unit in ours for n in _vf_numbers(unit)})
+    # Programming would harm whoever has a VF, so one foreign VF takes the whole region.
+    foreign = [vf.address for vf in card.vfs(others) if vf.driver() == pci.VFIO]
+    return Deployable(
+        name=name,
+        offers=(part, whole) if card.shared else (whole,),
+        counters={"functions": len(cells)},
+        foreign=tuple(Holding(vf, whole.at(whole.positions[0])) for vf in foreign[:1]),
+    )
+
+
+def _port(deployable: str) -> int:
+    found = re.search(r"_port([0-9]+)$", deployable)
+    return int(found[1]) if found else 0
+
+
+def _vf_numbers(unit: Unit) -> list[int]:
+    position = unit.place.position
+    assert position is not None
+    return [int(cell.removeprefix("vf")) for cell in position.cells or [position.name]]
+
+
+def _recorded_function(unit: Unit) -> str | None:
+    return unit.handle.details.get("function_id") if unit.handle else None
+
+
+def _require_function(shown: str, image: Image) -> None:
+    if shown != image.function_id:
+        raise DriverError(
+            f"the region shows function {shown}, not the {image.function_id} "
+            f"that bitstream {image.id} claims"
+        )

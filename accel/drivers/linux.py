@@ -1,0 +1,52 @@
+"""The host port on a real kernel, or on a copy of its sysfs."""
+
+import os
+from pathlib import Path
+
+from accel.drivers import privileged
+from accel.drivers.host import Host
+
+
+class LinuxHost(Host):
+    """Reads are made directly, and everything else by the privsep daemon."""
+
+    def __init__(self, sysfs: Path = Path("/sys")) -> None:
+        self._sysfs = sysfs
+
+    def _real(self, path: str) -> Path:
+        return self._sysfs / Path(path).relative_to("/sys")
+
+    def boot_id(self) -> str:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+    def read(self, path: str) -> str:
+        # Copies of sysfs pad values with NULs, to the page that the kernel gives as their size.
+        return self._real(path).read_text("utf-8", "replace").strip("\0 \t\r\n")
+
+    def names(self, path: str) -> list[str]:
+        try:
+            return sorted(os.listdir(self._real(path)))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def exists(self, path: str) -> bool:
+        return self._real(path).exists()
+
+    def link(self, path: str) -> str | None:
+        real = self._real(path)
+        return real.readlink().name if real.is_symlink() else None
+
+    def write(self, path: str, value: str) -> None:
+        privileged.write(str(self._real(path)), value)
+
+    def is_open(self, node: str) -> bool:
+        return bool(privileged.is_open(node))
+
+    def ioctl(self, node: str, request: int, argument: int | None = None) -> None:
+        privileged.ioctl(node, request, argument)
+
+    def reconfigure(self, node: str, port: int, file: Path, offset: int) -> None:
+        privileged.reconfigure(node, port, str(file), offset)
+
+    def load_module(self, name: str) -> None:
+        privileged.load_module(name)

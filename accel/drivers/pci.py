@@ -1,0 +1,90 @@
+"""PCI functions and VFIO, for any driver."""
+
+from accel.drivers.base import DriverError, InUse
+from accel.drivers.host import Host
+
+DEVICES = "/sys/bus/pci/devices"
+VFIO = "vfio-pci"
+
+
+def numa_node(host: Host, path: str) -> int | None:
+    node = int(host.optional(f"{path}/numa_node") or -1)
+    return node if node >= 0 else None
+
+
+def require_closed(host: Host, path: str, what: str) -> None:
+    """Refuse a VFIO device that a guest holds: the kernel would block, or pull it away."""
+    group = host.link(f"{path}/iommu_group")
+    if group is not None and host.is_open(f"/dev/vfio/{group}"):
+        raise InUse(f"{what} is still open in a guest or another process")
+
+
+class Function:
+    def __init__(self, host: Host, address: str) -> None:
+        self.host = host
+        self.address = address
+        self.path = f"{DEVICES}/{address}"
+
+    def exists(self) -> bool:
+        return self.host.exists(self.path)
+
+    def id(self, name: str) -> str:
+        """`vendor`, `device` or `class`, as lower-case hex without 0x."""
+        return (self.host.optional(f"{self.path}/{name}") or "").lower().removeprefix("0x")
+
+    def number(self, name: str) -> int:
+        return int(self.host.optional(f"{self.path}/{name}") or 0)
+
+    def driver(self) -> str | None:
+        return self.host.link(f"{self.path}/driver")
+
+    def is_vf(self) -> bool:
+        return self.host.link(f"{self.path}/physfn") is not None
+
+    def vf(self, number: int) -> "Function | None":
+        address = self.host.link(f"{self.path}/virtfn{number}")
+        return Function(self.host, address) if address else None
+
+    def require_closed(self) -> None:
+        if self.driver() == VFIO:
+            require_closed(self.host, self.path, self.address)
+
+    def require_own_group(self) -> None:
+        members = self.host.names(f"{self.path}/iommu_group/devices")
+        if not members:
+            raise DriverError(f"{self.address} has no IOMMU group; enable the IOMMU")
+        bridge = "0604"
+        others = [
+            member
+            for member in members
+            if member != self.address and Function(self.host, member).id("class")[:4] != bridge
+        ]
+        if others:
+            raise DriverError(f"{self.address} shares its IOMMU group with {', '.join(others)}")
+
+    def bind(self, driver: str) -> None:
+        if self.driver() == driver:
+            return
+        if driver == VFIO and not self.host.exists(f"/sys/bus/pci/drivers/{VFIO}"):
+            self.host.load_module(VFIO)
+        self.unbind()
+        self.host.write(f"{self.path}/driver_override", driver)
+        self.host.write("/sys/bus/pci/drivers_probe", self.address)
+        # The probe succeeds whether or not a driver took the function.
+        if self.driver() != driver:
+            raise DriverError(f"{driver} did not take {self.address}; see the kernel's log")
+
+    def unbind(self) -> None:
+        if self.driver():
+            self.require_closed()
+            self.host.write(f"{self.path}/driver/unbind", self.address)
+        self.host.write(f"{self.path}/driver_override", "\n")
+        if driver := self.driver():
+            raise DriverError(f"{driver} did not let go of {self.address}")
+
+    def reset(self) -> None:
+        self.require_closed()
+        self.host.write(f"{self.path}/reset", "1")
+
+    def can_reset(self) -> bool:
+        return self.host.exists(f"{self.path}/reset")

@@ -1,0 +1,107 @@
+"""What runs as root, in the oslo.privsep daemon. Each call checks its own arguments."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import re
+import shlex
+import struct
+import subprocess
+import sysconfig
+
+from oslo_config import cfg
+from oslo_privsep import capabilities, priv_context
+
+from accel.drivers.intel_fpga import abi
+
+context = priv_context.PrivContext(
+    "accel",
+    cfg_section="accel_privileged",
+    pypath=f"{__name__}.context",
+    capabilities=[
+        capabilities.CAP_DAC_OVERRIDE,
+        capabilities.CAP_SYS_ADMIN,
+        capabilities.CAP_SYS_MODULE,
+    ],
+)
+# A call that the kernel blocks keeps its thread, and must not hold up the other devices.
+cfg.CONF.set_default("thread_pool_size", 64, context.cfg_section)
+
+PCI_FUNCTION = r"/sys/devices/.+/[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
+WRITABLE = re.compile(
+    r"/sys/devices/.+/mdev_supported_types/[^/]+/create"
+    r"|/sys/devices/.+/[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}/remove"
+    rf"|{PCI_FUNCTION}/(driver_override|reset|sriov_numvfs)"
+    r"|/sys/bus/pci/(drivers_probe|drivers/[^/]+/unbind)"
+)
+PROBED = re.compile(r"/dev/(vfio/[0-9]+|dfl-port\.[0-9]+)")
+FME = re.compile(r"/dev/dfl-fme\.[0-9]+")
+IOCTLS = {abi.PORT_RESET: re.compile(r"/dev/dfl-port\.[0-9]+"), abi.PORT_RELEASE: FME}
+MODULES = ("vfio-pci",)
+
+
+def use_own_helper() -> None:
+    """Start the daemon from this installation, which root's PATH need not lead to."""
+    command = [os.path.join(sysconfig.get_path("scripts"), "privsep-helper")]
+    for file in cfg.CONF.get("config_file") or ():
+        command += ["--config-file", file]
+    sudo = ["sudo", "--non-interactive"] if os.geteuid() else []
+    cfg.CONF.set_default("helper_command", shlex.join(sudo + command), context.cfg_section)
+
+
+def _require(allowed: object, what: str) -> None:
+    if not allowed:
+        raise PermissionError(errno.EPERM, f"accel's privileged helper does not allow {what}")
+
+
+@context.entrypoint
+def write(path: str, value: str) -> None:
+    real = os.path.realpath(path)
+    _require(WRITABLE.fullmatch(real), f"writing {real}")
+    with open(os.open(real, os.O_WRONLY), "wb", buffering=0) as file:
+        file.write(value.encode())
+
+
+@context.entrypoint
+def is_open(node: str) -> bool:
+    _require(PROBED.fullmatch(node), f"opening {node}")
+    try:
+        os.close(os.open(node, os.O_RDWR | os.O_EXCL))
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        return True
+    return False
+
+
+@context.entrypoint
+def ioctl(node: str, request: int, argument: int | None) -> None:
+    _require(request in IOCTLS and IOCTLS[request].fullmatch(node), f"ioctl {request:#x} on {node}")
+    with open(node, "r+b", buffering=0) as device:
+        fcntl.ioctl(device, request, 0 if argument is None else ctypes.c_int(argument))
+
+
+@context.entrypoint
+def reconfigure(node: str, port: int, file: str, offset: int) -> None:
+    _require(FME.fullmatch(node), f"programming {node}")
+    _require(re.fullmatch(r".*/[0-9a-f]{64}", file), f"programming from {file}")
+    with (
+        open(os.open(file, os.O_RDONLY | os.O_NOFOLLOW), "rb") as image,
+        # Mapped, so that no image is too large; privately, because ctypes wants it writable.
+        mmap.mmap(image.fileno(), 0, access=mmap.ACCESS_COPY) as data,
+        open(node, "r+b", buffering=0) as device,
+    ):
+        address = ctypes.addressof(ctypes.c_char.from_buffer(data, offset))
+        size = struct.calcsize(abi.PORT_PR_ARGUMENT)
+        argument = struct.pack(abi.PORT_PR_ARGUMENT, size, 0, port, len(data) - offset, address)
+        fcntl.ioctl(device, abi.PORT_PR, bytearray(argument))
+
+
+@context.entrypoint
+def load_module(name: str) -> None:
+    _require(name in MODULES, f"loading {name}")
+    done = subprocess.run(["/sbin/modprobe", name], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise OSError(errno.ENODEV, done.stderr.strip())

@@ -1,0 +1,1 @@
+"""A simulated host, on which the real drivers run."""

@@ -1,0 +1,32 @@
+"""Bitstreams for simulated cards: real GBS containers around a payload that names its function."""
+
+import json
+import uuid
+from pathlib import Path
+
+from accel import files
+from accel.bitstreams import gbs
+from accel.sim.machine import INTERFACE
+
+EXAMPLES = {"gzip": 4, "crypto": 4, "inference": 1}
+
+
+def function_id(name: str) -> str:
+    return str(uuid.uuid5(uuid.UUID(INTERFACE), name))
+
+
+def build(name: str, contexts: int = 1, interface: str = INTERFACE, body: bytes = b"") -> bytes:
+    cluster = {"name": name, "total-contexts": contexts, "accelerator-type-uuid": function_id(name)}
+    afu = {"interface-uuid": interface, "magic-no": 0x1D1F8680, "accelerator-clusters": [cluster]}
+    metadata = json.dumps({"version": 1, "afu-image": afu}).encode()
+    payload = uuid.UUID(interface).bytes + uuid.UUID(function_id(name)).bytes + body
+    return gbs.PREFIX.pack(gbs.GUID, len(metadata)) + metadata + payload
+
+
+def install_examples(directory: Path) -> None:
+    for name, contexts in EXAMPLES.items():
+        path = directory / f"simulated-{name}.gbs"
+        if not path.exists():
+            with files.replacing(path) as file:
+                file.write(build(name, contexts))
+            path.chmod(0o644)

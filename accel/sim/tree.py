@@ -1,0 +1,87 @@
+"""A file system of computed attributes, which a simulated kernel fills."""
+
+import errno
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+class WouldBlock(Exception):
+    """The kernel would wait here for a user of the device to let go."""
+
+
+def error(number: int, path: str | None = None) -> OSError:
+    return OSError(number, os.strerror(number), path)
+
+
+@dataclass
+class File:
+    """An int in place of the text is the errno that reading it gives."""
+
+    text: str | int = errno.EACCES
+    write: Callable[[str], None] | None = None
+
+
+@dataclass
+class Node:
+    holder: str
+    """The name under which Machine.opened lists it."""
+    ioctls: dict[int, Callable[[int | None], None]] = field(default_factory=dict)
+    reconfigure: Callable[[int, bytes], None] | None = None
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.files: dict[str, File] = {}
+        self.links: dict[str, str] = {}
+        self.children: dict[str, set[str]] = defaultdict(set)
+        self.nodes: dict[str, Node] = {}
+
+    def add(
+        self, path: str, text: str | int = errno.EACCES, write: Callable[[str], None] | None = None
+    ) -> None:
+        self.files[path] = File(text, write)
+        self.enter(path)
+
+    def attributes(self, directory: str, values: dict[str, object]) -> None:
+        for name, value in values.items():
+            self.add(f"{directory}/{name}", str(value))
+
+    def link(self, path: str, target: str) -> None:
+        self.links[path] = target
+        self.enter(path)
+
+    def iommu_group(self, path: str, name: str, *, vfio: bool) -> None:
+        number = zlib.crc32(name.encode())
+        self.link(f"{path}/iommu_group", f"/sys/kernel/iommu_groups/{number}")
+        self.link(f"/sys/kernel/iommu_groups/{number}/devices/{name}", path)
+        if vfio:
+            self.nodes[f"/dev/vfio/{number}"] = Node(name)
+
+    def enter(self, path: str) -> None:
+        parent, _, name = path.rpartition("/")
+        if name and name not in self.children[parent]:
+            self.children[parent].add(name)
+            self.enter(parent)
+
+    def resolve(self, path: str) -> str:
+        real = ""
+        for part in path.strip("/").split("/"):
+            real = self.links.get(f"{real}/{part}", f"{real}/{part}")
+        return real
+
+    def exists(self, path: str) -> bool:
+        parent, _, name = self.resolve(path).rpartition("/")
+        return name in self.children.get(parent, ())
+
+    def file(self, path: str) -> File:
+        if file := self.files.get(self.resolve(path)):
+            return file
+        raise error(errno.ENOENT, path)
+
+    def node(self, path: str) -> Node:
+        if node := self.nodes.get(path):
+            return node
+        raise error(errno.ENOENT, path)
