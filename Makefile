@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+LABS ?= $(CURDIR)/.labs
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: demo test lint test-deps test-services test-kernel test-install samples constraints
+
+demo: .venv/.run
+	$(BIN)/accel demo
+
+test: .venv/.test
+	$(PYTEST) -n 2 tests/unit tests/functional
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/reno lint
+
+# Installs Debian packages and starts servers, so it needs root or sudo.
+test-deps: .venv/.test
+	tools/test-deps $(LABS)
+
+test-services: .venv/.test
+	$(PYTEST) tests/services
+
+test-kernel: .venv/.test
+	$(BIN)/python -m compileall -q accel tests
+	KERNEL_LAB_TIMEOUT=1200 tools/kernel-lab/kernel-lab run $(LABS)/kernel \
+	    $(BIN)/python -m pytest -v -p no:cacheprovider -p no:xdist -p no:hypothesispytest \
+	    --timeout 600 tests/kernel
+
+test-install: .venv/.test
+	$(PYTEST) tests/install
+
+samples: .venv/.run
+	$(BIN)/oslo-config-generator --config-file tools/config-generator.conf
+	$(BIN)/oslopolicy-sample-generator --config-file tools/policy-generator.conf
+
+# Pins the newest versions that work together.
+constraints:
+	$(PYTHON) -m venv --clear $(LABS)/pins
+	$(LABS)/pins/bin/pip install -q '.[mysql,postgresql,test,lint]'
+	$(LABS)/pins/bin/pip freeze --exclude accel >constraints.txt
+
+EXTRAS.test := [mysql,postgresql,test]
+EXTRAS.lint := [mysql,postgresql,test,lint]
+
+.venv/.%: setup.cfg constraints.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.$(EXTRAS.$*)'
+	touch $@

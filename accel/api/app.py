@@ -1,0 +1,60 @@
+"""Puts the WSGI application together."""
+
+import threading
+from wsgiref.types import WSGIApplication
+
+import pecan
+from oslo_config import cfg
+from oslo_middleware import http_proxy_to_wsgi, request_id
+
+from accel.api import auth, policy
+from accel.api.call import Backend
+from accel.api.controllers import (
+    arqs,
+    attributes,
+    bindings,
+    deployables,
+    devices,
+    hosts,
+    profiles,
+    root,
+    vans,
+)
+from accel.api.hooks import ReplyHook
+from accel.api.routing import Root, routes_of
+from accel.bitstreams.source import Source
+from accel.conf import loading
+from accel.ledger.transaction import Ledger
+
+CONTROLLERS = (
+    arqs.ArqsController(),
+    bindings.BindingsController(),
+    profiles.ProfilesController(),
+    vans.VansController(),
+    devices.DevicesController(),
+    deployables.DeployablesController(),
+    attributes.AttributesController(),
+    hosts.HostsController(),
+    root.RootController(),
+)
+ROUTES = [spec for spec, _ in routes_of(CONTROLLERS)]
+
+
+def make_app(conf: cfg.ConfigOpts, ledger: Ledger, bitstreams: Source) -> WSGIApplication:
+    backend = Backend(
+        ledger=ledger,
+        bitstreams=bitstreams,
+        strategy=auth.strategy(conf),
+        enforcer=policy.enforcer(conf),
+        public_endpoint=conf.api.public_endpoint,
+        bind_timeout=conf.bind_timeout,
+        waiters=threading.Semaphore(conf.api.threads * 3 // 4),
+    )
+    app: WSGIApplication = pecan.Pecan(
+        Root(backend, CONTROLLERS), hooks=[ReplyHook()], guess_content_type_from_ext=False
+    )
+    if isinstance(backend.strategy, auth.Keystone):
+        app = backend.strategy.protect(app, [spec.path for spec in ROUTES if spec.rule is None])
+    app = request_id.RequestId(http_proxy_to_wsgi.HTTPProxyToWSGI(app, conf), conf)
+    loading.check(conf)
+    return app

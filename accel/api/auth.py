@@ -1,0 +1,139 @@
+"""Finds out who is calling."""
+
+import hmac
+import ipaddress
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+import webob
+from oslo_config import cfg
+
+from accel.conf import loading
+from accel.errors import Invalid, Unauthorized
+
+# Keystone's own order: each role implies the ones after it.
+RANKS = ("admin", "manager", "member", "reader")
+
+
+@dataclass(frozen=True)
+class Identity:
+    user_id: str | None
+    project_id: str | None
+    roles: tuple[str, ...]
+    has_service_token: bool
+    system_scope: str | None = None
+    domain_id: str | None = None
+
+
+class Strategy(Protocol):
+    def identify(self, request: webob.Request) -> Identity: ...
+
+
+class NoAuth:
+    def identify(self, request: webob.Request) -> Identity:
+        # The address to listen on is checked at start, but another WSGI server chooses its own.
+        if request.remote_addr and not is_loopback(request.remote_addr):
+            raise Unauthorized("The noauth strategy serves only loopback.")
+        roles = _roles(request, "X-Roles")
+        implied = [role for n, role in enumerate(RANKS) if set(roles) & set(RANKS[:n])]
+        return _from_headers(request, (*roles, *implied), ["service"])
+
+
+class Token:
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        if not conf.api.token_file:
+            raise loading.bad_option(conf, "api", "token_file", "the token strategy needs it")
+        try:
+            self._secret = Path(conf.api.token_file).read_text("utf-8-sig").strip().encode()
+        except (OSError, UnicodeError) as error:
+            raise loading.bad_option(conf, "api", "token_file", str(error)) from error
+        if not self._secret:
+            raise loading.bad_option(conf, "api", "token_file", "the file is empty")
+
+    def identify(self, request: webob.Request) -> Identity:
+        given = request.headers.get("X-Auth-Token", "").encode("latin-1", "replace")
+        if not hmac.compare_digest(given, self._secret):
+            raise Unauthorized("X-Auth-Token is missing, or is not this service's token.")
+        return Identity("local", "local", (*RANKS, "service"), has_service_token=True)
+
+
+class Keystone:
+    """keystonemiddleware removes any identity headers that a caller sent, and sets its own."""
+
+    def __init__(self, conf: cfg.ConfigOpts) -> None:
+        self._conf = conf
+
+    def protect(self, app: WSGIApplication, public: Iterable[str]) -> WSGIApplication:
+        from keystoneauth1.exceptions import AuthPluginException
+        from keystonemiddleware import auth_token
+
+        conf, open_paths = self._conf, {path.rstrip("/") for path in public}
+        try:
+            guarded = auth_token.AuthProtocol(app, {"oslo_config_config": conf})
+        except AuthPluginException as error:
+            raise loading.bad_option(conf, "keystone_authtoken", "auth_type", str(error)) from error
+        loading.check(conf)
+        if not (conf.keystone_authtoken.auth_type or conf.keystone_authtoken.auth_section):
+            why = "it is not set; fill in the section, or choose another [api] auth_strategy"
+            raise loading.bad_option(conf, "keystone_authtoken", "auth_type", why)
+
+        def application(environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+            is_public = environ.get("PATH_INFO", "").rstrip("/") in open_paths
+            return (app if is_public else guarded)(environ, start)
+
+        return application
+
+    def identify(self, request: webob.Request) -> Identity:
+        if request.headers.get("X-Identity-Status") != "Confirmed":
+            raise Unauthorized("X-Auth-Token is missing or invalid.")
+        confirmed = request.headers.get("X-Service-Identity-Status") == "Confirmed"
+        accepted = self._conf.keystone_authtoken.service_token_roles if confirmed else []
+        identity = _from_headers(request, _roles(request, "X-Roles"), accepted)
+        if not (identity.project_id or identity.system_scope or identity.domain_id):
+            raise Unauthorized("X-Auth-Token is unscoped; scope it to a project.")
+        return identity
+
+
+def strategy(conf: cfg.ConfigOpts) -> Strategy:
+    if conf.api.auth_strategy == "noauth":
+        if not is_loopback(conf.api.host_ip):
+            why = "the noauth strategy believes any caller, so it listens only on loopback"
+            raise loading.bad_option(conf, "api", "host_ip", why)
+        return NoAuth()
+    return Token(conf) if conf.api.auth_strategy == "token" else Keystone(conf)
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def _from_headers(
+    request: webob.Request, roles: tuple[str, ...], service_roles: Iterable[str]
+) -> Identity:
+    accepted = {role.lower() for role in service_roles}
+    return Identity(
+        user_id=_header(request, "X-User-Id"),
+        project_id=_header(request, "X-Project-Id"),
+        roles=roles,
+        has_service_token=not accepted.isdisjoint(_roles(request, "X-Service-Roles")),
+        system_scope=_header(request, "OpenStack-System-Scope"),
+        domain_id=_header(request, "X-Domain-Id"),
+    )
+
+
+def _roles(request: webob.Request, header: str) -> tuple[str, ...]:
+    names = (request.headers.get(header) or "").lower().split(",")
+    return tuple(name.strip() for name in names if name.strip())
+
+
+def _header(request: webob.Request, name: str) -> str | None:
+    value: str | None = request.headers.get(name)
+    if value and not (len(value) <= 255 and value.isascii() and value.isprintable()):
+        raise Invalid(f"{name}: the header must be printable ASCII, of 255 characters at most.")
+    return value or None

@@ -1,0 +1,130 @@
+"""One request, and what its controller may use."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+import webob
+from oslo_context.context import RequestContext
+from oslo_policy import policy as oslo_policy
+
+from accel.api import auth, policy, versions
+from accel.bitstreams.source import Source
+from accel.errors import Forbidden
+from accel.ledger.transaction import Ledger
+from accel.model.profiles import Group, Images
+from accel.model.records import Caller, Page
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+FIRST_POLL = 0.005
+LAST_POLL = 0.25
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What all the requests of one process share."""
+
+    ledger: Ledger
+    bitstreams: Source
+    strategy: auth.Strategy
+    enforcer: oslo_policy.Enforcer
+    public_endpoint: str | None
+    bind_timeout: float
+    waiters: threading.Semaphore
+
+
+class Call:
+    def __init__(self, backend: Backend, request: webob.Request) -> None:
+        self.backend = backend
+        self.request = request
+        self.version = versions.requested(request)
+        self.request_id: str | None = request.environ.get("openstack.request_id")
+        self.base_url: str = (backend.public_endpoint or request.application_url).rstrip("/")
+        self.path_values: dict[str, str] = {}
+        self.query = request.GET.copy()
+        self.body = b""
+        self.status = 200
+
+    @cached_property
+    def identity(self) -> auth.Identity:
+        return self.backend.strategy.identify(self.request)
+
+    @cached_property
+    def context(self) -> RequestContext:
+        """Making it puts the request's id into this thread's log lines."""
+        who = self.identity
+        return RequestContext(
+            user_id=who.user_id,
+            project_id=who.project_id,
+            domain_id=who.domain_id,
+            system_scope=who.system_scope,
+            roles=list(who.roles),
+            is_admin="admin" in who.roles,
+            request_id=self.request_id,
+        )
+
+    def allows(self, rule: str) -> bool:
+        # The ledger confines the caller to its own project, so that is the target.
+        target = {"project_id": self.context.project_id, "user_id": self.context.user_id}
+        credentials = {**self.context.to_policy_values(), "is_admin": self.context.is_admin}
+        return bool(self.backend.enforcer.authorize(rule, target, credentials))
+
+    def authorize(self, rule: str) -> None:
+        if not self.allows(rule):
+            scope = "" if self.identity.project_id else "; it needs a token scoped to a project"
+            raise Forbidden(f"Policy does not allow {rule}{scope}.")
+
+    def require_service_token(self, what: str) -> None:
+        if not self.identity.has_service_token:
+            raise Forbidden(
+                f"{what} requires a service token (X-Service-Token): "
+                "only the compute service knows whether a guest is using the device."
+            )
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return self._ledger(sees_all=self.allows(policy.ALL_PROJECTS))
+
+    @property
+    def instance_ledger(self) -> Ledger:
+        """For requests that name an instance.
+
+        Nova has checked the user's right to it, and its requests may belong to another
+        project: those made when an admin evacuates it are the admin's.
+        """
+        return self._ledger(sees_all=True) if self.identity.has_service_token else self.ledger
+
+    def images(self, groups: Iterable[Group]) -> Images:
+        queries = {group.image for group in groups if group.image}
+        return {query: self.backend.bitstreams.find(query) for query in queries}
+
+    def wait(self, seconds: float, look: Callable[[], T], done: Callable[[T], bool]) -> T:
+        """Look until done or out of time. With too many waiting already, look only once."""
+        if not seconds or not self.backend.waiters.acquire(blocking=False):
+            return look()
+        try:
+            deadline, pause = time.monotonic() + seconds, FIRST_POLL
+            while not done(seen := look()) and (left := deadline - time.monotonic()) > 0:
+                time.sleep(min(pause, left))
+                pause = min(pause * 1.5, LAST_POLL)
+            return seen
+        finally:
+            self.backend.waiters.release()
+
+    def listing(self, name: str, page: Page[T], show: Callable[["Call", T], Json]) -> Json:
+        reply: Json = {name: [show(self, item) for item in page.items]}
+        if page.next:
+            kept = [(key, value) for key, value in self.query.items() if key != "marker"]
+            query = urlencode([*kept, ("marker", page.next)])
+            reply["next"] = f"{self.base_url}{self.request.path_info}?{query}"
+        return reply
+
+    def _ledger(self, *, sees_all: bool) -> Ledger:
+        caller = Caller(self.identity.project_id, self.request_id, sees_all)
+        return self.backend.ledger.on_behalf_of(caller)

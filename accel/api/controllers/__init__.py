@@ -1,0 +1,1 @@
+"""One Pecan controller for each noun."""

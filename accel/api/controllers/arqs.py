@@ -1,0 +1,157 @@
+"""/v2/accelerator_requests"""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from accel.api import policy, versions, views
+from accel.api.call import Call, Json
+from accel.api.fields import (
+    MAX_PAGE,
+    Body,
+    CommaSeparated,
+    Name,
+    PageQuery,
+    Query,
+    Text,
+    Uuid,
+    WaitQuery,
+    canonical_uuid,
+)
+from accel.api.routing import route
+from accel.errors import BindFailed, Forbidden, Invalid, NoRoom, NotAcceptable, NotFound, Unresolved
+from accel.ledger import arqs, claims, releases
+from accel.model.profiles import MAX_UNITS
+from accel.model.states import ArqState
+
+RESOLVED = (ArqState.BOUND, ArqState.BIND_FAILED)
+
+
+class NewArqs(Body):
+    device_profile_name: Text
+
+
+class Operation(Body):
+    op: Literal["add", "remove"]
+    path: Literal["/hostname", "/device_rp_uuid", "/instance_uuid", "/project_id"]
+    value: Name | None = None
+
+
+Operations = Annotated[list[Operation], Field(min_length=1, max_length=4)]
+Patch = Annotated[dict[Uuid, Operations], Field(min_length=1, max_length=MAX_UNITS)]
+
+
+class ArqQuery(PageQuery):
+    instance: Uuid | None = None
+    bind_state: Literal["resolved"] | None = None
+
+
+class DeleteQuery(Query):
+    arqs: Annotated[list[Uuid], Field(max_length=MAX_PAGE), CommaSeparated] | None = None
+    instance: Uuid | None = None
+
+
+class ArqsController:
+    @route("GET", "/v2/accelerator_requests", "cyborg:arq:get_all")
+    def get_all(self, call: Call, query: ArqQuery) -> Json:
+        if query.instance is None:
+            states = RESOLVED if query.bind_state else None
+            page = call.ledger.read(arqs.listed, query.paging(), states=states)
+        else:
+            page = call.instance_ledger.read(arqs.listed, query.paging(), query.instance)
+            if query.bind_state and any(arq.state not in RESOLVED for arq in page.items):
+                raise Unresolved(f"Instance {query.instance} has requests that are still binding.")
+        return call.listing("arqs", page, views.arq)
+
+    @route("GET", "/v2/accelerator_requests/{uuid}", "cyborg:arq:get_one")
+    def get_one(self, call: Call, uuid: Uuid) -> Json:
+        return views.arq(call, call.ledger.read(arqs.get, [uuid])[0])
+
+    @route("POST", "/v2/accelerator_requests", "cyborg:arq:create", 201)
+    def create(self, call: Call, body: NewArqs) -> Json:
+        made = call.ledger.write(arqs.create, body.device_profile_name)
+        return {"arqs": [views.arq(call, arq) for arq in made]}
+
+    @route("PATCH", "/v2/accelerator_requests", "cyborg:arq:update", 202)
+    def patch(self, call: Call, query: WaitQuery, body: Patch) -> None:
+        _patch(call, body, query.wait)
+
+    @route("PATCH", "/v2/accelerator_requests/{uuid}", "cyborg:arq:update", 202)
+    def patch_one(self, call: Call, uuid: Uuid, query: WaitQuery, body: Patch) -> None:
+        if uuid not in body:
+            raise Invalid(f"body: it has no operations for {uuid}, which the path names.")
+        _patch(call, body, query.wait)
+
+    @route("DELETE", "/v2/accelerator_requests", "cyborg:arq:delete", 204)
+    def delete_many(self, call: Call, query: DeleteQuery) -> None:
+        if query.instance and query.arqs is None:
+            call.require_service_token("Deleting an instance's accelerator requests")
+            call.instance_ledger.write(releases.delete_instance, query.instance)
+        elif query.arqs and not query.instance:
+            _delete(call, query.arqs)
+        else:
+            raise Invalid("query: give either arqs or instance.")
+
+    @route("DELETE", "/v2/accelerator_requests/{uuid}", "cyborg:arq:delete", 204)
+    def delete(self, call: Call, uuid: Uuid) -> None:
+        _delete(call, [uuid])
+
+
+def _patch(call: Call, patch: Patch, wait: float) -> None:
+    call.require_service_token("Binding or unbinding")
+    verbs = {operation.op for operations in patch.values() for operation in operations}
+    if verbs == {"remove"}:
+        call.ledger.write(releases.unbind, list(patch))
+        return
+    if verbs != {"add"}:
+        raise Invalid("op: one PATCH either binds (add) or unbinds (remove), not both.")
+
+    targets = {uuid: _target(call, uuid, operations) for uuid, operations in patch.items()}
+    groups = call.ledger.read(arqs.groups, list(targets))
+    try:
+        call.ledger.write(claims.bind, targets, groups, call.images(groups.values()))
+    except NoRoom as error:  # Cyborg's status for "no free handle".
+        error.status = NotFound.status
+        raise
+    if wait:
+        seen = call.wait(
+            wait,
+            lambda: call.ledger.read(arqs.get, list(targets)),
+            lambda found: all(arq.state is not ArqState.BIND_STARTED for arq in found),
+        )
+        if faults := [arq.fault for arq in seen if arq.fault]:
+            raise BindFailed(f"The bind failed: {'; '.join(faults)}.", faults)
+
+
+def _target(call: Call, uuid: str, operations: Sequence[Operation]) -> claims.Target:
+    values = {operation.path.removeprefix("/"): operation.value for operation in operations}
+    if len(values) < len(operations):
+        raise Invalid(f"{uuid}: a path occurs twice.")
+    if "project_id" in values:
+        if call.version < versions.PROJECT_IN_PATCH:
+            raise NotAcceptable(f"/project_id needs microversion {versions.PROJECT_IN_PATCH}.")
+        if not call.allows(policy.ALL_PROJECTS):
+            raise Forbidden("/project_id may be set only by an admin.")
+
+    def required(name: str) -> str:
+        value = values.get(name)
+        if not value:
+            raise Invalid(f"{uuid}: binding needs a value for /{name}.")
+        try:
+            return canonical_uuid(value) if name.endswith("_uuid") else value
+        except ValueError as error:
+            raise Invalid(f"/{name}: {error}.") from None
+
+    names = ("hostname", "device_rp_uuid", "instance_uuid")
+    hostname, provider, instance = map(required, names)
+    return claims.Target(hostname, provider, instance, values.get("project_id"))
+
+
+def _delete(call: Call, uuids: Sequence[str]) -> None:
+    """Nova expects the rest to go even if some are unknown."""
+    trusted = call.identity.has_service_token
+    deleted = call.ledger.write(releases.delete_arqs, uuids, placed_too=trusted)
+    if deleted is None:
+        call.require_service_token("Deleting an accelerator request that has an instance")
+    arqs.require(uuids, deleted or ())

@@ -1,0 +1,59 @@
+"""/v2/attributes"""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from accel.api import views
+from accel.api.call import Call, Json
+from accel.api.fields import MAX_ID, Body, Name, PageQuery, RowId, Text, Uuid, canonical_uuid
+from accel.api.routing import route
+from accel.ledger import attributes
+
+
+def _id_or_uuid(text: str) -> str:
+    is_id = text.isascii() and text.isdecimal() and 0 < int(text) <= MAX_ID
+    return text if is_id else canonical_uuid(text)
+
+
+class NewAttribute(Body):
+    deployable_id: Annotated[
+        Name,
+        AfterValidator(_id_or_uuid),
+        BeforeValidator(lambda v: str(v) if type(v) is int else v),
+    ]
+    key: Name
+    value: Text
+
+    @model_validator(mode="before")
+    @classmethod
+    def _unwrap(cls, body: object) -> object:
+        """openstacksdk sends {"attribute": {...}}."""
+        return body["attribute"] if isinstance(body, dict) and [*body] == ["attribute"] else body
+
+
+class AttributeQuery(PageQuery):
+    deployable_id: RowId | None = None
+    key: Text | None = None
+
+
+class AttributesController:
+    @route("GET", "/v2/attributes", "cyborg:attribute:get_all")
+    def get_all(self, call: Call, query: AttributeQuery) -> Json:
+        page = call.ledger.read(attributes.listed, query.paging(), query.deployable_id, query.key)
+        return call.listing("attributes", page, views.attribute)
+
+    @route("GET", "/v2/attributes/{uuid}", "cyborg:attribute:get_one")
+    def get_one(self, call: Call, uuid: Uuid) -> Json:
+        return views.attribute(call, call.ledger.read(attributes.get, uuid))
+
+    @route("POST", "/v2/attributes", "cyborg:attribute:create", 201)
+    def create(self, call: Call, body: NewAttribute) -> Json:
+        named = body.deployable_id
+        deployable = int(named) if named.isdecimal() else named
+        made = call.ledger.write(attributes.create, deployable, body.key, body.value)
+        return views.attribute(call, made)
+
+    @route("DELETE", "/v2/attributes/{uuid}", "cyborg:attribute:delete", 204)
+    def delete(self, call: Call, uuid: Uuid) -> None:
+        call.ledger.write(attributes.delete, uuid)

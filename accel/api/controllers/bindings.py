@@ -1,0 +1,86 @@
+"""/v2/bindings"""
+
+import uuid as uuids
+from typing import Annotated
+
+from pydantic import Field
+
+from accel.api import views
+from accel.api.call import Call, Json
+from accel.api.fields import Body, Name, PageQuery, Query, Text, Uuid, Wait, WaitQuery
+from accel.api.routing import route
+from accel.errors import BindFailed
+from accel.ledger import bindings, profiles, releases
+from accel.ledger.choosing import Wish
+from accel.model.profiles import parse_groups
+from accel.model.records import BindingRecord
+from accel.model.states import ArqState
+
+
+class NewBinding(Body):
+    instance_uuid: Uuid
+    device_profile_name: Name
+    uuid: Uuid | None = None
+    hostname: Name | None = None
+    numa_node: Annotated[int, Field(ge=0, le=65535)] | None = None
+    deployable_uuid: Uuid | None = None
+
+
+class BindingQuery(PageQuery):
+    instance: Uuid | None = None
+    hostname: Text | None = None
+    wait: Wait = 0
+
+
+class DeleteQuery(Query):
+    instance: Uuid
+
+
+class BindingsController:
+    @route("POST", "/v2/bindings", "accel:binding:create", 201)
+    def create(self, call: Call, query: WaitQuery, body: NewBinding) -> Json:
+        profile = call.ledger.read(profiles.get, body.device_profile_name)
+        new = bindings.NewBinding(body.uuid or str(uuids.uuid4()), body.instance_uuid, profile)
+        if not (body.uuid and call.ledger.read(bindings.exists, new)):
+            groups = parse_groups(profile.groups)
+            images = call.images(groups)
+            requests = [[group.request(c, images) for c in group.classes()] for group in groups]
+            wish = Wish(profile.name, requests, body.hostname, body.numa_node, body.deployable_uuid)
+            bindings.create(call.ledger, new, wish)
+        binding = _await(call, new.uuid, query.wait)
+        if binding.state is ArqState.BIND_FAILED:
+            raise BindFailed(f"Binding {new.uuid} failed: {binding.fault}.", [str(binding.fault)])
+        if binding.state is not ArqState.BOUND:
+            call.status = 202
+        return views.binding(call, binding)
+
+    @route("GET", "/v2/bindings", "accel:binding:get_all")
+    def get_all(self, call: Call, query: BindingQuery) -> Json:
+        page = call.wait(
+            query.wait,
+            lambda: call.ledger.read(
+                bindings.listed, query.paging(), query.instance, query.hostname
+            ),
+            lambda page: all(map(_settled, page.items)),
+        )
+        return call.listing("bindings", page, views.binding)
+
+    @route("GET", "/v2/bindings/{uuid}", "accel:binding:get_one")
+    def get_one(self, call: Call, uuid: Uuid, query: WaitQuery) -> Json:
+        return views.binding(call, _await(call, uuid, query.wait))
+
+    @route("DELETE", "/v2/bindings", "accel:binding:delete", 204)
+    def delete_many(self, call: Call, query: DeleteQuery) -> None:
+        call.ledger.write(releases.delete_instance, query.instance, bindings_only=True)
+
+    @route("DELETE", "/v2/bindings/{uuid}", "accel:binding:delete", 204)
+    def delete(self, call: Call, uuid: Uuid) -> None:
+        call.ledger.write(releases.delete_binding, uuid)
+
+
+def _await(call: Call, uuid: str, seconds: float) -> BindingRecord:
+    return call.wait(seconds, lambda: call.ledger.read(bindings.get, uuid), _settled)
+
+
+def _settled(binding: BindingRecord) -> bool:
+    return binding.state is not ArqState.BIND_STARTED

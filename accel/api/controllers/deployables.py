@@ -1,0 +1,69 @@
+"""/v2/deployables"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from accel.api import views
+from accel.api.call import Call, Json
+from accel.api.fields import Body, FilterQuery, Name, Text, Uuid
+from accel.api.routing import route
+from accel.errors import BindFailed
+from accel.ledger import claims, inventory, vans
+from accel.model.profiles import ImageQuery
+from accel.model.states import VanState
+
+
+class DeployableQuery(FilterQuery):
+    sortable = ("name",)
+
+    rp_uuid: Uuid | None = None
+
+
+class Bitstream(Body):
+    image_uuid: Name
+
+
+class Program(Body):
+    op: Literal["replace", "add"]
+    path: Literal["/program", "/bitstream_id"]
+    value: Annotated[list[Bitstream], Field(min_length=1, max_length=1)]
+
+
+Patch = Annotated[list[Program], Field(min_length=1, max_length=1)]
+
+
+class DeployablesController:
+    @route("GET", "/v2/deployables", "cyborg:deployable:get_all")
+    def get_all(self, call: Call, query: DeployableQuery) -> Json:
+        page = call.ledger.read(inventory.list_deployables, query.paging(), query.filters())
+        return call.listing("deployables", page, views.deployable)
+
+    @route("GET", "/v2/deployables/{uuid}", "cyborg:deployable:get_one")
+    def get_one(self, call: Call, uuid: Uuid) -> Json:
+        return views.deployable(call, call.ledger.read(inventory.get_deployable, uuid))
+
+    @route("PATCH", "/v2/deployables/{uuid}/program", "cyborg:deployable:program")
+    def program(self, call: Call, uuid: Uuid, body: Patch) -> Json:
+        return _program(call, uuid, body)
+
+    # openstacksdk repeats the UUID.
+    @route("PATCH", "/v2/deployables/{uuid}/program/{again}", "cyborg:deployable:program")
+    def program_as_sdk(self, call: Call, uuid: Uuid, again: Text, body: Patch) -> Json:
+        return _program(call, uuid, body)
+
+
+def _program(call: Call, uuid: str, patch: Patch) -> Json:
+    call.ledger.read(inventory.get_deployable, uuid)
+    images = call.backend.bitstreams.find(ImageQuery("bitstream_id", patch[0].value[0].image_uuid))
+    claimed = call.ledger.write(claims.program, uuid, images)
+    van = call.wait(
+        call.backend.bind_timeout,
+        lambda: call.ledger.read(vans.get, claimed),
+        lambda van: van.state is not VanState.PREPARING,
+    )
+    if van.state is VanState.PREPARING:
+        call.status = 202
+    elif van.handle is None:
+        raise BindFailed(f"Programming failed: {van.fault}.")
+    return views.deployable(call, call.ledger.read(inventory.get_deployable, uuid))

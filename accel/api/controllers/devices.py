@@ -1,0 +1,36 @@
+"""/v2/devices"""
+
+from accel.api import views
+from accel.api.call import Call, Json
+from accel.api.fields import FilterQuery, Text
+from accel.api.routing import route
+from accel.ledger import inventory
+
+
+class DeviceQuery(FilterQuery):
+    sortable = ("type", "vendor", "model")
+
+    type: Text | None = None
+    vendor: Text | None = None
+    model: Text | None = None
+
+
+class DevicesController:
+    """As in Cyborg, a device's `uuid` that is no UUID is 404 rather than 400."""
+
+    @route("GET", "/v2/devices", "cyborg:device:get_all")
+    def get_all(self, call: Call, query: DeviceQuery) -> Json:
+        page = call.ledger.read(inventory.list_devices, query.paging(), query.filters())
+        return call.listing("devices", page, views.device)
+
+    @route("GET", "/v2/devices/{uuid}", "cyborg:device:get_one")
+    def get_one(self, call: Call, uuid: Text) -> Json:
+        return views.device(call, call.ledger.read(inventory.get_device, uuid))
+
+    @route("POST", "/v2/devices/{uuid}/enable", "cyborg:device:enable", 204)
+    def enable(self, call: Call, uuid: Text) -> None:
+        call.ledger.write(inventory.set_enabled, uuid, True)
+
+    @route("POST", "/v2/devices/{uuid}/disable", "cyborg:device:disable", 204)
+    def disable(self, call: Call, uuid: Text) -> None:
+        call.ledger.write(inventory.set_enabled, uuid, False)

@@ -1,0 +1,64 @@
+"""/v2/device_profiles"""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from accel.api import views
+from accel.api.call import Call, Json
+from accel.api.fields import Body, PageQuery, Query, Text, Texts, Uuid
+from accel.api.routing import route
+from accel.errors import Invalid
+from accel.ledger import profiles
+from accel.model.profiles import MAX_GROUPS
+
+# Cyborg's own examples write amounts as JSON numbers.
+GroupValue = Annotated[Text, BeforeValidator(lambda v: str(v) if type(v) is int else v)]
+GroupKey = Annotated[str, Field(max_length=300)]
+
+
+class NewProfile(Body):
+    name: Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[A-Za-z0-9_-]+$")]
+    groups: Annotated[list[dict[GroupKey, GroupValue]], Field(max_length=MAX_GROUPS)]
+    description: Annotated[str, Field(max_length=255, pattern=r"^[^\x00]*$")] | None = None
+    uuid: Uuid | None = None
+
+
+class ProfileQuery(PageQuery):
+    name: Texts | None = None
+
+
+class DeleteQuery(Query):
+    value: Texts | None = None
+
+
+class ProfilesController:
+    @route("GET", "/v2/device_profiles", "cyborg:device_profile:get_all")
+    def get_all(self, call: Call, query: ProfileQuery) -> Json:
+        page = call.ledger.read(profiles.listed, query.paging(), query.name or None)
+        return call.listing("device_profiles", page, views.profile)
+
+    # Cyborg takes a name only from 2.2 on, though its own client sends one at 2.0.
+    @route("GET", "/v2/device_profiles/{key}", "cyborg:device_profile:get_one")
+    def get_one(self, call: Call, key: Text) -> Json:
+        return {"device_profile": views.profile(call, call.ledger.read(profiles.get, key))}
+
+    @route("POST", "/v2/device_profiles", "cyborg:device_profile:create", 201)
+    def create(
+        self, call: Call, body: Annotated[list[NewProfile], Field(min_length=1, max_length=1)]
+    ) -> Json:
+        (new,) = body
+        made = call.ledger.write(profiles.create, new.name, new.groups, new.description, new.uuid)
+        return views.profile(call, made)
+
+    @route("DELETE", "/v2/device_profiles", "cyborg:device_profile:delete", 204)
+    def delete_many(self, call: Call, query: DeleteQuery) -> None:
+        if not query.value:
+            raise Invalid(
+                "value: name the device profiles to delete, in the path or as ?value=a,b."
+            )
+        call.ledger.write(profiles.delete, query.value)
+
+    @route("DELETE", "/v2/device_profiles/{key}", "cyborg:device_profile:delete", 204)
+    def delete(self, call: Call, key: Text) -> None:
+        call.ledger.write(profiles.delete, [key])

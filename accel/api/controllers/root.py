@@ -1,0 +1,37 @@
+"""Version discovery and the health check, which need no token."""
+
+from accel.api import versions
+from accel.api.call import Call, Json
+from accel.api.routing import route
+from accel.ledger.transaction import ping
+
+
+class RootController:
+    @route("GET", "/", rule=None)
+    def root(self, call: Call) -> Json:
+        version = _version(call, "v2")
+        return {
+            "name": "OpenStack Accelerator API",
+            "description": "accel manages accelerators from discovery to release.",
+            "versions": [version],
+            "default_version": version,
+        }
+
+    @route("GET", "/v2", rule=None)
+    def v2(self, call: Call) -> Json:
+        return _version(call, "v2.0")
+
+    @route("GET", "/healthcheck", rule=None)
+    def healthcheck(self, call: Call) -> Json:
+        call.backend.ledger.read(ping)
+        return {"status": "ok"}
+
+
+def _version(call: Call, name: str) -> Json:
+    return {
+        "id": name,
+        "status": "CURRENT",
+        "min_version": str(versions.MINIMUM),
+        "max_version": str(versions.MAXIMUM),
+        "links": [{"rel": "self", "href": f"{call.base_url}/v2/"}],
+    }

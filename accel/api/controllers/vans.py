@@ -1,0 +1,41 @@
+"""/v2/vans and /v2/history"""
+
+from typing import Annotated
+
+from accel.api import views
+from accel.api.call import Call, Json
+from accel.api.fields import CommaSeparated, PageQuery, Text, Uuid
+from accel.api.routing import route
+from accel.errors import Invalid
+from accel.ledger import vans
+from accel.model.states import LIVE, VanState
+
+
+class VanQuery(PageQuery):
+    instance: Uuid | None = None
+    hostname: Text | None = None
+    state: Annotated[list[VanState], CommaSeparated] | None = None
+
+
+class HistoryQuery(PageQuery):
+    instance: Uuid | None = None
+    van: Uuid | None = None
+
+
+class VansController:
+    @route("GET", "/v2/vans", "accel:van:get_all")
+    def get_all(self, call: Call, query: VanQuery) -> Json:
+        states = sorted(set(query.state or ())) or LIVE
+        page = call.ledger.read(vans.listed, query.paging(), states, query.instance, query.hostname)
+        return call.listing("vans", page, views.van)
+
+    @route("GET", "/v2/vans/{uuid}", "accel:van:get_one")
+    def get_one(self, call: Call, uuid: Uuid) -> Json:
+        return views.van(call, call.ledger.read(vans.get, uuid))
+
+    @route("GET", "/v2/history", "accel:history:get_all")
+    def history(self, call: Call, query: HistoryQuery) -> Json:
+        if query.marker and not query.marker.isdecimal():
+            raise Invalid("marker: in the history, a marker is an event's id.")
+        page = call.ledger.read(vans.events, query.paging(), query.instance, query.van)
+        return call.listing("history", page, views.event)

@@ -1,0 +1,55 @@
+"""What every reply gets: Cyborg's error shape, the version headers and a line in the log."""
+
+import json
+from typing import Any
+
+import webob
+import webob.exc
+from oslo_context.context import RequestContext
+from oslo_log import log
+from pecan.hooks import PecanHook
+
+from accel.api import versions
+from accel.errors import AccelError, Invalid
+
+LOG = log.getLogger(__name__)
+MAX_MESSAGE = 8000
+
+
+class ReplyHook(PecanHook):  # type: ignore[misc]
+    def on_route(self, state: Any) -> None:
+        # Or the log would show the last caller that this thread served.
+        RequestContext(request_id=state.request.environ.get("openstack.request_id"))
+
+    def on_error(self, state: Any, error: Exception) -> webob.Response:
+        if isinstance(error, webob.exc.WSGIHTTPException):
+            response = _error(error.code, error.title.lower().replace(" ", "_"), error.detail)
+            response.allow = error.allow
+            return response
+        if isinstance(error, UnicodeDecodeError) and "call" not in state.request.context:
+            error = Invalid("The path or the query is not UTF-8.")
+        if not isinstance(error, AccelError):
+            LOG.error("A request failed", exc_info=error)
+            error = AccelError("accel failed; its log has the cause, under this request's id.")
+        return _error(error.status, error.code, str(error), error.reasons)
+
+    def after(self, state: Any) -> None:
+        call, environ = state.request.context.get("call"), state.request.environ
+        state.response.headers.update(versions.headers(call.version if call else versions.MINIMUM))
+        target = environ.get("PATH_INFO", "") + (
+            f"?{q}" if (q := environ.get("QUERY_STRING")) else ""
+        )
+        LOG.info("%r: %d", f"{state.request.method} {target[:500]}", state.response.status_int)
+
+
+def _error(status: int, code: str, message: str, reasons: tuple[str, ...] = ()) -> webob.Response:
+    fault = {
+        "faultcode": "Client" if status < 500 else "Server",
+        "faultstring": message[:MAX_MESSAGE],
+        "debuginfo": None,
+    }
+    body = {"error_message": json.dumps(fault), "code": code, "reasons": reasons}
+    headers = {"Retry-After": "1"} if status == 503 else {}
+    response = webob.Response(json_body=body, status=status)
+    response.headers.update(headers)
+    return response

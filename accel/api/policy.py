@@ -1,0 +1,103 @@
+"""Who may do what. Rules for Cyborg's routes have Cyborg's names, so its policy files work."""
+
+from oslo_config import cfg
+from oslo_policy import opts, policy
+
+from accel.conf import loading
+
+ADMIN = "rule:admin_api"
+MANAGER = "rule:project_manager_or_admin"
+MEMBER = "rule:project_member_or_service"
+READER = "rule:project_reader_or_admin"
+SERVICE = "rule:service_api or rule:admin_api"
+ANYONE_IN_PROJECT = "rule:admin_or_owner"
+ALL_PROJECTS = "accel:all_projects"
+
+IN_PROJECT = "project_id:%(project_id)s"
+BASE = {
+    "admin_api": "role:admin",
+    "service_api": "role:service",
+    "project_admin_api": f"role:admin and {IN_PROJECT}",
+    "project_manager_api": f"role:manager and {IN_PROJECT}",
+    "project_member_api": f"role:member and {IN_PROJECT}",
+    "project_reader_api": f"role:reader and {IN_PROJECT}",
+    "project_manager_or_admin": "rule:project_manager_api or rule:admin_api",
+    "project_member_or_admin": "rule:project_member_api or rule:admin_api",
+    "project_member_or_service": "rule:project_member_or_admin or rule:service_api",
+    "project_reader_or_admin": "rule:project_reader_api or rule:admin_api",
+    # Older policy files refer to these.
+    "allow": "@",
+    "deny": "!",
+    "is_admin": ADMIN,
+    "admin_or_owner": f"is_admin:True or {IN_PROJECT}",
+    "admin_or_user": "is_admin:True or user_id:%(user_id)s",
+    "public_api": "is_public_api:True",
+    "default": ANYONE_IN_PROJECT,
+}
+
+# Each rule's default, what `enforce_new_defaults = false` lets through as well, and its meaning.
+RULES: dict[str, tuple[str, str | None, str]] = {
+    ALL_PROJECTS: (ADMIN, None, "See and change the requests of every project"),
+    "cyborg:device_profile:get_all": (READER, ANYONE_IN_PROJECT, "List device profiles"),
+    "cyborg:device_profile:get_one": (READER, ANYONE_IN_PROJECT, "Show a device profile"),
+    "cyborg:device_profile:create": (ADMIN, "rule:is_admin", "Create a device profile"),
+    "cyborg:device_profile:delete": (ADMIN, "rule:is_admin", "Delete device profiles"),
+    "cyborg:arq:get_all": (READER, ANYONE_IN_PROJECT, "List accelerator requests"),
+    "cyborg:arq:get_one": (READER, ANYONE_IN_PROJECT, "Show an accelerator request"),
+    "cyborg:arq:create": (MEMBER, None, "Create accelerator requests"),
+    "cyborg:arq:update": (MEMBER, ANYONE_IN_PROJECT, "Bind or unbind, with a service token"),
+    "cyborg:arq:delete": (MEMBER, ANYONE_IN_PROJECT, "Delete accelerator requests"),
+    "cyborg:device:get_all": (MANAGER, None, "List devices"),
+    "cyborg:device:get_one": (MANAGER, None, "Show a device"),
+    "cyborg:device:enable": (ADMIN, None, "Enable a device"),
+    "cyborg:device:disable": (ADMIN, None, "Disable a device"),
+    "cyborg:deployable:get_all": (MANAGER, None, "List deployables"),
+    "cyborg:deployable:get_one": (MANAGER, None, "Show a deployable"),
+    "cyborg:deployable:program": (ADMIN, None, "Program an idle region"),
+    "cyborg:attribute:get_all": (MANAGER, None, "List attributes"),
+    "cyborg:attribute:get_one": (MANAGER, None, "Show an attribute"),
+    "cyborg:attribute:create": (ADMIN, None, "Add an attribute to a deployable"),
+    "cyborg:attribute:delete": (ADMIN, None, "Delete an attribute"),
+    "accel:binding:get_all": (f"{READER} or rule:service_api", None, "List bindings"),
+    "accel:binding:get_one": (f"{READER} or rule:service_api", None, "Show a binding"),
+    "accel:binding:create": (SERVICE, None, "Bind a profile to an instance that the caller names"),
+    "accel:binding:delete": (SERVICE, None, "Release bindings"),
+    "accel:van:get_all": (f"{READER} or rule:service_api", None, "List VANs"),
+    "accel:van:get_one": (f"{READER} or rule:service_api", None, "Show a VAN"),
+    "accel:host:get_all": (MANAGER, None, "List hosts"),
+    "accel:host:get_one": (MANAGER, None, "Show a host"),
+    "accel:history:get_all": (ADMIN, None, "Read the history"),
+}
+
+
+def list_rules() -> list[policy.RuleDefault]:
+    def legacy(name: str, check: str | None) -> policy.DeprecatedRule | None:
+        if check is None:
+            return None
+        reason = "The default now depends on the caller's role."
+        return policy.DeprecatedRule(name, check, deprecated_reason=reason, deprecated_since="0.1")
+
+    return [policy.RuleDefault(name, check) for name, check in BASE.items()] + [
+        policy.RuleDefault(
+            name, check, f"{meaning}.", deprecated_rule=legacy(name, old), scope_types=["project"]
+        )
+        for name, (check, old, meaning) in RULES.items()
+    ]
+
+
+def enforcer(conf: cfg.ConfigOpts) -> policy.Enforcer:
+    opts.set_defaults(conf)
+    loading.check(conf)
+    made = policy.Enforcer(conf)
+    made.suppress_deprecation_warnings = True
+    made.register_defaults(list_rules())
+    name = conf.oslo_policy.policy_file
+    # A restriction that the operator wrote must not go unread in silence.
+    if name != "policy.yaml" and not conf.find_file(name):
+        raise loading.bad_option(conf, "oslo_policy", "policy_file", f"{name} does not exist")
+    try:
+        made.load_rules()
+    except (ValueError, AttributeError, OSError, cfg.Error) as error:
+        why = f"{conf.find_file(name)} is not a mapping of rule names to rules: {error}"
+        raise loading.bad_option(conf, "oslo_policy", "policy_file", why) from error
+    return made

@@ -1,0 +1,141 @@
+"""Routes. Each names its policy rule, and its annotations are its request models."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, get_type_hints
+
+import pecan
+import pydantic_core
+import webob
+import webob.exc
+from pydantic import TypeAdapter, ValidationError
+
+from accel.api.call import Backend, Call, Json
+from accel.api.fields import Query
+from accel.errors import Invalid, NotFound, TooLarge
+
+MAX_BODY = 1024 * 1024
+Handler = Callable[..., Json | None]
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    rule: str | None
+    """None for the few routes that need no token."""
+    models: Mapping[str, TypeAdapter[Any]]
+    """By parameter: `query`, `body`, and those in the path."""
+
+    def arguments(self, call: Call) -> dict[str, Any]:
+        found = {
+            name: _validate(self.models[name], value, name, name)
+            for name, value in call.path_values.items()
+        }
+        query = _validate(self.models.get("query", NO_QUERY), call.query.mixed(), "", "query")
+        if "query" in self.models:
+            found["query"] = query
+        if "body" in self.models:
+            found["body"] = _validate(self.models["body"], _json(call.body), "", "body")
+        return found
+
+
+NO_QUERY = TypeAdapter(Query)
+
+
+def route(method: str, path: str, rule: str | None, status: int = 200) -> Callable[[Handler], Any]:
+    def decorate(handler: Handler) -> Any:
+        hints = get_type_hints(handler, include_extras=True)
+        models = {name: TypeAdapter(hints[name]) for name in hints.keys() - {"call", "return"}}
+        spec = Route(method, path, rule, models)
+
+        def controller(self: object, call: Call) -> Json | webob.Response:
+            if rule:
+                call.authorize(rule)
+            call.status = status
+            reply = handler(self, call, **spec.arguments(call))
+            if reply is None:
+                return webob.Response(status=call.status, content_type="application/json")
+            pecan.response.status = call.status
+            return reply
+
+        exposed = pecan.expose("json")(controller)
+        exposed.spec = spec
+        return exposed
+
+    return decorate
+
+
+def routes_of(controllers: Iterable[object]) -> list[tuple[Route, Any]]:
+    return [
+        (member.spec, getattr(controller, name))
+        for controller in controllers
+        for name, member in vars(type(controller)).items()
+        if hasattr(member, "spec")
+    ]
+
+
+class Root:
+    """Pecan's object dispatch would take a profile named `index` for a method; a table does not."""
+
+    def __init__(self, backend: Backend, controllers: Iterable[object]) -> None:
+        self._backend = backend
+        self._paths: dict[re.Pattern[str], dict[str, Any]] = {}
+        for spec, controller in routes_of(controllers):
+            pattern = re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", spec.path.strip("/")))
+            self._paths.setdefault(pattern, {})[spec.method] = controller
+
+    @pecan.expose()  # type: ignore[untyped-decorator]
+    def _route(self, segments: Sequence[str], request: webob.Request) -> tuple[Any, list[Call]]:
+        call = request.context["call"] = Call(self._backend, request)
+        call.body = _take_body(request)
+        request.pecan["content_type"] = "application/json"
+        path = "/".join(segments).rstrip("/")
+        for pattern, methods in self._paths.items():
+            if found := pattern.fullmatch(path):
+                method = "GET" if request.method == "HEAD" else request.method
+                if method not in methods:
+                    allowed = ", ".join(sorted(methods))
+                    detail = f"This route takes {allowed}, not {request.method}."
+                    raise webob.exc.HTTPMethodNotAllowed(detail, headers={"Allow": allowed})
+                call.path_values = found.groupdict()
+                return methods[method], [call]
+        raise NotFound(f"There is no route {'/' + path!r}.")
+
+
+def _take_body(request: webob.Request) -> bytes:
+    """Take it away from Pecan, which would parse it before any limit or policy applied."""
+    too_large = TooLarge(f"The request body is larger than the limit of {MAX_BODY} bytes.")
+    length = request.content_length
+    if length and length > MAX_BODY:
+        raise too_large
+    try:
+        chunked = "chunked" in request.headers.get("Transfer-Encoding", "").lower()
+        body: bytes = request.body_file_raw.read(MAX_BODY + 1 if chunked else max(length or 0, 0))
+    except (OSError, ValueError) as error:
+        raise Invalid(f"The request body could not be read: {error}") from error
+    if len(body) > MAX_BODY:
+        raise too_large
+    request.body, request.content_type = b"", None
+    return body
+
+
+def _json(body: bytes) -> object:
+    try:
+        return pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
+    except ValueError as error:
+        raise Invalid(f"The request body is not JSON in UTF-8: {error}.") from None
+
+
+def _validate(model: TypeAdapter[Any], value: object, name: str, whole: str) -> Any:
+    try:
+        return model.validate_python(value)
+    except ValidationError as error:
+        faults = []
+        for each in error.errors(include_url=False, include_context=False)[:5]:
+            parts = (f"[{p}]" if isinstance(p, int) else f".{p[:80]}" for p in each["loc"])
+            where = f"{name}{''.join(parts)}".removeprefix(".") or whole
+            what = re.sub(r"^Value error, | or instance of \w+", "", each["msg"])
+            faults.append(f"{where}: {what}")
+        raise Invalid(f"{'; '.join(faults)}.") from None

@@ -1,0 +1,183 @@
+"""Records as the API shows them. Cyborg's fields come first, in Cyborg's shapes."""
+
+import json
+from datetime import datetime
+
+from accel.api import versions
+from accel.api.call import Call, Json
+from accel.model import fit
+from accel.model.hardware import Image
+from accel.model.records import (
+    ArqRecord,
+    AttributeRecord,
+    BindingRecord,
+    DeployableRecord,
+    DeviceRecord,
+    EventRecord,
+    HostRecord,
+    ProfileRecord,
+    Record,
+    VanRecord,
+)
+from accel.model.states import ArqState
+
+
+def profile(call: Call, record: ProfileRecord) -> Json:
+    shown = {"name": record.name, "description": record.description, "groups": record.groups}
+    return _framed(call, "device_profiles", record, shown)
+
+
+def arq(call: Call, record: ArqRecord) -> Json:
+    handle = record.handle if record.state is ArqState.BOUND else None
+    shown = {
+        "state": record.state,
+        "device_profile_name": record.profile_name,
+        "device_profile_group_id": record.group_id,
+        "hostname": record.hostname,
+        "device_rp_uuid": record.rp_uuid,
+        "instance_uuid": record.instance_uuid,
+        "project_id": record.project_id,
+        "attach_handle_type": handle.type if handle else "",
+        "attach_handle_uuid": record.van_uuid if handle else None,
+        "attach_handle_info": handle.info if handle else {},
+        "binding_uuid": record.binding_uuid,
+        "fault": record.fault,
+    }
+    return _framed(call, "accelerator_requests", record, shown)
+
+
+def device(call: Call, record: DeviceRecord) -> Json:
+    shown: Json = {
+        "type": record.type,
+        "vendor": record.vendor,
+        "model": record.model,
+        "hostname": record.hostname,
+        "std_board_info": json.dumps(record.board_info),
+        "vendor_board_info": record.vendor_info,
+        "id": record.id,
+        "address": record.address,
+        "driver": record.driver,
+        "numa_node": record.numa_node,
+        "missing": record.missing,
+        "fault": record.fault,
+    }
+    if call.version >= versions.DEVICE_STATUS:
+        shown["status"] = "enabled" if record.enabled else "maintaining"
+    return _framed(call, "devices", record, shown)
+
+
+def deployable(call: Call, record: DeployableRecord) -> Json:
+    shape, held = record.site.deployable, record.site.held
+    current = fit.current_offer(shape, held)
+    offers = [
+        {
+            "name": offer.name,
+            "resource_class": offer.resource_class,
+            "traits": offer.traits,
+            "handle_type": offer.handle_type,
+            "mode": offer.mode,
+            "total": fit.capacity(shape, offer),
+            "free": 0 if record.site.closed else fit.room(shape, held, offer),
+        }
+        for offer in shape.offers
+    ]
+    shown = {
+        "name": record.name,
+        "parent_id": None,
+        "root_id": None,
+        "device_id": record.device_id,
+        "num_accelerators": fit.capacity(shape, current) if current else 0,
+        "rp_uuid": record.rp_uuid,
+        "driver_name": record.driver.removesuffix("_driver"),
+        "bitstream_id": record.loaded.id if record.loaded else None,
+        "attributes_list": json.dumps([{each.key: each.value} for each in record.attributes]),
+        "id": record.id,
+        "hostname": record.hostname,
+        "device_uuid": record.device_uuid,
+        "offers": offers,
+        "foreign": [{"name": each.name, "offer": each.place.offer} for each in shape.foreign],
+        "unavailable": record.site.closed,
+    }
+    return _framed(call, "deployables", record, shown)
+
+
+def attribute(call: Call, record: AttributeRecord) -> Json:
+    shown = {"deployable_id": record.deployable_id, "key": record.key, "value": record.value}
+    return _framed(call, "attributes", record, {**shown, "id": record.id})
+
+
+def van(call: Call, record: VanRecord) -> Json:
+    handle, place = record.handle, record.place
+    shown = {
+        "state": record.state,
+        "type": handle.type if handle else None,
+        "info": handle.info if handle else {},
+        "details": handle.details if handle else {},
+        "hostname": record.hostname,
+        "deployable_uuid": record.deployable_uuid,
+        "deployable_name": record.deployable_name,
+        "numa_node": record.numa_node,
+        "resource_class": record.resource_class,
+        "offer": place.offer,
+        "position": place.position.name if place.position else None,
+        "bitstream": _bitstream(place.image) if place.image else None,
+        "arq_uuid": record.arq_uuid,
+        "instance_uuid": record.instance_uuid,
+        "project_id": record.project_id,
+        "slot": record.slot,
+        "fault": record.fault,
+    }
+    return _framed(call, "vans", record, shown)
+
+
+def binding(call: Call, record: BindingRecord) -> Json:
+    shown = {
+        "state": record.state,
+        "instance_uuid": record.instance_uuid,
+        "device_profile_name": record.profile_name,
+        "hostname": record.hostname,
+        "project_id": record.project_id,
+        "fault": record.fault,
+        "arqs": [arq(call, each) for each in record.arqs],
+        "vans": [van(call, each) for each in record.vans],
+    }
+    return _framed(call, "bindings", record, shown)
+
+
+def host(call: Call, record: HostRecord) -> Json:
+    return {
+        "name": record.name,
+        "node": record.node,
+        "alive": record.alive,
+        "seen_at": _time(record.seen_at),
+        "boot_id": record.boot_id,
+        "skipped": [vars(each) for each in record.skipped],
+        "created_at": _time(record.created_at),
+        "links": _links(call, "hosts", record.name),
+    }
+
+
+def event(_call: Call, record: EventRecord) -> Json:
+    return {**vars(record), "created_at": _time(record.created_at)}
+
+
+def _bitstream(image: Image) -> Json:
+    return {name: getattr(image, name) for name in ("id", "digest", "function_id", "function_name")}
+
+
+def _framed(call: Call, collection: str, record: Record, shown: Json) -> Json:
+    return {
+        "uuid": record.uuid,
+        **shown,
+        "created_at": _time(record.created_at),
+        "updated_at": _time(record.updated_at) if record.updated_at else None,
+        "links": _links(call, collection, record.uuid),
+    }
+
+
+def _links(call: Call, collection: str, key: str) -> list[Json]:
+    return [{"href": f"{call.base_url}/v2/{collection}/{key}", "rel": "self"}]
+
+
+def _time(moment: datetime) -> str:
+    return f"{moment.isoformat(timespec='seconds')}+00:00"

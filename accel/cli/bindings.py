@@ -1,0 +1,99 @@
+"""accel bind, release, van and render"""
+
+import click
+
+from accel.cli.output import connect, format_option, print_json, print_record, print_vans
+
+STILL_BINDING = 3
+
+
+@click.command()
+@click.argument("profile")
+@click.option("--instance", required=True, metavar="UUID", help="The instance to bind to.")
+@click.option("--host", "hostname", help="Use this host's devices.")
+@click.option("--numa-node", type=int, help="Use devices on this NUMA node.")
+@click.option("--deployable", metavar="UUID", help="Use this deployable.")
+@click.option("--uuid", metavar="UUID", help="The binding's UUID; it makes the call repeatable.")
+@click.option(
+    "--wait",
+    type=click.FloatRange(min=0),
+    default=300,
+    metavar="SECONDS",
+    show_default=True,
+    help=f"0 leaves the bind to run. If a longer wait runs out, the status is {STILL_BINDING}.",
+)
+@format_option
+def bind(
+    profile: str,
+    instance: str,
+    hostname: str | None,
+    numa_node: int | None,
+    deployable: str | None,
+    uuid: str | None,
+    wait: float,
+    form: str,
+) -> None:
+    """Bind a profile's accelerators to an instance."""
+    binding = connect().bind(
+        instance,
+        profile,
+        wait=wait,
+        uuid=uuid,
+        hostname=hostname,
+        numa_node=numa_node,
+        deployable_uuid=deployable,
+    )
+    if form == "json":
+        print_json(binding)
+    else:
+        click.echo(f"Binding {binding.uuid} is {binding.state} on {binding.hostname}.")
+        print_vans(binding.vans)
+    if wait and binding.state != "Bound":
+        raise click.exceptions.Exit(STILL_BINDING)
+
+
+@click.command()
+@click.argument("binding", required=False)
+@click.option("--instance", metavar="UUID", help="Release all of this instance's bindings.")
+def release(binding: str | None, instance: str | None) -> None:
+    """Release a binding, or all of an instance's."""
+    if binding and not instance:
+        connect().release(binding)
+    elif instance and not binding:
+        connect().release_instance(instance)
+    else:
+        raise click.UsageError("Give either BINDING or --instance.")
+
+
+@click.group()
+def van() -> None:
+    """Show VANs: the attach handles of bound accelerators."""
+
+
+@van.command("list")
+@click.option("--instance", metavar="UUID")
+@click.option("--host", "hostname")
+@format_option
+def list_(instance: str | None, hostname: str | None, form: str) -> None:
+    """List the VANs, with those that are released and not yet clean."""
+    found = connect().vans(instance, hostname=hostname)
+    (print_json if form == "json" else print_vans)(found)
+
+
+@van.command()
+@click.argument("uuid")
+@format_option
+def show(uuid: str, form: str) -> None:
+    """Show a VAN."""
+    (print_json if form == "json" else print_record)(connect().van(uuid))
+
+
+@click.command()
+@click.option("--hypervisor", "name", default="libvirt", show_default=True)
+@click.option("--instance", required=True, metavar="UUID")
+def render(name: str, instance: str) -> None:
+    """Print an instance's accelerators as a hypervisor's configuration."""
+    from accel import hypervisor
+
+    plugin = hypervisor.load(name)
+    click.echo(plugin.render(hypervisor.ready_vans(connect(), instance)))

@@ -1,0 +1,91 @@
+"""accel discover"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from accel.cli.output import format_option, print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from accel.model.hardware import Device
+
+
+@click.command()
+@click.option(
+    "--driver",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    help="May be repeated. The default is [agent] enabled_drivers if that is set, "
+    "or else every driver of real hardware.",
+)
+@click.option(
+    "--sysfs-root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    default="/sys",
+    help="A copy of /sys to read instead.",
+)
+@click.option("--config-file", "config_files", multiple=True, metavar="FILE")
+@format_option
+def discover(
+    names: Sequence[str], sysfs_root: Path, config_files: Sequence[str], form: str
+) -> None:
+    """Show what the drivers see here. It changes nothing and needs no service."""
+    from accel.agent import discovery, plugins
+    from accel.conf import loading
+    from accel.drivers.linux import LinuxHost
+    from accel.errors import Invalid
+
+    conf = loading.new()
+    loading.parse(conf, [f"--config-file={file}" for file in config_files], search=False)
+    conf.set_default("enabled_drivers", sorted({*plugins.installed()} - {"fake_driver"}), "agent")
+    if not any((sysfs_root / name).is_dir() for name in ("bus", "class", "devices")):
+        hint = f"; try {sysfs_root / 'sys'}" if (sysfs_root / "sys").is_dir() else ""
+        why = f"{sysfs_root} has no bus, class or devices directory{hint}."
+        raise click.BadParameter(why, param_hint="--sysfs-root")
+    try:
+        drivers = plugins.load(names or conf.agent.enabled_drivers, LinuxHost(sysfs_root), conf)
+    except Invalid as error:
+        if names:
+            raise click.BadParameter(str(error), param_hint="--driver") from error
+        raise loading.bad_option(conf, "agent", "enabled_drivers", str(error)) from error
+
+    found, skipped = discovery.survey(drivers)
+    devices = [_shown(driver, device) for driver, device in found]
+    if form == "json":
+        print_json({"devices": devices, "skipped": skipped})
+        return
+    rows = [
+        (
+            device["address"],
+            device["driver"],
+            offer["name"],
+            offer["resource_class"],
+            f"{offer['free']} of {offer['total']}",
+            "\n".join(offer["traits"]),
+        )
+        for device in devices
+        for deployable in device["deployables"]
+        for offer in deployable["offers"]
+    ]
+    if rows:
+        print_table(["Device", "Driver", "Offer", "Class", "Free", "Traits"], rows)
+    else:
+        click.echo(f"No device was found by {', '.join(drivers)}.")
+    for each in skipped:
+        click.echo(printable(f"{each.driver} skipped {each.address}: {each.reason}"))
+
+
+def _shown(driver: str, device: "Device") -> dict[str, Any]:
+    from accel import codec
+    from accel.model import fit
+
+    shown = {"driver": driver, **codec.dump(device)}
+    for deployable, data in zip(device.deployables, shown["deployables"], strict=True):
+        for offer, entry in zip(deployable.offers, data["offers"], strict=True):
+            entry.update(
+                total=fit.capacity(deployable, offer), free=fit.room(deployable, (), offer)
+            )
+    return shown

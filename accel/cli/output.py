@@ -1,0 +1,70 @@
+"""Prints records, as a table or as JSON, and gives commands their client."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from accel.client import Client, Van
+
+format_option = click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "json"], case_sensitive=False),
+    default="table",
+    help="How to print the result.",
+)
+
+
+def connect() -> "Client":
+    from accel.client import Client
+
+    return click.get_current_context().with_resource(Client.from_environment())
+
+
+def printable(text: str) -> str:
+    """Keep what users and hardware wrote from acting on the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def print_json(data: object) -> None:
+    click.echo(json.dumps(data, indent=2, default=dataclasses.asdict))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
+    # In a pipe, a folded UUID would defeat grep.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def print_record(record: Any) -> None:
+    fields = dataclasses.asdict(record).items()
+    rows = ((k, json.dumps(v) if isinstance(v, dict | list) else v) for k, v in fields)
+    print_table(["Field", "Value"], rows)
+
+
+def print_vans(vans: Sequence["Van"]) -> None:
+    rows = [
+        (van.uuid, van.state, van.type, _content(van), van.deployable_name, van.instance_uuid)
+        for van in vans
+    ]
+    print_table(["VAN", "State", "Type", "Offer", "Deployable", "Instance"], rows)
+    for van in vans:
+        if van.fault:
+            click.echo(printable(f"{van.uuid}: {van.fault}"))
+
+
+def _content(van: "Van") -> str:
+    return f"{van.offer} ({van.bitstream['function_name']})" if van.bitstream else van.offer

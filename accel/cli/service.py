@@ -1,0 +1,55 @@
+"""accel serve and accel demo"""
+
+import shlex
+import signal
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.option("--simulate", is_flag=True, help="Use simulated cards instead of this machine's.")
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="For the database, the journal and the token.  [default: ~/.local/state/accel]",
+)
+@click.option("--port", type=click.IntRange(0, 65535), help="0 picks a free one.  [default: 8666]")
+@click.option("--config-file", "config_files", multiple=True, type=Path, metavar="FILE")
+def serve(
+    simulate: bool, state_dir: Path | None, port: int | None, config_files: Sequence[Path]
+) -> None:
+    """Run the API, a conductor and an agent in this process, on loopback."""
+    from oslo_config import cfg
+    from oslo_service import systemd
+
+    from accel.client.environment import default_state_dir
+    from accel.cmd import embedded, running
+    from accel.conf import loading
+
+    directory = (state_dir or default_state_dir()).absolute()
+    embedded.configure(cfg.CONF, directory, config_files, port=port, simulate=simulate)
+    running.start_logging(cfg.CONF)
+    with embedded.serve(cfg.CONF) as endpoint:
+        loading.warn_of_misspellings(cfg.CONF)
+        stop = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        cards = " with simulated cards" if cfg.CONF.agent.simulate else ""
+        token = shlex.quote(str(directory / "token"))
+        (directory / "url").write_text(f"{endpoint.url}\n")
+        click.echo(f"accel is serving at {endpoint.url}{cards}. For clients:")
+        click.echo(f'  export ACCEL_URL={endpoint.url} ACCEL_TOKEN="$(cat {token})"')
+        systemd.notify_once()
+        stop.wait()
+        (directory / "url").unlink(missing_ok=True)
+
+
+@click.command()
+def demo() -> None:
+    """Bind a vGPU and an FPGA function on simulated cards, and end."""
+    from accel.cli.demo import run
+
+    run()

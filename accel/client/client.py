@@ -1,0 +1,191 @@
+"""The client's calls."""
+
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeVar
+from urllib.parse import parse_qsl, quote, urlsplit
+from uuid import uuid4
+
+import requests
+
+from accel import codec
+from accel.client import environment
+from accel.client.errors import ApiError, BindError, ClientError, Unreachable
+from accel.client.types import Binding, Deployable, Host, Profile, Van
+
+T = TypeVar("T")
+
+# Short enough for any proxy between here and the service.
+LONGEST_WAIT = 20
+
+
+class Client:
+    """`url` may end in /v2 or not. Lists are whole: the client follows their pages."""
+
+    def __init__(self, url: str, token: str | None = None, *, timeout: float = 30) -> None:
+        self.url = url.rstrip("/").removesuffix("/v2")
+        if not self.url.startswith(("http://", "https://")):
+            raise ClientError(f"The service's URL must start with http:// or https://: {url!r}")
+        self._credentials = environment.with_token(token)
+        self._timeout = timeout
+        self._session = requests.Session()
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """Through ACCEL_URL and ACCEL_TOKEN, the OS_* variables, or a local `accel serve`."""
+        url, credentials = environment.locate()
+        client = cls(url)
+        client._credentials = credentials
+        client._session.verify = os.environ.get("OS_CACERT") or True
+        return client
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def create_profile(
+        self, name: str, groups: Sequence[Mapping[str, str]], description: str | None = None
+    ) -> Profile:
+        body = [{"name": name, "groups": [dict(g) for g in groups], "description": description}]
+        return codec.load(Profile, self._send("POST", ["device_profiles"], body))
+
+    def profiles(self) -> list[Profile]:
+        return self._list(Profile, "device_profiles")
+
+    def profile(self, name: str) -> Profile:
+        return codec.load(Profile, self._send("GET", ["device_profiles", name])["device_profile"])
+
+    def delete_profile(self, name: str) -> None:
+        self._send("DELETE", ["device_profiles", name])
+
+    def bind(
+        self,
+        instance_uuid: str,
+        profile: str,
+        *,
+        wait: float = 300,
+        uuid: str | None = None,
+        hostname: str | None = None,
+        numa_node: int | None = None,
+        deployable_uuid: str | None = None,
+    ) -> Binding:
+        """Bind a profile to an instance, or raise BindError.
+
+        The result is Bound, or BindStarted if `wait` seconds were not enough.
+        Repeating the call with the same `uuid` binds nothing more.
+        """
+        body = {
+            "uuid": uuid or str(uuid4()),
+            "instance_uuid": instance_uuid,
+            "device_profile_name": profile,
+            "hostname": hostname,
+            "numa_node": numa_node,
+            "deployable_uuid": deployable_uuid,
+        }
+        deadline = time.monotonic() + wait
+        binding = codec.load(Binding, self._send("POST", ["bindings"], body, wait=wait))
+        if binding.state == "BindStarted" and (left := deadline - time.monotonic()) > 0:
+            binding = self.binding(binding.uuid, wait=left)
+        if binding.state == "BindFailed":
+            message = f"Binding {binding.uuid} failed: {binding.fault}."
+            raise BindError(message, 409, "bind_failed", [str(binding.fault)])
+        return binding
+
+    def binding(self, uuid: str, *, wait: float = 0) -> Binding:
+        """Read a binding, waiting up to `wait` seconds while it is under way."""
+        deadline = time.monotonic() + wait
+        while True:
+            left = max(0, deadline - time.monotonic())
+            binding = codec.load(Binding, self._send("GET", ["bindings", uuid], wait=left))
+            if binding.state != "BindStarted" or time.monotonic() >= deadline:
+                return binding
+            time.sleep(0.2)  # A busy service answers without waiting.
+
+    def bindings(self, instance_uuid: str | None = None) -> list[Binding]:
+        return self._list(Binding, "bindings", instance=instance_uuid)
+
+    def release(self, binding_uuid: str) -> None:
+        self._send("DELETE", ["bindings", binding_uuid])
+
+    def release_instance(self, instance_uuid: str) -> None:
+        """Release all of the instance's bindings, if it has any."""
+        self._send("DELETE", ["bindings"], instance=instance_uuid)
+
+    def vans(self, instance_uuid: str | None = None, *, hostname: str | None = None) -> list[Van]:
+        """Including those that are released and not yet clean."""
+        return self._list(Van, "vans", instance=instance_uuid, hostname=hostname)
+
+    def van(self, uuid: str) -> Van:
+        return codec.load(Van, self._send("GET", ["vans", uuid]))
+
+    def hosts(self) -> list[Host]:
+        return self._list(Host, "hosts")
+
+    def host(self, name: str) -> Host:
+        return codec.load(Host, self._send("GET", ["hosts", name]))
+
+    def deployables(self, *, hostname: str | None = None) -> list[Deployable]:
+        return self._list(Deployable, "deployables", hostname=hostname)
+
+    def _list(self, kind: type[T], name: str, **query: Any) -> list[T]:
+        items: list[T] = []
+        while True:
+            page = self._send("GET", [name], **query)
+            items += [codec.load(kind, item) for item in page[name]]
+            if "next" not in page:
+                return items
+            # The marker alone, so that the token goes nowhere but to self.url.
+            query["marker"] = dict(parse_qsl(urlsplit(page["next"]).query))["marker"]
+
+    def _send(
+        self,
+        method: str,
+        path: Sequence[str],
+        body: object = None,
+        *,
+        wait: float = 0,
+        **query: Any,
+    ) -> Any:
+        if any(part in ("", ".", "..") for part in path):
+            raise ClientError(f"{path[-1]!r} is not a name or a UUID.")
+        wait = min(wait, LONGEST_WAIT)
+        try:
+            reply = self._session.request(
+                method,
+                "/".join([self.url, "v2", *(quote(part, safe="") for part in path)]),
+                params={**query, "wait": f"{wait:.3f}" if wait else None},
+                json=body,
+                headers={**self._credentials(), "OpenStack-API-Version": "accelerator 2.3"},
+                timeout=self._timeout + wait,
+                allow_redirects=False,
+            )
+            if reply.status_code >= 300:
+                raise _error(reply)
+            return reply.json() if reply.content else None
+        except (requests.exceptions.InvalidHeader, UnicodeError):
+            raise ClientError("The token has characters that a header cannot hold.") from None
+        except requests.JSONDecodeError as error:
+            raise ClientError(f"{self.url} did not answer in JSON; is accel there?") from error
+        except requests.RequestException as error:
+            cause: BaseException = error
+            while cause.__context__:
+                cause = cause.__context__
+            raise Unreachable(f"No answer from {self.url}: {cause}. Is accel running?") from error
+
+
+def _error(reply: requests.Response) -> ApiError:
+    try:
+        body = reply.json()
+        message = json.loads(body["error_message"])["faultstring"]
+    except (ValueError, LookupError, TypeError):  # From Keystone's middleware, or a proxy.
+        body, message = {}, f"{reply.url} answered {reply.status_code} {reply.reason}."
+    code = body.get("code", "")
+    kind = BindError if code in ("refused", "bind_failed") else ApiError
+    return kind(message, reply.status_code, code, body.get("reasons", ()))

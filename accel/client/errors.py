@@ -1,0 +1,25 @@
+"""What the client raises."""
+
+from collections.abc import Sequence
+
+
+class ClientError(Exception):
+    """Any failure of the client."""
+
+
+class Unreachable(ClientError):
+    """No answer came. The request may still have been carried out."""
+
+
+class ApiError(ClientError):
+    """The service said no."""
+
+    def __init__(self, message: str, status: int, code: str, reasons: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.reasons = tuple(reasons)
+
+
+class BindError(ApiError):
+    """A bind was refused (`code` is "refused") or failed on its host ("bind_failed")."""

@@ -1,0 +1,85 @@
+"""The API's records. docs/api.md says what each field means."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    uuid: str
+    name: str
+    description: str | None
+    groups: Sequence[Mapping[str, str]]
+    created_at: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Van:
+    """An attach handle. `type`, `info` and `details` are filled once it is Ready."""
+
+    uuid: str
+    state: str
+    type: str | None
+    info: Mapping[str, str]
+    details: Mapping[str, str]
+    hostname: str
+    deployable_uuid: str
+    deployable_name: str
+    numa_node: int | None
+    resource_class: str
+    offer: str
+    position: str | None
+    bitstream: Mapping[str, str] | None
+    arq_uuid: str | None
+    instance_uuid: str | None
+    project_id: str | None
+    slot: int | None
+    fault: str | None
+    created_at: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Binding:
+    uuid: str
+    state: str
+    instance_uuid: str
+    device_profile_name: str
+    hostname: str
+    project_id: str | None
+    fault: str | None
+    vans: Sequence[Van]
+    created_at: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    name: str
+    node: str
+    alive: bool
+    seen_at: str
+    skipped: Sequence[Mapping[str, str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    name: str
+    resource_class: str
+    traits: Sequence[str]
+    handle_type: str
+    mode: str
+    total: int
+    free: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployable:
+    uuid: str
+    name: str
+    rp_uuid: str
+    hostname: str
+    device_uuid: str
+    driver_name: str
+    bitstream_id: str | None
+    offers: Sequence[Offer]
+    foreign: Sequence[Mapping[str, str]]
+    unavailable: str | None

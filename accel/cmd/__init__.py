@@ -1,0 +1,1 @@
+"""Entry points that put the services together."""

@@ -1,0 +1,132 @@
+"""accel-agent"""
+
+import fcntl
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from oslo_config import cfg
+from oslo_log import log
+
+from accel.agent import plugins
+from accel.agent.agent import Agent, Timing
+from accel.agent.journal import Journal
+from accel.agent.reporter import Reporter
+from accel.bitstreams.cache import Cache
+from accel.bitstreams.directory import Directory
+from accel.cmd import running
+from accel.conf import loading
+from accel.drivers import Host
+from accel.errors import Invalid
+from accel.model.messages import Post
+
+LOG = log.getLogger(__name__)
+TICK = 0.25
+SIMULATED_DRIVERS = ["mdev_driver", "intel_fpga_driver"]
+STOP_PATIENCE = 20
+
+
+def own_directory(conf: cfg.ConfigOpts) -> Path:
+    """By host, so that several agents can share a configuration file."""
+    return Path(conf.state_path).absolute() / "agents" / str(conf.host)
+
+
+def build(
+    conf: cfg.ConfigOpts,
+    stack: ExitStack,
+    post: Post,
+    clock: Callable[[], float] = time.monotonic,
+    spawn: Callable[[Callable[[], None]], None] | None = None,
+) -> Agent:
+    directory = _claim_directory(conf, stack)
+    host = _simulated_host(conf, directory) if conf.agent.simulate else _real_host()
+    try:
+        drivers = plugins.load(conf.agent.enabled_drivers, host, conf)
+    except Invalid as error:
+        raise loading.bad_option(conf, "agent", "enabled_drivers", str(error)) from error
+    source = Directory(Path(conf.bitstreams.directory))
+    return Agent(
+        drivers,
+        Journal(directory / "journal"),
+        Cache(directory / "cache", source, conf.bitstreams.cache_size_mb << 20),
+        Reporter(
+            post,
+            host=conf.host,
+            node=conf.agent.resource_provider_name or conf.host,
+            boot_id=host.boot_id(),
+            interval=conf.heartbeat_interval,
+            clock=clock,
+            # Above the last run's, unless the clock went back; the conductor corrects that.
+            serial=time.time_ns() // 1000,
+        ),
+        Timing(conf.periodic_interval, conf.agent.operation_timeout),
+        clock,
+        spawn or _spawn,
+    )
+
+
+def start(stack: ExitStack, agent: Agent) -> None:
+    """Return once the journal's units are back, so that guests can be ordered after this."""
+
+    def finish() -> None:
+        deadline = time.monotonic() + STOP_PATIENCE
+        while not agent.idle() and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    stack.callback(finish)
+    running.every(stack, TICK, agent.tick)
+    while not agent.restored():
+        time.sleep(0.01)
+
+
+def _spawn(job: Callable[[], None]) -> None:
+    # A daemon, because a call that hangs in the kernel must not keep the process alive.
+    threading.Thread(target=job, daemon=True).start()
+
+
+def _claim_directory(conf: cfg.ConfigOpts, stack: ExitStack) -> Path:
+    directory = own_directory(conf)
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        lock = stack.enter_context((directory / "lock").open("w"))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        busy = isinstance(error, BlockingIOError)
+        why = f"another agent is using {directory}" if busy else str(error)
+        raise loading.bad_option(conf, "DEFAULT", "state_path", why) from error
+    return directory
+
+
+def _real_host() -> Host:
+    from accel.drivers import linux, privileged
+
+    privileged.use_own_helper()
+    return linux.LinuxHost()
+
+
+def _simulated_host(conf: cfg.ConfigOpts, directory: Path) -> Host:
+    from accel.sim import bitstreams, host, machine
+
+    LOG.warning("The cards of %s are simulated", conf.host)
+    conf.set_default("enabled_drivers", SIMULATED_DRIVERS, "agent")
+    try:
+        bitstreams.install_examples(Path(conf.bitstreams.directory))
+    except OSError as error:
+        LOG.warning("The example bitstreams cannot be written: %s", error)
+    return host.SimulatedHost(directory / "machine.json", machine.default())
+
+
+def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> None:
+    from accel.rpc import amqp
+
+    post = stack.enter_context(closing(amqp.AmqpPost(conf)))
+    agent = build(conf, stack, post)
+    post.listen(amqp.AGENT, agent.receive, threads=1)
+    start(stack, agent)
+    LOG.info("The agent of %s is ready", conf.host)
+
+
+def main() -> None:
+    running.run("accel-agent", _start)

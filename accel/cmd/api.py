@@ -1,0 +1,43 @@
+"""accel-api"""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+from wsgiref.types import WSGIApplication
+
+from oslo_config import cfg
+from oslo_log import log
+
+from accel.api.app import make_app
+from accel.api.server import Server
+from accel.bitstreams.directory import Directory
+from accel.cmd import running
+from accel.cmd.storage import open_ledger
+from accel.db import database
+from accel.ledger.transaction import Ledger
+
+LOG = log.getLogger(__name__)
+
+
+def application(conf: cfg.ConfigOpts, ledger: Ledger) -> WSGIApplication:
+    return make_app(conf, ledger, Directory(Path(conf.bitstreams.directory)))
+
+
+def connected_application(conf: cfg.ConfigOpts, stack: ExitStack) -> WSGIApplication:
+    from accel.rpc.amqp import AmqpPost
+
+    post = stack.enter_context(closing(AmqpPost(conf)))
+    return application(conf, open_ledger(conf, stack, post))
+
+
+def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> None:
+    server = stack.enter_context(closing(Server(conf, connected_application(conf, stack))))
+    LOG.info("Listening on %s", server.url)
+
+
+def main() -> None:
+    running.run(
+        "accel-api",
+        _start,
+        register=database.register_options,
+        workers=lambda conf: int(conf.api.api_workers),
+    )

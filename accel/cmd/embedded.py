@@ -1,0 +1,83 @@
+"""The API, a conductor and an agent in one process, on SQLite."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import sqlalchemy as sa
+from oslo_config import cfg
+
+from accel import files
+from accel.api.server import Server
+from accel.cmd import agent, api, conductor
+from accel.cmd.storage import open_ledger
+from accel.conf import loading
+from accel.db import database
+from accel.errors import BadConfiguration
+from accel.rpc.local import LocalPost
+
+# Browsers refuse Cyborg's 6666.
+DEFAULT_PORT = 8666
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    token: str
+
+
+def configure(
+    conf: cfg.ConfigOpts,
+    state_dir: Path,
+    config_files: Sequence[Path] = (),
+    *,
+    port: int | None = None,
+    simulate: bool = False,
+) -> None:
+    loading.new(conf)
+    database.register_options(conf)
+    loading.parse(conf, [f"--config-file={file}" for file in config_files], search=False)
+    state_dir = state_dir.absolute()
+    url = sa.URL.create("sqlite", database=str(state_dir / "accel.db"))
+    conf.set_override("state_path", loading.literal(state_dir))
+    conf.set_override("connection", loading.literal(url), "database")
+    conf.set_override("host_ip", "127.0.0.1", "api")
+    conf.set_override("api_workers", 1, "api")
+    conf.set_override("token_file", loading.literal(state_dir / "token"), "api")
+    conf.set_default("auth_strategy", "token", "api")
+    conf.set_default("port", DEFAULT_PORT, "api")
+    if port is not None:
+        conf.set_override("port", port, "api")
+    if simulate:
+        conf.set_override("simulate", True, "agent")
+
+
+@contextmanager
+def serve(conf: cfg.ConfigOpts) -> Iterator[Endpoint]:
+    """It answers only once this host's devices are in the ledger."""
+    token = _token(Path(conf.api.token_file))
+    with ExitStack() as stack:
+        post = LocalPost()
+        # First, because it takes the directory's lock.
+        own_agent = agent.build(conf, stack, post)
+        ledger = open_ledger(conf, stack, post, upgrade=True)
+        app = api.application(conf, ledger)
+        stack.enter_context(closing(post))
+        post.conductor = conductor.start(conf, stack, ledger, post).receive
+        post.agents[conf.host] = own_agent.receive
+        agent.start(stack, own_agent)
+        post.drain()
+        yield Endpoint(stack.enter_context(closing(Server(conf, app))).url, token)
+
+
+def _token(path: Path) -> str:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not path.exists():
+            with files.replacing(path) as file:
+                file.write(f"{secrets.token_hex(24)}\n".encode())
+        return path.read_text("utf-8-sig").strip()
+    except OSError as error:
+        raise BadConfiguration(f"The state directory cannot be used: {error}") from error

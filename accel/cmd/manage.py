@@ -1,0 +1,38 @@
+"""accel-manage"""
+
+import sys
+from typing import Any
+
+from oslo_config import cfg
+
+from accel.cmd import running
+from accel.conf import loading
+from accel.db import database, schema
+
+
+def _upgrade(conf: cfg.ConfigOpts) -> None:
+    opened = database.connect(conf)
+    schema.upgrade(opened)
+    print(f"The database has schema {schema.version(opened)}.")
+
+
+def _version(conf: cfg.ConfigOpts) -> None:
+    print(schema.version(database.connect(conf)) or "none")
+
+
+def _add_commands(commands: Any) -> None:
+    commands.required = True
+    db = commands.add_parser("db", help="Manage the database.")
+    actions = db.add_subparsers(dest="action", required=True)
+    actions.add_parser("upgrade", help="Create or upgrade the tables.").set_defaults(run=_upgrade)
+    actions.add_parser("version", help="Print the schema's version.").set_defaults(run=_version)
+
+
+def main() -> None:
+    conf = loading.new()
+    database.register_options(conf)
+    conf.register_cli_opt(cfg.SubCommandOpt("command", title="Commands", handler=_add_commands))
+    with running.plain_errors("accel-manage"):
+        loading.parse(conf, sys.argv[1:])
+        running.start_logging(conf)
+        conf.command.run(conf)

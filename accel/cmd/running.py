@@ -1,0 +1,94 @@
+"""What the service commands share: start-up, timers, and ending with a plain message."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from oslo_config import cfg
+from oslo_log import log
+
+from accel.conf import loading
+from accel.errors import AccelError
+from accel.rpc.mailbox import survive
+
+Start = Callable[[cfg.ConfigOpts, ExitStack], object]
+"""Starts a service, and leaves on the stack what stops it."""
+
+
+@contextmanager
+def plain_errors(program: str) -> Iterator[None]:
+    try:
+        yield
+    except AccelError as error:
+        sys.exit(f"{program}: {error}")
+
+
+def start_logging(conf: cfg.ConfigOpts) -> None:
+    quiet = ["alembic=WARN", "oslo_service.backend=ERROR", "oslo_policy=WARN"]
+    conf.set_default("default_log_levels", [*log.get_default_log_levels(), *quiet])
+    try:
+        log.setup(conf, "accel")
+    except OSError as error:
+        option = "log_file" if conf.log_file else "log_dir"
+        raise loading.bad_option(conf, "DEFAULT", option, str(error)) from error
+
+
+def every(stack: ExitStack, seconds: float, step: Callable[[], object]) -> None:
+    """Run a step now and then again and again, until the stack is closed."""
+    stop = threading.Event()
+
+    def loop() -> None:
+        survive(step)
+        while not stop.wait(seconds):
+            survive(step)
+
+    thread = threading.Thread(target=loop, name=step.__qualname__, daemon=True)
+    thread.start()
+    stack.callback(thread.join, 10)
+    stack.callback(stop.set)
+
+
+def run(
+    program: str,
+    start: Start,
+    *,
+    register: Callable[[cfg.ConfigOpts], None] = lambda _conf: None,
+    workers: Callable[[cfg.ConfigOpts], int] = lambda _conf: 1,
+) -> None:
+    """Run a service under oslo.service until it is told to stop."""
+    from oslo_service import backend
+
+    backend.init_backend(backend.BackendType.THREADING)
+    from oslo_service import service
+
+    with plain_errors(program):
+        # oslo.privsep reads the global configuration.
+        conf = loading.new(cfg.CONF)
+        register(conf)
+        loading.parse(conf, sys.argv[1:])
+        start_logging(conf)
+        stack, stopped, count = ExitStack(), threading.Event(), workers(conf)
+        start(conf, stack)
+    loading.warn_of_misspellings(conf)
+    if count > 1:
+        # That was a rehearsal, so that a mistake stops the command and not each worker in turn.
+        stack.close()
+
+    class Service(service.ServiceBase):  # type: ignore[misc]
+        def start(self) -> None:
+            if count > 1:
+                start(conf, stack)
+
+        def stop(self, *_graceful: Any) -> None:
+            stack.close()
+            stopped.set()
+
+        def wait(self) -> None:
+            stopped.wait()
+
+        def reset(self) -> None:
+            """oslo.service has already applied the options that can change."""
+
+    service.launch(conf, Service(), count, restart_method="mutate", no_fork=count == 1).wait()

@@ -1,0 +1,22 @@
+"""Opens the ledger for a service."""
+
+from contextlib import ExitStack
+from datetime import timedelta
+
+from oslo_config import cfg
+
+from accel.db import database, schema
+from accel.ledger.transaction import Ledger
+from accel.model.messages import Post
+
+
+def open_ledger(
+    conf: cfg.ConfigOpts, stack: ExitStack, post: Post | None, *, upgrade: bool = False
+) -> Ledger:
+    opened = database.connect(conf)
+    stack.callback(opened.engine.dispose)
+    if upgrade:
+        schema.upgrade(opened)
+    else:
+        schema.require_current(opened)
+    return Ledger(opened, post, host_timeout=timedelta(seconds=conf.host_timeout))

@@ -1,0 +1,37 @@
+"""Messages within one process. They pass through JSON, as they would through a broker."""
+
+import json
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from accel.model.messages import ToAgent, ToConductor
+from accel.rpc import wire
+from accel.rpc.mailbox import Mailbox
+
+
+class LocalPost:
+    def __init__(self) -> None:
+        self.conductor: Callable[[ToConductor], None] | None = None
+        self.agents: dict[str, Callable[[ToAgent], None]] = {}
+        self._mailbox = Mailbox("messages")
+
+    def to_conductor(self, message: ToConductor) -> None:
+        self._deliver(self.conductor, message)
+
+    def to_agent(self, host: str, message: ToAgent) -> None:
+        self._deliver(self.agents.get(host), message)
+
+    def drain(self) -> None:
+        """Wait until what has been sent so far has been handled."""
+        done = threading.Event()
+        self._mailbox.put(done.set)
+        done.wait()
+
+    def close(self) -> None:
+        self._mailbox.close()
+
+    def _deliver(self, to: Callable[[Any], None] | None, message: ToConductor | ToAgent) -> None:
+        if to:
+            text = json.dumps(wire.encode(message))
+            self._mailbox.put(lambda: to(wire.decode(**json.loads(text))))

@@ -1,0 +1,45 @@
+"""A queue with a thread behind it, so that a sender never waits."""
+
+import queue
+import threading
+from collections.abc import Callable
+
+from oslo_log import log
+
+from accel.errors import AccelError
+
+LOG = log.getLogger(__name__)
+CAPACITY = 10_000
+
+
+class Mailbox:
+    """What does not fit, or fails, is dropped: every message is sent again if it matters."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: queue.Queue[Callable[[], object] | None] = queue.Queue(CAPACITY)
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._thread.start()
+
+    def put(self, job: Callable[[], object] | None) -> None:
+        try:
+            self._jobs.put_nowait(job)
+        except queue.Full:
+            LOG.warning("Dropping a message: %d are waiting in %s", CAPACITY, self._thread.name)
+
+    def close(self, patience: float = 2) -> None:
+        self.put(None)
+        self._thread.join(patience)
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            survive(job)
+
+
+def survive(step: Callable[[], object]) -> None:
+    """Run a step of a service that must outlive its failure."""
+    try:
+        step()
+    except AccelError as error:
+        LOG.warning("%s", error)
+    except Exception:
+        LOG.exception("A step failed")

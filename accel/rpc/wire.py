@@ -1,0 +1,17 @@
+"""Messages as JSON data. A new field needs a default; anything more needs a new VERSION."""
+
+from typing import Any, get_args
+
+from accel import codec
+from accel.model.messages import ToAgent, ToConductor
+
+VERSION = "1.0"
+KINDS = {kind.__name__: kind for kind in (*get_args(ToConductor), *get_args(ToAgent))}
+
+
+def encode(message: ToConductor | ToAgent) -> dict[str, Any]:
+    return {"kind": type(message).__name__, "body": codec.dump(message)}
+
+
+def decode(kind: str, body: object) -> Any:
+    return codec.load(KINDS[kind], body)

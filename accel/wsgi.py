@@ -1,0 +1,24 @@
+"""`accel.wsgi:application`, for other WSGI servers. Import it in each worker, after forking.
+
+It reads the file that ACCEL_CONFIG_FILE names, or else /etc/accel/accel.conf.
+"""
+
+import os
+from contextlib import ExitStack
+from wsgiref.types import WSGIApplication
+
+from accel.cmd import api, running
+from accel.conf import loading
+from accel.db import database
+
+
+def _load() -> WSGIApplication:
+    conf = loading.new()
+    database.register_options(conf)
+    file = os.environ.get("ACCEL_CONFIG_FILE")
+    loading.parse(conf, ["--config-file", file] if file else [])
+    running.start_logging(conf)
+    return api.connected_application(conf, ExitStack())
+
+
+application = _load()
