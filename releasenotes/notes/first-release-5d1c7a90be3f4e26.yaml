@@ -1,0 +1,30 @@
+---
+prelude: >
+  The first release of accel, a service that manages accelerators from
+  discovery to release behind OpenStack Cyborg's v2 API.
+features:
+  - |
+    The API serves Cyborg's routes at microversions 2.0 to 2.3, and adds
+    ``/v2/bindings``, ``/v2/vans``, ``/v2/hosts``, ``/v2/history`` and
+    ``/healthcheck``.
+  - |
+    ``accel-api``, ``accel-conductor`` and ``accel-agent`` run over RabbitMQ
+    with MariaDB or PostgreSQL. ``accel serve`` runs all three in one process
+    on SQLite, with real or simulated cards.
+  - |
+    ``mdev_driver`` creates vGPUs on demand, ``intel_fpga_driver`` programs
+    regions through the kernel's DFL drivers, and ``fake_driver`` provides
+    test handles. Agents restore their units after a reboot.
+  - |
+    The ``accel`` command and ``accel.client`` manage profiles and bindings,
+    and ``accel render`` prints libvirt ``<hostdev>`` elements.
+issues:
+  - |
+    accel does not yet use Placement or Glance, and sends Nova no events.
+  - |
+    The mdev and FPGA drivers have run only on simulated and modelled cards,
+    never on vendor hardware. The multi-function Open FPGA Stack layout has
+    only been simulated, and needs a kernel that lets VFs be enabled without
+    releasing the port.
+  - |
+    Releasing an FPGA unit resets it, but does not erase the card's memory.
