@@ -23,6 +23,8 @@ test-deps: .venv/.test
 	tools/test-deps $(LABS)
 
 test-services: .venv/.test
+	$(PYTEST) -n 2 --database mariadb tests/functional/ledger
+	$(PYTEST) -n 2 --database postgresql tests/functional/ledger
 	$(PYTEST) tests/services
 
 test-kernel: .venv/.test

@@ -4,6 +4,7 @@ import threading
 from wsgiref.types import WSGIApplication
 
 import pecan
+import webob
 from oslo_config import cfg
 from oslo_middleware import http_proxy_to_wsgi, request_id
 
@@ -51,7 +52,11 @@ def make_app(conf: cfg.ConfigOpts, ledger: Ledger, bitstreams: Source) -> WSGIAp
         waiters=threading.Semaphore(conf.api.threads * 3 // 4),
     )
     app: WSGIApplication = pecan.Pecan(
-        Root(backend, CONTROLLERS), hooks=[ReplyHook()], guess_content_type_from_ext=False
+        Root(backend, CONTROLLERS),
+        hooks=[ReplyHook()],
+        # Pecan's own class logs a traceback for a path that is not UTF-8, and gives no reason.
+        request_cls=webob.Request,
+        guess_content_type_from_ext=False,
     )
     if isinstance(backend.strategy, auth.Keystone):
         app = backend.strategy.protect(app, [spec.path for spec in ROUTES if spec.rule is None])

@@ -1,7 +1,7 @@
 """Reads the configuration, and refuses a bad one by file and option."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -45,6 +45,9 @@ def parse(conf: cfg.ConfigOpts, argv: Sequence[str], *, search: bool = True) -> 
             f"A configuration file ({' '.join(argv)}) is not UTF-8: {error}"
         ) from error
     check(conf)
+    if conf.host_timeout < 2 * conf.heartbeat_interval:
+        why = f"it must be at least twice heartbeat_interval, which is {conf.heartbeat_interval}"
+        raise bad_option(conf, "DEFAULT", "host_timeout", why)
 
 
 def literal(value: object) -> str:
@@ -90,6 +93,7 @@ def bad_option(conf: cfg.ConfigOpts, section: str, name: str, why: str) -> BadCo
 def warn_of_misspellings(conf: cfg.ConfigOpts) -> None:
     """Only near misses count: a file that services share rightly holds unknown options."""
     for path, section, name in _as_written(conf):
-        group = conf if section == "DEFAULT" else conf.get(section, ())
-        if name not in group and (near := difflib.get_close_matches(name.lower(), group, 1, 0.85)):
+        group = conf if section == "DEFAULT" else getattr(conf, section, None)
+        known = list(group) if isinstance(group, Mapping) else []
+        if name not in known and (near := difflib.get_close_matches(name.lower(), known, 1, 0.85)):
             LOG.warning("[%s] %s (%s) is ignored; is %s meant?", section, name, path, near[0])

@@ -45,7 +45,7 @@ MODULES = ("vfio-pci",)
 def use_own_helper() -> None:
     """Start the daemon from this installation, which root's PATH need not lead to."""
     command = [os.path.join(sysconfig.get_path("scripts"), "privsep-helper")]
-    for file in cfg.CONF.get("config_file") or ():
+    for file in getattr(cfg.CONF, "config_file", None) or ():
         command += ["--config-file", file]
     sudo = ["sudo", "--non-interactive"] if os.geteuid() else []
     cfg.CONF.set_default("helper_command", shlex.join(sudo + command), context.cfg_section)

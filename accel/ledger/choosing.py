@@ -54,7 +54,7 @@ def rank_hosts(tx: Transaction, wish: Wish, only: int | None) -> list[int]:
 
 def plan_on(found: Sequence[Account], wish: Wish) -> list[Choice] | Shortfall:
     sites = {account.row.name: account.site() for account in found}
-    return plan(sites, [Demand(requests, list(sites)) for requests in wish.groups])
+    return plan(sites, [Demand(requests, sorted(sites)) for requests in wish.groups])
 
 
 def named_host(tx: Transaction, wish: Wish) -> int | None:

@@ -1,0 +1,39 @@
+from contextlib import ExitStack, closing, contextmanager
+
+import pytest
+
+from tests.support.rig import Rig
+from tests.support.servers import scratch_database
+
+
+@pytest.fixture(scope="session")
+def open_rig(request, tmp_path_factory):
+    """A rig on the database that --database names, with one host unless told otherwise."""
+
+    @contextmanager
+    def opened(config="", hosts=("one",)):
+        server = request.config.getoption("database")
+        with ExitStack() as stack:
+            url = None if server == "sqlite" else stack.enter_context(scratch_database(server))
+            rig = stack.enter_context(closing(Rig(tmp_path_factory.mktemp("rig"), url, config)))
+            for host in hosts:
+                rig.start_agent(host)
+            yield rig
+
+    return opened
+
+
+@pytest.fixture
+def rig(open_rig):
+    with open_rig() as rig:
+        yield rig
+
+
+@pytest.fixture
+def api(rig):
+    return rig.api
+
+
+@pytest.fixture
+def hardware(rig):
+    return rig.hardware["one"]

@@ -1,0 +1,76 @@
+import re
+
+import pytest
+
+from tests.support.api import new_uuid
+
+PROFILES = "/v2/device_profiles"
+GROUP = {"resources:FPGA": "1", "trait:CUSTOM_FAKE_DEVICE": "required"}
+
+
+def create(api, name, status=201, **more):
+    return api.expect(status, "POST", PROFILES, [{"name": name, "groups": [GROUP], **more}])
+
+
+def test_a_profile_comes_back_as_it_was_given(api):
+    text = "Ünïcode 🎛 <b>'; DROP TABLE profiles; --\nsecond line"
+    made = create(api, "one", description=text).json
+
+    assert (made["name"], made["description"], made["groups"]) == ("one", text, [GROUP])
+    assert re.fullmatch(r"2030-01-01T00:00:00\+00:00", made["created_at"])
+    assert made["links"] == [{"href": f"http://localhost{PROFILES}/{made['uuid']}", "rel": "self"}]
+    for key in ("one", made["uuid"], made["uuid"].upper()):
+        assert api.get(f"{PROFILES}/{key}") == {"device_profile": made}
+    assert api.get(PROFILES) == {"device_profiles": [made]}
+
+
+@pytest.mark.parametrize("name", ["index", "_route", "_lookup", "get_all"])
+def test_a_name_is_never_taken_for_a_part_of_the_framework(api, name):
+    create(api, name)
+    assert api.get(f"{PROFILES}/{name}")["device_profile"]["name"] == name
+
+
+def test_an_amount_may_be_a_json_number(api):
+    assert create(api, "n", groups=[{"resources:VGPU": 2}]).json["groups"] == [
+        {"resources:VGPU": "2"}
+    ]
+
+
+def test_names_and_uuids_are_unique_and_case_matters_in_names(api):
+    uuid = create(api, "one", uuid=new_uuid()).json["uuid"]
+
+    assert create(api, "one", 409).fault.startswith("name:")
+    assert create(api, "two", 409, uuid=uuid).fault.startswith("uuid:")
+    create(api, "ONE")
+    assert [p["name"] for p in api.all("device_profiles", "name=one,absent")] == ["one"]
+
+
+def test_several_are_deleted_together_or_not_at_all(api):
+    for name in "abc":
+        create(api, name)
+
+    assert "'absent'" in api.expect(404, "DELETE", f"{PROFILES}?value=a,absent").fault
+    assert len(api.all("device_profiles")) == 3
+    api.expect(204, "DELETE", f"{PROFILES}?value=a,b")
+    assert [p["name"] for p in api.all("device_profiles")] == ["c"]
+
+
+def test_a_profile_in_use_stays(rig, api):
+    binding = rig.bind(GROUP)
+    path = f"{PROFILES}/{binding['device_profile_name']}"
+
+    assert binding["arqs"][0]["uuid"] in api.expect(409, "DELETE", path).fault
+    rig.release(binding)
+    api.expect(204, "DELETE", path)
+    api.expect(404, "GET", path)
+
+
+def test_pages_go_on_after_their_last_item_is_deleted(api):
+    made = [create(api, f"p{n}").json for n in range(5)]
+
+    first = api.get(f"{PROFILES}?limit=2")
+    api.expect(204, "DELETE", f"{PROFILES}/p1")
+    second = api.get(first["next"].removeprefix("http://localhost"))
+
+    assert first["device_profiles"] + second["device_profiles"] == made[:4]
+    assert api.get(f"{PROFILES}?marker={made[3]['uuid']}") == {"device_profiles": made[4:]}

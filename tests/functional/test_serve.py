@@ -1,0 +1,79 @@
+"""`accel serve`, as a real process."""
+
+import stat
+
+import pytest
+import requests
+
+from tests import scenarios
+from tests.support.hardware import SimulatedHardware
+from tests.support.processes import Serve, arqload, run
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("serve")
+    hardware = SimulatedHardware(directory / "state", "one")
+    serve = Serve(directory, "--simulate", config=scenarios.CONFIG.format(interval=1))
+    yield scenarios.Deployment(serve.api, hardware, serve.state / "bitstreams", serve)
+    serve.kill()
+
+
+class TestScenarios(scenarios.Scenarios):
+    pass
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    serve = Serve(tmp_path_factory.mktemp("plain"))
+    yield serve
+    serve.kill()
+
+
+def test_racing_binds_take_each_handle_once(plain):
+    result = arqload(plain.api, "race", "--rounds", 3)
+    assert result["final_states"] == {"Bound": 48, "Initial": 48}
+
+
+def test_lifecycles_run_side_by_side(plain):
+    assert arqload(plain.api, "lifecycle", "--concurrency", 16, "--count", 100)["completed"] == 100
+
+
+def test_the_token_is_private_required_and_kept_across_restarts(plain):
+    assert stat.S_IMODE((plain.state / "token").stat().st_mode) == 0o600
+    for headers in ({}, {"X-Auth-Token": "guess"}, {"X-Roles": "admin"}):
+        assert plain.api.with_headers(headers).send("GET", "/v2/devices").status == 401
+    devices = plain.api.all("devices")
+
+    assert plain.stop() == 0
+    plain.start()
+
+    assert plain.api.all("devices") == devices
+
+
+def test_a_second_service_on_the_same_directory_is_refused(plain):
+    done = run("accel", "serve", "--state-dir", plain.state, "--port", 0)
+    assert done.returncode == 1
+    assert "another agent is using" in done.stderr
+
+
+def test_bodies_are_read_in_chunks_and_within_the_limit(plain):
+    def post(chunks):
+        url = f"{plain.api.target}/v2/device_profiles"
+        return requests.post(url, data=iter(chunks), headers=plain.api.headers, timeout=60)
+
+    assert (
+        post([b'[{"name": "chunked", ', b'"groups": [{"resources:FPGA": "1"}]}]']).status_code
+        == 201
+    )
+    assert post([b" " * (1024 * 1024 + 1)]).status_code == 413
+
+
+def test_the_demo_shows_the_main_job():
+    done = run("accel", "demo")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "simulated" in done.stdout
+    assert done.stdout.count("<hostdev") == 2
+    refusal, after = done.stdout.split("Refused: ")[1].split("\n", 1)
+    assert "simgpu-large cannot share it with 1 x simgpu-small" in refusal
+    assert "Ready  MDEV  simgpu-large" in after

@@ -1,0 +1,198 @@
+"""accel-api, accel-conductor and two accel-agents, as processes, over RabbitMQ."""
+
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import kombu
+import pytest
+
+from tests import scenarios
+from tests.support.api import Api, eventually, new_uuid, vgpu
+from tests.support.hardware import GPU, SimulatedHardware
+from tests.support.processes import Process, arqload, free_port, run
+from tests.support.servers import TRANSPORT_URL, scratch_database
+
+HOSTS = ("one", "two")
+CONFIG = """
+[DEFAULT]
+host = controller
+transport_url = {transport}
+state_path = {directory}
+periodic_interval = 1
+[database]
+connection = {database}
+[api]
+port = {port}
+api_workers = 2
+auth_strategy = noauth
+[agent]
+simulate = true
+enabled_drivers = mdev_driver, intel_fpga_driver, fake_driver
+"""
+
+
+class Service(Process):
+    def __init__(self, ready, *arguments):
+        self.ready = ready
+        super().__init__(*arguments)
+
+    def start(self):
+        super().start()
+        self.wait_for(self.ready)
+
+
+class Cluster:
+    def __init__(self, stack, directory, database):
+        self.stack, self.directory = stack, directory
+        port = free_port()
+        self.api = Api(f"http://127.0.0.1:{port}")
+        self.config = directory / "accel.conf"
+        self.config.write_text(
+            CONFIG.format(
+                transport=TRANSPORT_URL, directory=directory, database=database, port=port
+            )
+        )
+        done = run("accel-manage", "--config-file", self.config, "db", "upgrade")
+        assert done.returncode == 0, done.stderr
+        self.hardware = {host: SimulatedHardware(directory, host) for host in HOSTS}
+
+        # The conductor comes last, and has no queue yet, so the agents' first reports are lost.
+        self.agents = {host: self.start_agent(host) for host in HOSTS}
+        self.server = self.start("api", "Listening on", "accel-api")
+        self.conductor = self.start("conductor", "conductor has started", "accel-conductor")
+        eventually(self.healthy)
+        eventually(lambda: len(self.api.all("deployables")) == 8)
+
+    def healthy(self):
+        try:
+            return self.api.get("/healthcheck")
+        except OSError:
+            return None
+
+    def start(self, name, ready, program, *more):
+        log = self.directory / f"{name}.log"
+        service = Service(ready, log, program, "--config-file", self.config, *more)
+        self.stack.callback(service.kill)
+        return service
+
+    def start_agent(self, host):
+        own = self.directory / f"{host}.conf"
+        own.write_text(f"[DEFAULT]\nhost = {host}\n")
+        return self.start(host, "is ready", "accel-agent", "--config-file", own)
+
+
+def delete_queues():
+    names = ["accel-conductor", *(f"accel-agent.{host}" for host in HOSTS)]
+    with kombu.Connection(TRANSPORT_URL.replace("rabbit:", "amqp:")) as broker:
+        for name in names:
+            broker.default_channel.queue_delete(name)
+
+
+@pytest.fixture(scope="module")
+def cluster(server, tmp_path_factory):
+    delete_queues()
+    directory = tmp_path_factory.mktemp(server)
+    with scratch_database(server) as database, ExitStack() as stack:
+        yield Cluster(stack, directory, database)
+    assert [log.name for log in directory.glob("*.log") if "Traceback" in log.read_text()] == []
+
+
+@pytest.fixture(params=HOSTS)
+def deployment(cluster, request):
+    host, images = request.param, cluster.directory / "bitstreams"
+    return scenarios.Deployment(
+        cluster.api, cluster.hardware[host], images, cluster.agents[host], host
+    )
+
+
+class TestScenarios(scenarios.Scenarios):
+    pass
+
+
+def fake_providers(api):
+    return [f"--provider={api.deployable(f'{host}_FakeDevice')['rp_uuid']}" for host in HOSTS]
+
+
+def test_racing_binds_take_each_handle_once(cluster):
+    result = arqload(cluster.api, "race", "--rounds", 5, *fake_providers(cluster.api))
+    assert result["final_states"] == {"Bound": 80, "Initial": 80}
+
+
+def test_lifecycles_run_side_by_side(cluster):
+    options = ["--concurrency", 16, "--count", 200, *fake_providers(cluster.api)]
+    assert arqload(cluster.api, "lifecycle", *options)["completed"] == 200
+
+
+def simultaneously(api, requests):
+    together = threading.Barrier(len(requests))
+
+    def bind(fields):
+        together.wait()
+        return api.try_bind(wait=60, **fields)
+
+    with ThreadPoolExecutor(len(requests)) as pool:
+        replies = list(pool.map(bind, requests))
+    assert {reply.status for reply in replies} <= {201, 409}
+    return [reply.json for reply in replies if reply.status == 201]
+
+
+def release(api, bindings):
+    for binding in {each["uuid"]: each for each in bindings}.values():
+        api.release(binding)
+    eventually(lambda: not api.all("vans"))
+
+
+def test_binds_that_race_across_hosts_fill_each_card_with_one_type(cluster):
+    profiles = [cluster.api.profile(vgpu(kind)) for kind in ("simgpu-small", "simgpu-large")]
+
+    won = simultaneously(cluster.api, [{"device_profile_name": p} for p in profiles * 16])
+
+    for host, hardware in cluster.hardware.items():
+        assert Counter(hardware.mdevs().values()) in ({"simgpu-small": 4}, {"simgpu-large": 2})
+        assert set(hardware.mdevs()) == {b["vans"][0]["uuid"] for b in won if b["hostname"] == host}
+    release(cluster.api, won)
+
+
+def test_an_instance_that_races_with_itself_ends_on_one_host(cluster):
+    profile = cluster.api.profile({"resources:FPGA": "1", "trait:CUSTOM_FAKE_DEVICE": "required"})
+    for _ in range(5):
+        same = {"device_profile_name": profile, "instance_uuid": new_uuid()}
+        won = simultaneously(cluster.api, [{**same, "hostname": host} for host in HOSTS * 4])
+        assert len({binding["hostname"] for binding in won}) == 1
+        assert sorted(binding["vans"][0]["slot"] for binding in won) == [0, 1, 2, 3]
+        release(cluster.api, won)
+
+
+def test_a_binding_that_is_sent_many_times_at_once_is_made_once(cluster):
+    profile = cluster.api.profile(vgpu("simgpu-large", 2))
+    same = {"uuid": new_uuid(), "device_profile_name": profile, "instance_uuid": new_uuid()}
+
+    won = simultaneously(cluster.api, [same] * 8)
+
+    assert len(won) == 8
+    assert len(cluster.api.all("vans")) == 2
+    release(cluster.api, won)
+
+
+@pytest.mark.parametrize("victim", ["conductor", "agent"])
+def test_a_bind_finishes_when_a_killed_service_returns(cluster, victim):
+    service = cluster.conductor if victim == "conductor" else cluster.agents["one"]
+    chosen = cluster.api.deployable(f"one_{GPU}")["uuid"]
+    service.kill()
+
+    started = cluster.api.try_bind(vgpu("simgpu-small"), deployable_uuid=chosen)
+    service.start()
+
+    assert (started.status, started.json["state"]) == (202, "BindStarted")
+    binding = cluster.api.get(f"/v2/bindings/{started.json['uuid']}?wait=60")
+    assert cluster.hardware["one"].mdevs() == {binding["vans"][0]["uuid"]: "simgpu-small"}
+    release(cluster.api, [binding])
+
+
+def test_sigterm_ends_each_service_cleanly(cluster):
+    for service in (cluster.server, cluster.conductor, cluster.agents["two"]):
+        assert service.stop() == 0
+        service.start()
+    eventually(cluster.healthy)

@@ -1,0 +1,29 @@
+"""The privileged calls refuse whatever is not accel's business. Here they run unprivileged."""
+
+import pytest
+
+from accel.drivers import privileged
+from accel.drivers.intel_fpga import abi
+
+
+@pytest.fixture(autouse=True)
+def in_this_process():
+    privileged.context.set_client_mode(False)
+    yield
+    privileged.context.set_client_mode(True)
+
+
+def test_only_accels_own_attributes_nodes_and_modules_are_allowed(tmp_path):
+    file = tmp_path / "driver_override"
+    file.write_text("untouched")
+    for call, *arguments in (
+        (privileged.write, str(file), "x"),
+        (privileged.write, f"/sys/devices/../..{file}", "x"),
+        (privileged.is_open, str(file)),
+        (privileged.ioctl, str(file), abi.PORT_RESET, None),
+        (privileged.reconfigure, str(file), 0, str(file), 0),
+        (privileged.load_module, "no-such-module"),
+    ):
+        with pytest.raises(PermissionError, match="does not allow"):
+            call(*arguments)
+    assert file.read_text() == "untouched"
