@@ -51,7 +51,8 @@ def test_from_a_profile_to_libvirt_xml_and_back(accel):
     assert mdev.find("source/address").attrib == {"uuid": binding["vans"][0]["uuid"]}
     address = {"domain": "0x0000", "bus": "0x05", "slot": "0x00", "function": "0x1"}
     assert (pci.get("managed"), pci.find("source/address").attrib) == ("no", address)
-    assert accel(f"van list --instance {instance} --format json") == binding["vans"]
+    listed = accel(f"van list --instance {instance} --format json")
+    assert sorted(listed, key=lambda van: van["slot"]) == binding["vans"]
     assert "simulated-gzip" in accel(f"van show {binding['vans'][1]['uuid']}")
     assert "3 of 4" in accel("host show one")
     assert "is used by" in accel("profile delete both", 1)
