@@ -23,6 +23,10 @@ class Entry:
     fault: str | None = None
     inherited: Image | None = None
     """The bitstream that a unit which named none found loaded, and gets back after a reboot."""
+    wiped: bool = False
+    """Its device has been without power, so whatever is found in its place is not it."""
+    disowned: bool = False
+    """The ledger does not know it. It is left alone: neither removed nor restored."""
 
 
 @dataclass
@@ -32,6 +36,8 @@ class Book:
     generation: int = 0
     entries: dict[str, Entry] = field(default_factory=dict)
     loaded: Image | None = None
+    tenant_loaded: bool = False
+    """The last bitstream sent to it was not public, so its word is not passed on."""
 
 
 @dataclass

@@ -12,15 +12,19 @@ def accept(book: Book, order: Apply) -> None:
     """A unit that the order does not mention stays: only a release destroys anything."""
     if order.generation < book.generation:
         return
+    named = {unit.uuid for unit in (*order.wanted, *order.released)}
     if order.generation > book.generation:
         # Every order that could name these again is now too old to be accepted.
-        named = {unit.uuid for unit in (*order.wanted, *order.released)}
         book.entries = {
             uuid: entry
             for uuid, entry in book.entries.items()
             if uuid in named or entry.outcome in HOLDS_PLACE
         }
     book.generation = order.generation
+    for uuid, entry in book.entries.items():
+        entry.disowned = uuid not in named
+        if entry.disowned and entry.outcome in (Outcome.PREPARING, Outcome.FAILED):
+            entry.outcome = Outcome.RELEASING  # Half made, so nobody was ever given it.
     for unit in order.released:
         _release(book, unit)
     for unit in order.wanted:

@@ -11,7 +11,7 @@ from oslo_log import log
 from accel import codec
 from accel.agent import discovery, orders
 from accel.agent.journal import Book, DeviceRecord, Entry, Journal
-from accel.drivers import Driver, InUse, Missing
+from accel.drivers import Driver, DriverError, InUse, Missing
 from accel.model import fit
 from accel.model.hardware import Deployable, Holding, Image, Skipped, Tenure
 from accel.model.messages import Apply, DeployableReport, DeviceReport, UnitReport
@@ -114,19 +114,34 @@ class Reconciler:
         ours = [entry.unit for entry in self._entries() if entry.outcome in HOLDS_PLACE]
         try:
             with self._calling("inspecting it"):
-                record.device = self._driver().inspect(self._address, ours, record.device)
+                device = self._driver().inspect(self._address, ours, record.device)
+            record.device = replace(
+                device, deployables=tuple(map(self._vouched, device.deployables))
+            )
             self._fault, self._missing = None, False
         except Exception as error:
             self._fault, self._missing = discovery.explain(error), isinstance(error, Missing)
             if self._missing:
                 self._lose_everything(self._fault)
 
+    def _vouched(self, shape: Deployable) -> Deployable:
+        """Any image can claim any function, so a tenant's must not attract others' requests."""
+        book = self._record.books.get(shape.name)
+        if not (book and book.tenant_loaded):
+            return shape
+        offers = (
+            replace(offer, traits=tuple(t for t in offer.traits if t not in shape.content_traits))
+            for offer in shape.offers
+        )
+        return replace(shape, offers=tuple(offers), content_traits=())
+
     def _lose_everything(self, why: str) -> None:
         for book in self._record.books.values():
             book.loaded = None
         for entry in self._entries():
-            if entry.outcome is Outcome.READY:
+            if entry.outcome in (Outcome.READY, Outcome.LOST):
                 self._set(entry, Outcome.LOST, why)
+                entry.wiped = True
 
     def _release_all(self, name: str, book: Book) -> None:
         for holding in self._shape(name).foreign:
@@ -147,31 +162,44 @@ class Reconciler:
                     self._set(entry, Outcome.WITHHELD, str(error))
 
     def _prepare_all(self, name: str, book: Book, files: ImageFiles) -> None:
-        for entry in book.entries.values():
-            adopting = entry.outcome is Outcome.WANTED and entry.unit.handle
-            if adopting and (refusal := self._obstacle(name, book, entry, foreign=False)):
-                self._set(entry, Outcome.REJECTED, f"its place has another owner: {refusal.reason}")
-            elif adopting or entry.outcome is Outcome.READY:
-                self._verify(book, entry)
+        waiting = []
+        for entry in list(book.entries.values()):
+            if self._is_absent(name, book, entry):
+                if entry.disowned:
+                    del book.entries[entry.unit.uuid]
+                    self._stale = True
+                else:
+                    waiting.append(entry)
         # Units that had an owner come before new ones.
-        waiting = [entry for entry in book.entries.values() if entry.outcome in TO_MAKE]
         for entry in sorted(waiting, key=lambda entry: TO_MAKE.index(entry.outcome)):
             self._look()
             if self._admit(name, book, entry):
                 self._prepare(name, book, entry, files)
 
-    def _verify(self, book: Book, entry: Entry) -> None:
+    def _is_absent(self, name: str, book: Book, entry: Entry) -> bool:
+        """Whether it is wanted and known not to be there. One that is found there is ready."""
+        if entry.outcome not in (*TO_MAKE, Outcome.READY):
+            return False
+        if entry.unit.handle is None or entry.wiped:
+            return True
+        # A handle that the journal lacks: the journal was lost, or the database restored.
+        adopting = entry.outcome is Outcome.WANTED
+        if adopting and (refusal := self._obstacle(name, book, entry, foreign=False)):
+            self._set(entry, Outcome.REJECTED, f"its place has another owner: {refusal.reason}")
+            return False
         try:
             with self._calling(f"verifying {entry.unit.uuid}"):
                 present = self._driver().verify(self._address, entry.unit)
         except Exception as error:
-            self._set(entry, Outcome.LOST, discovery.explain(error))
-            return
-        if not present:
-            self._set(entry, Outcome.LOST, "it is no longer there")
-        elif entry.outcome is Outcome.WANTED:
-            book.loaded = book.loaded or entry.unit.place.image
+            self._set(entry, Outcome.LOST, f"it cannot be verified: {discovery.explain(error)}")
+            return False
+        if present:
             self._set(entry, Outcome.READY)
+            if adopting:
+                book.loaded = book.loaded or entry.unit.place.image
+        elif entry.outcome is not Outcome.LOST:
+            self._set(entry, Outcome.LOST, "it is no longer there")
+        return not present
 
     def _admit(self, name: str, book: Book, entry: Entry) -> bool:
         """The ledger chose the place from an older report, so the choice is checked again."""
@@ -183,7 +211,7 @@ class Reconciler:
             self._set(entry, failure, self._fault)
         elif fresh and offer is None:
             self._set(entry, failure, f"it no longer offers {entry.unit.place.offer}")
-        elif fresh and lacks:
+        elif lacks and (fresh or not (entry.unit.place.image or entry.inherited)):
             self._set(entry, failure, f"it no longer has {', '.join(lacks)}")
         elif refusal := self._obstacle(name, book, entry, foreign=True):
             self._set(entry, Outcome.BLOCKED if fresh else failure, refusal.reason)
@@ -204,18 +232,26 @@ class Reconciler:
         if fresh:
             self._set(entry, Outcome.PREPARING)
         with self._changing(entry, "preparing", _failure(entry)):
-            driver = self._driver()
-            if image and file:
-                # A function id is only the image's claim, so the digest must match as well.
-                same = book.loaded is not None and book.loaded.digest == image.digest
-                if not (same and driver.runs(self._address, name, image)):
-                    book.loaded = None
-                    self._journal.save(self._record)
-                    driver.load(self._address, name, image, file)
-                book.loaded = image
-            entry.unit = replace(entry.unit, handle=driver.prepare(self._address, entry.unit))
+            try:
+                if image and file:
+                    self._load(name, book, image, file)
+                handle = self._driver().prepare(self._address, entry.unit)
+            except InUse as error:
+                # A new unit has then made nothing, and must not have another's hardware cleaned.
+                self._set(entry, Outcome.REJECTED if fresh else _failure(entry), str(error))
+                return
+            entry.unit, entry.wiped = replace(entry.unit, handle=handle), False
             entry.inherited = None if entry.unit.place.image else book.loaded
             self._set(entry, Outcome.READY)
+
+    def _load(self, name: str, book: Book, image: Image, file: Path) -> None:
+        # A function id is only the image's claim, so the digest must match as well.
+        same = book.loaded is not None and book.loaded.digest == image.digest
+        if not (same and self._driver().runs(self._address, name, image)):
+            book.loaded, book.tenant_loaded = None, book.tenant_loaded or not image.public
+            self._journal.save(self._record)
+            self._driver().load(self._address, name, image, file)
+        book.loaded, book.tenant_loaded = image, not image.public
 
     def _obstacle(
         self, name: str, book: Book, entry: Entry, *, foreign: bool
@@ -259,7 +295,7 @@ class Reconciler:
     def _driver(self) -> Driver:
         name = str(self._record.driver)
         if name not in self._drivers:
-            raise Missing(f"{name} is not in [agent] enabled_drivers")
+            raise DriverError(f"{name} is not in [agent] enabled_drivers")
         return self._drivers[name]
 
     def _shape(self, name: str) -> Deployable:

@@ -16,7 +16,7 @@ STILL_BINDING = 3
 @click.option("--uuid", metavar="UUID", help="The binding's UUID; it makes the call repeatable.")
 @click.option(
     "--wait",
-    type=click.FloatRange(min=0),
+    type=click.IntRange(min=0),
     default=300,
     metavar="SECONDS",
     show_default=True,
@@ -30,7 +30,7 @@ def bind(
     numa_node: int | None,
     deployable: str | None,
     uuid: str | None,
-    wait: float,
+    wait: int,
     form: str,
 ) -> None:
     """Bind a profile's accelerators to an instance."""

@@ -123,7 +123,7 @@ def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> None:
 
     post = stack.enter_context(closing(amqp.AmqpPost(conf)))
     agent = build(conf, stack, post)
-    post.listen(amqp.AGENT, agent.receive, threads=1)
+    post.listen(amqp.AGENT, agent.receive)
     start(stack, agent)
     LOG.info("The agent of %s is ready", conf.host)
 

@@ -65,10 +65,12 @@ def serve(conf: cfg.ConfigOpts) -> Iterator[Endpoint]:
         ledger = open_ledger(conf, stack, post, upgrade=True)
         app = api.application(conf, ledger)
         stack.enter_context(closing(post))
-        post.conductor = conductor.start(conf, stack, ledger, post).receive
+        inbox = conductor.start(conf, stack, ledger, post)
+        post.conductor = inbox.put
         post.agents[conf.host] = own_agent.receive
         agent.start(stack, own_agent)
         post.drain()
+        inbox.drain()
         yield Endpoint(stack.enter_context(closing(Server(conf, app))).url, token)
 
 

@@ -82,7 +82,13 @@ def _rank_hosts(tx: Transaction, new: NewBinding, wish: Wish) -> list[int]:
         if reason:
             raise Refused(f"Cannot bind instance {new.instance_uuid}: {reason}.", [reason])
         host = held[0].host_id
-    return choosing.rank_hosts(tx, wish, host)
+    try:
+        return choosing.rank_hosts(tx, wish, host)
+    except Refused as refusal:
+        if not held:
+            raise
+        tie = f"Only {held[0].hostname} was tried, as the instance already has accelerators there"
+        raise Refused(f"{refusal} {tie}.", [*refusal.reasons, tie]) from None
 
 
 def _claim(tx: Transaction, new: NewBinding, wish: Wish, host: int) -> bool:

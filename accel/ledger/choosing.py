@@ -59,19 +59,22 @@ def plan_on(found: Sequence[Account], wish: Wish) -> list[Choice] | Shortfall:
 
 def named_host(tx: Transaction, wish: Wish) -> int | None:
     """The id of the host that the wish names, itself or through a deployable."""
+    found: int | None = None
     if wish.hostname is not None:
         named = (hosts.c.name == wish.hostname) | (hosts.c.node == wish.hostname)
-        query = sa.select(hosts.c.id).where(named)
-        missing = f"hostname: no agent has reported as {wish.hostname}."
-    elif wish.deployable_uuid is not None:
-        query = sa.select(devices.c.host_id).join(deployables)
-        query = query.where(deployables.c.uuid == wish.deployable_uuid)
-        missing = f"deployable_uuid: deployable {wish.deployable_uuid} not found."
-    else:
-        return None
-    found: int | None = tx.execute(query).scalar()
-    if found is None:
-        raise NotFound(missing)
+        found = tx.execute(sa.select(hosts.c.id).where(named)).scalar()
+        if found is None:
+            raise NotFound(f"hostname: no agent has reported as {wish.hostname}.")
+    if wish.deployable_uuid is not None:
+        chosen = paging.given(
+            (deployables.c.uuid, wish.deployable_uuid), (devices.c.host_id, found)
+        )
+        found = tx.execute(sa.select(devices.c.host_id).join(deployables).where(chosen)).scalar()
+        if found is None:
+            where = f" on {wish.hostname}" if wish.hostname else ""
+            raise NotFound(
+                f"deployable_uuid: there is no deployable {wish.deployable_uuid}{where}."
+            )
     return found
 
 

@@ -37,8 +37,11 @@ def bind(
     }
     rows = arqs.lock_rows(tx, tables.arqs.c.uuid.in_(targets) & tx.visible(tables.arqs))
     arqs.require(targets, [row.uuid for row in rows])
+    homes: dict[str, int] = {}
     for target in targets.values():
-        _check_target(target, found.get(target.rp_uuid))
+        host = _check_target(target, found.get(target.rp_uuid)).row.host_id
+        if homes.setdefault(target.instance_uuid, host) != host:
+            raise Invalid(f"hostname: instance {target.instance_uuid} cannot be on two hosts.")
     if others := arqs.of_instances(tx, [target.instance_uuid for target in targets.values()]):
         raise Invalid(
             f"instance_uuid: instance {others[0].instance_uuid} already has accelerator requests; "
@@ -117,7 +120,7 @@ def refused(what: str, deployable: str, refusal: fit.Refusal) -> Refused:
     return kind(f"{what} on {reason}.", [reason])
 
 
-def _check_target(target: Target, account: Account | None) -> None:
+def _check_target(target: Target, account: Account | None) -> Account:
     if account is None:
         raise NotFound(f"device_rp_uuid: no deployable has resource provider {target.rp_uuid}.")
     if not any(_same_host(target.hostname, n) for n in (account.row.hostname, account.row.node)):
@@ -125,6 +128,7 @@ def _check_target(target: Target, account: Account | None) -> None:
             f"hostname: resource provider {target.rp_uuid} is on {account.row.hostname}, "
             f"not on {target.hostname}."
         )
+    return account
 
 
 def _same_host(one: str, other: str) -> bool:

@@ -63,13 +63,11 @@ def _move_on(tx: Transaction, account: Account, van: Van, news: UnitReport) -> N
     if news.unit.place != van.unit.place:
         return  # The VAN has moved since.
     if (van.state, news.outcome) not in TRANSITIONS:
-        if (
-            van.fault
-            and news.fault
-            and van.fault != news.fault
-            and van.state.lower() == news.outcome
-        ):
-            _put(tx, account, replace(van, fault=news.fault), None)
+        same_state = van.state.lower() == news.outcome and van.state is not VanState.RELEASING
+        # The reason may have changed, or the handle when a reboot was made good.
+        if same_state and (van.fault, van.unit.handle) != (news.fault, news.unit.handle):
+            unit = replace(van.unit, handle=news.unit.handle)
+            _put(tx, account, replace(van, unit=unit, fault=news.fault), None)
         return
     step, state = TRANSITIONS[van.state, news.outcome]
     if step is Step.FAIL:

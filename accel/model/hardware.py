@@ -21,6 +21,8 @@ class Image:
     """How many separately resettable functions it serves."""
     payload_offset: int = 0
     """Where, in the file, the part for the card begins."""
+    public: bool = True
+    """False if a tenant may have supplied it."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Deployable:
     offers: tuple[Offer, ...]
     counters: Mapping[str, int] = field(default_factory=dict)
     foreign: tuple[Holding, ...] = ()
+    content_traits: tuple[str, ...] = ()
+    """Those of its offers' traits that repeat what the loaded bitstream says of itself."""
 
     def offer(self, name: str) -> Offer | None:
         return next((offer for offer in self.offers if offer.name == name), None)

@@ -117,6 +117,6 @@ def _amount(resource_class: str, value: str, field: str) -> int:
             f"{field}: a resource class is {', '.join(STANDARD_CLASSES)}, "
             "or CUSTOM_ followed by A-Z, 0-9 and _."
         )
-    if not re.fullmatch(r" *[0-9]{1,9} *", value) or not 1 <= int(value) <= MAX_UNITS:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", value) or int(value) > MAX_UNITS:
         raise Invalid(f"{field}: an amount is a whole number from 1 to {MAX_UNITS}, not {value!r}.")
     return int(value)

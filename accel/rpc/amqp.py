@@ -38,10 +38,11 @@ class AmqpPost:
     def to_agent(self, host: str, message: ToAgent) -> None:
         self._cast(self._client.prepare(topic=AGENT, server=host), message)
 
-    def listen(self, topic: str, receive: Callable[[Any], None], threads: int) -> None:
+    def listen(self, topic: str, receive: Callable[[Any], None]) -> None:
+        """`receive` is called from one thread, and must return quickly."""
         target = _target(topic, server=self._host)
         server = messaging.get_rpc_server(self._transport, target, [_Endpoint(receive)])
-        start = threading.Thread(target=server.start, args=[threads], name=topic, daemon=True)
+        start = threading.Thread(target=server.start, args=[1], name=topic, daemon=True)
         start.start()
 
     def close(self) -> None:

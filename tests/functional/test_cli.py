@@ -66,7 +66,7 @@ def test_a_bind_that_is_left_to_run_is_not_rendered_until_it_is_ready(accel, ser
     instance, profile = new_uuid(), serve.api.profile(vgpu("simgpu-small"))
     with serve.hardware.fault("*/create", "hang"):
         started = accel(f"bind {profile} --instance {instance} --wait 0 --format json")
-        assert "BindStarted" in accel(f"bind {profile} --instance {instance} --wait 0.1", 3)
+        assert "BindStarted" in accel(f"bind {profile} --instance {instance} --wait 1", 3)
         assert "is Preparing" in accel(f"render --instance {instance}", 1)
 
     assert client.binding(started["uuid"], wait=60).state == "Bound"

@@ -30,7 +30,9 @@ def run(program, *arguments, env=None):
 def arqload(api, *arguments):
     headers = [f"-H{name}: {value}" for name, value in api.headers.items()]
     command = [sys.executable, ROOT / "tools/arqload.py", "--url", api.target, *headers]
-    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True)
+    # The count ends the run, however slow the machine is.
+    command += [*map(str, arguments), "--seconds", "900"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(done.stdout)
 

@@ -1,5 +1,6 @@
 """/v2/accelerator_requests"""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -25,6 +26,7 @@ from accel.ledger import arqs, claims, releases
 from accel.model.profiles import MAX_UNITS
 from accel.model.states import ArqState
 
+PLACING = ("hostname", "device_rp_uuid", "instance_uuid")
 RESOLVED = (ArqState.BOUND, ArqState.BIND_FAILED)
 
 
@@ -102,6 +104,9 @@ def _patch(call: Call, patch: Patch, wait: float) -> None:
     call.require_service_token("Binding or unbinding")
     verbs = {operation.op for operations in patch.values() for operation in operations}
     if verbs == {"remove"}:
+        for uuid, operations in patch.items():
+            if not {operation.path[1:] for operation in operations} >= set(PLACING):
+                raise Invalid(f"{uuid}: unbinding removes /{', /'.join(PLACING)} together.")
         call.ledger.write(releases.unbind, list(patch))
         return
     if verbs != {"add"}:
@@ -143,8 +148,9 @@ def _target(call: Call, uuid: str, operations: Sequence[Operation]) -> claims.Ta
         except ValueError as error:
             raise Invalid(f"/{name}: {error}.") from None
 
-    names = ("hostname", "device_rp_uuid", "instance_uuid")
-    hostname, provider, instance = map(required, names)
+    hostname, provider, instance = map(required, PLACING)
+    if not re.fullmatch(r"[A-Za-z0-9_.-]+", hostname):
+        raise Invalid(f"/hostname: {hostname!r} is not a host name.")
     return claims.Target(hostname, provider, instance, values.get("project_id"))
 
 

@@ -35,7 +35,7 @@ class DeleteQuery(Query):
 class ProfilesController:
     @route("GET", "/v2/device_profiles", "cyborg:device_profile:get_all")
     def get_all(self, call: Call, query: ProfileQuery) -> Json:
-        page = call.ledger.read(profiles.listed, query.paging(), query.name or None)
+        page = call.ledger.read(profiles.listed, query.paging(), query.name)
         return call.listing("device_profiles", page, views.profile)
 
     # Cyborg takes a name only from 2.2 on, though its own client sends one at 2.0.

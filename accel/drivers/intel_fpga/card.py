@@ -48,6 +48,9 @@ class Card:
             return str(uuid.UUID(self.host.read(path)))
         raise Unsuitable("it shows no region; load dfl-fme-mgr, dfl-fme-br and dfl-fme-region")
 
+    def vf_count(self) -> int:
+        return self.total_vfs if self.shared else self.ports()
+
     def vf_numbers(self, port: int) -> Sequence[int]:
         return range(self.total_vfs) if self.shared else [port]
 
@@ -93,7 +96,7 @@ class Card:
 
     def enable_vfs(self) -> None:
         """The kernel takes all the VFs at once, so they stay on from their first use."""
-        count = self.total_vfs if self.shared else self.ports()
+        count = self.vf_count()
         enabled = self.pf.number("sriov_numvfs")
         if enabled == count:
             return

@@ -104,7 +104,7 @@ class IntelFpgaDriver(Driver):
                 vf.reset()
             vf.unbind()
         card.read_back(port)
-        if len(_vf_numbers(unit)) == len(card.vf_numbers(port)):
+        if all(vf.driver() in (None, HOST_DRIVER) for vf in card.vfs(card.vf_numbers(port))):
             card.reset_port(port)
 
 
@@ -125,9 +125,10 @@ def _region(card: Card, name: str, model: str, ours: Sequence[Unit]) -> Deployab
         trait("fpga_intel", model),
         trait("fpga_region_intel", uuid.UUID(interface).hex),
     ]
-    function = card.function(port) or next(filter(None, map(_recorded_function, ours)), None)
-    if function and uuid.UUID(function).int:
-        traits.append(trait("fpga_function_id_intel", uuid.UUID(function).hex))
+    shown = card.function(port) or next(filter(None, map(_recorded_function, ours)), None)
+    function = uuid.UUID(shown) if shown else None
+    loaded = [trait("fpga_function_id_intel", function.hex)] if function and function.int else []
+    traits += loaded
 
     cells = tuple(f"vf{number}" for number in card.vf_numbers(port))
     whole = Offer(
@@ -151,12 +152,15 @@ def _region(card: Card, name: str, model: str, ours: Sequence[Unit]) -> Deployab
     )
     others = sorted(set(card.vf_numbers(port)) - {n for unit in ours for n in _vf_numbers(unit)})
     # Programming would harm whoever has a VF, so one foreign VF takes the whole region.
-    foreign = [vf.address for vf in card.vfs(others) if vf.driver() == pci.VFIO]
+    foreign = [vf.address for vf in card.vfs(others) if vf.driver() not in (None, HOST_DRIVER)]
+    if card.pf.number("sriov_numvfs") not in (0, card.vf_count()):
+        foreign.append("VFs that accel did not enable")
     return Deployable(
         name=name,
         offers=(part, whole) if card.shared else (whole,),
         counters={"functions": len(cells)},
         foreign=tuple(Holding(vf, whole.at(whole.positions[0])) for vf in foreign[:1]),
+        content_traits=tuple(loaded),
     )
 
 

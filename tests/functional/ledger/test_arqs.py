@@ -162,3 +162,13 @@ def test_only_a_service_token_touches_what_an_instance_holds(api):
         assert "requires a service token" in reply.fault
     assert states(api) == ["BindStarted", "Initial"]
     admin.expect(204, "DELETE", f"{ARQS}/{spare}")
+
+
+def test_one_instance_is_not_bound_on_two_hosts(rig, api):
+    rig.start_agent("two")
+    instance, arqs = new_uuid(), api.arqs(FAKE, FAKE)
+    targets = [bind_patch(api.deployable(f"{h}_FakeDevice"), instance) for h in ("one", "two")]
+
+    assert (
+        "two hosts" in api.expect(400, "PATCH", ARQS, dict(zip(arqs, targets, strict=True))).fault
+    )

@@ -62,7 +62,22 @@ CASES = [
     profile("256 units in all", groups=[{"resources:FPGA": "200"}] * 2),
     *(
         group("resources:FPGA", {"resources:FPGA": amount})
-        for amount in ("0", "-1", 0, -1, "257", "9" * 200, "1.5", 1.5, True, "", "x", "٣", None)
+        for amount in (
+            "0",
+            "-1",
+            0,
+            -1,
+            "257",
+            "9" * 200,
+            "1.5",
+            1.5,
+            True,
+            "",
+            "x",
+            "٣",
+            " 01 ",
+            None,
+        )
     ),
     group("needs an amount", {"trait:CUSTOM_A": "required"}),
     group("resources:VCPU", {"resources:VCPU": "1"}),
@@ -86,6 +101,8 @@ CASES = [
     patch("/instance_uuid", HOST, PROVIDER),
     patch("/instance_uuid", HOST, PROVIDER, ("add", "/instance_uuid", "nonsense")),
     patch("twice", HOST, HOST),
+    patch("together", ("remove", "/project_id")),
+    patch("/hostname", ("add", "/hostname", "one.a b"), PROVIDER, ("add", "/instance_uuid", UUID)),
     patch("not both", HOST, ("remove", "/instance_uuid")),
     patch(UUID, HOST, PROVIDER, ("add", "/instance_uuid", UUID), status=404),
     ("DELETE", ARQS, None, 400, "arqs or instance"),

@@ -102,6 +102,9 @@ def test_an_instances_bindings_share_a_host_and_go_together(rig, api):
     assert rig.bind(function("gzip"), instance_uuid=instance)["hostname"] == "two"
     refused = api.try_bind(SMALL, instance_uuid=instance, hostname="one")
     assert "already has accelerators on two" in refused.fault
+    assert "Only two was tried" in api.try_bind(LARGE, instance_uuid=instance).fault
+    elsewhere = api.deployable(f"one_{GPU}")["uuid"]
+    assert api.try_bind(SMALL, hostname="two", deployable_uuid=elsewhere).status == 404
 
     assert len(api.all("bindings", f"instance={instance}")) == 2
     api.expect(204, "DELETE", f"/v2/bindings?instance={instance}")
@@ -142,6 +145,10 @@ def test_a_region_serves_several_owners_with_one_programming(rig, api, hardware)
     )
     assert api.try_bind(WHOLE, deployable_uuid=chosen).status == 409
     assert hardware.fpga(OFS).function == bitstreams.function_id("gzip")
+
+    for binding in (bindings[0], *bindings[2:]):
+        rig.release(binding)
+    assert hardware.fpga(OFS).port_resets == 1
 
 
 def test_the_whole_region_excludes_its_functions(rig, api, hardware):

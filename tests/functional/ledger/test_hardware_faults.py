@@ -198,6 +198,9 @@ def test_a_region_that_others_use_is_not_programmed(rig, api, hardware):
             "open in a process" in rig.bind(function("gzip"), on=PAC, expect="BindFailed")["fault"]
         )
 
+    rig.advance(4)
+    assert (api.all("vans"), hardware.fpga().port_resets) == ([], 0)
+
     hardware.host.load_module("vfio-pci")
     hardware.host.write(f"/sys/bus/pci/devices/{OFS}/sriov_numvfs", "4")
     with hardware.machine() as machine:
@@ -281,3 +284,56 @@ def test_nothing_is_made_while_the_journal_cannot_be_written(rig, api, hardware,
 
     rig.advance(3)
     assert api.binding(started)["state"] == "Bound"
+
+
+def test_a_card_whose_vfs_other_software_enabled_is_not_touched(rig, api, hardware):
+    hardware.host.write(f"/sys/bus/pci/devices/{OFS}/sriov_numvfs", "2")
+    before = hardware.fpga(OFS)
+
+    assert "other software" in rig.bind(function("gzip"), on=OFS, expect="BindFailed")["fault"]
+    assert (hardware.fpga(OFS), api.free(OFS)["function"]) == (before, 0)
+
+
+@pytest.mark.parametrize("relies_on_it", [True, False])
+def test_a_function_that_others_loaded_is_not_vouched_for_after_a_reboot(
+    rig, hardware, relies_on_it
+):
+    loaded = bitstreams.function_id("gzip")
+    with hardware.machine() as machine:
+        machine.fpgas[0].function = loaded
+    rig.advance(60, step=30)
+    trait = f"trait:CUSTOM_FPGA_FUNCTION_ID_INTEL_{loaded.replace('-', '').upper()}"
+    binding = rig.bind(
+        {"resources:FPGA": "1", **({trait: "required"} if relies_on_it else {})}, on=PAC
+    )
+
+    rig.stop_agent()
+    with hardware.machine() as machine:
+        machine.reboot()
+    rig.start_agent()
+
+    van = rig.van(binding)
+    shown = van["state"], van["details"]["function_id"]
+    assert shown == (("Lost", loaded) if relies_on_it else ("Ready", hardware.fpga().function))
+
+
+@pytest.mark.parametrize("trouble", ["read error", "driver disabled"])
+def test_a_passing_doubt_does_not_disturb_a_running_guest(rig, hardware, trouble):
+    binding = rig.bind(function("gzip"), on=OFS)
+    before, config = hardware.fpga(OFS), rig.config.read_text()
+
+    with hardware.held("0000:07:00.1"):
+        if trouble == "read error":
+            with hardware.fault("*/afu_id", "fail"):
+                rig.advance(60, step=30)
+        else:
+            rig.stop_agent()
+            rig.config.write_text(config.replace("intel_fpga_driver,", ""))
+            rig.start_agent()
+            rig.config.write_text(config)
+        assert "cannot be verified" in rig.van(binding)["fault"]
+        rig.stop_agent()
+        rig.start_agent()
+
+        assert (rig.van(binding)["state"], hardware.fpga(OFS)) == ("Ready", before)
+        rig.bind(function("gzip"), on=OFS)

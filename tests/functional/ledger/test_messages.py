@@ -107,6 +107,10 @@ def test_what_a_restored_database_does_not_know_is_foreign_and_survives(rig, api
     rig.release(rig.bind(LARGE))
     assert hardware.mdevs() == {forgotten: "simgpu-large"}
 
+    hardware.remove_mdev(forgotten)
+    rig.advance(60, step=30)
+    assert (hardware.mdevs(), api.free(GPU)["simgpu-small"]) == ({}, 4)
+
 
 def test_a_restored_database_never_takes_a_region_from_its_new_owner(rig, api, hardware):
     old = rig.bind(function("gzip"), on=PAC)
