@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LABS ?= $(CURDIR)/.labs
+OPENSTACK_LAB := tools/openstack-lab/openstack-lab
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test lint test-deps test-services test-kernel test-install samples constraints
+.PHONY: demo test lint test-deps test-services test-kernel test-openstack test-install \
+    samples constraints
 
 demo: .venv/.run
 	$(BIN)/accel demo
@@ -32,6 +34,12 @@ test-kernel: .venv/.test
 	KERNEL_LAB_TIMEOUT=1200 tools/kernel-lab/kernel-lab run $(LABS)/kernel \
 	    $(BIN)/python -m pytest -v -p no:cacheprovider -p no:xdist -p no:hypothesispytest \
 	    --timeout 600 tests/kernel
+
+test-openstack: .venv/.test
+	$(OPENSTACK_LAB) down $(LABS)/openstack
+	$(OPENSTACK_LAB) up $(LABS)/openstack && \
+	    ACCEL_TEST_OPENSTACK_LAB=$(LABS)/openstack $(PYTEST) --timeout 900 tests/openstack; \
+	    status=$$?; $(OPENSTACK_LAB) down $(LABS)/openstack; exit $$status
 
 test-install: .venv/.test
 	$(PYTEST) tests/install

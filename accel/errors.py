@@ -50,6 +50,10 @@ class Refused(Conflict):
     code = "refused"
 
 
+class LacksTraits(Refused):
+    """The device is of the right class, but no offer has the traits."""
+
+
 class NoRoom(Refused):
     """The device is of the right kind, but what it holds leaves no room."""
 

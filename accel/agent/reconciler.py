@@ -13,7 +13,7 @@ from accel.agent import discovery, orders
 from accel.agent.journal import Book, DeviceRecord, Entry, Journal
 from accel.drivers import Driver, DriverError, InUse, Missing
 from accel.model import fit
-from accel.model.hardware import Deployable, Holding, Image, Skipped, Tenure
+from accel.model.hardware import UNLOCATED, Deployable, Holding, Image, Skipped, Tenure
 from accel.model.messages import Apply, DeployableReport, DeviceReport, UnitReport
 from accel.model.states import HOLDS_PLACE, Outcome
 
@@ -62,6 +62,7 @@ class Reconciler:
         self._stale = True
         self._look()
         for name, book in self._record.books.items():
+            self._locate_all(name, book)
             self._release_all(name, book)
         for name, book in self._record.books.items():
             self._prepare_all(name, book, files)
@@ -111,7 +112,7 @@ class Reconciler:
         if not self._stale:
             return
         record, self._stale = self._record, False
-        ours = [entry.unit for entry in self._entries() if entry.outcome in HOLDS_PLACE]
+        ours = [e.unit for e in self._entries() if e.outcome in HOLDS_PLACE and _located(e)]
         try:
             with self._calling("inspecting it"):
                 device = self._driver().inspect(self._address, ours, record.device)
@@ -143,13 +144,28 @@ class Reconciler:
                 self._set(entry, Outcome.LOST, why)
                 entry.wiped = True
 
+    def _locate_all(self, name: str, book: Book) -> None:
+        """Until its driver has said where an imported unit is, nothing is done with it."""
+        for entry in book.entries.values():
+            if _located(entry) or entry.outcome is Outcome.RELEASED or not entry.unit.handle:
+                continue
+            try:
+                with self._calling(f"locating {entry.unit.uuid}"):
+                    place = self._driver().locate(
+                        self._address, self._shape(name), entry.unit.handle
+                    )
+                entry.unit, self._stale = replace(entry.unit, place=place), True
+            except Exception as error:
+                outcome = Outcome.QUARANTINED if entry.outcome in orders.GOING else Outcome.LOST
+                self._set(entry, outcome, f"it cannot be taken over: {discovery.explain(error)}")
+
     def _release_all(self, name: str, book: Book) -> None:
         for holding in self._shape(name).foreign:
             entry = book.entries.get(holding.name)
             if entry and entry.outcome is Outcome.RELEASED and not self._fault:
                 self._set(entry, Outcome.RELEASING)  # Something made it again.
         for entry in book.entries.values():
-            if entry.outcome not in orders.GOING:
+            if entry.outcome not in orders.GOING or not _located(entry):
                 continue
             if self._missing:
                 self._set(entry, Outcome.QUARANTINED, f"it cannot be cleaned: {self._fault}")
@@ -178,7 +194,7 @@ class Reconciler:
 
     def _is_absent(self, name: str, book: Book, entry: Entry) -> bool:
         """Whether it is wanted and known not to be there. One that is found there is ready."""
-        if entry.outcome not in (*TO_MAKE, Outcome.READY):
+        if entry.outcome not in (*TO_MAKE, Outcome.READY) or not _located(entry):
             return False
         if entry.unit.handle is None or entry.wiped:
             return True
@@ -310,6 +326,10 @@ def sealed(report: DeviceReport, fault: str | None) -> DeviceReport:
     """The report with this fault, and the digest of the whole."""
     report = replace(report, fault=fault, digest="")
     return replace(report, digest=hashlib.sha256(codec.to_json(report)).hexdigest()[:32])
+
+
+def _located(entry: Entry) -> bool:
+    return entry.unit.place != UNLOCATED
 
 
 def _failure(entry: Entry) -> Outcome:

@@ -23,9 +23,9 @@ from accel.api.controllers import (
 )
 from accel.api.hooks import ReplyHook
 from accel.api.routing import Root, routes_of
-from accel.bitstreams.source import Source
 from accel.conf import loading
 from accel.ledger.transaction import Ledger
+from accel.openstack.cloud import Cloud
 
 CONTROLLERS = (
     arqs.ArqsController(),
@@ -41,10 +41,11 @@ CONTROLLERS = (
 ROUTES = [spec for spec, _ in routes_of(CONTROLLERS)]
 
 
-def make_app(conf: cfg.ConfigOpts, ledger: Ledger, bitstreams: Source) -> WSGIApplication:
+def make_app(conf: cfg.ConfigOpts, ledger: Ledger, cloud: Cloud) -> WSGIApplication:
     backend = Backend(
         ledger=ledger,
-        bitstreams=bitstreams,
+        cloud=cloud,
+        serves_nova=cloud.nova is not None,
         strategy=auth.strategy(conf),
         enforcer=policy.enforcer(conf),
         public_endpoint=conf.api.public_endpoint,

@@ -13,6 +13,7 @@ from oslo_config import cfg
 
 from accel.conf import loading
 from accel.errors import Invalid, Unauthorized
+from accel.openstack.service import TIMEOUT
 
 # Keystone's own order: each role implies the ones after it.
 RANKS = ("admin", "manager", "member", "reader")
@@ -71,6 +72,10 @@ class Keystone:
         from keystonemiddleware import auth_token
 
         conf, open_paths = self._conf, {path.rstrip("/") for path in public}
+        # By default the middleware would wait for Keystone for ever.
+        for _, options in auth_token.list_opts():
+            conf.register_opts(options, "keystone_authtoken")
+        conf.set_default("http_connect_timeout", TIMEOUT, "keystone_authtoken")
         try:
             guarded = auth_token.AuthProtocol(app, {"oslo_config_config": conf})
         except AuthPluginException as error:

@@ -13,11 +13,12 @@ from oslo_context.context import RequestContext
 from oslo_policy import policy as oslo_policy
 
 from accel.api import auth, policy, versions
-from accel.bitstreams.source import Source
 from accel.errors import Forbidden
 from accel.ledger.transaction import Ledger
-from accel.model.profiles import Group, Images
+from accel.model.hardware import Image
+from accel.model.profiles import Group, ImageQuery, Images
 from accel.model.records import Caller, Page
+from accel.openstack.cloud import Cloud
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -31,7 +32,8 @@ class Backend:
     """What all the requests of one process share."""
 
     ledger: Ledger
-    bitstreams: Source
+    cloud: Cloud
+    serves_nova: bool
     strategy: auth.Strategy
     enforcer: oslo_policy.Enforcer
     public_endpoint: str | None
@@ -102,7 +104,18 @@ class Call:
 
     def images(self, groups: Iterable[Group]) -> Images:
         queries = {group.image for group in groups if group.image}
-        return {query: self.backend.bitstreams.find(query) for query in queries}
+        return {query: self.find_image(query) for query in queries}
+
+    def find_image(self, query: ImageQuery) -> tuple[Image, ...]:
+        """With the caller's own rights, which are passed on and never stored."""
+        caller = None
+        if isinstance(self.backend.strategy, auth.Keystone):
+            given = self.request.headers
+            # Keystone's middleware still takes a token under its old name.
+            caller = {"X-Auth-Token": given.get("X-Auth-Token") or given["X-Storage-Token"]}
+            if self.identity.has_service_token:
+                caller["X-Service-Token"] = given["X-Service-Token"]
+        return self.backend.cloud.bitstreams.find(query, caller)
 
     def wait(self, seconds: float, look: Callable[[], T], done: Callable[[T], bool]) -> T:
         """Look until done or out of time. With too many waiting already, look only once."""

@@ -12,6 +12,7 @@ READER = "rule:project_reader_or_admin"
 SERVICE = "rule:service_api or rule:admin_api"
 ANYONE_IN_PROJECT = "rule:admin_or_owner"
 ALL_PROJECTS = "accel:all_projects"
+FORCE = "accel:force_release"
 
 IN_PROJECT = "project_id:%(project_id)s"
 BASE = {
@@ -38,6 +39,7 @@ BASE = {
 # Each rule's default, what `enforce_new_defaults = false` lets through as well, and its meaning.
 RULES: dict[str, tuple[str, str | None, str]] = {
     ALL_PROJECTS: (ADMIN, None, "See and change the requests of every project"),
+    FORCE: (ADMIN, None, "Release a request or a VAN without a service token"),
     "cyborg:device_profile:get_all": (READER, ANYONE_IN_PROJECT, "List device profiles"),
     "cyborg:device_profile:get_one": (READER, ANYONE_IN_PROJECT, "Show a device profile"),
     "cyborg:device_profile:create": (ADMIN, "rule:is_admin", "Create a device profile"),

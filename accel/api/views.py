@@ -1,12 +1,14 @@
 """Records as the API shows them. Cyborg's fields come first, in Cyborg's shapes."""
 
 import json
+from dataclasses import asdict
 from datetime import datetime
 
 from accel.api import versions
 from accel.api.call import Call, Json
 from accel.model import fit
 from accel.model.hardware import Image
+from accel.model.providers import Provider, Publication
 from accel.model.records import (
     ArqRecord,
     AttributeRecord,
@@ -27,10 +29,16 @@ def profile(call: Call, record: ProfileRecord) -> Json:
     return _framed(call, "device_profiles", record, shown)
 
 
+def arq_state(call: Call, record: ArqRecord) -> ArqState:
+    """Nova takes BindFailed for a success, and would start the server without its device."""
+    hidden = record.state is ArqState.BIND_FAILED and call.backend.serves_nova
+    return ArqState.BIND_STARTED if hidden else record.state
+
+
 def arq(call: Call, record: ArqRecord) -> Json:
     handle = record.handle if record.state is ArqState.BOUND else None
     shown = {
-        "state": record.state,
+        "state": arq_state(call, record),
         "device_profile_name": record.profile_name,
         "device_profile_group_id": record.group_id,
         "hostname": record.hostname,
@@ -54,7 +62,7 @@ def device(call: Call, record: DeviceRecord) -> Json:
         "hostname": record.hostname,
         "std_board_info": json.dumps(record.board_info),
         "vendor_board_info": record.vendor_info,
-        "id": record.id,
+        "device_id": record.id,
         "address": record.address,
         "driver": record.driver,
         "numa_node": record.numa_node,
@@ -91,19 +99,21 @@ def deployable(call: Call, record: DeployableRecord) -> Json:
         "driver_name": record.driver.removesuffix("_driver"),
         "bitstream_id": record.loaded.id if record.loaded else None,
         "attributes_list": json.dumps([{each.key: each.value} for each in record.attributes]),
-        "id": record.id,
+        # Not "id", which openstacksdk would use in place of the UUID.
+        "deployable_id": record.id,
         "hostname": record.hostname,
         "device_uuid": record.device_uuid,
         "offers": offers,
         "foreign": [{"name": each.name, "offer": each.place.offer} for each in shape.foreign],
         "unavailable": record.site.closed,
+        "placement": _placement(record.publication),
     }
     return _framed(call, "deployables", record, shown)
 
 
 def attribute(call: Call, record: AttributeRecord) -> Json:
     shown = {"deployable_id": record.deployable_id, "key": record.key, "value": record.value}
-    return _framed(call, "attributes", record, {**shown, "id": record.id})
+    return _framed(call, "attributes", record, shown)
 
 
 def van(call: Call, record: VanRecord) -> Json:
@@ -159,6 +169,12 @@ def host(call: Call, record: HostRecord) -> Json:
 
 def event(_call: Call, record: EventRecord) -> Json:
     return {**vars(record), "created_at": _time(record.created_at)}
+
+
+def _placement(publication: Publication) -> Json | None:
+    if publication.shown is None and publication.fault is None:
+        return None
+    return {**asdict(publication.shown or Provider()), "fault": publication.fault}
 
 
 def _bitstream(image: Image) -> Json:

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from accel import files
-from accel.bitstreams.source import Source
+from accel.bitstreams.source import ALGORITHMS, Source
 from accel.errors import Invalid
 from accel.model.hardware import Image
 
@@ -32,8 +32,9 @@ class Cache:
         return path
 
     def fetch(self, image: Image) -> None:
-        digest, size = hashlib.sha256(), 0
-        with files.replacing(self._path(image)) as copy:
+        path, size = self._path(image), 0
+        digest = hashlib.new(ALGORITHMS[len(image.digest)])
+        with files.replacing(path) as copy:
             for piece in self._source.read(image):
                 size += len(piece)
                 if size > image.size:
@@ -41,7 +42,7 @@ class Cache:
                 digest.update(piece)
                 copy.write(piece)
             if size != image.size or digest.hexdigest() != image.digest:
-                raise Invalid(f"Bitstream {image.id} differs here from the file that the API read.")
+                raise Invalid(f"Bitstream {image.id} differs here from what its checksum says.")
 
     def trim(self, keep: Collection[str]) -> None:
         """Drop the least recently used copies beyond the cap, except those with these digests."""
@@ -53,6 +54,6 @@ class Cache:
                 excess -= copies[path].st_size
 
     def _path(self, image: Image) -> Path:
-        if not re.fullmatch(r"[0-9a-f]{64}", image.digest):
-            raise Invalid(f"Bitstream {image.id} has no SHA-256 digest.")
+        if len(image.digest) not in ALGORITHMS or not re.fullmatch(r"[0-9a-f]+", image.digest):
+            raise Invalid(f"Bitstream {image.id} has no SHA-2 digest.")
         return self._directory / image.digest

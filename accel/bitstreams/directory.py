@@ -8,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from accel.bitstreams import gbs
-from accel.bitstreams.source import one_per_interface
+from accel.bitstreams.source import one_per_interface, plain_id
 from accel.errors import Invalid, NotFound, Unavailable
 from accel.model.hardware import Image
 from accel.model.profiles import ImageQuery
+
+SOURCE = "directory"
 
 
 class Directory:
@@ -20,16 +22,16 @@ class Directory:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def find(self, query: ImageQuery) -> tuple[Image, ...]:
+    def find(self, query: ImageQuery, caller: object = None) -> tuple[Image, ...]:
         by_name = query.key.startswith("bitstream_")
-        wanted = _plain(query.value.removesuffix(".gbs") if by_name else query.value)
+        wanted = plain_id(query.value.removesuffix(".gbs") if by_name else query.value)
         found: list[Image] = []
         unusable: list[str] = []
         for path in self._files():
-            if by_name and _plain(path.stem) != wanted:
+            if by_name and plain_id(path.stem) != wanted:
                 continue
             try:
-                if by_name or _plain(getattr(_describe(path), query.key)) == wanted:
+                if by_name or plain_id(getattr(_describe(path), query.key)) == wanted:
                     found.append(_describe(path, digest=True))
             except Invalid:
                 if by_name:
@@ -61,12 +63,6 @@ class Directory:
             for path in paths
             if path.suffix.lower() == ".gbs" and path.name.isprintable() and path.is_file()
         ]
-
-
-def _plain(name: str) -> str:
-    """UUIDs are written in either case, and with or without hyphens."""
-    bare = name.lower().replace("-", "")
-    return bare if len(bare) == 32 and not bare.strip("0123456789abcdef") else name
 
 
 def _describe(path: Path, *, digest: bool = False) -> Image:

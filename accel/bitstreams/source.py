@@ -1,20 +1,53 @@
 """Where bitstreams come from."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
-from accel.errors import Conflict
+from accel.errors import Conflict, NotFound
 from accel.model.hardware import Image
 from accel.model.profiles import ImageQuery
 
+# The hash of a digest, by the number of its hex digits.
+ALGORITHMS = {64: "sha256", 96: "sha384", 128: "sha512"}
+
 
 class Source(Protocol):
-    def find(self, query: ImageQuery) -> tuple[Image, ...]:
-        """The matching image for each interface. It raises if there is none."""
+    def find(self, query: ImageQuery, caller: Mapping[str, str] | None = None) -> tuple[Image, ...]:
+        """The matching image for each interface. It raises if there is none.
+
+        `caller` holds the headers that identify whoever is asking.
+        """
 
     def read(self, image: Image) -> Iterator[bytes]:
         """The file, in pieces. The caller checks the digest."""
+
+
+class Sources:
+    """The first source that has a match answers."""
+
+    def __init__(self, sources: Mapping[str, Source]) -> None:
+        self._sources = sources
+
+    def find(self, query: ImageQuery, caller: Mapping[str, str] | None = None) -> tuple[Image, ...]:
+        misses = []
+        for source in self._sources.values():
+            try:
+                return source.find(query, caller)
+            except NotFound as miss:
+                misses.append(str(miss))
+        raise NotFound(" ".join(misses))
+
+    def read(self, image: Image) -> Iterator[bytes]:
+        if image.source not in self._sources:
+            raise NotFound(f"This host's configuration has no {image.source} to fetch it from.")
+        return self._sources[image.source].read(image)
+
+
+def plain_id(name: str) -> str:
+    """UUIDs are written in either case, and with or without hyphens."""
+    bare = name.lower().replace("-", "")
+    return bare if len(bare) == 32 and not bare.strip("0123456789abcdef") else name
 
 
 def one_per_interface(query: ImageQuery, images: Iterable[Image]) -> tuple[Image, ...]:

@@ -55,14 +55,27 @@ def bind(
 @click.command()
 @click.argument("binding", required=False)
 @click.option("--instance", metavar="UUID", help="Release all of this instance's bindings.")
-def release(binding: str | None, instance: str | None) -> None:
-    """Release a binding, or all of an instance's."""
-    if binding and not instance:
-        connect().release(binding)
-    elif instance and not binding:
-        connect().release_instance(instance)
+@click.option("--force", is_flag=True, help="With --instance: also what Nova bound. For admins.")
+@click.option("--arq", metavar="UUID", help="Release one accelerator request. For admins.")
+@click.option("--van", metavar="UUID", help="Release one VAN, with its request. For admins.")
+def release(
+    binding: str | None, instance: str | None, force: bool, arq: str | None, van: str | None
+) -> None:
+    """Release a binding, an instance's accelerators, or a stuck request.
+
+    Hardware that a guest still has open is withheld until the guest lets go.
+    """
+    if sum(map(bool, (binding, instance, arq, van))) != 1:
+        raise click.UsageError("Give one of BINDING, --instance, --arq and --van.")
+    client = connect()
+    if binding:
+        client.release(binding)
+    elif instance and not force:
+        client.release_instance(instance)
+        if any(each.slot is not None for each in client.vans(instance)):
+            raise click.ClickException("What Nova bound to it stays; --force releases that too.")
     else:
-        raise click.UsageError("Give either BINDING or --instance.")
+        client.force_release(instance_uuid=instance, arq=arq, van=van)
 
 
 @click.group()

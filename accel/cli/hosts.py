@@ -40,6 +40,13 @@ def show(name: str, form: str) -> None:
         return
     print_offers(deployables)
     notes = [f"{each.name}: {each.unavailable}" for each in deployables if each.unavailable]
+    for each in deployables:
+        if shown := each.placement:
+            notes += [
+                f"{each.name}: {o} is not in Placement: {why}"
+                for o, why in shown["left_out"].items()
+            ]
+            notes += [f"{each.name}: {shown['fault']}"] if shown["fault"] else []
     notes += [f"{s['driver']} skipped {s['address']}: {s['reason']}" for s in found.skipped]
     for note in notes:
         click.echo(printable(note))

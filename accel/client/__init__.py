@@ -2,10 +2,11 @@
 
 from accel.client.client import Client
 from accel.client.errors import ApiError, BindError, ClientError, Unreachable
-from accel.client.types import Binding, Deployable, Host, Offer, Profile, Van
+from accel.client.types import Arq, Binding, Deployable, Host, Offer, Profile, Van
 
 __all__ = [
     "ApiError",
+    "Arq",
     "BindError",
     "Binding",
     "Client",

@@ -13,7 +13,7 @@ import requests
 from accel import codec
 from accel.client import environment
 from accel.client.errors import ApiError, BindError, ClientError, Unreachable
-from accel.client.types import Binding, Deployable, Host, Profile, Van
+from accel.client.types import Arq, Binding, Deployable, Host, Profile, Van
 
 T = TypeVar("T")
 
@@ -118,6 +118,20 @@ class Client:
         """Release all of the instance's bindings, if it has any."""
         self._send("DELETE", ["bindings"], instance=instance_uuid)
 
+    def arqs(self, instance_uuid: str | None = None) -> list[Arq]:
+        """Cyborg's accelerator requests: those that Nova made, and those of bindings."""
+        return self._list(Arq, "accelerator_requests", "arqs", instance=instance_uuid)
+
+    def force_release(
+        self, *, instance_uuid: str | None = None, arq: str | None = None, van: str | None = None
+    ) -> None:
+        """For admins: release one of these, even if Nova bound it and was not asked."""
+        if van:
+            self._send("DELETE", ["vans", van])
+        else:
+            query = {"instance": instance_uuid, "arqs": arq, "force": "true"}
+            self._send("DELETE", ["accelerator_requests"], wait=0, **query)
+
     def vans(self, instance_uuid: str | None = None, *, hostname: str | None = None) -> list[Van]:
         """Including those that are released and not yet clean."""
         return self._list(Van, "vans", instance=instance_uuid, hostname=hostname)
@@ -134,11 +148,11 @@ class Client:
     def deployables(self, *, hostname: str | None = None) -> list[Deployable]:
         return self._list(Deployable, "deployables", hostname=hostname)
 
-    def _list(self, kind: type[T], name: str, **query: Any) -> list[T]:
+    def _list(self, kind: type[T], name: str, key: str | None = None, **query: Any) -> list[T]:
         items: list[T] = []
         while True:
             page = self._send("GET", [name], **query)
-            items += [codec.load(kind, item) for item in page[name]]
+            items += [codec.load(kind, item) for item in page[key or name]]
             if "next" not in page:
                 return items
             # The marker alone, so that the token goes nowhere but to self.url.

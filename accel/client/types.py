@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,18 @@ class Van:
     slot: int | None
     fault: str | None
     created_at: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arq:
+    uuid: str
+    state: str
+    device_profile_name: str
+    hostname: str | None
+    instance_uuid: str | None
+    project_id: str | None
+    binding_uuid: str | None
+    fault: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,3 +96,4 @@ class Deployable:
     offers: Sequence[Offer]
     foreign: Sequence[Mapping[str, str]]
     unavailable: str | None
+    placement: Mapping[str, Any] | None

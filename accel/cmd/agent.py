@@ -15,12 +15,12 @@ from accel.agent.agent import Agent, Timing
 from accel.agent.journal import Journal
 from accel.agent.reporter import Reporter
 from accel.bitstreams.cache import Cache
-from accel.bitstreams.directory import Directory
 from accel.cmd import running
 from accel.conf import loading
 from accel.drivers import Host
 from accel.errors import Invalid
 from accel.model.messages import Post
+from accel.openstack import cloud
 
 LOG = log.getLogger(__name__)
 TICK = 0.25
@@ -46,7 +46,7 @@ def build(
         drivers = plugins.load(conf.agent.enabled_drivers, host, conf)
     except Invalid as error:
         raise loading.bad_option(conf, "agent", "enabled_drivers", str(error)) from error
-    source = Directory(Path(conf.bitstreams.directory))
+    source = cloud.connect(conf).bitstreams
     return Agent(
         drivers,
         Journal(directory / "journal"),
@@ -76,7 +76,7 @@ def start(stack: ExitStack, agent: Agent) -> None:
             time.sleep(0.02)
 
     stack.callback(finish)
-    running.every(stack, TICK, agent.tick)
+    running.every(stack, "agent", TICK, agent.tick)
     while not agent.restored():
         time.sleep(0.01)
 

@@ -1,7 +1,6 @@
 """accel-api"""
 
 from contextlib import ExitStack, closing
-from pathlib import Path
 from wsgiref.types import WSGIApplication
 
 from oslo_config import cfg
@@ -9,17 +8,17 @@ from oslo_log import log
 
 from accel.api.app import make_app
 from accel.api.server import Server
-from accel.bitstreams.directory import Directory
 from accel.cmd import running
 from accel.cmd.storage import open_ledger
 from accel.db import database
 from accel.ledger.transaction import Ledger
+from accel.openstack import cloud
 
 LOG = log.getLogger(__name__)
 
 
 def application(conf: cfg.ConfigOpts, ledger: Ledger) -> WSGIApplication:
-    return make_app(conf, ledger, Directory(Path(conf.bitstreams.directory)))
+    return make_app(conf, ledger, cloud.connect(conf))
 
 
 def connected_application(conf: cfg.ConfigOpts, stack: ExitStack) -> WSGIApplication:

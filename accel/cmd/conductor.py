@@ -1,27 +1,65 @@
 """accel-conductor"""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from datetime import timedelta
+from functools import partial
 
 from oslo_config import cfg
 from oslo_log import log
 
 from accel.cmd import running
 from accel.cmd.storage import open_ledger
+from accel.conductor import courier, janitor
 from accel.conductor.conductor import Conductor
 from accel.conductor.inbox import Inbox
+from accel.conductor.publisher import Publisher
 from accel.db import database
 from accel.ledger.transaction import Ledger
 from accel.model.messages import Post
+from accel.openstack import cloud
+from accel.rpc import notifications
 
 LOG = log.getLogger(__name__)
 TICK = 0.5
 THREADS = 4
 
+Duty = tuple[float, Callable[[], None]]
+"""Seconds between runs, and the step."""
+
+
+def duties(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, Duty]:
+    """The periodic work beside dispatch. Each has its own thread, so an outage stalls only one."""
+    others, period = cloud.connect(conf), conf.periodic_interval
+    found: dict[str, Duty] = {"hosts": (2, partial(janitor.watch_hosts, ledger))}
+    if conf.unbound_expiry:
+        age = timedelta(seconds=conf.unbound_expiry)
+        found["expiry"] = period, partial(janitor.expire_requests, ledger, age)
+    if others.placement:
+        unmanaged_too = conf.placement.publish_unmanaged
+        publisher = Publisher(ledger, others.placement, unmanaged_too=unmanaged_too)
+        found |= {"sweep": (period, publisher.sweep), "publish": (TICK, publisher.publish)}
+    if others.nova:
+        expiry = timedelta(seconds=conf.nova.event_expiry)
+        found["events"] = TICK, partial(courier.tell_nova, ledger, others.nova, expiry)
+    if others.nova and others.placement and conf.nova.orphan_grace:
+        grace = timedelta(seconds=conf.nova.orphan_grace)
+        found["orphans"] = (
+            period,
+            janitor.OrphanHunter(ledger, others.nova, others.placement, grace).hunt,
+        )
+    if notify := notifications.notifier(conf):
+        found["notifications"] = TICK, partial(courier.notify_listeners, ledger, notify)
+    return found
+
 
 def start(conf: cfg.ConfigOpts, stack: ExitStack, ledger: Ledger, post: Post) -> Inbox:
     conductor = Conductor(ledger, post, timedelta(seconds=conf.bind_timeout))
-    running.every(stack, TICK, conductor.tick)
+    for name, (seconds, step) in {
+        "dispatch": (TICK, conductor.tick),
+        **duties(conf, ledger),
+    }.items():
+        running.every(stack, name, seconds, step)
     return stack.enter_context(closing(Inbox(conductor.receive, THREADS)))
 
 

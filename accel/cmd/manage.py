@@ -5,7 +5,7 @@ from typing import Any
 
 from oslo_config import cfg
 
-from accel.cmd import running
+from accel.cmd import import_cyborg, running
 from accel.conf import loading
 from accel.db import database, schema
 
@@ -26,6 +26,12 @@ def _add_commands(commands: Any) -> None:
     actions = db.add_subparsers(dest="action", required=True)
     actions.add_parser("upgrade", help="Create or upgrade the tables.").set_defaults(run=_upgrade)
     actions.add_parser("version", help="Print the schema's version.").set_defaults(run=_version)
+    taking = commands.add_parser("import-cyborg", help="Take over what Cyborg manages.")
+    taking.add_argument(
+        "--from", dest="source", required=True, metavar="DB_URL", help="Its database."
+    )
+    taking.add_argument("--dry-run", action="store_true", help="Report, and change nothing.")
+    taking.set_defaults(run=import_cyborg.run)
 
 
 def main() -> None:

@@ -35,7 +35,7 @@ def start_logging(conf: cfg.ConfigOpts) -> None:
         raise loading.bad_option(conf, "DEFAULT", option, str(error)) from error
 
 
-def every(stack: ExitStack, seconds: float, step: Callable[[], object]) -> None:
+def every(stack: ExitStack, name: str, seconds: float, step: Callable[[], object]) -> None:
     """Run a step now and then again and again, until the stack is closed."""
     stop = threading.Event()
 
@@ -44,9 +44,9 @@ def every(stack: ExitStack, seconds: float, step: Callable[[], object]) -> None:
         while not stop.wait(seconds):
             survive(step)
 
-    thread = threading.Thread(target=loop, name=step.__qualname__, daemon=True)
+    thread = threading.Thread(target=loop, name=name, daemon=True)
     thread.start()
-    stack.callback(thread.join, 10)
+    stack.callback(thread.join, 2)
     stack.callback(stop.set)
 
 

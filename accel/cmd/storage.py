@@ -8,6 +8,7 @@ from oslo_config import cfg
 from accel.db import database, schema
 from accel.ledger.transaction import Ledger
 from accel.model.messages import Post
+from accel.rpc import notifications
 
 
 def open_ledger(
@@ -19,4 +20,6 @@ def open_ledger(
         schema.upgrade(opened)
     else:
         schema.require_current(opened)
-    return Ledger(opened, post, host_timeout=timedelta(seconds=conf.host_timeout))
+    return Ledger(
+        opened, post, timedelta(seconds=conf.host_timeout), notifications.notifier(conf) is not None
+    )

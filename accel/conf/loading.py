@@ -84,6 +84,10 @@ def _as_written(conf: cfg.ConfigOpts) -> Iterator[tuple[str, str, str]]:
                 yield str(path), section if section == "DEFAULT" else section.lower(), name
 
 
+def has_section(conf: cfg.ConfigOpts, name: str) -> bool:
+    return any(section == name for _, section, _ in _as_written(conf))
+
+
 def bad_option(conf: cfg.ConfigOpts, section: str, name: str, why: str) -> BadConfiguration:
     setting = [path for path, *option in _as_written(conf) if option == [section, name]]
     where = ", ".join(setting[:1] or conf.config_file or ()) or "no configuration file"

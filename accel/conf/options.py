@@ -24,7 +24,8 @@ GENERAL = [
         "periodic_interval",
         default=60,
         min=1,
-        help="Seconds between an agent's inspections of its devices.",
+        help="Seconds between an agent's inspections of its devices, and between a conductor's "
+        "sweeps of Placement and of abandoned requests.",
     ),
     cfg.IntOpt(
         "heartbeat_interval",
@@ -44,6 +45,13 @@ GENERAL = [
         min=1,
         help="Seconds after which an unfinished bind fails and its units are released. "
         "Keep it below Nova's arq_binding_timeout.",
+    ),
+    cfg.IntOpt(
+        "unbound_expiry",
+        default=3600,
+        min=0,
+        help="Seconds after which a request that is not bound, or a binding that has failed, "
+        "is deleted. 0 keeps them.",
     ),
 ]
 
@@ -117,7 +125,8 @@ BITSTREAMS = [
     cfg.StrOpt(
         "directory",
         default="$state_path/bitstreams",
-        help="The directory of bitstreams, which the API and the agents all read.",
+        help="The directory of bitstreams, which the API and the agents all read. "
+        "It is not used if [glance] is filled in.",
     ),
     cfg.IntOpt(
         "cache_size_mb",
@@ -128,11 +137,44 @@ BITSTREAMS = [
 ]
 
 
+PLACEMENT = [
+    cfg.BoolOpt(
+        "publish_unmanaged",
+        default=False,
+        help="Also offer PCI functions that must stay on their vendor's VFIO driver. Nova has "
+        "libvirt manage them, which works only where libvirt picks that driver itself.",
+    ),
+]
+
+NOVA = [
+    cfg.IntOpt(
+        "event_expiry",
+        default=3600,
+        min=1,
+        help="Seconds for which accel keeps telling Nova how a bind ended.",
+    ),
+    cfg.IntOpt(
+        "orphan_grace",
+        default=600,
+        min=0,
+        help="Seconds for which a server and its allocations must have been gone before "
+        "its requests are released. 0 never releases them.",
+    ),
+]
+
+GLANCE = [
+    cfg.IntOpt("num_retries", default=0, min=0, help="How often a failed call is repeated."),
+]
+
+
 def list_opts() -> list[tuple[str, list[Any]]]:
     return [
         ("DEFAULT", GENERAL),
         ("agent", AGENT),
         ("api", API),
         ("bitstreams", BITSTREAMS),
+        ("glance", GLANCE),
+        ("nova", NOVA),
+        ("placement", PLACEMENT),
         ("ssl", SSL),
     ]

@@ -46,7 +46,7 @@ class Database:
             LOG.error("The database failed: %s", getattr(error, "orig", error))
             raise Unavailable("The database is not available; try again later.") from error
 
-    def write(self, work: Callable[[sa.Connection], T]) -> T:
+    def write(self, work: Callable[[sa.Connection], T], *, keep: bool = True) -> T:
         """Run `work` in a transaction, from the start again whenever it loses a race."""
         for attempt in range(MAX_ATTEMPTS):
             try:
@@ -54,7 +54,8 @@ class Database:
                     if self._sqlite:
                         connection.exec_driver_sql("BEGIN IMMEDIATE")
                     result = work(connection)
-                    connection.commit()
+                    if keep:
+                        connection.commit()
                     return result
             except (
                 Raced,

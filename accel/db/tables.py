@@ -23,7 +23,8 @@ WORD = sa.String(32)
 
 
 def _table(name: str, *parts: Any) -> sa.Table:
-    return sa.Table(name, metadata, sa.Column("id", ID, primary_key=True), *parts)
+    # The prefix lets an unchanged cyborg.conf work: its database has tables of these names.
+    return sa.Table(f"accel_{name}", metadata, sa.Column("id", ID, primary_key=True), *parts)
 
 
 def _record(name: str, *parts: Any) -> sa.Table:
@@ -46,11 +47,13 @@ hosts = _record(
     sa.Column("digest", WORD, nullable=False),
     sa.Column("skipped", JSON, nullable=False),
     sa.Column("seen_at", TIME, nullable=False),
+    # What Placement and the history were last told. Claims go by seen_at.
+    sa.Column("silent", sa.Boolean, nullable=False),
 )
 
 devices = _record(
     "devices",
-    sa.Column("host_id", ID, sa.ForeignKey("hosts.id"), nullable=False),
+    sa.Column("host_id", ID, sa.ForeignKey("accel_hosts.id"), nullable=False),
     sa.Column("address", NAME, nullable=False),
     sa.Column("driver", NAME, nullable=False),
     sa.Column("type", NAME, nullable=False),
@@ -69,24 +72,30 @@ devices = _record(
 
 deployables = _record(
     "deployables",
-    sa.Column("device_id", ID, sa.ForeignKey("devices.id"), nullable=False, index=True),
+    sa.Column("device_id", ID, sa.ForeignKey("accel_devices.id"), nullable=False, index=True),
     sa.Column("name", sa.String(512), nullable=False, unique=True),
     sa.Column("rp_uuid", UUID, nullable=False, unique=True),
     # The driver's description, with whatever the agent holds that the ledger does not know.
     sa.Column("shape", JSON, nullable=False),
-    # Traits that operators added as attributes.
-    sa.Column("traits", JSON, nullable=False),
+    # What operators have added, as attributes or in Placement.
+    sa.Column("added", JSON, nullable=False),
     sa.Column("loaded", JSON),
     sa.Column("generation", sa.BigInteger, nullable=False),
     # Set while the agent has work to do: when to tell it again.
     sa.Column("due_at", TIME, index=True),
     sa.Column("attempts", sa.Integer, nullable=False),
+    # Each change that Placement may need raises the revision and sets publish_at.
+    sa.Column("revision", sa.BigInteger, nullable=False),
+    sa.Column("publish_at", TIME, index=True),
+    sa.Column("publication", JSON, nullable=False),
+    # Set while the provider is known to show what `publication` says.
+    sa.Column("provider_generation", sa.BigInteger),
 )
 
 # The free units of each offer: an index for finding hosts. It never decides a claim.
 stock = _table(
     "stock",
-    sa.Column("deployable_id", ID, sa.ForeignKey("deployables.id"), nullable=False),
+    sa.Column("deployable_id", ID, sa.ForeignKey("accel_deployables.id"), nullable=False),
     sa.Column("offer", NAME, nullable=False),
     sa.Column("resource_class", NAME, nullable=False),
     # Each trait between spaces, for LIKE.
@@ -101,7 +110,7 @@ stock = _table(
 
 attributes = _record(
     "attributes",
-    sa.Column("deployable_id", ID, sa.ForeignKey("deployables.id"), nullable=False),
+    sa.Column("deployable_id", ID, sa.ForeignKey("accel_deployables.id"), nullable=False),
     sa.Column("key", NAME, nullable=False),
     sa.Column("value", NAME, nullable=False),
     sa.Column("from_driver", sa.Boolean, nullable=False),
@@ -126,32 +135,39 @@ bindings = _record(
 arqs = _record(
     "arqs",
     sa.Column("state", WORD, nullable=False),
-    sa.Column("profile_id", ID, sa.ForeignKey("profiles.id"), nullable=False, index=True),
+    sa.Column("profile_id", ID, sa.ForeignKey("accel_profiles.id"), nullable=False, index=True),
     sa.Column("group_id", sa.Integer, nullable=False),
     sa.Column("resource_class", NAME, nullable=False),
     sa.Column("project_id", NAME, index=True),
-    sa.Column("binding_uuid", UUID, sa.ForeignKey("bindings.uuid"), index=True),
+    sa.Column("binding_uuid", UUID, sa.ForeignKey("accel_bindings.uuid"), index=True),
     sa.Column("instance_uuid", UUID),
     # Its order among the instance's units. Two first binds of one instance lock different
     # hosts; both take slot 0, so one of them has to look again.
     sa.Column("slot", sa.Integer),
-    sa.Column("host_id", ID, sa.ForeignKey("hosts.id"), index=True),
+    sa.Column("host_id", ID, sa.ForeignKey("accel_hosts.id"), index=True),
     sa.Column("hostname", NAME),
     sa.Column("rp_uuid", UUID),
-    sa.Column("van_uuid", UUID, sa.ForeignKey("vans.uuid"), unique=True),
+    sa.Column("van_uuid", UUID, sa.ForeignKey("accel_vans.uuid"), unique=True),
     sa.Column("fault", sa.Text),
+    # When to tell Nova, again, how the bind ended.
+    sa.Column("event_due_at", TIME, index=True),
+    # When its server and its allocations were first found gone.
+    sa.Column("orphaned_at", TIME, index=True),
     sa.UniqueConstraint("instance_uuid", "slot"),
+    sa.Index(None, "state", "created_at"),
 )
 
 # Released VANs stay, so that one that reappears on its host is known to be ours.
 vans = _record(
     "vans",
-    sa.Column("deployable_id", ID, sa.ForeignKey("deployables.id"), nullable=False),
+    sa.Column("deployable_id", ID, sa.ForeignKey("accel_deployables.id"), nullable=False),
     sa.Column("state", WORD, nullable=False),
     sa.Column("request", JSON, nullable=False),
     sa.Column("unit", JSON, nullable=False),
     # Its position while it has an owner: the backstop against giving one away twice.
     sa.Column("seat", NAME),
+    # Bound by PATCH, so an allocation in Placement accounts for it.
+    sa.Column("by_nova", sa.Boolean, nullable=False),
     sa.Column("arq_uuid", UUID),
     sa.Column("instance_uuid", UUID),
     sa.Column("project_id", NAME),
@@ -176,3 +192,13 @@ history = _table(
     sa.Column("request_id", NAME),
     sa.Column("detail", sa.Text),
 )
+
+notifications = _table(
+    "notifications",
+    sa.Column("created_at", TIME, nullable=False, index=True),
+    sa.Column("due_at", TIME, nullable=False, index=True),
+    sa.Column("payload", JSON, nullable=False),
+)
+
+# Everything that has been taken over from Cyborg, so that a second import passes it by.
+imported = _table("imported", sa.Column("uuid", UUID, nullable=False, unique=True))

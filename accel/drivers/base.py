@@ -10,7 +10,7 @@ from oslo_config import cfg
 
 from accel.drivers.host import Host
 from accel.model.handles import Handle
-from accel.model.hardware import Device, Image, Unit
+from accel.model.hardware import Deployable, Device, Image, Place, Unit
 
 
 class DriverError(Exception):
@@ -66,6 +66,10 @@ class Driver(ABC):
     @abstractmethod
     def release(self, address: str, unit: Unit) -> None:
         """Remove the unit, whole or half made, and clean its place; or raise InUse."""
+
+    def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
+        """The place of a unit that was imported with its handle. It changes nothing."""
+        raise DriverError("its driver cannot take over units that it did not make")
 
     def runs(self, address: str, deployable: str, image: Image) -> bool:
         """Whether the deployable shows the image's function."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from accel.drivers.base import Driver
 from accel.model.handles import TEST_PCI, Handle, PciAddress
-from accel.model.hardware import Deployable, Device, Offer, Position, Unit
+from accel.model.hardware import Deployable, Device, Offer, Place, Position, Unit
 
 OFFER = Offer(
     name="fake",
@@ -37,6 +37,9 @@ class FakeDriver(Driver):
         assert unit.place.position is not None
         device, function = unit.place.position.name.split(".")
         return Handle(TEST_PCI, PciAddress("0000", "0c", device, function)._asdict())
+
+    def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
+        return OFFER.at(Position(f"{handle.info['device']}.{handle.info['function']}"))
 
     def verify(self, address: str, unit: Unit) -> bool:
         return True

@@ -67,7 +67,7 @@ class MdevDriver(Driver):
             name=f"{self.conf.host}_{address}",
             offers=tuple(offers),
             counters=totals,
-            foreign=tuple(Holding(uuid, Place(k, k, {k: 1})) for uuid, k in live.items()),
+            foreign=tuple(Holding(uuid, _place(kind)) for uuid, kind in live.items()),
         )
         vendor, product, kind = (
             (self.host.optional(f"{path}/{name}") or "").lower().removeprefix("0x")
@@ -95,6 +95,11 @@ class MdevDriver(Driver):
                 raise DriverError(f"{address} accepted the request for {kind} but made nothing")
         model = self._attribute(address, kind, "device_api") or pci.VFIO
         return mdev_handle(address, kind, model=model)
+
+    def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
+        if handle.type != MDEV:
+            raise DriverError(f"it is a {handle.type} handle, and {address} is offered as mdevs")
+        return _place(handle.info["asked_type"])
 
     def verify(self, address: str, unit: Unit) -> bool:
         return self.host.exists(f"{_type_path(address, unit.place.offer)}/devices/{unit.uuid}")
@@ -158,6 +163,10 @@ class MdevDriver(Driver):
 
     def _attribute(self, address: str, kind: str, name: str) -> str:
         return self.host.optional(f"{_type_path(address, kind)}/{name}") or ""
+
+
+def _place(kind: str) -> Place:
+    return Place(offer=kind, mode=kind, draws={kind: 1})
 
 
 def _type_path(address: str, kind: str) -> str:

@@ -86,7 +86,7 @@ def ioctl(node: str, request: int, argument: int | None) -> None:
 @context.entrypoint
 def reconfigure(node: str, port: int, file: str, offset: int) -> None:
     _require(FME.fullmatch(node), f"programming {node}")
-    _require(re.fullmatch(r".*/[0-9a-f]{64}", file), f"programming from {file}")
+    _require(re.fullmatch(r".*/[0-9a-f]{64,128}", file), f"programming from {file}")
     with (
         open(os.open(file, os.O_RDONLY | os.O_NOFOLLOW), "rb") as image,
         # Mapped, so that no image is too large; privately, because ctypes wants it writable.

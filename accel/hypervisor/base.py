@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import stevedore
 
-from accel.client import Client, Van
+from accel.client import ApiError, Client, Van
 
 NAMESPACE = "accel.hypervisors"
 
@@ -38,6 +38,15 @@ def ready_vans(client: Client, instance_uuid: str) -> list[Van]:
         if van.state != "Ready":
             why = van.fault or "wait until its binding is Bound"
             raise HypervisorError(f"VAN {van.uuid} is {van.state}: {why}.")
+    # A request of Nova's kind fails alone, and then has no VAN. The service role sees none.
+    try:
+        failed = [arq for arq in client.arqs(instance_uuid) if arq.fault and not arq.binding_uuid]
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        failed = []
+    if failed:
+        raise HypervisorError(f"Accelerator request {failed[0].uuid} failed: {failed[0].fault}.")
     if not vans:
         raise HypervisorError(
             f"Instance {instance_uuid} has no accelerators; bind a profile first."

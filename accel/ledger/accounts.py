@@ -7,7 +7,7 @@ and the history in step. Whoever changes one holds its host's lock.
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,10 +19,22 @@ from accel.model import fit
 from accel.model.hardware import Deployable, Holding, Image, Place, Unit
 from accel.model.planning import Site
 from accel.model.profiles import Request
+from accel.model.providers import Publication
 from accel.model.states import LIVE, TENURE, WANTED, VanState
 
 FIRST_RESEND = timedelta(seconds=2)
 LOCATED = deployables.join(devices).join(hosts)
+
+
+@dataclass(frozen=True)
+class Added:
+    """What operators have added to the driver's description."""
+
+    traits: tuple[str, ...] = ()
+    mode: str | None = None
+    """The only offer, or mode, that it may serve."""
+    outside: tuple[str, ...] = ()
+    """Traits that others have set on its provider in Placement."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,8 @@ class Van:
     owner: Owner
     request_id: str | None
     fault: str | None = None
+    by_nova: bool = False
+    changed_at: datetime | None = None
 
     @classmethod
     def of(cls, row: sa.Row[Any]) -> "Van":
@@ -50,6 +64,8 @@ class Van:
             Owner(row.arq_uuid, row.instance_uuid, row.project_id),
             row.request_id,
             row.fault,
+            row.by_nova,
+            row.updated_at,
         )
 
     def columns(self) -> dict[str, object]:
@@ -68,7 +84,7 @@ class Account:
         self._tx = tx
         self.row = row
         self.shape = codec.load(Deployable, row.shape)
-        self.traits: list[str] = row.traits
+        self.added = codec.load(Added, row.added)
         self.loaded = codec.load(Image, row.loaded) if row.loaded else None
         self.generation: int = row.generation
         self.due: bool = row.due_at is not None
@@ -78,11 +94,18 @@ class Account:
         self._stored = self._columns()
         self._stocked: tuple[object, object] = self._stock_basis()
 
-    def site(self, without: str | None = None) -> Site:
-        shape = self.shape
-        if self.traits:
-            offers = (replace(o, traits=(*o.traits, *self.traits)) for o in shape.offers)
+    @property
+    def publication(self) -> Publication:
+        return codec.load(Publication, self.row.publication)
+
+    def site(self, without: str | None = None, *, outside: bool = True) -> Site:
+        shape, added = self.shape, self.added
+        if traits := added.traits + added.outside * outside:
+            offers = (replace(o, traits=(*o.traits, *traits)) for o in shape.offers)
             shape = replace(shape, offers=tuple(offers))
+        if added.mode:
+            pinned = (offer for offer in shape.offers if added.mode in (offer.name, offer.mode))
+            shape = replace(shape, offers=tuple(pinned))
         held = tuple(
             Holding(name, van.unit.place, TENURE[van.state])
             for name, van in self.vans.items()
@@ -90,16 +113,21 @@ class Account:
         )
         return Site(shape, held, self.loaded.digest if self.loaded else None, self._closed())
 
-    def claim(self, request: Request, place: Place, owner: Owner) -> str:
+    def claim(self, request: Request, place: Place, owner: Owner, *, by_nova: bool = False) -> str:
         """Write a VAN for a place that `fit` gave, and return its UUID."""
-        traits = tuple(trait for trait in request.required if trait not in self.traits)
+        added = (*self.added.traits, *self.added.outside)
+        traits = tuple(trait for trait in request.required if trait not in added)
         unit = Unit(uuid=str(uuid.uuid4()), deployable=self.row.name, place=place, traits=traits)
-        self._new.add(unit.uuid)
-        self.put(
-            Van(VanState.PREPARING, request, unit, owner, self._tx.caller.request_id), "claimed"
+        request_id = self._tx.caller.request_id
+        self.add(
+            Van(VanState.PREPARING, request, unit, owner, request_id, None, by_nova), "claimed"
         )
-        self.advance()
         return unit.uuid
+
+    def add(self, van: Van, event: str) -> None:
+        self._new.add(van.unit.uuid)
+        self.put(van, event)
+        self.advance()
 
     def release(self, van: Van, event: str = "released", fault: str | None = None) -> None:
         request_id = self._tx.caller.request_id or van.request_id
@@ -111,7 +139,7 @@ class Account:
         self._changed.add(van.unit.uuid)
         if event:
             self.note(
-                event,
+                f"van.{event}",
                 van_uuid=van.unit.uuid,
                 request_id=van.request_id,
                 detail=van.fault or van.unit.place.offer,
@@ -142,8 +170,8 @@ class Account:
         if self._new:
             rows = [self._new_row(van) for name, van in self.vans.items() if name in self._new]
             tx.execute(vans.insert(), rows)
-        self._new, self._changed = set(), set()
         self._save_deployable()
+        self._new, self._changed = set(), set()
         self._save_stock()
 
     def _closed(self) -> str | None:
@@ -160,6 +188,7 @@ class Account:
             "created_at": self._tx.now,
             "deployable_id": self.row.id,
             "request": codec.dump(van.request),
+            "by_nova": van.by_nova,
             **vars(van.owner),
             **van.columns(),
         }
@@ -167,7 +196,7 @@ class Account:
     def _columns(self) -> dict[str, Any]:
         return {
             "shape": self.shape,
-            "traits": self.traits,
+            "added": self.added,
             "loaded": self.loaded,
             "generation": self.generation,
             "due": self.due,
@@ -177,14 +206,16 @@ class Account:
         current = self._columns()
         values = {name: value for name, value in current.items() if value != self._stored[name]}
         self._stored = current
+        if self._changed or values.keys() & {"shape", "added"}:
+            values |= outdated(self._tx)
         if not values:
             return
-        for name in values.keys() & {"shape", "loaded"}:
+        for name in values.keys() & {"shape", "added", "loaded"}:
             values[name] = values[name] and codec.dump(values[name])
             values["updated_at"] = self._tx.now
         if values.pop("due", None) is not None or "generation" in values:
             values |= {"due_at": self._tx.now + FIRST_RESEND if self.due else None, "attempts": 0}
-        self._tx.execute(deployables.update().where(deployables.c.id == self.row.id), values)
+        self._tx.execute(deployables.update().where(deployables.c.id == self.row.id).values(values))
 
     def _stock_basis(self) -> tuple[object, object]:
         site = self.site()
@@ -219,6 +250,17 @@ class Account:
         ]
         if rows:
             self._tx.execute(stock.insert(), rows)
+
+
+def outdated(tx: Transaction) -> dict[str, Any]:
+    """What to write on a deployable whose provider in Placement may need to change."""
+    return {"publish_at": tx.now, "revision": deployables.c.revision + 1}
+
+
+def outdate(tx: Transaction, where: Condition) -> None:
+    """For the deployables of the devices that match."""
+    parts = deployables.c.device_id.in_(sa.select(devices.c.id).where(where))
+    tx.execute(deployables.update().where(parts).values(outdated(tx)))
 
 
 def select(tx: Transaction) -> sa.Select[Any]:

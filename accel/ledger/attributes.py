@@ -1,7 +1,11 @@
-"""Attributes of deployables. An operator's whose key starts with "trait" adds a trait."""
+"""Attributes of deployables.
+
+An operator's adds a trait if its key starts with "trait", and pins the offer if it is "mode".
+"""
 
 import uuid as uuids
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import os_traits
@@ -24,20 +28,28 @@ def create(tx: Transaction, deployable: int | str, key: str, value: str) -> Attr
     """`deployable` is an id or a UUID."""
     if key == "rc":
         raise Invalid("key: 'rc' is the resource class, which the driver sets.")
-    if key.startswith("trait") and not (
-        CUSTOM_NAME.fullmatch(value) or value in os_traits.get_traits()
-    ):
+    if key.startswith("trait") and not _is_trait(value):
         raise Invalid("value: a trait is a standard one, or CUSTOM_ followed by A-Z, 0-9 and _.")
     column = deployables.c.id if isinstance(deployable, int) else deployables.c.uuid
     found = accounts.lock(tx, column == deployable)
     if not found:
         raise NotFound(f"deployable_id: deployable {deployable} not found.")
     (account,) = found
+    if key == "mode":
+        modes = {name for o in account.shape.offers for name in (o.name, o.mode) if name}
+        if value not in modes:
+            raise Invalid(
+                f"value: the mode of this deployable is one of {', '.join(sorted(modes))}."
+            )
+        if account.added.mode:
+            raise Conflict(
+                f"key: it is pinned to {account.added.mode}; delete that attribute first."
+            )
     if len(_operators(tx, account)) >= MAX_ATTRIBUTES:
         raise Conflict(f"deployable_id: a deployable may have {MAX_ATTRIBUTES} attributes.")
     row = _new_row(tx, account, key, value, from_driver=False)
     tx.execute(attributes.insert(), row)
-    _changed(tx, account, "attribute created", f"{key}={value}")
+    _changed(tx, account, "attribute.created", f"{key}={value}")
     return get(tx, row["uuid"])
 
 
@@ -48,7 +60,7 @@ def delete(tx: Transaction, uuid: str) -> None:
     if not tx.execute(attributes.delete().where(operators)).rowcount:
         get(tx, uuid)
         raise Conflict(f"Attribute {uuid} is what the driver reports, so it cannot be deleted.")
-    _changed(tx, account, "attribute deleted", f"{attribute.key}={attribute.value}")
+    _changed(tx, account, "attribute.deleted", f"{attribute.key}={attribute.value}")
 
 
 def get(tx: Transaction, uuid: str) -> AttributeRecord:
@@ -62,6 +74,13 @@ def listed(
 ) -> Page[AttributeRecord]:
     chosen = paging.given((attributes.c.deployable_id, deployable_id), (attributes.c.key, key))
     return paging.page(tx, sa.select(attributes).where(chosen), attributes, wanted, records)
+
+
+def apply(tx: Transaction, account: Account) -> None:
+    rows = _operators(tx, account)
+    traits = {row.value for row in rows if row.key.startswith("trait") and _is_trait(row.value)}
+    mode = next((row.value for row in rows if row.key == "mode"), None)
+    account.added = replace(account.added, traits=tuple(sorted(traits)), mode=mode)
 
 
 def mirror(tx: Transaction, account: Account, before: Deployable) -> None:
@@ -83,6 +102,10 @@ def records(rows: Sequence[sa.Row[Any]]) -> list[AttributeRecord]:
     ]
 
 
+def _is_trait(name: str) -> bool:
+    return bool(CUSTOM_NAME.fullmatch(name)) or name in os_traits.get_traits()
+
+
 def _mirrored(shape: Deployable) -> list[tuple[str, str]]:
     offer = fit.current_offer(Deployable(name=shape.name, offers=shape.offers), ())
     if offer is None:
@@ -97,7 +120,7 @@ def _operators(tx: Transaction, account: Account) -> Sequence[sa.Row[Any]]:
 
 
 def _changed(tx: Transaction, account: Account, event: str, detail: str) -> None:
-    account.traits = sorted({a.value for a in _operators(tx, account) if a.key.startswith("trait")})
+    apply(tx, account)
     account.note(event, detail=detail)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from accel.db import tables
-from accel.errors import Conflict, Invalid, NoRoom, NotFound, Refused
+from accel.errors import Conflict, Invalid, LacksTraits, NoRoom, NotFound, Refused
 from accel.ledger import accounts, arqs
 from accel.ledger.accounts import Account, Owner
 from accel.ledger.transaction import Transaction
@@ -16,6 +16,7 @@ from accel.model import fit
 from accel.model.hardware import Image
 from accel.model.planning import Demand, Shortfall, plan
 from accel.model.profiles import Group, Images, Request
+from accel.model.providers import same_host
 from accel.model.states import ArqState
 
 
@@ -61,16 +62,19 @@ def bind(
         ((name, refusal),) = outcome.refusals.items()
         raise refused(f"Cannot bind accelerator request {rows[outcome.demand].uuid}", name, refusal)
 
+    # Nova leaves the requests of a failed unshelve behind, and would trip over them now.
+    columns = tables.arqs.c
+    failed = (columns.state == ArqState.BIND_FAILED) & columns.binding_uuid.is_(None)
+    tx.execute(tables.arqs.delete().where(columns.instance_uuid.in_(homes), failed))
+
     slots: dict[str, itertools.count[int]] = defaultdict(itertools.count)
     changes = []
     for row, request, account, choice in zip(rows, requests, chosen, outcome, strict=True):
         target = targets[row.uuid]
         owner = Owner(row.uuid, target.instance_uuid, target.project_id or row.project_id)
-        van = account.claim(request, choice.places[0], owner)
-        columns = bound_columns(account, van, owner, next(slots[target.instance_uuid]))
-        changes.append(
-            {"arq": row.id, "updated_at": tx.now, **columns, "hostname": target.hostname}
-        )
+        van = account.claim(request, choice.places[0], owner, by_nova=True)
+        placed = bound_columns(account, van, owner, next(slots[target.instance_uuid]))
+        changes.append({"arq": row.id, "updated_at": tx.now, **placed, "hostname": target.hostname})
     tx.flush()
     tx.execute(tables.arqs.update().where(tables.arqs.c.id == sa.bindparam("arq")), changes)
 
@@ -115,7 +119,8 @@ def bound_columns(account: Account, van_uuid: str, owner: Owner, slot: int) -> d
 
 
 def refused(what: str, deployable: str, refusal: fit.Refusal) -> Refused:
-    kind = NoRoom if refusal.cause >= fit.Cause.MODE else Refused
+    kinds = {fit.Cause.TRAITS: LacksTraits, fit.Cause.MODE: NoRoom, fit.Cause.FULL: NoRoom}
+    kind = kinds.get(refusal.cause, Refused)
     reason = f"{deployable}: {refusal.reason}"
     return kind(f"{what} on {reason}.", [reason])
 
@@ -123,15 +128,9 @@ def refused(what: str, deployable: str, refusal: fit.Refusal) -> Refused:
 def _check_target(target: Target, account: Account | None) -> Account:
     if account is None:
         raise NotFound(f"device_rp_uuid: no deployable has resource provider {target.rp_uuid}.")
-    if not any(_same_host(target.hostname, n) for n in (account.row.hostname, account.row.node)):
+    if not any(same_host(target.hostname, n) for n in (account.row.hostname, account.row.node)):
         raise Invalid(
             f"hostname: resource provider {target.rp_uuid} is on {account.row.hostname}, "
             f"not on {target.hostname}."
         )
     return account
-
-
-def _same_host(one: str, other: str) -> bool:
-    """Nova sends the hypervisor's name, which may have a domain that the agent's lacks."""
-    short, long = sorted((one.lower(), other.lower()), key=len)
-    return long == short or ("." not in short and long.startswith(f"{short}."))

@@ -71,8 +71,9 @@ def set_enabled(tx: Transaction, uuid: str, enabled: bool) -> None:
     tx.lock_hosts(tx.execute(sa.select(devices.c.host_id).where(this)).scalars())
     change = devices.update().where(this, devices.c.enabled != enabled)
     if tx.execute(change, {"enabled": enabled, "updated_at": tx.now}).rowcount:
-        event = "device enabled" if enabled else "device disabled"
+        event = "device.enabled" if enabled else "device.disabled"
         tx.note(event, hostname=device.hostname, subject=device.address)
+        accounts.outdate(tx, this)
 
 
 def list_deployables(
@@ -142,6 +143,7 @@ def _deployables(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[Deployabl
             driver=row.driver,
             site=account.site(),
             loaded=account.loaded,
+            publication=account.publication,
             attributes=owned[row.id],
         )
         for row, account in zip(rows, accounts.open_rows(tx, rows), strict=True)

@@ -1,6 +1,7 @@
 """Unfinished work: what to tell agents, when to tell them again, and when to give up."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from datetime import timedelta
 from itertools import groupby
 
@@ -10,7 +11,7 @@ from accel import codec
 from accel.db.tables import deployables, devices, hosts, vans
 from accel.ledger import accounts, releases
 from accel.ledger.accounts import FIRST_RESEND, LOCATED
-from accel.ledger.transaction import Transaction
+from accel.ledger.transaction import Condition, Transaction
 from accel.model.hardware import Unit
 from accel.model.messages import Apply
 from accel.model.states import LEAVING, LIVE, WANTED, VanState
@@ -27,12 +28,15 @@ def pending(tx: Transaction, ids: Collection[int]) -> list[tuple[str, Apply]]:
         sa.select(hosts.c.name, devices.c.address, deployables.c.name, deployables.c.generation)
         .add_columns(vans.c.state, vans.c.unit)
         .select_from(LOCATED.outerjoin(vans, live))
-        .where(deployables.c.id.in_(ids), deployables.c.due_at.is_not(None), tx.alive)
+        .where(deployables.c.id.in_(ids), deployables.c.due_at.is_not(None), _reachable(tx))
         .order_by(deployables.c.id, vans.c.id)
     )
     orders = []
     for (host, address, name, generation), rows in groupby(tx.execute(query), lambda row: row[:4]):
-        units = [(row.state, codec.load(Unit, row.unit)) for row in rows if row.unit]
+        # A deployable may have been renamed since its units were written.
+        units = [
+            (r.state, replace(codec.load(Unit, r.unit), deployable=name)) for r in rows if r.unit
+        ]
         order = Apply(
             address=address,
             deployable=name,
@@ -47,7 +51,9 @@ def pending(tx: Transaction, ids: Collection[int]) -> list[tuple[str, Apply]]:
 def due(tx: Transaction) -> dict[int, int]:
     """The deployables whose agents should be told again, with how often they have been."""
     query = sa.select(deployables.c.id, deployables.c.attempts).select_from(LOCATED)
-    query = query.where(deployables.c.due_at <= tx.now, tx.alive).order_by(deployables.c.due_at)
+    query = query.where(deployables.c.due_at <= tx.now, _reachable(tx)).order_by(
+        deployables.c.due_at
+    )
     return {row.id: row.attempts for row in tx.execute(query.limit(BATCH))}
 
 
@@ -79,3 +85,8 @@ def give_up(tx: Transaction, deployable_id: int, van_uuid: str, timeout: timedel
         why = account.site().closed or f"see the log of the agent on {account.row.hostname}"
         fault = f"{account.row.name}: not ready within {timeout.total_seconds():.0f} s; {why}"
         releases.fail(tx, account, van, fault)
+
+
+def _reachable(tx: Transaction) -> Condition:
+    """What an imported device's deployables are called is not known until it has been reported."""
+    return tx.alive & (devices.c.serial > 0)

@@ -9,7 +9,7 @@ from accel.ledger import releases
 from accel.ledger.accounts import Account, Van
 from accel.ledger.transaction import Transaction
 from accel.model import fit
-from accel.model.hardware import Holding
+from accel.model.hardware import UNLOCATED, Holding
 from accel.model.messages import DeployableReport, UnitReport
 from accel.model.states import (
     HOLDS_PLACE,
@@ -60,14 +60,18 @@ def _account_for_strangers(tx: Transaction, account: Account, report: Deployable
 
 
 def _move_on(tx: Transaction, account: Account, van: Van, news: UnitReport) -> None:
+    if van.unit.place == UNLOCATED != news.unit.place:
+        van = replace(van, unit=replace(van.unit, place=news.unit.place))
+        account.put(van, None)
     if news.unit.place != van.unit.place:
         return  # The VAN has moved since.
     if (van.state, news.outcome) not in TRANSITIONS:
         same_state = van.state.lower() == news.outcome and van.state is not VanState.RELEASING
         # The reason may have changed, or the handle when a reboot was made good.
-        if same_state and (van.fault, van.unit.handle) != (news.fault, news.unit.handle):
-            unit = replace(van.unit, handle=news.unit.handle)
-            _put(tx, account, replace(van, unit=unit, fault=news.fault), None)
+        unit = replace(van.unit, handle=news.unit.handle)
+        current = replace(van, unit=unit, fault=news.fault or van.fault)
+        if same_state and current != van:
+            _put(tx, account, current, None)
         return
     step, state = TRANSITIONS[van.state, news.outcome]
     if step is Step.FAIL:
@@ -87,7 +91,13 @@ def _move_on(tx: Transaction, account: Account, van: Van, news: UnitReport) -> N
 def _put(tx: Transaction, account: Account, van: Van, event: str | None) -> None:
     account.put(van, event)
     if van.state in (VanState.READY, VanState.LOST):
-        values = {"state": ArqState.BOUND, "fault": van.fault, "updated_at": tx.now}
+        values: dict[str, object] = {
+            "state": ArqState.BOUND,
+            "fault": van.fault,
+            "updated_at": tx.now,
+        }
+        if van.by_nova and event is Step.COMPLETE:
+            values["event_due_at"] = tx.now
         tx.execute(arqs.update().where(arqs.c.van_uuid == van.unit.uuid), values)
 
 

@@ -28,7 +28,7 @@ def create(
         raise Conflict(f"{field}: device profile {value} already exists.")
     values = {"uuid": uuid, "name": name, "description": description, "groups": groups}
     tx.execute(profiles.insert(), {**values, "created_at": tx.now})
-    tx.note("profile created", subject=name, project_id=tx.caller.project_id)
+    tx.note("profile.created", subject=name, project_id=tx.caller.project_id)
     return get(tx, uuid)
 
 
@@ -55,7 +55,7 @@ def delete(tx: Transaction, keys: Sequence[str]) -> None:
         )
     tx.execute(profiles.delete().where(profiles.c.id.in_(doomed)))
     for profile in doomed.values():
-        tx.note("profile deleted", subject=profile.name, project_id=tx.caller.project_id)
+        tx.note("profile.deleted", subject=profile.name, project_id=tx.caller.project_id)
 
 
 def _matching(tx: Transaction, keys: Sequence[str]) -> dict[str, ProfileRecord]:

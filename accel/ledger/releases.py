@@ -7,10 +7,10 @@ import sqlalchemy as sa
 
 from accel.db import tables
 from accel.errors import NotFound
-from accel.ledger import accounts, arqs
+from accel.ledger import accounts, arqs, vans
 from accel.ledger.accounts import Account, Van
 from accel.ledger.transaction import Condition, Transaction
-from accel.model.states import ArqState
+from accel.model.states import WANTED, ArqState
 
 ARQ = tables.arqs.c
 UNHELD = {"slot": None, "van_uuid": None}
@@ -21,7 +21,7 @@ def unbind(tx: Transaction, uuids: Sequence[str]) -> None:
     arqs.require(uuids, [row.uuid for row in rows])
     _release(tx, rows)
     unplaced = ("instance_uuid", "host_id", "hostname", "rp_uuid", "binding_uuid", "fault")
-    _update(tx, rows, ArqState.UNBOUND, **dict.fromkeys(unplaced))
+    _update(tx, rows, ArqState.UNBOUND, **dict.fromkeys((*unplaced, "event_due_at", "orphaned_at")))
     _drop_empty_bindings(tx, rows)
 
 
@@ -49,6 +49,30 @@ def delete_binding(tx: Transaction, uuid: str) -> None:
     _delete(tx, rows)
 
 
+def delete(tx: Transaction, where: Condition, event: str) -> None:
+    """Delete requests that their owner did not ask to delete, and say so in the history."""
+    rows = arqs.lock(tx, where & tx.visible(tables.arqs))
+    for row in rows:
+        named = {name: getattr(row, name) for name in ("hostname", "instance_uuid", "project_id")}
+        tx.note(event, arq_uuid=row.uuid, van_uuid=row.van_uuid, **named)
+    _delete(tx, rows)
+
+
+def force(tx: Transaction, uuids: Sequence[str] | None, instance: str | None) -> None:
+    if uuids:
+        arqs.get(tx, uuids)
+    delete(tx, ARQ.uuid.in_(uuids) if uuids else ARQ.instance_uuid == instance, "arq.forced")
+
+
+def force_van(tx: Transaction, uuid: str) -> None:
+    """Release a VAN, with its request if it has one."""
+    deployable = vans.get(tx, uuid).deployable_uuid
+    (account,) = accounts.lock(tx, tables.deployables.c.uuid == deployable)
+    delete(tx, ARQ.van_uuid == uuid, "arq.forced")
+    if (van := account.vans.get(uuid)) and van.state in WANTED:
+        account.release(van)
+
+
 def fail(tx: Transaction, account: Account, van: Van, fault: str) -> None:
     """End a bind that cannot succeed, and with it the rest of its binding."""
     account.release(van, "failed", fault)
@@ -59,7 +83,9 @@ def fail(tx: Transaction, account: Account, van: Van, fault: str) -> None:
         others = arqs.lock_rows(tx, binding & (ARQ.id != rows[0].id))
         _release(tx, others)
         rows = [*rows, *others]
-    _update(tx, rows, ArqState.BIND_FAILED, fault=fault)
+    _update(
+        tx, rows, ArqState.BIND_FAILED, fault=fault, event_due_at=tx.now if van.by_nova else None
+    )
 
 
 def _release(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:

@@ -2,6 +2,7 @@
 
 import uuid
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,6 +13,7 @@ from accel.ledger import accounts, attributes, outcomes
 from accel.ledger.transaction import Transaction
 from accel.model.hardware import Deployable, Skipped
 from accel.model.messages import DeployableReport, DeviceReport, Heartbeat, Report, host_digest
+from accel.model.providers import same_host
 
 UNREPORTED = "its agent no longer reports it"
 
@@ -46,8 +48,8 @@ def record_report(tx: Transaction, report: Report) -> None:
     latest = {name: getattr(host, name) for name in ("node", "boot_id", "serial", "skipped")}
     if report.serial > host.serial:
         latest = _host_columns(report)
-        if report.boot_id != host.boot_id:
-            tx.note("host rebooted", hostname=report.host)
+        if host.boot_id not in ("", report.boot_id):
+            tx.note("host.rebooted", hostname=report.host)
         for address in rows.keys() - set(report.addresses):
             if digests.pop(address):
                 gone = {"missing": True, "fault": UNREPORTED, "digest": "", "serial": report.serial}
@@ -67,14 +69,32 @@ def _host_columns(report: Report) -> dict[str, Any]:
     }
 
 
+def add_host(tx: Transaction, report: Report, seen_at: datetime) -> int:
+    new = {"uuid": str(uuid.uuid4()), "name": report.host, "created_at": tx.now, "digest": ""}
+    liveness = {"seen_at": seen_at, "silent": seen_at != tx.now}
+    tx.note("host.found", hostname=report.host)
+    return _new_id(tx.execute(hosts.insert(), {**new, **liveness, **_host_columns(report)}))
+
+
 def _lock_host(tx: Transaction, report: Report) -> sa.Row[Any]:
     query = sa.select(hosts).where(hosts.c.name == report.host).with_for_update()
     if row := tx.execute(query).first():
         return row
-    new = {"uuid": str(uuid.uuid4()), "name": report.host, "created_at": tx.now, "seen_at": tx.now}
-    tx.execute(hosts.insert(), {**new, **_host_columns(report), "digest": ""})
-    tx.note("host found", hostname=report.host)
+    # A host that was imported has the hypervisor's name, until its agent says its own.
+    unheard = tx.execute(sa.select(hosts.c.id, hosts.c.name).where(hosts.c.serial == 0)).all()
+    alike = [row.id for row in unheard if row.name == report.node] or [
+        row.id for row in unheard if same_host(row.name, report.node)
+    ]
+    if len(alike) == 1:
+        tx.execute(hosts.update().where(hosts.c.id == alike[0]).values(name=report.host))
+    else:
+        add_host(tx, report, tx.now)
     return tx.execute(query).one()
+
+
+def _new_id(result: sa.CursorResult[Any]) -> int:
+    assert result.inserted_primary_key is not None
+    return int(result.inserted_primary_key[0])
 
 
 def _save_device(
@@ -99,46 +119,58 @@ def _save_device(
         return int(row.id)
     new = {"uuid": str(uuid.uuid4()), "created_at": tx.now, "host_id": host_id, "enabled": True}
     result = tx.execute(devices.insert(), {**new, "address": device.address, **values})
-    tx.note("device found", hostname=report.host, subject=device.address, detail=news.driver)
-    assert result.inserted_primary_key is not None
-    return int(result.inserted_primary_key[0])
+    tx.note("device.found", hostname=report.host, subject=device.address, detail=news.driver)
+    return _new_id(result)
 
 
 def _update_device(tx: Transaction, host: str, row: sa.Row[Any], values: dict[str, Any]) -> None:
     changed = {name: value for name, value in values.items() if value != getattr(row, name)}
     if "fault" in changed:
         event = "missing" if values["missing"] else "faulty" if values["fault"] else "recovered"
-        tx.note(f"device {event}", hostname=host, subject=row.address, detail=values["fault"])
+        tx.note(f"device.{event}", hostname=host, subject=row.address, detail=values["fault"])
+        accounts.outdate(tx, devices.c.id == row.id)
     if changed.keys() - {"serial", "digest"}:
         changed["updated_at"] = tx.now
     tx.execute(devices.update().where(devices.c.id == row.id), changed)
 
 
 def _save_deployables(tx: Transaction, reported: dict[int, DeviceReport]) -> None:
-    found = accounts.load(tx, devices.c.id.in_(reported))
-    known = {(account.row.device_id, account.row.name) for account in found}
-    new = [
-        (device_id, shape.name)
-        for device_id, news in reported.items()
-        for shape in news.device.deployables
-        if (device_id, shape.name) not in known
-    ]
-    for device_id, name in new:
-        _add_deployable(tx, device_id, name)
-    if new:
-        found = accounts.load(tx, devices.c.id.in_(reported))
+    query = accounts.select(tx).where(devices.c.id.in_(reported)).order_by(deployables.c.id)
+    rows = tx.execute(query).all()
+    grown = False
+    for device_id, news in reported.items():
+        own = [row for row in rows if row.device_id == device_id]
+        names = [shape.name for shape in news.device.deployables]
+        for name in sorted(set(names) - {row.name for row in own}):
+            grown = True
+            if len(own) == len(names) == 1 and not _is_taken(tx, name):
+                # Its provider, with the allocations on it, lives on under the old UUID.
+                tx.execute(
+                    deployables.update().where(deployables.c.id == own[0].id), {"name": name}
+                )
+            else:
+                add_deployable(tx, device_id, name)
+    found = accounts.open_rows(tx, tx.execute(query).all() if grown else rows)
 
     for account in found:
         name, news, before = account.row.name, reported[account.row.device_id], account.shape
         # One that the driver no longer finds keeps its VANs, and offers nothing.
         account.shape = news.device.deployable(name) or replace(before, offers=(), foreign=())
         attributes.mirror(tx, account, before)
+        if before.offers and before.offers != account.shape.offers:
+            account.note(
+                "deployable.changed", detail=" ".join(o.name for o in account.shape.offers)
+            )
         state = next((each for each in news.deployables if each.name == name), None)
         outcomes.record(tx, account, state or DeployableReport(name=name))
 
 
-def _add_deployable(tx: Transaction, device_id: int, name: str) -> None:
-    if tx.execute(sa.select(deployables.c.id).where(deployables.c.name == name)).first():
+def _is_taken(tx: Transaction, name: str) -> bool:
+    return bool(tx.execute(sa.select(deployables.c.id).where(deployables.c.name == name)).first())
+
+
+def add_deployable(tx: Transaction, device_id: int, name: str, **columns: object) -> None:
+    if _is_taken(tx, name):
         clash = f"another device already has a deployable named {name}; rename one of the hosts"
         tx.execute(devices.update().where(devices.c.id == device_id), {"fault": clash})
         return
@@ -150,8 +182,11 @@ def _add_deployable(tx: Transaction, device_id: int, name: str) -> None:
         # Cyborg's rule, so that allocations in Placement carry over.
         "rp_uuid": str(uuid.uuid3(uuid.NAMESPACE_DNS, name)),
         "shape": codec.dump(Deployable(name=name, offers=())),
-        "traits": [],
+        "added": {},
+        "publication": {},
+        "publish_at": tx.now,
+        "revision": 0,
         "generation": 0,
         "attempts": 0,
     }
-    tx.execute(deployables.insert(), row)
+    tx.execute(deployables.insert(), row | columns)

@@ -1,6 +1,8 @@
 """The ledger's entrance: runs a function of this package in a transaction."""
 
+import uuid
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
 
@@ -32,6 +34,7 @@ class Transaction:
         self.accounts: dict[int, Account] = {}
         self.woken: set[int] = set()
         self._events: list[dict[str, object]] = []
+        self._notifies = ledger.notifies
 
     def lock_hosts(self, ids: Iterable[int]) -> None:
         """Hosts are locked before anything else, in the order of their ids."""
@@ -55,35 +58,29 @@ class Transaction:
             account.save()
         if self._events:
             self.execute(tables.history.insert(), self._events)
+            if self._notifies:
+                self.execute(tables.notifications.insert(), [self._notice(e) for e in self._events])
             self._events = []
 
+    def _notice(self, event: dict[str, object]) -> dict[str, object]:
+        when = self.now.replace(tzinfo=UTC).isoformat()
+        payload = {"version": "1.0", "id": str(uuid.uuid4()), **event, "created_at": when}
+        return {"created_at": self.now, "due_at": self.now, "payload": payload}
 
+
+@dataclass
 class Ledger:
     """`work` must touch nothing but the database: it may run more than once."""
 
-    def __init__(
-        self,
-        database: Database,
-        post: Post | None = None,
-        *,
-        host_timeout: timedelta,
-        clock: Callable[[], datetime] = utc_now,
-        caller: Caller | None = None,
-    ) -> None:
-        self.database = database
-        self.post = post
-        self.host_timeout = host_timeout
-        self.clock = clock
-        self.caller = caller or Caller()
+    database: Database
+    post: Post | None
+    host_timeout: timedelta
+    notifies: bool = False
+    clock: Callable[[], datetime] = utc_now
+    caller: Caller = field(default_factory=Caller)
 
     def on_behalf_of(self, caller: Caller) -> "Ledger":
-        return Ledger(
-            self.database,
-            self.post,
-            host_timeout=self.host_timeout,
-            clock=self.clock,
-            caller=caller,
-        )
+        return replace(self, caller=caller)
 
     def read(
         self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
@@ -104,6 +101,14 @@ class Ledger:
         if woken and self.post:
             self.post.to_conductor(Wake(tuple(sorted(woken))))
         return result
+
+    def rehearse(
+        self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """As `write`, but nothing is kept."""
+        return self.database.write(
+            lambda c: work(Transaction(self, c), *args, **kwargs), keep=False
+        )
 
 
 def ping(tx: Transaction) -> None:

@@ -17,6 +17,7 @@ SHOWN = sa.select(
     vans,
     arqs.c.slot,
     deployables.c.uuid.label("deployable_uuid"),
+    deployables.c.name.label("deployable_name"),
     devices.c.numa_node,
     hosts.c.name.label("hostname"),
 ).select_from(LOCATED.join(vans).outerjoin(arqs, arqs.c.van_uuid == vans.c.uuid))
@@ -62,7 +63,7 @@ def _records(rows: Sequence[sa.Row[Any]]) -> list[VanRecord]:
             state=van.state,
             hostname=row.hostname,
             deployable_uuid=row.deployable_uuid,
-            deployable_name=van.unit.deployable,
+            deployable_name=row.deployable_name,
             numa_node=row.numa_node,
             resource_class=van.request.resource_class,
             place=van.unit.place,

@@ -38,7 +38,9 @@ class PciAddress(NamedTuple):
 
     @classmethod
     def of(cls, info: Mapping[str, str]) -> Self:
-        return cls(*(info[name] for name in cls._fields))
+        """Read a handle's fields, which other services may write unpadded or with 0x."""
+        parts = zip(cls._fields, (4, 2, 2, 1), strict=True)
+        return cls(*(f"{int(info[name], 16):0{width}x}" for name, width in parts))
 
     def __str__(self) -> str:
         return f"{self.domain}:{self.bus}:{self.device}.{self.function}"

@@ -21,6 +21,7 @@ class Image:
     """How many separately resettable functions it serves."""
     payload_offset: int = 0
     """Where, in the file, the part for the card begins."""
+    source: str = "directory"
     public: bool = True
     """False if a tenant may have supplied it."""
 
@@ -54,6 +55,8 @@ class Offer:
     """The interface of the bitstreams that it can load."""
     per_context: bool = False
     """Each unit is one context of a bitstream: the first position serves the first, and so on."""
+    unmanaged: bool = False
+    """Its PCI function must stay on its vendor's VFIO driver."""
 
     def at(self, position: Position | None = None, image: Image | None = None) -> "Place":
         return Place(self.name, self.mode, self.draws, position, image)
@@ -71,6 +74,10 @@ class Place:
 
     def overlaps(self, other: "Place") -> bool:
         return bool(self.position and other.position and self.position.overlaps(other.position))
+
+
+UNLOCATED = Place("imported unit", mode="imported unit")
+"""The place of a unit that is known only by its handle. It excludes everything."""
 
 
 class Tenure(StrEnum):

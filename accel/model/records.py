@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from accel.model.handles import Handle
 from accel.model.hardware import Image, Place, Skipped
 from accel.model.planning import Site
+from accel.model.providers import Publication
 from accel.model.states import ArqState, VanState
 
 T = TypeVar("T")
@@ -146,6 +147,7 @@ class DeployableRecord(Record):
     driver: str
     site: Site
     loaded: Image | None
+    publication: Publication
     attributes: Sequence[AttributeRecord]
 
 

@@ -36,5 +36,5 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path):
     call("venv/bin/pip", "install", "--no-compile", "-c", pins, source(tmp_path), cwd=tmp_path)
 
     assert call("venv/bin/accel", "demo", cwd=tmp_path).count("<hostdev") == 2
-    for program in ("accel-api", "accel-conductor", "accel-agent", "accel-manage"):
+    for program in ("accel-api", "accel-conductor", "accel-agent", "accel-manage", "accel-status"):
         assert "--config-file" in call(f"venv/bin/{program}", "--help", cwd=tmp_path)

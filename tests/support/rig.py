@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 from oslo_config import cfg
 
-from accel.cmd import agent, api, embedded
+from accel.cmd import agent, api, conductor, embedded
 from accel.cmd.storage import open_ledger
 from accel.conductor.conductor import Conductor
 from accel.db import tables
@@ -44,7 +44,12 @@ class Rig:
         self.ledger = open_ledger(conf, self.stack, self, upgrade=True)
         self.ledger.clock = lambda: datetime(2030, 1, 1) + timedelta(seconds=self.seconds)
         self.conductor = Conductor(self.ledger, self, timedelta(seconds=conf.bind_timeout))
+        self.duties = conductor.duties(conf, self.ledger)
         self.api = Api(api.application(conf, self.ledger))
+
+    def run(self, *duties):
+        for name in duties:
+            self.duties[name][1]()
 
     def conf(self, host):
         conf = cfg.ConfigOpts()

@@ -1,7 +1,8 @@
 """/v2/accelerator_requests"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -21,13 +22,26 @@ from accel.api.fields import (
     canonical_uuid,
 )
 from accel.api.routing import route
-from accel.errors import BindFailed, Forbidden, Invalid, NoRoom, NotAcceptable, NotFound, Unresolved
-from accel.ledger import arqs, claims, releases
+from accel.errors import (
+    BindFailed,
+    Conflict,
+    Forbidden,
+    Invalid,
+    LacksTraits,
+    NoRoom,
+    NotAcceptable,
+    NotFound,
+    Unavailable,
+    Unresolved,
+)
+from accel.ledger import arqs, claims, publishing, releases
 from accel.model.profiles import MAX_UNITS
+from accel.model.records import ArqRecord
 from accel.model.states import ArqState
 
 PLACING = ("hostname", "device_rp_uuid", "instance_uuid")
-RESOLVED = (ArqState.BOUND, ArqState.BIND_FAILED)
+# For this long a failure is told by events. By then Nova has either taken one, or is not waiting.
+FAILURE_IS_NEWS = timedelta(seconds=60)
 
 
 class NewArqs(Body):
@@ -52,18 +66,23 @@ class ArqQuery(PageQuery):
 class DeleteQuery(Query):
     arqs: Annotated[list[Uuid], Field(max_length=MAX_PAGE), CommaSeparated] | None = None
     instance: Uuid | None = None
+    force: bool = False
 
 
 class ArqsController:
     @route("GET", "/v2/accelerator_requests", "cyborg:arq:get_all")
     def get_all(self, call: Call, query: ArqQuery) -> Json:
+        resolved = [ArqState.BOUND, *[ArqState.BIND_FAILED] * (not call.backend.serves_nova)]
         if query.instance is None:
-            states = RESOLVED if query.bind_state else None
-            page = call.ledger.read(arqs.listed, query.paging(), states=states)
+            page = call.ledger.read(
+                arqs.listed, query.paging(), states=resolved if query.bind_state else None
+            )
         else:
             page = call.instance_ledger.read(arqs.listed, query.paging(), query.instance)
-            if query.bind_state and any(arq.state not in RESOLVED for arq in page.items):
+            if query.bind_state and any(arq.state not in resolved for arq in page.items):
                 raise Unresolved(f"Instance {query.instance} has requests that are still binding.")
+            if call.backend.serves_nova and call.identity.has_service_token:
+                _keep_from_starting(call, page.items)
         return call.listing("arqs", page, views.arq)
 
     @route("GET", "/v2/accelerator_requests/{uuid}", "cyborg:arq:get_one")
@@ -87,17 +106,47 @@ class ArqsController:
 
     @route("DELETE", "/v2/accelerator_requests", "cyborg:arq:delete", 204)
     def delete_many(self, call: Call, query: DeleteQuery) -> None:
-        if query.instance and query.arqs is None:
+        if bool(query.arqs) == bool(query.instance):
+            raise Invalid("query: give either arqs or instance.")
+        if query.force:
+            call.authorize(policy.FORCE)
+            call.ledger.write(releases.force, query.arqs, query.instance)
+        elif query.instance:
             call.require_service_token("Deleting an instance's accelerator requests")
             call.instance_ledger.write(releases.delete_instance, query.instance)
-        elif query.arqs and not query.instance:
-            _delete(call, query.arqs)
         else:
-            raise Invalid("query: give either arqs or instance.")
+            _delete(call, query.arqs or ())
 
     @route("DELETE", "/v2/accelerator_requests/{uuid}", "cyborg:arq:delete", 204)
     def delete(self, call: Call, uuid: Uuid) -> None:
         _delete(call, [uuid])
+
+
+def _keep_from_starting(call: Call, found: Sequence[ArqRecord]) -> None:
+    """On a start or a reboot Nova looks at no state, so only an error stops it."""
+    for arq in found:
+        if arq.fault and arq.updated_at and not arq.binding_uuid:
+            old = call.ledger.clock() - arq.updated_at >= FAILURE_IS_NEWS
+            if old or arq.state is ArqState.BOUND:
+                raise BindFailed(f"Accelerator request {arq.uuid} has no device: {arq.fault}.")
+
+
+def _bind(call: Call, targets: Mapping[str, claims.Target]) -> None:
+    groups = call.ledger.read(arqs.groups, list(targets))
+    images, placement = call.images(groups.values()), call.backend.cloud.placement
+    try:
+        call.ledger.write(claims.bind, targets, groups, images)
+    except LacksTraits as refusal:
+        if placement is None:
+            raise
+        # The scheduler may have gone by a trait that was set there since the last sweep.
+        for provider in {target.rp_uuid for target in targets.values()}:
+            try:
+                traits, _ = placement.traits(provider)
+            except (Conflict, Unavailable) as error:
+                raise LacksTraits(f"{refusal} {error}", refusal.reasons) from error
+            call.ledger.write(publishing.learn_traits, provider, traits)
+        call.ledger.write(claims.bind, targets, groups, images)
 
 
 def _patch(call: Call, patch: Patch, wait: float) -> None:
@@ -113,9 +162,8 @@ def _patch(call: Call, patch: Patch, wait: float) -> None:
         raise Invalid("op: one PATCH either binds (add) or unbinds (remove), not both.")
 
     targets = {uuid: _target(call, uuid, operations) for uuid, operations in patch.items()}
-    groups = call.ledger.read(arqs.groups, list(targets))
     try:
-        call.ledger.write(claims.bind, targets, groups, call.images(groups.values()))
+        _bind(call, targets)
     except NoRoom as error:  # Cyborg's status for "no free handle".
         error.status = NotFound.status
         raise

@@ -55,7 +55,7 @@ class DeployablesController:
 
 def _program(call: Call, uuid: str, patch: Patch) -> Json:
     call.ledger.read(inventory.get_deployable, uuid)
-    images = call.backend.bitstreams.find(ImageQuery("bitstream_id", patch[0].value[0].image_uuid))
+    images = call.find_image(ImageQuery("bitstream_id", patch[0].value[0].image_uuid))
     claimed = call.ledger.write(claims.program, uuid, images)
     van = call.wait(
         call.backend.bind_timeout,

@@ -2,12 +2,12 @@
 
 from typing import Annotated
 
-from accel.api import views
+from accel.api import policy, views
 from accel.api.call import Call, Json
 from accel.api.fields import CommaSeparated, PageQuery, Text, Uuid
 from accel.api.routing import route
 from accel.errors import Invalid
-from accel.ledger import vans
+from accel.ledger import releases, vans
 from accel.model.states import LIVE, VanState
 
 
@@ -32,6 +32,10 @@ class VansController:
     @route("GET", "/v2/vans/{uuid}", "accel:van:get_one")
     def get_one(self, call: Call, uuid: Uuid) -> Json:
         return views.van(call, call.ledger.read(vans.get, uuid))
+
+    @route("DELETE", "/v2/vans/{uuid}", policy.FORCE, 204)
+    def delete(self, call: Call, uuid: Uuid) -> None:
+        call.ledger.write(releases.force_van, uuid)
 
     @route("GET", "/v2/history", "accel:history:get_all")
     def history(self, call: Call, query: HistoryQuery) -> Json:

@@ -9,7 +9,7 @@ from accel.drivers import pci
 from accel.drivers.base import Driver, DriverError, Unsuitable, trait
 from accel.drivers.intel_fpga.card import HOST_DRIVER, OPEN_FPGA_STACK, Card
 from accel.model.handles import PCI, Handle, PciAddress, pci_handle
-from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Position, Unit
+from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Position, Unit
 
 MODELS = {
     ("8086", "09c4"): "PAC_ARRIA10",
@@ -81,6 +81,16 @@ class IntelFpgaDriver(Driver):
         vf.bind(pci.VFIO)
         # With its VF on vfio-pci, the host may no longer see the function.
         return pci_handle(vf.address, function_id=function)
+
+    def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
+        card, function = Card(self.host, address), str(PciAddress.of(handle.info))
+        offer = deployable.offers[0]
+        for position, number in zip(
+            offer.positions, card.vf_numbers(_port(deployable.name)), strict=True
+        ):
+            if (vf := card.pf.vf(number)) and vf.address == function:
+                return offer.at(position)
+        raise DriverError(f"{function} is not a VF of this region")
 
     def verify(self, address: str, unit: Unit) -> bool:
         assert unit.handle is not None

@@ -203,6 +203,11 @@ def test_the_history_tells_a_vans_life(rig, api):
     rig.release(started.json)
 
     events = api.all("history", f"instance={started.json['instance_uuid']}")
-    assert [event["event"] for event in events] == ["claimed", "bound", "released", "cleaned"]
+    assert [event["event"] for event in events] == [
+        "van.claimed",
+        "van.bound",
+        "van.released",
+        "van.cleaned",
+    ]
     assert events[1]["request_id"] == started.headers["X-OpenStack-Request-Id"]
     assert rig.van(started.json)["state"] == "Released"

@@ -92,7 +92,11 @@ def test_a_disabled_device_keeps_its_units_and_takes_no_more(rig, api, hardware)
 
 def test_an_operators_trait_can_be_asked_for_and_outlives_reports(rig, api):
     gold = {"resources:VGPU": "1", "trait:CUSTOM_GOLD": "required"}
-    body = {"deployable_id": api.deployable(GPU)["id"], "key": "trait_tier", "value": "CUSTOM_GOLD"}
+    body = {
+        "deployable_id": api.deployable(GPU)["deployable_id"],
+        "key": "trait_tier",
+        "value": "CUSTOM_GOLD",
+    }
 
     made = api.expect(201, "POST", "/v2/attributes", {"attribute": body}).json
     rig.stop_agent()

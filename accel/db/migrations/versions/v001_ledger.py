@@ -33,7 +33,7 @@ def _required(name: str, kind: Any, *more: Any, **options: Any) -> sa.Column[Any
 
 
 def _table(name: str, *parts: Any) -> None:
-    op.create_table(name, sa.Column("id", ID, primary_key=True), *parts, **OPTIONS)
+    op.create_table(f"accel_{name}", sa.Column("id", ID, primary_key=True), *parts, **OPTIONS)
 
 
 def _record(name: str, *parts: Any) -> None:
@@ -51,10 +51,11 @@ def upgrade() -> None:
         _required("digest", WORD),
         _required("skipped", sa.JSON),
         _required("seen_at", TIME),
+        _required("silent", sa.Boolean),
     )
     _record(
         "devices",
-        _required("host_id", ID, sa.ForeignKey("hosts.id")),
+        _required("host_id", ID, sa.ForeignKey("accel_hosts.id")),
         *(_required(name, NAME) for name in ("address", "driver", "type", "vendor", "model")),
         sa.Column("numa_node", sa.Integer),
         _required("board_info", sa.JSON),
@@ -68,19 +69,23 @@ def upgrade() -> None:
     )
     _record(
         "deployables",
-        _required("device_id", ID, sa.ForeignKey("devices.id"), index=True),
+        _required("device_id", ID, sa.ForeignKey("accel_devices.id"), index=True),
         _required("name", sa.String(512), unique=True),
         _required("rp_uuid", UUID, unique=True),
         _required("shape", sa.JSON),
-        _required("traits", sa.JSON),
+        _required("added", sa.JSON),
         sa.Column("loaded", sa.JSON),
         _required("generation", sa.BigInteger),
         sa.Column("due_at", TIME, index=True),
         _required("attempts", sa.Integer),
+        _required("revision", sa.BigInteger),
+        sa.Column("publish_at", TIME, index=True),
+        _required("publication", sa.JSON),
+        sa.Column("provider_generation", sa.BigInteger),
     )
     _table(
         "stock",
-        _required("deployable_id", ID, sa.ForeignKey("deployables.id")),
+        _required("deployable_id", ID, sa.ForeignKey("accel_deployables.id")),
         _required("offer", NAME),
         _required("resource_class", NAME),
         _required("traits", sa.Text),
@@ -92,7 +97,7 @@ def upgrade() -> None:
     )
     _record(
         "attributes",
-        _required("deployable_id", ID, sa.ForeignKey("deployables.id")),
+        _required("deployable_id", ID, sa.ForeignKey("accel_deployables.id")),
         _required("key", NAME),
         _required("value", NAME),
         _required("from_driver", sa.Boolean),
@@ -113,10 +118,11 @@ def upgrade() -> None:
     )
     _record(
         "vans",
-        _required("deployable_id", ID, sa.ForeignKey("deployables.id")),
+        _required("deployable_id", ID, sa.ForeignKey("accel_deployables.id")),
         _required("state", WORD),
         _required("request", sa.JSON),
         _required("unit", sa.JSON),
+        _required("by_nova", sa.Boolean),
         *(sa.Column(name, UUID) for name in ("arq_uuid", "instance_uuid")),
         *(sa.Column(name, NAME) for name in ("seat", "project_id", "request_id")),
         sa.Column("fault", sa.Text),
@@ -128,19 +134,21 @@ def upgrade() -> None:
     _record(
         "arqs",
         _required("state", WORD),
-        _required("profile_id", ID, sa.ForeignKey("profiles.id"), index=True),
+        _required("profile_id", ID, sa.ForeignKey("accel_profiles.id"), index=True),
         _required("group_id", sa.Integer),
         _required("resource_class", NAME),
         sa.Column("project_id", NAME, index=True),
-        sa.Column("binding_uuid", UUID, sa.ForeignKey("bindings.uuid"), index=True),
+        sa.Column("binding_uuid", UUID, sa.ForeignKey("accel_bindings.uuid"), index=True),
         sa.Column("instance_uuid", UUID),
         sa.Column("slot", sa.Integer),
-        sa.Column("host_id", ID, sa.ForeignKey("hosts.id"), index=True),
+        sa.Column("host_id", ID, sa.ForeignKey("accel_hosts.id"), index=True),
         sa.Column("hostname", NAME),
         sa.Column("rp_uuid", UUID),
-        sa.Column("van_uuid", UUID, sa.ForeignKey("vans.uuid"), unique=True),
+        sa.Column("van_uuid", UUID, sa.ForeignKey("accel_vans.uuid"), unique=True),
         sa.Column("fault", sa.Text),
+        *(sa.Column(name, TIME, index=True) for name in ("event_due_at", "orphaned_at")),
         sa.UniqueConstraint("instance_uuid", "slot"),
+        sa.Index(None, "state", "created_at"),
     )
     _table(
         "history",
@@ -152,3 +160,9 @@ def upgrade() -> None:
         *(sa.Column(name, NAME) for name in ("hostname", "project_id", "request_id")),
         sa.Column("detail", sa.Text),
     )
+    _table(
+        "notifications",
+        *(_required(name, TIME, index=True) for name in ("created_at", "due_at")),
+        _required("payload", sa.JSON),
+    )
+    _table("imported", _required("uuid", UUID, unique=True))

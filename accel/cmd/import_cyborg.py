@@ -1,0 +1,39 @@
+"""accel-manage import-cyborg"""
+
+import sys
+import tempfile
+from contextlib import ExitStack
+
+from oslo_config import cfg
+
+from accel.cmd.storage import open_ledger
+from accel.conf import loading
+from accel.db import database, schema
+from accel.ledger import importing
+from accel.openstack import cyborg
+
+INCONSISTENT = 3
+
+
+def run(conf: cfg.ConfigOpts) -> None:
+    estate, dry = cyborg.read(conf.command.source), conf.command.dry_run
+    with ExitStack() as stack:
+        if dry and schema.version(database.connect(conf)) is None:
+            # A rehearsal must not even create the tables.
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            conf.set_override("connection", loading.literal(f"sqlite:///{scratch}/db"), "database")
+            schema.upgrade(database.connect(conf))
+        ledger = open_ledger(conf, stack, None, upgrade=not dry)
+        summary = (ledger.rehearse if dry else ledger.write)(importing.take_over, estate)
+
+    verb = "would be imported" if dry else "imported"
+    for kind in {**summary.new, **summary.earlier}:
+        print(f"{kind}: {summary.new[kind]} {verb}, {summary.earlier[kind]} imported earlier")
+    if not summary.new and not summary.earlier:
+        print("Cyborg's database holds nothing to import.")
+    problems = [*estate.problems, *summary.problems]
+    for label, lines in (("Note", estate.notes), ("Problem", problems)):
+        for line in lines:
+            print(f"{label}: {line if line.isprintable() else ascii(line)}")
+    if problems:
+        sys.exit(INCONSISTENT)

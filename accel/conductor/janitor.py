@@ -1,0 +1,42 @@
+"""Notices silent hosts, and clears away the requests that their makers left behind."""
+
+from datetime import timedelta
+
+from accel.ledger import upkeep
+from accel.ledger.transaction import Ledger
+from accel.openstack.nova import Nova
+from accel.openstack.placement import Placement
+
+
+def watch_hosts(ledger: Ledger) -> None:
+    for host in ledger.read(upkeep.hosts_with_news):
+        ledger.write(upkeep.note_liveness, host)
+
+
+def expire_requests(ledger: Ledger, age: timedelta) -> None:
+    while ids := ledger.read(upkeep.stale, age):
+        ledger.write(upkeep.expire, ids, age)
+
+
+class OrphanHunter:
+    """Nova does not retry a delete that failed. Each round looks at the next batch of instances."""
+
+    def __init__(self, ledger: Ledger, nova: Nova, placement: Placement, grace: timedelta) -> None:
+        self._ledger = ledger
+        self._nova = nova
+        self._placement = placement
+        self._grace = grace
+        self._after = ""
+
+    def hunt(self) -> None:
+        """A service that does not answer ends the round: nothing is released on a guess."""
+        batch = self._ledger.read(upkeep.novas_instances, self._after)
+        self._after = batch[-1] if len(batch) == upkeep.BATCH else ""
+        present = []
+        for instance in dict.fromkeys([*self._ledger.read(upkeep.suspects, self._grace), *batch]):
+            if self._placement.has_allocations(instance) or self._nova.has_server(instance):
+                present.append(instance)
+            else:
+                self._ledger.write(upkeep.note_gone, instance, self._grace)
+        if present:
+            self._ledger.write(upkeep.note_present, present)

@@ -1,0 +1,178 @@
+"""Takes another service's estate into the ledger. Nothing is taken twice, even once deleted.
+
+Hosts and devices start as placeholders, which their agents' first reports fill in.
+"""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from accel import codec
+from accel.db import tables
+from accel.db.tables import deployables, devices, hosts, profiles
+from accel.ledger import accounts, arqs, attributes, claims, reports
+from accel.ledger.accounts import Account, Owner, Van
+from accel.ledger.transaction import Transaction
+from accel.model.estate import Estate, OldArq, OldDeployable, OldDevice, OldHandle, OldProfile
+from accel.model.hardware import UNLOCATED, Unit
+from accel.model.messages import Report
+from accel.model.profiles import Request
+from accel.model.providers import Publication, same_host
+from accel.model.states import ArqState, VanState
+
+NEVER = datetime(1970, 1, 2)
+AWAITED = "it was imported, and its agent has not reported it yet"
+
+
+@dataclass
+class Summary:
+    new: Counter[str] = field(default_factory=Counter)
+    earlier: Counter[str] = field(default_factory=Counter)
+    problems: list[str] = field(default_factory=list)
+
+
+def take_over(tx: Transaction, estate: Estate) -> Summary:
+    tx.lock_hosts(tx.execute(sa.select(hosts.c.id)).scalars())
+    work = _Import(tx)
+    for profile in estate.profiles:
+        if work.is_new("device profiles", profile.uuid):
+            work.add_profile(profile)
+    for device in estate.devices:
+        if work.is_new("devices", device.uuid):
+            work.add_device(device)
+    for handle in estate.ownerless:
+        if work.is_new("handles without an owner", handle.uuid):
+            work.add_van(handle, "", Owner())
+    for arq in estate.arqs:
+        if work.is_new("accelerator requests", arq.uuid):
+            work.add_arq(arq)
+    return work.summary
+
+
+class _Import:
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+        self.summary = Summary()
+        self._done = set(tx.execute(sa.select(tables.imported.c.uuid)).scalars())
+        self._hosts: dict[str, int] = {
+            name: row.id for row in tx.execute(sa.select(hosts)) for name in (row.name, row.node)
+        }
+
+    def is_new(self, kind: str, uuid: str) -> bool:
+        if uuid in self._done:
+            self.summary.earlier[kind] += 1
+            return False
+        self._tx.execute(tables.imported.insert(), {"uuid": uuid})
+        self.summary.new[kind] += 1
+        return True
+
+    def add_profile(self, old: OldProfile) -> None:
+        taken = (profiles.c.name == old.name) | (profiles.c.uuid == old.uuid)
+        if self._tx.execute(sa.select(profiles.c.id).where(taken)).first():
+            self._problem(
+                f"accel has another device profile {old.name}; Cyborg's is left out.", old.uuid
+            )
+            return
+        self._tx.execute(
+            profiles.insert(), {**vars(old), "created_at": old.created_at or self._tx.now}
+        )
+
+    def add_device(self, old: OldDevice) -> None:
+        tx, host_id = self._tx, self._host(old.hostname)
+        this = (devices.c.host_id == host_id) & (devices.c.address == old.address)
+        if tx.execute(sa.select(devices.c.id).where(this)).first() is None:
+            described = {
+                name: getattr(old, name) for name in ("uuid", "address", "type", "vendor", "model")
+            }
+            blank = {"driver": "", "board_info": {}, "vendor_info": "", "serial": 0, "digest": ""}
+            state = {"host_id": host_id, "enabled": True, "missing": True, "fault": AWAITED}
+            tx.execute(devices.insert(), {**described, **blank, **state, "created_at": tx.now})
+        if not old.enabled:
+            tx.execute(devices.update().where(this).values(enabled=False))
+        device = tx.execute(sa.select(devices).where(this)).one()
+        for part in old.deployables:
+            self._add_deployable(device.id, part, reported=bool(device.serial))
+        tx.note("device.imported", hostname=old.hostname, subject=old.address)
+
+    def add_arq(self, old: OldArq) -> None:
+        tx = self._tx
+        profile = tx.execute(
+            sa.select(profiles.c.id).where(profiles.c.uuid == old.profile_uuid)
+        ).scalar()
+        if profile is None:
+            self._problem(f"Request {old.uuid} is left out, as its profile is.", old.uuid)
+            return
+        copied = ("uuid", "state", "group_id", "resource_class", "project_id", "fault")
+        row = {
+            name: getattr(old, name) for name in (*copied, "hostname", "rp_uuid", "instance_uuid")
+        }
+        row |= {"profile_id": profile, "created_at": old.created_at or tx.now, "updated_at": tx.now}
+        if old.handle and old.instance_uuid:
+            owner = Owner(old.uuid, old.instance_uuid, old.project_id)
+            if account := self.add_van(old.handle, old.resource_class, owner):
+                taken = {each.slot for each in arqs.of_instances(tx, [old.instance_uuid])}
+                slot = next(number for number in itertools.count() if number not in taken)
+                row |= claims.bound_columns(account, old.handle.uuid, owner, slot)
+                row |= {"state": old.state, "hostname": old.hostname}
+            else:
+                row |= {"state": ArqState.BIND_FAILED, "fault": "its handle could not be imported"}
+        tx.execute(tables.arqs.insert(), row)
+
+    def add_van(self, old: OldHandle, resource_class: str, owner: Owner) -> Account | None:
+        tx = self._tx
+        found = accounts.load(tx, deployables.c.rp_uuid == old.rp_uuid)
+        used = tx.execute(sa.select(tables.vans.c.id).where(tables.vans.c.uuid == old.uuid)).first()
+        if used or not found:
+            why = "was imported before, for another owner" if used else "has no deployable"
+            self.summary.problems.append(
+                f"Attach handle {old.uuid} {why}; import into an empty database."
+            )
+            return None
+        (account,) = found
+        unit = Unit(uuid=old.uuid, deployable=account.row.name, place=UNLOCATED, handle=old.handle)
+        van = Van(VanState.READY, Request(resource_class), unit, owner, None, old.fault)
+        account.add(replace(van, by_nova=owner.arq_uuid is not None), "imported")
+        account.save()
+        return account
+
+    def _host(self, name: str) -> int:
+        """Cyborg names a host as the hypervisor does, which need not be as its agent does."""
+        if name not in self._hosts:
+            alike = {number for known, number in self._hosts.items() if same_host(known, name)}
+            unheard = Report(host=name, node=name, boot_id="", serial=0, addresses=())
+            self._hosts[name] = (
+                alike.pop() if len(alike) == 1 else reports.add_host(self._tx, unheard, NEVER)
+            )
+        return self._hosts[name]
+
+    def _add_deployable(self, device_id: int, old: OldDeployable, *, reported: bool) -> None:
+        tx, this = self._tx, deployables.c.rp_uuid == old.rp_uuid
+        if not accounts.load(tx, this) and not reported:
+            publication = codec.dump(Publication(own_traits=tuple(old.passing_traits)))
+            reports.add_deployable(
+                tx, device_id, old.name, uuid=old.uuid, rp_uuid=old.rp_uuid, publication=publication
+            )
+        found = accounts.load(tx, this & (deployables.c.device_id == device_id))
+        if not found:
+            self.summary.problems.append(
+                f"Deployable {old.name} is not what accel has for its device; "
+                "import into an empty database, before any agent starts."
+            )
+            return
+        kept = [each for each in old.attributes if not (reported and each.from_driver)]
+        if fitting := [each for each in kept if max(len(each.key), len(each.value)) <= 255]:
+            stamp = {"created_at": tx.now, "deployable_id": found[0].row.id}
+            tx.execute(tables.attributes.insert(), [vars(each) | stamp for each in fitting])
+        for each in set(kept) - set(fitting):
+            self.summary.problems.append(
+                f"Attribute {each.uuid} is over 255 characters, and is left out."
+            )
+        attributes.apply(tx, found[0])
+
+    def _problem(self, text: str, uuid: str) -> None:
+        """It can be imported once the cause is mended."""
+        self.summary.problems.append(text)
+        self._tx.execute(tables.imported.delete().where(tables.imported.c.uuid == uuid))

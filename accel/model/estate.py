@@ -1,0 +1,83 @@
+"""What another service managed, ready to be taken over. Every UUID is kept."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from accel.model.handles import Handle
+from accel.model.states import ArqState
+
+
+@dataclass(frozen=True, kw_only=True)
+class OldProfile:
+    uuid: str
+    name: str
+    description: str | None
+    groups: Sequence[Mapping[str, str]]
+    created_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OldAttribute:
+    uuid: str
+    key: str
+    value: str
+    from_driver: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class OldDeployable:
+    uuid: str
+    name: str
+    rp_uuid: str
+    attributes: Sequence[OldAttribute]
+    passing_traits: Sequence[str]
+    """Traits of its provider that stop being true when it is programmed again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OldDevice:
+    uuid: str
+    hostname: str
+    address: str
+    type: str
+    vendor: str
+    model: str
+    enabled: bool
+    deployables: Sequence[OldDeployable]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OldHandle:
+    """One that is in use. With a fault, nobody knows by whom."""
+
+    uuid: str
+    rp_uuid: str
+    handle: Handle
+    fault: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OldArq:
+    uuid: str
+    state: ArqState
+    profile_uuid: str
+    group_id: int
+    resource_class: str
+    project_id: str | None
+    created_at: datetime | None
+    hostname: str | None = None
+    rp_uuid: str | None = None
+    instance_uuid: str | None = None
+    handle: OldHandle | None = None
+    fault: str | None = None
+
+
+@dataclass
+class Estate:
+    profiles: list[OldProfile] = field(default_factory=list)
+    devices: list[OldDevice] = field(default_factory=list)
+    arqs: list[OldArq] = field(default_factory=list)
+    ownerless: list[OldHandle] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Adapters for the rest of OpenStack, and for what Cyborg left behind."""

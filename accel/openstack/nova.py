@@ -1,0 +1,49 @@
+"""The Compute API."""
+
+from collections.abc import Iterable
+
+import microversion_parse
+
+from accel.errors import Unavailable
+from accel.openstack.service import Service
+
+BIND_EVENTS = {"OpenStack-API-Version": "compute 2.82"}
+# Nova 34's newest version. It is the first release that attaches MDEV handles.
+ATTACHES_MDEV = microversion_parse.Version(2, 104)
+
+
+class Nova:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def send_events(self, events: Iterable[tuple[str, str, bool]]) -> None:
+        """Each is an instance, one of its requests, and whether that was bound.
+
+        Nova drops the event of a server that has no host yet. That is no loss: its compute
+        service reads the request's state when it starts to wait.
+        """
+        listed = [
+            {
+                "name": "accelerator-request-bound",
+                "server_uuid": instance,
+                "tag": arq,
+                "status": "completed" if completed else "failed",
+            }
+            for instance, arq, completed in events
+        ]
+        body = {"events": listed}
+        self._service.call("POST", "/os-server-external-events", json=body, headers=BIND_EVENTS)
+
+    def has_server(self, uuid: str) -> bool:
+        reply = self._service.call("GET", f"/servers/{uuid}", 404)
+        # A proxy or a wrong endpoint answers 404 too, but does not name the server.
+        said = self._service.json(reply).get("itemNotFound", {}).get("message", "")
+        if reply.status_code == 404 and uuid not in said:
+            raise Unavailable("Nova's endpoint has no /servers; check the [nova] section.")
+        return reply.status_code != 404
+
+    def newest_version(self) -> microversion_parse.Version:
+        latest = {"OpenStack-API-Version": "compute latest"}
+        reply = self._service.call("GET", "/flavors?limit=1", headers=latest)
+        version = microversion_parse.get_version(reply.headers, "compute") or "2.1"
+        return microversion_parse.parse_version_string(version)

@@ -1,0 +1,97 @@
+"""Calls to another OpenStack service, with a timeout, and with its name in every failure."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import requests
+from keystoneauth1 import exceptions, loading
+from oslo_config import cfg
+
+from accel.conf.loading import bad_option, check
+from accel.errors import Unavailable
+
+TIMEOUT = 15
+SERVICE_TYPES = {"placement": "placement", "nova": "compute", "glance": "image"}
+
+
+def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
+    sections = []
+    for section, service_type in SERVICE_TYPES.items():
+        options = copy.deepcopy(
+            loading.get_auth_common_conf_options()
+            + loading.get_session_conf_options()
+            + loading.get_adapter_conf_options(include_deprecated=False)
+        )
+        interfaces = ["internal", "public"]
+        cfg.set_defaults(
+            options, timeout=TIMEOUT, service_type=service_type, valid_interfaces=interfaces
+        )
+        sections.append((section, options))
+    return sections
+
+
+def register_options(conf: cfg.ConfigOpts) -> None:
+    for section, options in list_opts():
+        conf.register_opts(options, section)
+    check(conf)
+
+
+def has_credentials(conf: cfg.ConfigOpts, section: str) -> bool:
+    return bool(conf[section].auth_type or conf[section].auth_section)
+
+
+class Service:
+    """Nothing is sent before the first call, so accel starts while the service is down."""
+
+    def __init__(self, conf: cfg.ConfigOpts, section: str, credentials: str | None = None) -> None:
+        self.name = section.capitalize()
+        credentials = credentials or section
+        try:
+            auth = loading.load_auth_from_conf_options(conf, credentials)
+        except (exceptions.AuthPluginException, cfg.Error) as error:
+            raise bad_option(conf, credentials, "auth_type", str(error)) from error
+        if not conf[section].timeout:
+            raise bad_option(conf, section, "timeout", "every call needs a time limit")
+        self._session = loading.load_session_from_conf_options(conf, credentials, auth=auth)
+        self._session.timeout = conf[section].timeout
+        self._adapter = loading.load_adapter_from_conf_options(conf, section, session=self._session)
+        self._adapter.region_name = self._adapter.region_name or conf[credentials].region_name
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        *accepted: int,
+        as_caller: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> requests.Response:
+        """Any status but a success or one of `accepted` is Unavailable."""
+        try:
+            self._session.get_auth_headers()
+        except exceptions.ClientException as error:
+            raise Unavailable(f"Keystone gave no token for {self.name}: {error}") from error
+        try:
+            reply: requests.Response = self._adapter.request(
+                path,
+                method,
+                headers={**(headers or {}), **(as_caller or {})},
+                authenticated=not as_caller,
+                raise_exc=False,
+                **options,
+            )
+        except (exceptions.ClientException, requests.RequestException) as error:
+            raise Unavailable(f"{self.name} is not available: {error}") from error
+        if reply.status_code >= 300 and reply.status_code not in accepted:
+            said = " ".join(reply.text[:300].split())
+            raise Unavailable(
+                f"{self.name} answered {reply.status_code} to {method} {path}: {said}"
+            )
+        return reply
+
+    def json(self, reply: requests.Response) -> Any:
+        try:
+            return reply.json()
+        except ValueError:
+            raise Unavailable(f"{self.name} did not answer in JSON; check its endpoint.") from None
