@@ -18,9 +18,29 @@ features:
   - |
     The ``accel`` command and ``accel.client`` manage profiles and bindings,
     and ``accel render`` prints libvirt ``<hostdev>`` elements.
+  - |
+    In an OpenStack cloud, accel publishes its devices to Placement, tells Nova
+    when a bind ends, and takes bitstreams from Glance. Unbound requests
+    expire, those of deleted servers are released, and an admin can release
+    any by force.
+  - |
+    Events can be published as oslo.messaging notifications.
+upgrade:
+  - |
+    ``accel-manage import-cyborg`` takes over Cyborg's profiles, devices and
+    live requests, and ``accel-status upgrade check`` checks the result. Unlike
+    Cyborg, accel enforces the new policy defaults unless told otherwise. See
+    ``docs/migration.md``.
 issues:
   - |
-    accel does not yet use Placement or Glance, and sends Nova no events.
+    Cyborg's drivers other than those for mdev vGPUs, Intel FPGAs and the fake
+    device have no counterpart.
+  - |
+    Placement shows one kind of unit for each deployable at a time. Nova
+    attaches mdevs only from release 34.
+  - |
+    A hard reboot within 60 seconds of a failed evacuation can start a server
+    without its device.
   - |
     The mdev and FPGA drivers have run only on simulated and modelled cards,
     never on vendor hardware. The multi-function Open FPGA Stack layout has
