@@ -1,0 +1,31 @@
+"""A loopback HTTP server that stands in for another service, to make it misbehave."""
+
+import threading
+
+import webob.dec
+from cheroot import wsgi
+
+
+class StandIn:
+    """`answer` takes a request and gives a status and a JSON body."""
+
+    def __init__(self, answer):
+        self.answer = answer
+        self.requests = []
+        self._server = wsgi.Server(("127.0.0.1", 0), webob.dec.wsgify(self._serve), numthreads=4)
+        self._server.prepare()
+        self.url = f"http://127.0.0.1:{self._server.bind_addr[1]}"
+        self._thread = threading.Thread(target=self._server.serve)
+        self._thread.start()
+
+    def _serve(self, request):
+        self.requests.append(request.copy())
+        status, body = self.answer(self.requests[-1])
+        return webob.Response(status=status, json_body=body)
+
+    def section(self, name):
+        return f"[{name}]\nauth_type = none\nendpoint_override = {self.url}\n"
+
+    def close(self):
+        self._server.stop()
+        self._thread.join()
