@@ -5,13 +5,13 @@ OPENSTACK_LAB := tools/openstack-lab/openstack-lab
 PYTEST := $(BIN)/python -m pytest
 
 .PHONY: demo test lint test-deps test-services test-kernel test-openstack test-install \
-    samples constraints
+    test-samples samples constraints
 
 demo: .venv/.run
 	$(BIN)/accel demo
 
 test: .venv/.test
-	$(PYTEST) -n 2 tests/unit tests/functional
+	$(PYTEST) -n 2 tests/unit tests/drivers tests/functional
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -31,7 +31,7 @@ test-services: .venv/.test
 
 test-kernel: .venv/.test
 	$(BIN)/python -m compileall -q accel tests
-	KERNEL_LAB_TIMEOUT=1200 tools/kernel-lab/kernel-lab run $(LABS)/kernel \
+	KERNEL_LAB_OUT=$(CURDIR)/build/kernel KERNEL_LAB_TIMEOUT=1500 tools/kernel-lab/kernel-lab run $(LABS)/kernel \
 	    $(BIN)/python -m pytest -v -p no:cacheprovider -p no:xdist -p no:hypothesispytest \
 	    --timeout 600 tests/kernel
 
@@ -40,6 +40,10 @@ test-openstack: .venv/.test
 	$(OPENSTACK_LAB) up $(LABS)/openstack && \
 	    ACCEL_TEST_OPENSTACK_LAB=$(LABS)/openstack $(PYTEST) --timeout 900 tests/openstack; \
 	    status=$$?; $(OPENSTACK_LAB) down $(LABS)/openstack; exit $$status
+
+# Needs ACCEL_SAMPLES, a folder of public captures and bitstreams.
+test-samples: .venv/.test
+	$(PYTEST) tests/samples
 
 test-install: .venv/.test
 	$(PYTEST) tests/install

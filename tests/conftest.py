@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.scenarios")
+pytest.register_assert_rewrite("tests.support", "tests.scenarios", "accel.drivers.conformance")
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-"""Bitstreams in a directory. A file's id is its name without `.gbs`."""
+"""Bitstreams in a directory. A file's id is its name without the format's suffix."""
 
 import functools
 import hashlib
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from accel.bitstreams import gbs
+from accel.bitstreams import formats
 from accel.bitstreams.source import one_per_interface, plain_id
 from accel.errors import Invalid, NotFound, Unavailable
 from accel.model.hardware import Image
@@ -24,7 +24,8 @@ class Directory:
 
     def find(self, query: ImageQuery, caller: object = None) -> tuple[Image, ...]:
         by_name = query.key.startswith("bitstream_")
-        wanted = plain_id(query.value.removesuffix(".gbs") if by_name else query.value)
+        stem, suffix = os.path.splitext(query.value)
+        wanted = plain_id(stem if by_name and suffix.lower() in formats.SUFFIXES else query.value)
         found: list[Image] = []
         unusable: list[str] = []
         for path in self._files():
@@ -61,7 +62,9 @@ class Directory:
         return [
             path
             for path in paths
-            if path.suffix.lower() == ".gbs" and path.name.isprintable() and path.is_file()
+            if path.suffix.lower() in formats.SUFFIXES
+            and path.name.isprintable()
+            and path.is_file()
         ]
 
 
@@ -76,7 +79,7 @@ def _describe(path: Path, *, digest: bool = False) -> Image:
 @functools.lru_cache(maxsize=4096)
 def _read(path: Path, _version: object, digest: bool) -> Image:
     with path.open("rb") as file:
-        image = gbs.read_header(file, path.stem, os.fstat(file.fileno()).st_size)
+        image = formats.read_header(file, path.stem, os.fstat(file.fileno()).st_size)
         if not digest:
             return image
         file.seek(0)

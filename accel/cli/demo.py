@@ -13,8 +13,10 @@ from accel.cli.hosts import print_offers
 from accel.cli.output import print_vans
 from accel.client import BindError, Client
 from accel.cmd import agent, embedded
+from accel.sim.cards.dfl import Fpga
+from accel.sim.cards.gpu import Gpu
 from accel.sim.host import SimulatedHost
-from accel.sim.machine import Fpga, Gpu, Machine
+from accel.sim.machine import Machine
 
 PROFILES = {
     "small-vgpu": {"resources:VGPU": "1", "trait:CUSTOM_MDEV_SIMGPU_SMALL": "required"},

@@ -47,6 +47,10 @@ class Driver(ABC):
     def scan(self) -> Sequence[str]:
         """The addresses of devices that may be this driver's. It must not wait on any of them."""
 
+    def parts(self, address: str) -> Sequence[str]:
+        """The device's other addresses, such as its VFs'. No other driver gets them."""
+        return ()
+
     @abstractmethod
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
         """Describe a device without changing it.

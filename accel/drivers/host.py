@@ -2,7 +2,19 @@
 
 import fnmatch
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Output:
+    status: int
+    stdout: str = ""
+    stderr: str = ""
+
+    def complaint(self) -> str:
+        return " ".join((self.stderr or self.stdout).split())[-300:] or f"exit status {self.status}"
 
 
 class Host(ABC):
@@ -43,7 +55,11 @@ class Host(ABC):
         """Program a DFL port with the file's bytes from `offset` on."""
 
     @abstractmethod
-    def load_module(self, name: str) -> None: ...
+    def has_tool(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def run(self, name: str, arguments: Sequence[str], timeout: float = 60) -> Output:
+        """Run one of the programs that `accel.drivers.tools` allows, as root and with no shell."""
 
     def optional(self, path: str) -> str | None:
         """An attribute that need not exist."""

@@ -1,10 +1,11 @@
 """The host port on a real kernel, or on a copy of its sysfs."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from accel.drivers import privileged
-from accel.drivers.host import Host
+from accel.drivers import privileged, tools
+from accel.drivers.host import Host, Output
 
 
 class LinuxHost(Host):
@@ -48,5 +49,9 @@ class LinuxHost(Host):
     def reconfigure(self, node: str, port: int, file: Path, offset: int) -> None:
         privileged.reconfigure(node, port, str(file), offset)
 
-    def load_module(self, name: str) -> None:
-        privileged.load_module(name)
+    def has_tool(self, name: str) -> bool:
+        """A copy of sysfs says nothing of this machine's programs."""
+        return self._sysfs == Path("/sys") and tools.find(name) is not None
+
+    def run(self, name: str, arguments: Sequence[str], timeout: float = 60) -> Output:
+        return Output(*privileged.run(name, list(arguments), timeout))

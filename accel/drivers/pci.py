@@ -1,10 +1,33 @@
 """PCI functions and VFIO, for any driver."""
 
+import re
+
+from oslo_config import types
+
 from accel.drivers.base import DriverError, InUse
 from accel.drivers.host import Host
 
 DEVICES = "/sys/bus/pci/devices"
 VFIO = "vfio-pci"
+
+
+def normal_address(text: str) -> str:
+    """The kernel's spelling of an address as people type it."""
+    part = r"(?:0x)?([0-9a-f]{1,8})"
+    found = re.fullmatch(
+        rf"(?:pci_)?(?:{part}[:_])?{part}[:_]{part}[._]{part}", text.strip().lower()
+    )
+    numbers = [int(each or "0", 16) for each in found.groups()] if found else []
+    if not numbers or numbers[1] > 0xFF or numbers[2] > 0x1F or numbers[3] > 7:
+        raise ValueError(f"{text!r} is not a PCI address such as 0000:3b:00.0")
+    return "{:04x}:{:02x}:{:02x}.{:x}".format(*numbers)
+
+
+class Address(types.String):
+    """The type of an option that holds a PCI address."""
+
+    def __call__(self, value: object) -> str:
+        return normal_address(super().__call__(value))
 
 
 def numa_node(host: Host, path: str) -> int | None:
@@ -66,7 +89,9 @@ class Function:
         if self.driver() == driver:
             return
         if driver == VFIO and not self.host.exists(f"/sys/bus/pci/drivers/{VFIO}"):
-            self.host.load_module(VFIO)
+            loaded = self.host.run("modprobe", [VFIO])
+            if loaded.status:
+                raise DriverError(f"{VFIO} cannot be loaded: {loaded.complaint()}")
         self.unbind()
         self.host.write(f"{self.path}/driver_override", driver)
         self.host.write("/sys/bus/pci/drivers_probe", self.address)

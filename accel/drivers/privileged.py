@@ -14,6 +14,7 @@ import sysconfig
 from oslo_config import cfg
 from oslo_privsep import capabilities, priv_context
 
+from accel.drivers import tools
 from accel.drivers.intel_fpga import abi
 
 context = priv_context.PrivContext(
@@ -29,7 +30,7 @@ context = priv_context.PrivContext(
 # A call that the kernel blocks keeps its thread, and must not hold up the other devices.
 cfg.CONF.set_default("thread_pool_size", 64, context.cfg_section)
 
-PCI_FUNCTION = r"/sys/devices/.+/[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
+PCI_FUNCTION = rf"/sys/devices/.+/{tools.ADDRESS}"
 WRITABLE = re.compile(
     r"/sys/devices/.+/mdev_supported_types/[^/]+/create"
     r"|/sys/devices/.+/[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}/remove"
@@ -39,7 +40,6 @@ WRITABLE = re.compile(
 PROBED = re.compile(r"/dev/(vfio/[0-9]+|dfl-port\.[0-9]+)")
 FME = re.compile(r"/dev/dfl-fme\.[0-9]+")
 IOCTLS = {abi.PORT_RESET: re.compile(r"/dev/dfl-port\.[0-9]+"), abi.PORT_RELEASE: FME}
-MODULES = ("vfio-pci",)
 
 
 def use_own_helper() -> None:
@@ -86,7 +86,7 @@ def ioctl(node: str, request: int, argument: int | None) -> None:
 @context.entrypoint
 def reconfigure(node: str, port: int, file: str, offset: int) -> None:
     _require(FME.fullmatch(node), f"programming {node}")
-    _require(re.fullmatch(r".*/[0-9a-f]{64,128}", file), f"programming from {file}")
+    _require(re.fullmatch(tools.CACHED_IMAGE, file), f"programming from {file}")
     with (
         open(os.open(file, os.O_RDONLY | os.O_NOFOLLOW), "rb") as image,
         # Mapped, so that no image is too large; privately, because ctypes wants it writable.
@@ -100,8 +100,22 @@ def reconfigure(node: str, port: int, file: str, offset: int) -> None:
 
 
 @context.entrypoint
-def load_module(name: str) -> None:
-    _require(name in MODULES, f"loading {name}")
-    done = subprocess.run(["/sbin/modprobe", name], capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise OSError(errno.ENODEV, done.stderr.strip())
+def run(name: str, arguments: list[str], timeout: float) -> tuple[int, str, str]:
+    allowed = name in tools.TOOLS and tools.TOOLS[name].allows(arguments)
+    _require(allowed, f"running {shlex.join([name, *arguments])}")
+    program = tools.find(name)
+    if program is None:
+        raise FileNotFoundError(errno.ENOENT, f"{name} is not installed")
+    try:
+        done = subprocess.run(
+            [program, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            env={"PATH": os.pathsep.join(tools.DIRECTORIES), "LC_ALL": "C"},
+            timeout=timeout,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise TimeoutError(errno.ETIMEDOUT, f"{name} took more than {timeout:g} s") from None
+    return done.returncode, done.stdout, done.stderr

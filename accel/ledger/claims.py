@@ -52,7 +52,10 @@ def bind(
         if row.state not in (ArqState.INITIAL, ArqState.UNBOUND):
             raise Conflict(f"Accelerator request {row.uuid} is {row.state}; unbind it first.")
 
-    requests = [groups[row.uuid].request(row.resource_class, images) for row in rows]
+    requests = [
+        groups[row.uuid].request(row.resource_class, images, targets[row.uuid].instance_uuid)
+        for row in rows
+    ]
     chosen = [found[targets[row.uuid].rp_uuid] for row in rows]
     outcome = plan(
         {account.row.name: account.site() for account in found.values()},

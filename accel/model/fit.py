@@ -48,10 +48,11 @@ def choices(
     dirty: list[Place] = []
     refusals: list[Refusal] = []
     for offer, image in matches:
-        found = _first_free(deployable, held, offer, image)
+        places = _places(offer, image, request.owner)
+        found = _first_free(deployable, held, places)
         if isinstance(found, Place):
             clean.append(found)
-        elif isinstance(found := _first_free(deployable, settled, offer, image), Place):
+        elif isinstance(found := _first_free(deployable, settled, places), Place):
             dirty.append(found)
         else:
             refusals.append(found)
@@ -103,6 +104,10 @@ def obstacle(deployable: Deployable, held: Sequence[Holding], place: Place) -> R
         return Refusal(
             Cause.MODE, f"it runs one bitstream at a time, and holds {_describe(rivals)}"
         )
+    rivals = [each for each in taken if each.place.owner != place.owner]
+    if rivals:
+        why = f"its units share an IOMMU group or a reset, and another has {_describe(rivals)}"
+        return Refusal(Cause.MODE, why)
     overdrawn = any(
         amount + sum(each.place.draws.get(counter, 0) for each in taken)
         > deployable.counters.get(counter, 0)
@@ -115,9 +120,9 @@ def obstacle(deployable: Deployable, held: Sequence[Holding], place: Place) -> R
 
 
 def room(deployable: Deployable, held: Sequence[Holding], offer: Offer) -> int:
-    """How many more units of the offer fit, given the most favourable bitstream."""
+    """How many units of the offer a new owner can have, with the most favourable bitstream."""
     taken = [each.place for each in (*lasting(held), *deployable.foreign)]
-    if any(place.mode != offer.mode for place in taken):
+    if any(place.mode != offer.mode or place.owner or offer.one_owner for place in taken):
         return 0
     limits = [
         (deployable.counters.get(counter, 0) - sum(p.draws.get(counter, 0) for p in taken)) // draw
@@ -151,17 +156,16 @@ def lasting(held: Sequence[Holding]) -> list[Holding]:
     return [each for each in held if each.tenure is not Tenure.CLEANING]
 
 
-def _places(offer: Offer, image: Image | None) -> list[Place]:
+def _places(offer: Offer, image: Image | None, owner: str | None = None) -> list[Place]:
     positions = (
         offer.positions[: image.contexts] if image and offer.per_context else offer.positions
     )
-    return [offer.at(position, image) for position in positions or [None]]
+    return [offer.at(position, image, owner) for position in positions or [None]]
 
 
 def _first_free(
-    deployable: Deployable, held: Sequence[Holding], offer: Offer, image: Image | None
+    deployable: Deployable, held: Sequence[Holding], places: Sequence[Place]
 ) -> Place | Refusal:
-    places = _places(offer, image)
     taken = [each.place for each in (*held, *deployable.foreign)]
     place = next((p for p in places if not any(map(p.overlaps, taken))), places[0])
     return obstacle(deployable, held, place) or place

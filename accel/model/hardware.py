@@ -21,6 +21,7 @@ class Image:
     """How many separately resettable functions it serves."""
     payload_offset: int = 0
     """Where, in the file, the part for the card begins."""
+    format: str = "gbs"
     source: str = "directory"
     public: bool = True
     """False if a tenant may have supplied it."""
@@ -55,11 +56,17 @@ class Offer:
     """The interface of the bitstreams that it can load."""
     per_context: bool = False
     """Each unit is one context of a bitstream: the first position serves the first, and so on."""
+    one_owner: bool = False
+    """Its units share an IOMMU group or a reset, so all that are taken go to one instance."""
     unmanaged: bool = False
     """Its PCI function must stay on its vendor's VFIO driver."""
 
-    def at(self, position: Position | None = None, image: Image | None = None) -> "Place":
-        return Place(self.name, self.mode, self.draws, position, image)
+    def at(
+        self, position: Position | None = None, image: Image | None = None, owner: str | None = None
+    ) -> "Place":
+        return Place(
+            self.name, self.mode, self.draws, position, image, owner if self.one_owner else None
+        )
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,8 @@ class Place:
     draws: Mapping[str, int] = field(default_factory=dict)
     position: Position | None = None
     image: Image | None = None
+    owner: str | None = None
+    """If set, the deployable is this instance's alone."""
 
     def overlaps(self, other: "Place") -> bool:
         return bool(self.position and other.position and self.position.overlaps(other.position))

@@ -43,6 +43,8 @@ class Request:
     forbidden: tuple[str, ...] = ()
     images: tuple[Image, ...] = ()
     """The bitstream to load, as built for each interface."""
+    owner: str | None = None
+    """The instance."""
 
 
 Images = Mapping[ImageQuery, tuple[Image, ...]]
@@ -61,9 +63,9 @@ class Group:
         """The resource class of each unit."""
         return [name for name, amount in self.amounts.items() for _ in range(amount)]
 
-    def request(self, resource_class: str, images: Images) -> Request:
+    def request(self, resource_class: str, images: Images, owner: str) -> Request:
         built = images[self.image] if self.image else ()
-        return Request(resource_class, self.required, self.forbidden, built)
+        return Request(resource_class, self.required, self.forbidden, built, owner)
 
 
 def parse_groups(groups: Sequence[Mapping[str, str]]) -> list[Group]:

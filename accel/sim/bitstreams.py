@@ -6,7 +6,7 @@ from pathlib import Path
 
 from accel import files
 from accel.bitstreams import gbs
-from accel.sim.machine import INTERFACE
+from accel.sim.cards.dfl import INTERFACE
 
 EXAMPLES = {"gzip": 4, "crypto": 4, "inference": 1}
 

@@ -5,17 +5,29 @@ import fcntl
 import fnmatch
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from accel import codec
-from accel.drivers import Host
-from accel.sim.kernel import Kernel, finish_removals
+from accel.drivers import Host, Output
+from accel.drivers.tools import TOOLS
 from accel.sim.machine import Machine
 from accel.sim.tree import Tree, WouldBlock, error
 
 POLL = 0.02
+T = TypeVar("T")
+
+
+class View(NamedTuple):
+    machine: Machine
+    tree: Tree
+
+    @classmethod
+    def of(cls, text: bytes) -> "View":
+        machine = codec.from_json(Machine, text)
+        return cls(machine, machine.tree())
 
 
 class SimulatedHost(Host):
@@ -25,7 +37,7 @@ class SimulatedHost(Host):
         self._file = file
         self._lock = threading.Lock()
         self._text = b""
-        self._kernel = Kernel(Machine())
+        self._cached = View(Machine(), Tree())
         file.parent.mkdir(parents=True, exist_ok=True)
         with self._locked():
             if not file.exists():
@@ -34,8 +46,8 @@ class SimulatedHost(Host):
     @contextmanager
     def machine(self) -> Iterator[Machine]:
         """Read or change the hardware, as a person at the machine would."""
-        with self._changing() as kernel:
-            yield kernel.machine
+        with self._changing() as view:
+            yield view.machine
 
     def boot_id(self) -> str:
         return self._view().machine.boot_id
@@ -68,15 +80,13 @@ class SimulatedHost(Host):
             write(value)
 
         self._call(path, store)
-        while any(
-            path.endswith(f"/{m}/remove") for g in self._view().machine.gpus for m in g.removing
-        ):
+        while path.endswith("/remove") and path.split("/")[-2] in self._view().tree.waiting:
             time.sleep(POLL)
 
     def is_open(self, node: str) -> bool:
         self._suffer(node)
-        kernel = self._view()
-        return kernel.tree.node(node).holder in kernel.machine.opened
+        view = self._view()
+        return any(name in view.machine.opened for name in view.tree.node(node).holders)
 
     def ioctl(self, node: str, request: int, argument: int | None = None) -> None:
         def call(tree: Tree) -> None:
@@ -99,17 +109,31 @@ class SimulatedHost(Host):
 
         self._call(node, call)
 
-    def load_module(self, name: str) -> None:
-        if name != "vfio-pci":
-            raise error(errno.ENODEV, name)
-        with self.machine() as machine:
-            machine.vfio_loaded = True
+    def has_tool(self, name: str) -> bool:
+        return name == "modprobe" or name in self._view().tree.tools
 
-    def _call(self, path: str, operation: Callable[[Tree], None]) -> None:
+    def run(self, name: str, arguments: Sequence[str], timeout: float = 60) -> Output:
+        # The real helper's limits hold here too.
+        if name not in TOOLS or not TOOLS[name].allows(arguments):
+            raise error(errno.EPERM, name)
+        if not self.has_tool(name):
+            raise error(errno.ENOENT, name)
+        if name == "modprobe":
+            with self.machine() as machine:
+                machine.vfio_loaded = True
+            return Output(0)
+
+        def call(tree: Tree) -> Output:
+            answers = (program(arguments) for program in tree.tools[name])
+            return next(filter(None, answers), Output(1, "", "no such device"))
+
+        return self._call(name, call) or Output(0)
+
+    def _call(self, path: str, operation: Callable[[Tree], T]) -> T | None:
         while self._suffer(path) != "ignore":
             try:
-                with self._changing() as kernel:
-                    return operation(kernel.tree)
+                with self._changing() as view:
+                    return operation(view.tree)
             except WouldBlock:
                 time.sleep(POLL)
         return None
@@ -125,22 +149,22 @@ class SimulatedHost(Host):
                 return fault
             time.sleep(POLL)
 
-    def _view(self) -> Kernel:
+    def _view(self) -> View:
         with self._lock:
             text = self._file.read_bytes()
             if text != self._text:
-                self._text, self._kernel = text, Kernel(codec.from_json(Machine, text))
-            return self._kernel
+                self._text, self._cached = text, View.of(text)
+            return self._cached
 
     @contextmanager
-    def _changing(self) -> Iterator[Kernel]:
+    def _changing(self) -> Iterator[View]:
         with self._locked():
-            kernel = Kernel(codec.from_json(Machine, self._file.read_bytes()))
+            view = View.of(self._file.read_bytes())
             try:
-                yield kernel
+                yield view
             finally:  # A failed operation changes the hardware too.
-                finish_removals(kernel.machine)
-                self._store(kernel.machine)
+                view.machine.settle()
+                self._store(view.machine)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -4,92 +4,41 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Literal
 
-INTERFACE = "11111111-2222-3333-4444-555555555555"
-BLANK = str(uuid.UUID(int=0))
-
-
-@dataclass
-class GpuType:
-    name: str
-    limit: int
-    heads: int
-    framebuffer_mb: int
-
-
-def _gpu_types() -> dict[str, GpuType]:
-    return {
-        "simgpu-small": GpuType("SIM-4Q", 4, 2, 4096),
-        "simgpu-large": GpuType("SIM-8Q", 2, 4, 8192),
-    }
-
-
-@dataclass(kw_only=True)
-class Function:
-    """A PCI function."""
-
-    address: str
-    driver: str | None = None
-    override: str | None = None
-    resets: int = 0
-
-
-@dataclass(kw_only=True)
-class Card(Function):
-    numa_node: int = 0
-    present: bool = True
-
-
-@dataclass(kw_only=True)
-class Gpu(Card):
-    """It holds one type at a time."""
-
-    driver: str | None = "simgpu"
-    types: dict[str, GpuType] = field(default_factory=_gpu_types)
-    mdevs: dict[str, str] = field(default_factory=dict)
-    """Each one's type, by UUID."""
-    removing: list[str] = field(default_factory=list)
-
-    def available(self, kind: str) -> int:
-        mixed = any(other != kind for other in self.mdevs.values())
-        return 0 if mixed else self.types[kind].limit - len(self.mdevs)
-
-
-@dataclass(kw_only=True)
-class Fpga(Card):
-    """One region. With one VF it is a PAC; with more, an Open FPGA Stack card."""
-
-    driver: str | None = "dfl-pci"
-    total_vfs: int = 4
-    interface: str = INTERFACE
-    function: str = BLANK
-    vfs: list[Function] = field(default_factory=list)
-    released: bool = False
-    stuck: bool = False
-    status: str = ""
-    fail_next: str | None = None
-    """The status with which the next programming fails."""
-    loads: int = 0
-    port_resets: int = 0
+from accel.sim.bus import Bus, Card
+from accel.sim.cards.dfl import Fpga
+from accel.sim.cards.gpu import Gpu
+from accel.sim.tree import Tree
 
 
 @dataclass
 class Machine:
+    """Each list of cards is of one kind."""
+
     gpus: list[Gpu] = field(default_factory=list)
     fpgas: list[Fpga] = field(default_factory=list)
     boot_id: str = field(default_factory=lambda: str(uuid.uuid4()))
     vfio_loaded: bool = False
     opened: list[str] = field(default_factory=list)
-    """What a guest or a process holds: mdev UUIDs, PCI addresses and port nodes."""
+    """What a guest or a process holds: mdev UUIDs, PCI addresses and device nodes."""
     faults: dict[str, Literal["fail", "hang", "ignore"]] = field(default_factory=dict)
-    """What happens to operations on the paths that match each pattern."""
+    """What happens to operations on the paths, or with the tools, that match each pattern."""
+
+    def cards(self) -> list[Card]:
+        lists = (value for value in vars(self).values() if isinstance(value, list))
+        return [card for each in lists for card in each if isinstance(card, Card)]
+
+    def tree(self) -> Tree:
+        """What Linux shows for this state, and what it does on each write."""
+        return Bus(self.cards(), self.opened, vfio_loaded=self.vfio_loaded).tree
+
+    def settle(self) -> None:
+        for card in self.cards():
+            card.settle(self.opened)
 
     def reboot(self) -> None:
         self.boot_id, self.vfio_loaded, self.opened = str(uuid.uuid4()), False, []
-        for gpu in self.gpus:
-            gpu.mdevs, gpu.removing = {}, []
-        for fpga in self.fpgas:
-            fpga.driver, fpga.function, fpga.vfs = "dfl-pci", BLANK, []
-            fpga.released = fpga.stuck = False
+        for card in self.cards():
+            card.reboot()
 
 
 def default() -> Machine:

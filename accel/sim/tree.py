@@ -4,8 +4,10 @@ import errno
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+from accel.drivers import Output
 
 
 class WouldBlock(Exception):
@@ -26,10 +28,14 @@ class File:
 
 @dataclass
 class Node:
-    holder: str
-    """The name under which Machine.opened lists it."""
+    holders: list[str]
+    """It is open if Machine.opened lists any of these."""
     ioctls: dict[int, Callable[[int | None], None]] = field(default_factory=dict)
     reconfigure: Callable[[int, bytes], None] | None = None
+
+
+Program = Callable[[Sequence[str]], Output | None]
+"""One card's part in a tool. None means that the arguments are not about this card."""
 
 
 class Tree:
@@ -38,6 +44,9 @@ class Tree:
         self.links: dict[str, str] = {}
         self.children: dict[str, set[str]] = defaultdict(set)
         self.nodes: dict[str, Node] = {}
+        self.tools: dict[str, list[Program]] = defaultdict(list)
+        self.waiting: set[str] = set()
+        """The mdevs whose removal has begun and not ended."""
 
     def add(
         self, path: str, text: str | int = errno.EACCES, write: Callable[[str], None] | None = None
@@ -53,12 +62,12 @@ class Tree:
         self.links[path] = target
         self.enter(path)
 
-    def iommu_group(self, path: str, name: str, *, vfio: bool) -> None:
-        number = zlib.crc32(name.encode())
+    def iommu_group(self, path: str, name: str, shared: str | None, *, vfio: bool) -> None:
+        number = zlib.crc32((shared or name).encode())
         self.link(f"{path}/iommu_group", f"/sys/kernel/iommu_groups/{number}")
         self.link(f"/sys/kernel/iommu_groups/{number}/devices/{name}", path)
         if vfio:
-            self.nodes[f"/dev/vfio/{number}"] = Node(name)
+            self.nodes.setdefault(f"/dev/vfio/{number}", Node([])).holders.append(name)
 
     def enter(self, path: str) -> None:
         parent, _, name = path.rpartition("/")

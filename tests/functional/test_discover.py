@@ -7,13 +7,12 @@ import pytest
 from click.testing import CliRunner
 
 from accel.cli.main import main
-from accel.sim.kernel import Kernel
 from tests.support.api import new_uuid
 from tests.support.hardware import GPU, OFS, PAC, cards
 
 
 def write_sysfs(root, machine):
-    tree = Kernel(machine).tree
+    tree = machine.tree()
     for directory in tree.children:
         (root / directory.lstrip("/")).mkdir(parents=True, exist_ok=True)
     for path, file in tree.files.items():

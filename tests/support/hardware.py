@@ -3,8 +3,10 @@
 import uuid
 from contextlib import contextmanager
 
+from accel.sim.cards.dfl import Fpga
+from accel.sim.cards.gpu import Gpu
 from accel.sim.host import SimulatedHost
-from accel.sim.machine import Fpga, Gpu, Machine
+from accel.sim.machine import Machine
 
 GPU, PAC, OFS = "0000:06:00.0", "0000:05:00.0", "0000:07:00.0"
 

@@ -22,7 +22,8 @@ def test_only_accels_own_attributes_nodes_and_modules_are_allowed(tmp_path):
         (privileged.is_open, str(file)),
         (privileged.ioctl, str(file), abi.PORT_RESET, None),
         (privileged.reconfigure, str(file), 0, str(file), 0),
-        (privileged.load_module, "no-such-module"),
+        (privileged.run, "modprobe", ["no-such-module"], 1),
+        (privileged.run, "true", [], 1),
     ):
         with pytest.raises(PermissionError, match="does not allow"):
             call(*arguments)

@@ -44,7 +44,10 @@ class BindingsController:
         if not (body.uuid and call.ledger.read(bindings.exists, new)):
             groups = parse_groups(profile.groups)
             images = call.images(groups)
-            requests = [[group.request(c, images) for c in group.classes()] for group in groups]
+            requests = [
+                [group.request(c, images, new.instance_uuid) for c in group.classes()]
+                for group in groups
+            ]
             wish = Wish(profile.name, requests, body.hostname, body.numa_node, body.deployable_uuid)
             bindings.create(call.ledger, new, wish)
         binding = _await(call, new.uuid, query.wait)

@@ -1,7 +1,8 @@
 """Bindings, where accel chooses the devices."""
 
 from accel.sim import bitstreams
-from accel.sim.machine import Gpu, GpuType, Machine
+from accel.sim.cards.gpu import Gpu, GpuType
+from accel.sim.machine import Machine
 from tests.support.api import ARQS, function, new_uuid, vgpu
 from tests.support.hardware import GPU, OFS, PAC
 

@@ -201,7 +201,7 @@ def test_a_region_that_others_use_is_not_programmed(rig, api, hardware):
     rig.advance(4)
     assert (api.all("vans"), hardware.fpga().port_resets) == ([], 0)
 
-    hardware.host.load_module("vfio-pci")
+    hardware.host.run("modprobe", ["vfio-pci"])
     hardware.host.write(f"/sys/bus/pci/devices/{OFS}/sriov_numvfs", "4")
     with hardware.machine() as machine:
         machine.fpgas[1].vfs[3].driver = "vfio-pci"

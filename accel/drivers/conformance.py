@@ -1,0 +1,178 @@
+"""What every driver must do, as tests for pytest. The names in `__all__` are public.
+
+Subclass Conformance in a class whose name starts with Test, and provide a `bench` fixture.
+"""
+
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from accel.drivers.base import Driver, InUse
+from accel.model import fit
+from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Tenure, Unit
+from accel.model.profiles import CUSTOM_NAME, STANDARD_CLASSES, Request
+
+__all__ = ["Bench", "Conformance"]
+
+
+@dataclass
+class Bench:
+    """A driver with one idle device."""
+
+    driver: Driver
+    address: str
+    hold: Callable[[Unit], AbstractContextManager[object]] | None = None
+    """Opens a prepared unit as a guest would. None if nothing can hold the driver's units."""
+    snapshot: Callable[[], object] | None = None
+    """Gives the hardware's state, to compare before and after what must not change it."""
+    images: Mapping[Image, Path] = field(default_factory=dict)
+    """Bitstreams, for a device that loads them."""
+    most_units: int = 64
+    """How many units of one offer a test may prepare, on hardware where that is slow."""
+
+
+class _Owner:
+    """Calls the driver in the order that the agent does."""
+
+    def __init__(self, bench: Bench) -> None:
+        self.bench, self.driver, self.address = bench, bench.driver, bench.address
+        self.units: list[Unit] = []
+        self._last: Device | None = None
+
+    def inspect(self, *, forgetful: bool = False) -> Device:
+        self._last = self.driver.inspect(self.address, () if forgetful else self.units, self._last)
+        return self._last
+
+    def offers(self) -> list[tuple[Deployable, Offer]]:
+        return [(part, offer) for part in self.inspect().deployables for offer in part.offers]
+
+    def place(self, part: Deployable, offer: Offer) -> Unit | None:
+        held = [
+            Holding(u.uuid, u.place, Tenure.OWNED) for u in self.units if u.deployable == part.name
+        ]
+        images = tuple(self.bench.images) if offer.interface else ()
+        request = Request(offer.resource_class, images=images, owner="conformance")
+        place = fit.fit(replace(part, offers=(offer,)), held, request)
+        if not isinstance(place, Place):
+            return None
+        return Unit(uuid=str(uuid.uuid4()), deployable=part.name, place=place)
+
+    def prepare(self, unit: Unit | None) -> Unit:
+        assert unit is not None, "an idle device must have room for each of its offers"
+        image = unit.place.image
+        if image and not any(other.deployable == unit.deployable for other in self.units):
+            self.driver.load(self.address, unit.deployable, image, self.bench.images[image])
+            assert self.driver.runs(self.address, unit.deployable, image)
+        self.units.append(unit)
+        self.units[-1] = replace(unit, handle=self.driver.prepare(self.address, unit))
+        return self.units[-1]
+
+    def release(self, unit: Unit) -> None:
+        self.driver.release(self.address, unit)
+        self.units = [other for other in self.units if other.uuid != unit.uuid]
+
+    def each_offer(self) -> Iterator[tuple[Deployable, Offer]]:
+        """Afterwards the device must be as idle as it was."""
+        before = self.offers()
+        assert before, "the device offers nothing"
+        for part, offer in before:
+            try:
+                yield part, offer
+            finally:
+                for unit in reversed(self.units):
+                    self.release(unit)
+            after = self.offers()
+            assert [(p.name, o.name, fit.room(p, (), o)) for p, o in after] == [
+                (p.name, o.name, fit.room(p, (), o)) for p, o in before
+            ]
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        look = self.bench.snapshot or self.inspect
+        before = look()
+        yield
+        assert look() == before
+
+
+class Conformance:
+    def test_discovery_finds_the_device_and_changes_nothing(self, bench: Bench) -> None:
+        owner = _Owner(bench)
+        with owner.unchanged():
+            assert bench.address in bench.driver.scan()
+            assert owner.inspect() == owner.inspect()
+            assert owner.inspect().address == bench.address
+
+    def test_offers_are_what_placement_and_fit_can_take(self, bench: Bench) -> None:
+        offers = _Owner(bench).offers()
+        assert len({(part.name, offer.name) for part, offer in offers}) == len(offers)
+        for part, offer in offers:
+            assert offer.resource_class in STANDARD_CLASSES or CUSTOM_NAME.fullmatch(
+                offer.resource_class
+            )
+            assert all(CUSTOM_NAME.fullmatch(t) or t == "OWNER_CYBORG" for t in offer.traits)
+            assert offer.positions or offer.draws, f"nothing limits {offer.name}"
+            assert all(amount > 0 for amount in offer.draws.values())
+            assert fit.capacity(part, offer) > 0
+            assert not part.foreign
+
+    def test_every_step_can_be_repeated(self, bench: Bench) -> None:
+        owner = _Owner(bench)
+        for part, offer in owner.each_offer():
+            unit = owner.prepare(owner.place(part, offer))
+            assert unit.handle is not None
+            assert unit.handle.type == offer.handle_type
+            # A crash before the journal was written repeats the call without the handle.
+            assert bench.driver.prepare(bench.address, replace(unit, handle=None)) == unit.handle
+            with owner.unchanged():
+                assert bench.driver.verify(bench.address, unit)
+            owner.release(unit)
+            owner.release(unit)
+            assert bench.hold is None or not bench.driver.verify(bench.address, unit)
+
+    def test_a_unit_that_was_never_made_can_be_released(self, bench: Bench) -> None:
+        owner = _Owner(bench)
+        for part, offer in owner.each_offer():
+            unit = owner.place(part, offer)
+            assert unit is not None
+            owner.release(unit)
+
+    def test_all_that_is_offered_can_be_had_and_a_release_spares_the_others(
+        self, bench: Bench
+    ) -> None:
+        owner = _Owner(bench)
+        for part, offer in owner.each_offer():
+            while len(owner.units) < bench.most_units and (unit := owner.place(part, offer)):
+                owner.prepare(unit)
+            handles = [repr(unit.handle) for unit in owner.units]
+            assert offer.handle_type == "MDEV" or len(set(handles)) == len(handles)
+            assert not any(each.foreign for each in owner.inspect().deployables)
+            owner.release(owner.units[0])
+            assert all(bench.driver.verify(bench.address, unit) for unit in owner.units)
+
+    def test_a_unit_in_use_is_not_touched_and_is_foreign_to_a_stranger(self, bench: Bench) -> None:
+        owner = _Owner(bench)
+        for part, offer in owner.each_offer():
+            unit = owner.prepare(owner.place(part, offer))
+            if bench.hold is None:
+                assert bench.driver.verify(bench.address, unit)
+                continue
+            with bench.hold(unit), owner.unchanged():
+                seen = owner.inspect(forgetful=True).deployable(part.name)
+                assert seen is not None
+                assert seen.foreign, "a unit that is not ours must count as foreign"
+                _expect_in_use(bench.driver.release, bench.address, unit)
+                if image := unit.place.image:
+                    _expect_in_use(
+                        bench.driver.load, bench.address, part.name, image, bench.images[image]
+                    )
+                assert bench.driver.verify(bench.address, unit)
+
+
+def _expect_in_use(call: Callable[..., object], *arguments: object) -> None:
+    try:
+        call(*arguments)
+    except InUse:
+        return
+    raise AssertionError(f"{call.__name__} went ahead while a guest held the unit")

@@ -1,0 +1,32 @@
+"""The programs that drivers may run as root, each with the only arguments that it may be given."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+DIRECTORIES = ("/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin", "/sbin", "/bin")
+ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
+CACHED_IMAGE = r"/.*/[0-9a-f]{64,128}"
+
+
+@dataclass(frozen=True)
+class Tool:
+    forms: Sequence[Sequence[str]]
+    """Each is a pattern for every argument."""
+    directories: Sequence[str] = DIRECTORIES
+
+    def allows(self, arguments: Sequence[str]) -> bool:
+        fitting = (form for form in self.forms if len(form) == len(arguments))
+        return any(all(map(re.fullmatch, form, arguments)) for form in fitting)
+
+
+TOOLS: Mapping[str, Tool] = {
+    "modprobe": Tool([["vfio-pci"]]),
+}
+
+
+def find(name: str) -> str | None:
+    """Never through PATH, which is the caller's to set."""
+    paths = (os.path.join(directory, name) for directory in TOOLS[name].directories)
+    return next(filter(os.path.isfile, paths), None)

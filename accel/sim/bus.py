@@ -1,0 +1,149 @@
+"""A simulated PCI bus: functions, their drivers, IOMMU groups and SR-IOV, errnos included."""
+
+import errno
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar
+
+from accel.sim.tree import Tree, WouldBlock, error
+
+DEVICES = "/sys/devices/pci0000:00"
+DRIVERS = "/sys/bus/pci/drivers"
+VFIO = "vfio-pci"
+
+
+@dataclass(kw_only=True)
+class Function:
+    address: str
+    driver: str | None = None
+    override: str | None = None
+    resets: int = 0
+    resettable: bool = True
+    group: str | None = None
+    """Functions with the same value share an IOMMU group."""
+
+
+@dataclass(kw_only=True)
+class Card(Function):
+    """Plain data, so that it can be kept in a file; and how the kernel treats it."""
+
+    drivers: ClassVar[tuple[str, ...]] = ()
+    """The host drivers that it brings. The first takes a function that has no override."""
+
+    numa_node: int = 0
+    present: bool = True
+    vfs: list[Function] = field(default_factory=list)
+
+    def show(self, bus: "Bus") -> None:
+        raise NotImplementedError
+
+    def own_driver(self, function: Function) -> str | None:
+        return self.drivers[0] if self.drivers else None
+
+    def unbinding(self, bus: "Bus", function: Function) -> None:
+        """One of its functions is about to lose its driver."""
+
+    def settle(self, opened: Sequence[str]) -> None:
+        """Finish what was waiting for a user to let go."""
+
+    def reboot(self) -> None:
+        self.driver, self.override, self.vfs = self.own_driver(self), None, []
+
+
+class Bus:
+    """A view of one state of the machine. After a write, a new one is needed."""
+
+    def __init__(self, cards: Iterable[Card], opened: Sequence[str], *, vfio_loaded: bool) -> None:
+        self.tree = Tree()
+        self.cards = [card for card in cards if card.present]
+        self.opened = opened
+        self._functions: dict[str, tuple[Function, Card]] = {}
+        self._drivers = {VFIO} if vfio_loaded else set()
+        for card in self.cards:
+            card.show(self)
+            self._drivers.update(card.drivers)
+        self.tree.add("/sys/bus/pci/drivers_probe", write=self._probe)
+        for driver in self._drivers:
+            self.tree.add(f"{DRIVERS}/{driver}/unbind", write=partial(self._unbind, driver))
+
+    def add(self, function: Function, card: Card, vendor: str, device: str, kind: str) -> str:
+        """Show a function, and return its directory. The ids are hex without 0x."""
+        path, tree = f"{DEVICES}/{function.address}", self.tree
+        self._functions[function.address] = function, card
+        ids = {"vendor": f"0x{vendor}", "device": f"0x{device}", "class": f"0x{kind}"}
+        tree.attributes(path, {**ids, "numa_node": card.numa_node})
+        tree.link(f"/sys/bus/pci/devices/{function.address}", path)
+        tree.iommu_group(path, function.address, function.group, vfio=function.driver == VFIO)
+        if function.driver:
+            self._drivers.add(function.driver)
+            tree.link(f"{path}/driver", f"{DRIVERS}/{function.driver}")
+
+        def override(value: str) -> None:
+            function.override = value.strip() or None
+
+        def reset(_value: str) -> None:
+            function.resets += 1
+
+        tree.add(f"{path}/driver_override", function.override or "(null)", override)
+        if function.resettable:
+            tree.add(f"{path}/reset", write=reset)
+        return path
+
+    def add_vfs(
+        self, card: Card, total: int, ids: tuple[str, str, str], check: Callable[[int], None]
+    ) -> list[str]:
+        """Show SR-IOV, and return the VFs' directories. `check` may refuse a new count."""
+        path = f"{DEVICES}/{card.address}"
+
+        def change(value: str) -> None:
+            count = int(value)
+            if count > total:
+                raise error(errno.ERANGE)
+            if count == len(card.vfs):
+                return
+            if card.driver in (None, VFIO):
+                raise error(errno.ENOENT)
+            if count and card.vfs:
+                raise error(errno.EBUSY)
+            check(count)
+            self.set_vfs(card, count)
+
+        self.tree.attributes(path, {"sriov_totalvfs": total, "sriov_vf_device": ids[1]})
+        self.tree.add(f"{path}/sriov_numvfs", str(len(card.vfs)), change)
+        paths = [self.add(vf, card, *ids) for vf in card.vfs]
+        for number, vf_path in enumerate(paths):
+            self.tree.link(f"{path}/virtfn{number}", vf_path)
+            self.tree.link(f"{vf_path}/physfn", path)
+        return paths
+
+    def set_vfs(self, card: Card, count: int, first: int = 1) -> None:
+        """VFs follow their PF from function `first`, spilling into the next slots."""
+        self.wait_for(vf.address for vf in card.vfs)
+        prefix = card.address.rpartition(":")[0]
+        numbers = range(first, first + count)
+        card.vfs = [Function(address=f"{prefix}:{n // 8:02x}.{n % 8}") for n in numbers]
+        for vf in card.vfs:
+            vf.driver = card.own_driver(vf)
+
+    def wait_for(self, names: Iterable[str]) -> None:
+        if any(name in self.opened for name in names):
+            raise WouldBlock
+
+    def _probe(self, address: str) -> None:
+        """Like the kernel's, it succeeds whether or not a driver takes the function."""
+        if address not in self._functions:
+            raise error(errno.ENODEV)
+        function, card = self._functions[address]
+        driver = function.override or card.own_driver(function)
+        refused = driver == VFIO and function is card and card.vfs
+        if function.driver is None and driver in self._drivers and not refused:
+            function.driver = driver
+
+    def _unbind(self, driver: str, address: str) -> None:
+        if address not in self._functions or self._functions[address][0].driver != driver:
+            raise error(errno.ENODEV)
+        function, card = self._functions[address]
+        self.wait_for([address])
+        card.unbinding(self, function)
+        function.driver = None
