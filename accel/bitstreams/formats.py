@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
-from accel.bitstreams import gbs
+from accel.bitstreams import gbs, xclbin
 from accel.errors import Invalid
 from accel.model.hardware import Image
 
@@ -17,7 +17,10 @@ class Format:
     """From a seekable file, its id, its size and its digest. It reads no more than it must."""
 
 
-FORMATS = (Format("gbs", gbs.GUID, gbs.read_header),)
+FORMATS = (
+    Format("gbs", gbs.GUID, gbs.read_header),
+    Format("xclbin", xclbin.MAGIC, xclbin.read_header),
+)
 SUFFIXES = tuple(f".{each.name}" for each in FORMATS)
 
 

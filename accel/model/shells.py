@@ -1,0 +1,26 @@
+"""Names for the fixed part of an FPGA, which a bitstream is built against.
+
+An interface is one name, or several with spaces between. An offer lists every name that its
+shell answers to, and a bitstream lists those that it needs.
+"""
+
+import re
+import uuid
+from collections.abc import Iterable
+
+
+def by_uuids(ids: Iterable[uuid.UUID]) -> str:
+    return " ".join(sorted(set(map(str, ids))))
+
+
+def by_timestamp(timestamp: int) -> str:
+    return f"timestamp:{timestamp}"
+
+
+def by_name(name: str) -> str:
+    """Tools disagree on the separators within a name."""
+    return f"name:{re.sub(r'[^a-z0-9]', '_', name.lower())}"
+
+
+def serves(offered: str | None, needed: str) -> bool:
+    return offered is not None and set(needed.split(" ")) <= set(offered.split(" "))
