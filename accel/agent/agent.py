@@ -43,7 +43,8 @@ class Agent:
         clock: Callable[[], float],
         spawn: Callable[[Callable[[], None]], None],
     ) -> None:
-        self._drivers = drivers
+        self._enabled = drivers
+        self._drivers = dict(drivers)
         self._journal = journal
         self._cache = cache
         self._reporter = reporter
@@ -86,6 +87,14 @@ class Agent:
             if self._scanned:
                 self._reporter.beat(self._skipped(), self._published())
 
+    def use(self, drivers: Mapping[str, Driver]) -> None:
+        """Change drivers. One that is no longer enabled still looks after its units."""
+        with self._lock:
+            self._enabled = drivers
+            self._drivers.update(drivers)
+            if self._scan_at is not None:
+                self._scan_at = self._clock()
+
     def restored(self) -> bool:
         """Whether each device has been made what the journal says, as far as it can be."""
         with self._lock:
@@ -105,10 +114,12 @@ class Agent:
         return lane
 
     def _scan(self) -> None:
-        claims, faults = discovery.scan(self._drivers)
+        drivers = self._enabled
+        claims, faults = discovery.scan(drivers)
         with self._lock:
             self._scanned, self._scan_faults = True, faults
-            self._scan_at = self._clock() + self._timing.inspection_interval
+            pause = self._timing.inspection_interval if drivers is self._enabled else 0
+            self._scan_at = self._clock() + pause
             # All the lanes exist before any reports, or the others would be taken for missing.
             for address in claims:
                 self._lane(address)

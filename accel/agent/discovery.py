@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
 from oslo_log import log
 
@@ -22,15 +23,31 @@ def explain(error: Exception) -> str:
 
 
 def scan(drivers: Mapping[str, Driver]) -> tuple[dict[str, list[str]], list[Skipped]]:
-    """The drivers that lay claim to each address, in order of precedence."""
+    """The drivers that lay claim to each address, in order of precedence.
+
+    Of two devices that have a part in common, the earlier driver's is kept.
+    """
     claims: dict[str, list[str]] = defaultdict(list)
+    taken: dict[str, tuple[str, str]] = {}
     skipped = []
     for name, driver in drivers.items():
         try:
-            for address in driver.scan():
-                claims[address].append(name)
+            addresses = driver.scan()
         except Exception as error:
             skipped.append(Skipped(name, "", f"its scan failed: {explain(error)}"))
+            continue
+        for address in addresses:
+            parts = [address]
+            # Inspecting the device will give the reason.
+            with suppress(OSError, DriverError):
+                parts += driver.parts(address)
+            rivals = (taken[part] for part in parts if part in taken)
+            if rival := next((each for each in rivals if each[1] != address), None):
+                skipped.append(Skipped(name, address, f"{rival[0]} has it, as part of {rival[1]}"))
+                continue
+            claims[address].append(name)
+            for part in parts:
+                taken.setdefault(part, (name, address))
     return claims, skipped
 
 

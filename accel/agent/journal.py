@@ -24,7 +24,9 @@ class Entry:
     inherited: Image | None = None
     """The bitstream that a unit which named none found loaded, and gets back after a reboot."""
     wiped: bool = False
-    """Its device has been without power, so whatever is found in its place is not it."""
+    """Its device has lost power or been half programmed, so what is in its place is not it."""
+    reloading: bool = False
+    """Its owner has asked for another bitstream, and may keep it open meanwhile."""
     disowned: bool = False
     """The ledger does not know it. It is left alone: neither removed nor restored."""
 
@@ -48,6 +50,8 @@ class DeviceRecord:
     driver: str | None = None
     device: Device | None = None
     books: dict[str, Book] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+    """Why the last binds failed, since the last that worked."""
 
 
 class Journal:

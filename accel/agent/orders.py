@@ -1,5 +1,7 @@
 """Takes a conductor's order into a deployable's book. The hardware is not touched here."""
 
+from dataclasses import replace
+
 from accel.agent.journal import Book, Entry
 from accel.model.hardware import Unit
 from accel.model.messages import Apply
@@ -23,7 +25,7 @@ def accept(book: Book, order: Apply) -> None:
     book.generation = order.generation
     for uuid, entry in book.entries.items():
         entry.disowned = uuid not in named
-        if entry.disowned and entry.outcome in (Outcome.PREPARING, Outcome.FAILED):
+        if entry.disowned and entry.outcome in HOLDS_PLACE and not entry.unit.handle:
             entry.outcome = Outcome.RELEASING  # Half made, so nobody was ever given it.
     for unit in order.released:
         _release(book, unit)
@@ -50,5 +52,9 @@ def _want(book: Book, unit: Unit) -> None:
     moved = entry and entry.outcome in UNTOUCHED and entry.unit.place != unit.place
     if entry is None or moved or entry.outcome is Outcome.RELEASED:
         book.entries[unit.uuid] = Entry(unit, Outcome.WANTED)
+    elif entry.outcome not in GOING and unit.programmings > entry.unit.programmings:
+        entry.unit, entry.inherited = replace(unit, handle=entry.unit.handle), None
+        entry.outcome, entry.fault, entry.reloading = Outcome.PREPARING, None, not entry.wiped
+        entry.wiped = True
     elif entry.outcome in GOING:  # The database was restored to before the release.
         entry.outcome = Outcome.LOST if entry.unit.handle else Outcome.PREPARING

@@ -42,6 +42,13 @@ def load(names: Sequence[str], host: Host, conf: cfg.ConfigOpts) -> dict[str, Dr
     return {name: each(host, conf) for name, each in classes.items()}
 
 
+def load_enabled(host: Host, conf: cfg.ConfigOpts) -> dict[str, Driver]:
+    try:
+        return load(conf.agent.enabled_drivers, host, conf)
+    except (Invalid, cfg.Error) as error:
+        raise loading.bad_option(conf, "agent", "enabled_drivers", str(error)) from error
+
+
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
     """For the sample configuration."""
     sections = (item for name in installed() for item in driver_class(name).options.items())

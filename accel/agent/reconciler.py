@@ -10,10 +10,11 @@ from oslo_log import log
 
 from accel import codec
 from accel.agent import discovery, orders
+from accel.agent.health import Health
 from accel.agent.journal import Book, DeviceRecord, Entry, Journal
 from accel.drivers import Driver, DriverError, InUse, Missing
 from accel.model import fit
-from accel.model.hardware import UNLOCATED, Deployable, Holding, Image, Skipped, Tenure
+from accel.model.hardware import UNLOCATED, Deployable, Holding, Image, Skipped, Tenure, Unit
 from accel.model.messages import Apply, DeployableReport, DeviceReport, UnitReport
 from accel.model.states import HOLDS_PLACE, Outcome
 
@@ -44,6 +45,8 @@ class Reconciler:
         self._fault: str | None = None
         self._missing = False
         self._stale = True
+        self._claimed = True
+        self._health = Health(record, clock())
         self.skipped: list[Skipped] = []
         self.doing: tuple[str, float] | None = None
         """The driver call in progress, and when it began."""
@@ -59,7 +62,7 @@ class Reconciler:
         self._choose_driver(claimants)
         if self._record.device is None:
             return
-        self._stale = True
+        self._claimed, self._stale = self._record.driver in claimants, True
         self._look()
         for name, book in self._record.books.items():
             self._locate_all(name, book)
@@ -119,7 +122,9 @@ class Reconciler:
             record.device = replace(
                 device, deployables=tuple(map(self._vouched, device.deployables))
             )
-            self._fault, self._missing = None, False
+            dropped = f"{record.driver} no longer offers it; see the agent's configuration"
+            self._fault = self._health.fault(self._clock()) if self._claimed else dropped
+            self._missing = False
         except Exception as error:
             self._fault, self._missing = discovery.explain(error), isinstance(error, Missing)
             if self._missing:
@@ -143,6 +148,7 @@ class Reconciler:
             if entry.outcome in (Outcome.READY, Outcome.LOST):
                 self._set(entry, Outcome.LOST, why)
                 entry.wiped = True
+            entry.reloading = False
 
     def _locate_all(self, name: str, book: Book) -> None:
         """Until its driver has said where an imported unit is, nothing is done with it."""
@@ -223,7 +229,7 @@ class Reconciler:
         failure = Outcome.REJECTED if fresh else _failure(entry)
         offer = self._shape(name).offer(entry.unit.place.offer)
         lacks = [trait for trait in entry.unit.traits if offer and trait not in offer.traits]
-        if self._missing or (self._fault and entry.outcome is not Outcome.LOST):
+        if self._missing or (self._fault and not entry.unit.handle):
             self._set(entry, failure, self._fault)
         elif fresh and offer is None:
             self._set(entry, failure, f"it no longer offers {entry.unit.place.offer}")
@@ -247,11 +253,17 @@ class Reconciler:
             return  # The end of the fetch starts another pass.
         if fresh:
             self._set(entry, Outcome.PREPARING)
+        # Once only: after a failure or a crash, the region is not fit to be programmed in use.
+        reloading, entry.reloading = entry.reloading, False
         with self._changing(entry, "preparing", _failure(entry)):
             try:
                 if image and file:
-                    self._load(name, book, image, file)
-                handle = self._driver().prepare(self._address, entry.unit)
+                    self._load(name, book, image, file, entry.unit if reloading else None)
+                if reloading and image and entry.unit.handle:
+                    details = {**entry.unit.handle.details, "function_id": image.function_id}
+                    handle = replace(entry.unit.handle, details=details)
+                else:
+                    handle = self._driver().prepare(self._address, entry.unit)
             except InUse as error:
                 # A new unit has then made nothing, and must not have another's hardware cleaned.
                 self._set(entry, Outcome.REJECTED if fresh else _failure(entry), str(error))
@@ -259,14 +271,21 @@ class Reconciler:
             entry.unit, entry.wiped = replace(entry.unit, handle=handle), False
             entry.inherited = None if entry.unit.place.image else book.loaded
             self._set(entry, Outcome.READY)
+            self._health.succeeded()
+        # A tenant's bad bitstream says nothing of the card.
+        if entry.outcome is Outcome.FAILED and (image is None or image.public):
+            self._health.failed(str(entry.fault), self._clock())
 
-    def _load(self, name: str, book: Book, image: Image, file: Path) -> None:
+    def _load(self, name: str, book: Book, image: Image, file: Path, owner: Unit | None) -> None:
         # A function id is only the image's claim, so the digest must match as well.
         same = book.loaded is not None and book.loaded.digest == image.digest
-        if not (same and self._driver().runs(self._address, name, image)):
+        if owner or not (same and self._driver().runs(self._address, name, image)):
             book.loaded, book.tenant_loaded = None, book.tenant_loaded or not image.public
             self._journal.save(self._record)
-            self._driver().load(self._address, name, image, file)
+            if owner:
+                self._driver().reload(self._address, owner, image, file)
+            else:
+                self._driver().load(self._address, name, image, file)
         book.loaded, book.tenant_loaded = image, not image.public
 
     def _obstacle(

@@ -101,6 +101,21 @@ def show(uuid: str, form: str) -> None:
     (print_json if form == "json" else print_record)(connect().van(uuid))
 
 
+@van.command()
+@click.argument("uuid")
+@click.option("--bitstream", metavar="ID")
+@click.option("--function", metavar="NAME")
+@format_option
+def program(uuid: str, bitstream: str | None, function: str | None, form: str) -> None:
+    """Give a VAN that has its FPGA region to itself another bitstream."""
+    if bool(bitstream) == bool(function):
+        raise click.UsageError("Give either --bitstream or --function.")
+    done = connect().program(uuid, bitstream_id=bitstream, function_name=function)
+    (print_json if form == "json" else print_record)(done)
+    if done.state != "Ready":
+        raise click.exceptions.Exit(STILL_BINDING)
+
+
 @click.command()
 @click.option("--hypervisor", "name", default="libvirt", show_default=True)
 @click.option("--instance", required=True, metavar="UUID")

@@ -40,17 +40,19 @@ def discover(
 
     conf = loading.new()
     loading.parse(conf, [f"--config-file={file}" for file in config_files], search=False)
-    conf.set_default("enabled_drivers", sorted({*plugins.installed()} - {"fake_driver"}), "agent")
+    # Vendors' drivers come before the generic ones, which could otherwise take their cards.
+    real = [name for name in plugins.installed() if name not in ("fake_driver", "nvmf_spdk_driver")]
+    real.sort(key=lambda name: name in ("mdev_driver", "nvme_driver", "pci_driver"))
+    conf.set_default("enabled_drivers", real, "agent")
     if not any((sysfs_root / name).is_dir() for name in ("bus", "class", "devices")):
         hint = f"; try {sysfs_root / 'sys'}" if (sysfs_root / "sys").is_dir() else ""
         why = f"{sysfs_root} has no bus, class or devices directory{hint}."
         raise click.BadParameter(why, param_hint="--sysfs-root")
+    host = LinuxHost(sysfs_root)
     try:
-        drivers = plugins.load(names or conf.agent.enabled_drivers, LinuxHost(sysfs_root), conf)
+        drivers = plugins.load(names, host, conf) if names else plugins.load_enabled(host, conf)
     except Invalid as error:
-        if names:
-            raise click.BadParameter(str(error), param_hint="--driver") from error
-        raise loading.bad_option(conf, "agent", "enabled_drivers", str(error)) from error
+        raise click.BadParameter(str(error), param_hint="--driver") from error
 
     found, skipped = discovery.survey(drivers)
     devices = [_shown(driver, device) for driver, device in found]

@@ -4,6 +4,7 @@ import shlex
 import signal
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -32,7 +33,8 @@ def serve(
     directory = (state_dir or default_state_dir()).absolute()
     embedded.configure(cfg.CONF, directory, config_files, port=port, simulate=simulate)
     running.start_logging(cfg.CONF)
-    with embedded.serve(cfg.CONF) as endpoint:
+    with embedded.serve(cfg.CONF) as endpoint, ExitStack() as stack:
+        running.on_hangup(stack, endpoint.reload)
         loading.warn_of_misspellings(cfg.CONF)
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):

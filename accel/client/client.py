@@ -139,6 +139,29 @@ class Client:
     def van(self, uuid: str) -> Van:
         return codec.load(Van, self._send("GET", ["vans", uuid]))
 
+    def program(
+        self,
+        van_uuid: str,
+        *,
+        bitstream_id: str | None = None,
+        function_name: str | None = None,
+        wait: float = 300,
+    ) -> Van:
+        """Give a VAN that has its region to itself another bitstream, or raise BindError.
+
+        The result is Ready, or Programming if `wait` seconds were not enough.
+        """
+        named = {"bitstream_id": bitstream_id, "function_name": function_name}
+        body = {key: value for key, value in named.items() if value is not None}
+        deadline = time.monotonic() + wait
+        van = codec.load(Van, self._send("POST", ["vans", van_uuid, "program"], body, wait=wait))
+        while van.state == "Programming" and time.monotonic() < deadline:
+            time.sleep(0.2)
+            van = self.van(van_uuid)
+        if van.state not in ("Ready", "Programming"):
+            raise BindError(f"VAN {van.uuid} is {van.state}: {van.fault}.", 409, "bind_failed")
+        return van
+
     def hosts(self) -> list[Host]:
         return self._list(Host, "hosts")
 

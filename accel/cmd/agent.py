@@ -18,7 +18,7 @@ from accel.bitstreams.cache import Cache
 from accel.cmd import running
 from accel.conf import loading
 from accel.drivers import Host
-from accel.errors import Invalid
+from accel.errors import AccelError
 from accel.model.messages import Post
 from accel.openstack import cloud
 
@@ -39,15 +39,13 @@ def build(
     post: Post,
     clock: Callable[[], float] = time.monotonic,
     spawn: Callable[[Callable[[], None]], None] | None = None,
-) -> Agent:
+) -> tuple[Agent, Callable[[], None]]:
+    """The agent, and what makes it read its drivers' options again."""
     directory = _claim_directory(conf, stack)
     host = _simulated_host(conf, directory) if conf.agent.simulate else _real_host()
-    try:
-        drivers = plugins.load(conf.agent.enabled_drivers, host, conf)
-    except Invalid as error:
-        raise loading.bad_option(conf, "agent", "enabled_drivers", str(error)) from error
+    drivers = plugins.load_enabled(host, conf)
     source = cloud.connect(conf).bitstreams
-    return Agent(
+    agent = Agent(
         drivers,
         Journal(directory / "journal"),
         Cache(directory / "cache", source, conf.bitstreams.cache_size_mb << 20),
@@ -65,6 +63,20 @@ def build(
         clock,
         spawn or _spawn,
     )
+
+    def reload() -> None:
+        try:
+            fresh = loading.read_again(conf)
+            fresh.set_override("host", conf.host)
+            if conf.agent.simulate:
+                fresh.set_default("enabled_drivers", SIMULATED_DRIVERS, "agent")
+            agent.use(plugins.load_enabled(host, fresh))
+        except AccelError as error:
+            LOG.error("The drivers keep their old options: %s", error)
+        else:
+            LOG.info("The drivers have their new options")
+
+    return agent, reload
 
 
 def start(stack: ExitStack, agent: Agent) -> None:
@@ -118,14 +130,15 @@ def _simulated_host(conf: cfg.ConfigOpts, directory: Path) -> Host:
     return host.SimulatedHost(directory / "machine.json", machine.default())
 
 
-def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> None:
+def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> Callable[[], None]:
     from accel.rpc import amqp
 
     post = stack.enter_context(closing(amqp.AmqpPost(conf)))
-    agent = build(conf, stack, post)
+    agent, reload = build(conf, stack, post)
     post.listen(amqp.AGENT, agent.receive)
     start(stack, agent)
     LOG.info("The agent of %s is ready", conf.host)
+    return reload
 
 
 def main() -> None:

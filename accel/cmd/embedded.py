@@ -1,7 +1,7 @@
 """The API, a conductor and an agent in one process, on SQLite."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +26,7 @@ DEFAULT_PORT = 8666
 class Endpoint:
     url: str
     token: str
+    reload: Callable[[], None]
 
 
 def configure(
@@ -61,7 +62,7 @@ def serve(conf: cfg.ConfigOpts) -> Iterator[Endpoint]:
     with ExitStack() as stack:
         post = LocalPost()
         # First, because it takes the directory's lock.
-        own_agent = agent.build(conf, stack, post)
+        own_agent, reload = agent.build(conf, stack, post)
         ledger = open_ledger(conf, stack, post, upgrade=True)
         app = api.application(conf, ledger)
         stack.enter_context(closing(post))
@@ -71,7 +72,7 @@ def serve(conf: cfg.ConfigOpts) -> Iterator[Endpoint]:
         agent.start(stack, own_agent)
         post.drain()
         inbox.drain()
-        yield Endpoint(stack.enter_context(closing(Server(conf, app))).url, token)
+        yield Endpoint(stack.enter_context(closing(Server(conf, app))).url, token, reload)
 
 
 def _token(path: Path) -> str:

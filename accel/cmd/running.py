@@ -1,5 +1,6 @@
 """What the service commands share: start-up, timers, and ending with a plain message."""
 
+import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -13,8 +14,8 @@ from accel.conf import loading
 from accel.errors import AccelError
 from accel.rpc.mailbox import survive
 
-Start = Callable[[cfg.ConfigOpts, ExitStack], object]
-"""Starts a service, and leaves on the stack what stops it."""
+Start = Callable[[cfg.ConfigOpts, ExitStack], Callable[[], None] | None]
+"""Starts a service, leaves on the stack what stops it, and may return what SIGHUP should do."""
 
 
 @contextmanager
@@ -50,6 +51,19 @@ def every(stack: ExitStack, name: str, seconds: float, step: Callable[[], object
     stack.callback(stop.set)
 
 
+def on_hangup(stack: ExitStack, reload: Callable[[], None]) -> None:
+    """The work is not done in the handler, which may have interrupted the holder of a lock."""
+    signals: list[int] = []
+
+    def step() -> None:
+        if signals:
+            signals.clear()
+            reload()
+
+    signal.signal(signal.SIGHUP, lambda number, _frame: signals.append(number))
+    every(stack, "reload", 0.25, step)
+
+
 def run(
     program: str,
     start: Start,
@@ -70,7 +84,9 @@ def run(
         loading.parse(conf, sys.argv[1:])
         start_logging(conf)
         stack, stopped, count = ExitStack(), threading.Event(), workers(conf)
-        start(conf, stack)
+        # Its default action would kill a service that is still starting.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        reload = start(conf, stack)
     loading.warn_of_misspellings(conf)
     if count > 1:
         # That was a rehearsal, so that a mistake stops the command and not each worker in turn.
@@ -80,6 +96,9 @@ def run(
         def start(self) -> None:
             if count > 1:
                 start(conf, stack)
+            if reload:
+                # oslo.service would end a service that has a terminal, or whose file is now bad.
+                on_hangup(stack, reload)
 
         def stop(self, *_graceful: Any) -> None:
             stack.close()

@@ -50,6 +50,14 @@ def parse(conf: cfg.ConfigOpts, argv: Sequence[str], *, search: bool = True) -> 
         raise bad_option(conf, "DEFAULT", "host_timeout", why)
 
 
+def read_again(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:
+    """The same files as they are now, in a new object: the running service keeps the old one."""
+    fresh = new()
+    files = [f"--config-file={path}" for path in conf.config_file or ()]
+    parse(fresh, files + [f"--config-dir={path}" for path in conf.config_dirs], search=False)
+    return fresh
+
+
 def literal(value: object) -> str:
     """Keep oslo.config from taking a $ in the value for a reference."""
     return str(value).replace("$", "$$")

@@ -83,6 +83,14 @@ class Driver(ABC):
         """Program a bitstream whose digest has been checked, and read it back; or raise InUse."""
         raise DriverError("its driver loads no bitstreams")
 
+    def reload(self, address: str, unit: Unit, image: Image, file: Path) -> None:
+        """As `load`, at the wish of the region's only owner, who may have `unit` open.
+
+        The unit must stay as its handle says. By default that works only while it is closed.
+        """
+        self.load(address, unit.deployable, image, file)
+        self.prepare(address, unit)
+
 
 def trait(*words: object) -> str:
     """A custom trait: `trait("mdev", "mtty-1")` is CUSTOM_MDEV_MTTY_1."""

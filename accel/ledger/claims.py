@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -13,9 +13,8 @@ from accel.ledger import accounts, arqs
 from accel.ledger.accounts import Account, Owner
 from accel.ledger.transaction import Transaction
 from accel.model import fit
-from accel.model.hardware import Image
 from accel.model.planning import Demand, Shortfall, plan
-from accel.model.profiles import Group, Images, Request
+from accel.model.profiles import Group, Images
 from accel.model.providers import same_host
 from accel.model.states import ArqState
 
@@ -80,31 +79,6 @@ def bind(
         changes.append({"arq": row.id, "updated_at": tx.now, **placed, "hostname": target.hostname})
     tx.flush()
     tx.execute(tables.arqs.update().where(tables.arqs.c.id == sa.bindparam("arq")), changes)
-
-
-def program(tx: Transaction, deployable_uuid: str, images: Sequence[Image]) -> str:
-    """Claim a whole region for no owner, and return the VAN's UUID.
-
-    The VAN is released as soon as it is ready, and the bitstream stays loaded.
-    """
-    found = accounts.lock(tx, tables.deployables.c.uuid == deployable_uuid)
-    if not found:
-        raise NotFound(f"Deployable not found with uuid={deployable_uuid}.")
-    (account,) = found
-    site, failure = account.site(), "Cannot program the bitstream"
-    whole = next((o for o in site.deployable.offers if o.interface and not o.per_context), None)
-    if whole is None:
-        raise Invalid(f"Deployable {account.row.name} loads no bitstreams.")
-    if site.closed:
-        raise refused(failure, account.row.name, fit.Refusal(fit.Cause.CLOSED, site.closed))
-    request = Request(whole.resource_class, images=tuple(images))
-    matches = fit.matching(site.deployable, request)
-    if isinstance(matches, fit.Refusal):
-        raise refused(failure, account.row.name, matches)
-    place = whole.at(whole.positions[0] if whole.positions else None, matches[0][1])
-    if refusal := fit.obstacle(site.deployable, fit.lasting(site.held), place):
-        raise refused(failure, account.row.name, refusal)
-    return account.claim(request, place, Owner(project_id=tx.caller.project_id))
 
 
 def bound_columns(account: Account, van_uuid: str, owner: Owner, slot: int) -> dict[str, object]:

@@ -15,6 +15,7 @@ from accel.model.states import (
     HOLDS_PLACE,
     LIVE,
     TRANSITIONS,
+    UNDER_WAY,
     ArqState,
     Outcome,
     Step,
@@ -36,7 +37,7 @@ def record(tx: Transaction, account: Account, report: DeployableReport) -> None:
 
     reported = {news.unit.uuid for news in report.units}
     unfinished = report.generation != account.generation or any(
-        van.state in (VanState.PREPARING, VanState.RELEASING) or name not in reported
+        van.state in UNDER_WAY or name not in reported
         for name, van in account.vans.items()
         if van.state in LIVE
     )
@@ -60,10 +61,12 @@ def _account_for_strangers(tx: Transaction, account: Account, report: Deployable
 
 
 def _move_on(tx: Transaction, account: Account, van: Van, news: UnitReport) -> None:
-    if van.unit.place == UNLOCATED != news.unit.place:
-        van = replace(van, unit=replace(van.unit, place=news.unit.place))
+    # The agent knows better where an imported unit is, and what a restored database has missed.
+    located = van.unit.place == UNLOCATED != news.unit.place
+    if located or news.unit.programmings > van.unit.programmings:
+        van = replace(van, unit=news.unit)
         account.put(van, None)
-    if news.unit.place != van.unit.place:
+    if (news.unit.place, news.unit.programmings) != (van.unit.place, van.unit.programmings):
         return  # The VAN has moved since.
     if (van.state, news.outcome) not in TRANSITIONS:
         same_state = van.state.lower() == news.outcome and van.state is not VanState.RELEASING

@@ -98,15 +98,13 @@ def obstacle(deployable: Deployable, held: Sequence[Holding], place: Place) -> R
     taken = [*held, *deployable.foreign]
     rivals = [each for each in taken if each.place.mode != place.mode]
     if rivals:
-        return Refusal(Cause.MODE, f"{place.offer} cannot share it with {_describe(rivals)}")
+        return Refusal(Cause.MODE, f"{place.offer} cannot share it with {describe(rivals)}")
     rivals = [each for each in taken if _digest(each.place) != _digest(place)]
     if rivals:
-        return Refusal(
-            Cause.MODE, f"it runs one bitstream at a time, and holds {_describe(rivals)}"
-        )
+        return Refusal(Cause.MODE, f"it runs one bitstream at a time, and holds {describe(rivals)}")
     rivals = [each for each in taken if each.place.owner != place.owner]
     if rivals:
-        why = f"its units share an IOMMU group or a reset, and another has {_describe(rivals)}"
+        why = f"its units share an IOMMU group or a reset, and another has {describe(rivals)}"
         return Refusal(Cause.MODE, why)
     overdrawn = any(
         amount + sum(each.place.draws.get(counter, 0) for each in taken)
@@ -114,7 +112,7 @@ def obstacle(deployable: Deployable, held: Sequence[Holding], place: Place) -> R
         for counter, amount in place.draws.items()
     )
     if overdrawn or any(place.overlaps(each.place) for each in taken):
-        holds = f"; it holds {_describe(taken)}" if taken else ""
+        holds = f"; it holds {describe(taken)}" if taken else ""
         return Refusal(Cause.FULL, f"no {place.offer} unit is free{holds}")
     return None
 
@@ -179,7 +177,7 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
-def _describe(holdings: Sequence[Holding]) -> str:
+def describe(holdings: Sequence[Holding]) -> str:
     """Tenants read this, so it names neither owners nor their bitstreams."""
     counts = Counter((each.place.offer, each.tenure) for each in holdings)
     return ", ".join(f"{n} x {offer} ({tenure})" for (offer, tenure), n in counts.items())

@@ -151,6 +151,8 @@ class Unit:
     """The driver's traits that the request relies on."""
     handle: Handle | None = None
     """Set once the unit has been prepared."""
+    programmings: int = 0
+    """How often its owner has asked for another bitstream."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ class ArqState(StrEnum):
 class VanState(StrEnum):
     PREPARING = "Preparing"
     READY = "Ready"
+    PROGRAMMING = "Programming"
     LOST = "Lost"
     RELEASING = "Releasing"
     WITHHELD = "Withheld"
@@ -51,14 +52,16 @@ class Step(StrEnum):
     FAIL = "failed"
     LOSE = "lost"
     RESTORE = "restored"
+    PROGRAM = "programmed"
     WITHHOLD = "withheld"
     QUARANTINE = "quarantined"
     FINISH = "cleaned"
 
 
-WANTED = (VanState.PREPARING, VanState.READY, VanState.LOST)
+WANTED = (VanState.PREPARING, VanState.READY, VanState.PROGRAMMING, VanState.LOST)
 LEAVING = (VanState.RELEASING, VanState.WITHHELD, VanState.QUARANTINED)
 LIVE = WANTED + LEAVING
+UNDER_WAY = (VanState.PREPARING, VanState.PROGRAMMING, VanState.RELEASING)
 
 UNTOUCHED = (Outcome.WANTED, Outcome.BLOCKED, Outcome.REJECTED)
 HOLDS_PLACE = frozenset(Outcome) - {*UNTOUCHED, Outcome.RELEASED}
@@ -76,6 +79,8 @@ TRANSITIONS: dict[tuple[VanState, Outcome], tuple[Step, VanState]] = {
     (VanState.PREPARING, Outcome.BLOCKED): (Step.MOVE, VanState.PREPARING),
     (VanState.PREPARING, Outcome.LOST): (Step.FAIL, VanState.RELEASING),
     (VanState.READY, Outcome.LOST): (Step.LOSE, VanState.LOST),
+    (VanState.PROGRAMMING, Outcome.READY): (Step.PROGRAM, VanState.READY),
+    (VanState.PROGRAMMING, Outcome.LOST): (Step.LOSE, VanState.LOST),
     (VanState.LOST, Outcome.READY): (Step.RESTORE, VanState.READY),
     **{
         (state, outcome): (Step.FAIL, VanState.RELEASING)

@@ -53,7 +53,9 @@ class SimulatedHost(Host):
         return self._view().machine.boot_id
 
     def read(self, path: str) -> str:
-        self._suffer(path)
+        # The kernel answers for these from memory, however ill the card is.
+        if not path.endswith(("/vendor", "/device", "/class")):
+            self._suffer(path)
         text = self._view().tree.file(path).text
         if isinstance(text, int):
             raise error(text, path)

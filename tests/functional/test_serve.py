@@ -1,12 +1,14 @@
 """`accel serve`, as a real process."""
 
+import signal
 import stat
 
 import pytest
 import requests
 
 from tests import scenarios
-from tests.support.hardware import SimulatedHardware
+from tests.support.api import eventually
+from tests.support.hardware import GPU, SimulatedHardware
 from tests.support.processes import Serve, arqload, run
 
 
@@ -67,6 +69,15 @@ def test_bodies_are_read_in_chunks_and_within_the_limit(plain):
         == 201
     )
     assert post([b" " * (1024 * 1024 + 1)]).status_code == 413
+
+
+def test_sighup_reloads_the_drivers_options(deployment):
+    serve, config = deployment.agent, deployment.agent.state.parent / "accel.conf"
+    original = config.read_text()
+    for more, offered in {"[mdev]\ntypes = simgpu-large": 1, "": 2}.items():
+        config.write_text(original + more)
+        serve.child.send_signal(signal.SIGHUP)
+        eventually(lambda offered=offered: len(serve.api.free(GPU)) == offered)
 
 
 def test_the_demo_shows_the_main_job():

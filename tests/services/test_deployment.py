@@ -1,5 +1,6 @@
 """accel-api, accel-conductor and two accel-agents, as processes, over RabbitMQ."""
 
+import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -189,6 +190,18 @@ def test_a_bind_finishes_when_a_killed_service_returns(cluster, victim):
     binding = cluster.api.get(f"/v2/bindings/{started.json['uuid']}?wait=60")
     assert cluster.hardware["one"].mdevs() == {binding["vans"][0]["uuid"]: "simgpu-small"}
     release(cluster.api, [binding])
+
+
+def test_sighup_reloads_an_agents_options_and_a_bad_file_does_not_stop_it(cluster):
+    agent, config = cluster.agents["two"], cluster.directory / "two.conf"
+    original = config.read_text()
+    config.write_text(f"{original}[broken")
+    agent.child.send_signal(signal.SIGHUP)
+    agent.wait_for("keep their old options")
+    for more, offered in {"[mdev]\ntypes = simgpu-large": 1, "": 2}.items():
+        config.write_text(original + more)
+        agent.child.send_signal(signal.SIGHUP)
+        eventually(lambda offered=offered: len(cluster.api.free(f"two_{GPU}")) == offered)
 
 
 def test_sigterm_ends_each_service_cleanly(cluster):

@@ -65,7 +65,7 @@ class Rig:
     def start_agent(self, host="one", machine=None):
         self.hardware[host] = SimulatedHardware(self.directory, host, machine)
         self._stacks[host] = stack = ExitStack()
-        self.agents[host] = agent.build(
+        self.agents[host], self.reload = agent.build(
             self.conf(host), stack, self, lambda: self.seconds, self.jobs.append
         )
         self.agents[host].tick()

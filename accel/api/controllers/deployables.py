@@ -9,7 +9,7 @@ from accel.api.call import Call, Json
 from accel.api.fields import Body, FilterQuery, Name, Text, Uuid
 from accel.api.routing import route
 from accel.errors import BindFailed
-from accel.ledger import claims, inventory, vans
+from accel.ledger import inventory, programming, vans
 from accel.model.profiles import ImageQuery
 from accel.model.states import VanState
 
@@ -56,7 +56,7 @@ class DeployablesController:
 def _program(call: Call, uuid: str, patch: Patch) -> Json:
     call.ledger.read(inventory.get_deployable, uuid)
     images = call.find_image(ImageQuery("bitstream_id", patch[0].value[0].image_uuid))
-    claimed = call.ledger.write(claims.program, uuid, images)
+    claimed = call.ledger.write(programming.program_idle, uuid, images)
     van = call.wait(
         call.backend.bind_timeout,
         lambda: call.ledger.read(vans.get, claimed),

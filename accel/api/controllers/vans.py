@@ -1,14 +1,20 @@
 """/v2/vans and /v2/history"""
 
-from typing import Annotated
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from accel.api import policy, views
 from accel.api.call import Call, Json
-from accel.api.fields import CommaSeparated, PageQuery, Text, Uuid
+from accel.api.fields import CommaSeparated, Name, PageQuery, Text, Uuid, WaitQuery
 from accel.api.routing import route
-from accel.errors import Invalid
-from accel.ledger import releases, vans
+from accel.errors import BindFailed, Invalid
+from accel.ledger import programming, releases, vans
+from accel.model.profiles import ImageQuery
 from accel.model.states import LIVE, VanState
+
+ImageKey = Literal["bitstream_id", "bitstream_name", "function_id", "function_name"]
+Bitstream = Annotated[dict[ImageKey, Name], Field(min_length=1, max_length=1)]
 
 
 class VanQuery(PageQuery):
@@ -32,6 +38,22 @@ class VansController:
     @route("GET", "/v2/vans/{uuid}", "accel:van:get_one")
     def get_one(self, call: Call, uuid: Uuid) -> Json:
         return views.van(call, call.ledger.read(vans.get, uuid))
+
+    @route("POST", "/v2/vans/{uuid}/program", "accel:van:program")
+    def program(self, call: Call, uuid: Uuid, query: WaitQuery, body: Bitstream) -> Json:
+        call.ledger.read(vans.get, uuid)
+        (named,) = body.items()
+        call.ledger.write(programming.program_own, uuid, call.find_image(ImageQuery(*named)))
+        van = call.wait(
+            query.wait,
+            lambda: call.ledger.read(vans.get, uuid),
+            lambda van: van.state is not VanState.PROGRAMMING,
+        )
+        if van.state is VanState.PROGRAMMING:
+            call.status = 202
+        elif van.state is not VanState.READY:
+            raise BindFailed(f"VAN {uuid} is {van.state}: {van.fault}.", [str(van.fault)])
+        return views.van(call, van)
 
     @route("DELETE", "/v2/vans/{uuid}", policy.FORCE, 204)
     def delete(self, call: Call, uuid: Uuid) -> None:

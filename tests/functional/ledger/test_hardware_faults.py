@@ -115,6 +115,11 @@ def test_a_crash_after_any_step_ends_bound_or_clean(
             assert "vfio-pci" not in [vf.driver for vf in card.vfs]
         if countdown > 0:
             break
+        if fails and steps % 3 == 0:  # Or the card would be withheld for failing so often.
+            countdown = -1
+            with hardware.machine() as machine:
+                machine.fpgas[0].fail_next = None
+            rig.release(rig.bind(function("crypto"), on=PAC))
     assert steps > 5
 
 

@@ -20,6 +20,8 @@ def expected(route):
             **dict.fromkeys(["bindings", "vans"], readers | {"service"}),
             "history": {"admin"},
         }.get(noun, {"manager", "admin"})
+    if route.path == "/v2/vans/{uuid}/program":
+        return {"member", "manager", "admin", "service"}
     return {
         "accelerator_requests": {"member", "manager", "admin", "service"},
         "bindings": {"admin", "service"},
