@@ -154,7 +154,13 @@ class Reconciler:
                     place = self._driver().locate(
                         self._address, self._shape(name), entry.unit.handle
                     )
+                others = (e for e in book.entries.values() if e.outcome is not Outcome.RELEASED)
+                if any(place.overlaps(other.unit.place) for other in others):
+                    raise DriverError("its place has another owner")
                 entry.unit, self._stale = replace(entry.unit, place=place), True
+                if entry.outcome is Outcome.WANTED:
+                    # It has an owner, so it is verified like our own, and never rejected.
+                    self._set(entry, Outcome.READY)
             except Exception as error:
                 outcome = Outcome.QUARANTINED if entry.outcome in orders.GOING else Outcome.LOST
                 self._set(entry, outcome, f"it cannot be taken over: {discovery.explain(error)}")

@@ -2,8 +2,10 @@
 
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
+import sqlalchemy as sa
 from oslo_config import cfg
 
 from accel.cmd.storage import open_ledger
@@ -18,7 +20,7 @@ INCONSISTENT = 3
 def run(conf: cfg.ConfigOpts) -> None:
     estate, dry = cyborg.read(conf.command.source), conf.command.dry_run
     with ExitStack() as stack:
-        if dry and schema.version(database.connect(conf)) is None:
+        if dry and not _has_tables(conf):
             # A rehearsal must not even create the tables.
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             conf.set_override("connection", loading.literal(f"sqlite:///{scratch}/db"), "database")
@@ -37,3 +39,12 @@ def run(conf: cfg.ConfigOpts) -> None:
             print(f"{label}: {line if line.isprintable() else ascii(line)}")
     if problems:
         sys.exit(INCONSISTENT)
+
+
+def _has_tables(conf: cfg.ConfigOpts) -> bool:
+    # Connecting would create an SQLite file. It also explains a bad URL.
+    with suppress(sa.exc.ArgumentError, ValueError):
+        url = sa.make_url(conf.database.connection or "")
+        if url.get_backend_name() == "sqlite" and url.database and not Path(url.database).exists():
+            return False
+    return schema.version(database.connect(conf)) is not None

@@ -12,11 +12,10 @@ from oslo_upgradecheck.upgradecheck import Code, Result
 
 from accel.agent import plugins
 from accel.api import policy
-from accel.cmd import running
 from accel.cmd.storage import open_ledger
 from accel.conf import loading
 from accel.db import database
-from accel.errors import AccelError
+from accel.errors import AccelError, Invalid
 from accel.ledger import inventory
 from accel.model.handles import MDEV
 from accel.model.records import DeployableRecord, Paging
@@ -122,10 +121,15 @@ def _warn_of(troubles: list[str], otherwise: str | None) -> Result:
 
 
 def main() -> None:
-    # oslo.upgradecheck reads --json from the global configuration.
-    conf = loading.new(cfg.CONF)
+    # Only oslo.upgradecheck's own main() sets this, and --json is read from it.
+    conf = upgradecheck.CONF = loading.new(cfg.CONF)
     database.register_options(conf)
     upgradecheck.register_cli_options(conf, Checks(conf))
-    with running.plain_errors("accel-status"):
+    try:
         loading.parse(conf, sys.argv[1:])
+        if conf.command.check != "check":
+            raise Invalid("the only command is `upgrade check`.")
+    except AccelError as error:
+        print(f"accel-status: {error}", file=sys.stderr)
+        sys.exit(Code.FAILURE)  # The usual 1 would pass for a warning.
     sys.exit(upgradecheck.run(conf))

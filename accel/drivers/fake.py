@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from accel.drivers.base import Driver
+from accel.drivers.base import Driver, DriverError
 from accel.model.handles import TEST_PCI, Handle, PciAddress
 from accel.model.hardware import Deployable, Device, Offer, Place, Position, Unit
 
@@ -39,7 +39,10 @@ class FakeDriver(Driver):
         return Handle(TEST_PCI, PciAddress("0000", "0c", device, function)._asdict())
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
-        return OFFER.at(Position(f"{handle.info['device']}.{handle.info['function']}"))
+        position = Position(f"{handle.info['device']}.{handle.info['function']}")
+        if position not in OFFER.positions:
+            raise DriverError(f"the fake device has no function {position.name}")
+        return OFFER.at(position)
 
     def verify(self, address: str, unit: Unit) -> bool:
         return True

@@ -17,11 +17,12 @@ from accel.ledger import accounts, arqs, attributes, claims, reports
 from accel.ledger.accounts import Account, Owner, Van
 from accel.ledger.transaction import Transaction
 from accel.model.estate import Estate, OldArq, OldDeployable, OldDevice, OldHandle, OldProfile
+from accel.model.handles import MDEV, PciAddress
 from accel.model.hardware import UNLOCATED, Unit
 from accel.model.messages import Report
 from accel.model.profiles import Request
 from accel.model.providers import Publication, same_host
-from accel.model.states import ArqState, VanState
+from accel.model.states import WANTED, ArqState, VanState
 
 NEVER = datetime(1970, 1, 2)
 AWAITED = "it was imported, and its agent has not reported it yet"
@@ -73,7 +74,9 @@ class _Import:
         taken = (profiles.c.name == old.name) | (profiles.c.uuid == old.uuid)
         if self._tx.execute(sa.select(profiles.c.id).where(taken)).first():
             self._problem(
-                f"accel has another device profile {old.name}; Cyborg's is left out.", old.uuid
+                "device profiles",
+                old.uuid,
+                f"accel has another device profile {old.name}; Cyborg's is left out.",
             )
             return
         self._tx.execute(
@@ -90,8 +93,9 @@ class _Import:
             blank = {"driver": "", "board_info": {}, "vendor_info": "", "serial": 0, "digest": ""}
             state = {"host_id": host_id, "enabled": True, "missing": True, "fault": AWAITED}
             tx.execute(devices.insert(), {**described, **blank, **state, "created_at": tx.now})
-        if not old.enabled:
-            tx.execute(devices.update().where(this).values(enabled=False))
+        # An agent that came first has given it another UUID.
+        kept = {"uuid": old.uuid} if old.enabled else {"uuid": old.uuid, "enabled": False}
+        tx.execute(devices.update().where(this), kept)
         device = tx.execute(sa.select(devices).where(this)).one()
         for part in old.deployables:
             self._add_deployable(device.id, part, reported=bool(device.serial))
@@ -102,8 +106,12 @@ class _Import:
         profile = tx.execute(
             sa.select(profiles.c.id).where(profiles.c.uuid == old.profile_uuid)
         ).scalar()
+        owner = Owner(old.uuid, old.instance_uuid, old.project_id)
+        account = old.handle and self._hold(old.handle, old.resource_class, owner)
         if profile is None:
-            self._problem(f"Request {old.uuid} is left out, as its profile is.", old.uuid)
+            held = " Its unit stays reserved." if account else ""
+            text = f"Request {old.uuid} is left out, as its profile is.{held}"
+            self._problem("accelerator requests", old.uuid, text)
             return
         copied = ("uuid", "state", "group_id", "resource_class", "project_id", "fault")
         row = {
@@ -111,8 +119,7 @@ class _Import:
         }
         row |= {"profile_id": profile, "created_at": old.created_at or tx.now, "updated_at": tx.now}
         if old.handle and old.instance_uuid:
-            owner = Owner(old.uuid, old.instance_uuid, old.project_id)
-            if account := self.add_van(old.handle, old.resource_class, owner):
+            if account:
                 taken = {each.slot for each in arqs.of_instances(tx, [old.instance_uuid])}
                 slot = next(number for number in itertools.count() if number not in taken)
                 row |= claims.bound_columns(account, old.handle.uuid, owner, slot)
@@ -120,6 +127,22 @@ class _Import:
             else:
                 row |= {"state": ArqState.BIND_FAILED, "fault": "its handle could not be imported"}
         tx.execute(tables.arqs.insert(), row)
+
+    def _hold(self, old: OldHandle, resource_class: str, owner: Owner) -> Account | None:
+        """None unless the unit is now this owner's."""
+        for account in accounts.load(self._tx, deployables.c.rp_uuid == old.rp_uuid):
+            for van in (each for each in account.vans.values() if each.state in WANTED):
+                if van.unit.uuid == old.uuid and van.owner == owner:
+                    return account  # Reserved by an import that had to leave its request out.
+                if old.handle.type != MDEV and _same_function(van.unit, old):
+                    fault = f"accel has already given its function to VAN {van.unit.uuid}"
+                    self.summary.problems.append(
+                        f"Attach handle {old.uuid} has two owners: {fault}. It stays reserved; "
+                        f"once no guest uses it, run `accel release --van {old.uuid}`."
+                    )
+                    self.add_van(replace(old, fault=fault), resource_class, Owner())
+                    return None
+        return self.add_van(old, resource_class, owner)
 
     def add_van(self, old: OldHandle, resource_class: str, owner: Owner) -> Account | None:
         tx = self._tx
@@ -162,6 +185,7 @@ class _Import:
                 "import into an empty database, before any agent starts."
             )
             return
+        tx.execute(deployables.update().where(this), {"uuid": old.uuid})
         kept = [each for each in old.attributes if not (reported and each.from_driver)]
         if fitting := [each for each in kept if max(len(each.key), len(each.value)) <= 255]:
             stamp = {"created_at": tx.now, "deployable_id": found[0].row.id}
@@ -172,7 +196,17 @@ class _Import:
             )
         attributes.apply(tx, found[0])
 
-    def _problem(self, text: str, uuid: str) -> None:
+    def _problem(self, kind: str, uuid: str, text: str) -> None:
         """It can be imported once the cause is mended."""
+        self.summary.new[kind] -= 1
         self.summary.problems.append(text)
         self._tx.execute(tables.imported.delete().where(tables.imported.c.uuid == uuid))
+
+
+def _same_function(unit: Unit, old: OldHandle) -> bool:
+    if unit.handle is None or unit.uuid == old.uuid:
+        return False
+    try:
+        return PciAddress.of(unit.handle.info) == PciAddress.of(old.handle.info)
+    except (ValueError, LookupError):
+        return False

@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -45,8 +46,8 @@ def read(url: str) -> Estate:
 
 def _fetch(text: str) -> list[Rows]:
     """In one transaction that the database itself holds to reading."""
+    url = _parse(text)
     try:
-        url = sa.make_url(text)
         sqlite = url.get_backend_name() == "sqlite"
         if sqlite and not Path(url.database or "").is_file():
             raise Invalid(f"--from: {url.database} does not exist.")
@@ -62,9 +63,21 @@ def _fetch(text: str) -> list[Rows]:
             return [
                 {r.id: r for r in connection.execute(t.select().order_by(t.c.id))} for t in tables
             ]
-    except (sa.exc.SQLAlchemyError, ImportError, ValueError) as error:
-        cause = str(getattr(error, "orig", error)).strip()
+    except (sa.exc.SQLAlchemyError, ImportError, TypeError, ValueError) as error:
+        cause = " ".join(str(getattr(error, "orig", error)).split())
         raise Invalid(f"--from: Cyborg's database cannot be read: {cause}") from error
+
+
+def _parse(text: str) -> sa.URL:
+    """In a malformed URL any part may be the password, so none is repeated."""
+    with suppress(sa.exc.ArgumentError, ValueError):
+        url = sa.make_url(text)
+        if "@" not in f"{url.host}{url.database}" or url.get_backend_name() == "sqlite":
+            return url
+    raise Invalid(
+        "--from: this is not a database URL. Give Cyborg's [database] connection, "
+        "with any @ in the password written as %40."
+    )
 
 
 class _Reading:
@@ -82,6 +95,9 @@ class _Reading:
             self._device(row, parts[row.id], control[row.id])
 
         self._owners = _grouped(arqs, "attach_handle_id")
+        self._bound: dict[object, list[Row]] = defaultdict(list)
+        for row in self._handles.values():
+            self._bound[_unit(row)] += self._bound_to(row)
         for row in arqs.values():
             self._arq(row)
         owned = {arq.handle.uuid for arq in self.estate.arqs if arq.handle}
@@ -104,10 +120,15 @@ class _Reading:
             self.estate.problems.append(
                 f"Device profile {row.name} serves no new requests until it is replaced: {error}"
             )
+        description = getattr(row, "description", None)
+        if description and len(description) > 255:
+            self.estate.notes.append(
+                f"The description of device profile {row.name} is cut to 255 characters."
+            )
         return OldProfile(
             uuid=row.uuid,
             name=row.name,
-            description=row.description,
+            description=description and description[:255],
             groups=groups,
             created_at=row.created_at,
         )
@@ -140,6 +161,12 @@ class _Reading:
                 from_driver=bool(DRIVERS_KEY.fullmatch(a.key)),
             )
             for a in self._attributes[row.id]
+            if a.key != "mode"
+        ]
+        self.estate.notes += [
+            f"Attribute {a.uuid} is left out: in accel, the key 'mode' chooses what is offered."
+            for a in self._attributes[row.id]
+            if a.key == "mode"
         ]
         # Cyborg gives a card one vGPU type, and its profiles count on that.
         mdevs = (_info(h.attach_info) for h in self._handles_of[row.id] if h.attach_type == MDEV)
@@ -198,7 +225,7 @@ class _Reading:
             fault = f"Cyborg left it {row.state}"
         elif held is None or handle is None:
             fault = "Cyborg has no usable attach handle for it"
-        elif len(rivals := self._bound_to(held)) > 1:
+        elif len(rivals := self._bound[_unit(held)]) > 1:
             fault = f"attach handle {held.uuid} has {len(rivals)} owners"
         elif not self._is_where(arq, held):
             fault = f"attach handle {held.uuid} is not on the host and provider that it names"
@@ -242,6 +269,13 @@ def _grouped(rows: Rows, column: str) -> dict[int, list[Row]]:
     for row in rows.values():
         groups[getattr(row, column)].append(row)
     return groups
+
+
+def _unit(handle: Row) -> object:
+    """An mdev is known by its handle's UUID, and a PCI function by its address."""
+    if handle.attach_type == MDEV:
+        return handle.uuid
+    return handle.deployable_id, _address(handle.attach_info) or handle.uuid
 
 
 def _info(text: str) -> dict[str, str]:

@@ -84,6 +84,12 @@ class IntelFpgaDriver(Driver):
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         card, function = Card(self.host, address), str(PciAddress.of(handle.info))
+        if not deployable.offers:
+            raise DriverError(f"{address} has no region {deployable.name}")
+        # On a card without VFs, Cyborg hands out the PF. Its owner gets a VF instead.
+        if function == address:
+            whole = deployable.offers[-1]
+            return whole.at(whole.positions[0])
         offer = deployable.offers[0]
         for position, number in zip(
             offer.positions, card.vf_numbers(_port(deployable.name)), strict=True
@@ -96,11 +102,12 @@ class IntelFpgaDriver(Driver):
         assert unit.handle is not None
         card = Card(self.host, address)
         vf = card.pf.vf(_vf_numbers(unit)[0])
+        recorded = _recorded_function(unit)  # An imported handle has none.
         return (
             vf is not None
             and vf.address == str(PciAddress.of(unit.handle.info))
             and vf.driver() == pci.VFIO
-            and card.function(_port(unit.deployable)) in (None, _recorded_function(unit))
+            and (recorded is None or card.function(_port(unit.deployable)) in (None, recorded))
         )
 
     def release(self, address: str, unit: Unit) -> None:
