@@ -8,10 +8,11 @@ import pytest
 from oslo_config import cfg
 
 from accel.agent import plugins
-from accel.api import policy
+from accel.api import auth, policy
 from accel.cmd import embedded
 from accel.conf import loading, options
 from accel.errors import BadConfiguration
+from accel.openstack import cloud
 from tests.support.processes import ROOT, run
 
 # No broker is needed: nothing is sent before the configuration has been accepted.
@@ -136,3 +137,13 @@ def test_the_examples_name_only_options_that_exist(example):
     for section, values in sections.items():
         known = sample.split(f"[{section}]\n", 1)[1].split("\n[", 1)[0]
         assert [name for name in values if f"#{name} =" not in known] == []
+
+
+def test_the_openstack_example_shares_one_set_of_credentials():
+    conf = loading.new()
+    loading.parse(conf, [f"--config-file={ROOT}/etc/examples/openstack.conf"])
+
+    others = cloud.connect(conf)
+    auth.Keystone(conf).protect(None, [])
+
+    assert None not in (others.placement, others.nova)

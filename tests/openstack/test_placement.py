@@ -1,0 +1,254 @@
+"""Real Placement, with the test deciding when accel writes to it and sweeps it."""
+
+import uuid
+from contextlib import closing
+
+import pytest
+
+from accel.errors import Unavailable
+from accel.openstack.service import Service
+from tests.openstack.cloud import CREDENTIALS
+from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
+from tests.support.hardware import GPU, OFS
+from tests.support.rig import Rig
+
+SMALL, LARGE = vgpu("simgpu-small"), vgpu("simgpu-large")
+
+
+class Site:
+    """One host, of a name that Nova's lab does not use."""
+
+    def __init__(self, cloud, rig):
+        self.cloud, self.rig, self.api = cloud, rig, rig.api
+        self.placement, self.host, self.roots = (
+            cloud.admin.placement,
+            f"h{uuid.uuid4().hex[:8]}",
+            [],
+        )
+
+    def add_compute_node(self, name):
+        made = self.placement.post("/resource_providers", json={"name": name}).json()
+        self.roots.append(made["uuid"])
+        return made["uuid"]
+
+    def path(self, suffix=GPU):
+        return f"/resource_providers/{self.api.deployable(suffix)['rp_uuid']}"
+
+    def sync(self, *first):
+        self.rig.settle()
+        self.rig.run("hosts", *first, "publish")
+
+    def units(self, suffix=GPU):
+        """The total, and how many are reserved."""
+        self.sync()
+        (found,) = (
+            self.placement.get(f"{self.path(suffix)}/inventories").json()["inventories"].values()
+        )
+        assert found["max_unit"] == found["total"]
+        return found["total"], found["reserved"]
+
+    def traits(self):
+        return set(self.placement.get(f"{self.path()}/traits").json()["traits"])
+
+    def put(self, part, value):
+        body = {
+            part: value,
+            "resource_provider_generation": self.placement.get(self.path()).json()["generation"],
+        }
+        self.placement.put(f"{self.path()}/{part}", json=body)
+
+    def bind_as_nova(self, group, status=202):
+        instance, (arq,) = new_uuid(), self.api.arqs(group)
+        self.api.expect(
+            status, "PATCH", ARQS, {arq: bind_patch(self.api.deployable(GPU), instance)}
+        )
+        self.rig.settle()
+        return instance
+
+    def close(self):
+        for provider in self.cloud.child_providers().values():
+            if provider["root_provider_uuid"] in self.roots:
+                self.cloud.delete_provider(provider["uuid"])
+        for root in self.roots:
+            self.cloud.delete_provider(root)
+
+
+@pytest.fixture
+def bare(cloud, tmp_path):
+    config = f"[placement]\n{CREDENTIALS.format(**cloud.env)}\n"
+    with closing(Rig(tmp_path, config=config)) as rig, closing(Site(cloud, rig)) as site:
+        yield site
+
+
+@pytest.fixture
+def site(bare):
+    bare.add_compute_node(bare.host)
+    bare.rig.start_agent(bare.host)
+    bare.hardware = bare.rig.hardware[bare.host]
+    bare.sync()
+    return bare
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    seen, real = [], Service.call
+
+    def call(self, method, path, *arguments, **options):
+        seen.append(f"{method} {path}")
+        return real(self, method, path, *arguments, **options)
+
+    monkeypatch.setattr(Service, "call", call)
+    return seen
+
+
+@pytest.mark.parametrize(("agent", "nova"), [("{}", "{}.example.org"), ("{}.example.org", "{}")])
+def test_a_compute_node_is_found_late_and_under_another_spelling(bare, agent, nova):
+    bare.rig.start_agent(agent.format(bare.host))
+    bare.sync()
+    assert "no such compute node yet" in bare.api.deployable(GPU)["placement"]["fault"]
+
+    root = bare.add_compute_node(nova.format(bare.host))
+    bare.sync("sweep")
+
+    name = f"{agent.format(bare.host)}_{GPU}"
+    provider = bare.cloud.child_providers()[name]
+    assert provider["uuid"] == str(uuid.uuid3(uuid.NAMESPACE_DNS, name))
+    assert (provider["parent_provider_uuid"], bare.units()) == (root, (4, 0))
+    assert bare.api.deployable(GPU)["placement"]["fault"] is None
+
+
+def test_an_ambiguous_host_name_is_not_guessed_at(bare):
+    for domain in ("one", "two"):
+        bare.add_compute_node(f"{bare.host}.{domain}")
+    bare.rig.start_agent(bare.host)
+    bare.sync()
+    assert "several compute nodes match" in bare.api.deployable(GPU)["placement"]["fault"]
+
+
+def test_a_quiet_fleet_costs_one_call_and_novas_own_binds_none(site, calls):
+    site.api.expect(204, "DELETE", f"{ARQS}?instance={site.bind_as_nova(SMALL)}")
+    site.sync()
+    site.bind_as_nova(SMALL)
+    site.rig.advance(120, step=30)
+
+    site.sync("sweep")
+
+    assert calls == ["GET /resource_providers"]
+
+
+def test_the_mode_shown_is_the_configured_one_or_that_in_use_or_the_default(site):
+    instance = site.bind_as_nova(LARGE)
+    assert site.units() == (2, 0)
+    assert {"CUSTOM_MDEV_SIMGPU_LARGE", "CUSTOM_MDEV_SIMGPU_SMALL"} & site.traits() == {
+        "CUSTOM_MDEV_SIMGPU_LARGE"
+    }
+
+    site.api.expect(204, "DELETE", f"{ARQS}?instance={instance}")
+    assert (site.units(), "CUSTOM_MDEV_SIMGPU_LARGE" in site.traits()) == ((4, 0), False)
+
+    for suffix, mode in {GPU: "simgpu-large", OFS: "function"}.items():
+        pin = {"deployable_id": site.api.deployable(suffix)["uuid"], "key": "mode", "value": mode}
+        site.api.expect(201, "POST", "/v2/attributes", pin)
+    assert (site.units(), site.units(OFS)) == ((2, 0), (4, 0))
+    site.bind_as_nova({"resources:VGPU": "1"})
+    assert list(site.hardware.mdevs().values()) == ["simgpu-large"]
+
+
+def test_whatever_nova_cannot_have_is_reserved(site):
+    rig, hardware = site.rig, site.hardware
+    site.bind_as_nova(SMALL)
+    outside = rig.bind(SMALL)
+    rig.bind(function("gzip"), on=OFS)
+    assert (site.units(), site.units(OFS)) == ((4, 1), (1, 1))
+
+    with hardware.fault("*/remove", "fail"):
+        rig.release(outside)
+        assert (rig.van(outside)["state"], site.units()) == ("Quarantined", (4, 1))
+    rig.advance(2)
+    assert site.units() == (4, 0)
+
+    device = f"/v2/devices/{site.api.deployable(GPU)['device_uuid']}"
+    for action, reserved in {"disable": 4, "enable": 0}.items():
+        site.api.expect(204, "POST", f"{device}/{action}")
+        assert site.units() == (4, reserved)
+    for present, reserved in {False: 4, True: 0}.items():
+        with hardware.machine() as machine:
+            machine.gpus[0].present = present
+        rig.advance(60, step=30)
+        assert site.units() == (4, reserved)
+
+    slow = rig.bind(SMALL)
+    rig.stop_agent(site.host)
+    rig.release(slow)
+    assert site.units() == (4, 0)
+    rig.advance(10, step=10)
+    assert site.units() == (4, 1)
+    rig.advance(60, step=60)
+    assert site.units() == (4, 4)
+    rig.start_agent(site.host)
+    rig.advance(16, step=16)
+    assert site.units() == (4, 0)
+
+
+@pytest.mark.parametrize("damage", ["provider", "inventory", "traits", "parent"])
+def test_the_sweep_mends_what_changed_behind_accels_back(site, damage):
+    def state():
+        parent = site.placement.get(site.path()).json()["parent_provider_uuid"]
+        return parent, site.units(), site.traits()
+
+    before = state()
+    if damage == "provider":
+        site.placement.delete(site.path())
+    elif damage == "inventory":
+        site.put("inventories", {"VGPU": {"total": 99, "allocation_ratio": 2.0}})
+    elif damage == "traits":
+        site.put("traits", [])
+    else:
+        elsewhere = site.add_compute_node(f"other-{site.host}")
+        site.placement.put(
+            site.path(), json={"name": f"{site.host}_{GPU}", "parent_provider_uuid": elsewhere}
+        )
+
+    site.sync("sweep")
+
+    assert state() == before
+
+
+def test_a_trait_that_others_set_survives_and_can_be_asked_for_at_once(site):
+    gold = {"resources:VGPU": "1", "trait:CUSTOM_GOLD": "required"}
+    site.bind_as_nova(gold, 409)
+    site.placement.put("/traits/CUSTOM_GOLD")
+    site.put("traits", [*site.traits(), "CUSTOM_GOLD"])
+
+    site.bind_as_nova({**LARGE, **gold})
+    site.sync("sweep")
+    assert {"CUSTOM_GOLD", "CUSTOM_MDEV_SIMGPU_LARGE"} <= site.traits()
+
+    site.put("traits", sorted(site.traits() - {"CUSTOM_GOLD"}))
+    site.sync("sweep")
+    assert "CUSTOM_GOLD" not in site.traits()
+    site.bind_as_nova(gold, 409)
+
+
+def test_an_outage_at_any_call_is_caught_up_with(site, monkeypatch):
+    real = Service.call
+    for number in range(8):
+        made = []
+
+        def call(*arguments, made=made, number=number, **options):
+            made.append(real(*arguments, **options))
+            if len(made) > number:
+                raise Unavailable("Placement is not available")
+            return made[-1]
+
+        binding = site.rig.bind(LARGE)
+        with monkeypatch.context() as patch:
+            patch.setattr(Service, "call", call)
+            try:
+                site.sync()
+            except Unavailable:
+                assert "Placement" in site.api.deployable(GPU)["placement"]["fault"]
+        site.rig.release(binding)
+
+        assert site.units() == (4, 0)
+        assert "CUSTOM_MDEV_SIMGPU_LARGE" not in site.traits()
