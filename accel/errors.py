@@ -19,6 +19,10 @@ class Invalid(AccelError):
     code = "invalid"
 
 
+class AlreadyBound(Invalid):
+    """The instance has requests from an earlier PATCH."""
+
+
 class Unauthorized(AccelError):
     status = 401
     code = "unauthorized"

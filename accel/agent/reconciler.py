@@ -231,6 +231,8 @@ class Reconciler:
         lacks = [trait for trait in entry.unit.traits if offer and trait not in offer.traits]
         if self._missing or (self._fault and entry.outcome is not Outcome.LOST):
             self._set(entry, failure, self._fault)
+        elif entry.wiped and not entry.unit.restorable and not entry.unit.place.image:
+            self._set(entry, failure, "its bitstream is gone, and was not one that accel loaded")
         elif fresh and offer is None:
             self._set(entry, failure, f"it no longer offers {entry.unit.place.offer}")
         elif lacks and (fresh or not (entry.unit.place.image or entry.inherited)):

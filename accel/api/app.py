@@ -45,7 +45,6 @@ def make_app(conf: cfg.ConfigOpts, ledger: Ledger, cloud: Cloud) -> WSGIApplicat
     backend = Backend(
         ledger=ledger,
         cloud=cloud,
-        serves_nova=cloud.nova is not None,
         strategy=auth.strategy(conf),
         enforcer=policy.enforcer(conf),
         public_endpoint=conf.api.public_endpoint,

@@ -33,7 +33,6 @@ class Backend:
 
     ledger: Ledger
     cloud: Cloud
-    serves_nova: bool
     strategy: auth.Strategy
     enforcer: oslo_policy.Enforcer
     public_endpoint: str | None

@@ -31,7 +31,7 @@ def profile(call: Call, record: ProfileRecord) -> Json:
 
 def arq_state(call: Call, record: ArqRecord) -> ArqState:
     """Nova takes BindFailed for a success, and would start the server without its device."""
-    hidden = record.state is ArqState.BIND_FAILED and call.backend.serves_nova
+    hidden = record.state is ArqState.BIND_FAILED and call.backend.cloud.nova
     return ArqState.BIND_STARTED if hidden else record.state
 
 

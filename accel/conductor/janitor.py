@@ -34,9 +34,14 @@ class OrphanHunter:
         self._after = batch[-1] if len(batch) == upkeep.BATCH else ""
         present = []
         for instance in dict.fromkeys([*self._ledger.read(upkeep.suspects, self._grace), *batch]):
-            if self._placement.has_allocations(instance) or self._nova.has_server(instance):
+            if self._placement.has_allocations(instance) or self._may_need_devices(instance):
                 present.append(instance)
             else:
                 self._ledger.write(upkeep.note_gone, instance, self._grace)
         if present:
             self._ledger.write(upkeep.note_present, present)
+
+    def _may_need_devices(self, instance: str) -> bool:
+        """An unshelve that fails leaves its requests behind, and the server on no host."""
+        server = self._nova.server(instance)
+        return server is not None and (server.busy or not server.offloaded)

@@ -51,7 +51,7 @@ class Publisher:
                 try:
                     self._ledger.write(publishing.finish, job, self._write(job))
                 except Conflict as error:
-                    LOG.info("%s", error)
+                    LOG.log(log.WARNING if job.publication.failures else log.DEBUG, "%s", error)
                     self._ledger.write(publishing.retry, [job], str(error))
                 except Unavailable as error:
                     self._ledger.write(publishing.retry, jobs[done:], str(error))
@@ -89,9 +89,14 @@ class Publisher:
             placement.create(uuid, job.name, parents[0].uuid)
         elif len(parents) == 1 and current.parent != parents[0].uuid:
             placement.move(current, parents[0].uuid)
-        traits, generation = placement.update_traits(
-            uuid, wanted.traits, job.publication.own_traits
-        )
+        try:
+            traits, generation = placement.update_traits(
+                uuid, wanted.traits, job.publication.own_traits
+            )
+        except Conflict:
+            if job.publication.failures:  # No race, then: it must not be scheduled to as it is.
+                placement.update_inventories(uuid, {}, placement.traits(uuid)[1])
+            raise
         generation = placement.update_inventories(uuid, wanted.inventories, generation)
         return Published(generation, traits - set(wanted.traits))
 

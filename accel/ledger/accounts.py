@@ -98,9 +98,9 @@ class Account:
     def publication(self) -> Publication:
         return codec.load(Publication, self.row.publication)
 
-    def site(self, without: str | None = None, *, outside: bool = True) -> Site:
+    def site(self, without: str | None = None, *, for_placement: bool = False) -> Site:
         shape, added = self.shape, self.added
-        if traits := added.traits + added.outside * outside:
+        if traits := added.traits + (() if for_placement else added.outside):
             offers = (replace(o, traits=(*o.traits, *traits)) for o in shape.offers)
             shape = replace(shape, offers=tuple(offers))
         if added.mode:
@@ -111,7 +111,9 @@ class Account:
             for name, van in self.vans.items()
             if van.state in LIVE and name != without
         )
-        return Site(shape, held, self.loaded.digest if self.loaded else None, self._closed())
+        # Placement goes by the flag, because only a change of the flag has it written again.
+        closed = self._closed(not self.row.silent if for_placement else self.row.alive)
+        return Site(shape, held, self.loaded.digest if self.loaded else None, closed)
 
     def claim(self, request: Request, place: Place, owner: Owner, *, by_nova: bool = False) -> str:
         """Write a VAN for a place that `fit` gave, and return its UUID."""
@@ -174,11 +176,11 @@ class Account:
         self._new, self._changed = set(), set()
         self._save_stock()
 
-    def _closed(self) -> str | None:
+    def _closed(self, alive: bool) -> str | None:
         row = self.row
         if not row.enabled:
             return "its device is disabled; enable it"
-        if not row.alive:
+        if not alive:
             return f"host {row.hostname} is silent; check its agent and the conductor"
         return f"its device is unusable: {row.fault}" if row.fault else None
 
@@ -276,6 +278,7 @@ def select(tx: Transaction) -> sa.Select[Any]:
         devices.c.host_id,
         hosts.c.name.label("hostname"),
         hosts.c.node,
+        hosts.c.silent,
         tx.alive.label("alive"),
     ).select_from(LOCATED)
 

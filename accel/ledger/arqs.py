@@ -119,6 +119,7 @@ def _records(rows: Sequence[sa.Row[Any]]) -> list[ArqRecord]:
             van_uuid=row.van_uuid,
             handle=codec.load(Unit, row.unit).handle if row.unit else None,
             fault=row.fault,
+            event_pending=row.event_due_at is not None,
         )
         for row in rows
     ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from accel.db import tables
-from accel.errors import Conflict, Invalid, LacksTraits, NoRoom, NotFound, Refused
+from accel.errors import AlreadyBound, Conflict, Invalid, LacksTraits, NoRoom, NotFound, Refused
 from accel.ledger import accounts, arqs
 from accel.ledger.accounts import Account, Owner
 from accel.ledger.transaction import Transaction
@@ -43,8 +43,8 @@ def bind(
         host = _check_target(target, found.get(target.rp_uuid)).row.host_id
         if homes.setdefault(target.instance_uuid, host) != host:
             raise Invalid(f"hostname: instance {target.instance_uuid} cannot be on two hosts.")
-    if others := arqs.of_instances(tx, [target.instance_uuid for target in targets.values()]):
-        raise Invalid(
+    if others := arqs.of_instances(tx, homes):
+        raise AlreadyBound(
             f"instance_uuid: instance {others[0].instance_uuid} already has accelerator requests; "
             "bind all of an instance's requests in one PATCH, or delete the old ones first."
         )

@@ -155,7 +155,13 @@ class _Import:
             )
             return None
         (account,) = found
-        unit = Unit(uuid=old.uuid, deployable=account.row.name, place=UNLOCATED, handle=old.handle)
+        unit = Unit(
+            uuid=old.uuid,
+            deployable=account.row.name,
+            place=UNLOCATED,
+            handle=old.handle,
+            restorable=old.restorable,
+        )
         van = Van(VanState.READY, Request(resource_class), unit, owner, None, old.fault)
         account.add(replace(van, by_nova=owner.arq_uuid is not None), "imported")
         account.save()

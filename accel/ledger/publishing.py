@@ -19,7 +19,8 @@ from accel.model.states import WANTED, VanState
 
 BATCH = 20
 LEASE = timedelta(seconds=60)
-RETRY = timedelta(seconds=3)
+FIRST_RETRY = timedelta(seconds=1)
+LAST_RETRY = timedelta(seconds=60)
 # Nova may schedule onto a unit as soon as it has released it; that only works if cleaning is quick.
 SLOW_CLEANING = timedelta(seconds=10)
 
@@ -91,9 +92,12 @@ def finish(tx: Transaction, job: Job, result: Published) -> None:
 
 
 def retry(tx: Transaction, jobs: Sequence[Job], fault: str) -> None:
+    """A race is soon over. What is refused again and again is tried ever more rarely."""
     for job in jobs:
-        publication = codec.dump(replace(job.publication, fault=fault))
-        _update(tx, job, {"publication": publication, "publish_at": tx.now + RETRY})
+        failures = min(job.publication.failures + 1, 10)
+        publication = codec.dump(replace(job.publication, fault=fault, failures=failures))
+        pause = min(FIRST_RETRY * 2 ** (failures - 1), LAST_RETRY)
+        _update(tx, job, {"publication": publication, "publish_at": tx.now + pause})
 
 
 def learn_traits(tx: Transaction, rp_uuid: str, traits: Collection[str]) -> None:
@@ -122,7 +126,7 @@ def distrust(tx: Transaction, ids: Sequence[int]) -> None:
 
 
 def _job(tx: Transaction, account: Account, unmanaged_too: bool) -> Job:
-    site, row = account.site(outside=False), account.row
+    site, row = account.site(for_placement=True), account.row
     waits = {
         name: (van.changed_at or tx.now) + SLOW_CLEANING - tx.now
         for name, van in account.vans.items()
@@ -130,7 +134,9 @@ def _job(tx: Transaction, account: Account, unmanaged_too: bool) -> Job:
     }
     slow = {name for name, wait in waits.items() if wait <= timedelta(0)}
     held = tuple(replace(h, tenure=Tenure.WITHHELD) if h.name in slow else h for h in site.held)
-    by_nova = sum(van.by_nova and van.state in WANTED for van in account.vans.values())
+    by_nova = [
+        v.request.resource_class for v in account.vans.values() if v.by_nova and v.state in WANTED
+    ]
     return Job(
         id=row.id,
         revision=row.revision,

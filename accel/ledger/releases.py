@@ -58,6 +58,11 @@ def delete(tx: Transaction, where: Condition, event: str) -> None:
     _delete(tx, rows)
 
 
+def supersede(tx: Transaction, instance: str, kept: Sequence[str]) -> None:
+    others = (ARQ.instance_uuid == instance) & ARQ.binding_uuid.is_(None) & ARQ.uuid.not_in(kept)
+    delete(tx, others, "arq.orphaned")
+
+
 def force(tx: Transaction, uuids: Sequence[str] | None, instance: str | None) -> None:
     if uuids:
         arqs.get(tx, uuids)
@@ -83,9 +88,8 @@ def fail(tx: Transaction, account: Account, van: Van, fault: str) -> None:
         others = arqs.lock_rows(tx, binding & (ARQ.id != rows[0].id))
         _release(tx, others)
         rows = [*rows, *others]
-    _update(
-        tx, rows, ArqState.BIND_FAILED, fault=fault, event_due_at=tx.now if van.by_nova else None
-    )
+    awaited = van.by_nova and van.unit.handle is None
+    _update(tx, rows, ArqState.BIND_FAILED, fault=fault, event_due_at=tx.now if awaited else None)
 
 
 def _release(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:

@@ -55,6 +55,7 @@ class OldHandle:
     rp_uuid: str
     handle: Handle
     fault: str | None = None
+    restorable: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -140,6 +140,8 @@ class Unit:
     place: Place
     traits: tuple[str, ...] = ()
     """The driver's traits that the request relies on."""
+    restorable: bool = True
+    """False if it needs a bitstream that only another service knew."""
     handle: Handle | None = None
     """Set once the unit has been prepared."""
 

@@ -1,6 +1,6 @@
 """What a deployable shows in Placement, which cannot say "or": one offer at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from accel.model import fit
@@ -32,10 +32,16 @@ class Publication:
     own_traits: tuple[str, ...] = ()
     """Those that accel may have set. It removes no others."""
     fault: str | None = None
+    failures: int = 0
 
 
-def provider(site: Site, address: str, held_by_nova: int, *, unmanaged_too: bool) -> Provider:
-    """Placement counts Nova's own units as used, so whatever else is not free is reserved."""
+def provider(
+    site: Site, address: str, held_by_nova: Sequence[str], *, unmanaged_too: bool
+) -> Provider:
+    """Placement counts Nova's own units as used, so whatever else is not free is reserved.
+
+    `held_by_nova` has the resource class of each of those.
+    """
     shape = site.deployable
     reasons = {offer.name: _unusable(offer, address, unmanaged_too) for offer in shape.offers}
     left_out = {name: reason for name, reason in reasons.items() if reason}
@@ -48,7 +54,8 @@ def provider(site: Site, address: str, held_by_nova: int, *, unmanaged_too: bool
     total = fit.capacity(shape, offer) if offer else 0
     if offer is None or not total:
         return Provider(left_out=left_out)
-    reserved = total if site.closed else total - fit.room(shape, site.held, offer) - held_by_nova
+    used = held_by_nova.count(offer.resource_class)
+    reserved = total if site.closed else total - fit.room(shape, site.held, offer) - used
     inventories = {offer.resource_class: Inventory(total, max(0, reserved))}
     return Provider(offer.name, inventories, tuple(sorted(set(offer.traits))), left_out)
 

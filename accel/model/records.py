@@ -65,6 +65,7 @@ class ArqRecord(Record):
     van_uuid: str | None = None
     handle: Handle | None = None
     fault: str | None = None
+    event_pending: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

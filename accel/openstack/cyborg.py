@@ -35,6 +35,7 @@ TABLES = (
     "attach_handles",
     "extended_accelerator_requests",
 )
+NEEDS_FUNCTION = re.compile(r"accel:(bitstream|function)_|trait:CUSTOM_FPGA_FUNCTION_ID_")
 DRIVERS_KEY = re.compile(r"rc|traits?[0-9]+")
 Row = sa.Row[Any]
 Rows = dict[int, Row]
@@ -211,7 +212,8 @@ class _Reading:
                 arq, hostname=row.hostname, rp_uuid=row.device_rp_uuid, instance_uuid=instance
             )
             arq = self._with_handle(arq, row)
-            if arq.handle and any(key.startswith("accel:") for key in group):
+            if arq.handle and any(NEEDS_FUNCTION.match(key) for key in group):
+                arq = replace(arq, handle=replace(arq.handle, restorable=False))
                 self.estate.notes.append(
                     f"Cyborg programmed the region of instance {instance}. accel leaves it alone, "
                     "and cannot restore it after a reboot until the server has been shelved."

@@ -1,6 +1,7 @@
 """The Compute API."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import microversion_parse
 
@@ -12,6 +13,14 @@ BIND_EVENTS = {"OpenStack-API-Version": "compute 2.82"}
 ATTACHES_MDEV = microversion_parse.Version(2, 104)
 
 
+@dataclass(frozen=True)
+class Server:
+    project_id: str
+    offloaded: bool
+    """It is on no host. It stays so during an unshelve, until its devices are bound."""
+    busy: bool
+
+
 class Nova:
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -19,8 +28,8 @@ class Nova:
     def send_events(self, events: Iterable[tuple[str, str, bool]]) -> None:
         """Each is an instance, one of its requests, and whether that was bound.
 
-        Nova drops the event of a server that has no host yet. That is no loss: its compute
-        service reads the request's state when it starts to wait.
+        Nova drops the event of a server that has no host yet. A new server's compute service
+        reads the request's state later; for an unshelve, see `accel.api.nova_guard`.
         """
         listed = [
             {
@@ -34,13 +43,18 @@ class Nova:
         body = {"events": listed}
         self._service.call("POST", "/os-server-external-events", json=body, headers=BIND_EVENTS)
 
-    def has_server(self, uuid: str) -> bool:
+    def server(self, uuid: str) -> Server | None:
+        """None only if Nova itself says that there is no such server."""
         reply = self._service.call("GET", f"/servers/{uuid}", 404)
+        body = self._service.json(reply)
+        if reply.ok:
+            shown = body["server"]
+            offloaded = shown["status"] == "SHELVED_OFFLOADED"
+            return Server(shown["tenant_id"], offloaded, bool(shown.get("OS-EXT-STS:task_state")))
         # A proxy or a wrong endpoint answers 404 too, but does not name the server.
-        said = self._service.json(reply).get("itemNotFound", {}).get("message", "")
-        if reply.status_code == 404 and uuid not in said:
+        if uuid not in body.get("itemNotFound", {}).get("message", ""):
             raise Unavailable("Nova's endpoint has no /servers; check the [nova] section.")
-        return reply.status_code != 404
+        return None
 
     def newest_version(self) -> microversion_parse.Version:
         latest = {"OpenStack-API-Version": "compute latest"}

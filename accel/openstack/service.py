@@ -1,6 +1,7 @@
 """Calls to another OpenStack service, with a timeout, and with its name in every failure."""
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -54,7 +55,9 @@ class Service:
             raise bad_option(conf, credentials, "auth_type", str(error)) from error
         if not conf[section].timeout:
             raise bad_option(conf, section, "timeout", "every call needs a time limit")
-        self._session = loading.load_session_from_conf_options(conf, credentials, auth=auth)
+        own_tls = any(conf[section][name] for name in ("cafile", "certfile", "insecure"))
+        connection = section if own_tls else credentials
+        self._session = loading.load_session_from_conf_options(conf, connection, auth=auth)
         self._session.timeout = conf[section].timeout
         self._adapter = loading.load_adapter_from_conf_options(conf, section, session=self._session)
         self._adapter.region_name = self._adapter.region_name or conf[credentials].region_name
@@ -74,8 +77,12 @@ class Service:
         except exceptions.ClientException as error:
             raise Unavailable(f"Keystone gave no token for {self.name}: {error}") from error
         try:
+            endpoint = (self._adapter.get_endpoint() or "").rstrip("/")
+            # Glance's paths have the version, which some catalogs put in the endpoint as well.
+            if path.startswith("/v2/"):
+                endpoint = re.sub(r"/v2(\.[0-9]+)?$", "", endpoint)
             reply: requests.Response = self._adapter.request(
-                path,
+                endpoint + path,
                 method,
                 headers={**(headers or {}), **(as_caller or {})},
                 authenticated=not as_caller,

@@ -24,7 +24,8 @@ def notifier(conf: cfg.ConfigOpts) -> Notify | None:
         raise loading.bad_option(
             conf, SECTION, "transport_url", "it is not a transport URL"
         ) from error
-    made = messaging.Notifier(transport, publisher_id=f"accel-conductor:{conf.host}")
+    # oslo.messaging swallows a failure to send, so it must keep trying while the broker is down.
+    made = messaging.Notifier(transport, publisher_id=f"accel-conductor:{conf.host}", retry=-1)
     if not conf[SECTION].driver or not made.is_enabled():
         return None
 

@@ -208,6 +208,32 @@ def test_a_failed_programming_ends_in_error_and_leaks_nothing(cloud, accel, undo
             machine.fpgas[0].fail_next = None
 
 
+def test_an_unshelve_waits_for_slow_programming_and_survives_a_failed_one(
+    cloud, accel, undo, upload
+):
+    server = Server(
+        cloud, accel, undo, {"resources:FPGA": "1", "accel:bitstream_id": upload("slow"), **ON_PAC}
+    )
+    server.reach("ACTIVE")
+    server.act("SHELVED_OFFLOADED", "shelve")
+
+    for outcome, status in (("reconfig CRC error", "SHELVED_OFFLOADED"), (None, "ACTIVE")):
+        assert eventually(lambda: not accel.api.all("vans"))
+        waits = accel.server.log.read_text().count("is being unshelved")
+        with ExitStack() as held_up:
+            for hardware in accel.hardware.values():
+                with hardware.machine() as machine:
+                    machine.fpgas[0].function, machine.fpgas[0].fail_next = new_uuid(), outcome
+                held_up.enter_context(hardware.fault("/dev/dfl-fme.*", "hang"))
+            server.owner.post(f"{server.path}/action", json={"unshelve": None})
+            eventually(lambda n=waits: accel.server.log.read_text().count("is being unshelved") > n)
+        server.reach(status)
+
+    assert server.van()["bitstream"]["function_name"] == "slow"
+    server.close()
+    assert_nothing_is_held(cloud, accel)
+
+
 def test_another_projects_bitstream_is_refused_and_the_server_fails(cloud, accel, undo, upload):
     image = upload("secret", user="admin")
     server = Server(cloud, accel, undo, {"resources:FPGA": "1", "accel:bitstream_id": image})

@@ -1,13 +1,12 @@
 """/v2/accelerator_requests"""
 
 import re
-from collections.abc import Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api import policy, versions, views
+from accel.api import nova_guard, policy, versions, views
 from accel.api.call import Call, Json
 from accel.api.fields import (
     MAX_PAGE,
@@ -24,24 +23,19 @@ from accel.api.fields import (
 from accel.api.routing import route
 from accel.errors import (
     BindFailed,
-    Conflict,
     Forbidden,
     Invalid,
-    LacksTraits,
     NoRoom,
     NotAcceptable,
     NotFound,
-    Unavailable,
     Unresolved,
 )
-from accel.ledger import arqs, claims, publishing, releases
+from accel.ledger import arqs, claims, releases
 from accel.model.profiles import MAX_UNITS
-from accel.model.records import ArqRecord
+from accel.model.records import ArqRecord, Page
 from accel.model.states import ArqState
 
 PLACING = ("hostname", "device_rp_uuid", "instance_uuid")
-# For this long a failure is told by events. By then Nova has either taken one, or is not waiting.
-FAILURE_IS_NEWS = timedelta(seconds=60)
 
 
 class NewArqs(Body):
@@ -72,17 +66,19 @@ class DeleteQuery(Query):
 class ArqsController:
     @route("GET", "/v2/accelerator_requests", "cyborg:arq:get_all")
     def get_all(self, call: Call, query: ArqQuery) -> Json:
-        resolved = [ArqState.BOUND, *[ArqState.BIND_FAILED] * (not call.backend.serves_nova)]
+        resolved = [ArqState.BOUND, *[ArqState.BIND_FAILED] * (not call.backend.cloud.nova)]
         if query.instance is None:
             page = call.ledger.read(
                 arqs.listed, query.paging(), states=resolved if query.bind_state else None
             )
         else:
-            page = call.instance_ledger.read(arqs.listed, query.paging(), query.instance)
+
+            def look() -> Page[ArqRecord]:
+                return call.instance_ledger.read(arqs.listed, query.paging(), query.instance)
+
+            page = look() if query.bind_state else nova_guard.look_up(call, query.instance, look)
             if query.bind_state and any(arq.state not in resolved for arq in page.items):
                 raise Unresolved(f"Instance {query.instance} has requests that are still binding.")
-            if call.backend.serves_nova and call.identity.has_service_token:
-                _keep_from_starting(call, page.items)
         return call.listing("arqs", page, views.arq)
 
     @route("GET", "/v2/accelerator_requests/{uuid}", "cyborg:arq:get_one")
@@ -122,33 +118,6 @@ class ArqsController:
         _delete(call, [uuid])
 
 
-def _keep_from_starting(call: Call, found: Sequence[ArqRecord]) -> None:
-    """On a start or a reboot Nova looks at no state, so only an error stops it."""
-    for arq in found:
-        if arq.fault and arq.updated_at and not arq.binding_uuid:
-            old = call.ledger.clock() - arq.updated_at >= FAILURE_IS_NEWS
-            if old or arq.state is ArqState.BOUND:
-                raise BindFailed(f"Accelerator request {arq.uuid} has no device: {arq.fault}.")
-
-
-def _bind(call: Call, targets: Mapping[str, claims.Target]) -> None:
-    groups = call.ledger.read(arqs.groups, list(targets))
-    images, placement = call.images(groups.values()), call.backend.cloud.placement
-    try:
-        call.ledger.write(claims.bind, targets, groups, images)
-    except LacksTraits as refusal:
-        if placement is None:
-            raise
-        # The scheduler may have gone by a trait that was set there since the last sweep.
-        for provider in {target.rp_uuid for target in targets.values()}:
-            try:
-                traits, _ = placement.traits(provider)
-            except (Conflict, Unavailable) as error:
-                raise LacksTraits(f"{refusal} {error}", refusal.reasons) from error
-            call.ledger.write(publishing.learn_traits, provider, traits)
-        call.ledger.write(claims.bind, targets, groups, images)
-
-
 def _patch(call: Call, patch: Patch, wait: float) -> None:
     call.require_service_token("Binding or unbinding")
     verbs = {operation.op for operations in patch.values() for operation in operations}
@@ -163,7 +132,7 @@ def _patch(call: Call, patch: Patch, wait: float) -> None:
 
     targets = {uuid: _target(call, uuid, operations) for uuid, operations in patch.items()}
     try:
-        _bind(call, targets)
+        nova_guard.bind(call, targets)
     except NoRoom as error:  # Cyborg's status for "no free handle".
         error.status = NotFound.status
         raise

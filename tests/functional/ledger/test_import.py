@@ -230,6 +230,23 @@ def test_a_programmed_region_is_adopted_and_freed(rig, api, cyborg, hardware, ta
     assert claim(rig, old, REGION) == 202
 
 
+def test_a_region_that_cyborg_programmed_is_lost_in_a_reboot(rig, api, cyborg, hardware, take_over):
+    program(hardware, PAC)
+    handle = cyborg.handle(cyborg.fpga(PAC, "0000:05:00.1"), "PCI", "0000:05:00.1")
+    cyborg.arq(handle, cyborg.profile({**REGION, "accel:bitstream_id": new_uuid()}))
+    take_over()
+    start(rig)
+
+    rig.stop_agent()
+    with hardware.machine() as machine:
+        machine.reboot()
+    start(rig)
+
+    (van,) = api.all("vans")
+    assert (van["state"], hardware.fpga().vfs) == ("Lost", [])
+    assert "bitstream is gone" in van["fault"]
+
+
 def test_a_card_that_was_handed_out_whole_is_freed(rig, api, cyborg, take_over):
     arq = cyborg.arq(cyborg.handle(cyborg.fpga(PAC, PAC), "PCI", PAC))
     take_over()

@@ -16,6 +16,7 @@ SMALL = vgpu("simgpu-small")
 class Others:
     def __init__(self):
         self.events, self.servers, self.allocations = [], set(), set()
+        self.shelved = set()
         self.status = None
 
     def __call__(self, request):
@@ -28,8 +29,9 @@ class Others:
             return 207, request.json
         if kind == "allocations":
             return 200, {"allocations": {"provider": {}} if uuid in self.allocations else {}}
-        if uuid in self.servers:
-            return 200, {"server": {}}
+        if uuid in self.servers | self.shelved:
+            status = "SHELVED_OFFLOADED" if uuid in self.shelved else "ACTIVE"
+            return 200, {"server": {"status": status, "tenant_id": "tenant"}}
         return 404, {"itemNotFound": {"message": f"Instance {uuid} could not be found."}}
 
 
@@ -170,6 +172,18 @@ def test_only_what_is_known_to_be_gone_for_the_whole_grace_is_released(rig, api,
 
     wait(rig, 300, "orphans", step=300)
     assert (held(), len(hardware.mdevs())) == ({served, allocated, outside}, 3)
+
+
+def test_what_a_failed_unshelve_left_is_replaced_or_else_released(rig, api, hardware, others):
+    instance, _ = boot(rig)
+    others.shelved = {instance}
+
+    _, again = boot(rig, instance=instance)
+    assert [arq["uuid"] for arq in api.all("accelerator_requests")] == [again]
+
+    wait(rig, 900, "orphans", step=300)
+    rig.settle()
+    assert (api.all("accelerator_requests"), hardware.mdevs()) == ([], {})
 
 
 def test_an_admin_can_always_release_a_request(rig, api, hardware):
