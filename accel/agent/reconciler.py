@@ -160,7 +160,13 @@ class Reconciler:
                     place = self._driver().locate(
                         self._address, self._shape(name), entry.unit.handle
                     )
+                others = (e for e in book.entries.values() if e.outcome is not Outcome.RELEASED)
+                if any(place.overlaps(other.unit.place) for other in others):
+                    raise DriverError("its place has another owner")
                 entry.unit, self._stale = replace(entry.unit, place=place), True
+                if entry.outcome is Outcome.WANTED:
+                    # It has an owner, so it is verified like our own, and never rejected.
+                    self._set(entry, Outcome.READY)
             except Exception as error:
                 outcome = Outcome.QUARANTINED if entry.outcome in orders.GOING else Outcome.LOST
                 self._set(entry, outcome, f"it cannot be taken over: {discovery.explain(error)}")
@@ -231,6 +237,8 @@ class Reconciler:
         lacks = [trait for trait in entry.unit.traits if offer and trait not in offer.traits]
         if self._missing or (self._fault and not entry.unit.handle):
             self._set(entry, failure, self._fault)
+        elif entry.wiped and not entry.unit.restorable and not entry.unit.place.image:
+            self._set(entry, failure, "its bitstream is gone, and was not one that accel loaded")
         elif fresh and offer is None:
             self._set(entry, failure, f"it no longer offers {entry.unit.place.offer}")
         elif lacks and (fresh or not (entry.unit.place.image or entry.inherited)):
