@@ -11,7 +11,7 @@ demo: .venv/.run
 	$(BIN)/accel demo
 
 test: .venv/.test
-	$(PYTEST) -n 2 tests/unit tests/drivers tests/functional
+	$(PYTEST) -n 2
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -33,7 +33,7 @@ test-kernel: .venv/.test
 	$(BIN)/python -m compileall -q accel tests
 	KERNEL_LAB_OUT=$(CURDIR)/build/kernel KERNEL_LAB_TIMEOUT=1500 tools/kernel-lab/kernel-lab run $(LABS)/kernel \
 	    $(BIN)/python -m pytest -v -p no:cacheprovider -p no:xdist -p no:hypothesispytest \
-	    --timeout 600 tests/kernel
+	    --timeout 600 examples/driver tests/kernel
 
 test-openstack: .venv/.test
 	$(OPENSTACK_LAB) down $(LABS)/openstack

@@ -9,8 +9,11 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from oslo_config import cfg
+
 from accel.drivers.base import Driver, InUse
 from accel.model import fit
+from accel.model.handles import MDEV, PciAddress
 from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Tenure, Unit
 from accel.model.profiles import CUSTOM_NAME, STANDARD_CLASSES, Request
 
@@ -31,6 +34,30 @@ class Bench:
     """Bitstreams, for a device that loads them."""
     most_units: int = 64
     """How many units of one offer a test may prepare, on hardware where that is slow."""
+
+    @classmethod
+    def on_this_machine(cls, driver: type[Driver], *config_files: str) -> "Bench":
+        """With the first device that the driver finds. The tests will change it, as root."""
+        from accel.drivers import linux, privileged
+
+        privileged.use_own_helper()
+        conf, host = cfg.ConfigOpts(), linux.LinuxHost()
+        conf.register_opt(cfg.StrOpt("host", default="conformance"))
+        for section, options in driver.options.items():
+            conf.register_opts(options, section)
+        conf([], default_config_files=list(config_files), default_config_dirs=[])
+        made = driver(host, conf)
+        assert made.scan(), "the driver finds no device here"
+        return cls(made, made.scan()[0], _open_group)
+
+
+def _open_group(unit: Unit) -> AbstractContextManager[object]:
+    """An open group is what marks a VFIO device as in use."""
+    assert unit.handle is not None
+    device = f"mdev/devices/{unit.uuid}"
+    if unit.handle.type != MDEV:
+        device = f"pci/devices/{PciAddress.of(unit.handle.info)}"
+    return open(f"/dev/vfio/{Path('/sys/bus', device, 'iommu_group').readlink().name}", "r+b", 0)
 
 
 class _Owner:
@@ -146,7 +173,7 @@ class Conformance:
             while len(owner.units) < bench.most_units and (unit := owner.place(part, offer)):
                 owner.prepare(unit)
             handles = [repr(unit.handle) for unit in owner.units]
-            assert offer.handle_type == "MDEV" or len(set(handles)) == len(handles)
+            assert offer.handle_type == MDEV or len(set(handles)) == len(handles)
             assert not any(each.foreign for each in owner.inspect().deployables)
             owner.release(owner.units[0])
             assert all(bench.driver.verify(bench.address, unit) for unit in owner.units)

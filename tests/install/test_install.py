@@ -1,12 +1,13 @@
 """What is committed, installed outside the checkout as a user would."""
 
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run
 
 
 def call(*command, cwd):
@@ -38,3 +39,19 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path):
     assert call("venv/bin/accel", "demo", cwd=tmp_path).count("<hostdev") == 2
     for program in ("accel-api", "accel-conductor", "accel-agent", "accel-manage", "accel-status"):
         assert "--config-file" in call(f"venv/bin/{program}", "--help", cwd=tmp_path)
+
+
+@pytest.mark.timeout(900)
+def test_an_out_of_tree_driver_is_found_once_installed(tmp_path):
+    source, site = shutil.copytree(ROOT / "examples/driver", tmp_path / "source"), tmp_path / "site"
+    call(sys.executable, "-m", "pip", "install", "--target", site, source, cwd=tmp_path)
+    card = tmp_path / "sys/bus/pci/devices/0000:01:00.0"
+    (card / "iommu_group/devices/0000:01:00.0").mkdir(parents=True)
+    (card / "vendor").write_text("0x1234\n")
+    (card / "device").write_text("0x11e8\n")
+    (tmp_path / "edu.conf").write_text("[edu]\ntier = gold\n")
+    options = [f"--sysfs-root={tmp_path}/sys", f"--config-file={tmp_path}/edu.conf"]
+
+    done = run("accel", "discover", "--driver=edu_driver", *options, env={"PYTHONPATH": str(site)})
+
+    assert "CUSTOM_EDU_GOLD" in done.stdout, done.stderr
