@@ -21,7 +21,8 @@ IP = struct.Struct("<I12x64s")
 IP_LAYOUT, PARTITION_METADATA = 8, 20
 FIRMWARE = {12: "MCS", 13: "BMC", 24: "FLASH"}
 COMPUTE_UNITS = (1, 7)  # In the fabric, and on the card's processor.
-EMULATION = (4, 5, 6)
+LOGIC = (0, 18, 19)  # A bitstream, a PDI and a partial PDI.
+FLAT, EMULATION = 0, (4, 5, 6)
 MAX_SIZE = 2**32
 MAX_SECTIONS = 65536  # XRT's limit.
 MAX_METADATA = 1 << 20
@@ -44,6 +45,11 @@ class _Contents:
     sections: list[tuple[int, int, int]]
     compute_units: list[str] | None
     partition_interfaces: list[uuid.UUID]
+
+    def needs(self) -> str:
+        """XRT reports success for a flat or logic-free file, and programs nothing."""
+        programs = self.mode != FLAT and any(kind in LOGIC for kind, _, _ in self.sections)
+        return self.shell() if programs else f"{self.shell()} {shells.PRELOADED}"
 
     def shell(self) -> str:
         """The most exact name that the file has for the shell that it was built for."""
@@ -74,7 +80,7 @@ def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> 
         id=image_id,
         digest=digest,
         size=size,
-        interface=found.shell(),
+        interface=found.needs(),
         function_id=str(found.id),
         function_name=found.compute_units[0].partition(":")[0] if found.compute_units else "",
         format="xclbin",

@@ -100,6 +100,7 @@ stock = _table(
     sa.Column("resource_class", NAME, nullable=False),
     # Each trait between spaces, for LIKE.
     sa.Column("traits", sa.Text, nullable=False),
+    # Each of its names between spaces, likewise.
     sa.Column("interface", NAME),
     # The digest of the bitstream that the units in use tie it to.
     sa.Column("image", NAME),

@@ -21,8 +21,15 @@ class Tool:
         return any(all(map(re.fullmatch, form, arguments)) for form in fitting)
 
 
+# XRT's other forms of `program` write the flash.
+_XRT = ("/opt/xilinx/xrt/bin", *DIRECTORIES)
+_XRT_LOAD = Tool([["program", "--device", ADDRESS, "--user", CACHED_IMAGE]], _XRT)
+
 TOOLS: Mapping[str, Tool] = {
     "modprobe": Tool([["vfio-pci"]]),
+    "xbmgmt": Tool([["reset", "--device", ADDRESS, "--force"]], _XRT),
+    "xbutil": _XRT_LOAD,
+    "xrt-smi": _XRT_LOAD,
 }
 
 

@@ -244,7 +244,7 @@ class Account:
                 "offer": offer.name,
                 "resource_class": offer.resource_class,
                 "traits": f" {' '.join(offer.traits)} ",
-                "interface": offer.interface,
+                "interface": offer.interface and f" {offer.interface} ",
                 "image": image,
                 "free": free[offer.name],
             }

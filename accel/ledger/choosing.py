@@ -100,13 +100,16 @@ def _candidates(tx: Transaction, wish: Wish) -> Iterator[Sequence[int]]:
 
 
 def _suits(offers: sa.FromClause, request: Request) -> Condition:
-    def has(trait: str) -> Condition:
-        return offers.c.traits.contains(f" {trait} ", autoescape=True)
+    def has(word: str, column: str = "traits") -> Condition:
+        return offers.c[column].contains(f" {word} ", autoescape=True)
+
+    def loads(interface: str) -> Condition:
+        return sa.and_(*(has(name, "interface") for name in interface.split(" ")))
 
     terms = [offers.c.resource_class == request.resource_class, *map(has, request.required)]
     terms += [~has(trait) for trait in request.forbidden]
     if request.images:
-        terms.append(offers.c.interface.in_([image.interface for image in request.images]))
+        terms.append(sa.or_(*(loads(image.interface) for image in request.images)))
     return sa.and_(*terms)
 
 

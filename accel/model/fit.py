@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+from accel.model import shells
 from accel.model.hardware import Deployable, Holding, Image, Offer, Place, Tenure
 from accel.model.profiles import Request
 
@@ -83,7 +84,10 @@ def matching(
         found = [(offer, None) for offer in offers if not offer.per_context]
         return found or Refusal(Cause.IMAGE, f"{nearest.name} needs a bitstream; name one")
     found = [
-        (o, image) for o in offers for image in request.images if image.interface == o.interface
+        (offer, image)
+        for offer in offers
+        for image in request.images
+        if shells.serves(offer.interface, image.interface)
     ]
     if found:
         return found

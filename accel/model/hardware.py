@@ -53,7 +53,7 @@ class Offer:
     positions: tuple[Position, ...] = ()
     """If there are any, each unit needs one to itself."""
     interface: str | None = None
-    """The interface of the bitstreams that it can load."""
+    """The interface of the bitstreams that it can load; see `accel.model.shells`."""
     per_context: bool = False
     """Each unit is one context of a bitstream: the first position serves the first, and so on."""
     one_owner: bool = False

@@ -8,6 +8,9 @@ import re
 import uuid
 from collections.abc import Iterable
 
+PRELOADED = "logic:preloaded"
+"""Needed by a bitstream that only describes logic which it expects to find on the card."""
+
 
 def by_uuids(ids: Iterable[uuid.UUID]) -> str:
     return " ".join(sorted(set(map(str, ids))))

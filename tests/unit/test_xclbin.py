@@ -55,6 +55,8 @@ def test_the_header_gives_the_uuid_and_the_kernel():
         (patched(351, "B", 1, build("a", interfaces=[])), str(uuid.UUID(OTHER))),
         (build("a", interfaces=[], vbnv="xilinx:u200:xdma:1.0"), "name:xilinx_u200_xdma_1_0"),
         (build("a", interfaces=[], vbnv=""), "unknown"),
+        (build("a", mode=0), f"{uuid.UUID(INTERFACE)} logic:preloaded"),
+        (patched(456, "<I", 4), f"{uuid.UUID(INTERFACE)} logic:preloaded"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

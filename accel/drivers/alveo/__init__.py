@@ -1,0 +1,1 @@
+"""AMD Alveo cards under XRT."""

@@ -1,0 +1,178 @@
+"""Offers each Alveo card whole, loads xclbins on demand and hands out the user function."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from oslo_config import cfg
+
+from accel.drivers import pci
+from accel.drivers.alveo.card import MANAGEMENT_DRIVER, USER_DRIVER, Card, functions
+from accel.drivers.base import Driver, DriverError, Unsuitable, trait
+from accel.drivers.host import Host
+from accel.model import shells
+from accel.model.handles import PCI, Handle, PciAddress, pci_handle
+from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Unit
+
+VENDOR = "10ee"
+# By the management function's id.
+MODELS = {"5000": "U200", "5004": "U250", "500c": "U280", "5020": "U50", "505c": "U55C"}
+FACTORY_IMAGES = ("d000", "d004", "d00c", "d020")
+TWO_FPGAS = ("503c", "513c")
+
+
+class AlveoDriver(Driver):
+    options: ClassVar = {
+        "xilinx_fpga": [
+            cfg.IntOpt(
+                "ready_timeout",
+                default=30,
+                min=0,
+                help="How many seconds an Alveo card may take to become ready after a reset.",
+            ),
+        ]
+    }
+
+    def scan(self) -> Sequence[str]:
+        names = self.host.names(pci.DEVICES)
+        return [name for name in names if name.endswith(".0") and _may_be_card(self.host, name)]
+
+    def parts(self, address: str) -> Sequence[str]:
+        second = functions(self.host, address)[1]
+        return [second.address] if second.exists() else []
+
+    def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
+        card = Card(self.host, address)
+        if not ours:
+            _require_suitable(card)
+        product = card.first.id("device")
+        shell = _shell(card, last)
+        offer = Offer(
+            name="card",
+            resource_class="FPGA",
+            handle_type=PCI,
+            traits=(
+                trait("fpga_xilinx"),
+                trait("fpga_product_id", product),
+                *([trait("fpga_shell", shell["shell"])] if shell.get("shell") else []),
+            ),
+            draws={"cards": 1},
+            interface=shell.get("interface"),
+        )
+        other = None if ours else _other_user(card)
+        deployable = Deployable(
+            name=f"{self.conf.host}_{address}",
+            offers=(offer,),
+            counters={"cards": 1},
+            foreign=(Holding(other, offer.at()),) if other else (),
+        )
+        return Device(
+            address=address,
+            type="FPGA",
+            vendor=VENDOR,
+            model=MODELS.get(card.management.id("device"), product),
+            numa_node=pci.numa_node(self.host, card.first.path),
+            board_info={"product_id": product, **shell},
+            deployables=(deployable,),
+        )
+
+    def runs(self, address: str, deployable: str, image: Image) -> bool:
+        return image.function_id in Card(self.host, address).loaded()
+
+    def load(self, address: str, deployable: str, image: Image, file: Path) -> None:
+        card = Card(self.host, address)
+        card.require_idle()
+        if image.format != "xclbin":
+            raise DriverError(f"bitstream {image.id} is a {image.format} file, not an xclbin")
+        if not shells.serves(card.interface(), image.interface):
+            raise DriverError(
+                f"bitstream {image.id} is built for interface {image.interface}, "
+                f"but the shell has {card.interface()}"
+            )
+        card.user.require_own_group()
+        card.program(file, self.conf.xilinx_fpga.ready_timeout)
+        _require_loaded(card, image)
+
+    def prepare(self, address: str, unit: Unit) -> Handle:
+        card, image = Card(self.host, address), unit.place.image
+        card.require_idle()
+        card.require_tool("xbmgmt")  # Without it the card could not be cleaned afterwards.
+        card.user.require_own_group()
+        card.management.bind(MANAGEMENT_DRIVER)
+        # On vfio-pci the host cannot see the xclbin, but it was read back on the way there.
+        if image and card.user.driver() != pci.VFIO:
+            _require_loaded(card, image)
+        card.user.bind(pci.VFIO)
+        return pci_handle(
+            card.user.address, **({"function_id": image.function_id} if image else {})
+        )
+
+    def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
+        """Cyborg gave out either function. Whichever a guest has, the card is taken."""
+        function = str(PciAddress.of(handle.info))
+        if function not in (address, *self.parts(address)):
+            raise DriverError(f"{function} is not a function of this card")
+        return deployable.offers[0].at()
+
+    def verify(self, address: str, unit: Unit) -> bool:
+        assert unit.handle is not None
+        function = str(PciAddress.of(unit.handle.info))
+        return pci.Function(self.host, function).driver() == pci.VFIO
+
+    def release(self, address: str, unit: Unit) -> None:
+        Card(self.host, address).reset(self.conf.xilinx_fpga.ready_timeout)
+
+
+def _may_be_card(host: Host, address: str) -> bool:
+    first, second = functions(host, address)
+    if {first.driver(), second.driver()} & {MANAGEMENT_DRIVER, USER_DRIVER}:
+        return True
+    try:
+        return first.id("vendor") == VENDOR and first.id("device") in (*MODELS, *FACTORY_IMAGES)
+    except OSError:
+        return False
+
+
+def _require_suitable(card: Card) -> None:
+    management, product = card.management, card.management.id("device")
+    if not management.exists():
+        raise Unsuitable("it has no management function here, so it could not be cleaned")
+    if product in FACTORY_IMAGES or management.number("mfg") or not card.user.exists():
+        raise Unsuitable("it runs no shell with a user function; flash one with xbmgmt")
+    if product in TWO_FPGAS:
+        raise Unsuitable("it shares its reset with the board's other FPGA")
+    if management.driver() is None:
+        raise Unsuitable(f"{management.address} has no driver; load XRT's {MANAGEMENT_DRIVER}")
+    if card.user.driver() is None and not card.host.exists(f"/sys/bus/pci/drivers/{USER_DRIVER}"):
+        raise Unsuitable(f"{card.user.address} has no driver; load XRT's {USER_DRIVER}")
+    if management.driver() == MANAGEMENT_DRIVER and not card.is_ready(management):
+        raise Unsuitable("its shell is not ready; `xbmgmt examine` says what is missing")
+    if management.address in card.host.names(f"{card.user.path}/iommu_group/devices"):
+        raise Unsuitable(
+            "its user function shares an IOMMU group with its management function, "
+            "which no guest may have"
+        )
+
+
+def _shell(card: Card, last: Device | None) -> dict[str, str]:
+    """While a guest has the management function, the shell is as it was last seen."""
+    if card.management.driver() == MANAGEMENT_DRIVER:
+        return {"shell": card.shell_name(), "interface": card.interface()}
+    known = last.board_info if last else {}
+    return {key: known[key] for key in ("shell", "interface") if key in known}
+
+
+def _other_user(card: Card) -> str | None:
+    for function, driver in ((card.management, MANAGEMENT_DRIVER), (card.user, USER_DRIVER)):
+        if function.driver() not in (None, driver):
+            return function.address
+    return "a process on the host" if card.clients() else None
+
+
+def _require_loaded(card: Card, image: Image) -> None:
+    shown = card.loaded()
+    if image.function_id not in shown:
+        raise DriverError(
+            f"the card shows {', '.join(shown) or 'no xclbin'}, not the {image.function_id} "
+            f"that bitstream {image.id} claims"
+        )
