@@ -12,6 +12,7 @@ from accel.agent import discovery
 from accel.agent.journal import DeviceRecord, Journal
 from accel.agent.lane import Lane
 from accel.agent.reconciler import Reconciler, sealed
+from accel.agent.regions import Blanks
 from accel.agent.reporter import Reporter
 from accel.bitstreams.cache import Cache
 from accel.drivers import Driver, DriverError
@@ -42,7 +43,9 @@ class Agent:
         timing: Timing,
         clock: Callable[[], float],
         spawn: Callable[[Callable[[], None]], None],
+        blanks: Blanks,
     ) -> None:
+        self._blanks = blanks
         self._enabled = drivers
         self._drivers = dict(drivers)
         self._journal = journal
@@ -108,7 +111,7 @@ class Agent:
         return self._lanes.get(address) or self._add_lane(DeviceRecord(address))
 
     def _add_lane(self, record: DeviceRecord) -> Lane:
-        reconciler = Reconciler(record, self._drivers, self._journal, self._clock)
+        reconciler = Reconciler(record, self._drivers, self._journal, self._clock, self._blanks)
         lane = Lane(record.address, reconciler, reconciler.report(), reconciler.images())
         self._lanes[record.address] = lane
         return lane

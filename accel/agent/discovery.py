@@ -75,4 +75,7 @@ def survey(drivers: Mapping[str, Driver]) -> tuple[list[tuple[str, Device]], lis
         found, passed = identify(address, {name: drivers[name] for name in names})
         devices += [found] if found else []
         skipped += passed
+        if found:
+            reasons = dict.fromkeys(each.closed for each in found[1].deployables if each.closed)
+            skipped += [Skipped(found[0], address, reason) for reason in reasons]
     return devices, skipped

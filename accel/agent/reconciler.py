@@ -9,7 +9,7 @@ from pathlib import Path
 from oslo_log import log
 
 from accel import codec
-from accel.agent import discovery, orders
+from accel.agent import discovery, orders, regions
 from accel.agent.health import Health
 from accel.agent.journal import Book, DeviceRecord, Entry, Journal
 from accel.drivers import Driver, DriverError, InUse, Missing
@@ -36,7 +36,9 @@ class Reconciler:
         drivers: Mapping[str, Driver],
         journal: Journal,
         clock: Callable[[], float],
+        blanks: regions.Blanks,
     ) -> None:
+        self._blanks = blanks
         self._record = record
         self._address = record.address
         self._drivers = drivers
@@ -58,6 +60,7 @@ class Reconciler:
             self._record.boot_id = boot_id
             self._lose_everything("the host rebooted")
         for order in new:
+            regions.recall(self._record.books.setdefault(order.deployable, Book()), order)
             orders.accept(self._record.books.setdefault(order.deployable, Book()), order)
         self._choose_driver(claimants)
         if self._record.device is None:
@@ -131,15 +134,7 @@ class Reconciler:
                 self._lose_everything(self._fault)
 
     def _vouched(self, shape: Deployable) -> Deployable:
-        """Any image can claim any function, so a tenant's must not attract others' requests."""
-        book = self._record.books.get(shape.name)
-        if not (book and book.tenant_loaded):
-            return shape
-        offers = (
-            replace(offer, traits=tuple(t for t in offer.traits if t not in shape.content_traits))
-            for offer in shape.offers
-        )
-        return replace(shape, offers=tuple(offers), content_traits=())
+        return regions.vouched(shape, self._record.books.get(shape.name), self._blanks)
 
     def _lose_everything(self, why: str) -> None:
         for book in self._record.books.values():
@@ -185,6 +180,7 @@ class Reconciler:
             with self._changing(entry, "releasing", Outcome.QUARANTINED):
                 try:
                     self._driver().release(self._address, entry.unit)
+                    self._wipe(name, book, regions.blank_after(*self._scene(name, book, entry)))
                     self._set(entry, Outcome.RELEASED)
                 except InUse as error:
                     self._set(entry, Outcome.WITHHELD, str(error))
@@ -243,6 +239,8 @@ class Reconciler:
             self._set(entry, failure, f"it no longer offers {entry.unit.place.offer}")
         elif lacks and (fresh or not (entry.unit.place.image or entry.inherited)):
             self._set(entry, failure, f"it no longer has {', '.join(lacks)}")
+        elif objection := regions.objection(*self._scene(name, book, entry)):
+            self._set(entry, failure, objection)
         elif refusal := self._obstacle(name, book, entry, foreign=True):
             self._set(entry, Outcome.BLOCKED if fresh else failure, refusal.reason)
         else:
@@ -265,6 +263,7 @@ class Reconciler:
         reloading, entry.reloading = entry.reloading, False
         with self._changing(entry, "preparing", _failure(entry)):
             try:
+                self._wipe(name, book, regions.blank_before(*self._scene(name, book, entry)))
                 if image and file:
                     self._load(name, book, image, file, entry.unit if reloading else None)
                 if reloading and image and entry.unit.handle:
@@ -288,13 +287,23 @@ class Reconciler:
         # A function id is only the image's claim, so the digest must match as well.
         same = book.loaded is not None and book.loaded.digest == image.digest
         if owner or not (same and self._driver().runs(self._address, name, image)):
-            book.loaded, book.tenant_loaded = None, book.tenant_loaded or not image.public
+            regions.note_loading(book, image)
             self._journal.save(self._record)
             if owner:
                 self._driver().reload(self._address, owner, image, file)
             else:
                 self._driver().load(self._address, name, image, file)
         book.loaded, book.tenant_loaded = image, not image.public
+
+    def _wipe(self, name: str, book: Book, blank: regions.Blank | None) -> None:
+        if blank:
+            self._load(name, book, *blank, None)
+            book.loaded = None  # No source has it, so no unit may count on getting it back.
+
+    def _scene(
+        self, name: str, book: Book, entry: Entry
+    ) -> tuple[Deployable, Book, Entry, regions.Blanks]:
+        return self._shape(name), book, entry, self._blanks
 
     def _obstacle(
         self, name: str, book: Book, entry: Entry, *, foreign: bool

@@ -13,7 +13,8 @@ from oslo_context.context import RequestContext
 from oslo_policy import policy as oslo_policy
 
 from accel.api import auth, policy, versions
-from accel.errors import Forbidden
+from accel.errors import Forbidden, NotFound
+from accel.ledger import choosing
 from accel.ledger.transaction import Ledger
 from accel.model.hardware import Image
 from accel.model.profiles import Group, ImageQuery, Images
@@ -114,7 +115,13 @@ class Call:
             caller = {"X-Auth-Token": given.get("X-Auth-Token") or given["X-Storage-Token"]}
             if self.identity.has_service_token:
                 caller["X-Service-Token"] = given["X-Service-Token"]
-        return self.backend.cloud.bitstreams.find(query, caller)
+        try:
+            return self.backend.cloud.bitstreams.find(query, caller)
+        except NotFound:
+            function_id = query.function_id()
+            if function_id and self.ledger.read(choosing.is_preprogrammed, function_id):
+                return ()
+            raise
 
     def wait(self, seconds: float, look: Callable[[], T], done: Callable[[T], bool]) -> T:
         """Look until done or out of time. With too many waiting already, look only once."""

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from datetime import datetime
 
-from accel.api import versions
+from accel.api import policy, versions
 from accel.api.call import Call, Json
 from accel.model import fit
 from accel.model.hardware import Image
@@ -77,6 +77,9 @@ def device(call: Call, record: DeviceRecord) -> Json:
 def deployable(call: Call, record: DeployableRecord) -> Json:
     shape, held = record.site.deployable, record.site.held
     current = fit.current_offer(shape, held)
+    loaded = record.loaded
+    if loaded and not loaded.public and not call.allows(policy.ALL_PROJECTS):
+        loaded = None
     offers = [
         {
             "name": offer.name,
@@ -97,7 +100,7 @@ def deployable(call: Call, record: DeployableRecord) -> Json:
         "num_accelerators": fit.capacity(shape, current) if current else 0,
         "rp_uuid": record.rp_uuid,
         "driver_name": record.driver.removesuffix("_driver"),
-        "bitstream_id": record.loaded.id if record.loaded else None,
+        "bitstream_id": loaded.id if loaded else None,
         "attributes_list": json.dumps([{each.key: each.value} for each in record.attributes]),
         # Not "id", which openstacksdk would use in place of the UUID.
         "deployable_id": record.id,

@@ -10,7 +10,7 @@ from pathlib import Path
 from oslo_config import cfg
 from oslo_log import log
 
-from accel.agent import plugins
+from accel.agent import plugins, regions
 from accel.agent.agent import Agent, Timing
 from accel.agent.journal import Journal
 from accel.agent.reporter import Reporter
@@ -18,7 +18,7 @@ from accel.bitstreams.cache import Cache
 from accel.cmd import running
 from accel.conf import loading
 from accel.drivers import Host
-from accel.errors import AccelError
+from accel.errors import AccelError, Invalid
 from accel.model.messages import Post
 from accel.openstack import cloud
 
@@ -62,6 +62,7 @@ def build(
         Timing(conf.periodic_interval, conf.agent.operation_timeout),
         clock,
         spawn or _spawn,
+        _blanks(conf, directory / "blanks"),
     )
 
     def reload() -> None:
@@ -96,6 +97,13 @@ def start(stack: ExitStack, agent: Agent) -> None:
 def _spawn(job: Callable[[], None]) -> None:
     # A daemon, because a call that hangs in the kernel must not keep the process alive.
     threading.Thread(target=job, daemon=True).start()
+
+
+def _blanks(conf: cfg.ConfigOpts, directory: Path) -> regions.Blanks:
+    try:
+        return regions.copy_blanks(conf.agent.blank_bitstreams, directory)
+    except Invalid as error:
+        raise loading.bad_option(conf, "agent", "blank_bitstreams", str(error)) from error
 
 
 def _claim_directory(conf: cfg.ConfigOpts, stack: ExitStack) -> Path:

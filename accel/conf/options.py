@@ -114,6 +114,12 @@ AGENT = [
         help="Seconds after which a driver call is reported as hung. "
         "Its device takes no binds until the call returns.",
     ),
+    cfg.ListOpt(
+        "blank_bitstreams",
+        default=[],
+        help="Bitstream files on this host, at most one for each interface. A region with "
+        "such an interface is programmed with its file when its last unit is released.",
+    ),
     cfg.BoolOpt(
         "simulate",
         default=False,

@@ -26,6 +26,7 @@ _XRT = ("/opt/xilinx/xrt/bin", *DIRECTORIES)
 _XRT_LOAD = Tool([["program", "--device", ADDRESS, "--user", CACHED_IMAGE]], _XRT)
 
 TOOLS: Mapping[str, Tool] = {
+    "fpgaconf": Tool([[ADDRESS, CACHED_IMAGE]]),
     "modprobe": Tool([["vfio-pci"]]),
     "xbmgmt": Tool([["reset", "--device", ADDRESS, "--force"]], _XRT),
     "xbutil": _XRT_LOAD,

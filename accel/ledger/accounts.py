@@ -120,6 +120,7 @@ class Account:
         added = (*self.added.traits, *self.added.outside)
         traits = tuple(trait for trait in request.required if trait not in added)
         unit = Unit(uuid=str(uuid.uuid4()), deployable=self.row.name, place=place, traits=traits)
+        unit = replace(unit, preloads=owner.arq_uuid is None)
         request_id = self._tx.caller.request_id
         self.add(
             Van(VanState.PREPARING, request, unit, owner, request_id, None, by_nova), "claimed"
@@ -182,7 +183,7 @@ class Account:
             return "its device is disabled; enable it"
         if not alive:
             return f"host {row.hostname} is silent; check its agent and the conductor"
-        return f"its device is unusable: {row.fault}" if row.fault else None
+        return f"its device is unusable: {row.fault}" if row.fault else self.shape.closed
 
     def _new_row(self, van: Van) -> dict[str, object]:
         return {
@@ -222,7 +223,7 @@ class Account:
     def _stock_basis(self) -> tuple[object, object]:
         site = self.site()
         taken = [each.place for each in (*fit.lasting(site.held), *site.deployable.foreign)]
-        return site.deployable.offers, (site.deployable.counters, taken)
+        return site.deployable.offers, (site.deployable.counters, taken, site.deployable.closed)
 
     def _save_stock(self) -> None:
         before, self._stocked = self._stocked, self._stock_basis()
@@ -243,7 +244,7 @@ class Account:
                 "deployable_id": self.row.id,
                 "offer": offer.name,
                 "resource_class": offer.resource_class,
-                "traits": f" {' '.join(offer.traits)} ",
+                "traits": f" {' '.join(filter(None, (*offer.traits, offer.function_id)))} ",
                 "interface": offer.interface and f" {offer.interface} ",
                 "image": image,
                 "free": free[offer.name],

@@ -78,6 +78,12 @@ def named_host(tx: Transaction, wish: Wish) -> int | None:
     return found
 
 
+def is_preprogrammed(tx: Transaction, function_id: str) -> bool:
+    """Whether any region serves the function without a bitstream."""
+    query = sa.select(stock.c.offer).where(stock.c.traits.contains(f" {function_id} "))
+    return tx.execute(query.limit(1)).first() is not None
+
+
 def _candidates(tx: Transaction, wish: Wish) -> Iterator[Sequence[int]]:
     """Ever wider sets of hosts. The last ones serve only to explain a refusal."""
     query = sa.select(devices.c.host_id).select_from(stock.join(accounts.LOCATED))
@@ -108,8 +114,11 @@ def _suits(offers: sa.FromClause, request: Request) -> Condition:
 
     terms = [offers.c.resource_class == request.resource_class, *map(has, request.required)]
     terms += [~has(trait) for trait in request.forbidden]
-    if request.images:
-        terms.append(sa.or_(*(loads(image.interface) for image in request.images)))
+    ways = [loads(image.interface) for image in request.images]
+    if request.function_id:
+        ways.append(has(request.function_id))  # The stock lists it among the traits.
+    if ways:
+        terms.append(sa.or_(*ways))
     return sa.and_(*terms)
 
 

@@ -26,13 +26,14 @@ def pending(tx: Transaction, ids: Collection[int]) -> list[tuple[str, Apply]]:
     # One statement, so that a generation is never sent with another generation's VANs.
     query = (
         sa.select(hosts.c.name, devices.c.address, deployables.c.name, deployables.c.generation)
-        .add_columns(vans.c.state, vans.c.unit)
+        .add_columns(deployables.c.shape["private"].as_boolean(), vans.c.state, vans.c.unit)
         .select_from(LOCATED.outerjoin(vans, live))
         .where(deployables.c.id.in_(ids), deployables.c.due_at.is_not(None), _reachable(tx))
         .order_by(deployables.c.id, vans.c.id)
     )
     orders = []
-    for (host, address, name, generation), rows in groupby(tx.execute(query), lambda row: row[:4]):
+    for head, rows in groupby(tx.execute(query), lambda row: row[:5]):
+        host, address, name, generation, private = head
         # A deployable may have been renamed since its units were written.
         units = [
             (r.state, replace(codec.load(Unit, r.unit), deployable=name)) for r in rows if r.unit
@@ -43,6 +44,7 @@ def pending(tx: Transaction, ids: Collection[int]) -> list[tuple[str, Apply]]:
             generation=generation,
             wanted=tuple(unit for state, unit in units if state in WANTED),
             released=tuple(unit for state, unit in units if state in LEAVING),
+            private=bool(private),
         )
         orders.append((host, order))
     return orders

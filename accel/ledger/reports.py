@@ -156,12 +156,15 @@ def _save_deployables(tx: Transaction, reported: dict[int, DeviceReport]) -> Non
         name, news, before = account.row.name, reported[account.row.device_id], account.shape
         # One that the driver no longer finds keeps its VANs, and offers nothing.
         account.shape = news.device.deployable(name) or replace(before, offers=(), foreign=())
+        state = next((each for each in news.deployables if each.name == name), None)
+        if before.private and not (state and state.generation):
+            # The agent has lost its journal, and hears of the bitstream with its next order.
+            account.shape = account.shape.concealed(needs_image=True)
         attributes.mirror(tx, account, before)
         if before.offers and before.offers != account.shape.offers:
             account.note(
                 "deployable.changed", detail=" ".join(o.name for o in account.shape.offers)
             )
-        state = next((each for each in news.deployables if each.name == name), None)
         outcomes.record(tx, account, state or DeployableReport(name=name))
 
 

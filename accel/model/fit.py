@@ -9,6 +9,8 @@ from accel.model import shells
 from accel.model.hardware import Deployable, Holding, Image, Offer, Place, Tenure
 from accel.model.profiles import Request
 
+NEEDS_IMAGE = "it holds a private bitstream, so it serves only requests that name their own"
+
 
 class Cause(IntEnum):
     """Ordered by how near the request came to fitting."""
@@ -80,10 +82,12 @@ def matching(
     offers = [offer for offer in offers if not faults(offer)]
 
     found: list[tuple[Offer, Image | None]]
-    if not request.images:
-        found = [(offer, None) for offer in offers if not offer.per_context]
-        return found or Refusal(Cause.IMAGE, f"{nearest.name} needs a bitstream; name one")
-    found = [
+    if not request.images and not request.function_id:
+        found = [(o, None) for o in offers if not o.per_context and not o.needs_image]
+        why = NEEDS_IMAGE if nearest.needs_image else f"{nearest.name} needs a bitstream; name one"
+        return found or Refusal(Cause.IMAGE, why)
+    found = [(o, None) for o in offers if o.function_id and o.function_id == request.function_id]
+    found += [
         (offer, image)
         for offer in offers
         for image in request.images
@@ -91,6 +95,10 @@ def matching(
     ]
     if found:
         return found
+    if fixed := _listed(offer.function_id for offer in offers if offer.function_id):
+        return Refusal(Cause.IMAGE, f"it is pre-programmed, and serves only function {fixed}")
+    if not request.images:
+        return Refusal(Cause.IMAGE, f"there is no bitstream of function {request.function_id}")
     built = _listed(image.interface for image in request.images)
     takes = _listed(offer.interface for offer in offers if offer.interface)
     why = f"it takes interface {takes}" if takes else "it loads no bitstreams"
@@ -123,6 +131,8 @@ def obstacle(deployable: Deployable, held: Sequence[Holding], place: Place) -> R
 
 def room(deployable: Deployable, held: Sequence[Holding], offer: Offer) -> int:
     """How many units of the offer a new owner can have, with the most favourable bitstream."""
+    if deployable.closed:
+        return 0
     taken = [each.place for each in (*lasting(held), *deployable.foreign)]
     if any(place.mode != offer.mode or place.owner or offer.one_owner for place in taken):
         return 0

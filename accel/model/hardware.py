@@ -1,7 +1,7 @@
 """Hardware as drivers describe it, and the places that units take on it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from accel.model.handles import Handle
@@ -60,13 +60,16 @@ class Offer:
     """Its units share an IOMMU group or a reset, so all that are taken go to one instance."""
     unmanaged: bool = False
     """Its PCI function must stay on its vendor's VFIO driver."""
+    function_id: str | None = None
+    """What a pre-programmed region runs. Requests for that function need no bitstream here."""
+    needs_image: bool = False
+    """What is loaded must not be handed on, so a request has to bring a bitstream."""
 
     def at(
         self, position: Position | None = None, image: Image | None = None, owner: str | None = None
     ) -> "Place":
-        return Place(
-            self.name, self.mode, self.draws, position, image, owner if self.one_owner else None
-        )
+        owner = owner if self.one_owner else None
+        return Place(self.name, self.mode, self.draws, position, image, owner, self.function_id)
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,8 @@ class Place:
     image: Image | None = None
     owner: str | None = None
     """If set, the deployable is this instance's alone."""
+    function_id: str | None = None
+    """The function that a pre-programmed region must show."""
 
     def overlaps(self, other: "Place") -> bool:
         return bool(self.position and other.position and self.position.overlaps(other.position))
@@ -118,6 +123,23 @@ class Deployable:
     foreign: tuple[Holding, ...] = ()
     content_traits: tuple[str, ...] = ()
     """Those of its offers' traits that repeat what the loaded bitstream says of itself."""
+    closed: str | None = None
+    """Why it can be described but takes no new units."""
+    private: bool = False
+    """It may hold a tenant's bitstream. The agent sets this, and no driver does."""
+
+    def concealed(self, *, needs_image: bool) -> "Deployable":
+        """With no word of what is loaded: that is a tenant's secret, and only its claim."""
+        offers = (
+            replace(
+                offer,
+                traits=tuple(each for each in offer.traits if each not in self.content_traits),
+                function_id=None,
+                needs_image=needs_image,
+            )
+            for offer in self.offers
+        )
+        return replace(self, offers=tuple(offers), content_traits=(), private=True)
 
     def offer(self, name: str) -> Offer | None:
         return next((offer for offer in self.offers if offer.name == name), None)
@@ -153,6 +175,8 @@ class Unit:
     """False if it needs a bitstream that only another service knew."""
     handle: Handle | None = None
     """Set once the unit has been prepared."""
+    preloads: bool = False
+    """It has no owner, and is made only to leave its bitstream loaded."""
     programmings: int = 0
     """How often its owner has asked for another bitstream."""
 

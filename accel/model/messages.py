@@ -25,6 +25,8 @@ class Apply:
     generation: int
     wanted: tuple[Unit, ...] = ()
     released: tuple[Unit, ...] = ()
+    private: bool = False
+    """As far as the ledger knows, it holds a tenant's bitstream."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Device profiles: the rules of a group, and what it asks for."""
 
 import re
+import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -33,6 +34,12 @@ class ImageQuery:
     def __str__(self) -> str:
         return f"accel:{self.key}={self.value}"
 
+    def function_id(self) -> str | None:
+        """The function that it asks for by id, as regions spell it."""
+        bare = self.value.replace("-", "")
+        named = self.key == "function_id" and re.fullmatch(r"[0-9a-fA-F]{32}", bare)
+        return str(uuid.UUID(bare)) if named else None
+
 
 @dataclass(frozen=True)
 class Request:
@@ -45,6 +52,8 @@ class Request:
     """The bitstream to load, as built for each interface."""
     owner: str | None = None
     """The instance."""
+    function_id: str | None = None
+    """A region that is pre-programmed with this function serves it too."""
 
 
 Images = Mapping[ImageQuery, tuple[Image, ...]]
@@ -65,7 +74,8 @@ class Group:
 
     def request(self, resource_class: str, images: Images, owner: str) -> Request:
         built = images[self.image] if self.image else ()
-        return Request(resource_class, self.required, self.forbidden, built, owner)
+        function_id = self.image.function_id() if self.image else None
+        return Request(resource_class, self.required, self.forbidden, built, owner, function_id)
 
 
 def parse_groups(groups: Sequence[Mapping[str, str]]) -> list[Group]:

@@ -15,9 +15,13 @@ def function_id(name: str) -> str:
     return str(uuid.uuid5(uuid.UUID(INTERFACE), name))
 
 
-def build(name: str, contexts: int = 1, interface: str = INTERFACE, body: bytes = b"") -> bytes:
+def build(
+    name: str, contexts: int = 1, interface: str = INTERFACE, body: bytes = b"", megahertz: int = 0
+) -> bytes:
     cluster = {"name": name, "total-contexts": contexts, "accelerator-type-uuid": function_id(name)}
     afu = {"interface-uuid": interface, "magic-no": 0x1D1F8680, "accelerator-clusters": [cluster]}
+    if megahertz:
+        afu |= {"clock-frequency-high": megahertz, "clock-frequency-low": megahertz // 2}
     metadata = json.dumps({"version": 1, "afu-image": afu}).encode()
     payload = uuid.UUID(interface).bytes + uuid.UUID(function_id(name)).bytes + body
     return gbs.PREFIX.pack(gbs.GUID, len(metadata)) + metadata + payload

@@ -3,6 +3,7 @@
 import errno
 import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from accel.drivers import pci
@@ -12,6 +13,10 @@ from accel.drivers.intel_fpga import abi
 
 HOST_DRIVER = "dfl-pci"
 OPEN_FPGA_STACK = "bcce"
+FPGACONF_TIMEOUT = 100
+OUT_OF_TREE = (
+    "it is on the out-of-tree intel-fpga driver, so it cannot be bound; use the kernel's DFL"
+)
 
 
 class Card:
@@ -19,6 +24,7 @@ class Card:
 
     Mostly each port is a region, and moves to a VF of its own when it is released.
     On Open FPGA Stack cards the one port stays with the host, and all VFs lead into its region.
+    The out-of-tree driver names the same things differently, and is only read.
     """
 
     def __init__(self, host: Host, address: str) -> None:
@@ -28,13 +34,18 @@ class Card:
             raise Missing(f"{address} is not on the PCI bus")
         self.total_vfs = self.pf.number("sriov_totalvfs")
         self.shared = self.pf.id("device") == OPEN_FPGA_STACK and self.total_vfs > 1
+        self.out_of_tree = bool(host.glob(self.pf.path, "fpga/intel-fpga-dev.*"))
+
+    def require_host_driver(self) -> None:
+        if self.out_of_tree:
+            raise Unsuitable(OUT_OF_TREE)
+        if self.pf.driver() is None:
+            self.pf.bind(HOST_DRIVER)  # A recovery was cut short.
 
     def fme(self) -> str:
         """The management engine's directory. Its numbers change when the driver is rebound."""
-        for path in self.host.glob(self.pf.path, "fpga_region/region*/dfl-fme.*"):
+        for path in features(self.pf, "fme"):
             return path
-        if self.host.exists(f"{self.pf.path}/fpga"):
-            raise Unsuitable("it is on the out-of-tree intel-fpga driver; use the kernel's DFL")
         raise Unsuitable(
             f"it shows no management engine; bind it to {HOST_DRIVER}, and load dfl-fme"
         )
@@ -44,6 +55,8 @@ class Card:
 
     def interface(self) -> str:
         """The card's own region has a compat_id too, but only the engine's can be read."""
+        if self.out_of_tree:
+            return str(uuid.UUID(self.host.read(f"{self.fme()}/pr/interface_id")))
         for path in self.host.glob(self.fme(), "dfl-fme-region.*/fpga_region/region*/compat_id"):
             return str(uuid.UUID(self.host.read(path)))
         raise Unsuitable("it shows no region; load dfl-fme-mgr, dfl-fme-br and dfl-fme-region")
@@ -82,17 +95,42 @@ class Card:
         return function
 
     def program(self, port: int, file: Path, offset: int) -> None:
-        # The kernel would program a region that a guest is using.
-        self.require_closed([self.pf], port)
-        self.require_closed(self.vfs(self.vf_numbers(port)))
+        self._require_unused(port)
         try:
             self.host.reconfigure(_node(self.fme()), port, file, offset)
         except OSError as error:
-            statuses = self.host.glob(self.fme(), "dfl-fme-mgr.*/fpga_manager/fpga*/status")
-            said = ", ".join(
-                line for path in statuses for line in self.host.read(path).splitlines()
+            raise self._failed(port, str(error.strerror)) from error
+
+    def program_with_clocks(self, port: int, file: Path) -> None:
+        """The kernel's call leaves the user clocks as they are, and only OPAE can set them."""
+        if self.ports() > 1:
+            raise DriverError(
+                "the bitstream names user clocks, which fpgaconf cannot set on a card "
+                "with several regions"
             )
-            raise DriverError(f"programming failed: {said or error.strerror}") from error
+        if not self.host.has_tool("fpgaconf"):
+            raise DriverError(
+                "the bitstream names user clocks; install OPAE's fpgaconf on the host to set them"
+            )
+        self._require_unused(port)
+        self.read_back(port)  # fpgaconf opens the port, so the host must have it.
+        done = self.host.run("fpgaconf", [self.pf.address, str(file)], FPGACONF_TIMEOUT)
+        if done.status:
+            raise self._failed(port, done.complaint())
+
+    def _require_unused(self, port: int) -> None:
+        """The kernel would program or reset a region that a guest is using."""
+        self.require_closed([self.pf], port)
+        self.require_closed([*self.vfs(self.vf_numbers(port)), *siblings(self.pf)])
+
+    def _failed(self, port: int, otherwise: str) -> DriverError:
+        statuses = self.host.glob(self.fme(), "dfl-fme-mgr.*/fpga_manager/fpga*/status")
+        said = ", ".join(line for path in statuses for line in self.host.read(path).splitlines())
+        # The kernel now counts the port as disabled, though on a VF that does not show.
+        # Beside a region in use, the reset in the unit's release has to do.
+        with suppress(InUse):
+            self.recover(port)
+        return DriverError(f"programming failed: {said or otherwise}")
 
     def enable_vfs(self) -> None:
         """The kernel takes all the VFs at once, so they stay on from their first use."""
@@ -107,6 +145,9 @@ class Card:
             )
         if not self.shared:
             self.require_closed([self.pf])
+            for port in range(count):
+                if self.function(port) is None:
+                    self.recover(port)  # A stuck port would take its trouble along to its VF.
             for path in self._port_paths(self.pf):
                 port = int(self.host.read(f"{path}/id"))
                 self.host.ioctl(_node(self.fme()), abi.PORT_RELEASE, port)
@@ -116,15 +157,15 @@ class Card:
         path = self._port_path(port)
         if path is None:
             raise DriverError(f"port {port} of {self.pf.address} cannot be reached to reset it")
-        self.require_closed([self.pf, *self.vfs(self.vf_numbers(port))], port)
+        self._require_unused(port)
         self.host.ioctl(_node(path), abi.PORT_RESET)
 
     def recover(self, port: int) -> None:
-        """Only rebinding the card frees a port after a failed programming. It removes the VFs."""
+        """Only rebinding the card frees a disabled or driverless port. It removes the VFs."""
         everything = self.vfs(range(self.total_vfs))
-        self.require_closed([self.pf, *everything])
+        self.require_closed([self.pf, *everything, *siblings(self.pf)])
         ours = {vf.address for vf in self.vfs(self.vf_numbers(port))}
-        if any(vf.driver() == pci.VFIO and vf.address not in ours for vf in everything):
+        if any(is_taken(vf) and vf.address not in ours for vf in everything):
             raise InUse(f"{self.pf.address} must be rebound, but another of its regions is in use")
         self.pf.unbind()
         self.pf.bind(HOST_DRIVER)
@@ -141,8 +182,25 @@ class Card:
         return next((path for each in holders for path in self._port_paths(each, port)), None)
 
     def _port_paths(self, function: pci.Function, port: int | None = None) -> list[str]:
-        paths = self.host.glob(function.path, "fpga_region/region*/dfl-port.*")
-        return [p for p in paths if port is None or self.host.optional(f"{p}/id") == str(port)]
+        """A port with no driver has no id, and its node cannot be opened."""
+        ids = {path: self.host.optional(f"{path}/id") for path in features(function, "port")}
+        return [path for path, shown in ids.items() if shown and port in (None, int(shown))]
+
+
+def features(function: pci.Function, kind: str) -> list[str]:
+    """The directories of a function's engine ("fme") or ports ("port")."""
+    patterns = (f"fpga_region/region*/dfl-{kind}.*", f"fpga/intel-fpga-dev.*/intel-fpga-{kind}.*")
+    return [path for each in patterns for path in function.host.glob(function.path, each)]
+
+
+def siblings(pf: pci.Function) -> list[pci.Function]:
+    """The card's further PFs, which its region may serve."""
+    found = (pci.Function(pf.host, f"{pf.address[:-1]}{number}") for number in range(8))
+    return [f for f in found if f.address != pf.address and f.exists() and not f.is_vf()]
+
+
+def is_taken(vf: pci.Function) -> bool:
+    return vf.driver() not in (None, HOST_DRIVER, "intel-fpga-pci")
 
 
 def _node(path: str) -> str:

@@ -3,11 +3,24 @@
 import re
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
+
+from oslo_config import cfg
 
 from accel.drivers import pci
 from accel.drivers.base import Driver, DriverError, Unsuitable, trait
-from accel.drivers.intel_fpga.card import HOST_DRIVER, OPEN_FPGA_STACK, Card
+from accel.drivers.intel_fpga.card import (
+    HOST_DRIVER,
+    OPEN_FPGA_STACK,
+    OUT_OF_TREE,
+    Card,
+    features,
+    is_taken,
+    siblings,
+)
+from accel.drivers.intel_fpga.image import names_clocks, require_region_image
 from accel.model.handles import PCI, Handle, PciAddress, pci_handle
 from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Position, Unit
 
@@ -25,21 +38,45 @@ WHOLE_REGION = trait("fpga_whole_region")
 
 
 class IntelFpgaDriver(Driver):
+    options: ClassVar = {
+        "intel_fpga": [
+            cfg.ListOpt(
+                "preprogrammed",
+                item_type=pci.Address(),
+                default=[],
+                help="The PCI addresses of cards that take no bitstreams. Each of their regions "
+                "offers the function that it shows.",
+            )
+        ]
+    }
+
     def scan(self) -> Sequence[str]:
         functions = (pci.Function(self.host, name) for name in self.host.names(pci.DEVICES))
         return [each.address for each in functions if _may_be_card(each)]
+
+    def parts(self, address: str) -> Sequence[str]:
+        pf = pci.Function(self.host, address)
+        links = self.host.glob(pf.path, "virtfn*")
+        vfs = filter(None, map(self.host.link, links))
+        return [*vfs, *(each.address for each in siblings(pf))]
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
         card = Card(self.host, address)
         ports = card.ports()
         if not ports:
             raise Unsuitable("it has no region to program")
-        if card.total_vfs < ports:
+        if card.total_vfs < ports and not card.out_of_tree:
             # The PF would give a guest the management engine, and with it the flash.
             raise Unsuitable("it has no VF for each region; enable SR-IOV in the firmware")
         vendor, product = card.pf.id("vendor"), card.pf.id("device")
         model = MODELS.get((vendor, product), product)
         names = [f"{self.conf.host}_{address}{f'_port{n}' * (ports > 1)}" for n in range(ports)]
+        regions = [
+            _region(card, name, model, [unit for unit in ours if unit.deployable == name])
+            for name in names
+        ]
+        if address in self.conf.intel_fpga.preprogrammed:
+            regions = [_preprogrammed(region) for region in regions]
         return Device(
             address=address,
             type="FPGA",
@@ -47,31 +84,41 @@ class IntelFpgaDriver(Driver):
             model=model,
             numa_node=pci.numa_node(self.host, card.pf.path),
             board_info={"product_id": product, "interface": card.interface()},
-            deployables=tuple(
-                _region(card, name, model, [unit for unit in ours if unit.deployable == name])
-                for name in names
-            ),
+            deployables=tuple(regions),
         )
 
     def runs(self, address: str, deployable: str, image: Image) -> bool:
-        return Card(self.host, address).read_back(_port(deployable)) == image.function_id
+        return self._driven(address).read_back(_port(deployable)) == image.function_id
 
     def load(self, address: str, deployable: str, image: Image, file: Path) -> None:
-        card, port = Card(self.host, address), _port(deployable)
+        require_region_image(image, file)
+        card, port = self._driven(address), _port(deployable)
         # The kernel leaves this check to its caller.
         if image.interface != card.interface():
             raise DriverError(
                 f"bitstream {image.id} is built for interface {image.interface}, "
                 f"but the region has {card.interface()}"
             )
-        card.program(port, file, image.payload_offset)
-        _require_function(card.read_back(port), image)
+        before = card.function(port)
+        if names_clocks(image, file):
+            card.program_with_clocks(port, file)
+        else:
+            card.program(port, file, image.payload_offset)
+        shown = card.read_back(port)
+        if shown != image.function_id:
+            # What was there before may be another tenant's.
+            secret = before in (None, shown) and uuid.UUID(shown).int
+            raise DriverError(
+                f"the region shows {'another function' if secret else f'function {shown}'}, "
+                f"not the {image.function_id} that bitstream {image.id} claims"
+            )
 
     def prepare(self, address: str, unit: Unit) -> Handle:
-        card, port = Card(self.host, address), _port(unit.deployable)
+        card, port = self._driven(address), _port(unit.deployable)
         function = card.read_back(port)
-        if unit.place.image:
-            _require_function(function, unit.place.image)
+        wanted = unit.place.image.function_id if unit.place.image else unit.place.function_id
+        if wanted not in (None, function):
+            raise DriverError(f"the region no longer shows function {wanted}")
         card.enable_vfs()
         vf = card.pf.vf(_vf_numbers(unit)[0])
         if vf is None:
@@ -91,10 +138,9 @@ class IntelFpgaDriver(Driver):
             whole = deployable.offers[-1]
             return whole.at(whole.positions[0])
         offer = deployable.offers[0]
-        for position, number in zip(
-            offer.positions, card.vf_numbers(_port(deployable.name)), strict=True
-        ):
-            if (vf := card.pf.vf(number)) and vf.address == function:
+        for position in offer.positions:
+            vf = card.pf.vf(int(position.name.removeprefix("vf")))
+            if vf and vf.address == function:
                 return offer.at(position)
         raise DriverError(f"{function} is not a VF of this region")
 
@@ -112,23 +158,30 @@ class IntelFpgaDriver(Driver):
 
     def release(self, address: str, unit: Unit) -> None:
         card, port = Card(self.host, address), _port(unit.deployable)
-        if card.pf.driver() is None:
-            card.pf.bind(HOST_DRIVER)  # A recovery was cut short.
+        if not card.out_of_tree:
+            card.require_host_driver()
         vfs = card.vfs(_vf_numbers(unit))
         card.require_closed(vfs)
         for vf in vfs:
             if card.shared or vf.can_reset():
                 vf.reset()
             vf.unbind()
+        if card.out_of_tree:
+            return  # An imported unit. The card takes no new one until its driver is changed.
         card.read_back(port)
-        if all(vf.driver() in (None, HOST_DRIVER) for vf in card.vfs(card.vf_numbers(port))):
+        if not any(map(is_taken, card.vfs(card.vf_numbers(port)))):
             card.reset_port(port)
+
+    def _driven(self, address: str) -> Card:
+        card = Card(self.host, address)
+        card.require_host_driver()
+        return card
 
 
 def _may_be_card(function: pci.Function) -> bool:
     try:
         known = (function.id("vendor"), function.id("device")) in MODELS
-        has_engine = function.host.glob(function.path, "fpga_region/region*/dfl-fme.*")
+        has_engine = features(function, "fme")
     except OSError:
         return function.driver() == HOST_DRIVER  # Inspecting it will give the reason.
     # A card's further PFs have the same ids, and no engine.
@@ -169,7 +222,7 @@ def _region(card: Card, name: str, model: str, ours: Sequence[Unit]) -> Deployab
     )
     others = sorted(set(card.vf_numbers(port)) - {n for unit in ours for n in _vf_numbers(unit)})
     # Programming would harm whoever has a VF, so one foreign VF takes the whole region.
-    foreign = [vf.address for vf in card.vfs(others) if vf.driver() not in (None, HOST_DRIVER)]
+    foreign = [vf.address for vf in card.vfs(others) if is_taken(vf)]
     if card.pf.number("sriov_numvfs") not in (0, card.vf_count()):
         foreign.append("VFs that accel did not enable")
     return Deployable(
@@ -178,7 +231,16 @@ def _region(card: Card, name: str, model: str, ours: Sequence[Unit]) -> Deployab
         counters={"functions": len(cells)},
         foreign=tuple(Holding(vf, whole.at(whole.positions[0])) for vf in foreign[:1]),
         content_traits=tuple(loaded),
+        closed=OUT_OF_TREE if card.out_of_tree else None,
     )
+
+
+def _preprogrammed(region: Deployable) -> Deployable:
+    """Only a bitstream says how many VFs it serves, so the region goes whole."""
+    shown = [str(uuid.UUID(each[-32:])) for each in region.content_traits]
+    whole = replace(region.offers[-1], interface=None, function_id=next(iter(shown), None))
+    empty = None if shown else "it is in [intel_fpga] preprogrammed, but shows no function"
+    return replace(region, offers=(whole,), closed=region.closed or empty)
 
 
 def _port(deployable: str) -> int:
@@ -194,11 +256,3 @@ def _vf_numbers(unit: Unit) -> list[int]:
 
 def _recorded_function(unit: Unit) -> str | None:
     return unit.handle.details.get("function_id") if unit.handle else None
-
-
-def _require_function(shown: str, image: Image) -> None:
-    if shown != image.function_id:
-        raise DriverError(
-            f"the region shows function {shown}, not the {image.function_id} "
-            f"that bitstream {image.id} claims"
-        )
