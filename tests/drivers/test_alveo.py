@@ -32,9 +32,10 @@ def load(bench, number=0):
     return image
 
 
-def unit_of(bench, image=None, handle=None):
+def unit_of(bench, handle=None):
     (part,) = bench.driver.inspect(CARD, (), None).deployables
-    return Unit(uuid="u", deployable=part.name, place=part.offers[0].at(None, image), handle=handle)
+    (offer,) = part.offers
+    return Unit(uuid="u", deployable=part.name, place=offer.at(offer.positions[0]), handle=handle)
 
 
 class TestAlveo(Conformance):

@@ -12,13 +12,14 @@ from accel.drivers.base import Driver, DriverError, Unsuitable, trait
 from accel.drivers.host import Host
 from accel.model import shells
 from accel.model.handles import PCI, Handle, PciAddress, pci_handle
-from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Unit
+from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Position, Unit
 
 VENDOR = "10ee"
 # By the management function's id.
 MODELS = {"5000": "U200", "5004": "U250", "500c": "U280", "5020": "U50", "505c": "U55C"}
 FACTORY_IMAGES = ("d000", "d004", "d00c", "d020")
 TWO_FPGAS = ("503c", "513c")
+WHOLE = Position("card")
 
 
 class AlveoDriver(Driver):
@@ -56,15 +57,14 @@ class AlveoDriver(Driver):
                 trait("fpga_product_id", product),
                 *([trait("fpga_shell", shell["shell"])] if shell.get("shell") else []),
             ),
-            draws={"cards": 1},
+            positions=(WHOLE,),
             interface=shell.get("interface"),
         )
         other = None if ours else _other_user(card)
         deployable = Deployable(
             name=f"{self.conf.host}_{address}",
             offers=(offer,),
-            counters={"cards": 1},
-            foreign=(Holding(other, offer.at()),) if other else (),
+            foreign=(Holding(other, offer.at(WHOLE)),) if other else (),
         )
         return Device(
             address=address,
@@ -112,7 +112,7 @@ class AlveoDriver(Driver):
         function = str(PciAddress.of(handle.info))
         if function not in (address, *self.parts(address)):
             raise DriverError(f"{function} is not a function of this card")
-        return deployable.offers[0].at()
+        return deployable.offers[0].at(WHOLE)
 
     def verify(self, address: str, unit: Unit) -> bool:
         assert unit.handle is not None
