@@ -1,9 +1,11 @@
 """Alveo cards through the API, judged by the simulated hardware."""
 
 import hashlib
+from dataclasses import replace
 
 import pytest
 
+from accel.bitstreams.directory import Directory
 from accel.sim.cards.alveo import NULL, Alveo
 from accel.sim.machine import Machine
 from accel.sim.xclbins import build, function_id
@@ -93,3 +95,23 @@ def test_a_reboot_is_made_good(rig, api, hardware):
     card = cards(hardware)[0]
     assert (card.logic, card.user.driver) == (hashlib.sha256(FILES["vadd"]).hexdigest(), "vfio-pci")
     assert [(van["uuid"], van["state"]) for van in api.all("vans")] == [(vans[0]["uuid"], "Ready")]
+
+
+def test_a_private_xclbin_is_blanked_or_else_not_handed_on(rig, api, hardware, monkeypatch):
+    find, blank = Directory.find, build("blank")
+    monkeypatch.setattr(
+        Directory, "find", lambda *given: tuple(replace(i, public=False) for i in find(*given))
+    )
+    rig.release(rig.bind(function("vadd")))
+    card = api.deployable(NEW)["uuid"]
+    assert "private bitstream" in api.try_bind({"resources:FPGA": "1"}, deployable_uuid=card).fault
+
+    rig.stop_agent()
+    (rig.directory / "blank.xclbin").write_bytes(blank)
+    with rig.config.open("a") as config:
+        config.write(f"blank_bitstreams = {rig.directory}/blank.xclbin\n")
+    rig.start_agent()
+    rig.release(rig.bind(function("vadd")))
+
+    assert cards(hardware)[0].logic == hashlib.sha256(blank).hexdigest()
+    rig.bind({"resources:FPGA": "1"}, on=NEW)
