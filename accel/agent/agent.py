@@ -179,9 +179,11 @@ class Agent:
 
     def _image_file(self, lane: Lane, errors: Mapping[str, Exception], image: Image) -> Path | None:
         with self._lock:
-            if file := self._cache.get(image):
-                lane.images.add(image.digest)
-                return file
+            lane.images.add(image.digest)
+        # Outside the lock, because it reads the whole file.
+        if file := self._cache.get(image):
+            return file
+        with self._lock:
             if image.digest in errors:
                 raise errors[image.digest]
             first = image.digest not in self._fetching

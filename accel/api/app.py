@@ -14,6 +14,7 @@ from accel.api.controllers import (
     arqs,
     attributes,
     bindings,
+    bitstreams,
     deployables,
     devices,
     hosts,
@@ -36,6 +37,7 @@ CONTROLLERS = (
     deployables.DeployablesController(),
     attributes.AttributesController(),
     hosts.HostsController(),
+    bitstreams.BitstreamsController(),
     root.RootController(),
 )
 ROUTES = [spec for spec, _ in routes_of(CONTROLLERS)]

@@ -13,7 +13,7 @@ from oslo_context.context import RequestContext
 from oslo_policy import policy as oslo_policy
 
 from accel.api import auth, policy, versions
-from accel.errors import Forbidden, NotFound
+from accel.errors import Forbidden, Invalid, NotFound
 from accel.ledger import choosing
 from accel.ledger.transaction import Ledger
 from accel.model.hardware import Image
@@ -107,7 +107,16 @@ class Call:
         return {query: self.find_image(query) for query in queries}
 
     def find_image(self, query: ImageQuery) -> tuple[Image, ...]:
-        """With the caller's own rights, which are passed on and never stored."""
+        try:
+            return self.backend.cloud.bitstreams.find(query, self.credentials())
+        except (NotFound, Invalid):  # A pre-programmed region needs no usable file.
+            function_id = query.function_id()
+            if function_id and self.ledger.read(choosing.is_preprogrammed, function_id):
+                return ()
+            raise
+
+    def credentials(self) -> dict[str, str] | None:
+        """The caller's own rights, which are passed on and never stored."""
         caller = None
         if isinstance(self.backend.strategy, auth.Keystone):
             given = self.request.headers
@@ -115,13 +124,7 @@ class Call:
             caller = {"X-Auth-Token": given.get("X-Auth-Token") or given["X-Storage-Token"]}
             if self.identity.has_service_token:
                 caller["X-Service-Token"] = given["X-Service-Token"]
-        try:
-            return self.backend.cloud.bitstreams.find(query, caller)
-        except NotFound:
-            function_id = query.function_id()
-            if function_id and self.ledger.read(choosing.is_preprogrammed, function_id):
-                return ()
-            raise
+        return caller
 
     def wait(self, seconds: float, look: Callable[[], T], done: Callable[[T], bool]) -> T:
         """Look until done or out of time. With too many waiting already, look only once."""

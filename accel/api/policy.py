@@ -69,6 +69,7 @@ RULES: dict[str, tuple[str, str | None, str]] = {
     "accel:van:program": (MEMBER, None, "Give a VAN that has its region to itself a bitstream"),
     "accel:host:get_all": (MANAGER, None, "List hosts"),
     "accel:host:get_one": (MANAGER, None, "Show a host"),
+    "accel:bitstream:get_all": (f"{READER} or rule:service_api", None, "List bitstreams"),
     "accel:history:get_all": (ADMIN, None, "Read the history"),
 }
 

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from accel.api import policy, versions
 from accel.api.call import Call, Json
+from accel.bitstreams.source import Listed
 from accel.model import fit
 from accel.model.hardware import Image
 from accel.model.providers import Provider, Publication
@@ -178,6 +179,18 @@ def _placement(publication: Publication) -> Json | None:
     if publication.shown is None and publication.fault is None:
         return None
     return {**asdict(publication.shown or Provider()), "fault": publication.fault}
+
+
+def listed_bitstream(_call: Call, item: Listed) -> Json:
+    read = ("format", "size", "digest", "interface", "function_id", "function_name", "contexts")
+    return {
+        "id": item.id,
+        "name": item.name,
+        "source": item.source,
+        **{name: item.image and getattr(item.image, name) for name in (*read, "public")},
+        "signed": bool(item.image and item.image.signature),
+        "fault": item.fault,
+    }
 
 
 def _bitstream(image: Image) -> Json:

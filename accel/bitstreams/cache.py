@@ -11,24 +11,46 @@ from collections.abc import Collection
 from pathlib import Path
 
 from accel import files
+from accel.bitstreams import formats
+from accel.bitstreams.rules import Rules
 from accel.bitstreams.source import ALGORITHMS, Source
 from accel.errors import Invalid
 from accel.model.hardware import Image
 
+CLAIMS = ("format", "size", "interface", "function_id", "contexts", "payload_offset")
+
 
 class Cache:
-    def __init__(self, directory: Path, source: Source, max_bytes: int) -> None:
+    def __init__(
+        self, directory: Path, source: Source, max_bytes: int, rules: Rules | None = None
+    ) -> None:
         self._directory = directory
         self._source = source
         self._max_bytes = max_bytes
+        self._rules = rules or Rules()
         files.remove_partial(directory)
 
     def get(self, image: Image) -> Path | None:
+        """A copy that is fit to load, or None if one must be fetched. It reads the whole file.
+
+        Nothing in `image` is believed, and nothing is remembered: since the last load
+        a key may have been withdrawn, or the copy damaged.
+        """
         path = self._path(image)
+        self._rules.check_size(image.id, image.size)
+        self._rules.check_signature(image)
         try:
             os.utime(path)
+            file = path.open("rb")
         except FileNotFoundError:
             return None
+        with file:
+            if hashlib.file_digest(file, ALGORITHMS[len(image.digest)]).hexdigest() != image.digest:
+                return None
+            file.seek(0)
+            actual = formats.read_header(file, image.id, os.fstat(file.fileno()).st_size)
+        if wrong := [name for name in CLAIMS if getattr(actual, name) != getattr(image, name)]:
+            raise Invalid(f"Bitstream {image.id} differs from the request in {', '.join(wrong)}.")
         return path
 
     def fetch(self, image: Image) -> None:

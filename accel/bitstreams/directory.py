@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from accel.bitstreams import formats
-from accel.bitstreams.source import one_per_interface, plain_id
+from accel.bitstreams import formats, signatures
+from accel.bitstreams.rules import Rules
+from accel.bitstreams.source import PIECE, Listed, one_per_interface, plain_id
 from accel.errors import Invalid, NotFound, Unavailable
 from accel.model.hardware import Image
 from accel.model.profiles import ImageQuery
@@ -19,38 +20,54 @@ SOURCE = "directory"
 class Directory:
     """A name is only ever compared with the listing, so none can lead outside."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, rules: Rules | None = None) -> None:
         self._path = path
+        self._rules = rules or Rules()
 
     def find(self, query: ImageQuery, caller: object = None) -> tuple[Image, ...]:
         by_name = query.key.startswith("bitstream_")
-        stem, suffix = os.path.splitext(query.value)
-        wanted = plain_id(stem if by_name and suffix.lower() in formats.SUFFIXES else query.value)
+        wanted = plain_id(formats.without_suffix(query.value) if by_name else query.value)
         found: list[Image] = []
+        refusals: list[str] = []
         unusable: list[str] = []
-        for path in self._files():
-            if by_name and plain_id(path.stem) != wanted:
-                continue
+        for path in self.files():
             try:
-                if by_name or plain_id(getattr(_describe(path), query.key)) == wanted:
-                    found.append(_describe(path, digest=True))
+                name = path.stem if by_name else getattr(_describe(path), query.key)
             except Invalid:
-                if by_name:
-                    raise
                 unusable.append(path.name)
+                continue
+            if plain_id(name) == wanted:
+                try:
+                    found.append(self._checked(path))
+                except Invalid as error:
+                    refusals.append(str(error))
+        if refusals and (by_name or not found):
+            raise Invalid(" ".join(refusals[:5]))
         if not found:
             note = f" These files there are unusable: {', '.join(unusable[:10])}." * bool(unusable)
             raise NotFound(f"No bitstream in the bitstream directory has {query}.{note}")
         return one_per_interface(query, found)
 
     def read(self, image: Image) -> Iterator[bytes]:
-        path = next((path for path in self._files() if path.stem == image.id), None)
-        if path is None:
+        named = [path for path in self.files() if path.stem == image.id]
+        if not named:
             raise NotFound(f"Bitstream {image.id} is not in this host's bitstream directory.")
+        # Files of two formats may share an id.
+        path = next((path for path in named if path.stat().st_size == image.size), named[0])
         with path.open("rb") as file:
-            yield from iter(lambda: file.read(1 << 20), b"")
+            yield from iter(lambda: file.read(PIECE), b"")
 
-    def _files(self) -> list[Path]:
+    def listing(self, after: str | None, caller: object = None) -> Iterator[Listed]:
+        for path in self.files():
+            if path.name > (after or ""):
+                item = Listed(SOURCE, path.name, path.stem, path.stem)
+                try:
+                    item = replace(item, image=self._checked(path))
+                except Invalid as error:
+                    item = replace(item, fault=str(error))
+                yield item
+
+    def files(self) -> list[Path]:
         try:
             paths = sorted(self._path.iterdir())
         except FileNotFoundError:
@@ -66,6 +83,14 @@ class Directory:
             and path.name.isprintable()
             and path.is_file()
         ]
+
+    def _checked(self, path: Path) -> Image:
+        self._rules.check_size(path.stem, _describe(path).size)
+        image = _describe(path, digest=True)
+        signature = signatures.select(signatures.beside(path), image.id, image.digest)
+        image = replace(image, signature=signature)
+        self._rules.check_signature(image)
+        return image
 
 
 def _describe(path: Path, *, digest: bool = False) -> Image:

@@ -1,8 +1,9 @@
 """The container formats, told apart by their first bytes and never by a name."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 from accel.bitstreams import gbs, xclbin
 from accel.errors import Invalid
@@ -15,20 +16,35 @@ class Format:
     magic: bytes
     read_header: Callable[[IO[bytes], str, int, str], Image]
     """From a seekable file, its id, its size and its digest. It reads no more than it must."""
+    describe: Callable[[IO[bytes], int], dict[str, Any]]
+    """The container's own fields, from a seekable file and its size."""
 
 
 FORMATS = (
-    Format("gbs", gbs.GUID, gbs.read_header),
-    Format("xclbin", xclbin.MAGIC, xclbin.read_header),
+    Format("gbs", gbs.GUID, gbs.read_header, gbs.describe),
+    Format("xclbin", xclbin.MAGIC, xclbin.read_header, xclbin.describe),
 )
 SUFFIXES = tuple(f".{each.name}" for each in FORMATS)
 
 
 def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> Image:
+    return _format(file, image_id).read_header(file, image_id, size, digest)
+
+
+def describe(file: IO[bytes], image_id: str, size: int) -> dict[str, Any]:
+    return _format(file, image_id).describe(file, size)
+
+
+def without_suffix(name: str) -> str:
+    stem, suffix = os.path.splitext(name)
+    return stem if suffix.lower() in SUFFIXES else name
+
+
+def _format(file: IO[bytes], image_id: str) -> Format:
     start = file.read(max(len(each.magic) for each in FORMATS))
     file.seek(0)
     for each in FORMATS:
         if start.startswith(each.magic):
-            return each.read_header(file, image_id, size, digest)
+            return each
     known = " or ".join(each.name for each in FORMATS)
     raise Invalid(f"Bitstream {image_id!r} does not start as a {known} file does.")

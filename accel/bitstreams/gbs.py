@@ -2,14 +2,15 @@
 
 import struct
 import uuid
-from typing import IO
+from typing import IO, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from accel.errors import Invalid
 from accel.model.hardware import Image
 
 GUID = uuid.UUID("58656f6e-4650-4741-b747-425376303031").bytes
+MAGIC_NUMBER = 0x1D1F8680
 PREFIX = struct.Struct("<16sI")
 MAX_METADATA = 8192  # OPAE's limit.
 MAX_PAYLOAD = 2**32 - 4  # The ioctl takes a 32-bit size, and rounds it up to whole words.
@@ -24,17 +25,53 @@ class _Cluster(BaseModel):
 class _Afu(BaseModel):
     interface: uuid.UUID = Field(alias="interface-uuid")
     clusters: list[_Cluster] = Field(alias="accelerator-clusters", min_length=1)
+    magic: int | None = Field(None, alias="magic-no")
+    clock_high: JsonValue = Field(None, alias="clock-frequency-high")
 
 
 class _Metadata(BaseModel):
     afu: _Afu = Field(alias="afu-image")
+    version: JsonValue = None
+    platform: JsonValue = Field(None, alias="platform-name")
 
 
 def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> Image:
     """Describe the file from its first bytes."""
+    metadata, offset = _parse(file, size, f"Bitstream {image_id!r}")
+    cluster = metadata.afu.clusters[0]
+    return Image(
+        id=image_id,
+        digest=digest,
+        size=size,
+        interface=str(metadata.afu.interface),
+        function_id=str(cluster.function),
+        function_name=cluster.name,
+        contexts=cluster.contexts,
+        payload_offset=offset,
+    )
+
+
+def describe(file: IO[bytes], size: int) -> dict[str, Any]:
+    metadata, offset = _parse(file, size, "This")
+    afu = metadata.afu
+    return {
+        "metadata_length": offset - PREFIX.size,
+        "payload_length": size - offset,
+        "version": metadata.version,
+        "magic_no": afu.magic,
+        "interface_uuid": str(afu.interface),
+        "afu_uuid": str(afu.clusters[0].function),
+        "name": afu.clusters[0].name,
+        "platform_name": metadata.platform,
+        "clock_high": afu.clock_high,
+    }
+
+
+def _parse(file: IO[bytes], size: int, subject: str) -> tuple[_Metadata, int]:
+    """The metadata, and where the payload begins."""
 
     def bad(why: str) -> Invalid:
-        return Invalid(f"Bitstream {image_id!r} is not a usable GBS file: {why}.")
+        return Invalid(f"{subject} is not a usable GBS file: {why}.")
 
     prefix = file.read(PREFIX.size)
     if len(prefix) < PREFIX.size or not prefix.startswith(GUID):
@@ -48,18 +85,10 @@ def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> 
     if size - offset > MAX_PAYLOAD:
         raise bad("its payload is larger than 4 GiB")
     try:
-        afu = _Metadata.model_validate_json(file.read(length)).afu
+        metadata = _Metadata.model_validate_json(file.read(length))
     except ValidationError as error:
         first = error.errors()[0]
         raise bad(f"{'.'.join(map(str, first['loc'])) or 'metadata'}: {first['msg']}") from None
-    cluster = afu.clusters[0]
-    return Image(
-        id=image_id,
-        digest=digest,
-        size=size,
-        interface=str(afu.interface),
-        function_id=str(cluster.function),
-        function_name=cluster.name,
-        contexts=cluster.contexts,
-        payload_offset=offset,
-    )
+    if metadata.afu.magic not in (None, MAGIC_NUMBER):
+        raise bad(f"its magic-no is {metadata.afu.magic}, not {MAGIC_NUMBER}")
+    return metadata, offset

@@ -2,14 +2,33 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
-from accel.errors import Conflict, NotFound
+from accel.errors import Conflict, Invalid, NotFound
 from accel.model.hardware import Image
 from accel.model.profiles import ImageQuery
 
 # The hash of a digest, by the number of its hex digits.
 ALGORITHMS = {64: "sha256", 96: "sha384", 128: "sha512"}
+PIECE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A stored file. It has either `image`, or a `fault` that says why it is unusable."""
+
+    source: str
+    key: str
+    """Its place in its source's order."""
+    id: str
+    name: str | None
+    image: Image | None = None
+    fault: str | None = None
+
+    @property
+    def marker(self) -> str:
+        return f"{self.source}:{self.key}"
 
 
 class Source(Protocol):
@@ -21,6 +40,9 @@ class Source(Protocol):
 
     def read(self, image: Image) -> Iterator[bytes]:
         """The file, in pieces. The caller checks the digest."""
+
+    def listing(self, after: str | None, caller: Mapping[str, str] | None) -> Iterator[Listed]:
+        """What the caller may use, in a stable order. Files are read as it is consumed."""
 
 
 class Sources:
@@ -42,6 +64,15 @@ class Sources:
         if image.source not in self._sources:
             raise NotFound(f"This host's configuration has no {image.source} to fetch it from.")
         return self._sources[image.source].read(image)
+
+    def listing(self, after: str | None, caller: Mapping[str, str] | None) -> Iterator[Listed]:
+        """Here `after` is an item's marker."""
+        names = list(self._sources)
+        first, _, key = (after or f"{names[0]}:").partition(":")
+        if first not in names:
+            raise Invalid(f"marker: {after} is not in this list.")
+        for name in names[names.index(first) :]:
+            yield from self._sources[name].listing(key if name == first else None, caller)
 
 
 def plain_id(name: str) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from accel.cli import bindings, discover, hosts, profiles, service
+from accel.cli import bindings, bitstreams, discover, hosts, profiles, service
 from accel.cli.output import printable
 
 
@@ -43,6 +43,7 @@ for command in (
     bindings.release,
     bindings.van,
     bindings.render,
+    bitstreams.bitstream,
     hosts.host,
 ):
     main.add_command(command)

@@ -2,13 +2,14 @@
 
 from accel.client.client import Client
 from accel.client.errors import ApiError, BindError, ClientError, Unreachable
-from accel.client.types import Arq, Binding, Deployable, Host, Offer, Profile, Van
+from accel.client.types import Arq, Binding, Bitstream, Deployable, Host, Offer, Profile, Van
 
 __all__ = [
     "ApiError",
     "Arq",
     "BindError",
     "Binding",
+    "Bitstream",
     "Client",
     "ClientError",
     "Deployable",

@@ -13,7 +13,7 @@ import requests
 from accel import codec
 from accel.client import environment
 from accel.client.errors import ApiError, BindError, ClientError, Unreachable
-from accel.client.types import Arq, Binding, Deployable, Host, Profile, Van
+from accel.client.types import Arq, Binding, Bitstream, Deployable, Host, Profile, Van
 
 T = TypeVar("T")
 
@@ -170,6 +170,10 @@ class Client:
 
     def deployables(self, *, hostname: str | None = None) -> list[Deployable]:
         return self._list(Deployable, "deployables", hostname=hostname)
+
+    def bitstreams(self) -> list[Bitstream]:
+        """Those that the caller may use, and the unusable ones, which have a `fault`."""
+        return self._list(Bitstream, "bitstreams")
 
     def _list(self, kind: type[T], name: str, key: str | None = None, **query: Any) -> list[T]:
         items: list[T] = []

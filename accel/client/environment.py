@@ -38,7 +38,16 @@ def locate() -> tuple[str, Credentials]:
     return url, with_token(token or own)
 
 
-def _through_keystone(url: str) -> tuple[str, Credentials]:
+def glance() -> Any:
+    """A keystoneauth adapter for Glance, as the user of the OS_* variables."""
+    from keystoneauth1 import adapter
+
+    keystone, url = _log_in("image", "")
+    return adapter.Adapter(keystone, endpoint_override=url.rstrip("/").removesuffix("/v2"))
+
+
+def _log_in(service_type: str, url: str) -> tuple[Any, str]:
+    """A session, and `url` or else the catalog's."""
     from keystoneauth1 import exceptions, loading, session
 
     try:
@@ -46,12 +55,19 @@ def _through_keystone(url: str) -> tuple[str, Credentials]:
         plugin = loader.load_from_options_getter(lambda option: option.argparse_default)
         keystone = session.Session(plugin, timeout=30, verify=os.environ.get("OS_CACERT") or True)
         url = url or plugin.get_access(keystone).service_catalog.url_for(
-            service_type="accelerator",
+            service_type=service_type,
             interface=os.environ.get("OS_INTERFACE") or "public",
             region_name=os.environ.get("OS_REGION_NAME"),
         )
     except exceptions.ClientException as error:
         raise ClientError(f"Keystone at {os.environ['OS_AUTH_URL']}: {error}") from error
+    return keystone, url
+
+
+def _through_keystone(url: str) -> tuple[str, Credentials]:
+    from keystoneauth1 import exceptions
+
+    keystone, url = _log_in("accelerator", url)
 
     def credentials() -> Mapping[str, str]:
         try:

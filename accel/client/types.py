@@ -65,6 +65,25 @@ class Binding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Bitstream:
+    """What is read from the file is None if it has a `fault`."""
+
+    id: str
+    name: str | None
+    source: str
+    format: str | None
+    size: int | None
+    digest: str | None
+    interface: str | None
+    function_id: str | None
+    function_name: str | None
+    contexts: int | None
+    public: bool | None
+    signed: bool
+    fault: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Host:
     name: str
     node: str

@@ -14,6 +14,7 @@ from accel.agent import plugins, regions
 from accel.agent.agent import Agent, Timing
 from accel.agent.journal import Journal
 from accel.agent.reporter import Reporter
+from accel.bitstreams import rules
 from accel.bitstreams.cache import Cache
 from accel.cmd import running
 from accel.conf import loading
@@ -48,7 +49,9 @@ def build(
     agent = Agent(
         drivers,
         Journal(directory / "journal"),
-        Cache(directory / "cache", source, conf.bitstreams.cache_size_mb << 20),
+        Cache(
+            directory / "cache", source, conf.bitstreams.cache_size_mb << 20, rules.configured(conf)
+        ),
         Reporter(
             post,
             host=conf.host,

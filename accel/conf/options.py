@@ -140,6 +140,22 @@ BITSTREAMS = [
         min=0,
         help="MiB of bitstreams that an agent keeps. Those in use are kept regardless.",
     ),
+    cfg.IntOpt(
+        "max_size_mb",
+        default=2048,
+        min=1,
+        help="MiB above which a bitstream is refused without being read.",
+    ),
+    cfg.StrOpt(
+        "trust_store",
+        help="A directory of public keys in PEM, named *.pem or *.pub. A signed bitstream is "
+        "refused unless one of them made the signature. The API and each agent read their own.",
+    ),
+    cfg.BoolOpt(
+        "require_signature",
+        default=False,
+        help="Refuse unsigned bitstreams too.",
+    ),
 ]
 
 

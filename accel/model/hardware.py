@@ -25,6 +25,8 @@ class Image:
     source: str = "directory"
     public: bool = True
     """False if a tenant may have supplied it."""
+    signature: str = ""
+    """Of `digest`, in base64. Whoever relies on it verifies it first."""
 
 
 @dataclass(frozen=True)

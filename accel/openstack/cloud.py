@@ -5,7 +5,7 @@ from pathlib import Path
 
 from oslo_config import cfg
 
-from accel.bitstreams import directory
+from accel.bitstreams import directory, rules
 from accel.bitstreams.source import Source, Sources
 from accel.openstack import glance, service
 from accel.openstack.nova import Nova
@@ -20,18 +20,25 @@ class Cloud:
     bitstreams: Source
 
 
-def connect(conf: cfg.ConfigOpts) -> Cloud:
-    service.register_options(conf)
-    filled = [
-        name for name in ("glance", "placement", "nova") if service.has_credentials(conf, name)
-    ]
-    sources: dict[str, Source] = {}
+def uses_directory(conf: cfg.ConfigOpts) -> bool:
+    filled = _filled(conf)
     # Cyborg's [glance] needs no credentials, so an unchanged file may have them only elsewhere.
-    if "glance" not in filled and not (filled and conf.glance.endpoint_override):
-        sources[directory.SOURCE] = directory.Directory(Path(conf.bitstreams.directory))
+    return "glance" not in filled and not (filled and conf.glance.endpoint_override)
+
+
+def _filled(conf: cfg.ConfigOpts) -> list[str]:
+    service.register_options(conf)
+    return [name for name in ("glance", "placement", "nova") if service.has_credentials(conf, name)]
+
+
+def connect(conf: cfg.ConfigOpts) -> Cloud:
+    filled, demands = _filled(conf), rules.configured(conf)
+    sources: dict[str, Source] = {}
+    if uses_directory(conf):
+        sources[directory.SOURCE] = directory.Directory(Path(conf.bitstreams.directory), demands)
     if filled:
         images = Service(conf, "glance", credentials=filled[0])
-        sources[glance.SOURCE] = glance.Glance(images, conf.glance.num_retries)
+        sources[glance.SOURCE] = glance.Glance(images, conf.glance.num_retries, demands)
     return Cloud(
         placement=Placement(Service(conf, "placement")) if "placement" in filled else None,
         nova=Nova(Service(conf, "nova")) if "nova" in filled else None,

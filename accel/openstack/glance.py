@@ -4,22 +4,29 @@ import io
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import requests
 
-from accel.bitstreams import gbs
-from accel.bitstreams.source import ALGORITHMS, one_per_interface, plain_id
-from accel.errors import Forbidden, Invalid, NotFound, Unavailable
+from accel.bitstreams import formats, signatures
+from accel.bitstreams.rules import Rules
+from accel.bitstreams.source import ALGORITHMS, PIECE, Listed, one_per_interface, plain_id
+from accel.errors import Forbidden, Invalid, NotFound
 from accel.model.hardware import Image
 from accel.model.profiles import ImageQuery
+from accel.openstack import ranges
 from accel.openstack.service import Service
 
 SOURCE = "glance"
-PAGE = 25
+PAGE = 200
 MAX_MATCHES = 100
-HEADER_SIZE = gbs.PREFIX.size + gbs.MAX_METADATA
+# Glance refuses an upload with its own img_signature properties unless a key manager has the
+# certificate, and that is a store which tenants fill.
+SIGNATURE = "accel:signature"
+IMAGE_ID = re.compile(r"[0-9a-fA-F-]{32,36}")
 FILTERS = {
     "bitstream_name": "name",
     "function_id": "accel:function_id",
@@ -31,32 +38,54 @@ Caller = Mapping[str, str] | None
 class Glance:
     """Images are found with the caller's token, and later fetched with accel's own."""
 
-    def __init__(self, service: Service, retries: int) -> None:
+    def __init__(self, service: Service, retries: int, rules: Rules) -> None:
         self._service = service
         self._retries = retries
+        self._rules = rules
 
     def find(self, query: ImageQuery, caller: Caller = None) -> tuple[Image, ...]:
         if query.key == "bitstream_id":
             return (self._describe(self._record(query, caller), caller),)
         images: list[Image] = []
-        unusable: list[str] = []
+        unusable: list[Invalid | Forbidden] = []
         for record in self._search(query, caller):
             try:
                 images.append(self._describe(record, caller))
             except (Invalid, Forbidden) as error:
-                unusable.append(f" {error}")
+                unusable.append(error)
         if not images:
-            raise NotFound(
-                f"Glance has no image that you may use with {query}.{''.join(unusable[:5])}"
-            )
+            kind = Invalid if any(isinstance(each, Invalid) for each in unusable) else NotFound
+            why = "".join(f" {error}" for error in unusable[:5])
+            raise kind(f"Glance has no image that you may use with {query}.{why}")
         return one_per_interface(query, images)
 
     def read(self, image: Image) -> Iterator[bytes]:
-        yield from self._download(image.id, None, {}, 1 << 20)
+        with self._download(image.id, None, {}) as reply:
+            yield from ranges.pieces(reply, image.id, PIECE)
+
+    def listing(self, after: str | None, caller: Caller) -> Iterator[Listed]:
+        """Only an accel: property tells a bitstream from a disk image without a download."""
+        params = {"sort_key": "id", "sort_dir": "asc"}
+        if after:
+            if not (
+                IMAGE_ID.fullmatch(after) and self._get(f"/v2/images/{after}", caller, 403, 404).ok
+            ):
+                raise Invalid(f"marker: {SOURCE}:{after} is not in this list.")
+            params["marker"] = after
+        for record in self._records(params, caller):
+            if any(name.startswith("accel:") for name in record):
+                item = Listed(SOURCE, record["id"], record["id"], record.get("name"))
+                try:
+                    item = replace(item, image=self._describe(record, caller))
+                except Invalid as error:
+                    item = replace(item, fault=str(error))
+                except Forbidden:
+                    continue
+                yield item
 
     def _record(self, query: ImageQuery, caller: Caller) -> dict[str, Any]:
         absent = NotFound(f"Glance has no image that you may use with {query}.")
-        if not re.fullmatch(r"[0-9a-fA-F-]{32,36}", query.value):
+        if not IMAGE_ID.fullmatch(query.value):
             raise absent
         reply = self._get(f"/v2/images/{query.value.lower()}", caller, 403, 404)
         if not reply.ok:
@@ -68,15 +97,22 @@ class Glance:
         name = FILTERS[query.key]
         # Glance reads "in:a,b" in a name as a list, unless an operator comes first.
         value = f"eq:{query.value}" if name == "name" and ":" in query.value else query.value
-        params = {name: value, "status": "active", "limit": str(PAGE)}
-        records: list[dict[str, Any]] = []
-        while len(records) <= MAX_MATCHES:
+        found = self._records({name: value, "status": "active"}, caller)
+        records = list(islice(found, MAX_MATCHES + 1))
+        if len(records) > MAX_MATCHES:
+            raise Invalid(
+                f"Over {MAX_MATCHES} images in Glance have {query}; use accel:bitstream_id."
+            )
+        return records
+
+    def _records(self, filters: Mapping[str, str], caller: Caller) -> Iterator[dict[str, Any]]:
+        params = {**filters, "limit": str(PAGE)}
+        while True:
             page = self._service.json(self._get("/v2/images", caller, params=params))
-            records += page["images"]
+            yield from page["images"]
             if "next" not in page:
-                return records
+                return
             params["marker"] = dict(parse_qsl(urlsplit(page["next"]).query))["marker"]
-        raise Invalid(f"Over {MAX_MATCHES} images in Glance have {query}; use accel:bitstream_id.")
 
     def _describe(self, record: Mapping[str, Any], caller: Caller) -> Image:
         """Reading the header as the caller also proves their right to download it."""
@@ -85,13 +121,13 @@ class Glance:
             raise Invalid(f"Image {name} is {record['status']} in Glance, not active.")
         if ALGORITHMS.get(len(digest), "") != record.get("os_hash_algo"):
             raise Invalid(f"Image {name} has no SHA-2 checksum in Glance; upload it again.")
-        head = b""
-        wanted = {"Range": f"bytes=0-{max(min(HEADER_SIZE, record['size']), 1) - 1}"}
-        for piece in self._download(name, caller, wanted, HEADER_SIZE) if record["size"] else ():
-            head += piece
-            if len(head) >= HEADER_SIZE:  # Not every store honours a range.
-                break
-        image = gbs.read_header(io.BytesIO(head), name, record["size"], digest)
+        size = record["size"] or 0
+        self._rules.check_size(name, size)
+        remote = ranges.RangedFile(partial(self._download, name, caller), size, name)
+        with io.BufferedReader(remote, ranges.BLOCK) as file:
+            image = formats.read_header(file, name, size, digest)
+        image = replace(image, signature=signatures.select(record.get(SIGNATURE), name, digest))
+        self._rules.check_signature(image)
         claimed = record.get("accel:function_id")
         if claimed and plain_id(claimed) != plain_id(image.function_id):
             raise Invalid(
@@ -99,18 +135,15 @@ class Glance:
             )
         return replace(image, source=SOURCE, public=record["visibility"] == "public")
 
-    def _download(
-        self, name: str, caller: Caller, headers: dict[str, str], size: int
-    ) -> Iterator[bytes]:
+    def _download(self, name: str, caller: Caller, headers: dict[str, str]) -> requests.Response:
         # With logging on, keystoneauth would read the whole body.
         options = {"headers": headers, "stream": True, "log": False}
-        with self._get(f"/v2/images/{name}/file", caller, 403, 404, **options) as reply:
-            if not reply.ok:
-                raise Forbidden(f"Glance does not allow image {name} to be downloaded.")
-            try:
-                yield from reply.iter_content(size)
-            except requests.RequestException as error:
-                raise Unavailable(f"Glance broke off image {name}: {error}") from error
+        accepted = (403, 404, *(ranges.RANGE_REFUSED if headers else ()))
+        reply = self._get(f"/v2/images/{name}/file", caller, *accepted, **options)
+        if reply.status_code in (403, 404):
+            reply.close()
+            raise Forbidden(f"Glance does not allow image {name} to be downloaded.")
+        return reply
 
     def _get(self, path: str, caller: Caller, *accepted: int, **options: Any) -> requests.Response:
         options |= {"connect_retries": self._retries, "status_code_retries": self._retries}

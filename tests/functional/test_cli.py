@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from accel.cli.main import main
 from accel.client import BindError, Client, Unreachable
+from accel.sim import bitstreams
 from tests.support.api import eventually, new_uuid, vgpu
 from tests.support.hardware import SimulatedHardware
 from tests.support.processes import Serve, free_port
@@ -109,3 +110,13 @@ def test_mistakes_get_a_message_and_no_traceback(accel, serve):
     assert "there is libvirt" in accel(f"render --hypervisor xen --instance {new_uuid()}", 1)
     with pytest.raises(Unreachable):
         Client(nowhere).hosts()
+
+
+def test_a_bitstream_that_is_added_is_listed(accel, serve, client, tmp_path):
+    (tmp_path / "listed.gbs").write_bytes(bitstreams.build("listed"))
+    (serve.state / "bitstreams/empty.gbs").touch()
+    accel(f"bitstream add {tmp_path}/listed.gbs --directory {serve.state}/bitstreams")
+
+    assert "empty: Bitstream 'empty' does not start as" in accel("bitstream list")
+    found = {each.id: each.function_id for each in client.bitstreams()}
+    assert found["listed"] == bitstreams.function_id("listed")

@@ -41,6 +41,8 @@ def start_embedded(tmp_path, content):
         ("[DEFAULT]\nheartbeat_interval = 90", "[DEFAULT] host_timeout"),
         ("[agent]\nenabled_drivers = mdev_drivr", "is mdev_driver meant?"),
         ("[bitstreams]\ndirectory = $nowhere", "[bitstreams] directory"),
+        ("[bitstreams]\nrequire_signature = true", "[bitstreams] require_signature"),
+        ("[bitstreams]\ntrust_store = absent", "[bitstreams] trust_store"),
         ("[database]\nmax_pool_size = some", "[database] max_pool_size"),
         ("[oslo_policy]\npolicy_file = absent.yaml", "[oslo_policy] policy_file"),
         ("[oslo_policy]\npolicy_file = mine.conf", "[oslo_policy] policy_file"),

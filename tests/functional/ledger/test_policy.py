@@ -17,7 +17,7 @@ def expected(route):
         readers = {"reader", "member", "manager", "admin"}
         return {
             **dict.fromkeys(["device_profiles", "accelerator_requests"], readers),
-            **dict.fromkeys(["bindings", "vans"], readers | {"service"}),
+            **dict.fromkeys(["bindings", "vans", "bitstreams"], readers | {"service"}),
             "history": {"admin"},
         }.get(noun, {"manager", "admin"})
     if route.path == "/v2/vans/{uuid}/program":

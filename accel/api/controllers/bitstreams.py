@@ -1,0 +1,29 @@
+"""/v2/bitstreams"""
+
+from itertools import islice
+from typing import Annotated
+
+from pydantic import Field
+
+from accel.api import views
+from accel.api.call import Call, Json
+from accel.api.fields import PageQuery
+from accel.api.routing import route
+from accel.model.records import Page
+
+# Each item costs a read of its file.
+LONGEST_PAGE = 100
+
+
+class BitstreamQuery(PageQuery):
+    marker: Annotated[str, Field(max_length=300, pattern=r"^[^\x00-\x1f\x7f]*$")] | None = None
+
+
+class BitstreamsController:
+    @route("GET", "/v2/bitstreams", "accel:bitstream:get_all")
+    def get_all(self, call: Call, query: BitstreamQuery) -> Json:
+        limit = min(query.limit, LONGEST_PAGE)
+        found = call.backend.cloud.bitstreams.listing(query.marker, call.credentials())
+        items = list(islice(found, limit + 1))
+        page = Page(items[:limit], items[-2].marker if len(items) > limit else None)
+        return call.listing("bitstreams", page, views.listed_bitstream)

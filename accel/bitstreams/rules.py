@@ -1,0 +1,65 @@
+"""What the operator demands of a bitstream. The API and each agent apply their own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from oslo_config import cfg
+
+from accel.bitstreams import signatures
+from accel.conf import loading
+from accel.errors import Invalid
+from accel.model.hardware import Image
+
+
+@dataclass(frozen=True)
+class Rules:
+    max_bytes: int | None = None
+    trust_store: Path | None = None
+    require_signature: bool = False
+
+    def check_size(self, image_id: str, size: int) -> None:
+        if self.max_bytes is not None and size > self.max_bytes:
+            raise Invalid(
+                f"Bitstream {image_id!r} has {size} bytes, and [bitstreams] max_size_mb "
+                f"allows {self.max_bytes}."
+            )
+
+    def check_signature(self, image: Image) -> None:
+        """It vouches for `image.digest`, which someone must still compare with the file."""
+        if not image.signature:
+            if self.require_signature:
+                raise Invalid(
+                    f"Bitstream {image.id!r} is unsigned, and a signature is required; "
+                    "see `accel bitstream sign`."
+                )
+            return
+        keys, faults = self._keys()
+        if not any(signatures.made_by(key, image.digest, image.signature) for key in keys):
+            refusal = f"The signature of bitstream {image.id!r} is not from a trusted key."
+            raise Invalid(" ".join([refusal, *faults[:5]]))
+
+    def _keys(self) -> tuple[list[signatures.PublicKey], list[str]]:
+        """Read each time, so that removing a key takes effect at once."""
+        if self.trust_store is None:
+            return [], ["[bitstreams] trust_store is not set."]
+        try:
+            paths = sorted(p for p in self.trust_store.iterdir() if p.suffix in (".pem", ".pub"))
+        except OSError as error:
+            return [], [f"The trust store cannot be read: {error.strerror}."]
+        keys, faults = [], [] if paths else ["The trust store has no *.pem or *.pub file."]
+        for path in paths:
+            try:
+                keys += signatures.public_keys(path)
+            except Invalid as error:
+                faults.append(f"In the trust store, {error}")
+        return keys, faults
+
+
+def configured(conf: cfg.ConfigOpts) -> Rules:
+    options = conf.bitstreams
+    store = Path(options.trust_store) if options.trust_store else None
+    if options.require_signature and not store:
+        raise loading.bad_option(conf, "bitstreams", "require_signature", "it needs trust_store")
+    if store and not store.is_dir():
+        raise loading.bad_option(conf, "bitstreams", "trust_store", f"{store} is not a directory")
+    return Rules(options.max_size_mb << 20, store, options.require_signature)
