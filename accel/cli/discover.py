@@ -72,6 +72,12 @@ def discover(
         for deployable in device["deployables"]
         for offer in deployable["offers"]
     ]
+    rows += [
+        (device["address"], device["driver"], "none", "", f"{len(part['foreign'])} foreign", "")
+        for device in devices
+        for part in device["deployables"]
+        if not part["offers"]
+    ]
     if rows:
         print_table(["Device", "Driver", "Offer", "Class", "Free", "Traits"], rows)
     else:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from accel.drivers.nvidia.port import Nvml
+
 
 @dataclass(frozen=True)
 class Output:
@@ -60,6 +62,10 @@ class Host(ABC):
     @abstractmethod
     def run(self, name: str, arguments: Sequence[str], timeout: float = 60) -> Output:
         """Run one of the programs that `accel.drivers.tools` allows, as root and with no shell."""
+
+    def nvml(self, address: str) -> Nvml | None:
+        """NVIDIA's own view of a card that is on its driver. A copy of sysfs has none."""
+        return None
 
     def optional(self, path: str) -> str | None:
         """An attribute that need not exist."""

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from accel.drivers import privileged, tools
 from accel.drivers.host import Host, Output
+from accel.drivers.nvidia.nvml import LibraryNvml
+from accel.drivers.nvidia.port import Nvml
 
 
 class LinuxHost(Host):
@@ -41,13 +43,16 @@ class LinuxHost(Host):
         privileged.write(str(self._real(path)), value)
 
     def is_open(self, node: str) -> bool:
-        return bool(privileged.is_open(node))
+        return self._sysfs == Path("/sys") and bool(privileged.is_open(node))
 
     def ioctl(self, node: str, request: int, argument: int | None = None) -> None:
         privileged.ioctl(node, request, argument)
 
     def reconfigure(self, node: str, port: int, file: Path, offset: int) -> None:
         privileged.reconfigure(node, port, str(file), offset)
+
+    def nvml(self, address: str) -> Nvml | None:
+        return LibraryNvml(address) if self._sysfs == Path("/sys") else None
 
     def has_tool(self, name: str) -> bool:
         """A copy of sysfs says nothing of this machine's programs."""

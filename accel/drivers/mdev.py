@@ -9,6 +9,7 @@ from oslo_config import cfg
 
 from accel.drivers import pci
 from accel.drivers.base import Driver, DriverError, InUse, Missing, Unsuitable, trait
+from accel.drivers.host import Host
 from accel.model.handles import MDEV, Handle, mdev_handle
 from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Unit
 
@@ -16,6 +17,68 @@ PARENTS = "/sys/class/mdev_bus"
 MDEVS = "/sys/bus/mdev/devices"
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 DISPLAY_CLASS = "03"
+
+
+class Parent:
+    """The mdev interface of one device, for any driver."""
+
+    def __init__(self, host: Host, path: str) -> None:
+        self.host = host
+        self.path = path
+        self.address = path.rpartition("/")[2]
+
+    def types(self) -> list[str]:
+        return self.host.names(f"{self.path}/mdev_supported_types")
+
+    def attribute(self, kind: str, name: str) -> str:
+        return self.host.optional(f"{self._type_path(kind)}/{name}") or ""
+
+    def description(self, kind: str) -> dict[str, int]:
+        """Its numbers, from `key=value, ...` or from lines of `key: value`."""
+        pairs = re.findall(r"(\w+)\s*[=:]\s*([0-9]+)", self.attribute(kind, "description"))
+        return {key: int(value) for key, value in pairs}
+
+    def available(self, kind: str) -> int:
+        return int(self.host.read(f"{self._type_path(kind)}/available_instances"))
+
+    def mdevs(self) -> dict[str, str]:
+        """The type of each mdev, by UUID. One that is being removed no longer shows its type."""
+        return {
+            name: self.host.link(f"{self.path}/{name}/mdev_type") or "mdev being removed"
+            for name in self.host.names(self.path)
+            if UUID.fullmatch(name)
+        }
+
+    def holds(self, kind: str, uuid: str) -> bool:
+        return self.host.exists(f"{self._type_path(kind)}/devices/{uuid}")
+
+    def create(self, kind: str, uuid: str) -> Handle:
+        if not self.holds(kind, uuid):
+            if self.host.exists(f"{MDEVS}/{uuid}"):
+                raise DriverError(f"mdev {uuid} exists with another type or parent")
+            if not self.available(kind):
+                raise DriverError(f"{self.address} has no {kind} instance left")
+            self.host.write(f"{self._type_path(kind)}/create", uuid)
+            if not self.holds(kind, uuid):
+                raise DriverError(
+                    f"{self.address} accepted the request for {kind} but made nothing"
+                )
+        return mdev_handle(self.address, kind, model=self.attribute(kind, "device_api") or pci.VFIO)
+
+    def remove(self, uuid: str) -> None:
+        path = f"{self.path}/{uuid}"
+        if not self.host.exists(path):
+            return
+        # A removal that waits for a guest takes the mdev off the bus, but not off its parent.
+        if not self.host.exists(f"{MDEVS}/{uuid}"):
+            raise InUse(f"the removal of mdev {uuid} is waiting for its user to let go")
+        pci.require_closed(self.host, path, f"mdev {uuid}")
+        self.host.write(f"{path}/remove", "1")
+        if self.host.exists(path):
+            raise DriverError(f"mdev {uuid} is still there after its removal")
+
+    def _type_path(self, kind: str) -> str:
+        return f"{self.path}/mdev_supported_types/{kind}"
 
 
 class MdevDriver(Driver):
@@ -41,21 +104,22 @@ class MdevDriver(Driver):
         return self.host.names(PARENTS)
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
-        path = f"{PARENTS}/{address}"
+        parent = self._parent(address)
+        path = parent.path
         if not self.host.exists(path):
             raise Missing(f"{address} is not a parent of mediated devices now")
         if not _allows(self.conf.mdev.parents, address):
             raise Unsuitable("it is not in [mdev] parents")
-        live = self._mdevs(address)
+        live = parent.mdevs()
         known = last.deployables[0].counters if last else {}
         totals = {
-            kind: self._total(address, kind, Counter(live.values()), known.get(kind))
-            for kind in self.host.names(f"{path}/mdev_supported_types")
+            kind: self._total(parent, kind, Counter(live.values()), known.get(kind))
+            for kind in parent.types()
         }
         offers = [
-            self._offer(address, kind)
+            _offer(parent, kind)
             for kind in sorted(totals, key=lambda kind: -totals[kind])
-            if _allows(self.conf.mdev.types, kind, self._attribute(address, kind, "name"))
+            if _allows(self.conf.mdev.types, kind, parent.attribute(kind, "name"))
         ]
         if not offers:
             raise Unsuitable(
@@ -84,17 +148,7 @@ class MdevDriver(Driver):
         )
 
     def prepare(self, address: str, unit: Unit) -> Handle:
-        kind = unit.place.offer
-        if not self.verify(address, unit):
-            if self.host.exists(f"{MDEVS}/{unit.uuid}"):
-                raise DriverError(f"mdev {unit.uuid} exists with another type or parent")
-            if not int(self.host.read(f"{_type_path(address, kind)}/available_instances")):
-                raise DriverError(f"{address} has no {kind} instance left")
-            self.host.write(f"{_type_path(address, kind)}/create", unit.uuid)
-            if not self.verify(address, unit):
-                raise DriverError(f"{address} accepted the request for {kind} but made nothing")
-        model = self._attribute(address, kind, "device_api") or pci.VFIO
-        return mdev_handle(address, kind, model=model)
+        return self._parent(address).create(unit.place.offer, unit.uuid)
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         if handle.type != MDEV:
@@ -102,75 +156,52 @@ class MdevDriver(Driver):
         return _place(handle.info["asked_type"])
 
     def verify(self, address: str, unit: Unit) -> bool:
-        return self.host.exists(f"{_type_path(address, unit.place.offer)}/devices/{unit.uuid}")
+        return self._parent(address).holds(unit.place.offer, unit.uuid)
 
     def release(self, address: str, unit: Unit) -> None:
-        path = f"{PARENTS}/{address}/{unit.uuid}"
-        if not self.host.exists(path):
-            return
-        # A removal that waits for a guest takes the mdev off the bus, but not off its parent.
-        if not self.host.exists(f"{MDEVS}/{unit.uuid}"):
-            raise InUse(f"the removal of mdev {unit.uuid} is waiting for its user to let go")
-        pci.require_closed(self.host, path, f"mdev {unit.uuid}")
-        self.host.write(f"{path}/remove", "1")
-        if self.host.exists(path):
-            raise DriverError(f"mdev {unit.uuid} is still there after its removal")
+        self._parent(address).remove(unit.uuid)
 
-    def _mdevs(self, address: str) -> dict[str, str]:
-        """The type of each mdev, by UUID. One that is being removed no longer shows its type."""
-        path = f"{PARENTS}/{address}"
-        return {
-            name: self.host.link(f"{path}/{name}/mdev_type") or "mdev being removed"
-            for name in self.host.names(path)
-            if UUID.fullmatch(name)
-        }
+    def _parent(self, address: str) -> Parent:
+        return Parent(self.host, f"{PARENTS}/{address}")
 
-    def _total(self, address: str, kind: str, live: Counter[str], known: int | None) -> int:
+    def _total(self, parent: Parent, kind: str, live: Counter[str], known: int | None) -> int:
         """How many of a type the parent holds when it has no others."""
-        shown = int(self.host.read(f"{_type_path(address, kind)}/available_instances")) + live[kind]
+        shown = parent.available(kind) + live[kind]
         if live.keys() <= {kind}:
             return shown
         # Other types hide some or all of it for now.
         if known is not None:
             return max(shown, known)
         # On a VF, max_instance is that of the whole card.
-        is_vf = self.host.link(f"{PARENTS}/{address}/physfn")
-        stated = None if is_vf else self._description(address, kind).get("max_instance")
-        return max(shown, int(stated or 1))
+        is_vf = self.host.link(f"{parent.path}/physfn")
+        return max(shown, 1 if is_vf else parent.description(kind).get("max_instance", 1))
 
-    def _offer(self, address: str, kind: str) -> Offer:
-        described = self._description(address, kind)
-        traits = [trait("mdev", kind)]
-        if name := self._attribute(address, kind, "name"):
-            traits.append(trait("mdev_name", name))
-        if heads := described.get("num_heads"):
-            traits.append(trait("vgpu_heads", heads))
-        if megabytes := described.get("framebuffer"):
-            traits.append(trait("vgpu_framebuffer", f"{megabytes}M"))
-        return Offer(
-            name=kind,
-            resource_class="VGPU",
-            handle_type=MDEV,
-            traits=tuple(traits),
-            mode=kind,
-            draws={kind: 1},
-        )
 
-    def _description(self, address: str, kind: str) -> dict[str, str]:
-        """Its numbers, from `key=value, ...` or from lines of `key: value`."""
-        text = self._attribute(address, kind, "description")
-        return dict(re.findall(r"(\w+)\s*[=:]\s*([0-9]+)", text))
+def traits(kind: str, name: str, heads: int | None, framebuffer_mb: int | None) -> list[str]:
+    found = [trait("mdev", kind)]
+    if name:
+        found.append(trait("mdev_name", name))
+    if heads is not None:
+        found.append(trait("vgpu_heads", heads))
+    if framebuffer_mb is not None:
+        found.append(trait("vgpu_framebuffer", f"{framebuffer_mb}M"))
+    return found
 
-    def _attribute(self, address: str, kind: str, name: str) -> str:
-        return self.host.optional(f"{_type_path(address, kind)}/{name}") or ""
+
+def _offer(parent: Parent, kind: str) -> Offer:
+    name, numbers = parent.attribute(kind, "name"), parent.description(kind)
+    return Offer(
+        name=kind,
+        resource_class="VGPU",
+        handle_type=MDEV,
+        traits=tuple(traits(kind, name, numbers.get("num_heads"), numbers.get("framebuffer"))),
+        mode=kind,
+        draws={kind: 1},
+    )
 
 
 def _place(kind: str) -> Place:
     return Place(offer=kind, mode=kind, draws={kind: 1})
-
-
-def _type_path(address: str, kind: str) -> str:
-    return f"{PARENTS}/{address}/mdev_supported_types/{kind}"
 
 
 def _allows(configured: Sequence[str], *names: str) -> bool:

@@ -35,6 +35,7 @@ WRITABLE = re.compile(
     r"/sys/devices/.+/mdev_supported_types/[^/]+/create"
     r"|/sys/devices/.+/[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}/remove"
     rf"|{PCI_FUNCTION}/(driver_override|reset|sriov_numvfs)"
+    rf"|{PCI_FUNCTION}/nvidia/current_vgpu_type"
     r"|/sys/bus/pci/(drivers_probe|drivers/[^/]+/unbind)"
 )
 PROBED = re.compile(r"/dev/(vfio/[0-9]+|dfl-port\.[0-9]+)")

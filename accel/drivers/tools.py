@@ -27,6 +27,7 @@ _XRT_LOAD = Tool([["program", "--device", ADDRESS, "--user", CACHED_IMAGE]], _XR
 
 TOOLS: Mapping[str, Tool] = {
     "fpgaconf": Tool([[ADDRESS, CACHED_IMAGE]]),
+    "sriov-manage": Tool([["-[de]", ADDRESS]], ("/usr/lib/nvidia",)),
     "modprobe": Tool([["vfio-pci"]]),
     "xbmgmt": Tool([["reset", "--device", ADDRESS, "--force"]], _XRT),
     "xbutil": _XRT_LOAD,

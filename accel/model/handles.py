@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 PCI = "PCI"
 MDEV = "MDEV"
+DEVICE_NODE = "DEVICE_NODE"
 TEST_PCI = "TEST_PCI"
 
 

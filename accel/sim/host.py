@@ -12,8 +12,10 @@ from typing import NamedTuple, TypeVar
 
 from accel import codec
 from accel.drivers import Host, Output
+from accel.drivers.nvidia.port import Nvml
 from accel.drivers.tools import TOOLS
 from accel.sim.machine import Machine
+from accel.sim.nvml import SimulatedNvml
 from accel.sim.tree import Tree, WouldBlock, error
 
 POLL = 0.02
@@ -110,6 +112,13 @@ class SimulatedHost(Host):
             program(port, head)
 
         self._call(node, call)
+
+    def nvml(self, address: str) -> Nvml:
+        def look(path: str) -> Tree:
+            self._suffer(path)
+            return self._view().tree
+
+        return SimulatedNvml(address, look, self._call)
 
     def has_tool(self, name: str) -> bool:
         return name == "modprobe" or name in self._view().tree.tools

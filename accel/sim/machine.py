@@ -8,6 +8,7 @@ from accel.sim.bus import Bus, Card
 from accel.sim.cards.alveo import Alveo
 from accel.sim.cards.dfl import Fpga
 from accel.sim.cards.gpu import Gpu
+from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.tree import Tree
 
 
@@ -18,6 +19,7 @@ class Machine:
     gpus: list[Gpu] = field(default_factory=list)
     fpgas: list[Fpga] = field(default_factory=list)
     alveos: list[Alveo] = field(default_factory=list)
+    nvidia: list[NvidiaGpu] = field(default_factory=list)
     boot_id: str = field(default_factory=lambda: str(uuid.uuid4()))
     vfio_loaded: bool = False
     opened: list[str] = field(default_factory=list)

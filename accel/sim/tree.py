@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from accel.drivers import Output
+from accel.drivers.nvidia.port import Nvml
 
 
 class WouldBlock(Exception):
@@ -45,6 +46,7 @@ class Tree:
         self.children: dict[str, set[str]] = defaultdict(set)
         self.nodes: dict[str, Node] = {}
         self.tools: dict[str, list[Program]] = defaultdict(list)
+        self.nvml: dict[str, Nvml] = {}
         self.waiting: set[str] = set()
         """The mdevs whose removal has begun and not ended."""
 

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: whole, as vGPUs, or as MIG instances."""

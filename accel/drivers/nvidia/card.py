@@ -1,0 +1,188 @@
+"""One physical GPU: its functions, its VFs, and the modes that it must be idle to change."""
+
+import errno
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from accel.drivers import mdev, pci
+from accel.drivers.base import DriverError, InUse
+from accel.drivers.host import Host
+from accel.drivers.nvidia import vgpu
+from accel.drivers.nvidia.port import Layout, Nvml, Status
+
+VENDOR = "10de"
+DRIVER = "nvidia"
+BRIDGE_CLASS = "0604"
+ATTEMPTS, PAUSE = 20, 0.25
+
+
+class Card:
+    def __init__(self, host: Host, address: str) -> None:
+        self.host = host
+        self.address = address
+        self.pf = pci.Function(host, address)
+        # A copy of sysfs may hold the class directory alone.
+        if not self.pf.exists() and host.exists(f"{mdev.PARENTS}/{address}"):
+            self.pf.path = f"{mdev.PARENTS}/{address}"
+
+    def is_gpu(self) -> bool:
+        pf = self.pf
+        if pf.id("vendor") == VENDOR and pf.id("class").startswith(mdev.DISPLAY_CLASS):
+            return not pf.is_vf()
+        return self.is_lone_vf()
+
+    def is_lone_vf(self) -> bool:
+        """Its PF is out of sight, as in a partial copy of sysfs."""
+        return self.host.exists(f"{self.pf.path}/nvidia/current_vgpu_type") and not self.pf.is_vf()
+
+    def functions(self) -> list[pci.Function]:
+        """The GPU, then its audio and USB functions. VFs in the slot have the GPU's class."""
+        slot = self.address.rpartition(".")[0]
+        others = (pci.Function(self.host, f"{slot}.{number}") for number in range(8))
+        siblings = (f for f in others if f.address != self.address and f.id("vendor") == VENDOR)
+        return [self.pf, *(f for f in siblings if f.id("class")[:2] != mdev.DISPLAY_CLASS)]
+
+    def vfs(self) -> dict[int, pci.Function]:
+        links = (name for name in self.host.names(self.pf.path) if name.startswith("virtfn"))
+        numbers = sorted(int(name.removeprefix("virtfn")) for name in links)
+        return {number: vf for number in numbers if (vf := self.pf.vf(number))}
+
+    def vf_addresses(self) -> dict[int, str]:
+        """Where the VFs are, or will be once they are enabled."""
+        if vfs := self.vfs():
+            return {number: vf.address for number, vf in vfs.items()}
+        domain, bus, slot, function = self.address.replace(".", ":").split(":")
+        own = int(bus, 16) << 8 | int(slot, 16) << 3 | int(function)
+        first, stride = own + self.pf.number("sriov_offset"), self.pf.number("sriov_stride")
+        ids = (first + number * stride for number in range(self.pf.number("sriov_totalvfs")))
+        return dict(enumerate(f"{domain}:{n >> 8:02x}:{n >> 3 & 31:02x}.{n & 7}" for n in ids))
+
+    def carriers(self) -> dict[int | None, vgpu.Carrier]:
+        """By VF number. None stands for the card's own function."""
+        functions: dict[int | None, pci.Function] = {None: self.pf}
+        functions.update(self.vfs().items())
+        return {key: found for key, f in functions.items() if (found := vgpu.carrier(f))}
+
+    def carrier(self, vf: int | None) -> vgpu.Carrier | None:
+        function = self.pf if vf is None else self.pf.vf(vf)
+        return vgpu.carrier(function) if function else None
+
+    def taken_vfs(self) -> dict[int, str]:
+        """The VFs that other software has moved to another driver."""
+        vfs = self.vfs().items()
+        return {number: vf.address for number, vf in vfs if vf.driver() not in (None, DRIVER)}
+
+    def nvml(self) -> Nvml:
+        nvml = self.host.nvml(self.address) if self.pf.driver() == DRIVER else None
+        if nvml is None:
+            raise DriverError(f"{self.address} is not on the {DRIVER} driver")
+        return nvml
+
+    def status(self) -> Status | None:
+        """None if NVML should be asked but is not installed."""
+        nvml = self.host.nvml(self.address) if self.pf.driver() == DRIVER else None
+        try:
+            return nvml.status() if nvml else Status()
+        except OSError as error:
+            if error.errno != errno.ENOSYS:
+                raise
+            return None
+
+    def layout(self) -> Layout:
+        status = self.status()
+        return self.nvml().layout() if status and status.mig else Layout()
+
+    def why_not_whole(self, status: Status | None) -> str | None:
+        """What keeps it from passthrough even when nobody has a part of it."""
+        functions = self.functions()
+        own = {function.address for function in functions}
+        members = {m for f in functions for m in self.host.names(f"{f.path}/iommu_group/devices")}
+        strangers = sorted(
+            member
+            for member in members - own - set(self.vf_addresses().values())
+            if not pci.Function(self.host, member).id("class").startswith(BRIDGE_CLASS)
+        )
+        if self.host.link(f"{self.pf.path}/iommu_group") is None:
+            return "it has no IOMMU group; enable the IOMMU"
+        if strangers:
+            return f"it shares its IOMMU group with {', '.join(strangers)}"
+        if self.pf.driver() == pci.VFIO:
+            return None
+        if status is None:
+            return "only NVML can tell whether the host is using it; install accel[nvidia]"
+        outputs = self.host.glob(self.pf.path, "drm/card*/card*/enabled")
+        if (
+            status.display
+            or self.pf.number("boot_vga")
+            or "enabled" in map(self.host.read, outputs)
+        ):
+            return "it drives the host's display"
+        # The vGPU host driver always shows this mode, and has a lock for unbinding instead.
+        if status.persistent and not status.types:
+            return "persistence mode keeps it open on the host; turn that off"
+        return None
+
+    def require_idle(self, purpose: str) -> None:
+        status = self.status()
+        users = {
+            "a vGPU": any(each.live() for each in self.carriers().values()),
+            "a VF on another driver": self.taken_vfs(),
+            "a MIG instance": self.layout().instances,
+            "a process of the host": status and status.processes,
+        }
+        if held := [name for name, present in users.items() if present]:
+            raise InUse(f"{self.address} cannot {purpose} while it has {' and '.join(held)}")
+
+    def set_mig(self, on: bool) -> None:
+        status = self.status()
+        if on == bool(status and status.mig):
+            return
+        self.require_idle("change its MIG mode")
+        self.disable_vfs()  # They count as clients, which block the change.
+        with refusing(f"the MIG mode of {self.address} cannot change while it has clients"):
+            self.nvml().set_mig(on)
+        if self.nvml().status().mig != on:
+            raise DriverError(f"{self.address} accepted a change of MIG mode but did not make it")
+
+    def enable_vfs(self) -> None:
+        if not self.vfs():
+            # The script rebinds the card, which would destroy its MIG instances.
+            self.require_idle("enable its VFs")
+            self._manage_vfs("-e")
+            if not self.vfs():
+                raise DriverError(f"sriov-manage succeeded, but {self.address} has no VFs")
+
+    def disable_vfs(self) -> None:
+        if self.vfs():
+            self._manage_vfs("-d")
+            if self.vfs():
+                raise DriverError(f"sriov-manage succeeded, but {self.address} still has VFs")
+
+    def await_carrier(self, vf: int | None) -> vgpu.Carrier:
+        """NVIDIA's daemon registers the types a moment after a function appears."""
+        for _ in range(ATTEMPTS):
+            if found := self.carrier(vf):
+                return found
+            time.sleep(PAUSE)
+        raise DriverError(f"{self.address} shows no vGPU types; is NVIDIA's vGPU manager running?")
+
+    def _manage_vfs(self, flag: str) -> None:
+        for _ in range(ATTEMPTS):
+            done = self.host.run("sriov-manage", [flag, self.address], timeout=120)
+            # Any NVML client, however brief, makes it fail in this way.
+            if not (done.status and "unbindLock" in done.stdout + done.stderr):
+                break
+            time.sleep(PAUSE)
+        if done.status:
+            raise DriverError(f"sriov-manage {flag} {self.address} failed: {done.complaint()}")
+
+
+@contextmanager
+def refusing(why: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        raise InUse(why) from error

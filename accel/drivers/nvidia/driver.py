@@ -1,0 +1,150 @@
+"""The driver for NVIDIA GPUs. A card is one deployable, however many VFs it has."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from oslo_config import cfg
+
+from accel.drivers import mdev, pci
+from accel.drivers.base import Driver, DriverError, Missing, Unsuitable
+from accel.drivers.host import Host
+from accel.drivers.nvidia import offers, units
+from accel.drivers.nvidia.card import VENDOR, Card
+from accel.drivers.nvidia.survey import Survey
+from accel.errors import Invalid
+from accel.model.handles import MDEV, PCI, Handle, PciAddress
+from accel.model.hardware import Deployable, Device, Offer, Place, Unit
+
+ADDRESSES = cfg.ListOpt("device_addresses", default=[], item_type=pci.Address())
+
+
+class NvidiaGpuDriver(Driver):
+    options: ClassVar = {
+        "gpu_devices": [
+            cfg.ListOpt(
+                "enabled_vgpu_types",
+                default=[],
+                help="The vGPU types and MIG profiles to offer, by id (nvidia-746) or by name "
+                "(A2-4Q, 1g.5gb). A card that has one of them offers nothing else. "
+                "device_addresses in a section [vgpu_TYPE] pins a type to those cards. "
+                "Empty means that every card offers all that it can.",
+            ),
+            cfg.BoolOpt(
+                "filter_sriov_vfs",
+                default=False,
+                help="Accepted from Cyborg's files, and ignored: a VF is never offered as a GPU.",
+            ),
+        ]
+    }
+
+    def __init__(self, host: Host, conf: cfg.ConfigOpts) -> None:
+        super().__init__(host, conf)
+        self._pins()
+
+    def scan(self) -> Sequence[str]:
+        names = {*self.host.names(pci.DEVICES), *self.host.names(mdev.PARENTS)}
+        return sorted(n for n in names if PciAddress.parse(n) and Card(self.host, n).is_gpu())
+
+    def parts(self, address: str) -> Sequence[str]:
+        card = Card(self.host, address)
+        return [each.address for each in (*card.functions()[1:], *card.vfs().values())]
+
+    def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
+        card = Card(self.host, address)
+        if not card.is_gpu():
+            raise Missing(f"there is no NVIDIA GPU at {address} now")
+        survey = Survey(card, last.deployables[0] if last else None, ours)
+        foreign = survey.foreign()
+        offered, why_not_whole = self._configured(card, survey.parts)
+        if not why_not_whole and any(each.place.offer != offers.WHOLE for each in foreign):
+            why_not_whole = "other software is using it"
+        why_not_whole = why_not_whole or card.why_not_whole(survey.status)
+        if not why_not_whole:
+            offered.insert(0, offers.whole(survey.product))
+        if not (offered or ours or foreign or last):
+            raise Unsuitable(f"it has no vGPU type or MIG profile to offer, and {why_not_whole}")
+        # A unit must fit again after a reboot, even if the card does not show its type yet.
+        drawn = sum((Counter(unit.place.draws) for unit in ours), Counter[str]())
+        info = {
+            "product_id": survey.product,
+            "vfs": str(len(card.vfs()) or ""),
+            "not_offered_whole": why_not_whole,
+        }
+        if survey.hides_mig():
+            info["not_offered_as_mig"] = "it shows no profiles until MIG mode is on"
+        deployable = Deployable(
+            name=f"{self.conf.host}_{address}",
+            offers=tuple(offered),
+            counters={**drawn, **survey.counters},
+            foreign=tuple(foreign),
+        )
+        return Device(
+            address=address,
+            type="GPU",
+            vendor=VENDOR,
+            model=survey.product or "unknown",
+            numa_node=pci.numa_node(self.host, card.pf.path),
+            board_info={name: value for name, value in info.items() if value},
+            deployables=(deployable,),
+        )
+
+    def prepare(self, address: str, unit: Unit) -> Handle:
+        return units.of(Card(self.host, address), unit).prepare()
+
+    def verify(self, address: str, unit: Unit) -> bool:
+        return units.of(Card(self.host, address), unit).verify()
+
+    def release(self, address: str, unit: Unit) -> None:
+        units.of(Card(self.host, address), unit).release()
+
+    def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
+        if handle.type not in (PCI, MDEV):
+            raise DriverError(f"it is a {handle.type} handle, which does not say where it lies")
+        card, where = Card(self.host, address), str(PciAddress.of(handle.info))
+        survey = Survey(card, deployable)
+        if handle.type == PCI and where == address:
+            return offers.whole(survey.product).at()
+        vf = next((n for n, each in card.vf_addresses().items() if each == where), None)
+        if where != address and vf is None:
+            raise DriverError(f"{where} is neither {address} nor one of its VFs")
+        carrier = card.carrier(vf)
+        live = carrier.live() if carrier else {}
+        kind = handle.info["asked_type"] if handle.type == MDEV else live.get(where)
+        offer = next((each for each in survey.parts if each.name == kind), None)
+        if offer is None or offer.mode == offers.MIG:
+            raise DriverError(f"{kind or 'what it carries'} is not a time-sliced type of {where}")
+        return offer.at(None if vf is None else offers.vf_position(vf))
+
+    def _pins(self) -> dict[str, list[str]]:
+        """The addresses of each enabled type. Only the list of types names their sections."""
+        pins = {}
+        for kind in filter(None, self.conf.gpu_devices.enabled_vgpu_types):
+            section = f"vgpu_{kind}"
+            self.conf.register_opt(ADDRESSES, section)
+            try:
+                pins[kind] = self.conf[section].device_addresses
+            except cfg.ConfigFileValueError as error:
+                cause = error.__context__ or error
+                raise Invalid(f"[{section}] device_addresses: {cause}") from error
+        return pins
+
+    def _configured(self, card: Card, parts: Sequence[Offer]) -> tuple[list[Offer], str | None]:
+        """The offers that the options allow, and the reason if they rule out the whole card."""
+        pins, vfs = self._pins(), card.vf_addresses()
+        own = {card.address, *vfs.values()}
+        pinned = {kind: listed for kind, listed in pins.items() if own.intersection(listed)}
+        wanted = pinned or {kind: [card.address] for kind, listed in pins.items() if not listed}
+        chosen: dict[str, Offer] = {}
+        for kind, listed in wanted.items():
+            allowed = {None, *(n for n in vfs if vfs[n] in listed or card.address in listed)}
+            for offer in (each for each in parts if offers.answers_to(each, kind)):
+                positions = tuple(p for p in offer.positions if offers.vf_of(p) in allowed)
+                if positions or not offer.positions:
+                    chosen.setdefault(offer.name, replace(offer, positions=positions))
+        if chosen or pinned:
+            kinds = ", ".join(chosen or pinned)
+            lacking = "" if chosen else ", which it does not have"
+            return list(chosen.values()), f"[gpu_devices] reserves it for {kinds}{lacking}"
+        return [] if pins else list(parts), None

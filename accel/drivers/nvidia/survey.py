@@ -1,0 +1,159 @@
+"""One look at a card: all that it can become, and all that others hold of it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from accel.drivers.base import InUse
+from accel.drivers.nvidia import offers
+from accel.drivers.nvidia.card import Card
+from accel.drivers.nvidia.offers import MIG, WHOLE
+from accel.drivers.nvidia.port import Layout, Status, VgpuType
+from accel.drivers.nvidia.vgpu import PREFIX, MdevCarrier
+from accel.model.handles import MDEV, PCI
+from accel.model.hardware import Deployable, Holding, Offer, Place, Unit
+
+VFIO_VARIANT = "/sys/module/vfio_pci_core/holders/nvidia_vgpu_vfio"
+
+
+class Survey:
+    """`parts` holds the offers of every vGPU type and MIG profile, whatever the options say."""
+
+    def __init__(self, card: Card, last: Deployable | None, ours: Sequence[Unit] = ()) -> None:
+        self._card = card
+        self._ours = ours
+        self._ours_whole = any(unit.place.offer == WHOLE for unit in ours)
+        self._last = last or Deployable(name="", offers=())
+        self.product = card.pf.id("device")
+        self.status = card.status()
+        self._status = self.status or Status()
+        self._layout = Layout() if self._status.mig is None else card.nvml().layout()
+        self._carriers = card.carriers()
+        self._live = {vf: carrier.live() for vf, carrier in self._carriers.items()}
+        self._unseen: list[Holding] = []
+        self.counters = {**self._last.counters, WHOLE: 1}
+        self.counters.update({offers.mig_name(p): p.limit for p in self._layout.profiles})
+        self.parts = self._with_hidden(self._shown())
+
+    def foreign(self) -> list[Holding]:
+        card = self._card
+        held = [*self._vgpus(self._ours), *self._instances(self._ours), *self._unseen]
+        held += [
+            Holding(address, Place("VF", "VF", position=offers.vf_position(number)))
+            for number, address in card.taken_vfs().items()
+        ]
+        # Each running vGPU shows as a process too.
+        if self._status.processes and not any(self._live.values()):
+            held.append(Holding(card.address, Place("process of the host", "host")))
+        if not self._ours_whole:
+            try:
+                for function in card.functions():
+                    function.require_closed()
+            except InUse:
+                held.append(Holding(card.address, offers.whole(self.product).at()))
+        return held
+
+    def hides_mig(self) -> bool:
+        return self._status.mig is False and not any(each.mode == MIG for each in self.parts)
+
+    def _shown(self) -> list[Offer]:
+        types, profiles = self._types(), {each.id: each for each in self._layout.profiles}
+        if not types:  # The vGPU host driver runs no CUDA, so it is one or the other.
+            return [offers.mig_nodes(self.product, each) for each in profiles.values()]
+        handle_type = self._handle_type()
+        vfs = [] if None in self._carriers else list(self._card.vf_addresses())
+        sliced = [kind for kind in types if kind.profile is None and kind.limit]
+        self._count(sliced)
+        found = [
+            offers.time_sliced(self.product, kind, handle_type, vfs)
+            for kind in sorted(sliced, key=lambda kind: (kind.framebuffer_mb, kind.id))
+        ]
+        backed = (
+            offers.mig_backed(self.product, kind, handle_type, profiles[kind.profile], len(vfs))
+            for kind in types
+            if kind.profile in profiles
+        )
+        return found + [offer for offer in backed if offer.positions]
+
+    def _types(self) -> Sequence[VgpuType]:
+        if self._status.types:
+            return self._status.types
+        return next(filter(None, (each.types() for each in self._carriers.values())), [])
+
+    def _handle_type(self) -> str:
+        """Until the VFs are on, no file tells. PCI is the safe guess, as Nova is not shown it."""
+        seen = [carrier.handle_type for carrier in self._carriers.values()]
+        seen += [offer.handle_type for offer in self._last.offers if offer.name.startswith(PREFIX)]
+        return seen[0] if seen else PCI if self._card.host.exists(VFIO_VARIANT) else MDEV
+
+    def _count(self, types: Sequence[VgpuType]) -> None:
+        """A type's limit is the physical card's, so it is never added up over VFs."""
+        limits: dict[str, int] = {}
+        for kind in types:
+            mode = offers.size_mode(kind)
+            limits[mode] = min(kind.limit, limits.get(mode, kind.limit))
+        modes = {f"{PREFIX}{kind.id}": offers.size_mode(kind) for kind in types}
+        live = Counter(modes.get(k) for each in self._live.values() for k in each.values())
+        own = self._carriers.get(None)
+        if isinstance(own, MdevCarrier):
+            shown = sorted(own.available().items(), key=lambda item: item[1])
+            free = {modes[kind]: count for kind, count in shown if count and kind in modes}
+            if not live and len(free) == 1 < len(limits):
+                # An idle card would show every size, so vGPUs that are out of sight hold it.
+                [(mode, count)] = free.items()
+                place = Place("unseen vGPU", mode, {mode: 1})
+                self._unseen = [Holding(f"unseen-{n}", place) for n in range(limits[mode] - count)]
+            else:
+                limits.update({mode: count + live[mode] for mode, count in free.items()})
+        elif own:
+            limits = dict.fromkeys(limits, 1)
+        elif live and not self._status.types and self._handle_type() == PCI:
+            # The shrunken list no longer tells the card's memory; only that one more fits.
+            limits = {m: max(self._last.counters.get(m, 0), live[m] + 1) for m in limits}
+        self.counters.update(limits)
+
+    def _with_hidden(self, shown: list[Offer]) -> list[Offer]:
+        """Add what the card showed before, if its present state explains why it does not now."""
+        status, card = self._status, self._card
+        busy_or_off = any(self._live.values()) or not self._carriers
+        away = self._ours_whole or card.pf.driver() is None
+        hides_all = away or (self.status is None and busy_or_off)
+        hides_mig = status.mig is False and not self._layout.profiles
+        names = {WHOLE, *(offer.name for offer in shown)}
+        hidden = [
+            offer
+            for offer in self._last.offers
+            if offer.name not in names and (hides_all or (hides_mig and offer.mode == MIG))
+        ]
+        if self._carriers:  # The interface may have changed with the kernel.
+            kind = self._handle_type()
+            hidden = [
+                replace(offer, handle_type=kind, unmanaged=kind == PCI)
+                for offer in hidden
+                if offer.name.startswith(PREFIX)
+            ]
+        return shown + hidden
+
+    def _vgpus(self, ours: Sequence[Unit]) -> Iterator[Holding]:
+        known = {offer.name: offer for offer in self.parts}
+        for vf, live in self._live.items():
+            here = (unit for unit in ours if offers.vf_of(unit.place.position) == vf)
+            mine = {(self._carriers[vf].name(unit.uuid), unit.place.offer) for unit in here}
+            uuids = {unit.uuid for unit in ours}
+            position = None if vf is None else offers.vf_position(vf)
+            for name, kind in live.items():
+                if (name, kind) in mine or name in uuids:
+                    continue
+                offer = known.get(kind)
+                # The slices of a MIG-backed one are counted with its instance.
+                draws = offer.draws if offer and offer.mode != MIG else {}
+                yield Holding(name, Place(kind, offer.mode if offer else kind, draws, position))
+
+    def _instances(self, ours: Sequence[Unit]) -> Iterator[Holding]:
+        names = {each.id: offers.mig_name(each) for each in self._layout.profiles}
+        mine = {(name, offers.start_of(unit.place)) for unit in ours for name in unit.place.draws}
+        for each in self._layout.instances:
+            name = names.get(each.profile, MIG)
+            if (name, each.start) not in mine:
+                place = Place(name, MIG, {name: 1}, offers.slices(each.start, each.size))
+                yield Holding(each.uuid or f"GPU instance {each.id}", place)

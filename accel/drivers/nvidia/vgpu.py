@@ -1,0 +1,140 @@
+"""A function that can carry vGPUs, through whichever interface its files show."""
+
+import errno
+import re
+
+from accel.drivers import mdev, pci
+from accel.drivers.base import DriverError
+from accel.drivers.nvidia.port import VgpuType
+from accel.model.handles import MDEV, PCI, Handle, pci_handle
+
+PREFIX = "nvidia-"
+# GPU-SIZE, or GPU-SLICES-SIZE if it is MIG-backed. The GPU's name may hold hyphens too.
+NAME = re.compile(r".*?(?P<slices>-[0-9])?-(?P<gigabytes>[0-9]+)[A-Z][A-Z0-9]*")
+
+
+class MdevCarrier:
+    """A PF with many mdevs, or a VF with one."""
+
+    handle_type = MDEV
+
+    def __init__(self, function: pci.Function) -> None:
+        self.function = function
+        self._parent = mdev.Parent(function.host, function.path)
+
+    def types(self) -> list[VgpuType]:
+        found = []
+        for kind in self._parent.types():
+            numbers, name = self._parent.description(kind), self._parent.attribute(kind, "name")
+            number = kind.removeprefix(PREFIX)
+            if number.isdecimal() and "framebuffer" in numbers and not _is_mig_backed(name):
+                size, limit = numbers["framebuffer"], numbers.get("max_instance", 1)
+                found.append(VgpuType(int(number), name, size, limit, numbers.get("num_heads")))
+        return found
+
+    def available(self) -> dict[str, int]:
+        return {kind: self._parent.available(kind) for kind in self._parent.types()}
+
+    def live(self) -> dict[str, str]:
+        """The type of each vGPU, by the name that the hardware knows it by."""
+        return self._parent.mdevs()
+
+    def name(self, uuid: str) -> str:
+        return uuid
+
+    def create(self, kind: str, uuid: str) -> Handle:
+        return self._parent.create(kind, uuid)
+
+    def remove(self, kind: str, uuid: str) -> None:
+        self._parent.remove(uuid)
+
+    def instance(self, uuid: str) -> int | None:
+        return _instance(self.function, f"{uuid}/nvidia")
+
+
+class VfioCarrier:
+    """A VF that is itself the vGPU. It stays on the nvidia driver."""
+
+    handle_type = PCI
+
+    def __init__(self, function: pci.Function) -> None:
+        self.function = function
+        self._current = f"{function.path}/nvidia/current_vgpu_type"
+
+    def types(self) -> list[VgpuType]:
+        """The list has only names. On an idle card, the largest type is all of its memory."""
+        sizes = {
+            (number, name): int(parsed["gigabytes"]) * 1024 or 512
+            for number, name in self._creatable().items()
+            if (parsed := NAME.fullmatch(name)) and not parsed["slices"]
+        }
+        memory = max(sizes.values(), default=0)
+        return [VgpuType(*key, size, memory // size) for key, size in sizes.items()]
+
+    def available(self) -> dict[str, int]:
+        return {f"{PREFIX}{number}": 1 for number in self._creatable()}
+
+    def live(self) -> dict[str, str]:
+        number = int(self.function.host.read(self._current))
+        return {self.function.address: f"{PREFIX}{number}"} if number else {}
+
+    def name(self, uuid: str) -> str:
+        return self.function.address
+
+    def create(self, kind: str, uuid: str) -> Handle:
+        address = self.function.address
+        if not self.live():
+            if kind not in self.available():
+                raise DriverError(f"{address} has no {kind} instance left")
+            self.function.host.write(self._current, kind.removeprefix(PREFIX))
+        made = self.live().get(address)
+        if made is None:
+            raise DriverError(f"{address} accepted the request for {kind} but made nothing")
+        if made != kind:
+            raise DriverError(f"{address} already carries a {made} vGPU")
+        return pci_handle(address, vgpu_type=kind, managed="no")
+
+    def remove(self, kind: str, uuid: str) -> None:
+        function = self.function
+        # The address outlives its owners, so a vGPU of another type is somebody else's.
+        if kind in self.live().values():
+            pci.require_closed(function.host, function.path, function.address)
+            function.host.write(self._current, "0")
+            if self.live():
+                raise DriverError(f"{function.address} still carries its vGPU after the removal")
+
+    def instance(self, uuid: str) -> int | None:
+        return _instance(self.function, "nvidia")
+
+    def _creatable(self) -> dict[int, str]:
+        text = self.function.host.read(f"{self.function.path}/nvidia/creatable_vgpu_types")
+        rows = re.findall(r"^ *([0-9]+) *: *(.*\S)", text, re.MULTILINE)
+        return {int(number): name for number, name in rows}
+
+
+Carrier = MdevCarrier | VfioCarrier
+
+
+def carrier(function: pci.Function) -> Carrier | None:
+    host, path = function.host, function.path
+    if host.exists(f"{path}/nvidia/creatable_vgpu_types"):
+        return VfioCarrier(function)
+    if host.exists(f"{path}/mdev_supported_types") or mdev.Parent(host, path).mdevs():
+        return MdevCarrier(function)
+    return None
+
+
+def _is_mig_backed(name: str) -> bool:
+    parsed = NAME.fullmatch(name)
+    return bool(parsed and parsed["slices"])
+
+
+def _instance(function: pci.Function, directory: str) -> int | None:
+    """The GPU instance behind a vGPU, where the kernel driver tells."""
+    try:
+        text = function.host.read(f"{function.path}/{directory}/gpu_instance_id")
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENXIO):
+            raise
+        return None
+    return int(text) if text.isdecimal() else None

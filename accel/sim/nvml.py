@@ -1,0 +1,44 @@
+"""The NVML port on a simulated machine. Each call goes to the card as it is at that moment."""
+
+import errno
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from accel.drivers.nvidia.port import Layout, Nvml, Status
+from accel.sim.tree import Tree, error
+
+
+@dataclass
+class SimulatedNvml(Nvml):
+    """Faults are planted on `nvml/ADDRESS/METHOD`."""
+
+    address: str
+    look: Callable[[str], Tree]
+    change: Callable[[str, Callable[[Tree], Any]], Any]
+
+    def status(self) -> Status:
+        return self._card(self.look(f"nvml/{self.address}/status")).status()
+
+    def layout(self) -> Layout:
+        return self._card(self.look(f"nvml/{self.address}/layout")).layout()
+
+    def set_mig(self, on: bool) -> None:
+        self._do("set_mig", lambda card: card.set_mig(on))
+
+    def create(self, profile: int, start: int) -> None:
+        self._do("create", lambda card: card.create(profile, start))
+
+    def destroy(self, instance: int) -> None:
+        self._do("destroy", lambda card: card.destroy(instance))
+
+    def lock_for_unbind(self) -> bool:
+        return bool(self._do("lock_for_unbind", lambda card: card.lock_for_unbind()))
+
+    def _do(self, name: str, operation: Callable[[Nvml], object]) -> object:
+        return self.change(f"nvml/{self.address}/{name}", lambda tree: operation(self._card(tree)))
+
+    def _card(self, tree: Tree) -> Nvml:
+        if self.address not in tree.nvml:
+            raise error(errno.EIO, self.address)
+        return tree.nvml[self.address]
