@@ -1,0 +1,302 @@
+"""NVIDIA cards through the API, judged by the simulated hardware."""
+
+from contextlib import closing, contextmanager
+
+import pytest
+
+from accel.drivers import DriverError, Handle, InUse, Unit, Unsuitable, mdev_handle, pci_handle
+from accel.drivers.nvidia.port import VgpuType
+from accel.errors import Invalid
+from accel.model import fit
+from accel.sim.bus import Function
+from accel.sim.cards.nvidia import FIRST_VF, TYPES, Slot
+from accel.sim.machine import Machine
+from tests.support.api import new_uuid
+from tests.support.benches import simulated_bench
+from tests.support.nvidia import CARD, OTHER, mig_card, vgpu_card, with_audio
+from tests.support.rig import Rig
+
+VF0, VF1 = "0000:41:00.4", "0000:41:00.5"
+WHOLE = {"resources:PGPU": "1"}
+ALL = VgpuType(748, "NVIDIA A2-16Q", 16384, 1, 4)
+INTERFACES = ("mdev-pf", "mdev-vf", "vfio")
+
+
+def vgpu(name, amount=1, product="25B6"):
+    return {"resources:VGPU": str(amount), f"trait:CUSTOM_NVIDIA_{product}_{name}": "required"}
+
+
+def mig(name, amount=1):
+    return {"resources:CUSTOM_MIG": str(amount), f"trait:CUSTOM_MIG_{name}": "required"}
+
+
+def with_vfs(card):
+    numbers = range(FIRST_VF, FIRST_VF + card.total_vfs)
+    card.vfs = [Function(address=f"0000:41:{n // 8:02x}.{n % 8}", driver="nvidia") for n in numbers]
+    return card
+
+
+def card_of(rig, number=0):
+    with rig.hardware["one"].machine() as machine:
+        return machine.nvidia[number]
+
+
+@pytest.fixture
+def running(tmp_path):
+    @contextmanager
+    def started(*cards):
+        config = "[agent]\nenabled_drivers = nvidia_gpu_driver, mdev_driver\n"
+        with closing(Rig(tmp_path, config=config)) as rig:
+            rig.start_agent(machine=Machine(nvidia=list(cards)))
+            yield rig
+
+    return started
+
+
+@pytest.fixture
+def bench(tmp_path):
+    def made(*cards, config=""):
+        machine = Machine(nvidia=list(cards))
+        return simulated_bench(tmp_path, "nvidia_gpu_driver", machine, CARD, config)
+
+    return made
+
+
+def shape(bench, address=CARD):
+    return bench.driver.inspect(address, (), None).deployables[0]
+
+
+def free(bench, address=CARD):
+    part = shape(bench, address)
+    return {offer.name: fit.room(part, (), offer) for offer in part.offers}
+
+
+def first_unit(bench, name):
+    offer = shape(bench).offer(name)
+    return Unit(uuid=new_uuid(), deployable="", place=offer.at(next(iter(offer.positions), None)))
+
+
+def test_two_cards_with_audio_give_two_primary_addresses_and_go_back_reset(running):
+    with running(with_audio(), with_audio(OTHER)) as rig:
+        binding = rig.bind(WHOLE, WHOLE)
+
+        handles = [van["info"] for van in rig.api.all("vans")]
+        assert sorted((h["bus"], h["function"]) for h in handles) == [("41", "0"), ("42", "0")]
+        assert (card_of(rig).driver, card_of(rig).audio.driver) == ("vfio-pci", "vfio-pci")
+        rig.release(binding)
+        card = card_of(rig)
+        assert (card.driver, card.audio.driver, card.resets) == ("nvidia", "snd_hda_intel", 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "says"),
+    [
+        ({"boot_vga": True}, "host's display"),
+        ({"persistent": True}, "persistence mode"),
+        ({"has_nvml": False}, r"accel\[nvidia\]"),
+    ],
+)
+def test_a_card_that_the_host_may_be_using_is_skipped_with_the_reason(bench, fields, says):
+    with pytest.raises(Unsuitable, match=says):
+        shape(bench(with_audio(**fields)))
+
+
+def test_cards_that_share_an_iommu_group_are_not_offered_whole(bench):
+    cards = bench(vgpu_card(None, group="one"), vgpu_card(None, OTHER, group="one"))
+    with pytest.raises(Unsuitable, match=f"shares its IOMMU group with {OTHER}"):
+        shape(cards)
+
+
+@pytest.mark.parametrize("holder", ["vf", "mdev", "vfio", "mig", "process"])
+def test_a_card_that_another_has_a_part_of_is_neither_offered_nor_taken_whole(bench, holder):
+    kinds = {"mig": mig_card(mig=True), "vfio": with_vfs(vgpu_card("vfio"))}
+    cards = bench(kinds.get(holder, with_vfs(vgpu_card("mdev-vf"))))
+    unit, host = first_unit(cards, "whole"), cards.driver.host
+    with host.machine() as machine:
+        [card] = machine.nvidia
+        if holder == "vf":
+            card.vfs[0].driver = "vfio-pci"
+        elif holder == "mdev":
+            card.slots[VF0] = Slot(mdevs={new_uuid(): "nvidia-746"})
+        elif holder == "vfio":
+            card.slots[VF0] = Slot(current=746)
+        card.processes = int(holder == "process")
+    if holder == "mig":
+        host.nvml(CARD).create(9, 0)
+    before = cards.snapshot()
+
+    assert cards.driver.scan() == [CARD]
+    assert "whole" not in free(cards)
+    with pytest.raises(InUse):
+        cards.driver.prepare(CARD, unit)
+    cards.driver.release(CARD, unit)
+    assert cards.snapshot() == before
+
+
+@pytest.mark.parametrize("interface", INTERFACES)
+def test_one_profile_serves_every_interface_and_a_card_changes_size_by_itself(running, interface):
+    with running(vgpu_card(interface)) as rig:
+        full = rig.bind(vgpu("A2_4Q", 3), vgpu("A2_4C"))
+
+        assert sorted(card_of(rig).vgpus()) == [746, 746, 746, 754]
+        assert rig.van(full)["type"] == ("PCI" if interface == "vfio" else "MDEV")
+        assert {vf.driver for vf in card_of(rig).vfs} <= {"nvidia"}
+        assert len(rig.api.all("devices")) == 1
+        assert rig.api.try_bind(vgpu("A2_4Q")).status == 409
+        rig.release(full)
+        large = rig.bind(vgpu("A2_8Q"))
+        assert card_of(rig).vgpus() == [747]
+        assert rig.api.try_bind(vgpu("A2_4Q")).status == 409
+        rig.release(large)
+        rig.bind(WHOLE)
+        assert (card_of(rig).driver, card_of(rig).vfs) == ("vfio-pci", [])
+
+
+@pytest.mark.parametrize("interface", INTERFACES)
+def test_only_the_vendor_interface_is_unmanaged_even_before_the_vfs_are_on(bench, interface):
+    assert shape(bench(vgpu_card(interface))).offer("nvidia-746").unmanaged == (interface == "vfio")
+
+
+@pytest.mark.parametrize("interface", ["mdev-vf", "vfio"])
+@pytest.mark.parametrize("has_nvml", [True, False])
+def test_32_vfs_offer_the_24_that_fit(bench, interface, has_nvml):
+    types = VgpuType(1, "NVIDIA L40S-2Q", 2048, 24, 4), VgpuType(2, "NVIDIA L40S-48Q", 49152, 1, 4)
+    card = with_vfs(vgpu_card(interface, types=types, total_vfs=32, has_nvml=has_nvml))
+    assert free(bench(card)).items() >= {"nvidia-1": 24, "nvidia-2": 1}.items()
+
+
+@pytest.mark.parametrize("interface", ["mdev-vf", "vfio"])
+def test_a_foreign_vgpu_survives_and_counts(running, interface):
+    card = with_vfs(vgpu_card(interface))
+    theirs = Slot(current=754) if interface == "vfio" else Slot(mdevs={new_uuid(): "nvidia-754"})
+    card.slots[VF0] = theirs
+    with running(card) as rig:
+        assert rig.api.free(CARD) == {"nvidia-746": 3, "nvidia-754": 3, "nvidia-747": 0}
+        rig.release(rig.bind(vgpu("A2_4Q", 3)))
+        assert card_of(rig).slots == {VF0: theirs}
+
+
+@pytest.mark.parametrize(
+    ("card", "groups"),
+    [
+        (vgpu_card("vfio"), [vgpu("A2_4Q", 2)]),
+        (with_vfs(vgpu_card("vfio", has_nvml=False, types=(*TYPES, ALL))), [vgpu("A2_8Q", 2)]),
+        (mig_card(), [mig("3G_20GB"), mig("1G_5GB", 2)]),
+        (mig_card("mdev-vf"), [vgpu("A100_3_20C", 1, "20F1"), vgpu("A100_1_5C", 2, "20F1")]),
+    ],
+)
+def test_a_reboot_brings_back_the_same_slices_and_totals(running, card, groups):
+    with running(card) as rig:
+        rig.bind(*groups)
+        before, vans, room = card_of(rig), rig.api.all("vans"), rig.api.free(CARD)
+        rig.stop_agent()
+        with rig.hardware["one"].machine() as machine:
+            machine.reboot()
+        assert (card_of(rig).vgpus(), card_of(rig).instances, card_of(rig).mig) == ([], [], False)
+
+        rig.start_agent()
+        rig.advance(3)
+
+        assert card_of(rig) == before
+        assert (rig.api.all("vans"), rig.api.free(CARD)) == (vans, room)
+
+
+def test_mig_instances_take_legal_places_around_a_foreign_one(running):
+    with running(mig_card(mig=True)) as rig:
+        rig.stop_agent()
+        rig.hardware["one"].host.nvml(CARD).create(19, 5)
+        rig.start_agent()
+        binding = rig.bind(mig("3G_20GB"), mig("1G_5GB_ME"), mig("1G_5GB"))
+
+        places = {(each.profile, each.start) for each in card_of(rig).instances}
+        assert places == {(19, 5), (9, 0), (20, 6), (19, 4)}
+        assert not any(rig.api.free(CARD).values())
+        van = rig.van(binding)
+        [ours] = [each for each in card_of(rig).instances if each.uuid == van["info"]["uuid"]]
+        assert van["type"] == "DEVICE_NODE"
+        assert (van["info"]["path"], *van["info"]["other_paths"].split(",")) == ours.nodes
+        rig.release(binding)
+        assert [each.start for each in card_of(rig).instances] == [5]
+
+
+def test_a_card_that_hides_its_profiles_keeps_offering_those_it_has_shown(running):
+    with running(mig_card(mig=True, ampere=True)) as rig:
+        rig.release(rig.bind(WHOLE))
+        assert not card_of(rig).mig
+        rig.bind(mig("4G_20GB"))
+        assert [each.profile for each in card_of(rig).instances] == [5]
+
+
+@pytest.mark.parametrize("step", ["nvml/*/set_mig", "sriov-manage", "nvml/*/create", "*/current_*"])
+def test_a_step_that_silently_does_nothing_is_noticed_and_leaves_nothing(bench, step):
+    cards = bench(mig_card("vfio", total_vfs=1))
+    unit = first_unit(cards, "nvidia-474")
+    with cards.driver.host.machine() as machine:
+        machine.faults[step] = "ignore"
+    with pytest.raises(DriverError, match=" but "):
+        cards.driver.prepare(CARD, unit)
+    cards.driver.release(CARD, unit)
+    [card] = cards.snapshot().nvidia
+    assert (card.vgpus(), card.instances) == ([], [])
+
+
+def test_a_vgpu_is_not_left_on_anothers_mig_instance(bench):
+    cards = bench(with_vfs(mig_card("vfio", mig=True)))
+    cards.driver.host.nvml(CARD).create(9, 0)
+    before, unit = cards.snapshot(), first_unit(cards, "nvidia-476")
+    with pytest.raises(DriverError, match="not made for it"):
+        cards.driver.prepare(CARD, unit)
+    cards.driver.release(CARD, unit)
+    assert cards.snapshot() == before
+
+
+def test_a_passing_nvml_client_does_not_keep_the_vfs_off(bench):
+    cards = bench(vgpu_card("vfio", lock_refusals=1))
+    cards.driver.prepare(CARD, first_unit(cards, "nvidia-746"))
+    assert cards.snapshot().nvidia[0].slots == {VF0: Slot(current=746)}
+
+
+def test_a_late_release_spares_the_vfs_next_vgpu(bench):
+    cards = bench(vgpu_card("vfio"))
+    old, new = first_unit(cards, "nvidia-746"), first_unit(cards, "nvidia-747")
+    cards.driver.prepare(CARD, new)
+    cards.driver.release(CARD, old)
+    assert cards.snapshot().nvidia[0].vgpus() == [747]
+
+
+@pytest.mark.parametrize("name", ["nvidia-746", "746", "a2-4q", "NVIDIA A2-4Q"])
+@pytest.mark.parametrize(("addresses", "count"), [("41:00.0", 4), (f"{VF0}, 0x41:0.5", 2)])
+def test_cyborgs_options_pin_a_type_to_a_card_or_its_vfs(bench, name, addresses, count):
+    config = f"[gpu_devices]\nenabled_vgpu_types = {name}\n"
+    config += f"[vgpu_{name}]\ndevice_addresses = {addresses}\n"
+    cards = bench(vgpu_card("mdev-vf"), vgpu_card("mdev-vf", OTHER), config=config)
+    assert (free(cards), free(cards, OTHER)) == ({"nvidia-746": count}, {"whole": 1})
+
+
+def test_a_type_without_addresses_is_for_every_card_that_has_it(bench):
+    config = "[gpu_devices]\nenabled_vgpu_types = 3g.20gb, A2-8Q\n"
+    cards = bench(mig_card(), vgpu_card("mdev-pf", OTHER), config=config)
+    assert (free(cards), free(cards, OTHER)) == ({"mig-3g.20gb": 2}, {"nvidia-747": 2})
+
+
+def test_bad_pins_are_named(bench):
+    config = "[gpu_devices]\nenabled_vgpu_types = nvidia-9\n[vgpu_nvidia-9]\ndevice_addresses = "
+    with pytest.raises(Invalid, match=r"\[vgpu_nvidia-9\] device_addresses: .*not a PCI address"):
+        bench(vgpu_card("vfio"), config=f"{config}41")
+    with pytest.raises(Unsuitable, match="nvidia-9, which it does not have"):
+        shape(bench(vgpu_card("vfio"), config=f"{config}{CARD}"))
+
+
+@pytest.mark.parametrize(
+    ("interface", "handle"),
+    [
+        ("mdev-pf", pci_handle(CARD)),
+        ("mdev-pf", mdev_handle(CARD, "nvidia-746")),
+        ("mdev-vf", mdev_handle(VF1, "nvidia-746")),
+    ],
+)
+def test_an_imported_handle_is_made_good_as_it_was(bench, interface, handle):
+    cards = bench(vgpu_card(interface))
+    place = cards.driver.locate(CARD, shape(cards), handle)
+    made = cards.driver.prepare(CARD, Unit(uuid=new_uuid(), deployable="", place=place))
+    assert Handle(made.type, made.info) == handle
