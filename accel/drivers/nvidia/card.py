@@ -73,6 +73,15 @@ class Card:
         vfs = self.vfs().items()
         return {number: vf.address for number, vf in vfs if vf.driver() not in (None, DRIVER)}
 
+    def is_passed_through(self) -> bool:
+        """Being on vfio-pci is not enough: operators put idle cards there."""
+        try:
+            for function in self.functions():
+                function.require_closed()
+        except InUse:
+            return True
+        return False
+
     def nvml(self) -> Nvml:
         nvml = self.host.nvml(self.address) if self.pf.driver() == DRIVER else None
         if nvml is None:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from accel.drivers.base import InUse
 from accel.drivers.nvidia import offers
 from accel.drivers.nvidia.card import Card
 from accel.drivers.nvidia.offers import MIG, WHOLE
@@ -23,6 +22,7 @@ class Survey:
         self._card = card
         self._ours = ours
         self._ours_whole = any(unit.place.offer == WHOLE for unit in ours)
+        self._theirs_whole = not self._ours_whole and card.is_passed_through()
         self._last = last or Deployable(name="", offers=())
         self.product = card.pf.id("device")
         self.status = card.status()
@@ -45,12 +45,8 @@ class Survey:
         # Each running vGPU shows as a process too.
         if self._status.processes and not any(self._live.values()):
             held.append(Holding(card.address, Place("process of the host", "host")))
-        if not self._ours_whole:
-            try:
-                for function in card.functions():
-                    function.require_closed()
-            except InUse:
-                held.append(Holding(card.address, offers.whole(self.product).at()))
+        if self._theirs_whole:
+            held.append(Holding(card.address, offers.whole(self.product).at()))
         return held
 
     def hides_mig(self) -> bool:
@@ -116,7 +112,7 @@ class Survey:
         """Add what the card showed before, if its present state explains why it does not now."""
         status, card = self._status, self._card
         busy_or_off = any(self._live.values()) or not self._carriers
-        away = self._ours_whole or card.pf.driver() is None
+        away = self._ours_whole or self._theirs_whole or card.pf.driver() is None
         hides_all = away or (self.status is None and busy_or_off)
         hides_mig = status.mig is False and not self._layout.profiles
         names = {WHOLE, *(offer.name for offer in shown)}
