@@ -114,6 +114,12 @@ AGENT = [
         help="Seconds after which a driver call is reported as hung. "
         "Its device takes no binds until the call returns.",
     ),
+    cfg.ListOpt(
+        "blank_bitstreams",
+        default=[],
+        help="Bitstream files on this host, at most one for each interface. A region with "
+        "such an interface is programmed with its file when its last unit is released.",
+    ),
     cfg.BoolOpt(
         "simulate",
         default=False,
@@ -133,6 +139,22 @@ BITSTREAMS = [
         default=4096,
         min=0,
         help="MiB of bitstreams that an agent keeps. Those in use are kept regardless.",
+    ),
+    cfg.IntOpt(
+        "max_size_mb",
+        default=2048,
+        min=1,
+        help="MiB above which a bitstream is refused without being read.",
+    ),
+    cfg.StrOpt(
+        "trust_store",
+        help="A directory of public keys in PEM, named *.pem or *.pub. A signed bitstream is "
+        "refused unless one of them made the signature. The API and each agent read their own.",
+    ),
+    cfg.BoolOpt(
+        "require_signature",
+        default=False,
+        help="Refuse unsigned bitstreams too.",
     ),
 ]
 
