@@ -131,6 +131,18 @@ class Scenarios:
         deployment.bind({"resources:FPGA": "1", "accel:bitstream_id": "sha"}, PAC)
         assert hardware.received(payload)
 
+    def test_a_sole_owner_reprograms_its_region_while_it_has_it_open(self, deployment):
+        deployment.add_bitstream("first")
+        payload = deployment.add_bitstream("second", b"more")
+        (van,) = deployment.bind(function("first"), PAC)["vans"]
+
+        with deployment.hardware.held(PAC_VF):
+            path, body = f"/v2/vans/{van['uuid']}/program?wait=300", {"function_name": "second"}
+            after = deployment.api.expect(200, "POST", path, body).json
+
+        assert (after["info"], after["bitstream"]["id"]) == (van["info"], "second")
+        assert deployment.hardware.received(payload)
+
     def test_a_bitstream_for_another_interface_never_reaches_the_card(self, deployment):
         deployment.add_bitstream("alien", interface=new_uuid())
         loads = deployment.hardware.loads()

@@ -60,8 +60,9 @@ class Reconciler:
             self._record.boot_id = boot_id
             self._lose_everything("the host rebooted")
         for order in new:
-            regions.recall(self._record.books.setdefault(order.deployable, Book()), order)
-            orders.accept(self._record.books.setdefault(order.deployable, Book()), order)
+            book = self._record.books.setdefault(order.deployable, Book())
+            regions.recall(book, order)
+            orders.accept(book, order)
         self._choose_driver(claimants)
         if self._record.device is None:
             return

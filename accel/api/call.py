@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 from urllib.parse import urlencode
@@ -102,11 +102,18 @@ class Call:
         """
         return self._ledger(sees_all=True) if self.identity.has_service_token else self.ledger
 
-    def images(self, groups: Iterable[Group]) -> Images:
+    def images(self, groups: Iterable[Group], instances: Collection[str] = ()) -> Images:
         queries = {group.image for group in groups if group.image}
-        return {query: self.find_image(query) for query in queries}
+        return {query: self.find_image(query, instances) for query in queries}
 
-    def find_image(self, query: ImageQuery) -> tuple[Image, ...]:
+    def find_image(self, query: ImageQuery, instances: Collection[str] = ()) -> tuple[Image, ...]:
+        """`instances` are the servers of Nova's that it is for."""
+        if self.context.is_admin and self.credentials() and query.key != "bitstream_id":
+            # Glance shows an admin every tenant's images, and any of them can take any name.
+            nova = self.backend.cloud.nova
+            servers = filter(None, map(nova.server, instances)) if nova else ()
+            owners = {self.identity.project_id, *(server.project_id for server in servers)}
+            query = replace(query, projects=frozenset(owners))
         try:
             return self.backend.cloud.bitstreams.find(query, self.credentials())
         except (NotFound, Invalid):  # A pre-programmed region needs no usable file.

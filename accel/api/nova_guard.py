@@ -41,7 +41,7 @@ def look_up(call: Call, instance: str, look: Callable[[], Page[ArqRecord]]) -> P
 def bind(call: Call, targets: Mapping[str, claims.Target]) -> None:
     """Nova does not try again after a refusal, so two kinds are looked into first."""
     groups = call.ledger.read(arqs.groups, list(targets))
-    images = call.images(groups.values())
+    images = call.images(groups.values(), {target.instance_uuid for target in targets.values()})
     mends = {LacksTraits: _learn_traits, AlreadyBound: _drop_leftovers}
     while True:
         try:

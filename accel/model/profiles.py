@@ -30,6 +30,8 @@ class ImageQuery:
 
     key: str
     value: str
+    projects: frozenset[str | None] | None = None
+    """If set, a search passes over the images that are neither public nor these projects'."""
 
     def __str__(self) -> str:
         return f"accel:{self.key}={self.value}"

@@ -22,6 +22,7 @@ from accel.openstack.service import Service
 
 SOURCE = "glance"
 PAGE = 200
+SEARCH_PAGE = 25
 MAX_MATCHES = 100
 # Glance refuses an upload with its own img_signature properties unless a key manager has the
 # certificate, and that is a store which tenants fill.
@@ -97,7 +98,9 @@ class Glance:
         name = FILTERS[query.key]
         # Glance reads "in:a,b" in a name as a list, unless an operator comes first.
         value = f"eq:{query.value}" if name == "name" and ":" in query.value else query.value
-        found = self._records({name: value, "status": "active"}, caller)
+        found = self._records({name: value, "status": "active", "limit": str(SEARCH_PAGE)}, caller)
+        if (projects := query.projects) is not None:
+            found = (r for r in found if r["visibility"] == "public" or r["owner"] in projects)
         records = list(islice(found, MAX_MATCHES + 1))
         if len(records) > MAX_MATCHES:
             raise Invalid(
@@ -106,7 +109,7 @@ class Glance:
         return records
 
     def _records(self, filters: Mapping[str, str], caller: Caller) -> Iterator[dict[str, Any]]:
-        params = {**filters, "limit": str(PAGE)}
+        params = {"limit": str(PAGE), **filters}
         while True:
             page = self._service.json(self._get("/v2/images", caller, params=params))
             yield from page["images"]

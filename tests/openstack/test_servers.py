@@ -155,7 +155,10 @@ def computes_paused(cloud):
 def test_a_servers_whole_life(cloud, accel, undo, upload, kind):
     group = vgpu("simgpu-small")
     if kind == "fpga":
-        group = {"resources:FPGA": "1", "accel:bitstream_id": upload("life"), **ON_PAC}
+        upload("life")
+        # An admin's search, as in the evacuation, would also see this stranger's.
+        upload("life", user="glance", data=bitstreams.build("life", body=b"other"))
+        group = function("life") | ON_PAC
     server = Server(cloud, accel, undo, group)
     server.reach("ACTIVE")
     first = server.van()
@@ -273,9 +276,9 @@ def test_an_admin_releases_a_stuck_request_with_the_cli(cloud, accel, undo):
 
 def test_glance_is_searched_across_pages_and_bad_images_are_explained(cloud, accel, upload):
     api = accel.api
-    good = upload("paged")
+    good = upload("paged", "admin")
     for _ in range(26):  # Newer, so they fill the first page.
-        upload("paged", data=b"not a bitstream")
+        upload("paged", "admin", data=b"not a bitstream")
     liar = upload("liar", **{"accel:function_id": new_uuid()})
 
     by_id = {"resources:FPGA": "1", "accel:function_id": bitstreams.function_id("paged")}
@@ -284,7 +287,7 @@ def test_glance_is_searched_across_pages_and_bad_images_are_explained(cloud, acc
     assert (bound["state"], bound["vans"][0]["bitstream"]["id"]) == ("Bound", good)
     assert "but holds" in api.try_bind({"resources:FPGA": "1", "accel:bitstream_id": liar}).fault
     assert "Glance has no image" in api.try_bind(function("absent")).fault
-    # The image is a tenant's, so its word on its function is not passed on.
+    # The image is not public, so its word on its function is not passed on.
     offers = api.deployable(bound["vans"][0]["deployable_name"])["offers"]
     assert not any("FUNCTION_ID" in trait for offer in offers for trait in offer["traits"])
     api.release(bound)

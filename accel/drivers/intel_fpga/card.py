@@ -14,6 +14,7 @@ from accel.drivers.intel_fpga import abi
 HOST_DRIVER = "dfl-pci"
 OPEN_FPGA_STACK = "bcce"
 FPGACONF_TIMEOUT = 100
+MANAGER = "dfl-fme-mgr.*/fpga_manager/fpga*"
 OUT_OF_TREE = (
     "it is on the out-of-tree intel-fpga driver, so it cannot be bound; use the kernel's DFL"
 )
@@ -94,8 +95,9 @@ class Card:
             raise DriverError(f"port {port} of {self.pf.address} shows no function id")
         return function
 
-    def program(self, port: int, file: Path, offset: int) -> None:
-        self._require_unused(port)
+    def program(self, port: int, file: Path, offset: int, owners: Sequence[int] = ()) -> None:
+        """`owners` are the VFs of whoever asked for it, which may be open."""
+        self._require_unused(port, owners)
         try:
             self.host.reconfigure(_node(self.fme()), port, file, offset)
         except OSError as error:
@@ -118,13 +120,19 @@ class Card:
         if done.status:
             raise self._failed(port, done.complaint())
 
-    def _require_unused(self, port: int) -> None:
+    def require_operating(self) -> None:
+        paths = self.host.glob(self.fme(), f"{MANAGER}/state")
+        if (states := [self.host.read(path) for path in paths]) != ["operating"]:
+            raise DriverError(f"after programming, the engine's state is {', '.join(states)}")
+
+    def _require_unused(self, port: int, owners: Sequence[int] = ()) -> None:
         """The kernel would program or reset a region that a guest is using."""
         self.require_closed([self.pf], port)
-        self.require_closed([*self.vfs(self.vf_numbers(port)), *siblings(self.pf)])
+        others = [number for number in self.vf_numbers(port) if number not in owners]
+        self.require_closed([*self.vfs(others), *siblings(self.pf)])
 
     def _failed(self, port: int, otherwise: str) -> DriverError:
-        statuses = self.host.glob(self.fme(), "dfl-fme-mgr.*/fpga_manager/fpga*/status")
+        statuses = self.host.glob(self.fme(), f"{MANAGER}/status")
         said = ", ".join(line for path in statuses for line in self.host.read(path).splitlines())
         # The kernel now counts the port as disabled, though on a VF that does not show.
         # Beside a region in use, the reset in the unit's release has to do.

@@ -10,7 +10,7 @@ from typing import ClassVar
 from oslo_config import cfg
 
 from accel.drivers import pci
-from accel.drivers.base import Driver, DriverError, Unsuitable, trait
+from accel.drivers.base import Driver, DriverError, InUse, Unsuitable, trait
 from accel.drivers.intel_fpga.card import (
     HOST_DRIVER,
     OPEN_FPGA_STACK,
@@ -91,27 +91,27 @@ class IntelFpgaDriver(Driver):
         return self._driven(address).read_back(_port(deployable)) == image.function_id
 
     def load(self, address: str, deployable: str, image: Image, file: Path) -> None:
-        require_region_image(image, file)
-        card, port = self._driven(address), _port(deployable)
-        # The kernel leaves this check to its caller.
-        if image.interface != card.interface():
-            raise DriverError(
-                f"bitstream {image.id} is built for interface {image.interface}, "
-                f"but the region has {card.interface()}"
-            )
+        card, port = self._taking(address, image, file), _port(deployable)
         before = card.function(port)
         if names_clocks(image, file):
             card.program_with_clocks(port, file)
         else:
             card.program(port, file, image.payload_offset)
-        shown = card.read_back(port)
-        if shown != image.function_id:
-            # What was there before may be another tenant's.
-            secret = before in (None, shown) and uuid.UUID(shown).int
-            raise DriverError(
-                f"the region shows {'another function' if secret else f'function {shown}'}, "
-                f"not the {image.function_id} that bitstream {image.id} claims"
-            )
+        _require_function(card.read_back(port), image, before)
+
+    def reload(self, address: str, unit: Unit, image: Image, file: Path) -> None:
+        """With the port on a guest's VF, all that the host can read is the engine's verdict."""
+        card, port = self._taking(address, image, file), _port(unit.deployable)
+        before = card.function(port)
+        try:
+            super().reload(address, unit, image, file)
+        except InUse:
+            if names_clocks(image, file) or not self.verify(address, unit):
+                raise
+            card.program(port, file, image.payload_offset, owners=_vf_numbers(unit))
+            card.require_operating()
+            if card.shared:
+                _require_function(card.read_back(port), image, before)
 
     def prepare(self, address: str, unit: Unit) -> Handle:
         card, port = self._driven(address), _port(unit.deployable)
@@ -172,10 +172,31 @@ class IntelFpgaDriver(Driver):
         if not any(map(is_taken, card.vfs(card.vf_numbers(port)))):
             card.reset_port(port)
 
+    def _taking(self, address: str, image: Image, file: Path) -> Card:
+        require_region_image(image, file)
+        card = self._driven(address)
+        # The kernel leaves this check to its caller.
+        if image.interface != card.interface():
+            raise DriverError(
+                f"bitstream {image.id} is built for interface {image.interface}, "
+                f"but the region has {card.interface()}"
+            )
+        return card
+
     def _driven(self, address: str) -> Card:
         card = Card(self.host, address)
         card.require_host_driver()
         return card
+
+
+def _require_function(shown: str, image: Image, before: str | None) -> None:
+    if shown != image.function_id:
+        # What was there before may be another tenant's.
+        secret = before in (None, shown) and uuid.UUID(shown).int
+        raise DriverError(
+            f"the region shows {'another function' if secret else f'function {shown}'}, "
+            f"not the {image.function_id} that bitstream {image.id} claims"
+        )
 
 
 def _may_be_card(function: pci.Function) -> bool:

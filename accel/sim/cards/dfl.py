@@ -84,7 +84,9 @@ class Fpga(Card, Region):
         tree.add(f"{outer}/compat_id", errno.ENOENT)
         tree.add(f"{inner}/compat_id", uuid.UUID(self.interface).hex)
         tree.add(f"{fme}/ports_num", str(len(regions)))
-        tree.add(f"{fme}/dfl-fme-mgr.{number}/fpga_manager/fpga{number}/status", self.status)
+        state = "write complete error" if self.status else "operating" if self.loads else "unknown"
+        manager = f"{fme}/dfl-fme-mgr.{number}/fpga_manager/fpga{number}"
+        tree.attributes(manager, {"status": self.status, "state": state})
         for port, region in enumerate(regions):
             if region.driverless:
                 tree.add(f"{outer}/dfl-port.{first + port}/dev", f"240:{first + port}")
