@@ -101,7 +101,11 @@ class Agent:
     def restored(self) -> bool:
         """Whether each device has been made what the journal says, as far as it can be."""
         with self._lock:
-            return self._scanned and all(lane.passes or lane.hung for lane in self._lanes.values())
+            # A slow cleaning restores nothing, so guests need not wait for it.
+            return self._scanned and all(
+                lane.passes or lane.hung or lane.reconciler.allowance
+                for lane in self._lanes.values()
+            )
 
     def idle(self) -> bool:
         with self._lock:
@@ -166,7 +170,8 @@ class Agent:
 
     def _check_deadline(self, lane: Lane, now: float) -> None:
         """A call in the kernel cannot be cancelled, so the lane stays shut until it returns."""
-        doing, timeout = lane.reconciler.doing, self._timing.operation_timeout
+        timeout = self._timing.operation_timeout + lane.reconciler.allowance
+        doing = lane.reconciler.doing
         if doing and not lane.hung and now - doing[1] >= timeout:
             lane.hung = True
             why = f"{doing[0]} has not returned after {timeout:g} s"

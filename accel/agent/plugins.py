@@ -51,5 +51,9 @@ def load_enabled(host: Host, conf: cfg.ConfigOpts) -> dict[str, Driver]:
 
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
     """For the sample configuration."""
-    sections = (item for name in installed() for item in driver_class(name).options.items())
-    return [(section, list(options)) for section, options in sections]
+    sections: dict[str, dict[str, cfg.Opt]] = {}
+    for name in installed():
+        for section, options in driver_class(name).options.items():
+            # Drivers may share options.
+            sections.setdefault(section, {}).update({each.dest: each for each in options})
+    return [(section, list(options.values())) for section, options in sections.items()]

@@ -52,6 +52,8 @@ class Reconciler:
         self.skipped: list[Skipped] = []
         self.doing: tuple[str, float] | None = None
         """The driver call in progress, and when it began."""
+        self.allowance = 0.0
+        """The extra seconds that the call has, if it is a slow cleaning."""
 
     def run(
         self, boot_id: str, claimants: Sequence[str], new: Sequence[Apply], files: ImageFiles
@@ -179,6 +181,7 @@ class Reconciler:
                 continue
             with self._changing(entry, "releasing", Outcome.QUARANTINED):
                 try:
+                    self.allowance = self._driver().cleaning_time()
                     self._driver().release(self._address, entry.unit)
                     self._wipe(name, book, regions.blank_after(*self._scene(name, book, entry)))
                     self._set(entry, Outcome.RELEASED)
@@ -333,7 +336,7 @@ class Reconciler:
         try:
             yield
         finally:
-            self.doing = None
+            self.doing, self.allowance = None, 0
 
     def _set(self, entry: Entry, outcome: Outcome, fault: str | None = None) -> None:
         if (entry.outcome in HOLDS_PLACE) != (outcome in HOLDS_PLACE):

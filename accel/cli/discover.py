@@ -48,7 +48,7 @@ def discover(
         hint = f"; try {sysfs_root / 'sys'}" if (sysfs_root / "sys").is_dir() else ""
         why = f"{sysfs_root} has no bus, class or devices directory{hint}."
         raise click.BadParameter(why, param_hint="--sysfs-root")
-    host = LinuxHost(sysfs_root)
+    host = LinuxHost(sysfs_root, probing=False)
     try:
         drivers = plugins.load(names, host, conf) if names else plugins.load_enabled(host, conf)
     except Invalid as error:

@@ -71,6 +71,10 @@ class Driver(ABC):
     def release(self, address: str, unit: Unit) -> None:
         """Remove the unit, whole or half made, and clean its place; or raise InUse."""
 
+    def cleaning_time(self) -> float:
+        """Seconds that `release` may take, beyond `operation_timeout`, before it counts as hung."""
+        return 0
+
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         """The place of a unit that was imported with its handle. It changes nothing."""
         raise DriverError("its driver cannot take over units that it did not make")

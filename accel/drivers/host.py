@@ -41,6 +41,14 @@ class Host(ABC):
         """The last part of a link's target, such as a driver's name."""
 
     @abstractmethod
+    def resolve(self, path: str) -> str:
+        """The path with every link in it followed."""
+
+    def can_probe(self) -> bool:
+        """Whether `is_open` may be asked. `accel discover` opens no nodes."""
+        return True
+
+    @abstractmethod
     def write(self, path: str, value: str) -> None:
         """Some writes block for as long as a guest holds the device."""
 

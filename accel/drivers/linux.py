@@ -13,8 +13,9 @@ from accel.drivers.nvidia.port import Nvml
 class LinuxHost(Host):
     """Reads are made directly, and everything else by the privsep daemon."""
 
-    def __init__(self, sysfs: Path = Path("/sys")) -> None:
+    def __init__(self, sysfs: Path = Path("/sys"), *, probing: bool = True) -> None:
         self._sysfs = sysfs
+        self._probing = probing and sysfs == Path("/sys")
 
     def _real(self, path: str) -> Path:
         return self._sysfs / Path(path).relative_to("/sys")
@@ -38,6 +39,13 @@ class LinuxHost(Host):
     def link(self, path: str) -> str | None:
         real = self._real(path)
         return real.readlink().name if real.is_symlink() else None
+
+    def resolve(self, path: str) -> str:
+        inside = os.path.relpath(os.path.realpath(self._real(path)), os.path.realpath(self._sysfs))
+        return f"/sys/{inside}"
+
+    def can_probe(self) -> bool:
+        return self._probing
 
     def write(self, path: str, value: str) -> None:
         privileged.write(str(self._real(path)), value)

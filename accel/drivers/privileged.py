@@ -10,6 +10,7 @@ import shlex
 import struct
 import subprocess
 import sysconfig
+from pathlib import Path
 
 from oslo_config import cfg
 from oslo_privsep import capabilities, priv_context
@@ -39,6 +40,7 @@ WRITABLE = re.compile(
     r"|/sys/bus/pci/(drivers_probe|drivers/[^/]+/unbind)"
 )
 PROBED = re.compile(r"/dev/(vfio/[0-9]+|dfl-port\.[0-9]+)")
+DISK = re.compile(r"/dev/[a-z][a-z0-9]*")
 FME = re.compile(r"/dev/dfl-fme\.[0-9]+")
 IOCTLS = {abi.PORT_RESET: re.compile(r"/dev/dfl-port\.[0-9]+"), abi.PORT_RELEASE: FME}
 
@@ -67,9 +69,12 @@ def write(path: str, value: str) -> None:
 
 @context.entrypoint
 def is_open(node: str) -> bool:
-    _require(PROBED.fullmatch(node), f"opening {node}")
+    disk = DISK.fullmatch(node) and Path(node).is_block_device()
+    _require(disk or PROBED.fullmatch(node), f"opening {node}")
+    # udev probes a disk afresh whenever it has been open for writing.
+    access = os.O_RDONLY | os.O_NONBLOCK if disk else os.O_RDWR
     try:
-        os.close(os.open(node, os.O_RDWR | os.O_EXCL))
+        os.close(os.open(node, access | os.O_EXCL))
     except OSError as error:
         if error.errno != errno.EBUSY:
             raise

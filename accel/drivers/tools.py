@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 DIRECTORIES = ("/usr/sbin", "/usr/bin", "/usr/local/sbin", "/usr/local/bin", "/sbin", "/bin")
 ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
+NVME = r"/dev/nvme[0-9]+"
 CACHED_IMAGE = r"/.*/[0-9a-f]{64,128}"
 
 
@@ -28,7 +29,17 @@ _XRT_LOAD = Tool([["program", "--device", ADDRESS, "--user", CACHED_IMAGE]], _XR
 TOOLS: Mapping[str, Tool] = {
     "fpgaconf": Tool([[ADDRESS, CACHED_IMAGE]]),
     "sriov-manage": Tool([["-[de]", ADDRESS]], ("/usr/lib/nvidia",)),
-    "modprobe": Tool([["vfio-pci"]]),
+    "modprobe": Tool([["vfio-pci|nvme"]]),
+    "nvme": Tool(
+        [
+            ["id-ctrl|sanitize-log", NVME, "--output-format=json"],
+            ["list-ns", NVME],
+            ["list-ns", NVME, "--all"],
+            ["read", f"{NVME}n[0-9]+", "--data-size=512"],
+            ["sanitize", NVME, "--sanact=[234]"],
+            ["format", NVME, "--namespace-id=[0-9]+", "--ses=[12]", "--force", "--timeout=[0-9]+"],
+        ]
+    ),
     "xbmgmt": Tool([["reset", "--device", ADDRESS, "--force"]], _XRT),
     "xbutil": _XRT_LOAD,
     "xrt-smi": _XRT_LOAD,

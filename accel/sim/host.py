@@ -76,6 +76,9 @@ class SimulatedHost(Host):
         target = tree.links.get(f"{tree.resolve(parent)}/{name}")
         return target and target.rpartition("/")[2]
 
+    def resolve(self, path: str) -> str:
+        return self._view().tree.resolve(path)
+
     def write(self, path: str, value: str) -> None:
         def store(tree: Tree) -> None:
             write = tree.file(path).write

@@ -9,6 +9,8 @@ from accel.sim.cards.alveo import Alveo
 from accel.sim.cards.dfl import Fpga
 from accel.sim.cards.gpu import Gpu
 from accel.sim.cards.nvidia import NvidiaGpu
+from accel.sim.cards.nvme import Drive
+from accel.sim.cards.plain import PlainCard
 from accel.sim.tree import Tree
 
 
@@ -20,6 +22,8 @@ class Machine:
     fpgas: list[Fpga] = field(default_factory=list)
     alveos: list[Alveo] = field(default_factory=list)
     nvidia: list[NvidiaGpu] = field(default_factory=list)
+    plain: list[PlainCard] = field(default_factory=list)
+    drives: list[Drive] = field(default_factory=list)
     boot_id: str = field(default_factory=lambda: str(uuid.uuid4()))
     vfio_loaded: bool = False
     opened: list[str] = field(default_factory=list)

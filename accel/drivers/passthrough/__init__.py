@@ -1,0 +1,1 @@
+"""Drivers that hand whole PCI functions to guests."""

@@ -1,0 +1,124 @@
+"""Allow-lists in the syntax of Nova's `[pci] device_spec`, which Cyborg shares."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from oslo_config import types
+
+from accel.drivers.passthrough.functions import Candidate
+
+SELECTORS = ("address", "devname", "vendor_id", "product_id")
+FIELDS = {"domain": 0xFFFFFFFF, "bus": 0xFF, "slot": 0x1F, "function": 7}
+WIDTHS = {"domain": 4, "bus": 2, "slot": 2, "function": 1}
+
+
+@dataclass(frozen=True)
+class Entry:
+    vendor: str | None
+    product: str | None
+    address: tuple[re.Pattern[str], ...]
+    """A pattern for each field; none if any address will do."""
+    names_one: bool
+    """The address is a single function's, so it stands for that function's VFs too."""
+    devname: str | None
+    tags: Mapping[str, object]
+
+    def matches(self, candidate: Candidate) -> bool:
+        places = [candidate.address, *([candidate.pf] if candidate.pf and self.names_one else [])]
+        return (
+            self.vendor in (None, candidate.vendor)
+            and self.product in (None, candidate.product)
+            and any(map(self._covers, places))
+            and (self.devname is None or self.devname in candidate.interfaces())
+        )
+
+    def tag(self, name: str) -> str | None:
+        return str(self.tags[name]) if self.tags.get(name) else None
+
+    def _covers(self, address: str) -> bool:
+        # As in Nova, a regular expression is anchored at the start of its field only.
+        return all(map(re.Pattern.match, self.address, re.split("[:.]", address)))
+
+
+class Spec(types.MultiString):
+    """The type of an option that holds an allow-list."""
+
+    def __call__(self, value: object) -> str:
+        parse(str(value))
+        return str(value)
+
+
+def first_match(lines: Iterable[str], candidate: Candidate) -> Entry | None:
+    return next((each for line in lines for each in parse(line) if each.matches(candidate)), None)
+
+
+def parse(line: str) -> list[Entry]:
+    try:
+        data = json.loads(line) if line.strip() else []
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{line[:200]!r} is not JSON: {error}") from None
+    items = data if isinstance(data, list) else [data]
+    if not all(isinstance(item, dict) for item in items):
+        raise ValueError(f"{line[:200]!r} is neither a JSON object nor a list of them")
+    return [_entry(item) for item in items]
+
+
+def _entry(item: Mapping[str, object]) -> Entry:
+    tags = {key: value for key, value in item.items() if key not in SELECTORS}
+    # Nova takes any other key for a tag, so that a misspelt one opens every device to guests.
+    for key in tags:
+        if near := difflib.get_close_matches(key.lower(), SELECTORS, 1, 0.75):
+            raise ValueError(f"{key!r} is no key; is {near[0]!r} meant?")
+    address, devname = item.get("address"), item.get("devname")
+    if not any(item.get(key) for key in SELECTORS):
+        raise ValueError(f"an entry needs at least one of {', '.join(SELECTORS)}")
+    if address and devname:
+        raise ValueError("an entry takes address or devname, but not both")
+    for key in ("devname", "physical_network"):
+        if not isinstance(item.get(key), str | None):
+            raise ValueError(f"{key} must be a string")
+    patterns = _regexes(address) if isinstance(address, dict) else _glob(address or "")
+    try:
+        compiled = tuple(map(re.compile, patterns))
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"address {address} has a bad regular expression: {error}") from None
+    return Entry(
+        vendor=_hex("vendor_id", item.get("vendor_id", "*"), 0xFFFF, 4),
+        product=_hex("product_id", item.get("product_id", "*"), 0xFFFF, 4),
+        address=compiled,
+        # A short address leaves the domain open, and still means one function.
+        names_one=all(re.fullmatch(r"[0-9a-f]+\$?", each) for each in patterns[1:]),
+        devname=str(devname) if devname else None,
+        tags=tags,
+    )
+
+
+def _regexes(address: Mapping[str, object]) -> list[str]:
+    if address.keys() - FIELDS or not all(isinstance(each, str) for each in address.values()):
+        raise ValueError(f"an address object has strings for {', '.join(FIELDS)}, and no more")
+    return [str(address.get(name, ".*")) for name in FIELDS]
+
+
+def _glob(address: object) -> list[str]:
+    """`[[[domain]:]bus]:][slot][.[function]]`, where a field may be `*`."""
+    if not isinstance(address, str) or address.count(":") > 2:
+        raise ValueError(f"{address!r} is not a PCI address such as 0000:3b:00.* or *:3b:00.1")
+    place, _, function = address.partition(".")
+    parts = ["", "", *place.split(":"), function][-4:]
+    values = (
+        _hex(name, part.strip() or "*", FIELDS[name], WIDTHS[name])
+        for name, part in zip(FIELDS, parts, strict=True)
+    )
+    return [f"{value}$" if value else ".*" for value in values]
+
+
+def _hex(name: str, value: object, most: int, width: int) -> str | None:
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if text == "*":
+        return None
+    if not re.fullmatch("(0x)?[0-9a-f]{1,8}", text) or int(text, 16) > most:
+        raise ValueError(f"{name} {value!r} must be * or a string of hex digits, up to {most:x}")
+    return f"{int(text, 16):0{width}x}"

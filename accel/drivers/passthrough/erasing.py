@@ -1,0 +1,150 @@
+"""Erases an NVMe drive through nvme-cli."""
+
+import json
+import re
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from accel.drivers import pci
+from accel.drivers.base import DriverError
+from accel.drivers.passthrough import handover, usage
+
+T = TypeVar("T")
+HOST_DRIVER = "nvme"
+STARTUP = 60
+"""Seconds for the kernel to bring a controller or its namespaces up."""
+SANITIZE_ACTIONS = {0b001: 4, 0b010: 2, 0b100: 3}
+"""Crypto erase, block erase and overwrite, each by its bit in `sanicap`."""
+OACS_FORMAT, OACS_NAMESPACES = 1 << 1, 1 << 3
+FNA_ERASES_ALL, FNA_CRYPTO = 1 << 1, 1 << 2
+SUCCEEDED, RUNNING = (1, 4), 2
+
+
+class SanitizeLog(NamedTuple):
+    status: int
+    unwritten: bool
+    """Nothing has been written since the last sanitize."""
+
+
+def sharing(function: pci.Function) -> str | None:
+    """An erase reaches the whole subsystem, which may have other controllers."""
+    host = function.host
+    own = host.names(f"{function.path}/nvme")
+    for subsystem in host.glob("/sys/class/nvme-subsystem", "*"):
+        members = {name for name in host.names(subsystem) if re.fullmatch("nvme[0-9]+", name)}
+        if members & {*own} and (others := sorted(members - {*own})):
+            return f"{function.address} shares its media with {', '.join(others)}"
+    return None
+
+
+class Erasure:
+    def __init__(self, function: pci.Function, timeout: float) -> None:
+        self._function, self._host, self._timeout = function, function.host, timeout
+        self._deadline = time.monotonic() + timeout
+        self._controller = ""
+
+    def run(self) -> None:
+        if not self._host.exists(f"/sys/bus/pci/drivers/{HOST_DRIVER}"):
+            self._host.run("modprobe", [HOST_DRIVER])
+        self._function.bind(HOST_DRIVER)
+        self._controller = self._wait("starting its controller", self._live_controller, STARTUP)
+        if shared := sharing(self._function):
+            raise DriverError(f"it cannot be erased: {shared}")
+        identity = self._json("id-ctrl")
+        actions = [action for bit, action in SANITIZE_ACTIONS.items() if identity["sanicap"] & bit]
+        if actions:
+            self._sanitize(actions[0])
+        elif identity["oacs"] & OACS_FORMAT:
+            self._format(identity["oacs"], identity["fna"])
+        else:
+            raise DriverError(f"{self._function.address} supports neither sanitize nor format")
+
+    def _sanitize(self, action: int) -> None:
+        # One that an earlier attempt started goes on through resets and reboots.
+        log = self._wait("sanitizing", self._finished)
+        if log.status in SUCCEEDED and log.unwritten:
+            return
+        handover.require_spare(self._function)
+        self._nvme("sanitize", f"--sanact={action}")
+        ran = self._log().status == RUNNING
+        log = self._wait("sanitizing", self._finished)
+        # The log may still be telling of a sanitize from before the last owner.
+        if log.status not in SUCCEEDED or not (ran or log.unwritten):
+            why = f"its log shows status {log.status}, and data may be left"
+            raise DriverError(f"sanitizing {self._function.address} failed: {why}")
+
+    def _format(self, oacs: int, fna: int) -> None:
+        attached = self._namespaces()
+        # The next owner could attach a namespace that the last one detached.
+        hidden = self._namespaces("--all") - attached if oacs & OACS_NAMESPACES else set()
+        if hidden and not (attached and fna & FNA_ERASES_ALL):
+            why = f"namespace {min(hidden)} is detached; attach or delete it"
+            raise DriverError(f"{self._function.address} cannot be erased: {why}")
+        if not attached:
+            raise DriverError(f"{self._function.address} has no namespace to format; create one")
+        self._wait("finding its namespaces", lambda: attached <= self._disks().keys(), STARTUP)
+        disks = self._disks()
+        before = {number: self._first_block(disks[number]) for number in attached}
+        for number in sorted(attached):
+            handover.require_spare(self._function)
+            left = max(1.0, self._deadline - time.monotonic())
+            erase = f"--ses={2 if fna & FNA_CRYPTO else 1}"
+            limit = f"--timeout={left * 1000:.0f}"
+            self._nvme("format", f"--namespace-id={number}", erase, "--force", limit, timeout=left)
+            if len(set(before[number])) > 1 and self._first_block(disks[number]) == before[number]:
+                raise DriverError(f"{disks[number]} still has its data after it was formatted")
+
+    def _live_controller(self) -> str | None:
+        path = f"{self._function.path}/nvme"
+        names = self._host.names(path)
+        return next((n for n in names if self._host.optional(f"{path}/{n}/state") == "live"), None)
+
+    def _namespaces(self, *options: str) -> set[int]:
+        listed = self._nvme("list-ns", *options)
+        return {int(each, 16) for each in re.findall(r"\]:\s*(0x[0-9a-f]+)", listed)}
+
+    def _disks(self) -> dict[int, str]:
+        """By namespace id, which a disk's name does not give."""
+        disks = usage.disks(self._function)
+        return {int(self._host.optional(f"{usage.BLOCK}/{d}/nsid") or 0): d for d in disks}
+
+    def _first_block(self, disk: str) -> str:
+        """Empty if it cannot be read, as a drive may answer for a block that holds nothing."""
+        output = self._host.run("nvme", ["read", f"/dev/{disk}", "--data-size=512"])
+        return "" if output.status else output.stdout
+
+    def _log(self) -> SanitizeLog:
+        try:
+            (page,) = self._json("sanitize-log").values()
+            # The status reads "(2) Sanitize in Progress."
+            return SanitizeLog(
+                int(page["sstat"]["status"][1]), bool(page["sstat"]["global_erased"])
+            )
+        except (LookupError, TypeError, ValueError) as error:
+            raise DriverError(f"nvme-cli's sanitize log has an unknown shape: {error!r}") from None
+
+    def _finished(self) -> SanitizeLog | None:
+        log = self._log()
+        return None if log.status == RUNNING else log
+
+    def _json(self, command: str) -> Any:
+        return json.loads(self._nvme(command, "--output-format=json"), strict=False)
+
+    def _nvme(self, command: str, *options: str, timeout: float = 60) -> str:
+        output = self._host.run("nvme", [command, f"/dev/{self._controller}", *options], timeout)
+        if output.status:
+            address = self._function.address
+            raise DriverError(f"nvme {command} failed on {address}: {output.complaint()}")
+        return output.stdout
+
+    def _wait(self, what: str, look: Callable[[], T | None], most: float | None = None) -> T:
+        began, pause = time.monotonic(), 0.01
+        deadline = began + most if most else self._deadline
+        while not (seen := look()):
+            if time.monotonic() >= deadline:
+                limit = f"{most:g} s" if most else f"[nvme] cleanup_timeout ({self._timeout:g} s)"
+                raise DriverError(f"{self._function.address}: {what} took more than {limit}")
+            time.sleep(pause)
+            pause = min(2 * pause, 5)
+        return seen

@@ -1,0 +1,62 @@
+"""Any function that the operator lists."""
+
+from typing import ClassVar
+
+from oslo_config import cfg
+
+from accel.drivers.base import trait
+from accel.drivers.passthrough import allowlist, options
+from accel.drivers.passthrough.base import PassthroughDriver, Terms
+from accel.drivers.passthrough.functions import Candidate
+
+VENDORS = {
+    "102b": "MATROX",
+    "10de": "NVIDIA",
+    "10ee": "XILINX",
+    "19e5": "HUAWEI",
+    "1bd4": "INSPUR",
+    "8086": "INTEL",
+}
+DISPLAY_CLASS = "03"
+
+
+class PciDriver(PassthroughDriver):
+    options: ClassVar = {
+        "pci": [
+            cfg.MultiOpt(
+                "device_spec",
+                item_type=allowlist.Spec(),
+                default=[],
+                help="The functions that pci_driver offers, in the syntax of Nova's option: a "
+                "JSON object, or a list of them, with address, devname, vendor_id, product_id "
+                "and physical_network.",
+            ),
+            cfg.MultiOpt(
+                "passthrough_whitelist",
+                item_type=allowlist.Spec(),
+                default=[],
+                help="Cyborg's name for device_spec. The entries of both count.",
+            ),
+            *options.SHARED,
+        ]
+    }
+    device_type = "PCI"
+    allow_list = "[pci] device_spec"
+
+    def terms(self, candidate: Candidate) -> Terms | None:
+        lines = [*self.conf.pci.device_spec, *self.conf.pci.passthrough_whitelist]
+        entry = allowlist.first_match(lines, candidate)
+        if entry is None:
+            return None
+        network = entry.tag("physical_network")
+        traits = ["OWNER_CYBORG", trait("pci_product_id", candidate.product)]
+        traits += [trait("pci", VENDORS[candidate.vendor])] if candidate.vendor in VENDORS else []
+        traits += [trait(network)] if network else []
+        return Terms("CUSTOM_PCI", tuple(traits), network)
+
+    def has_vfs(self, card: Candidate) -> bool:
+        """VFs that others enable are devices of their own, as they are in Cyborg."""
+        return bool(options.num_vfs(self.conf, card.address))
+
+    def type_of(self, card: Candidate) -> str:
+        return "GPU" if card.kind.startswith(DISPLAY_CLASS) else self.device_type

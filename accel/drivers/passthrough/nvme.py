@@ -1,0 +1,83 @@
+"""NVMe controllers, erased between owners."""
+
+from typing import ClassVar
+
+from oslo_config import cfg
+
+from accel.drivers import pci
+from accel.drivers.base import trait
+from accel.drivers.passthrough import allowlist, erasing, options
+from accel.drivers.passthrough.base import PassthroughDriver, Terms
+from accel.drivers.passthrough.functions import Candidate
+
+NVME_CLASS = "0108"
+CLEANUP_TIMEOUT = cfg.IntOpt(
+    "cleanup_timeout",
+    default=900,
+    min=1,
+    max=7 * 24 * 3600,
+    help="Seconds that erasing a drive may take. After that it is quarantined until an erase "
+    "has succeeded.",
+)
+
+
+class NvmeSpec(allowlist.Spec):
+    def __call__(self, value: object) -> str:
+        # To ignore these would give a weaker erase than the operator may have asked for.
+        for entry in allowlist.parse(str(value)):
+            for key in ("clear_action", "clear_strategy"):
+                if entry.tag(key) not in (None, "auto"):
+                    raise ValueError(f"{key} can only be auto: the strongest erase is always used")
+        return str(value)
+
+
+class ErasingDriver(PassthroughDriver):
+    options: ClassVar = {"pci": options.SHARED, "nvme": [CLEANUP_TIMEOUT]}
+
+    def objection(self, candidate: Candidate) -> str | None:
+        if candidate.pf:
+            return f"{candidate.address} is a VF, and erasing it would reach its PF's other users"
+        if self.host.can_probe() and not self.host.has_tool("nvme"):
+            return "it could not be erased between owners; install nvme-cli"
+        return erasing.sharing(candidate.function)
+
+    def cleaning_time(self) -> float:
+        return float(self.conf.nvme.cleanup_timeout)
+
+    def erase(self, function: pci.Function) -> None:
+        erasing.Erasure(function, self.cleaning_time()).run()
+
+
+class NvmeDriver(ErasingDriver):
+    options: ClassVar = {
+        "pci": options.SHARED,
+        "nvme": [
+            cfg.MultiOpt(
+                "device_spec",
+                item_type=NvmeSpec(),
+                default=[],
+                help="The controllers that nvme_driver offers, and erases after each owner, in "
+                "the syntax of [pci] device_spec.",
+            ),
+            CLEANUP_TIMEOUT,
+        ],
+    }
+    device_type = "NVME"
+    allow_list = "[nvme] device_spec"
+
+    def terms(self, candidate: Candidate) -> Terms | None:
+        listed = allowlist.first_match(self.conf.nvme.device_spec, candidate)
+        if not (listed and candidate.kind.startswith(NVME_CLASS)):
+            return None
+        return Terms(trait("nvme", candidate.vendor, candidate.product), ("OWNER_CYBORG",))
+
+
+class InspurSsdDriver(ErasingDriver):
+    device_type = "SSD"
+
+    def terms(self, candidate: Candidate) -> Terms | None:
+        if candidate.vendor != "1bd4" or not candidate.kind.startswith(NVME_CLASS):
+            return None
+        return Terms(
+            "CUSTOM_SSD", (trait("ssd_inspur"), trait("ssd_product_id", candidate.product))
+        )

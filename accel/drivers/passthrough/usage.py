@@ -1,0 +1,83 @@
+"""Whether the host or a guest is using a function. Nothing here changes it."""
+
+import re
+
+from accel.drivers import pci
+from accel.drivers.host import Host
+from accel.drivers.passthrough.functions import enabled_vfs, on_vfio
+
+BLOCK, NET = "/sys/class/block", "/sys/class/net"
+IFF_UP = 1
+
+
+def is_open(function: pci.Function) -> bool:
+    """Whether a guest has it, for discovery.
+
+    VFIO enables a function only while it is open, so an idle group's node is not probed: that
+    could fail a guest that is just starting. A host driver may have left it enabled, though.
+    """
+    host = function.host
+    if not on_vfio(function) or host.optional(f"{function.path}/enable") == "0":
+        return False
+    group = host.link(f"{function.path}/iommu_group")
+    return not host.can_probe() or host.is_open(f"/dev/vfio/{group}")
+
+
+def host_use(function: pci.Function) -> str | None:
+    """Why the function must not be taken from its host driver."""
+    host, path = function.host, function.path
+    if on_vfio(function) or not function.exists():
+        return None
+    if host.optional(f"{path}/boot_vga") == "1":
+        return f"{function.address} is the host's boot display"
+    if vfs := enabled_vfs(function):
+        return f"{function.address} has {len(vfs)} VFs enabled"
+    if host.glob(path, "mdev_supported_types/*/devices/*"):
+        return f"{function.address} has mediated devices"
+    if function.driver() is None:
+        return None
+    # sysfs shows the directory, but only the interfaces of the reader's own namespace.
+    if host.exists(f"{path}/net") and not host.names(f"{path}/net"):
+        return f"the interface of {function.address} is in another network namespace"
+    uses = (
+        *(_interface_use(host, name) for name in _below(function, NET)),
+        *(_disk_use(host, name) for name in disks(function)),
+    )
+    return next((f"the host is using {function.address}: {use}" for use in uses if use), None)
+
+
+def disks(function: pci.Function) -> list[str]:
+    """The whole disks behind it. With NVMe multipath, the path nvme1c0n2 is the disk nvme1n2."""
+    found = _below(function, BLOCK)
+    whole = (name for name in found if not function.host.exists(f"{BLOCK}/{name}/partition"))
+    return [re.sub(r"^(nvme[0-9]+)c[0-9]+", r"\1", name) for name in whole]
+
+
+def _below(function: pci.Function, directory: str) -> list[str]:
+    """The members of a class that hang from the function, through whatever buses."""
+    host = function.host
+    top = f"{host.resolve(function.path)}/"
+    return [n for n in host.names(directory) if host.resolve(f"{directory}/{n}").startswith(top)]
+
+
+def _interface_use(host: Host, name: str) -> str | None:
+    if master := host.link(f"{NET}/{name}/master"):
+        return f"{name} is enslaved to {master}"
+    if int(host.optional(f"{NET}/{name}/flags") or "0", 16) & IFF_UP:
+        return f"{name} is up"
+    return None
+
+
+def _disk_use(host: Host, disk: str) -> str | None:
+    path = f"{BLOCK}/{disk}"
+    partitions = (name for name in host.names(path) if name.startswith(disk))
+    for name in (disk, *partitions):
+        if holders := host.names(f"{BLOCK}/{name}/holders"):
+            return f"{name} is part of {holders[0]}"
+        mounts = [f"/sys/fs/{kind}/{name}" for kind in ("ext4", "xfs", "f2fs")]
+        if any(map(host.exists, mounts)) or host.glob("/sys/fs/btrfs", f"*/devices/{name}"):
+            return f"{name} is mounted"
+    # Swap, ZFS and most other file systems leave no trace in sysfs.
+    if host.can_probe() and host.exists(path) and host.is_open(f"/dev/{disk}"):
+        return f"{disk} is mounted or held open"
+    return None

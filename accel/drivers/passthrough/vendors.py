@@ -1,0 +1,78 @@
+"""The drivers that are a table of ids."""
+
+from typing import ClassVar
+
+from accel.drivers.base import trait
+from accel.drivers.passthrough.base import PassthroughDriver, Terms
+from accel.drivers.passthrough.functions import Candidate, on_vfio
+
+ACCELERATOR_CLASS = "1200"
+DENY_LIST_OFF = "/sys/module/vfio_pci/parameters/disable_denylist"
+
+
+class SriovDriver(PassthroughDriver):
+    """A card is offered as its VFs, or whole if it has none."""
+
+    vendor: ClassVar[str]
+    products: ClassVar[tuple[str, ...]]
+    """The PFs' device ids."""
+
+    def has_vfs(self, card: Candidate) -> bool:
+        return card.vendor == self.vendor and card.product in self.products and card.pf is None
+
+    def knows(self, candidate: Candidate) -> bool:
+        return self.has_vfs(Candidate.at(self.host, candidate.pf) if candidate.pf else candidate)
+
+
+class QatDriver(SriovDriver):
+    device_type = "QAT"
+    vendor, vendor_prefix = "8086", "0x"
+    denied = ("0435", "0443", "19e2", "19e3", "37c8", "37c9")
+    """DH895xCC, C3xxx and C62x are not safe with untrusted guests, so vfio-pci refuses them."""
+    products = ("0435", "19e2", "37c8", "4940", "4942", "4944", "4946")
+
+    def terms(self, candidate: Candidate) -> Terms | None:
+        return Terms("CUSTOM_QAT") if self.knows(candidate) else None
+
+    def objection(self, candidate: Candidate) -> str | None:
+        denied = candidate.product in self.denied and not on_vfio(candidate.function)
+        if denied and self.host.optional(DENY_LIST_OFF) == "N":
+            return f"vfio-pci refuses 8086:{candidate.product} unless it has disable_denylist=1"
+        return None
+
+
+class MxGpuDriver(SriovDriver):
+    device_type = "GPU"
+    vendor = "1002"
+    products = ("6860", "6929", "73a1", "74a1", "74a2")
+    """MI25, S7150, V620, MI300X and MI308X."""
+
+    def terms(self, candidate: Candidate) -> Terms | None:
+        traits = ("OWNER_CYBORG", trait("amd_mxgpu"), trait("amd", candidate.product))
+        return Terms("VGPU", traits) if self.knows(candidate) else None
+
+    def objection(self, candidate: Candidate) -> str | None:
+        if candidate.pf and candidate.function.exists():
+            return None
+        return "it has no VFs; AMD's gim module enables them when it is loaded"
+
+
+class AscendDriver(PassthroughDriver):
+    device_type = "AICHIP"
+    products = ("d100", "d500", "d801", "d802", "d803")
+
+    def terms(self, candidate: Candidate) -> Terms | None:
+        if candidate.vendor != "19e5" or candidate.product not in self.products:
+            return None
+        traits = (trait("aichip_huawei"), trait("aichip_product_id", candidate.product))
+        return Terms("CUSTOM_AICHIP", traits)
+
+
+class InspurFpgaDriver(PassthroughDriver):
+    device_type = "FPGA"
+
+    def terms(self, candidate: Candidate) -> Terms | None:
+        # Inspur's SSDs have the same vendor id.
+        if candidate.vendor != "1bd4" or not candidate.kind.startswith(ACCELERATOR_CLASS):
+            return None
+        return Terms("FPGA", (trait("fpga_inspur"), trait("fpga_product_id", candidate.product)))

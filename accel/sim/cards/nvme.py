@@ -1,0 +1,116 @@
+"""An NVMe drive, as the kernel and nvme-cli 2 show it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from accel.drivers import Output
+from accel.sim.bus import Bus, Card
+from accel.sim.tree import Node
+
+INVALID_OPCODE = Output(1, "", "NVMe status: Invalid Command Opcode(0x4001)")
+IN_PROGRESS = Output(1, "", "NVMe status: Sanitize In Progress(0x1d)")
+SUCCEEDED, RUNNING, FAILED = 1, 2, 3
+
+
+@dataclass(kw_only=True)
+class Drive(Card):
+    drivers = ("nvme",)
+
+    driver: str | None = "nvme"
+    vendor: str = "1b36"
+    product: str = "0010"
+    controller: int = 0
+    subsystem: int = 7
+    """Disks are named after it, and so not after their controller."""
+    sanicap: int = 0
+    oacs: int = 0b1010
+    fna: int = 0
+    data: dict[int, str] = field(default_factory=lambda: {1: ""})
+    """What each namespace holds."""
+    detached: list[int] = field(default_factory=list)
+    mounted: list[str] = field(default_factory=list)
+    """Disks or partitions with an ext4 on them. Machine.opened has other exclusive users."""
+    holders: dict[str, str] = field(default_factory=dict)
+    sanitize_status: int = 0
+    sanitize_polls: int = 2
+    """How many readings of the log a sanitize lasts."""
+    polls_left: int = 0
+    broken: bool = False
+    """A sanitize fails, and a format claims success but erases nothing."""
+    erasures: list[str] = field(default_factory=list)
+
+    def show(self, bus: Bus) -> None:
+        tree = bus.tree
+        path = bus.add(self, self, self.vendor, self.product, "010802")
+        tree.attributes(path, {"enable": int(self.driver == "nvme" or self.address in bus.opened)})
+        tree.tools["nvme"].append(self._nvme)
+        if self.driver != "nvme":
+            return
+        controller = f"{path}/nvme/nvme{self.controller}"
+        subsystem = f"/sys/devices/virtual/nvme-subsystem/nvme-subsys{self.subsystem}"
+        tree.add(f"{controller}/state", "live")
+        tree.link(f"/sys/class/nvme-subsystem/nvme-subsys{self.subsystem}", subsystem)
+        tree.link(f"{subsystem}/nvme{self.controller}", controller)
+        for disk, number in self._disks().items():
+            hidden = disk.replace(f"{self.subsystem}n", f"{self.subsystem}c{self.controller}n")
+            partition = f"{disk}p1"
+            places = {
+                hidden: f"{controller}/{hidden}",
+                disk: f"{subsystem}/{disk}",
+                partition: f"{subsystem}/{disk}/{partition}",
+            }
+            for name, place in places.items():
+                tree.attributes(place, {"partition": 1} if name == partition else {"nsid": number})
+                tree.link(f"/sys/class/block/{name}", place)
+                if name in self.mounted:
+                    tree.enter(f"/sys/fs/ext4/{name}")
+                if holder := self.holders.get(name):
+                    tree.link(f"{place}/holders/{holder}", f"/sys/devices/virtual/block/{holder}")
+            tree.nodes[f"/dev/{disk}"] = Node([f"/dev/{disk}", f"/dev/{partition}"])
+
+    def _disks(self) -> dict[str, int]:
+        attached = sorted(self.data.keys() - self.detached)
+        return {f"nvme{self.subsystem}n{n}": number for n, number in enumerate(attached, 1)}
+
+    def _nvme(self, arguments: Sequence[str]) -> Output | None:
+        command, name = arguments[0], arguments[1].removeprefix("/dev/")
+        options = dict(each.removeprefix("--").partition("=")[::2] for each in arguments[2:])
+        if self.driver != "nvme" or name not in (f"nvme{self.controller}", *self._disks()):
+            return None
+        match command:
+            case "id-ctrl":
+                identity = {"sanicap": self.sanicap, "oacs": self.oacs, "fna": self.fna}
+                return Output(0, json.dumps(identity))
+            case "list-ns":
+                numbers = self.data if "all" in options else self._disks().values()
+                return Output(0, "".join(f"[{i:4}]:{n:#x}\n" for i, n in enumerate(numbers)))
+            case "sanitize-log":
+                return self._sanitize_log(name)
+            case _ if self.sanitize_status == RUNNING:
+                return IN_PROGRESS
+            case "read":
+                return Output(0, self.data[self._disks()[name]].ljust(512, "\0"), "read: Success")
+            case "sanitize" if self.sanicap & {"4": 1, "2": 2, "3": 4}[options["sanact"]]:
+                self.erasures.append(f"sanitize {options['sanact']}")
+                self.sanitize_status, self.polls_left = RUNNING, self.sanitize_polls
+                return Output(0)
+            case "format" if self.oacs & 0b10 and (options["ses"] == "1" or self.fna & 0b100):
+                number = int(options["namespace-id"])
+                self.erasures.append(f"format {number} {options['ses']}")
+                if not self.broken:
+                    self.data |= dict.fromkeys(self.data if self.fna & 0b10 else [number], "")
+                return Output(0, f"Success formatting namespace:{number:x}\n")
+        return INVALID_OPCODE
+
+    def _sanitize_log(self, name: str) -> Output:
+        if not self.sanicap:
+            return Output(1, "", "NVMe status: Invalid Field in Command(0x4002)")
+        if self.sanitize_status == RUNNING:
+            self.polls_left -= 1
+            if self.polls_left < 0:
+                self.sanitize_status = FAILED if self.broken else SUCCEEDED
+                self.data = self.data if self.broken else dict.fromkeys(self.data, "")
+        erased = self.sanitize_status == SUCCEEDED and not any(self.data.values())
+        status = {"global_erased": int(erased), "status": f"({self.sanitize_status}) As it says."}
+        return Output(0, json.dumps({name: {"sprog": 65535, "sstat": status}}))
