@@ -59,7 +59,7 @@ class MxGpuDriver(SriovDriver):
 
 class AscendDriver(PassthroughDriver):
     device_type = "AICHIP"
-    products = ("d100", "d500", "d801", "d802", "d803")
+    products = ("d100", "d500", "d801", "d802", "d803", "d806")
 
     def terms(self, candidate: Candidate) -> Terms | None:
         if candidate.vendor != "19e5" or candidate.product not in self.products:
