@@ -151,6 +151,14 @@ def test_a_group_needs_all_its_members_listed_but_not_its_bridge(make):
     assert f"shares its IOMMU group with {A1}" in reasons
 
 
+def test_a_card_that_errors_on_every_read_does_not_hide_the_others(make):
+    cards, faults = (nic(total_vfs=4), nic(B, interface="eth1")), {f"*{A}/*": "fail"}
+    driver = make("intel_nic_driver", "[pci]\nnum_vfs = 3b:00.0=2", *cards, faults=faults)
+    offers, reasons = survey(driver)
+    assert list(offers) == [B]
+    assert "Input/output error" in reasons
+
+
 def test_a_function_without_a_reset_serves_if_the_operator_accepts_it(make):
     card = PlainCard(address=A, resettable=False)
     driver = make("pci_driver", ALL + "allow_without_reset = 3b:00.0", card)

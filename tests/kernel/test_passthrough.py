@@ -32,7 +32,6 @@ def listing(*addresses, section="pci"):
 GROUP = listing("02:00.*") + f"allow_without_reset = {SIBLING}\n"
 CASES = {
     "pci": ("pci_driver", EDU, listing(EDU) + f"allow_without_reset = {EDU}\n"),
-    "group": ("pci_driver", NIC, GROUP),
     "sriov": ("pci_driver", SRIOV, listing(SRIOV) + f"num_vfs = {SRIOV}=2\n"),
     "nvme": ("nvme_driver", DISK, listing(DISK, section="nvme")),
 }

@@ -66,8 +66,13 @@ class PassthroughDriver(Driver):
             min(listed.intersection(functions.group(pci.Function(self.host, address))))
             for address in listed
         }
-        with_vfs = (each for each in found if each.address in cards and self._vfs(each))
-        return sorted({*firsts, *(each.address for each in with_vfs)})
+        with_vfs = (
+            address
+            for address in cards
+            if options.num_vfs(self.conf, address)
+            or functions.enabled_vfs(pci.Function(self.host, address))
+        )
+        return sorted({*firsts, *with_vfs})
 
     def parts(self, address: str) -> Sequence[str]:
         card = Candidate.at(self.host, address)
