@@ -14,7 +14,7 @@ import requests
 from accel.bitstreams import formats, signatures
 from accel.bitstreams.rules import Rules
 from accel.bitstreams.source import ALGORITHMS, PIECE, Listed, one_per_interface, plain_id
-from accel.errors import Forbidden, Invalid, NotFound
+from accel.errors import Forbidden, Invalid, NotFound, Unavailable
 from accel.model.hardware import Image
 from accel.model.profiles import ImageQuery
 from accel.openstack import ranges
@@ -81,6 +81,10 @@ class Glance:
                     item = replace(item, fault=str(error))
                 except Forbidden:
                     continue
+                except Unavailable as error:
+                    if error.__cause__:  # Glance is silent, and each image would cost a timeout.
+                        raise
+                    item = replace(item, fault=str(error))
                 yield item
 
     def _record(self, query: ImageQuery, caller: Caller) -> dict[str, Any]:

@@ -202,4 +202,4 @@ def test_a_header_is_read_from_glance_whatever_its_store_does_with_ranges(open_r
 
         glance.ranges = "ignored"
         os.truncate(tmp_path / image, 1000)
-        assert "broke off" in rig.api.expect(503, "GET", "/v2/bitstreams").fault
+        assert "broke off" in rig.api.all("bitstreams")[0]["fault"]

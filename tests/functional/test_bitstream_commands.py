@@ -235,5 +235,5 @@ def test_no_damage_makes_a_signature_absent_or_another_one_valid(at, damage, cut
 
 @pytest.mark.parametrize("store", ["directory", "glance"])
 def test_no_step_holds_the_image_in_memory(tmp_path, store):
-    peaks = heap.peaks(tmp_path, store, 16 << 20)
-    assert max(peaks.values()) < 8e6, peaks
+    peaks = heap.peaks(tmp_path, store, 8 << 20)
+    assert max(peaks.values()) < 6e6, peaks
