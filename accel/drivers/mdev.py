@@ -108,7 +108,7 @@ class MdevDriver(Driver):
         path = parent.path
         if not self.host.exists(path):
             raise Missing(f"{address} is not a parent of mediated devices now")
-        if not _allows(self.conf.mdev.parents, address):
+        if not _allows([_spelling(each) for each in self.conf.mdev.parents], address):
             raise Unsuitable("it is not in [mdev] parents")
         live = parent.mdevs()
         known = last.deployables[0].counters if last else {}
@@ -202,6 +202,13 @@ def _offer(parent: Parent, kind: str) -> Offer:
 
 def _place(kind: str) -> Place:
     return Place(offer=kind, mode=kind, draws={kind: 1})
+
+
+def _spelling(parent: str) -> str:
+    try:
+        return pci.normal_address(parent)
+    except ValueError:
+        return parent  # A parent need not be a PCI device.
 
 
 def _allows(configured: Sequence[str], *names: str) -> bool:

@@ -12,9 +12,14 @@ features:
     with MariaDB or PostgreSQL. ``accel serve`` runs all three in one process
     on SQLite, with real or simulated cards.
   - |
-    ``mdev_driver`` creates vGPUs on demand, ``intel_fpga_driver`` programs
-    regions through the kernel's DFL drivers, and ``fake_driver`` provides
-    test handles. Agents restore their units after a reboot.
+    Drivers, under Cyborg's names, carry mdevs, NVIDIA GPUs, Intel and Alveo
+    FPGAs, PCI and SR-IOV functions and NVMe drives from discovery to cleaning.
+    Agents restore their units after a reboot, and reload driver options on
+    SIGHUP.
+  - |
+    ``accel bitstream`` inspects, signs, stores and lists bitstreams. Signatures
+    are checked before a region is touched, and can be required. A region's
+    sole owner can reprogram it at run time.
   - |
     The ``accel`` command and ``accel.client`` manage profiles and bindings,
     and ``accel render`` prints libvirt ``<hostdev>`` elements.
@@ -33,18 +38,13 @@ upgrade:
     ``docs/migration.md``.
 issues:
   - |
-    Cyborg's drivers other than those for mdev vGPUs, Intel FPGAs and the fake
-    device have no counterpart.
-  - |
     Placement shows one kind of unit for each deployable at a time. Nova
     attaches mdevs only from release 34.
   - |
     A hard reboot within 60 seconds of a failed evacuation can start a server
     without its device.
   - |
-    The mdev and FPGA drivers have run only on simulated and modelled cards,
-    never on vendor hardware. The multi-function Open FPGA Stack layout has
-    only been simulated, and needs a kernel that lets VFs be enabled without
-    releasing the port.
+    No driver has run on vendor hardware. ``docs/drivers.md`` says what each
+    was tested on.
   - |
     Releasing an FPGA unit resets it, but does not erase the card's memory.

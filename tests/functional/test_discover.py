@@ -88,6 +88,8 @@ def test_options_narrow_what_is_offered(sysfs, tmp_path):
     devices, _ = discover(sysfs, f"--config-file={config}")
     assert {address: offers(d) for address, d in devices.items()} == {GPU: {"simgpu-large": (2, 2)}}
 
+    config.write_text("[mdev]\nparents = 0x6:0.0\n")
+    assert GPU in discover(sysfs, f"--config-file={config}")[0]
     config.write_text("[mdev]\nparents = mtty\n")
     assert (
         discover(sysfs, f"--config-file={config}")[1][0]["reason"] == "it is not in [mdev] parents"
@@ -102,3 +104,32 @@ def test_mistakes_are_named(sysfs):
         done = CliRunner().invoke(main, ["discover", *options])
         assert done.exit_code == 2
         assert says in done.stderr
+
+
+def test_gvt_g_is_an_mdev_parent_like_any_other(tmp_path):
+    parent = tmp_path / "class/mdev_bus/0000:00:02.0"
+    for name, available in {"i915-GVTg_V5_4": 1, "i915-GVTg_V5_8": 2}.items():
+        kind = parent / "mdev_supported_types" / name
+        kind.mkdir(parents=True)
+        (kind / "available_instances").write_text(f"{available}\n")
+        lines = ["low_gm_size: 64MB", "high_gm_size: 384MB", "fence: 4", "resolution: 1024x768"]
+        (kind / "description").write_text("\n".join([*lines, "weight: 2\n"]))
+
+    (device,) = discover(tmp_path)[0].values()
+
+    assert offers(device) == {"i915-GVTg_V5_8": (2, 2), "i915-GVTg_V5_4": (1, 1)}
+    assert device["deployables"][0]["offers"][0]["traits"] == ["CUSTOM_MDEV_I915_GVTG_V5_8"]
+
+
+def test_two_drivers_never_claim_one_device(tmp_path):
+    machine, vf = cards(), "0000:07:00.1"
+    machine.tree().file(f"/sys/bus/pci/devices/{OFS}/sriov_numvfs").write("4")
+    sysfs, config = write_sysfs(tmp_path, machine), tmp_path / "accel.conf"
+    config.write_text("".join(f'[pci]\ndevice_spec = {{"address": "{a}"}}\n' for a in (PAC, vf)))
+
+    devices, skipped = discover(sysfs, f"--config-file={config}")
+
+    assert {devices[address]["driver"] for address in (PAC, OFS)} == {"intel_fpga_driver"}
+    assert vf not in devices
+    reasons = [each["reason"] for each in skipped if each["driver"] == "pci_driver"]
+    assert [reason.startswith("intel_fpga_driver has it") for reason in reasons] == [True, True]

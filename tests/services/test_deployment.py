@@ -116,11 +116,13 @@ def fake_providers(api):
     return [f"--provider={api.deployable(f'{host}_FakeDevice')['rp_uuid']}" for host in HOSTS]
 
 
+@pytest.mark.timeout(900)
 def test_racing_binds_take_each_handle_once(cluster):
     result = arqload(cluster.api, "race", "--rounds", 5, *fake_providers(cluster.api))
     assert result["final_states"] == {"Bound": 80, "Initial": 80}
 
 
+@pytest.mark.timeout(900)
 def test_lifecycles_run_side_by_side(cluster):
     options = ["--concurrency", 16, "--count", 200, *fake_providers(cluster.api)]
     assert arqload(cluster.api, "lifecycle", *options)["completed"] == 200

@@ -3,6 +3,7 @@
 import threading
 
 from accel.sim.cards.gpu import Gpu
+from accel.sim.host import SimulatedHost
 from accel.sim.machine import Machine
 from tests.support.api import eventually, function, vgpu
 from tests.support.hardware import GPU, OFS
@@ -53,6 +54,44 @@ def test_one_of_four_cards_hangs_on_every_read_and_three_still_bind(rig, api):
         each.join()
     rig.advance(60, step=30)
     rig.bind(LARGE, hostname="two")
+
+
+def test_a_removal_that_blocks_in_the_kernel_does_not_block_the_agent(
+    rig, api, hardware, monkeypatch
+):
+    binding = rig.bind(SMALL)
+    van = binding["vans"][0]["uuid"]
+
+    with hardware.held(van):
+        # The guest opens it just after the driver has looked.
+        monkeypatch.setattr(SimulatedHost, "is_open", lambda *_: False)
+        api.release(binding)
+        rig.deliver()
+        stuck = threading.Thread(target=rig.jobs.popleft())
+        stuck.start()
+        eventually(lambda: not hardware.host.exists(f"/sys/bus/mdev/devices/{van}"))
+        rig.advance(120, step=30)
+
+        assert f"releasing {van} has not returned" in api.try_bind(LARGE).fault
+        rig.bind(function("gzip"))
+    stuck.join()
+    rig.settle()
+    rig.bind(LARGE)
+
+
+def test_units_in_use_keep_counting_after_a_restart_whether_or_not_their_guests_run(
+    rig, api, hardware
+):
+    bindings = [rig.bind(LARGE) for _ in range(2)]
+
+    with hardware.held(bindings[0]["vans"][0]["uuid"]):
+        rig.stop_agent()
+        rig.start_agent()
+
+    offers = api.deployable(GPU)["offers"]
+    assert [(offer["free"], offer["total"]) for offer in offers] == [(0, 4), (0, 2)]
+    assert api.try_bind(LARGE).status == 409
+    assert [api.binding(each) for each in bindings] == bindings
 
 
 def reconfigure(rig, change):
