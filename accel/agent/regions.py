@@ -51,14 +51,15 @@ def recall(book: Book, order: Apply) -> None:
     """A journal that was lost learns from its first order what the region may hold."""
     if book.generation == 0:
         made = (unit.place.image for unit in (*order.wanted, *order.released) if unit.handle)
-        book.tenant_loaded |= order.private or any(image and not image.public for image in made)
+        book.tenant_loaded |= order.private
+        for image in filter(None, made):
+            _note_private(book, image)
 
 
 def note_loading(book: Book, image: Image) -> None:
     """A programming that fails may leave the old bitstream, or the new one."""
     book.loaded = None
-    if not image.public:
-        book.tenant_loaded, book.tenant_function = True, image.function_id
+    _note_private(book, image)
 
 
 def vouched(shape: Deployable, book: Book | None, blanks: Blanks) -> Deployable:
@@ -100,6 +101,11 @@ def blank_after(shape: Deployable, book: Book, entry: Entry, blanks: Blanks) -> 
     stays = entry.unit.preloads and entry.unit.handle
     others = any(other is not entry for other in _held(book))
     return None if stays or others or shape.foreign else _blank(shape, blanks)
+
+
+def _note_private(book: Book, image: Image) -> None:
+    if not image.public:
+        book.tenant_loaded, book.tenant_function = True, image.function_id
 
 
 def _would_inherit_private(book: Book, entry: Entry) -> bool:
