@@ -113,6 +113,16 @@ def make(lab, tmp_path):
     return lambda name, config: load_driver(name, LinuxHost(), tmp_path, config)
 
 
+@pytest.fixture
+def daemon(lab):
+    """The real privileged helper, with only the capabilities that it keeps."""
+    privileged.use_own_helper()
+    privileged.context.set_client_mode(True)
+    yield
+    privileged.context.stop()
+    privileged.context.set_client_mode(False)
+
+
 class TestPassthrough(Conformance):
     @pytest.fixture(params=CASES)
     def bench(self, request, lab, make):
@@ -120,7 +130,7 @@ class TestPassthrough(Conformance):
         return Bench(make(name, config), address, lambda unit: lab.held(holder(unit)), lab.state)
 
 
-def test_what_one_owner_wrote_is_gone_for_the_next(lab, make):
+def test_what_one_owner_wrote_is_gone_for_the_next(lab, make, daemon):
     driver = make("nvme_driver", CASES["nvme"][2])
     unit = bound(driver, DISK)
     assert lab.driver_of(DISK) == "vfio-pci"
