@@ -43,6 +43,8 @@ def load(names: Sequence[str], host: Host, conf: cfg.ConfigOpts) -> dict[str, Dr
 
 
 def load_enabled(host: Host, conf: cfg.ConfigOpts) -> dict[str, Driver]:
+    if not any(conf.agent.enabled_drivers):
+        raise loading.bad_option(conf, "agent", "enabled_drivers", "it names no driver")
     try:
         return load(conf.agent.enabled_drivers, host, conf)
     except (Invalid, cfg.Error) as error:

@@ -12,7 +12,7 @@ from accel import codec
 from accel.agent import discovery, orders, regions
 from accel.agent.health import Health
 from accel.agent.journal import Book, DeviceRecord, Entry, Journal
-from accel.drivers import Driver, DriverError, InUse, Missing
+from accel.drivers import Driver, DriverError, InUse, Missing, Unsuitable
 from accel.model import fit
 from accel.model.hardware import UNLOCATED, Deployable, Holding, Image, Skipped, Tenure, Unit
 from accel.model.messages import Apply, DeployableReport, DeviceReport, UnitReport
@@ -278,6 +278,9 @@ class Reconciler:
             except InUse as error:
                 # A new unit has then made nothing, and must not have another's hardware cleaned.
                 self._set(entry, Outcome.REJECTED if fresh else _failure(entry), str(error))
+                return
+            except Unsuitable as error:  # The request is at fault, not the card's health.
+                self._set(entry, _failure(entry), str(error))
                 return
             entry.unit, entry.wiped = replace(entry.unit, handle=handle), False
             entry.inherited = None if entry.unit.place.image else book.loaded

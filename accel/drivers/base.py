@@ -26,7 +26,7 @@ class Missing(DriverError):
 
 
 class Unsuitable(DriverError):
-    """The device is there, but this driver will not offer it."""
+    """Nothing is broken, but this driver will not offer the device, or load the bitstream."""
 
 
 class Driver(ABC):

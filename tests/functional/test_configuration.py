@@ -40,6 +40,7 @@ def start_embedded(tmp_path, content):
         ("[DEFAULT]\nhost = ../up", "[DEFAULT] host"),
         ("[DEFAULT]\nheartbeat_interval = 90", "[DEFAULT] host_timeout"),
         ("[agent]\nenabled_drivers = mdev_drivr", "is mdev_driver meant?"),
+        ("[agent]\nenabled_drivers =", "names no driver"),
         ("[bitstreams]\ndirectory = $nowhere", "[bitstreams] directory"),
         ("[bitstreams]\nrequire_signature = true", "[bitstreams] require_signature"),
         ("[bitstreams]\ntrust_store = absent", "[bitstreams] trust_store"),

@@ -83,9 +83,9 @@ class AlveoDriver(Driver):
         card = Card(self.host, address)
         card.require_idle()
         if image.format != "xclbin":
-            raise DriverError(f"bitstream {image.id} is a {image.format} file, not an xclbin")
+            raise Unsuitable(f"bitstream {image.id} is a {image.format} file, not an xclbin")
         if not shells.serves(card.interface(), image.interface):
-            raise DriverError(
+            raise Unsuitable(
                 f"bitstream {image.id} is built for interface {image.interface}, "
                 f"but the shell has {card.interface()}"
             )

@@ -106,12 +106,12 @@ class Card:
     def program_with_clocks(self, port: int, file: Path) -> None:
         """The kernel's call leaves the user clocks as they are, and only OPAE can set them."""
         if self.ports() > 1:
-            raise DriverError(
+            raise Unsuitable(
                 "the bitstream names user clocks, which fpgaconf cannot set on a card "
                 "with several regions"
             )
         if not self.host.has_tool("fpgaconf"):
-            raise DriverError(
+            raise Unsuitable(
                 "the bitstream names user clocks; install OPAE's fpgaconf on the host to set them"
             )
         self._require_unused(port)

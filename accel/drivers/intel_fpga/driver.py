@@ -177,7 +177,7 @@ class IntelFpgaDriver(Driver):
         card = self._driven(address)
         # The kernel leaves this check to its caller.
         if image.interface != card.interface():
-            raise DriverError(
+            raise Unsuitable(
                 f"bitstream {image.id} is built for interface {image.interface}, "
                 f"but the region has {card.interface()}"
             )

@@ -4,7 +4,7 @@ import json
 import struct
 from pathlib import Path
 
-from accel.drivers.base import DriverError
+from accel.drivers.base import Unsuitable
 from accel.model.hardware import Image
 
 METADATA_OFFSET = 20
@@ -19,12 +19,12 @@ REGION_UPDATE = (2, 0)
 def require_region_image(image: Image, file: Path) -> None:
     """A GBS header can be put on anything, and a card acts on the blocks that follow it."""
     if image.format != "gbs":
-        raise DriverError(f"bitstream {image.id} is not a GBS file")
+        raise Unsuitable(f"bitstream {image.id} is not a GBS file")
     with file.open("rb") as data:
         data.seek(image.payload_offset)
         magic, _, *content = BLOCK_0.unpack(data.read(BLOCK_0.size).ljust(BLOCK_0.size, b"\0"))
     if magic == BLOCK_0_MAGIC and tuple(content) != REGION_UPDATE:
-        raise DriverError(
+        raise Unsuitable(
             f"bitstream {image.id} holds an update of the card's flash or keys, "
             "and only a region's image may be loaded"
         )
