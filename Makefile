@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LABS ?= $(CURDIR)/.labs
+# The tests start many processes, which may be unable to keep bytecode themselves.
+COMPILE := $(BIN)/python -m compileall -q accel tests
 OPENSTACK_LAB := tools/openstack-lab/openstack-lab
 PYTEST := $(BIN)/python -m pytest
 
@@ -11,7 +13,8 @@ demo: .venv/.run
 	$(BIN)/accel demo
 
 test: .venv/.test
-	$(PYTEST) -n 2
+	$(COMPILE)
+	$(PYTEST) -n 2 --dist loadfile
 
 lint: .venv/.lint
 	$(BIN)/ruff check .
@@ -30,7 +33,7 @@ test-services: .venv/.test
 	$(PYTEST) tests/services
 
 test-kernel: .venv/.test
-	$(BIN)/python -m compileall -q accel tests
+	$(COMPILE)
 	KERNEL_LAB_OUT=$(CURDIR)/build/kernel KERNEL_LAB_TIMEOUT=1500 tools/kernel-lab/kernel-lab run $(LABS)/kernel \
 	    $(BIN)/python -m pytest -v -p no:cacheprovider -p no:xdist -p no:hypothesispytest \
 	    --timeout 600 examples/driver tests/kernel

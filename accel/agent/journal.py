@@ -40,8 +40,8 @@ class Book:
     loaded: Image | None = None
     tenant_loaded: bool = False
     """The last bitstream sent to it was not public, so its word is not passed on."""
-    tenant_function: str | None = None
-    """The function that the last such bitstream claimed."""
+    tenant_functions: list[str] = field(default_factory=list)
+    """The functions of the non-public bitstreams that it may still hold."""
 
 
 @dataclass

@@ -30,7 +30,7 @@ def accept(book: Book, order: Apply) -> None:
     for unit in order.released:
         _release(book, unit)
     for unit in order.wanted:
-        _want(book, unit)
+        _want(book, unit, unconfirmed=unit.uuid in order.unconfirmed)
 
 
 def _release(book: Book, unit: Unit) -> None:
@@ -47,14 +47,22 @@ def _release(book: Book, unit: Unit) -> None:
         entry.outcome, entry.fault = Outcome.RELEASING, None
 
 
-def _want(book: Book, unit: Unit) -> None:
+def _want(book: Book, unit: Unit, *, unconfirmed: bool) -> None:
     entry = book.entries.get(unit.uuid)
     moved = entry and entry.outcome in UNTOUCHED and entry.unit.place != unit.place
     if entry is None or moved or entry.outcome is Outcome.RELEASED:
-        book.entries[unit.uuid] = Entry(unit, Outcome.WANTED)
-    elif entry.outcome not in GOING and unit.programmings > entry.unit.programmings:
+        outcome = Outcome.PREPARING if unconfirmed else Outcome.WANTED
+        book.entries[unit.uuid] = Entry(unit, outcome, wiped=unconfirmed)
+    elif entry.outcome not in GOING and _is_reprogrammed(entry.unit, unit):
         entry.unit, entry.inherited = replace(unit, handle=entry.unit.handle), None
-        entry.outcome, entry.fault, entry.reloading = Outcome.PREPARING, None, not entry.wiped
-        entry.wiped = True
+        entry.outcome, entry.fault = Outcome.PREPARING, None
+        entry.reloading, entry.wiped = entry.reloading or not entry.wiped, True
     elif entry.outcome in GOING:  # The database was restored to before the release.
         entry.outcome = Outcome.LOST if entry.unit.handle else Outcome.PREPARING
+
+
+def _is_reprogrammed(held: Unit, wanted: Unit) -> bool:
+    """A restored database may come to the same count with another bitstream."""
+    if wanted.programmings == held.programmings:
+        return bool(wanted.programmings) and wanted.place.image != held.place.image
+    return wanted.programmings > held.programmings

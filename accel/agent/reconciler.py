@@ -275,12 +275,11 @@ class Reconciler:
                     handle = replace(entry.unit.handle, details=details)
                 else:
                     handle = self._driver().prepare(self._address, entry.unit)
-            except InUse as error:
+            except (InUse, Unsuitable) as error:  # Neither counts against the card's health.
                 # A new unit has then made nothing, and must not have another's hardware cleaned.
-                self._set(entry, Outcome.REJECTED if fresh else _failure(entry), str(error))
-                return
-            except Unsuitable as error:  # The request is at fault, not the card's health.
-                self._set(entry, _failure(entry), str(error))
+                untouched = fresh and isinstance(error, InUse)
+                self._set(entry, Outcome.REJECTED if untouched else _failure(entry), str(error))
+                entry.reloading = reloading
                 return
             entry.unit, entry.wiped = replace(entry.unit, handle=handle), False
             entry.inherited = None if entry.unit.place.image else book.loaded
@@ -300,7 +299,7 @@ class Reconciler:
                 self._driver().reload(self._address, owner, image, file)
             else:
                 self._driver().load(self._address, name, image, file)
-        book.loaded, book.tenant_loaded = image, not image.public
+        regions.note_loaded(book, image)
 
     def _wipe(self, name: str, book: Book, blank: regions.Blank | None) -> None:
         if blank:

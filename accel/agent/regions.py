@@ -70,7 +70,9 @@ def vouched(shape: Deployable, book: Book | None, blanks: Blanks) -> Deployable:
     if declared and not _held(book):
         # The operator programs it now, so the journal no longer knows what it runs.
         book.loaded = None
-        book.tenant_loaded &= book.tenant_function in declared
+        # After a lost journal, whatever it shows may be the tenant's.
+        book.tenant_functions = book.tenant_functions or sorted(map(str, declared))
+        book.tenant_loaded &= not declared.isdisjoint(book.tenant_functions)
     if not book.tenant_loaded:
         return shape
     return shape.concealed(needs_image=_blank(shape, blanks) is None)
@@ -82,7 +84,7 @@ def objection(shape: Deployable, book: Book, entry: Entry, blanks: Blanks) -> st
     if _would_inherit_private(book, entry) and _blank(shape, blanks) is None:
         return NEEDS_IMAGE
     offer = shape.offer(place.offer)
-    if offer is None or entry.unit.handle:
+    if offer is None or (entry.unit.handle and not entry.reloading):
         return None
     if place.image and offer.interface is None:
         return "it no longer loads bitstreams"
@@ -103,9 +105,16 @@ def blank_after(shape: Deployable, book: Book, entry: Entry, blanks: Blanks) -> 
     return None if stays or others or shape.foreign else _blank(shape, blanks)
 
 
+def note_loaded(book: Book, image: Image) -> None:
+    book.loaded, book.tenant_loaded, book.tenant_functions = image, False, []
+    _note_private(book, image)
+
+
 def _note_private(book: Book, image: Image) -> None:
     if not image.public:
-        book.tenant_loaded, book.tenant_function = True, image.function_id
+        # If this programming fails, an earlier tenant's stays.
+        earlier = book.tenant_functions if book.tenant_loaded else []
+        book.tenant_loaded, book.tenant_functions = True, sorted({*earlier, image.function_id})
 
 
 def _would_inherit_private(book: Book, entry: Entry) -> bool:

@@ -81,7 +81,7 @@ class Directory:
             for path in paths
             if path.suffix.lower() in formats.SUFFIXES
             and path.name.isprintable()
-            and path.is_file()
+            and os.path.isfile(path)  # Unlike Path.is_file, it never raises.
         ]
 
     def _checked(self, path: Path) -> Image:

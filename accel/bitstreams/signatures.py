@@ -5,6 +5,7 @@ There is a word for each SHA-2 hash, because each Glance chooses its own.
 """
 
 import base64
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -88,7 +89,7 @@ def path_for(bitstream: Path) -> Path:
 def beside(bitstream: Path) -> str | None:
     """The text of the file's signature. One that cannot be read does not count as absent."""
     path = path_for(bitstream)
-    if not (path.is_symlink() or path.exists()):
+    if not os.path.lexists(path):
         return None
     return _read(path, MAX_TEXT + 1).decode("utf-8-sig", "replace")
 

@@ -44,6 +44,9 @@ def pending(tx: Transaction, ids: Collection[int]) -> list[tuple[str, Apply]]:
             generation=generation,
             wanted=tuple(unit for state, unit in units if state in WANTED),
             released=tuple(unit for state, unit in units if state in LEAVING),
+            unconfirmed=tuple(
+                u.uuid for state, u in units if u.programmings and state != VanState.READY
+            ),
             private=bool(private),
         )
         orders.append((host, order))

@@ -25,6 +25,8 @@ class Apply:
     generation: int
     wanted: tuple[Unit, ...] = ()
     released: tuple[Unit, ...] = ()
+    unconfirmed: tuple[str, ...] = ()
+    """The wanted units whose handles may be from before their present bitstream."""
     private: bool = False
     """As far as the ledger knows, it holds a tenant's bitstream."""
 

@@ -102,7 +102,9 @@ class Glance:
         name = FILTERS[query.key]
         # Glance reads "in:a,b" in a name as a list, unless an operator comes first.
         value = f"eq:{query.value}" if name == "name" and ":" in query.value else query.value
-        found = self._records({name: value, "status": "active", "limit": str(SEARCH_PAGE)}, caller)
+        spellings = dict.fromkeys(filter(None, (value, query.function_id())))
+        active = {"status": "active", "limit": str(SEARCH_PAGE)}
+        found = (r for each in spellings for r in self._records({name: each, **active}, caller))
         if (projects := query.projects) is not None:
             found = (r for r in found if r["visibility"] == "public" or r["owner"] in projects)
         records = list(islice(found, MAX_MATCHES + 1))

@@ -281,7 +281,10 @@ def test_glance_is_searched_across_pages_and_bad_images_are_explained(cloud, acc
         upload("paged", "admin", data=b"not a bitstream")
     liar = upload("liar", **{"accel:function_id": new_uuid()})
 
-    by_id = {"resources:FPGA": "1", "accel:function_id": bitstreams.function_id("paged")}
+    by_id = {
+        "resources:FPGA": "1",
+        "accel:function_id": bitstreams.function_id("paged").replace("-", "").upper(),
+    }
     bound = api.try_bind(by_id, wait=60).json
 
     assert (bound["state"], bound["vans"][0]["bitstream"]["id"]) == ("Bound", good)

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from accel.cmd import manage, running
-from accel.sim.machine import Function
+from accel.sim.bus import Function
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
 from tests.support.cyborg import Cyborg, pci
 from tests.support.hardware import GPU, OFS, PAC, SimulatedHardware

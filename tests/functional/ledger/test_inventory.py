@@ -151,3 +151,8 @@ def test_programming_is_refused_or_fails_with_the_reason(rig, hardware, program)
     assert program(PAC, "../bitstreams/simulated-crypto").status == 404
     assert "reconfig CRC error" in program(PAC, "simulated-crypto").fault
     assert hardware.fpga(OFS).loads == 1
+
+
+def test_a_file_with_the_longest_name_does_not_spoil_the_list_of_bitstreams(rig, api):
+    (rig.bitstreams / f"{'a' * 251}.gbs").write_bytes(bitstreams.build("long"))
+    assert len(api.all("bitstreams")) == 4

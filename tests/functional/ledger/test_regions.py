@@ -217,3 +217,26 @@ def test_a_card_on_the_out_of_tree_driver_is_listed_and_refused(rig, api, hardwa
 
     assert api.free(PAC) == {"region": 0}
     assert "out-of-tree intel-fpga driver" in api.try_bind(function("gzip")).fault
+
+
+@pytest.mark.parametrize("mishap", ["lost journal", "failed second load"])
+def test_declaring_a_card_preprogrammed_does_not_publish_a_tenants_bitstream(
+    rig, hardware, monkeypatch, mishap
+):
+    rig.release(rig.bind(function("secret")))
+    if mishap == "lost journal":
+        rig.stop_agent()
+        shutil.rmtree(rig.directory / "agents/one/journal")
+        rig.start_agent()
+    else:
+        find = Directory.find
+        monkeypatch.setattr(
+            Directory, "find", lambda *a: tuple(replace(i, public=False) for i in find(*a))
+        )
+        with hardware.fault("/dev/dfl-fme.*", "fail"):
+            rig.bind(function("gzip"), expect="BindFailed")
+    rig.advance(60, step=30)
+
+    restart(rig, PREPROGRAMMED)
+
+    assert rig.api.try_bind(ANY).status == 409

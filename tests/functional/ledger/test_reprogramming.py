@@ -1,5 +1,7 @@
 """Run-time reprogramming by a region's sole owner."""
 
+import shutil
+
 import pytest
 
 from accel.model.messages import Apply
@@ -81,3 +83,54 @@ def test_neither_an_old_order_nor_an_old_database_undoes_it(rig, hardware):
 
     assert hardware.fpga(OFS).loads == 2
     assert rig.van(binding)["bitstream"]["function_name"] == "crypto"
+
+
+def test_a_lost_journal_does_not_pass_the_old_bitstream_for_the_new(rig, hardware):
+    binding = rig.bind(function("gzip"), on=PAC)
+    rig.stop_agent()
+    program(rig, binding, "crypto")
+    shutil.rmtree(rig.directory / "agents/one/journal")
+
+    rig.start_agent()
+    rig.advance(4)
+
+    assert rig.van(binding)["state"] == "Ready"
+    assert hardware.fpga().function == bitstreams.function_id("crypto")
+
+
+def test_a_restored_database_can_ask_for_yet_another(rig, hardware):
+    binding = rig.bind(function("gzip"), on=PAC)
+    backup = rig.dump()
+    program(rig, binding, "crypto")
+    rig.restore(backup)
+
+    program(rig, binding, "inference")
+
+    assert rig.van(binding)["state"] == "Ready"
+    assert hardware.fpga().function == bitstreams.function_id("inference")
+
+
+def test_a_card_that_has_since_been_declared_preprogrammed_is_left_alone(rig, hardware):
+    binding = rig.bind(function("gzip"), on=PAC)
+    rig.stop_agent()
+    program(rig, binding, "crypto")
+    rig.config.write_text(f"{rig.config.read_text()}[intel_fpga]\npreprogrammed = {PAC}\n")
+
+    rig.start_agent()
+    rig.advance(4)
+
+    assert "no longer loads bitstreams" in rig.van(binding)["fault"]
+    assert hardware.loads() == 1
+
+
+def test_a_refused_bitstream_harms_neither_the_owner_nor_the_card(rig, hardware):
+    (rig.bitstreams / "clocked.gbs").write_bytes(bitstreams.build("clocked", megahertz=300))
+    for _ in range(5):
+        assert "fpgaconf" in rig.bind(function("clocked"), on=PAC, expect="BindFailed")["fault"]
+    binding = rig.bind(function("gzip"), on=PAC)
+
+    with hardware.held(VF[PAC]):
+        program(rig, binding, "clocked")
+        assert "fpgaconf" in rig.van(binding)["fault"]
+        program(rig, binding, "gzip")
+        assert rig.van(binding)["state"] == "Ready"
