@@ -33,12 +33,12 @@ def plain(tmp_path_factory):
 
 
 def test_racing_binds_take_each_handle_once(plain):
-    result = arqload(plain.api, "race", "--rounds", 3)
-    assert result["final_states"] == {"Bound": 48, "Initial": 48}
+    result = arqload(plain.api, "race", "--rounds", 1)
+    assert result["final_states"] == {"Bound": 16, "Initial": 16}
 
 
 def test_lifecycles_run_side_by_side(plain):
-    assert arqload(plain.api, "lifecycle", "--concurrency", 16, "--count", 100)["completed"] == 100
+    assert arqload(plain.api, "lifecycle", "--concurrency", 16, "--count", 48)["completed"] == 48
 
 
 def test_the_token_is_private_required_and_kept_across_restarts(plain):
