@@ -8,14 +8,16 @@ from typing import Any
 import sqlalchemy as sa
 
 from accel import codec
-from accel.db.tables import deployables, devices, hosts
+from accel.db.tables import deployables, devices, hosts, vans
 from accel.ledger import accounts, attributes, outcomes
 from accel.ledger.transaction import Transaction
 from accel.model.hardware import Deployable, Skipped
 from accel.model.messages import DeployableReport, DeviceReport, Heartbeat, Report, host_digest
 from accel.model.providers import same_host
+from accel.model.states import LIVE
 
 UNREPORTED = "its agent no longer reports it"
+CLASH = "another device already has a deployable named"
 
 
 def record_heartbeat(tx: Transaction, beat: Heartbeat) -> int | None:
@@ -54,6 +56,10 @@ def record_report(tx: Transaction, report: Report) -> None:
             if digests.pop(address):
                 gone = {"missing": True, "fault": UNREPORTED, "digest": "", "serial": report.serial}
                 _update_device(tx, report.host, rows[address], gone)
+    for address in rows.keys() - {each.device.address for each in report.devices}:
+        # This report may have freed the name. A digest that differs gets all devices reported.
+        if (rows[address].fault or "").startswith(CLASH):
+            digests[address] = ""
     skipped = codec.load(list[Skipped], latest["skipped"])
     digest = host_digest(latest["node"], latest["boot_id"], skipped, filter(None, digests.values()))
     values = {**latest, "digest": digest, "seen_at": tx.now}
@@ -148,8 +154,10 @@ def _save_deployables(tx: Transaction, reported: dict[int, DeviceReport]) -> Non
                 tx.execute(
                     deployables.update().where(deployables.c.id == own[0].id), {"name": name}
                 )
-            else:
+            elif not _is_taken(tx, name):
                 add_deployable(tx, device_id, name)
+            elif not news.fault:
+                _take_over(tx, device_id, name)
     found = accounts.open_rows(tx, tx.execute(query).all() if grown else rows)
 
     for account in found:
@@ -172,10 +180,29 @@ def _is_taken(tx: Transaction, name: str) -> bool:
     return bool(tx.execute(sa.select(deployables.c.id).where(deployables.c.name == name)).first())
 
 
+def _take_over(tx: Transaction, device_id: int, name: str) -> None:
+    """A VF passes between devices when its PF comes to be managed, or ceases to be."""
+    old = tx.execute(accounts.select(tx).where(deployables.c.name == name)).one()
+    host_id = tx.execute(sa.select(devices.c.host_id).where(devices.c.id == device_id)).scalar()
+    live = sa.select(vans.c.id).where(vans.c.deployable_id == old.id, vans.c.state.in_(LIVE))
+    if old.host_id != host_id:
+        _clash(tx, device_id, name, "rename one of the hosts")
+    elif not old.fault or tx.execute(live).first():
+        _clash(tx, device_id, name, f"it passes to this one once {old.address} has let go of it")
+    else:
+        moved = {"device_id": device_id, **accounts.outdated(tx)}
+        tx.execute(deployables.update().where(deployables.c.id == old.id).values(moved))
+
+
+def _clash(tx: Transaction, device_id: int, name: str, remedy: str) -> None:
+    fault = f"{CLASH} {name}; {remedy}"
+    tx.execute(devices.update().where(devices.c.id == device_id), {"fault": fault})
+    accounts.outdate(tx, devices.c.id == device_id)
+
+
 def add_deployable(tx: Transaction, device_id: int, name: str, **columns: object) -> None:
     if _is_taken(tx, name):
-        clash = f"another device already has a deployable named {name}; rename one of the hosts"
-        tx.execute(devices.update().where(devices.c.id == device_id), {"fault": clash})
+        _clash(tx, device_id, name, "rename one of the hosts")
         return
     row = {
         "uuid": str(uuid.uuid4()),
