@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from oslo_log import log
 
-from accel.drivers import Driver, DriverError
+from accel.drivers import Declined, Driver, DriverError
 from accel.model.hardware import Device, Skipped
 
 LOG = log.getLogger(__name__)
@@ -54,17 +54,24 @@ def scan(drivers: Mapping[str, Driver]) -> tuple[dict[str, list[str]], list[Skip
 def identify(
     address: str, claimants: Mapping[str, Driver]
 ) -> tuple[tuple[str, Device] | None, list[Skipped]]:
-    """The first driver that will offer the device, and why each of the others does not."""
-    found = None
+    """The device as its driver offers it, and why each other driver does not.
+
+    Its driver is the first that does not decline it. If that one refuses it or fails, nobody
+    gets it: a later driver may know less of what makes it unsafe, or of how to clean it.
+    """
+    found = owner = None
     skipped = []
     for name, driver in claimants.items():
-        if found:
-            skipped.append(Skipped(name, address, f"{found[0]} has it"))
+        if owner:
+            skipped.append(Skipped(name, address, f"{owner} has it"))
             continue
         try:
             found = name, driver.inspect(address, (), None)
         except Exception as error:
             skipped.append(Skipped(name, address, explain(error)))
+            if isinstance(error, Declined):
+                continue
+        owner = name
     return found, skipped
 
 

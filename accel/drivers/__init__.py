@@ -1,11 +1,12 @@
 """What a driver is written against. The names in `__all__` are public."""
 
-from accel.drivers.base import Driver, DriverError, InUse, Missing, Unsuitable, trait
+from accel.drivers.base import Declined, Driver, DriverError, InUse, Missing, Unsuitable, trait
 from accel.drivers.host import Host, Output
 from accel.model.handles import Handle, mdev_handle, pci_handle
 from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Position, Unit
 
 __all__ = [
+    "Declined",
     "Deployable",
     "Device",
     "Driver",

@@ -29,6 +29,10 @@ class Unsuitable(DriverError):
     """Nothing is broken, but this driver will not offer the device, or load the bitstream."""
 
 
+class Declined(Unsuitable):
+    """The device is not this driver's after all, so the next driver may have it."""
+
+
 class Driver(ABC):
     """Does the device end of a bind, through `self.host` alone.
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 from oslo_config import cfg
 
 from accel.drivers import pci
-from accel.drivers.base import Driver, DriverError, InUse, Missing, Unsuitable, trait
+from accel.drivers.base import Declined, Driver, DriverError, InUse, Missing, trait
 from accel.drivers.host import Host
 from accel.model.handles import MDEV, Handle, mdev_handle
 from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Unit
@@ -109,7 +109,7 @@ class MdevDriver(Driver):
         if not self.host.exists(path):
             raise Missing(f"{address} is not a parent of mediated devices now")
         if not _allows([_spelling(each) for each in self.conf.mdev.parents], address):
-            raise Unsuitable("it is not in [mdev] parents")
+            raise Declined("it is not in [mdev] parents")
         live = parent.mdevs()
         known = last.deployables[0].counters if last else {}
         totals = {
@@ -122,9 +122,7 @@ class MdevDriver(Driver):
             if _allows(self.conf.mdev.types, kind, parent.attribute(kind, "name"))
         ]
         if not offers:
-            raise Unsuitable(
-                "none of its types is in [mdev] types" if totals else "it has no types"
-            )
+            raise Declined("none of its types is in [mdev] types" if totals else "it has no types")
         for unit in ours:
             live.pop(unit.uuid, None)
         deployable = Deployable(

@@ -169,3 +169,39 @@ def test_a_long_erase_is_no_hang_and_the_next_owner_waits_for_it(start):
 
     assert rig.api.binding(second)["state"] == "Bound"
     assert state(hardware).drives[0].data == {1: ""}
+
+
+def test_a_drive_that_its_driver_refuses_does_not_pass_to_one_that_would_not_erase_it(start):
+    twins = [Drive(address=A), Drive(address=B, controller=1)]
+    config = 'passthrough_whitelist = {"vendor_id": "1b36"}\n'
+
+    rig, _ = start(config, drives=twins)
+
+    assert rig.api.get("/v2/devices")["devices"] == []
+    assert rig.api.try_bind(ANY).status == 409
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+def test_a_vf_keeps_its_deployable_when_its_pf_comes_to_be_managed(start, in_use):
+    rig, hardware = start(plain=[PlainCard(address=A, vendor="4321", total_vfs=2)])
+    rig.config.write_text(rig.config.read_text() + 'device_spec = {"address": "3b:00.1"}\n')
+    rig.reload()
+    hardware.host.write(f"/sys/bus/pci/devices/{A}/sriov_numvfs", "1")
+    rig.advance(60, step=60)
+    [before] = rig.api.get("/v2/deployables")["deployables"]
+    binding = rig.bind(ANY) if in_use else None
+
+    rig.config.write_text(rig.config.read_text() + "num_vfs = 3b:00.0=1\n")
+    rig.reload()
+    rig.advance(120, step=60)
+    if binding:
+        assert rig.van(binding)["state"] == "Ready"
+        assert rig.api.try_bind(ANY).status == 409
+        rig.release(binding)
+        rig.advance(120, step=60)
+
+    [after] = rig.api.get("/v2/deployables")["deployables"]
+    assert after["uuid"] == before["uuid"]
+    assert after["device_id"] != before["device_id"]
+    assert address(rig.van(rig.bind(ANY))) == A1
+    assert rig.api.try_bind(ANY).status == 409

@@ -8,7 +8,7 @@ from typing import ClassVar
 from oslo_config import cfg
 
 from accel.drivers import pci
-from accel.drivers.base import Driver, DriverError, Missing, Unsuitable
+from accel.drivers.base import Declined, Driver, DriverError, Missing, Unsuitable
 from accel.drivers.passthrough import functions, handover, options, usage
 from accel.drivers.passthrough.functions import Candidate
 from accel.model.handles import PCI, Handle, PciAddress, pci_handle
@@ -93,12 +93,14 @@ class PassthroughDriver(Driver):
 
         found: dict[str, Deployable] = {}
         notes: dict[str, str] = {}
+        refusals: list[Unsuitable] = []
         for members in groups:
             name = f"{self.conf.host}_{members[0].address}"
             try:
                 found[name] = self._deployable(name, members, notes, is_ours=name in held)
             except Unsuitable as reason:
                 notes[members[0].address] = str(reason)
+                refusals.append(reason)
         for name, unit in held.items():
             # Off its host driver, a function no longer shows all that its offer went by.
             before = last and last.deployable(name)
@@ -106,7 +108,7 @@ class PassthroughDriver(Driver):
             offers = tuple(replace(o, mode=unit.place.mode) for o in shape.offers) if shape else ()
             found[name] = Deployable(name=name, offers=offers)
         if not found:
-            raise Unsuitable(next(iter(notes.values())))
+            raise min(refusals, key=lambda reason: isinstance(reason, Declined))
         return Device(
             address=address,
             type=self.type_of(card),
@@ -237,7 +239,7 @@ class PassthroughDriver(Driver):
         terms = [self.terms(each) for each in members]
         unlisted = [each.address for each, its in zip(members, terms, strict=True) if not its]
         if len(unlisted) == len(members):
-            raise Unsuitable(f"{unlisted[0]} is not in {self.allow_list}")
+            raise Declined(f"{unlisted[0]} is not in {self.allow_list}")
         if unlisted:
             raise Unsuitable(
                 f"it shares its IOMMU group with {', '.join(unlisted)}, "
