@@ -323,3 +323,17 @@ def test_controllers_that_share_their_media_are_not_offered(make):
     offers, reasons = survey(make("nvme_driver", NVME, *drives))
     assert not offers
     assert f"{A} shares its media with nvme1" in reasons
+
+
+@pytest.mark.parametrize("call", ["prepare", "verify", "release"])
+def test_another_product_at_a_units_address_is_left_alone(make, call):
+    driver = make("pci_driver", ALL, PlainCard(address=A))
+    unit = bound(driver, A)
+    with driver.host.machine() as machine:
+        machine.plain[0].product = "aaaa"
+    before = card_of(driver)
+
+    with pytest.raises(DriverError, match="now a 1234:aaaa, not the 1234:11e8"):
+        getattr(driver, call)(A, unit)
+
+    assert card_of(driver) == before

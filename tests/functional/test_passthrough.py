@@ -169,3 +169,32 @@ def test_a_long_erase_is_no_hang_and_the_next_owner_waits_for_it(start):
 
     assert rig.api.binding(second)["state"] == "Bound"
     assert state(hardware).drives[0].data == {1: ""}
+
+
+@pytest.mark.parametrize("driver", ["nvme", "vfio-pci"])
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [({"vendor": "144d"}, "now a 144d:0010"), ({"serial": "OTHER"}, "serial 'OTHER'")],
+)
+def test_another_drive_at_the_address_is_neither_handed_out_nor_erased(
+    start, other, reason, driver
+):
+    rig, hardware = start(drives=[Drive(address=A, serial="MINE", driver=driver)])
+    binding = rig.bind(DRIVE)
+    assert rig.van(binding)["details"]["serial"] == "MINE"
+    rig.stop_agent()
+    with hardware.machine() as machine:
+        machine.reboot()
+        machine.drives = [Drive(address=A, data={1: "backup"}, driver=driver, **other)]
+    rig.start_agent()
+
+    assert rig.van(binding)["state"] != "Ready"
+    assert reason in rig.van(binding)["fault"]
+    assert hardware.driver_of(A) == driver
+    rig.release(binding)
+    assert rig.van(binding)["state"] == "Quarantined"
+    assert reason in rig.van(binding)["fault"]
+    assert (state(hardware).drives[0].data, state(hardware).drives[0].erasures) == (
+        {1: "backup"},
+        [],
+    )

@@ -52,7 +52,15 @@ class PassthroughDriver(Driver):
         """A reason of the driver's own not to offer a function that it has terms for."""
         return None
 
-    def erase(self, function: pci.Function) -> None:
+    def admit(self, function: pci.Function, unit: Unit) -> Mapping[str, str]:
+        """Refuse a function that is about to be taken, or give details for its handle."""
+        return {}
+
+    def recognize(self, function: pci.Function, unit: Unit) -> None:
+        """Refuse a function that shows itself not to be the unit's. It changes nothing."""
+        _require_ids(function.address, f"{function.id('vendor')}:{function.id('device')}", unit)
+
+    def erase(self, function: pci.Function, handle: Handle) -> None:
         """Remove what a reset leaves. It may bind a host driver to do so."""
 
     def type_of(self, card: Candidate) -> str:
@@ -125,11 +133,15 @@ class PassthroughDriver(Driver):
         card, function = pci.Function(self.host, address), pci.Function(self.host, _address(unit))
         known = unit.handle.details if unit.handle else {}
         if not function.exists() and function.address != address:
+            if card.number("sriov_totalvfs"):
+                (vf,) = functions.planned_vfs(Candidate.at(self.host, address), 1)
+                _require_ids(function.address, f"{vf.vendor}:{vf.product}", unit)
             handover.enable_vfs(
                 card, int(known.get("num_vfs") or options.num_vfs(self.conf, address))
             )
         if not function.exists():
             raise DriverError(f"{function.address} is not on the bus")
+        self.recognize(function, unit)
         if self.host.link(f"{function.path}/iommu_group") is None:
             raise DriverError(f"{function.address} has no IOMMU group; enable the IOMMU")
 
@@ -143,9 +155,9 @@ class PassthroughDriver(Driver):
             raise DriverError(
                 f"{function.address} shares its IOMMU group with {', '.join(strangers)}"
             )
+        details = {**self.admit(function, unit), "iommu_group": " ".join(members)}
         handover.take(function)
 
-        details = {"iommu_group": " ".join(members)}
         if self.host.link(f"{function.path}/physfn") == address:
             details["num_vfs"] = str(card.number("sriov_numvfs"))
         handle = pci_handle(function.address, **details)
@@ -156,7 +168,10 @@ class PassthroughDriver(Driver):
         return replace(handle, info=info)
 
     def verify(self, address: str, unit: Unit) -> bool:
-        return handover.is_taken(pci.Function(self.host, _address(unit)))
+        function = pci.Function(self.host, _address(unit))
+        if function.exists():
+            self.recognize(function, unit)
+        return handover.is_taken(function)
 
     def release(self, address: str, unit: Unit) -> None:
         function = pci.Function(self.host, _address(unit))
@@ -164,12 +179,13 @@ class PassthroughDriver(Driver):
             if pci.Function(self.host, address).number("sriov_totalvfs"):
                 return  # It is a VF that is not enabled, and so holds nothing.
             raise Missing(f"{function.address} is not on the bus")
+        self.recognize(function, unit)
         handover.require_closed(function)
         # Without a handle nobody has had it, and what it holds is still the operator's.
         if unit.handle:
             handover.require_spare(function)
             handover.reset(function)
-            self.erase(function)
+            self.erase(function, unit.handle)
         handover.give_back(function, unit.place.mode.removeprefix(PREBOUND).split())
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
@@ -274,6 +290,13 @@ class PassthroughDriver(Driver):
         ):
             return f"{address} cannot be reset between owners; see [pci] allow_without_reset"
         return self.objection(candidate)
+
+
+def _require_ids(address: str, found: str, unit: Unit) -> None:
+    """An address can pass to another device, when cards are swapped or buses renumbered."""
+    offered = unit.place.offer.partition(ON_NETWORK)[0]
+    if found != offered:
+        raise DriverError(f"{address} is now a {found}, not the {offered} that was handed out")
 
 
 def _address(unit: Unit) -> str:

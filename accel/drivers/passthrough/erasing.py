@@ -38,17 +38,44 @@ def sharing(function: pci.Function) -> str | None:
     return None
 
 
+def live_controller(function: pci.Function) -> str | None:
+    host, path = function.host, f"{function.path}/nvme"
+    return next((n for n in host.names(path) if host.optional(f"{path}/{n}/state") == "live"), None)
+
+
+def serial(function: pci.Function) -> str | None:
+    """The host sees it only while its own driver has the controller."""
+    controller = live_controller(function)
+    return controller and function.host.read(f"{function.path}/nvme/{controller}/serial").strip()
+
+
+def require_serial(function: pci.Function, expected: str | None) -> None:
+    found = serial(function)
+    if expected and found is not None and found != expected:
+        raise DriverError(
+            f"{function.address} is now the drive with serial {found!r}, "
+            f"not {expected!r}, which was handed out"
+        )
+
+
 class Erasure:
     def __init__(self, function: pci.Function, timeout: float) -> None:
         self._function, self._host, self._timeout = function, function.host, timeout
         self._deadline = time.monotonic() + timeout
         self._controller = ""
 
-    def run(self) -> None:
+    def start(self) -> None:
+        """Bring the controller up on the host's driver."""
         if not self._host.exists(f"/sys/bus/pci/drivers/{HOST_DRIVER}"):
             self._host.run("modprobe", [HOST_DRIVER])
         self._function.bind(HOST_DRIVER)
-        self._controller = self._wait("starting its controller", self._live_controller, STARTUP)
+        self._controller = self._wait(
+            "starting its controller", lambda: live_controller(self._function), STARTUP
+        )
+
+    def run(self, expected_serial: str | None) -> None:
+        self.start()
+        require_serial(self._function, expected_serial)
         if shared := sharing(self._function):
             raise DriverError(f"it cannot be erased: {shared}")
         identity = self._json("id-ctrl")
@@ -94,11 +121,6 @@ class Erasure:
             self._nvme("format", f"--namespace-id={number}", erase, "--force", limit, timeout=left)
             if len(set(before[number])) > 1 and self._first_block(disks[number]) == before[number]:
                 raise DriverError(f"{disks[number]} still has its data after it was formatted")
-
-    def _live_controller(self) -> str | None:
-        path = f"{self._function.path}/nvme"
-        names = self._host.names(path)
-        return next((n for n in names if self._host.optional(f"{path}/{n}/state") == "live"), None)
 
     def _namespaces(self, *options: str) -> set[int]:
         listed = self._nvme("list-ns", *options)

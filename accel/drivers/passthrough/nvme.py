@@ -1,14 +1,17 @@
 """NVMe controllers, erased between owners."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 from oslo_config import cfg
 
 from accel.drivers import pci
-from accel.drivers.base import trait
-from accel.drivers.passthrough import allowlist, erasing, options
+from accel.drivers.base import InUse, trait
+from accel.drivers.passthrough import allowlist, erasing, handover, options
 from accel.drivers.passthrough.base import PassthroughDriver, Terms
 from accel.drivers.passthrough.functions import Candidate
+from accel.model.handles import Handle
+from accel.model.hardware import Unit
 
 NVME_CLASS = "0108"
 CLEANUP_TIMEOUT = cfg.IntOpt(
@@ -44,8 +47,32 @@ class ErasingDriver(PassthroughDriver):
     def cleaning_time(self) -> float:
         return float(self.conf.nvme.cleanup_timeout)
 
-    def erase(self, function: pci.Function) -> None:
-        erasing.Erasure(function, self.cleaning_time()).run()
+    def recognize(self, function: pci.Function, unit: Unit) -> None:
+        super().recognize(function, unit)
+        erasing.require_serial(function, unit.handle.details.get("serial") if unit.handle else None)
+
+    def admit(self, function: pci.Function, unit: Unit) -> Mapping[str, str]:
+        """A drive says which it is only to the host's driver, so that gets it for a moment."""
+        serial = unit.handle.details.get("serial") if unit.handle else None
+        try:
+            handover.require_closed(function)
+        except InUse:  # A guest has it already.
+            return {"serial": serial} if serial else {}
+        handover.require_spare(function)
+        before = function.driver()
+        try:
+            erasing.Erasure(function, self.cleaning_time()).start()
+            erasing.require_serial(function, serial)
+            serial = erasing.serial(function)
+        finally:
+            if before:
+                function.bind(before)
+            else:
+                function.unbind()
+        return {"serial": serial} if serial else {}
+
+    def erase(self, function: pci.Function, handle: Handle) -> None:
+        erasing.Erasure(function, self.cleaning_time()).run(handle.details.get("serial"))
 
 
 class NvmeDriver(ErasingDriver):

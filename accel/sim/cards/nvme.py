@@ -20,6 +20,7 @@ class Drive(Card):
     driver: str | None = "nvme"
     vendor: str = "1b36"
     product: str = "0010"
+    serial: str = "SIM0001"
     controller: int = 0
     subsystem: int = 7
     """Disks are named after it, and so not after their controller."""
@@ -50,6 +51,7 @@ class Drive(Card):
         controller = f"{path}/nvme/nvme{self.controller}"
         subsystem = f"/sys/devices/virtual/nvme-subsystem/nvme-subsys{self.subsystem}"
         tree.add(f"{controller}/state", "live")
+        tree.add(f"{controller}/serial", self.serial.ljust(20))
         tree.link(f"/sys/class/nvme-subsystem/nvme-subsys{self.subsystem}", subsystem)
         tree.link(f"{subsystem}/nvme{self.controller}", controller)
         for disk, number in self._disks().items():
