@@ -25,6 +25,8 @@ class Entry:
     """The bitstream that a unit which named none found loaded, and gets back after a reboot."""
     wiped: bool = False
     """Its device has lost power or been half programmed, so what is in its place is not it."""
+    rebooted: bool = False
+    """The host has rebooted, and the agent has not tried to make it since."""
     reloading: bool = False
     """Its owner has asked for another bitstream, and may keep it open meanwhile."""
     disowned: bool = False

@@ -61,6 +61,8 @@ class Reconciler:
         if boot_id != self._record.boot_id:
             self._record.boot_id = boot_id
             self._lose_everything("the host rebooted")
+            for entry in self._entries():
+                entry.rebooted = entry.outcome in HOLDS_PLACE
         for order in new:
             book = self._record.books.setdefault(order.deployable, Book())
             regions.recall(book, order)
@@ -121,9 +123,10 @@ class Reconciler:
         if not self._stale:
             return
         record, self._stale = self._record, False
-        ours = [e.unit for e in self._entries() if e.outcome in HOLDS_PLACE and _located(e)]
+        held = [e for e in self._entries() if e.outcome in HOLDS_PLACE and _located(e)]
         try:
             with self._calling("inspecting it"):
+                ours = [entry.unit for entry in held if self._owns_place(entry)]
                 device = self._driver().inspect(self._address, ours, record.device)
             record.device = replace(
                 device, deployables=tuple(map(self._vouched, device.deployables))
@@ -135,6 +138,9 @@ class Reconciler:
             self._fault, self._missing = discovery.explain(error), isinstance(error, Missing)
             if self._missing:
                 self._lose_everything(self._fault)
+
+    def _owns_place(self, entry: Entry) -> bool:
+        return not entry.rebooted or self._driver().outlasts_reboot(self._address, entry.unit)
 
     def _vouched(self, shape: Deployable) -> Deployable:
         return regions.vouched(shape, self._record.books.get(shape.name), self._blanks)
@@ -183,7 +189,8 @@ class Reconciler:
             with self._changing(entry, "releasing", Outcome.QUARANTINED):
                 try:
                     self.allowance = self._driver().cleaning_time()
-                    self._driver().release(self._address, entry.unit)
+                    if self._owns_place(entry):
+                        self._driver().release(self._address, entry.unit)
                     self._wipe(name, book, regions.blank_after(*self._scene(name, book, entry)))
                     self._set(entry, Outcome.RELEASED)
                 except InUse as error:
@@ -208,7 +215,7 @@ class Reconciler:
         """Whether it is wanted and known not to be there. One that is found there is ready."""
         if entry.outcome not in (*TO_MAKE, Outcome.READY) or not _located(entry):
             return False
-        if entry.unit.handle is None or entry.wiped:
+        if entry.unit.handle is None or entry.wiped or entry.rebooted:
             return True
         # A handle that the journal lacks: the journal was lost, or the database restored.
         adopting = entry.outcome is Outcome.WANTED
@@ -265,6 +272,7 @@ class Reconciler:
             self._set(entry, Outcome.PREPARING)
         # Once only: after a failure or a crash, the region is not fit to be programmed in use.
         reloading, entry.reloading = entry.reloading, False
+        rebooted, entry.rebooted = entry.rebooted, False
         with self._changing(entry, "preparing", _failure(entry)):
             try:
                 self._wipe(name, book, regions.blank_before(*self._scene(name, book, entry)))
@@ -279,7 +287,7 @@ class Reconciler:
                 # A new unit has then made nothing, and must not have another's hardware cleaned.
                 untouched = fresh and isinstance(error, InUse)
                 self._set(entry, Outcome.REJECTED if untouched else _failure(entry), str(error))
-                entry.reloading = reloading
+                entry.reloading, entry.rebooted = reloading, rebooted
                 return
             entry.unit, entry.wiped = replace(entry.unit, handle=handle), False
             entry.inherited = None if entry.unit.place.image else book.loaded
@@ -314,12 +322,14 @@ class Reconciler:
     def _obstacle(
         self, name: str, book: Book, entry: Entry, *, foreign: bool
     ) -> fit.Refusal | None:
+        shape = self._shape(name)
         held = [
             Holding(uuid, other.unit.place, TENURES.get(other.outcome, Tenure.OWNED))
             for uuid, other in book.entries.items()
             if other is not entry and other.outcome in HOLDS_PLACE
+            # A place that other software took at boot must not count twice.
+            if not (other.rebooted and foreign and _is_taken(other, shape))
         ]
-        shape = self._shape(name)
         others = [each for each in shape.foreign if foreign and each.name != entry.unit.uuid]
         return fit.obstacle(replace(shape, foreign=tuple(others)), held, entry.unit.place)
 
@@ -372,6 +382,10 @@ def sealed(report: DeviceReport, fault: str | None) -> DeviceReport:
 
 def _located(entry: Entry) -> bool:
     return entry.unit.place != UNLOCATED
+
+
+def _is_taken(entry: Entry, shape: Deployable) -> bool:
+    return any(entry.unit.place.overlaps(each.place) for each in shape.foreign)
 
 
 def _failure(entry: Entry) -> Outcome:

@@ -71,6 +71,13 @@ class Driver(ABC):
     def release(self, address: str, unit: Unit) -> None:
         """Remove the unit, whole or half made, and clean its place; or raise InUse."""
 
+    def outlasts_reboot(self, address: str, unit: Unit) -> bool:
+        """Whether what a reboot has left in the unit's place is still the unit's own.
+
+        If not, that counts as foreign, and is not released. It changes nothing.
+        """
+        return True
+
     def cleaning_time(self) -> float:
         """Seconds that `release` may take, beyond `operation_timeout`, before it counts as hung."""
         return 0

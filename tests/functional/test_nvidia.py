@@ -201,6 +201,71 @@ def test_a_reboot_brings_back_the_same_slices_and_totals(running, card, groups):
         assert (rig.api.all("vans"), rig.api.free(CARD)) == (vans, room)
 
 
+@pytest.mark.parametrize("ending", ["released", "released meanwhile", "vacated"])
+@pytest.mark.parametrize(
+    ("card", "group"),
+    [
+        (mig_card(mig=True), mig("3G_20GB")),
+        (vgpu_card("vfio"), vgpu("A2_8Q")),
+        (mig_card("mdev-vf"), vgpu("A100_3_20C", 1, "20F1")),
+    ],
+)
+def test_what_another_made_in_a_vans_place_at_boot_is_not_the_vans(running, card, group, ending):
+    with running(card) as rig:
+        binding = rig.bind(group)
+        theirs = card_of(rig)
+        theirs.slots = {vf: slot for vf, slot in theirs.slots.items() if slot.current}
+        neighbour = rig.bind(group)
+        full = card_of(rig)
+        rig.stop_agent()
+        with rig.hardware["one"].machine() as machine:
+            machine.reboot()
+            machine.nvidia = [theirs]
+        if ending == "released meanwhile":
+            rig.release(binding)
+        rig.start_agent()
+        rig.advance(3)
+
+        assert rig.van(neighbour)["state"] == "Ready"
+        if ending != "released meanwhile":
+            assert rig.van(binding)["state"] == "Lost"
+            assert "held by other software" in str(rig.van(binding))
+        rig.release(neighbour)
+        if ending == "vacated":
+            with rig.hardware["one"].machine() as machine:
+                machine.nvidia[0].slots, machine.nvidia[0].instances = {}, []
+            rig.advance(120, step=60)
+            assert rig.van(binding)["state"] == "Ready"
+            theirs.slots, theirs.instances = {}, []
+        if ending != "released meanwhile":
+            rig.release(binding)
+        assert card_of(rig) == theirs != full
+
+
+@pytest.mark.parametrize(
+    ("card", "group"),
+    [
+        (vgpu_card("mdev-vf"), vgpu("A2_8Q")),
+        (mig_card("mdev-vf"), vgpu("A100_3_20C", 1, "20F1")),
+        (with_audio(), WHOLE),
+    ],
+)
+def test_a_restarted_mdev_and_a_gpu_left_on_vfio_at_boot_are_still_ours(running, card, group):
+    with running(card) as rig:
+        binding = rig.bind(group)
+        before = card_of(rig)
+        rig.stop_agent()
+        with rig.hardware["one"].machine() as machine:
+            machine.reboot()
+            machine.nvidia, machine.vfio_loaded = [before], True
+        rig.start_agent()
+
+        assert rig.van(binding)["state"] == "Ready"
+        rig.release(binding)
+        after = card_of(rig)
+        assert (after.vgpus(), after.instances, after.driver) == ([], [], "nvidia")
+
+
 def test_mig_instances_take_legal_places_around_a_foreign_one(running):
     with running(mig_card(mig=True)) as rig:
         rig.stop_agent()

@@ -99,6 +99,11 @@ class NvidiaGpuDriver(Driver):
     def release(self, address: str, unit: Unit) -> None:
         units.of(Card(self.host, address), unit).release()
 
+    def outlasts_reboot(self, address: str, unit: Unit) -> bool:
+        """Of a card's parts, only an mdev has our name, under which libvirt may restart it."""
+        carriers = Card(self.host, address).carriers().values()
+        return unit.place.offer == offers.WHOLE or any(unit.uuid in c.live() for c in carriers)
+
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         if handle.type not in (PCI, MDEV):
             raise DriverError(f"it is a {handle.type} handle, which does not say where it lies")
