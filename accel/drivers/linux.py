@@ -51,7 +51,7 @@ class LinuxHost(Host):
         privileged.write(str(self._real(path)), value)
 
     def is_open(self, node: str) -> bool:
-        return self._sysfs == Path("/sys") and bool(privileged.is_open(node))
+        return self.can_probe() and bool(privileged.is_open(node))
 
     def ioctl(self, node: str, request: int, argument: int | None = None) -> None:
         privileged.ioctl(node, request, argument)

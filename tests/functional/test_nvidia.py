@@ -101,6 +101,17 @@ def test_a_card_that_the_host_may_be_using_is_skipped_with_the_reason(bench, fie
         shape(bench(with_audio(**fields)))
 
 
+def test_only_a_host_that_may_probe_asks_whether_a_guest_has_the_card(bench, monkeypatch):
+    cards, asked = bench(with_audio()), []
+    cards.driver.prepare(CARD, first_unit(cards, "whole"))
+    monkeypatch.setattr(cards.driver.host, "is_open", lambda node: asked.append(node) or True)
+    assert free(cards) == {"whole": 0}
+
+    asked.clear()
+    monkeypatch.setattr(cards.driver.host, "can_probe", lambda: False)
+    assert (free(cards), asked) == ({"whole": 1}, [])
+
+
 def test_cards_that_share_an_iommu_group_are_not_offered_whole(bench):
     cards = bench(vgpu_card(None, group="one"), vgpu_card(None, OTHER, group="one"))
     with pytest.raises(Unsuitable, match=f"shares its IOMMU group with {OTHER}"):

@@ -4,6 +4,7 @@ import pytest
 
 from accel.drivers import privileged
 from accel.drivers.intel_fpga import abi
+from accel.drivers.linux import LinuxHost
 
 
 @pytest.fixture(autouse=True)
@@ -28,3 +29,10 @@ def test_only_accels_own_attributes_nodes_and_modules_are_allowed(tmp_path):
         with pytest.raises(PermissionError, match="does not allow"):
             call(*arguments)
     assert file.read_text() == "untouched"
+
+
+def test_a_host_that_may_not_probe_does_not_ask_the_helper(tmp_path):
+    node = str(tmp_path / "node")
+    assert not LinuxHost(probing=False).is_open(node)
+    with pytest.raises(PermissionError, match="does not allow"):
+        LinuxHost().is_open(node)

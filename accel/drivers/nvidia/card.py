@@ -75,6 +75,8 @@ class Card:
 
     def is_passed_through(self) -> bool:
         """Being on vfio-pci is not enough: operators put idle cards there."""
+        if not self.host.can_probe():
+            return False
         try:
             for function in self.functions():
                 function.require_closed()
