@@ -1,6 +1,7 @@
 """NVIDIA cards through the API, judged by the simulated hardware."""
 
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ from accel.errors import Invalid
 from accel.model import fit
 from accel.sim.bus import Function
 from accel.sim.cards.nvidia import FIRST_VF, TYPES, Slot
+from accel.sim.cards.plain import PlainCard
 from accel.sim.machine import Machine
 from tests.support.api import new_uuid
 from tests.support.benches import simulated_bench
@@ -110,6 +112,37 @@ def test_only_a_host_that_may_probe_asks_whether_a_guest_has_the_card(bench, mon
     asked.clear()
     monkeypatch.setattr(cards.driver.host, "can_probe", lambda: False)
     assert (free(cards), asked) == ({"whole": 1}, [])
+
+
+@pytest.mark.parametrize("call", ["prepare", "verify", "release"])
+def test_another_vendors_card_at_the_gpus_address_is_refused(bench, call):
+    cards = bench(with_audio())
+    unit = first_unit(cards, "whole")
+    unit = replace(unit, handle=cards.driver.prepare(CARD, unit))
+    with cards.driver.host.machine() as machine:
+        machine.nvidia = []
+        machine.plain = [PlainCard(address=CARD, product="1eb8", driver="vfio-pci")]
+    before = cards.snapshot()
+    with pytest.raises(DriverError, match="not the GPU that was bound"):
+        getattr(cards.driver, call)(CARD, unit)
+    assert cards.snapshot() == before
+
+
+def test_another_model_at_the_gpus_address_is_neither_handed_out_nor_reset(running):
+    with running(with_audio()) as rig:
+        binding = rig.bind(WHOLE)
+        rig.stop_agent()
+        with rig.hardware["one"].machine() as machine:
+            machine.nvidia = [vgpu_card(None)]
+            machine.reboot()
+        before = card_of(rig)
+        rig.start_agent()
+
+        assert rig.van(binding)["state"] == "Lost"
+        assert "now holds 10de:25b6" in str(rig.van(binding))
+        rig.release(binding)
+        assert rig.van(binding)["state"] == "Quarantined"
+        assert card_of(rig) == before
 
 
 def test_cards_that_share_an_iommu_group_are_not_offered_whole(bench):

@@ -1,9 +1,9 @@
 """Making, checking and removing each kind of unit."""
 
 from accel.drivers import pci
-from accel.drivers.base import DriverError, InUse
+from accel.drivers.base import DriverError, InUse, Missing
 from accel.drivers.nvidia import offers
-from accel.drivers.nvidia.card import DRIVER, Card, refusing
+from accel.drivers.nvidia.card import DRIVER, VENDOR, Card, refusing
 from accel.drivers.nvidia.port import Instance
 from accel.model.handles import DEVICE_NODE, Handle, pci_handle
 from accel.model.hardware import Unit
@@ -12,8 +12,9 @@ from accel.model.hardware import Unit
 class Whole:
     """The guest gets the GPU alone, but VFIO needs its siblings off their host drivers too."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: Card, unit: Unit) -> None:
         self._card = card
+        self._product = unit.handle.details.get("product_id") if unit.handle else None
 
     def prepare(self) -> Handle:
         card = self._card
@@ -27,12 +28,14 @@ class Whole:
                 raise InUse(f"a process of the host has {card.address} open")
             for function in card.functions():
                 function.bind(pci.VFIO)
-        return pci_handle(card.address)
+        return pci_handle(card.address, product_id=card.pf.id("device"))
 
     def verify(self) -> bool:
+        self._require_same_card()
         return all(function.driver() == pci.VFIO for function in self._card.functions())
 
     def release(self) -> None:
+        self._require_same_card()
         card, functions = self._card, self._card.functions()
         for function in functions:
             function.require_closed()
@@ -43,6 +46,14 @@ class Whole:
             if function.driver() in (pci.VFIO, None):
                 function.unbind()
                 card.host.write("/sys/bus/pci/drivers_probe", function.address)
+
+    def _require_same_card(self) -> None:
+        """After a reboot, another card may have the address."""
+        pf = self._card.pf
+        vendor, product = pf.id("vendor"), pf.id("device")
+        if vendor != VENDOR or self._product not in (None, product):
+            found = f"{vendor}:{product}" if vendor else "nothing"
+            raise Missing(f"{pf.address} now holds {found}, not the GPU that was bound")
 
 
 class MigInstance:
@@ -132,7 +143,7 @@ class Vgpu:
 
 def of(card: Card, unit: Unit) -> Whole | MigInstance | Vgpu:
     if unit.place.offer == offers.WHOLE:
-        return Whole(card)
+        return Whole(card, unit)
     return Vgpu(card, unit) if offers.is_vgpu(unit.place) else MigInstance(card, unit)
 
 
