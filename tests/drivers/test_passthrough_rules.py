@@ -337,3 +337,30 @@ def test_another_product_at_a_units_address_is_left_alone(make, call):
         getattr(driver, call)(A, unit)
 
     assert card_of(driver) == before
+
+
+@pytest.mark.parametrize("cmic", [0b01, 0b10])
+def test_a_drive_that_may_have_another_port_is_not_offered(make, cmic):
+    offers, reasons = survey(make("nvme_driver", NVME, Drive(address=A, cmic=cmic)))
+    assert not offers
+    assert "allow_shared_media" in reasons
+
+
+def test_a_dual_port_drive_on_vfio_is_neither_bound_nor_erased(make):
+    fields = {"driver": "vfio-pci", "cmic": 0b11, "sanicap": 1}
+    drives = Drive(address=A, **fields), Drive(address=B, controller=1, **fields)
+    driver = make("nvme_driver", NVME, *drives, vfio_loaded=True, opened=[B])
+    unit = unit_of(driver, A)
+
+    with pytest.raises(DriverError, match="allow_shared_media"):
+        driver.prepare(A, unit)
+    assert card_of(driver).driver == "vfio-pci"
+    with pytest.raises(DriverError, match="allow_shared_media"):
+        driver.release(A, replace(unit, handle=pci_handle(A)))
+    assert card_of(driver).erasures == []
+
+
+def test_a_dual_port_drive_serves_if_the_operator_accepts_it(make):
+    driver = make("nvme_driver", NVME + "allow_shared_media = 3b:00.0", Drive(address=A, cmic=3))
+    driver.release(A, used(driver))
+    assert card_of(driver).data == {1: ""}

@@ -18,6 +18,8 @@ SANITIZE_ACTIONS = {0b001: 4, 0b010: 2, 0b100: 3}
 """Crypto erase, block erase and overwrite, each by its bit in `sanicap`."""
 OACS_FORMAT, OACS_NAMESPACES = 1 << 1, 1 << 3
 FNA_ERASES_ALL, FNA_CRYPTO = 1 << 1, 1 << 2
+CMIC_SHARED = 0b11
+"""The subsystem may have another port, or another controller."""
 SUCCEEDED, RUNNING = (1, 4), 2
 
 
@@ -59,10 +61,11 @@ def require_serial(function: pci.Function, expected: str | None) -> None:
 
 
 class Erasure:
-    def __init__(self, function: pci.Function, timeout: float) -> None:
+    def __init__(self, function: pci.Function, timeout: float, *, may_share: bool) -> None:
+        self._may_share = may_share
         self._function, self._host, self._timeout = function, function.host, timeout
         self._deadline = time.monotonic() + timeout
-        self._controller = ""
+        self._controller = live_controller(function) or ""
 
     def start(self) -> None:
         """Bring the controller up on the host's driver."""
@@ -73,10 +76,24 @@ class Erasure:
             "starting its controller", lambda: live_controller(self._function), STARTUP
         )
 
+    def objection(self) -> str | None:
+        """Why an erase could reach another's data. The controller must be live.
+
+        sysfs shows no controller that a guest or another host has, so the drive is asked too.
+        """
+        if shared := sharing(self._function):
+            return shared
+        if not self._may_share and self._json("id-ctrl")["cmic"] & CMIC_SHARED:
+            return (
+                f"{self._function.address} may share its media with another port or controller; "
+                "see [nvme] allow_shared_media"
+            )
+        return None
+
     def run(self, expected_serial: str | None) -> None:
         self.start()
         require_serial(self._function, expected_serial)
-        if shared := sharing(self._function):
+        if shared := self.objection():
             raise DriverError(f"it cannot be erased: {shared}")
         identity = self._json("id-ctrl")
         actions = [action for bit, action in SANITIZE_ACTIONS.items() if identity["sanicap"] & bit]

@@ -6,7 +6,7 @@ from typing import ClassVar
 from oslo_config import cfg
 
 from accel.drivers import pci
-from accel.drivers.base import InUse, trait
+from accel.drivers.base import InUse, Unsuitable, trait
 from accel.drivers.passthrough import allowlist, erasing, handover, options
 from accel.drivers.passthrough.base import PassthroughDriver, Terms
 from accel.drivers.passthrough.functions import Candidate
@@ -22,6 +22,13 @@ CLEANUP_TIMEOUT = cfg.IntOpt(
     help="Seconds that erasing a drive may take. After that it is quarantined until an erase "
     "has succeeded.",
 )
+ALLOW_SHARED_MEDIA = cfg.ListOpt(
+    "allow_shared_media",
+    item_type=pci.Address(),
+    default=[],
+    help="Controllers to offer and erase although their drive says that it may have other ports "
+    "or controllers. An erase destroys the data of whoever uses those.",
+)
 
 
 class NvmeSpec(allowlist.Spec):
@@ -35,13 +42,15 @@ class NvmeSpec(allowlist.Spec):
 
 
 class ErasingDriver(PassthroughDriver):
-    options: ClassVar = {"pci": options.SHARED, "nvme": [CLEANUP_TIMEOUT]}
+    options: ClassVar = {"pci": options.SHARED, "nvme": [CLEANUP_TIMEOUT, ALLOW_SHARED_MEDIA]}
 
     def objection(self, candidate: Candidate) -> str | None:
         if candidate.pf:
             return f"{candidate.address} is a VF, and erasing it would reach its PF's other users"
         if self.host.can_probe() and not self.host.has_tool("nvme"):
             return "it could not be erased between owners; install nvme-cli"
+        if self.host.can_probe() and erasing.live_controller(candidate.function):
+            return self._erasure(candidate.function).objection()
         return erasing.sharing(candidate.function)
 
     def cleaning_time(self) -> float:
@@ -59,11 +68,13 @@ class ErasingDriver(PassthroughDriver):
         except InUse:  # A guest has it already.
             return {"serial": serial} if serial else {}
         handover.require_spare(function)
-        before = function.driver()
+        before, erasure = function.driver(), self._erasure(function)
         try:
-            erasing.Erasure(function, self.cleaning_time()).start()
+            erasure.start()
             erasing.require_serial(function, serial)
             serial = erasing.serial(function)
+            if not unit.handle and (shared := erasure.objection()):
+                raise Unsuitable(f"it could not be erased between owners: {shared}")
         finally:
             if before:
                 function.bind(before)
@@ -72,7 +83,11 @@ class ErasingDriver(PassthroughDriver):
         return {"serial": serial} if serial else {}
 
     def erase(self, function: pci.Function, handle: Handle) -> None:
-        erasing.Erasure(function, self.cleaning_time()).run(handle.details.get("serial"))
+        self._erasure(function).run(handle.details.get("serial"))
+
+    def _erasure(self, function: pci.Function) -> erasing.Erasure:
+        may_share = function.address in self.conf.nvme.allow_shared_media
+        return erasing.Erasure(function, self.cleaning_time(), may_share=may_share)
 
 
 class NvmeDriver(ErasingDriver):
@@ -87,6 +102,7 @@ class NvmeDriver(ErasingDriver):
                 "the syntax of [pci] device_spec.",
             ),
             CLEANUP_TIMEOUT,
+            ALLOW_SHARED_MEDIA,
         ],
     }
     device_type = "NVME"

@@ -24,6 +24,7 @@ class Drive(Card):
     controller: int = 0
     subsystem: int = 7
     """Disks are named after it, and so not after their controller."""
+    cmic: int = 0
     sanicap: int = 0
     oacs: int = 0b1010
     fna: int = 0
@@ -83,7 +84,7 @@ class Drive(Card):
         match command:
             case "id-ctrl":
                 identity = {"sanicap": self.sanicap, "oacs": self.oacs, "fna": self.fna}
-                return Output(0, json.dumps(identity))
+                return Output(0, json.dumps({"cmic": self.cmic, **identity}))
             case "list-ns":
                 numbers = self.data if "all" in options else self._disks().values()
                 return Output(0, "".join(f"[{i:4}]:{n:#x}\n" for i, n in enumerate(numbers)))
