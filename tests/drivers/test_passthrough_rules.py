@@ -364,3 +364,45 @@ def test_a_dual_port_drive_serves_if_the_operator_accepts_it(make):
     driver = make("nvme_driver", NVME + "allow_shared_media = 3b:00.0", Drive(address=A, cmic=3))
     driver.release(A, used(driver))
     assert card_of(driver).data == {1: ""}
+
+
+GPU_ONLY = '[pci]\npassthrough_whitelist = {"product_id": "aaaa"}'
+
+
+def gpu_with(other, its_driver, gpu=A):
+    return (
+        PlainCard(address=gpu, product="aaaa", group="g"),
+        PlainCard(address=other, group="g", driver=its_driver),
+    )
+
+
+@pytest.mark.parametrize("its_driver", ["vfio-pci", "pci-stub", None])
+@pytest.mark.parametrize(("gpu", "audio"), [(A, A1), (A1, A)])
+def test_an_idle_unlisted_function_of_the_card_is_never_offered_or_moved(
+    make, its_driver, gpu, audio
+):
+    cards = gpu_with(audio, its_driver, gpu)
+    driver = make("pci_driver", GPU_ONLY, *cards, vfio_loaded=True)
+    assert (list(survey(driver)[0]), driver.scan(), driver.parts(A)) == ([gpu], [A], [A1])
+
+    unit = bound(driver, A, gpu)
+    assert driver.verify(A, unit)
+    driver.release(A, unit)
+
+    with driver.host.machine() as machine:
+        assert (machine.plain[0].driver, machine.plain[1]) == ("simpci", cards[1])
+        assert (machine.plain[1].driver, machine.plain[1].resets) == (its_driver, 0)
+
+
+def test_an_idle_unlisted_function_of_another_slot_is_no_companion(make):
+    offers, reasons = survey(make("pci_driver", GPU_ONLY, *gpu_with(B, None)))
+    assert not offers
+    assert f"shares its IOMMU group with {B}" in reasons
+
+
+def test_a_companion_that_the_host_took_since_discovery_is_left_alone(make):
+    driver = make("pci_driver", GPU_ONLY, *gpu_with(A1, None))
+    unit = unit_of(driver, A)
+    driver.host.write("/sys/bus/pci/drivers_probe", A1)
+    with pytest.raises(InUse, match="unlisted, and on simpci"):
+        driver.prepare(A, unit)

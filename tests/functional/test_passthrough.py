@@ -198,3 +198,20 @@ def test_another_drive_at_the_address_is_neither_handed_out_nor_erased(
         {1: "backup"},
         [],
     )
+
+
+def test_a_card_serves_although_its_prebound_audio_is_not_listed(start):
+    fields = {"group": "g", "driver": "vfio-pci"}
+    cards = [PlainCard(address=A, **fields), PlainCard(address=A1, vendor="aaaa", **fields)]
+    rig, hardware = start(plain=cards, vfio_loaded=True)
+    owner = new_uuid()
+
+    binding = rig.bind(ANY, instance_uuid=owner)
+
+    assert address(rig.van(binding)) == A
+    assert rig.api.try_bind(ANY, instance_uuid=owner).status == 409
+    rig.release(binding)
+    assert [(card.driver, card.resets) for card in state(hardware).plain] == [
+        ("vfio-pci", 1),
+        ("vfio-pci", 0),
+    ]

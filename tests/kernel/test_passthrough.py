@@ -189,7 +189,7 @@ def test_discovery_says_why_a_group_is_not_offered(lab, make):
         assert not devices
         return " ".join(each.reason for each in skipped)
 
-    assert f"shares its IOMMU group with {SIBLING}" in reasons(listing(NIC))
+    assert f"shares its IOMMU group with {NIC}" in reasons(listing(SIBLING))
     (interface,) = os.listdir(PCI / NIC / "net")
     sh(BUSYBOX, "ip", "link", "set", interface, "up")
     try:

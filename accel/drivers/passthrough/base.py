@@ -17,9 +17,10 @@ from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Posi
 BRIDGE_CLASS = "06"
 # A place is in the journal before the hardware is touched, and outlives the options. So it
 # carries what sysfs stops showing after the bind: its offer's name has the physical network,
-# and its mode has the functions that were on VFIO before.
+# and its mode has the functions that were on VFIO before, and the unlisted companions.
 ON_NETWORK = " on "
 PREBOUND = "prebound "
+COMPANIONS = " beside "
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,13 @@ class PassthroughDriver(Driver):
         found = [Candidate.at(self.host, name) for name in self.host.names(pci.DEVICES)]
         cards = {each.address for each in found if self.has_vfs(each)}
         listed = {each.address for each in found if each.pf not in cards and self.terms(each)}
+        # A companion counts, so that a device keeps its address whichever members are listed.
         firsts = {
-            min(listed.intersection(functions.group(pci.Function(self.host, address))))
+            min(
+                member
+                for member in functions.group(pci.Function(self.host, address))
+                if member in listed or functions.same_slot(member, address)
+            )
             for address in listed
         }
         with_vfs = (
@@ -156,7 +162,7 @@ class PassthroughDriver(Driver):
                 f"{function.address} shares its IOMMU group with {', '.join(strangers)}"
             )
         details = {**self.admit(function, unit), "iommu_group": " ".join(members)}
-        handover.take(function)
+        handover.take(function, _as_found(unit)[1])
 
         if self.host.link(f"{function.path}/physfn") == address:
             details["num_vfs"] = str(card.number("sriov_numvfs"))
@@ -186,7 +192,7 @@ class PassthroughDriver(Driver):
             handover.require_spare(function)
             handover.reset(function)
             self.erase(function, unit.handle)
-        handover.give_back(function, unit.place.mode.removeprefix(PREBOUND).split())
+        handover.give_back(function, *_as_found(unit))
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         if handle.type != PCI:
@@ -217,17 +223,22 @@ class PassthroughDriver(Driver):
     ) -> Deployable:
         """Raises Unsuitable if nothing of the group is offered. `notes` gets lesser reasons."""
         terms = self._terms_of_group(members)
-        refused = {each.address: why for each in members if (why := self._objection(each))}
-        if len(refused) == len(members):
-            raise Unsuitable(refused[members[0].address])
+        listed = [each for each in members if each.address in terms]
+        refused = {each.address: why for each in listed if (why := self._objection(each))}
+        if len(refused) == len(listed):
+            raise Unsuitable(refused[listed[0].address])
         use = next(filter(None, (usage.host_use(each.function) for each in members)), None)
         if use and not is_ours:
             raise Unsuitable(use)
         notes.update(refused)
 
         prebound = [each.address for each in members if functions.on_vfio(each.function)]
+        mode = PREBOUND + " ".join(prebound) if prebound else ""
+        if companions := [each.address for each in members if each.address not in terms]:
+            mode += COMPANIONS + " ".join(companions)
         offers: dict[str, Offer] = {}
-        for each, its in zip(members, terms, strict=True):
+        for each in listed:
+            its = terms[each.address]
             if each.address in refused:
                 continue
             title = f"{each.vendor}:{each.product}"
@@ -237,7 +248,7 @@ class PassthroughDriver(Driver):
                 resource_class=its.resource_class,
                 handle_type=PCI,
                 traits=its.traits,
-                mode=PREBOUND + " ".join(prebound) if prebound else "",
+                mode=mode,
                 one_owner=len(members) > 1,
             )
             offers[title] = replace(
@@ -249,11 +260,20 @@ class PassthroughDriver(Driver):
         foreign = (Holding(p.name, o.at(p)) for o in offers.values() for p in o.positions if taken)
         return Deployable(name=name, offers=tuple(offers.values()), foreign=tuple(foreign))
 
-    def _terms_of_group(self, members: Sequence[Candidate]) -> list[Terms]:
-        terms = [self.terms(each) for each in members]
-        unlisted = [each.address for each, its in zip(members, terms, strict=True) if not its]
-        if len(unlisted) == len(members):
-            raise Unsuitable(f"{unlisted[0]} is not in {self.allow_list}")
+    def _terms_of_group(self, members: Sequence[Candidate]) -> dict[str, Terms]:
+        """By address. It leaves out companions: idle, unlisted functions of a listed card."""
+        terms = {each.address: its for each in members if (its := self.terms(each))}
+        if not terms:
+            raise Unsuitable(f"{members[0].address} is not in {self.allow_list}")
+        unlisted = [
+            each.address
+            for each in members
+            if each.address not in terms
+            and not (
+                handover.is_idle(each.function)
+                and any(functions.same_slot(each.address, other) for other in terms)
+            )
+        ]
         if unlisted:
             raise Unsuitable(
                 f"it shares its IOMMU group with {', '.join(unlisted)}, "
@@ -263,7 +283,7 @@ class PassthroughDriver(Driver):
         if len({each.pf for each in members}) > 1:
             addresses = ", ".join(each.address for each in members)
             raise Unsuitable(f"{addresses} share an IOMMU group, but are not VFs of one PF")
-        return [its for its in terms if its]
+        return terms
 
     def _objection(self, candidate: Candidate) -> str | None:
         address, function = candidate.address, candidate.function
@@ -297,6 +317,12 @@ def _require_ids(address: str, found: str, unit: Unit) -> None:
     offered = unit.place.offer.partition(ON_NETWORK)[0]
     if found != offered:
         raise DriverError(f"{address} is now a {found}, not the {offered} that was handed out")
+
+
+def _as_found(unit: Unit) -> tuple[list[str], list[str]]:
+    """The members of its group that were on VFIO, and those that are companions."""
+    prebound, _, companions = unit.place.mode.partition(COMPANIONS)
+    return prebound.removeprefix(PREBOUND).split(), companions.split()
 
 
 def _address(unit: Unit) -> str:

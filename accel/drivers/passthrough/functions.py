@@ -45,6 +45,10 @@ def group(function: pci.Function) -> list[str]:
     return sorted({function.address, *endpoints})
 
 
+def same_slot(one: str, other: str) -> bool:
+    return one.rpartition(".")[0] == other.rpartition(".")[0]
+
+
 def on_vfio(function: pci.Function) -> bool:
     """Vendors' variants, such as mlx5_vfio_pci, count too."""
     return "vfio" in (function.driver() or "")

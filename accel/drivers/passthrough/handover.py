@@ -24,19 +24,28 @@ def enable_vfs(pf: pci.Function, count: int) -> None:
     pf.host.write(f"{pf.path}/sriov_numvfs", str(count))
 
 
+def is_idle(function: pci.Function) -> bool:
+    """Whether it leaves its group of use to a guest."""
+    return on_vfio(function) or function.driver() in HARMLESS
+
+
 def is_taken(function: pci.Function) -> bool:
-    members = _members(function)
-    return on_vfio(function) and all(on_vfio(m) or m.driver() in HARMLESS for m in members)
+    return on_vfio(function) and all(map(is_idle, _members(function)))
 
 
-def take(function: pci.Function) -> None:
+def take(function: pci.Function, companions: Collection[str]) -> None:
+    """Companions are members that the operator has not listed, so they are never moved."""
     if is_taken(function):
         return
     members = _members(function)
     for member in members:
         require_spare(member)
+        if member.address in companions and not is_idle(member):
+            raise InUse(
+                f"{member.address} is in its IOMMU group, unlisted, and on {member.driver()}"
+            )
     for member in members:
-        if member.address != function.address and not on_vfio(member):
+        if member.address not in (function.address, *companions) and not on_vfio(member):
             member.unbind()
     if not on_vfio(function):
         function.bind(pci.VFIO)
@@ -62,10 +71,14 @@ def reset(function: pci.Function) -> None:
         function.reset()
 
 
-def give_back(function: pci.Function, prebound: Collection[str]) -> None:
+def give_back(
+    function: pci.Function, prebound: Collection[str], companions: Collection[str]
+) -> None:
     """Leave the group as it was found, once no other member is handed out."""
     host = function.host
-    others = [each for each in _members(function) if each.address != function.address]
+    others = [
+        each for each in _members(function) if each.address not in (function.address, *companions)
+    ]
     shared = any(on_vfio(each) and each.address not in prebound for each in others)
     if function.address in prebound:
         if not on_vfio(function):
