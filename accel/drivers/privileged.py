@@ -41,6 +41,9 @@ WRITABLE = re.compile(
 )
 PROBED = re.compile(r"/dev/(vfio/[0-9]+|dfl-port\.[0-9]+)")
 DISK = re.compile(r"/dev/[a-z][a-z0-9]*")
+# udev probes a disk afresh whenever it has been open for writing.
+DISK_ACCESS = os.O_RDONLY | os.O_NONBLOCK
+NVME_CLASS = Path("/sys/class/nvme")
 FME = re.compile(r"/dev/dfl-fme\.[0-9]+")
 IOCTLS = {abi.PORT_RESET: re.compile(r"/dev/dfl-port\.[0-9]+"), abi.PORT_RELEASE: FME}
 
@@ -71,8 +74,10 @@ def write(path: str, value: str) -> None:
 def is_open(node: str) -> bool:
     disk = DISK.fullmatch(node) and Path(node).is_block_device()
     _require(disk or PROBED.fullmatch(node), f"opening {node}")
-    # udev probes a disk afresh whenever it has been open for writing.
-    access = os.O_RDONLY | os.O_NONBLOCK if disk else os.O_RDWR
+    return _is_held(node, DISK_ACCESS if disk else os.O_RDWR)
+
+
+def _is_held(node: str, access: int) -> bool:
     try:
         os.close(os.open(node, access | os.O_EXCL))
     except OSError as error:
@@ -80,6 +85,15 @@ def is_open(node: str) -> bool:
             raise
         return True
     return False
+
+
+def _require_unused(controller: str) -> None:
+    """Every namespace must open exclusively, which none does that has a mounted partition."""
+    for entry in os.listdir(NVME_CLASS / os.path.basename(controller)):
+        # With multipath, the path nvme1c0n2 is the disk nvme1n2.
+        if found := re.fullmatch(r"(nvme[0-9]+)(?:c[0-9]+)?(n[0-9]+)", entry):
+            disk = f"/dev/{found[1]}{found[2]}"
+            _require(not _is_held(disk, DISK_ACCESS), f"erasing {controller}: {disk} is in use")
 
 
 @context.entrypoint
@@ -109,6 +123,8 @@ def reconfigure(node: str, port: int, file: str, offset: int) -> None:
 def run(name: str, arguments: list[str], timeout: float) -> tuple[int, str, str]:
     allowed = name in tools.TOOLS and tools.TOOLS[name].allows(arguments)
     _require(allowed, f"running {shlex.join([name, *arguments])}")
+    if name == "nvme" and arguments[0] in ("sanitize", "format"):
+        _require_unused(arguments[1])
     program = tools.find(name)
     if program is None:
         raise FileNotFoundError(errno.ENOENT, f"{name} is not installed")
