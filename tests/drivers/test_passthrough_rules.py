@@ -323,3 +323,86 @@ def test_controllers_that_share_their_media_are_not_offered(make):
     offers, reasons = survey(make("nvme_driver", NVME, *drives))
     assert not offers
     assert f"{A} shares its media with nvme1" in reasons
+
+
+@pytest.mark.parametrize("call", ["prepare", "verify", "release"])
+def test_another_product_at_a_units_address_is_left_alone(make, call):
+    driver = make("pci_driver", ALL, PlainCard(address=A))
+    unit = bound(driver, A)
+    with driver.host.machine() as machine:
+        machine.plain[0].product = "aaaa"
+    before = card_of(driver)
+
+    with pytest.raises(DriverError, match="now a 1234:aaaa, not the 1234:11e8"):
+        getattr(driver, call)(A, unit)
+
+    assert card_of(driver) == before
+
+
+@pytest.mark.parametrize("cmic", [0b01, 0b10])
+def test_a_drive_that_may_have_another_port_is_not_offered(make, cmic):
+    offers, reasons = survey(make("nvme_driver", NVME, Drive(address=A, cmic=cmic)))
+    assert not offers
+    assert "allow_shared_media" in reasons
+
+
+def test_a_dual_port_drive_on_vfio_is_neither_bound_nor_erased(make):
+    fields = {"driver": "vfio-pci", "cmic": 0b11, "sanicap": 1}
+    drives = Drive(address=A, **fields), Drive(address=B, controller=1, **fields)
+    driver = make("nvme_driver", NVME, *drives, vfio_loaded=True, opened=[B])
+    unit = unit_of(driver, A)
+
+    with pytest.raises(DriverError, match="allow_shared_media"):
+        driver.prepare(A, unit)
+    assert card_of(driver).driver == "vfio-pci"
+    with pytest.raises(DriverError, match="allow_shared_media"):
+        driver.release(A, replace(unit, handle=pci_handle(A)))
+    assert card_of(driver).erasures == []
+
+
+def test_a_dual_port_drive_serves_if_the_operator_accepts_it(make):
+    driver = make("nvme_driver", NVME + "allow_shared_media = 3b:00.0", Drive(address=A, cmic=3))
+    driver.release(A, used(driver))
+    assert card_of(driver).data == {1: ""}
+
+
+GPU_ONLY = '[pci]\npassthrough_whitelist = {"product_id": "aaaa"}'
+
+
+def gpu_with(other, its_driver, gpu=A):
+    return (
+        PlainCard(address=gpu, product="aaaa", group="g"),
+        PlainCard(address=other, group="g", driver=its_driver),
+    )
+
+
+@pytest.mark.parametrize("its_driver", ["vfio-pci", "pci-stub", None])
+@pytest.mark.parametrize(("gpu", "audio"), [(A, A1), (A1, A)])
+def test_an_idle_unlisted_function_of_the_card_is_never_offered_or_moved(
+    make, its_driver, gpu, audio
+):
+    cards = gpu_with(audio, its_driver, gpu)
+    driver = make("pci_driver", GPU_ONLY, *cards, vfio_loaded=True)
+    assert (list(survey(driver)[0]), driver.scan(), driver.parts(A)) == ([gpu], [A], [A1])
+
+    unit = bound(driver, A, gpu)
+    assert driver.verify(A, unit)
+    driver.release(A, unit)
+
+    with driver.host.machine() as machine:
+        assert (machine.plain[0].driver, machine.plain[1]) == ("simpci", cards[1])
+        assert (machine.plain[1].driver, machine.plain[1].resets) == (its_driver, 0)
+
+
+def test_an_idle_unlisted_function_of_another_slot_is_no_companion(make):
+    offers, reasons = survey(make("pci_driver", GPU_ONLY, *gpu_with(B, None)))
+    assert not offers
+    assert f"shares its IOMMU group with {B}" in reasons
+
+
+def test_a_companion_that_the_host_took_since_discovery_is_left_alone(make):
+    driver = make("pci_driver", GPU_ONLY, *gpu_with(A1, None))
+    unit = unit_of(driver, A)
+    driver.host.write("/sys/bus/pci/drivers_probe", A1)
+    with pytest.raises(InUse, match="unlisted, and on simpci"):
+        driver.prepare(A, unit)

@@ -1,6 +1,7 @@
 """NVIDIA cards through the API, judged by the simulated hardware."""
 
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ from accel.errors import Invalid
 from accel.model import fit
 from accel.sim.bus import Function
 from accel.sim.cards.nvidia import FIRST_VF, TYPES, Slot
+from accel.sim.cards.plain import PlainCard
 from accel.sim.machine import Machine
 from tests.support.api import new_uuid
 from tests.support.benches import simulated_bench
@@ -99,6 +101,48 @@ def test_two_cards_with_audio_give_two_primary_addresses_and_go_back_reset(runni
 def test_a_card_that_the_host_may_be_using_is_skipped_with_the_reason(bench, fields, says):
     with pytest.raises(Unsuitable, match=says):
         shape(bench(with_audio(**fields)))
+
+
+def test_only_a_host_that_may_probe_asks_whether_a_guest_has_the_card(bench, monkeypatch):
+    cards, asked = bench(with_audio()), []
+    cards.driver.prepare(CARD, first_unit(cards, "whole"))
+    monkeypatch.setattr(cards.driver.host, "is_open", lambda node: asked.append(node) or True)
+    assert free(cards) == {"whole": 0}
+
+    asked.clear()
+    monkeypatch.setattr(cards.driver.host, "can_probe", lambda: False)
+    assert (free(cards), asked) == ({"whole": 1}, [])
+
+
+@pytest.mark.parametrize("call", ["prepare", "verify", "release"])
+def test_another_vendors_card_at_the_gpus_address_is_refused(bench, call):
+    cards = bench(with_audio())
+    unit = first_unit(cards, "whole")
+    unit = replace(unit, handle=cards.driver.prepare(CARD, unit))
+    with cards.driver.host.machine() as machine:
+        machine.nvidia = []
+        machine.plain = [PlainCard(address=CARD, product="1eb8", driver="vfio-pci")]
+    before = cards.snapshot()
+    with pytest.raises(DriverError, match="not the GPU that was bound"):
+        getattr(cards.driver, call)(CARD, unit)
+    assert cards.snapshot() == before
+
+
+def test_another_model_at_the_gpus_address_is_neither_handed_out_nor_reset(running):
+    with running(with_audio()) as rig:
+        binding = rig.bind(WHOLE)
+        rig.stop_agent()
+        with rig.hardware["one"].machine() as machine:
+            machine.nvidia = [vgpu_card(None)]
+            machine.reboot()
+        before = card_of(rig)
+        rig.start_agent()
+
+        assert rig.van(binding)["state"] == "Lost"
+        assert "now holds 10de:25b6" in str(rig.van(binding))
+        rig.release(binding)
+        assert rig.van(binding)["state"] == "Quarantined"
+        assert card_of(rig) == before
 
 
 def test_cards_that_share_an_iommu_group_are_not_offered_whole(bench):
@@ -199,6 +243,71 @@ def test_a_reboot_brings_back_the_same_slices_and_totals(running, card, groups):
 
         assert card_of(rig) == before
         assert (rig.api.all("vans"), rig.api.free(CARD)) == (vans, room)
+
+
+@pytest.mark.parametrize("ending", ["released", "released meanwhile", "vacated"])
+@pytest.mark.parametrize(
+    ("card", "group"),
+    [
+        (mig_card(mig=True), mig("3G_20GB")),
+        (vgpu_card("vfio"), vgpu("A2_8Q")),
+        (mig_card("mdev-vf"), vgpu("A100_3_20C", 1, "20F1")),
+    ],
+)
+def test_what_another_made_in_a_vans_place_at_boot_is_not_the_vans(running, card, group, ending):
+    with running(card) as rig:
+        binding = rig.bind(group)
+        theirs = card_of(rig)
+        theirs.slots = {vf: slot for vf, slot in theirs.slots.items() if slot.current}
+        neighbour = rig.bind(group)
+        full = card_of(rig)
+        rig.stop_agent()
+        with rig.hardware["one"].machine() as machine:
+            machine.reboot()
+            machine.nvidia = [theirs]
+        if ending == "released meanwhile":
+            rig.release(binding)
+        rig.start_agent()
+        rig.advance(3)
+
+        assert rig.van(neighbour)["state"] == "Ready"
+        if ending != "released meanwhile":
+            assert rig.van(binding)["state"] == "Lost"
+            assert "held by other software" in str(rig.van(binding))
+        rig.release(neighbour)
+        if ending == "vacated":
+            with rig.hardware["one"].machine() as machine:
+                machine.nvidia[0].slots, machine.nvidia[0].instances = {}, []
+            rig.advance(120, step=60)
+            assert rig.van(binding)["state"] == "Ready"
+            theirs.slots, theirs.instances = {}, []
+        if ending != "released meanwhile":
+            rig.release(binding)
+        assert card_of(rig) == theirs != full
+
+
+@pytest.mark.parametrize(
+    ("card", "group"),
+    [
+        (vgpu_card("mdev-vf"), vgpu("A2_8Q")),
+        (mig_card("mdev-vf"), vgpu("A100_3_20C", 1, "20F1")),
+        (with_audio(), WHOLE),
+    ],
+)
+def test_a_restarted_mdev_and_a_gpu_left_on_vfio_at_boot_are_still_ours(running, card, group):
+    with running(card) as rig:
+        binding = rig.bind(group)
+        before = card_of(rig)
+        rig.stop_agent()
+        with rig.hardware["one"].machine() as machine:
+            machine.reboot()
+            machine.nvidia, machine.vfio_loaded = [before], True
+        rig.start_agent()
+
+        assert rig.van(binding)["state"] == "Ready"
+        rig.release(binding)
+        after = card_of(rig)
+        assert (after.vgpus(), after.instances, after.driver) == ([], [], "nvidia")
 
 
 def test_mig_instances_take_legal_places_around_a_foreign_one(running):

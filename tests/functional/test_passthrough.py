@@ -205,3 +205,49 @@ def test_a_vf_keeps_its_deployable_when_its_pf_comes_to_be_managed(start, in_use
     assert after["device_id"] != before["device_id"]
     assert address(rig.van(rig.bind(ANY))) == A1
     assert rig.api.try_bind(ANY).status == 409
+
+
+@pytest.mark.parametrize("driver", ["nvme", "vfio-pci"])
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [({"vendor": "144d"}, "now a 144d:0010"), ({"serial": "OTHER"}, "serial 'OTHER'")],
+)
+def test_another_drive_at_the_address_is_neither_handed_out_nor_erased(
+    start, other, reason, driver
+):
+    rig, hardware = start(drives=[Drive(address=A, serial="MINE", driver=driver)])
+    binding = rig.bind(DRIVE)
+    assert rig.van(binding)["details"]["serial"] == "MINE"
+    rig.stop_agent()
+    with hardware.machine() as machine:
+        machine.reboot()
+        machine.drives = [Drive(address=A, data={1: "backup"}, driver=driver, **other)]
+    rig.start_agent()
+
+    assert rig.van(binding)["state"] != "Ready"
+    assert reason in rig.van(binding)["fault"]
+    assert hardware.driver_of(A) == driver
+    rig.release(binding)
+    assert rig.van(binding)["state"] == "Quarantined"
+    assert reason in rig.van(binding)["fault"]
+    assert (state(hardware).drives[0].data, state(hardware).drives[0].erasures) == (
+        {1: "backup"},
+        [],
+    )
+
+
+def test_a_card_serves_although_its_prebound_audio_is_not_listed(start):
+    fields = {"group": "g", "driver": "vfio-pci"}
+    cards = [PlainCard(address=A, **fields), PlainCard(address=A1, vendor="aaaa", **fields)]
+    rig, hardware = start(plain=cards, vfio_loaded=True)
+    owner = new_uuid()
+
+    binding = rig.bind(ANY, instance_uuid=owner)
+
+    assert address(rig.van(binding)) == A
+    assert rig.api.try_bind(ANY, instance_uuid=owner).status == 409
+    rig.release(binding)
+    assert [(card.driver, card.resets) for card in state(hardware).plain] == [
+        ("vfio-pci", 1),
+        ("vfio-pci", 0),
+    ]

@@ -17,9 +17,10 @@ from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Posi
 BRIDGE_CLASS = "06"
 # A place is in the journal before the hardware is touched, and outlives the options. So it
 # carries what sysfs stops showing after the bind: its offer's name has the physical network,
-# and its mode has the functions that were on VFIO before.
+# and its mode has the functions that were on VFIO before, and the unlisted companions.
 ON_NETWORK = " on "
 PREBOUND = "prebound "
+COMPANIONS = " beside "
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,15 @@ class PassthroughDriver(Driver):
         """A reason of the driver's own not to offer a function that it has terms for."""
         return None
 
-    def erase(self, function: pci.Function) -> None:
+    def admit(self, function: pci.Function, unit: Unit) -> Mapping[str, str]:
+        """Refuse a function that is about to be taken, or give details for its handle."""
+        return {}
+
+    def recognize(self, function: pci.Function, unit: Unit) -> None:
+        """Refuse a function that shows itself not to be the unit's. It changes nothing."""
+        _require_ids(function.address, f"{function.id('vendor')}:{function.id('device')}", unit)
+
+    def erase(self, function: pci.Function, handle: Handle) -> None:
         """Remove what a reset leaves. It may bind a host driver to do so."""
 
     def type_of(self, card: Candidate) -> str:
@@ -62,8 +71,13 @@ class PassthroughDriver(Driver):
         found = [Candidate.at(self.host, name) for name in self.host.names(pci.DEVICES)]
         cards = {each.address for each in found if self.has_vfs(each)}
         listed = {each.address for each in found if each.pf not in cards and self.terms(each)}
+        # A companion counts, so that a device keeps its address whichever members are listed.
         firsts = {
-            min(listed.intersection(functions.group(pci.Function(self.host, address))))
+            min(
+                member
+                for member in functions.group(pci.Function(self.host, address))
+                if member in listed or functions.same_slot(member, address)
+            )
             for address in listed
         }
         with_vfs = (
@@ -127,11 +141,15 @@ class PassthroughDriver(Driver):
         card, function = pci.Function(self.host, address), pci.Function(self.host, _address(unit))
         known = unit.handle.details if unit.handle else {}
         if not function.exists() and function.address != address:
+            if card.number("sriov_totalvfs"):
+                (vf,) = functions.planned_vfs(Candidate.at(self.host, address), 1)
+                _require_ids(function.address, f"{vf.vendor}:{vf.product}", unit)
             handover.enable_vfs(
                 card, int(known.get("num_vfs") or options.num_vfs(self.conf, address))
             )
         if not function.exists():
             raise DriverError(f"{function.address} is not on the bus")
+        self.recognize(function, unit)
         if self.host.link(f"{function.path}/iommu_group") is None:
             raise DriverError(f"{function.address} has no IOMMU group; enable the IOMMU")
 
@@ -145,9 +163,9 @@ class PassthroughDriver(Driver):
             raise DriverError(
                 f"{function.address} shares its IOMMU group with {', '.join(strangers)}"
             )
-        handover.take(function)
+        details = {**self.admit(function, unit), "iommu_group": " ".join(members)}
+        handover.take(function, _as_found(unit)[1])
 
-        details = {"iommu_group": " ".join(members)}
         if self.host.link(f"{function.path}/physfn") == address:
             details["num_vfs"] = str(card.number("sriov_numvfs"))
         handle = pci_handle(function.address, **details)
@@ -158,7 +176,10 @@ class PassthroughDriver(Driver):
         return replace(handle, info=info)
 
     def verify(self, address: str, unit: Unit) -> bool:
-        return handover.is_taken(pci.Function(self.host, _address(unit)))
+        function = pci.Function(self.host, _address(unit))
+        if function.exists():
+            self.recognize(function, unit)
+        return handover.is_taken(function)
 
     def release(self, address: str, unit: Unit) -> None:
         function = pci.Function(self.host, _address(unit))
@@ -166,13 +187,14 @@ class PassthroughDriver(Driver):
             if pci.Function(self.host, address).number("sriov_totalvfs"):
                 return  # It is a VF that is not enabled, and so holds nothing.
             raise Missing(f"{function.address} is not on the bus")
+        self.recognize(function, unit)
         handover.require_closed(function)
         # Without a handle nobody has had it, and what it holds is still the operator's.
         if unit.handle:
             handover.require_spare(function)
             handover.reset(function)
-            self.erase(function)
-        handover.give_back(function, unit.place.mode.removeprefix(PREBOUND).split())
+            self.erase(function, unit.handle)
+        handover.give_back(function, *_as_found(unit))
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         if handle.type != PCI:
@@ -203,17 +225,22 @@ class PassthroughDriver(Driver):
     ) -> Deployable:
         """Raises Unsuitable if nothing of the group is offered. `notes` gets lesser reasons."""
         terms = self._terms_of_group(members)
-        refused = {each.address: why for each in members if (why := self._objection(each))}
-        if len(refused) == len(members):
-            raise Unsuitable(refused[members[0].address])
+        listed = [each for each in members if each.address in terms]
+        refused = {each.address: why for each in listed if (why := self._objection(each))}
+        if len(refused) == len(listed):
+            raise Unsuitable(refused[listed[0].address])
         use = next(filter(None, (usage.host_use(each.function) for each in members)), None)
         if use and not is_ours:
             raise Unsuitable(use)
         notes.update(refused)
 
         prebound = [each.address for each in members if functions.on_vfio(each.function)]
+        mode = PREBOUND + " ".join(prebound) if prebound else ""
+        if companions := [each.address for each in members if each.address not in terms]:
+            mode += COMPANIONS + " ".join(companions)
         offers: dict[str, Offer] = {}
-        for each, its in zip(members, terms, strict=True):
+        for each in listed:
+            its = terms[each.address]
             if each.address in refused:
                 continue
             title = f"{each.vendor}:{each.product}"
@@ -223,7 +250,7 @@ class PassthroughDriver(Driver):
                 resource_class=its.resource_class,
                 handle_type=PCI,
                 traits=its.traits,
-                mode=PREBOUND + " ".join(prebound) if prebound else "",
+                mode=mode,
                 one_owner=len(members) > 1,
             )
             offers[title] = replace(
@@ -235,11 +262,20 @@ class PassthroughDriver(Driver):
         foreign = (Holding(p.name, o.at(p)) for o in offers.values() for p in o.positions if taken)
         return Deployable(name=name, offers=tuple(offers.values()), foreign=tuple(foreign))
 
-    def _terms_of_group(self, members: Sequence[Candidate]) -> list[Terms]:
-        terms = [self.terms(each) for each in members]
-        unlisted = [each.address for each, its in zip(members, terms, strict=True) if not its]
-        if len(unlisted) == len(members):
-            raise Declined(f"{unlisted[0]} is not in {self.allow_list}")
+    def _terms_of_group(self, members: Sequence[Candidate]) -> dict[str, Terms]:
+        """By address. It leaves out companions: idle, unlisted functions of a listed card."""
+        terms = {each.address: its for each in members if (its := self.terms(each))}
+        if not terms:
+            raise Declined(f"{members[0].address} is not in {self.allow_list}")
+        unlisted = [
+            each.address
+            for each in members
+            if each.address not in terms
+            and not (
+                handover.is_idle(each.function)
+                and any(functions.same_slot(each.address, other) for other in terms)
+            )
+        ]
         if unlisted:
             raise Unsuitable(
                 f"it shares its IOMMU group with {', '.join(unlisted)}, "
@@ -249,7 +285,7 @@ class PassthroughDriver(Driver):
         if len({each.pf for each in members}) > 1:
             addresses = ", ".join(each.address for each in members)
             raise Unsuitable(f"{addresses} share an IOMMU group, but are not VFs of one PF")
-        return [its for its in terms if its]
+        return terms
 
     def _objection(self, candidate: Candidate) -> str | None:
         address, function = candidate.address, candidate.function
@@ -276,6 +312,19 @@ class PassthroughDriver(Driver):
         ):
             return f"{address} cannot be reset between owners; see [pci] allow_without_reset"
         return self.objection(candidate)
+
+
+def _require_ids(address: str, found: str, unit: Unit) -> None:
+    """An address can pass to another device, when cards are swapped or buses renumbered."""
+    offered = unit.place.offer.partition(ON_NETWORK)[0]
+    if found != offered:
+        raise DriverError(f"{address} is now a {found}, not the {offered} that was handed out")
+
+
+def _as_found(unit: Unit) -> tuple[list[str], list[str]]:
+    """The members of its group that were on VFIO, and those that are companions."""
+    prebound, _, companions = unit.place.mode.partition(COMPANIONS)
+    return prebound.removeprefix(PREBOUND).split(), companions.split()
 
 
 def _address(unit: Unit) -> str:

@@ -20,9 +20,11 @@ class Drive(Card):
     driver: str | None = "nvme"
     vendor: str = "1b36"
     product: str = "0010"
+    serial: str = "SIM0001"
     controller: int = 0
     subsystem: int = 7
     """Disks are named after it, and so not after their controller."""
+    cmic: int = 0
     sanicap: int = 0
     oacs: int = 0b1010
     fna: int = 0
@@ -50,6 +52,7 @@ class Drive(Card):
         controller = f"{path}/nvme/nvme{self.controller}"
         subsystem = f"/sys/devices/virtual/nvme-subsystem/nvme-subsys{self.subsystem}"
         tree.add(f"{controller}/state", "live")
+        tree.add(f"{controller}/serial", self.serial.ljust(20))
         tree.link(f"/sys/class/nvme-subsystem/nvme-subsys{self.subsystem}", subsystem)
         tree.link(f"{subsystem}/nvme{self.controller}", controller)
         for disk, number in self._disks().items():
@@ -81,7 +84,7 @@ class Drive(Card):
         match command:
             case "id-ctrl":
                 identity = {"sanicap": self.sanicap, "oacs": self.oacs, "fna": self.fna}
-                return Output(0, json.dumps(identity))
+                return Output(0, json.dumps({"cmic": self.cmic, **identity}))
             case "list-ns":
                 numbers = self.data if "all" in options else self._disks().values()
                 return Output(0, "".join(f"[{i:4}]:{n:#x}\n" for i, n in enumerate(numbers)))
