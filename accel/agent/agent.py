@@ -130,8 +130,11 @@ class Agent:
             # All the lanes exist before any reports, or the others would be taken for missing.
             for address in claims:
                 self._lane(address)
+            # A driver whose scan fails keeps its devices, or a later one would take them.
+            blind = {fault.driver for fault in faults if not fault.address}
             for lane in self._lanes.values():
-                lane.claimants = claims.get(lane.address, [])
+                names = {*claims.get(lane.address, ()), *blind.intersection(lane.claimants)}
+                lane.claimants = [name for name in drivers if name in names]
                 self._start(lane)
 
     def _start(self, lane: Lane) -> None:

@@ -2,9 +2,11 @@
 
 import threading
 from contextlib import ExitStack, closing
+from unittest.mock import Mock
 
 import pytest
 
+from accel.drivers.passthrough.nvme import NvmeDriver
 from accel.sim.cards.nvme import Drive
 from accel.sim.cards.plain import PlainCard
 from accel.sim.machine import Machine
@@ -179,6 +181,17 @@ def test_a_drive_that_its_driver_refuses_does_not_pass_to_one_that_would_not_era
 
     assert rig.api.get("/v2/devices")["devices"] == []
     assert rig.api.try_bind(ANY).status == 409
+
+
+def test_a_drive_stays_with_its_driver_while_that_cannot_scan(start, monkeypatch):
+    rig, hardware = start('device_spec = {"vendor_id": "1b36"}\n', drives=[Drive(address=A)])
+
+    monkeypatch.setattr(NvmeDriver, "scan", Mock(side_effect=OSError("no sysfs")))
+    rig.advance(120, step=60)
+
+    assert rig.api.try_bind(ANY).status == 409
+    rig.release(rig.bind(DRIVE))
+    assert state(hardware).drives[0].erasures
 
 
 @pytest.mark.parametrize("in_use", [False, True])
