@@ -70,5 +70,5 @@ def _stale(tx: Transaction, age: timedelta) -> Condition:
     return (
         idle
         & (arqs.c.created_at <= before)
-        & (sa.func.coalesce(arqs.c.updated_at, before) <= before)
+        & (arqs.c.updated_at.is_(None) | (arqs.c.updated_at <= before))
     )
