@@ -116,9 +116,20 @@ class Scenarios:
     def test_a_failed_programming_does_not_bind_and_the_card_recovers(self, deployment):
         api, hardware, instance = deployment.api, deployment.hardware, new_uuid()
         payload = deployment.add_bitstream("sha")
+
+        def try_bind(**fields):
+            """An inspection that meets our own rebind closes the card until the next one."""
+
+            def admitted():
+                reply = deployment.try_bind(function("sha"), PAC, **fields)
+                closed = reply.status == 409 and "its device is unusable" in reply.fault
+                return [] if closed else [reply]
+
+            return eventually(admitted, 200)[0]
+
         for _ in range(2):  # With the port on its VF, and then, after the recovery, on the PF.
             hardware.fail_next_load()
-            failed = deployment.try_bind(function("sha"), PAC, instance_uuid=instance)
+            failed = try_bind(instance_uuid=instance)
             assert failed.status == 409
             assert "reconfig CRC error" in failed.fault
             deployment.settle()
@@ -127,7 +138,7 @@ class Scenarios:
         assert [(a["state"], a["attach_handle_type"]) for a in arqs] == [("BindFailed", "")] * 2
 
         hardware.fail_next_load()
-        assert deployment.try_bind(function("sha"), PAC).status == 409
+        assert "reconfig CRC error" in try_bind().fault
         deployment.bind({"resources:FPGA": "1", "accel:bitstream_id": "sha"}, PAC)
         assert hardware.received(payload)
 
