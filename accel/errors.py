@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-def one_line(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """Others' text, fit for a log or a terminal: line breaks and control characters are escaped."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 

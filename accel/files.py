@@ -13,7 +13,7 @@ READABLE = 0o644
 
 
 @contextmanager
-def replacing(path: Path, *, mode: int = 0o600) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path, *, mode: int = 0o600) -> Iterator[IO[bytes]]:
     """Write a file, which appears, durably, if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".partial")

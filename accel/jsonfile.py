@@ -32,7 +32,7 @@ def read(path: Path, limit_mb: int) -> Any:
         raise ValueError(f"{why} (line {error.lineno}, column {error.colno})") from error
 
 
-def cause(error: ValueError) -> str:
+def describe_error(error: ValueError) -> str:
     """The error on one line. For pydantic's, that is the first mistake and its place."""
     if not isinstance(error, ValidationError):
         return str(error)

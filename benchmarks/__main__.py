@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks import choosing, cycles, starting
 from benchmarks.deployments import Accel, Cyborg
 from benchmarks.fleet import Fleet
-from benchmarks.site import Site
+from benchmarks.site import Infrastructure
 
 PARTS = ("start", "cycles", "lookup", "choosing", "fleet")
 
@@ -152,7 +152,7 @@ def main():
     if set(parts) == {"start"}:
         return
     with tempfile.TemporaryDirectory(prefix="bench") as directory, ExitStack() as stack:
-        site = Site(stack, Path(directory), options.peer.absolute() / "bin")
+        site = Infrastructure(stack, Path(directory), options.peer.absolute() / "bin")
         runs = run_cycles, run_lookup, run_choosing, run_fleet
         for part, run in zip(PARTS[1:], runs, strict=True):
             if part in parts:

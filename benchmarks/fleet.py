@@ -11,7 +11,7 @@ from accel.conf import loading
 from accel.db import tables
 from accel.ledger.transaction import utc_now
 from accel.model.messages import Heartbeat, Report
-from accel.rpc.amqp import AmqpPost
+from accel.rpc.amqp import AmqpTransport
 from benchmarks import cycles
 from benchmarks.deployments import Accel
 from tests.support import fleet
@@ -35,7 +35,7 @@ INSERT INTO {p}.resource_providers (uuid, name, generation, root_provider_id, pa
 
 
 @dataclass
-class Minute:
+class ConductorLoad:
     """What the conductor does in a minute in which each host reports once."""
 
     hosts: int
@@ -52,7 +52,7 @@ class Fleet:
         self.accel.start()
         conf = loading.new()
         loading.parse(conf, [f"--config-file={self.accel.config}"], search=False)
-        self.post = stack.enter_context(closing(AmqpPost(conf)))
+        self.post = stack.enter_context(closing(AmqpTransport(conf)))
 
     def minute(self):
         accel, site = self.accel, self.site
@@ -68,7 +68,7 @@ class Fleet:
             assert time.monotonic() < began + 5 * MINUTE, "The conductor has fallen behind."
             time.sleep(0.5)
         cpu, statements, calls = (now - then for now, then in zip(used(), before, strict=True))
-        return Minute(len(self._beats), cpu / MINUTE, statements, calls)
+        return ConductorLoad(len(self._beats), cpu / MINUTE, statements, calls)
 
     def work_the_api(self):
         """Binds that accel places, and the lists that operators ask for."""

@@ -22,10 +22,10 @@ def main() -> None:
             sites, fitting, larger = hard_plans.case(mix, seed)
             for groups in (fitting, larger):
                 began = time.process_time()
-                found = planning.best_plan(sites, groups, Preference())
+                found = planning.plan_host(sites, groups, Preference())
                 seconds.append(time.process_time() - began)
                 sizes.append(len(groups))
-                outcomes.append(0 if isinstance(found, list) else 2 if found.undecided else 1)
+                outcomes.append(0 if isinstance(found, list) else 2 if found.hit_limit else 1)
                 assert groups is larger or outcomes[-1] != 1, f"{mix}, seed {seed}: it does fit"
         counts = " | ".join(str(outcomes.count(each)) for each in range(3))
         times = f"{statistics.median(seconds):.2f} s | {max(seconds):.2f} s"

@@ -228,12 +228,12 @@ def obey(tx):
         done = DeployableReport(
             name=account.row.name, generation=account.generation, units=tuple(units)
         )
-        outcomes.record(tx, account, done)
+        outcomes.apply_report(tx, account, done)
 
 
 def could_fit(tx, kinds):
     """How many of these requests the ledger has room for, one after another."""
-    sites = [account.site() for account in accounts.load(tx, deployables.c.id > 0)]
+    sites = [account.state() for account in accounts.load(tx, deployables.c.id > 0)]
     count = 0
     for kind in kinds:
         request = Request("VGPU", (f"CUSTOM_MDEV_{kind.upper()}",))
@@ -254,7 +254,7 @@ class Replay:
         self.placement, self.seed, self.steers = Placement(stack, directory, lab), seed, not fixed
         config = CONFIG.format(url=self.placement.url)
         self.rig = stack.enter_context(closing(Rig(directory, config=config)))
-        self.rig.ledger.post = None
+        self.rig.ledger.transport = None
         self.api, self.pool = self.rig.api, stack.enter_context(ThreadPoolExecutor(CLIENTS))
         self.profiles = {kind: self.api.profile(vgpu(kind)) for kind in UNITS}
         self.count, self.ending, self.granted = Counter(), defaultdict(list), defaultdict(list)

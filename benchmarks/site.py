@@ -18,7 +18,7 @@ ACCOUNTS = ("bench_accel", "bench_cyborg", "bench_placement")
 """Each may use the databases whose names start with its own. MariaDB counts by account."""
 
 
-class Site:
+class Infrastructure:
     def __init__(self, stack, directory, peer_bin):
         """`peer_bin` has the commands of Cyborg and Placement."""
         self.directory, self.peer_bin = directory, peer_bin

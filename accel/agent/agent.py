@@ -9,14 +9,14 @@ from pathlib import Path
 from oslo_log import log
 
 from accel.agent import discovery
-from accel.agent.journal import DeviceRecord, Journal
-from accel.agent.lane import Lane
+from accel.agent.journal import DeviceJournal, Journal
+from accel.agent.lane import DeviceQueue
 from accel.agent.moved_fpgas import MovedFpgas
 from accel.agent.reconciler import Reconciler
-from accel.agent.regions import Blanks
+from accel.agent.regions import BlankSettings
 from accel.agent.reporter import Reporter
-from accel.agent.tending import JournalError, Tended
-from accel.agent.whereabouts import Whereabouts
+from accel.agent.tending import DeviceContext, JournalError
+from accel.agent.whereabouts import MovedDrives
 from accel.bitstreams.cache import Cache
 from accel.drivers import Driver, DriverError
 from accel.errors import AccelError
@@ -47,10 +47,10 @@ class Agent:
         timing: Timing,
         clock: Callable[[], float],
         spawn: Callable[[Callable[[], None]], None],
-        blanks: Blanks,
+        blanks: BlankSettings,
     ) -> None:
         self._blanks = blanks
-        self._whereabouts = Whereabouts()
+        self._whereabouts = MovedDrives()
         self._enabled = drivers
         self._drivers = dict(drivers)
         self._journal = journal
@@ -60,10 +60,10 @@ class Agent:
         self._clock = clock
         self._spawn = spawn
         self._lock = threading.RLock()
-        self._lanes: dict[str, Lane] = {}
-        self._fetching: dict[str, dict[str, Lane]] = {}
+        self._lanes: dict[str, DeviceQueue] = {}
+        self._fetching: dict[str, dict[str, DeviceQueue]] = {}
         self._scan_at: float | None = clock()
-        self._newcomers: list[Lane] = []
+        self._newcomers: list[DeviceQueue] = []
         self._scanned = False
         self._scan_faults: list[Skipped] = []
         records = journal.load()
@@ -107,7 +107,7 @@ class Agent:
             if self._scanned:
                 self._reporter.beat(self._skipped(), self._published())
 
-    def use(self, drivers: Mapping[str, Driver]) -> None:
+    def set_drivers(self, drivers: Mapping[str, Driver]) -> None:
         """Change drivers. One that is no longer enabled still looks after its units."""
         with self._lock:
             self._enabled = drivers
@@ -115,7 +115,7 @@ class Agent:
             if self._scan_at is not None:
                 self._scan_at = self._clock()
 
-    def restored(self) -> bool:
+    def is_restored(self) -> bool:
         """Whether each device has been made what the journal says, as far as it can be."""
         with self._lock:
             # A slow cleaning restores nothing, so guests need not wait for it.
@@ -128,16 +128,16 @@ class Agent:
                 )
             )
 
-    def idle(self) -> bool:
+    def is_idle(self) -> bool:
         with self._lock:
             return all(lane.hung or not lane.running for lane in self._lanes.values())
 
-    def _lane(self, address: str) -> Lane:
-        return self._lanes.get(address) or self._add_lane(DeviceRecord(address))
+    def _lane(self, address: str) -> DeviceQueue:
+        return self._lanes.get(address) or self._add_lane(DeviceJournal(address))
 
-    def _add_lane(self, record: DeviceRecord) -> Lane:
+    def _add_lane(self, record: DeviceJournal) -> DeviceQueue:
         reconciler = Reconciler(
-            Tended(
+            DeviceContext(
                 record,
                 self._drivers,
                 self._journal,
@@ -147,7 +147,7 @@ class Agent:
                 self._moved_fpgas,
             )
         )
-        lane = Lane(record.address, reconciler, reconciler.report(), reconciler.images())
+        lane = DeviceQueue(record.address, reconciler, reconciler.report(), reconciler.images())
         self._lanes[record.address] = lane
         return lane
 
@@ -171,13 +171,13 @@ class Agent:
                 lane.claimants = [name for name in drivers if name in names]
                 self._start(lane)
 
-    def _start(self, lane: Lane) -> None:
+    def _start(self, lane: DeviceQueue) -> None:
         lane.again = True
         if self._scanned and not lane.running:
             lane.running = True
             self._spawn(partial(self._pass, lane))
 
-    def _pass(self, lane: Lane) -> None:
+    def _pass(self, lane: DeviceQueue) -> None:
         with self._lock:
             orders, lane.orders, lane.again = list(lane.orders.values()), {}, False
             errors, lane.fetch_errors = lane.fetch_errors, {}
@@ -212,7 +212,7 @@ class Agent:
             if lane.again:
                 self._start(lane)
 
-    def _check_deadline(self, lane: Lane, now: float) -> None:
+    def _check_deadline(self, lane: DeviceQueue, now: float) -> None:
         """A call in the kernel cannot be cancelled, so the lane stays shut until it returns."""
         timeout = self._timing.operation_timeout + lane.reconciler.card.allowance
         doing = lane.reconciler.card.doing
@@ -227,7 +227,9 @@ class Agent:
                 lane.skipped = [Skipped(name, lane.address, why) for name in lane.claimants]
             self._report([lane.published])
 
-    def _image_file(self, lane: Lane, errors: Mapping[str, Exception], image: Image) -> Path | None:
+    def _image_file(
+        self, lane: DeviceQueue, errors: Mapping[str, Exception], image: Image
+    ) -> Path | None:
         with self._lock:
             lane.images.add(image.digest)
         # Outside the lock, because it reads the whole file.
@@ -250,7 +252,7 @@ class Agent:
                 needed = (lane.images for lane in self._lanes.values())
                 self._cache.trim(set(self._fetching).union(*needed))
         except Exception as error:
-            why = str(error) if isinstance(error, AccelError) else discovery.explain(error)
+            why = str(error) if isinstance(error, AccelError) else discovery.describe_error(error)
             failure = DriverError(f"fetching bitstream {image.id} failed: {why}")
         with self._lock:
             for lane in self._fetching.pop(image.digest).values():
@@ -258,7 +260,7 @@ class Agent:
                     lane.fetch_errors[image.digest] = failure
                 self._start(lane)
 
-    def _reported(self) -> list[Lane]:
+    def _reported(self) -> list[DeviceQueue]:
         return [lane for lane in self._lanes.values() if not lane.forgotten]
 
     def _published(self) -> list[DeviceReport]:
@@ -283,6 +285,6 @@ class Agent:
 
 def _explain_failed_pass(error: Exception) -> str:
     if isinstance(error, JournalError):
-        return discovery.explain(error)
-    what = validation.storable(f"{type(error).__name__}: {error}")
+        return discovery.describe_error(error)
+    what = validation.to_storable_text(f"{type(error).__name__}: {error}")
     return f"the agent met an unexpected error ({what}); its log has the traceback"

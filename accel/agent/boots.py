@@ -10,7 +10,7 @@ from accel import files
 LOG = log.getLogger(__name__)
 
 
-def note_boot(path: Path, boot_id: str) -> str | None:
+def record_boot(path: Path, boot_id: str) -> str | None:
     """Record this boot in the file, and return the id of the one before it, if that is known."""
     earlier: list[str] = []
     with suppress(OSError, UnicodeError):
@@ -18,7 +18,7 @@ def note_boot(path: Path, boot_id: str) -> str | None:
     previous = next((each for each in earlier if each != boot_id), None)
     if earlier[:1] != [boot_id]:
         try:
-            with files.replacing(path) as file:
+            with files.atomic_write(path) as file:
                 file.write(f"{boot_id}\n{previous or ''}\n".encode())
         except OSError as error:  # A full disk must not keep the agent from starting.
             LOG.warning("Cannot record the boot id: %s", error)

@@ -6,28 +6,28 @@ from dataclasses import replace
 from oslo_log import log
 
 from accel.agent import discovery, regions
-from accel.agent.journal import Book, Entry
-from accel.agent.tending import Tended
+from accel.agent.journal import DeployableJournal, UnitRecord
+from accel.agent.tending import DeviceContext
 from accel.drivers import InUse, Missing, Replaced, Unsuitable
 from accel.model.hardware import Unit
-from accel.model.states import GOING, Outcome
+from accel.model.states import LEAVING_OUTCOMES, Outcome
 
 LOG = log.getLogger(__name__)
 UNCONFIRMED = "its drive is erased once the conductor confirms that it has no new owner"
 
 
-def release_all(card: Tended, name: str, book: Book) -> None:
+def release_all(card: DeviceContext, name: str, book: DeployableJournal) -> None:
     if card.blind:
         card.drop_released_from_description(name, book)
     for holding in () if card.blind else card.shape(name).foreign:
         entry = book.entries.get(holding.name)
         if entry and entry.outcome is Outcome.RELEASED:
             card.set(entry, Outcome.RELEASING)  # Something made it again.
-        if entry and entry.outcome in GOING:
+        if entry and entry.outcome in LEAVING_OUTCOMES:
             # It bears our UUID, so it is ours to remove from whichever card has it.
             entry.unit = replace(entry.unit, identity=card.record.identity)
     for entry in book.entries.values():
-        if entry.outcome not in GOING or not entry.located:
+        if entry.outcome not in LEAVING_OUTCOMES or not entry.located:
             continue
         if entry.unit.uuid in card.whereabouts.cleaned:
             card.set(entry, Outcome.RELEASED)
@@ -54,10 +54,10 @@ def release_all(card: Tended, name: str, book: Book) -> None:
                 card.wipe(name, book, blank)
                 card.set(entry, Outcome.RELEASED, spared)
             except InUse as error:
-                card.set(entry, Outcome.WITHHELD, discovery.explain(error))
+                card.set(entry, Outcome.WITHHELD, discovery.describe_error(error))
 
 
-def free_marked(card: Tended, name: str, book: Book) -> None:
+def free_marked(card: DeviceContext, name: str, book: DeployableJournal) -> None:
     """Take an admin's word for those whose cleaning has just failed once more."""
     for entry in book.entries.values():
         if entry.unit.uuid in card.drives.pending:
@@ -72,14 +72,14 @@ def free_marked(card: Tended, name: str, book: Book) -> None:
         entry.marked_clean = False
 
 
-def _objection(card: Tended, name: str, entry: Entry) -> str | None:
+def _objection(card: DeviceContext, name: str, entry: UnitRecord) -> str | None:
     """The cleaning may have failed before it looked for a guest. What one has open is foreign."""
     try:
         told, untold = (card.inspect(without).deployable(name) for without in (None, entry))
     except (Missing, Unsuitable):
         return None  # Nobody is given the place before an inspection has found it free.
     except Exception as error:
-        return f"nothing shows whether a guest has it open: {discovery.explain(error)}"
+        return f"nothing shows whether a guest has it open: {discovery.describe_error(error)}"
     others = [each for each in told.foreign if each.name != entry.unit.uuid] if told else []
     for holding in untold.foreign if untold else ():
         if holding not in others:
@@ -87,7 +87,7 @@ def _objection(card: Tended, name: str, entry: Entry) -> str | None:
     return None
 
 
-def clean_strays(card: Tended) -> None:
+def clean_strays(card: DeviceContext) -> None:
     """Clean here what was handed out elsewhere. A failure leaves the deployable closed."""
     for shape in card.occupant.deployables if card.occupant else ():
         for stray in card.whereabouts.strays(card.address, shape):
@@ -102,10 +102,10 @@ def clean_strays(card: Tended) -> None:
                         card.drives.released(card.driver, stray.unit)
                 card.whereabouts.cleaned.add(stray.unit.uuid)
             except Exception as error:
-                LOG.warning("%r cannot be cleaned: %r", shape.name, discovery.explain(error))
+                LOG.warning("%r cannot be cleaned: %r", shape.name, discovery.describe_error(error))
 
 
-def clean_for(card: Tended, book: Book, new: Unit) -> None:
+def clean_for(card: DeviceContext, book: DeployableJournal, new: Unit) -> None:
     """Remove what disowned units have left in the place of a new one."""
     for old in [each for each in book.uncleaned if each.place.overlaps(new.place)]:
         if not card.identity.matches(old):

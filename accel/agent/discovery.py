@@ -19,7 +19,7 @@ LOG = log.getLogger(__name__)
 T = TypeVar("T")
 
 
-def explain(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Whatever a driver raises becomes a reason; only a surprise is worth a traceback."""
     if isinstance(error, DriverError):
         why = str(error)
@@ -28,32 +28,32 @@ def explain(error: Exception) -> str:
     else:
         LOG.error("A driver failed unexpectedly", exc_info=error)
         why = f"{type(error).__name__}: {error}"
-    return validation.storable(why or type(error).__name__)
+    return validation.to_storable_text(why or type(error).__name__)
 
 
-def well_typed(kind: type[T], answer: object, what: str) -> T:
+def require_type(kind: type[T], answer: object, what: str) -> T:
     """A driver's answer. One of the wrong types would make the journal and reports unreadable."""
     try:
         return codec.coerce(kind, answer)
     except ValidationError as error:
         first = error.errors()[0]
         why = f"{'.'.join(map(str, first['loc'])) or 'it'}: {first['msg']}"
-        raise malformed(what, why) from None
+        raise malformed_error(what, why) from None
     except ValueError as error:  # It cannot even be written as JSON.
-        raise malformed(what, str(error)) from None
+        raise malformed_error(what, str(error)) from None
 
 
-def checked_handle(answer: object) -> Handle:
-    handle = well_typed(Handle, answer, "handle")
+def require_valid_handle(answer: object) -> Handle:
+    handle = require_type(Handle, answer, "handle")
     try:
         if handle.type == PCI:
             PciAddress.of(handle.info)
     except (KeyError, ValueError):
-        raise malformed("handle", "its info has no PCI address") from None
+        raise malformed_error("handle", "its info has no PCI address") from None
     return handle
 
 
-def malformed(what: str, why: str) -> DriverError:
+def malformed_error(what: str, why: str) -> DriverError:
     return DriverError(f"its driver's {what} is malformed: {why}; correct the driver")
 
 
@@ -73,12 +73,14 @@ def scan(
         try:
             addresses = list(driver.scan())
         except Exception as error:
-            skipped.append(Skipped(name, "", f"its scan failed: {explain(error)}"))
+            skipped.append(Skipped(name, "", f"its scan failed: {describe_error(error)}"))
             blind = blind or name
             continue
         for address in addresses:
-            if flaw := validation.flaw_of_name("the address", address):
-                skipped.append(Skipped(name, ascii(address)[:60], str(malformed("scan", flaw))))
+            if flaw := validation.find_name_error("the address", address):
+                skipped.append(
+                    Skipped(name, ascii(address)[:60], str(malformed_error("scan", flaw)))
+                )
                 continue
             if blind and owners.get(address) != name:
                 why = f"it may belong to {blind}, whose scan failed; mend or disable that driver"
@@ -100,15 +102,15 @@ def scan(
 
 def inspect(driver: Driver, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
     """The driver's description of a device, with what is the same for all PCI devices."""
-    device = well_typed(Device, driver.inspect(address, ours, last), "description")
+    device = require_type(Device, driver.inspect(address, ours, last), "description")
     if device.address != address:
-        raise malformed("description", f"it has the address {device.address!r}")
-    if flaw := validation.flaw_of_device(device):
-        raise malformed("description", flaw)
-    return pci_details.completed(driver.host, validation.without_malformed_offers(device))
+        raise malformed_error("description", f"it has the address {device.address!r}")
+    if flaw := validation.find_device_error(device):
+        raise malformed_error("description", flaw)
+    return pci_details.with_pci_details(driver.host, validation.without_malformed_offers(device))
 
 
-def identify(
+def choose_driver(
     address: str, claimants: Mapping[str, Driver]
 ) -> tuple[tuple[str, Device] | None, list[Skipped]]:
     """The device as its driver offers it, and why each other driver does not.
@@ -125,18 +127,20 @@ def identify(
         try:
             found = name, inspect(driver, address, (), None)
         except Exception as error:
-            skipped.append(Skipped(name, address, explain(error)))
+            skipped.append(Skipped(name, address, describe_error(error)))
             if isinstance(error, Declined):
                 continue
         owner = name
     return found, skipped
 
 
-def survey(drivers: Mapping[str, Driver]) -> tuple[list[tuple[str, Device]], list[Skipped]]:
+def discover_devices(
+    drivers: Mapping[str, Driver],
+) -> tuple[list[tuple[str, Device]], list[Skipped]]:
     claims, skipped = scan(drivers, {})
     devices = []
     for address, names in sorted(claims.items()):
-        found, passed = identify(address, {name: drivers[name] for name in names})
+        found, passed = choose_driver(address, {name: drivers[name] for name in names})
         devices += [found] if found else []
         skipped += passed
         if found:

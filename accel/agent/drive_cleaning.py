@@ -3,7 +3,7 @@
 from oslo_log import log
 
 from accel.agent import discovery
-from accel.agent.tending import Tended
+from accel.agent.tending import DeviceContext
 from accel.drivers import DriverError, InUse, Replaced
 from accel.drivers.storage import StorageDriver
 from accel.model.drives import Drive
@@ -12,7 +12,7 @@ from accel.model.states import HOLDS_PLACE
 LOG = log.getLogger(__name__)
 
 
-def erase_if_ordered(card: Tended) -> None:
+def erase_if_ordered(card: DeviceContext) -> None:
     """A failure is reported, and not retried."""
     ordered, card.drives.ordered = card.drives.ordered, None
     if ordered is None:
@@ -24,12 +24,12 @@ def erase_if_ordered(card: Tended) -> None:
             _erase(card, ordered)
         card.drives.fault = None
     except Exception as error:
-        card.drives.fault = discovery.explain(error)
+        card.drives.fault = discovery.describe_error(error)
         LOG.warning("%s was not erased: %r", card.address, card.drives.fault)
     card.save()
 
 
-def _erase(card: Tended, ordered: list[Drive]) -> None:
+def _erase(card: DeviceContext, ordered: list[Drive]) -> None:
     driver = card.driver
     if card.blind or not card.claimed or not isinstance(driver, StorageDriver):
         raise DriverError(card.fault)

@@ -3,9 +3,9 @@
 import uuid
 from collections.abc import Iterable, Iterator
 
-from accel.agent.journal import DeviceRecord, Entry
+from accel.agent.journal import DeviceJournal, UnitRecord
 from accel.drivers import Driver, Unsuitable
-from accel.drivers.storage import Reading, StorageDriver
+from accel.drivers.storage import DriveReading, StorageDriver
 from accel.model.drives import Drive, PendingErase, StorageOrder, StorageReport, clean_command
 from accel.model.hardware import Device, Holding, Unit
 from accel.model.states import HOLDS_PLACE, Outcome
@@ -18,7 +18,7 @@ class DriveTracker:
     Nor are the owners: a drive may have been anywhere while no agent was running.
     """
 
-    def __init__(self, record: DeviceRecord) -> None:
+    def __init__(self, record: DeviceJournal) -> None:
         self._record = record
         self._ticket: str | None = None
         self._watched: set[str] = set()
@@ -67,7 +67,7 @@ class DriveTracker:
         for address in sorted({*offered, *owned}):
             drive, entry = self.get(address), owned.get(address)
             serial = _serial(entry.unit) if entry else None
-            reading = driver.peek(address)
+            reading = driver.read_if_live(address)
             if reading:
                 drive = _compared(drive, reading)
             elif serial and entry and entry.outcome is Outcome.READY:
@@ -124,7 +124,7 @@ class DriveTracker:
             self.erased(_address(unit), driver.read(_address(unit)))
         self.lose_sight([unit.uuid])
 
-    def erased(self, address: str, reading: Reading) -> None:
+    def erased(self, address: str, reading: DriveReading) -> None:
         self._put(Drive(address, reading.serial, reading.writes, str(uuid.uuid4())))
         self._watched.add(address)
 
@@ -150,7 +150,7 @@ class DriveTracker:
             pending=tuple(self.pending.values()),
         )
 
-    def _owners(self) -> Iterator[Entry]:
+    def _owners(self) -> Iterator[UnitRecord]:
         for book in self._record.books.values():
             for entry in book.entries.values():
                 if entry.outcome in HOLDS_PLACE and entry.unit.handle and entry.located:
@@ -170,7 +170,7 @@ class DriveTracker:
         self._ticket = None
 
 
-def _compared(drive: Drive, reading: Reading) -> Drive:
+def _compared(drive: Drive, reading: DriveReading) -> Drive:
     same = drive.serial == reading.serial and drive.writes in (None, reading.writes)
     return Drive(drive.address, reading.serial, reading.writes, drive.erasure if same else None)
 

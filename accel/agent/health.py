@@ -1,6 +1,6 @@
 """Withholds a device that inspects well and yet fails bind after bind."""
 
-from accel.agent.journal import DeviceRecord
+from accel.agent.journal import DeviceJournal
 
 LIMIT = 5
 FIRST_REST = 60
@@ -13,7 +13,7 @@ class Health:
     The count is in the journal, so a restart begins a new rest rather than clearing the fault.
     """
 
-    def __init__(self, record: DeviceRecord, now: float) -> None:
+    def __init__(self, record: DeviceJournal, now: float) -> None:
         self._record = record
         self._failed_at = now
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from accel.agent import discovery
-from accel.agent.journal import DeviceRecord, Entry
+from accel.agent.journal import DeviceJournal, UnitRecord
 from accel.drivers import Driver, DriverError, Missing, Replaced, identity
 from accel.model.handles import PciAddress
 from accel.model.hardware import Device, Identity, Unit
@@ -23,7 +23,7 @@ class Displaced(Missing):
 class IdentityCheck:
     """A device's record passes to another card only once it holds no unit of the former one."""
 
-    def __init__(self, record: DeviceRecord) -> None:
+    def __init__(self, record: DeviceJournal) -> None:
         self._record, self._address = record, record.address
         self._found = Identity()
         """What the last inspection showed."""
@@ -32,10 +32,10 @@ class IdentityCheck:
         """Describe the device, or raise Displaced. `ours` gives the units to tell the driver of."""
         record = self._record
         # The PCI ids come first, so that no driver is asked about another kind of hardware.
-        why = self._compare(driver, identity.on_bus(driver.host, self._address))
+        why = self._compare(driver, identity.read_pci_ids(driver.host, self._address))
         if not why:
             device = discovery.inspect(driver, self._address, self._own(ours()), record.device)
-            why = self._compare(driver, identity.of_device(driver.host, device), device)
+            why = self._compare(driver, identity.identify_device(driver.host, device), device)
         if why:
             record.displaced_by, record.was_away, record.reprogrammed = self._found, True, False
             # A driver may describe whatever it is pointed at, so only its scan is a claim.
@@ -43,7 +43,7 @@ class IdentityCheck:
                 raise Displaced(f"{why}; {REMEDY}")
             device = discovery.inspect(driver, self._address, self._own(ours()), None)
             self.take(driver, device)
-        record.identity = identity.combined(record.identity, self._found)
+        record.identity = identity.merge(record.identity, self._found)
         record.displaced_by, record.was_away, record.reprogrammed = None, False, False
         for entry in self._held():
             if entry.located and self.matches(entry.unit):
@@ -53,8 +53,8 @@ class IdentityCheck:
     def take(self, driver: Driver, device: Device) -> None:
         """Make the record that of this card. What was known of another one's health goes."""
         record = self._record
-        self._found = identity.of_device(driver.host, device)
-        if record.identity and identity.difference(self._address, record.identity, self._found):
+        self._found = identity.identify_device(driver.host, device)
+        if record.identity and identity.why_different(self._address, record.identity, self._found):
             record.failures = []
             for book in record.books.values():
                 book.loaded = None
@@ -67,10 +67,10 @@ class IdentityCheck:
             unit = replace(
                 unit, identity=known if record.displaced_by else Identity(known.products)
             )
-        expected = identity.of_unit(self._address, unit)
-        on_bus = identity.on_bus(driver.host, self._address)
+        expected = identity.expected_for_unit(self._address, unit)
+        on_bus = identity.read_pci_ids(driver.host, self._address)
         found = replace(self._found, products=on_bus.products or self._found.products)
-        if why := identity.difference(self._address, expected, found):
+        if why := identity.why_different(self._address, expected, found):
             raise Replaced(why)
         needs_inspection = expected.serial or not PciAddress.parse(self._address)
         is_unseen = record.was_away and not (expected.serial and found.serial)
@@ -86,8 +86,8 @@ class IdentityCheck:
 
     def matches(self, unit: Unit) -> bool:
         """Whether the last inspection showed nothing against this being the unit's card."""
-        expected = identity.of_unit(self._address, unit)
-        return not identity.difference(self._address, expected, self._found)
+        expected = identity.expected_for_unit(self._address, unit)
+        return not identity.why_different(self._address, expected, self._found)
 
     def stamped(self, unit: Unit) -> Unit:
         """The unit with all that is known of its card, which must be this one."""
@@ -96,7 +96,7 @@ class IdentityCheck:
             return unit
         # While a serial is hidden, the recorded one may be that of an idle card's predecessor.
         seen = replace(known, serial=self._found.serial)
-        return replace(unit, identity=identity.combined(unit.identity, seen))
+        return replace(unit, identity=identity.merge(unit.identity, seen))
 
     def holds_units(self) -> bool:
         """Whether the recorded card has any. After a lost journal, some may be another card's."""
@@ -125,14 +125,14 @@ class IdentityCheck:
             for entry in self._held():
                 known = entry.unit.identity
                 if known and not identity.is_other_product(known, record.identity):
-                    entry.unit = replace(entry.unit, identity=identity.combined(known, added))
-            record.identity = identity.combined(record.identity, added)
-        why = identity.difference(self._address, record.identity, found)
+                    entry.unit = replace(entry.unit, identity=identity.merge(known, added))
+            record.identity = identity.merge(record.identity, added)
+        why = identity.why_different(self._address, record.identity, found)
         # A unit's handle has the serial of a drive that has hidden it from every inspection.
         for entry in () if record.identity.serial else self._held():
-            expected = identity.of_unit(self._address, entry.unit)
+            expected = identity.expected_for_unit(self._address, entry.unit)
             if not identity.is_other_product(expected, found):
-                why = why or identity.difference(self._address, expected, found)
+                why = why or identity.why_different(self._address, expected, found)
         return why
 
     def _compare_with_description(
@@ -150,7 +150,7 @@ class IdentityCheck:
         else:
             same = not (found.products and record.was_away) or self._address in driver.scan()
         former = Identity((f"{last.vendor} {last.model}",))
-        return None if same else identity.difference(self._address, former, found)
+        return None if same else identity.why_different(self._address, former, found)
 
     def _own(self, units: Sequence[Unit]) -> list[Unit]:
         """Without those of an earlier card, which a restored database may name."""
@@ -158,13 +158,13 @@ class IdentityCheck:
         return [
             unit
             for unit in units
-            if not identity.difference(self._address, unit.identity or Identity(), known)
+            if not identity.why_different(self._address, unit.identity or Identity(), known)
         ]
 
-    def _former_entries(self) -> list[Entry]:
+    def _former_entries(self) -> list[UnitRecord]:
         """The units that the hardware now at the address cannot have been handed out as."""
         return [e for e in self._held() if not (e.unit.identity and self.matches(e.unit))]
 
-    def _held(self) -> list[Entry]:
+    def _held(self) -> list[UnitRecord]:
         books = self._record.books.values()
         return [e for book in books for e in book.entries.values() if e.outcome in HOLDS_PLACE]

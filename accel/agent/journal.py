@@ -19,7 +19,7 @@ VERSION = 1
 
 
 @dataclass
-class Entry:
+class UnitRecord:
     unit: Unit
     outcome: Outcome
     fault: str | None = None
@@ -46,11 +46,11 @@ class Entry:
 
 
 @dataclass
-class Book:
+class DeployableJournal:
     """One deployable's part of the record."""
 
     generation: int = 0
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, UnitRecord] = field(default_factory=dict)
     loaded: Image | None = None
     tenant_loaded: bool = False
     """The last bitstream sent to it was not public, so its word is not passed on."""
@@ -67,13 +67,13 @@ class Book:
 
 
 @dataclass
-class DeviceRecord:
+class DeviceJournal:
     address: str
     version: int = VERSION
     boot_id: str = ""
     driver: str | None = None
     device: Device | None = None
-    books: dict[str, Book] = field(default_factory=dict)
+    books: dict[str, DeployableJournal] = field(default_factory=dict)
     identity: Identity | None = None
     """Of the card that `device` describes. The first release recorded none."""
     displaced_by: Identity | None = None
@@ -99,14 +99,14 @@ class Journal:
         self._directory = directory
         self._written: dict[str, bytes] = {}
 
-    def load(self) -> list[DeviceRecord]:
+    def load(self) -> list[DeviceJournal]:
         records, damaged = [], {}
         for path in sorted(self._directory.glob("*.json")):
             try:
                 data = json.loads(path.read_bytes())
                 if data["version"] not in range(1, VERSION + 1):
                     raise BadConfiguration(f"{path} is from a newer accel; upgrade this agent.")
-                records.append(codec.load(DeviceRecord, data))
+                records.append(codec.load(DeviceJournal, data))
             except (ValueError, LookupError, TypeError) as error:
                 damaged[path] = error
         # Only now is it certain that the directory is not a newer agent's.
@@ -118,12 +118,12 @@ class Journal:
         for path in sorted(self._directory.glob("*.damaged")):
             if not path.with_suffix(".json").exists():
                 address, journal_id = unquote(path.stem), str(uuid.uuid4())
-                records.append(DeviceRecord(address, journal_id=journal_id, rebuilt=True))
+                records.append(DeviceJournal(address, journal_id=journal_id, rebuilt=True))
         return records
 
-    def save(self, record: DeviceRecord) -> None:
+    def save(self, record: DeviceJournal) -> None:
         data = codec.to_json(record)
         if data != self._written.get(record.address):
-            with files.replacing(self._directory / f"{quote(record.address, ':')}.json") as file:
+            with files.atomic_write(self._directory / f"{quote(record.address, ':')}.json") as file:
                 file.write(data)
             self._written[record.address] = data

@@ -8,7 +8,7 @@ from accel.model.messages import Apply, DeviceReport
 
 
 @dataclass(eq=False)
-class Lane:
+class DeviceQueue:
     """Everything but the reconciler is guarded by the agent's lock."""
 
     address: str

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from accel.agent.journal import Book, DeviceRecord
+from accel.agent.journal import DeployableJournal, DeviceJournal
 from accel.drivers import Driver
 from accel.model import wiping
 from accel.model.hardware import Device
@@ -21,7 +21,7 @@ class _Card(NamedTuple):
 class MovedFpgas:
     """Cards of one model look alike, so one that has moved may hold what any of them held."""
 
-    def __init__(self, records: Iterable[DeviceRecord]) -> None:
+    def __init__(self, records: Iterable[DeviceJournal]) -> None:
         self._before = [
             _summary(record.device, list(record.books.values()))
             for record in records
@@ -29,7 +29,7 @@ class MovedFpgas:
         ]
         self._seen: set[str] = set()
 
-    def inherit(self, record: DeviceRecord, device: Device, driver: Driver) -> None:
+    def inherit(self, record: DeviceJournal, device: Device, driver: Driver) -> None:
         """Call it after each inspection. It acts on the first that shows an FPGA at the address."""
         alike = [
             each
@@ -38,7 +38,7 @@ class MovedFpgas:
         ]
         if alike and device.address not in self._seen and _has_moved(device, alike, driver):
             for shape in filter(wiping.applies_to, device.deployables):
-                _add(record.books.setdefault(shape.name, Book()), alike)
+                _add(record.books.setdefault(shape.name, DeployableJournal()), alike)
         if alike:
             self._seen.add(device.address)
 
@@ -52,23 +52,23 @@ def _has_moved(device: Device, alike: list[_Card], driver: Driver) -> bool:
     return bool({each.device.address for each in alike} - set(driver.scan()))
 
 
-def _add(book: Book, alike: list[_Card]) -> None:
+def _add(book: DeployableJournal, alike: list[_Card]) -> None:
     if projects := {project for each in alike for project in each.projects}:
         book.wiped = False
-        book.last_project = projects.pop() if len(projects) == 1 else wiping.UNKNOWN
+        book.last_project = projects.pop() if len(projects) == 1 else wiping.UNKNOWN_PROJECT
     for each in alike:
         if each.private_functions is not None:
             book.tenant_loaded = True
             book.tenant_functions = sorted({*book.tenant_functions, *each.private_functions})
 
 
-def _summary(device: Device, books: list[Book]) -> _Card:
-    def is_used(book: Book) -> bool:
+def _summary(device: Device, books: list[DeployableJournal]) -> _Card:
+    def is_used(book: DeployableJournal) -> bool:
         held = (each for each in book.entries.values() if each.outcome in HOLDS_PLACE)
         return book.last_project is not None or any(each.unit.handle for each in held)
 
     projects = {
-        wiping.UNKNOWN if book.last_project is None else book.last_project
+        wiping.UNKNOWN_PROJECT if book.last_project is None else book.last_project
         for book in filter(is_used, books)
     }
     private = [book.tenant_functions for book in books if book.tenant_loaded]

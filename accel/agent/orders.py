@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from oslo_log import log
 
-from accel.agent.journal import Book, Entry
+from accel.agent.journal import DeployableJournal, UnitRecord
 from accel.model.handles import MDEV
 from accel.model.hardware import Unit
 from accel.model.messages import Apply
-from accel.model.states import GOING, HOLDS_PLACE, UNTOUCHED, Outcome
+from accel.model.states import HOLDS_PLACE, LEAVING_OUTCOMES, UNTOUCHED, Outcome
 
 LOG = log.getLogger(__name__)
 
 
-def accept(book: Book, order: Apply, *, rebuilt: bool = False) -> None:
+def accept_order(book: DeployableJournal, order: Apply, *, rebuilt: bool = False) -> None:
     """A unit that the order does not mention stays: only a release destroys anything."""
     if order.generation < book.generation:
         return
@@ -46,7 +46,7 @@ def accept(book: Book, order: Apply, *, rebuilt: bool = False) -> None:
     _note_requests(book, order)
 
 
-def _note_requests(book: Book, order: Apply) -> None:
+def _note_requests(book: DeployableJournal, order: Apply) -> None:
     for verb, units in (("release", order.released), ("prepare", order.wanted)):
         for unit in units:
             entry, request_id = book.entries[unit.uuid], order.requests.get(unit.uuid)
@@ -55,21 +55,21 @@ def _note_requests(book: Book, order: Apply) -> None:
                 LOG.info("%s asks to %s VAN %s on %r", request_id, verb, unit.uuid, unit.deployable)
 
 
-def _release(book: Book, unit: Unit, *, maybe_made: bool) -> None:
+def _release(book: DeployableJournal, unit: Unit, *, maybe_made: bool) -> None:
     entry = book.entries.get(unit.uuid)
     if entry is None:
         # With a handle it was made once, and the journal has since been lost or the database
         # restored. Cleaning is safe unless its place has a new owner.
-        taken = any(each.outcome not in GOING for each in _rivals(book, unit))
+        taken = any(each.outcome not in LEAVING_OUTCOMES for each in _rivals(book, unit))
         dirty = (unit.handle or maybe_made) and not taken
-        book.entries[unit.uuid] = Entry(unit, Outcome.RELEASING if dirty else Outcome.RELEASED)
+        book.entries[unit.uuid] = UnitRecord(unit, Outcome.RELEASING if dirty else Outcome.RELEASED)
     elif entry.outcome in UNTOUCHED:
         entry.outcome, entry.fault = Outcome.RELEASED, None
-    elif entry.outcome not in (*GOING, Outcome.RELEASED):
+    elif entry.outcome not in (*LEAVING_OUTCOMES, Outcome.RELEASED):
         entry.outcome, entry.fault = Outcome.RELEASING, None
 
 
-def _want(book: Book, unit: Unit, *, unconfirmed: bool) -> None:
+def _want(book: DeployableJournal, unit: Unit, *, unconfirmed: bool) -> None:
     entry = book.entries.get(unit.uuid)
     # It has been moved; or the ledger has it as handed out, so it must be tried until it works.
     anew = (
@@ -79,20 +79,20 @@ def _want(book: Book, unit: Unit, *, unconfirmed: bool) -> None:
     )
     if entry is None or anew or entry.outcome is Outcome.RELEASED:
         outcome = Outcome.PREPARING if unconfirmed else Outcome.WANTED
-        entry = Entry(unit, outcome, wiped=unconfirmed)
+        entry = UnitRecord(unit, outcome, wiped=unconfirmed)
         if unconfirmed and unit.handle and _rivals(book, unit):
             # It must never hold the place, or its release would clean the other's unit.
             entry.outcome, entry.fault = Outcome.REJECTED, "its place has another owner"
         book.entries[unit.uuid] = entry
-    elif entry.outcome not in GOING and _is_reprogrammed(entry.unit, unit):
+    elif entry.outcome not in LEAVING_OUTCOMES and _is_reprogrammed(entry.unit, unit):
         entry.unit, entry.inherited = replace(unit, handle=entry.unit.handle), None
         entry.outcome, entry.fault = Outcome.PREPARING, None
         entry.reloading, entry.wiped = entry.reloading or not entry.wiped, True
-    elif entry.outcome in GOING:  # The database was restored to before the release.
+    elif entry.outcome in LEAVING_OUTCOMES:  # The database was restored to before the release.
         entry.outcome = Outcome.LOST if entry.unit.handle else Outcome.PREPARING
 
 
-def _rivals(book: Book, unit: Unit) -> list[Entry]:
+def _rivals(book: DeployableJournal, unit: Unit) -> list[UnitRecord]:
     """The other units that hold its place. A whole card has no position, but only one handle."""
     handle = unit.handle if unit.handle and unit.handle.type != MDEV else None
     return [

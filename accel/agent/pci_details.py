@@ -14,7 +14,7 @@ ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 ROOT = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
 
 
-def completed(host: Host, device: Device) -> Device:
+def with_pci_details(host: Host, device: Device) -> Device:
     """Fill in `pci_path` and `product_name`, unless the driver has."""
     if not ADDRESS.fullmatch(device.address):
         return device

@@ -12,18 +12,18 @@ from accel.drivers import Driver, Host
 from accel.errors import AccelError, Invalid
 
 NAMESPACE = "accel.drivers"
-FAKE = "fake_driver"
+FAKE_DRIVER = "fake_driver"
 
 
-def installed() -> list[str]:
+def list_installed() -> list[str]:
     """The names alone: a driver that is not wanted is not imported."""
     manager: stevedore.ExtensionManager[Driver] = stevedore.NamedExtensionManager(NAMESPACE, [])
     return sorted(set(manager.entry_points_names()))
 
 
-def installed_name(name: str) -> str:
+def resolve_name(name: str) -> str:
     """A driver's name as it is installed, given in any letter case."""
-    names = {each.lower(): each for each in installed()}
+    names = {each.lower(): each for each in list_installed()}
     if name.lower() not in names:
         near = difflib.get_close_matches(name.lower(), names, 1)
         hint = f"is {near[0]} meant?" if near else f"the drivers are {', '.join(names)}"
@@ -31,8 +31,8 @@ def installed_name(name: str) -> str:
     return names[name.lower()]
 
 
-def driver_class(name: str) -> type[Driver]:
-    name = installed_name(name)
+def load_class(name: str) -> type[Driver]:
+    name = resolve_name(name)
     try:
         plugin: object = stevedore.DriverManager(NAMESPACE, name).driver
     except Exception as error:
@@ -43,16 +43,16 @@ def driver_class(name: str) -> type[Driver]:
 
 
 def load(names: Sequence[str], host: Host, conf: cfg.ConfigOpts) -> dict[str, Driver]:
-    classes = {name: driver_class(name) for name in map(installed_name, filter(None, names))}
+    classes = {name: load_class(name) for name in map(resolve_name, filter(None, names))}
     for each in classes.values():
         loading.register(conf, each.options.items())
-    loading.check(conf)
+    loading.check_values(conf)
     return {name: each(host, conf) for name, each in classes.items()}
 
 
-def for_real_hardware() -> list[str]:
+def list_hardware_drivers() -> list[str]:
     """Vendors' drivers come before the generic ones, which could otherwise take their cards."""
-    real = [name for name in installed() if name not in (FAKE, "nvmf_spdk_driver")]
+    real = [name for name in list_installed() if name not in (FAKE_DRIVER, "nvmf_spdk_driver")]
     return sorted(real, key=lambda name: name in ("mdev_driver", "nvme_driver", "pci_driver"))
 
 
@@ -74,23 +74,23 @@ def _what_to_enable(host: Host, conf: cfg.ConfigOpts) -> str:
     from accel.agent import discovery  # Every service imports this module, to check its options.
 
     drivers: dict[str, Driver] = {}
-    for name in for_real_hardware():
+    for name in list_hardware_drivers():
         with suppress(AccelError, cfg.Error):  # One that cannot be loaded is not suggested.
             drivers |= load([name], host, conf)
-    finders = {name for name, _ in discovery.survey(drivers)[0]}
+    finders = {name for name, _ in discovery.discover_devices(drivers)[0]}
     names = ", ".join(name for name in drivers if name in finders)
     found = f"These drivers see cards here: {names}" if names else "No driver sees a card here"
     return (
         f"it is not set. {found}; `accel discover` has the details. Name the drivers to use, "
-        f"or {FAKE} for test devices that stand for no hardware"
+        f"or {FAKE_DRIVER} for test devices that stand for no hardware"
     )
 
 
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
     """For the sample configuration."""
     sections: dict[str, dict[str, cfg.Opt]] = {}
-    for name in installed():
-        for section, options in driver_class(name).options.items():
+    for name in list_installed():
+        for section, options in load_class(name).options.items():
             # Drivers may share options.
             sections.setdefault(section, {}).update({each.dest: each for each in options})
     return [(section, list(options.values())) for section, options in sections.items()]

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from accel.agent import cleaning, discovery, regions
-from accel.agent.journal import Book, Entry
-from accel.agent.tending import Tended
+from accel.agent.journal import DeployableJournal, UnitRecord
+from accel.agent.tending import DeviceContext
 from accel.drivers import InUse, Unsuitable
 from accel.model import fit
 from accel.model.hardware import Deployable, Holding, Image, Tenure
@@ -19,7 +19,7 @@ ImageFiles = Callable[[Image], Path | None]
 """Gives a verified file, or None while it is being fetched; raises if that failed."""
 
 
-def prepare_all(card: Tended, name: str, book: Book, files: ImageFiles) -> None:
+def prepare_all(card: DeviceContext, name: str, book: DeployableJournal, files: ImageFiles) -> None:
     waiting = [entry for entry in book.entries.values() if _is_absent(card, name, book, entry)]
     # Units that had an owner come before new ones.
     for entry in sorted(waiting, key=lambda entry: TO_MAKE.index(entry.outcome)):
@@ -33,14 +33,14 @@ def prepare_all(card: Tended, name: str, book: Book, files: ImageFiles) -> None:
             entry.rebooted = _left_nothing(card, name, entry, otherwise=rebooted)
 
 
-def verify_all(card: Tended, name: str, book: Book) -> None:
+def verify_all(card: DeviceContext, name: str, book: DeployableJournal) -> None:
     """Find the ready units that are lost. It needs no journal, as it changes no hardware."""
     for entry in book.entries.values():
         if entry.outcome is Outcome.READY:
             _is_absent(card, name, book, entry)
 
 
-def _is_absent(card: Tended, name: str, book: Book, entry: Entry) -> bool:
+def _is_absent(card: DeviceContext, name: str, book: DeployableJournal, entry: UnitRecord) -> bool:
     """Whether it is wanted and known not to be there. One that is found there is ready."""
     if entry.outcome not in (*TO_MAKE, Outcome.READY) or not entry.located:
         return False
@@ -58,7 +58,7 @@ def _is_absent(card: Tended, name: str, book: Book, entry: Entry) -> bool:
             entry.unit = card.recognize(entry.unit)
             present = card.driver.verify(card.address, entry.unit)
     except Exception as error:
-        card.set(entry, Outcome.LOST, f"it cannot be verified: {discovery.explain(error)}")
+        card.set(entry, Outcome.LOST, f"it cannot be verified: {discovery.describe_error(error)}")
         return False
     if present:
         card.set(entry, Outcome.READY)
@@ -69,7 +69,7 @@ def _is_absent(card: Tended, name: str, book: Book, entry: Entry) -> bool:
     return not present
 
 
-def _admit(card: Tended, name: str, book: Book, entry: Entry) -> bool:
+def _admit(card: DeviceContext, name: str, book: DeployableJournal, entry: UnitRecord) -> bool:
     """The ledger chose the place from an older report, so the choice is checked again."""
     fresh = entry.outcome is Outcome.WANTED
     failure = Outcome.REJECTED if fresh else _failure(entry)
@@ -94,7 +94,9 @@ def _admit(card: Tended, name: str, book: Book, entry: Entry) -> bool:
     return False
 
 
-def _prepare(card: Tended, name: str, book: Book, entry: Entry, files: ImageFiles) -> None:
+def _prepare(
+    card: DeviceContext, name: str, book: DeployableJournal, entry: UnitRecord, files: ImageFiles
+) -> None:
     image = entry.unit.place.image or entry.inherited
     fresh = entry.outcome is Outcome.WANTED
     try:
@@ -102,7 +104,9 @@ def _prepare(card: Tended, name: str, book: Book, entry: Entry, files: ImageFile
             entry.unit = card.recognize(entry.unit)
         file = files(image) if image else None
     except Exception as error:
-        card.set(entry, Outcome.REJECTED if fresh else _failure(entry), discovery.explain(error))
+        card.set(
+            entry, Outcome.REJECTED if fresh else _failure(entry), discovery.describe_error(error)
+        )
         return
     if image and file is None:
         return  # The end of the fetch starts another pass.
@@ -129,11 +133,13 @@ def _prepare(card: Tended, name: str, book: Book, entry: Entry, files: ImageFile
                 details = {**entry.unit.handle.details, "function_id": image.function_id}
                 handle = replace(entry.unit.handle, details=details)
             else:
-                handle = discovery.checked_handle(card.driver.prepare(card.address, entry.unit))
+                handle = discovery.require_valid_handle(
+                    card.driver.prepare(card.address, entry.unit)
+                )
                 card.whereabouts.admit(card.address, card.shape(name), entry.unit, handle)
         except (InUse, Unsuitable) as error:  # Neither counts against the card's health.
             # A new unit has then made nothing, and must not have another's hardware cleaned.
-            untouched, why = fresh and isinstance(error, InUse), discovery.explain(error)
+            untouched, why = fresh and isinstance(error, InUse), discovery.describe_error(error)
             card.set(entry, Outcome.REJECTED if untouched else _failure(entry), why)
             entry.reloading, entry.rebooted = reloading, rebooted
             return
@@ -148,7 +154,7 @@ def _prepare(card: Tended, name: str, book: Book, entry: Entry, files: ImageFile
         card.health.failed(str(entry.fault), card.clock())
 
 
-def _left_nothing(card: Tended, name: str, entry: Entry, *, otherwise: bool) -> bool:
+def _left_nothing(card: DeviceContext, name: str, entry: UnitRecord, *, otherwise: bool) -> bool:
     """Only just after a failure can a half-made unit be told from another's.
 
     It shows as one more foreign holding when the driver is not told of it.
@@ -166,7 +172,7 @@ def _left_nothing(card: Tended, name: str, entry: Entry, *, otherwise: bool) -> 
     return not card.stale
 
 
-def _is_nameless(card: Tended, entry: Entry) -> bool:
+def _is_nameless(card: DeviceContext, entry: UnitRecord) -> bool:
     """Whether the hardware could not tell it from another's unit in the same place."""
     try:
         with card.calling("inspecting it"):
@@ -176,7 +182,7 @@ def _is_nameless(card: Tended, entry: Entry) -> bool:
 
 
 def _obstacle(
-    card: Tended, name: str, book: Book, entry: Entry, *, foreign: bool
+    card: DeviceContext, name: str, book: DeployableJournal, entry: UnitRecord, *, foreign: bool
 ) -> fit.Refusal | None:
     shape = card.shape(name)
     held = [
@@ -189,18 +195,18 @@ def _obstacle(
         if foreign or other.unit.handle or not _lies_apart(other, entry)
     ]
     others = [each for each in shape.foreign if foreign and each.name != entry.unit.uuid]
-    return fit.obstacle(replace(shape, foreign=tuple(others)), held, entry.unit.place)
+    return fit.find_conflict(replace(shape, foreign=tuple(others)), held, entry.unit.place)
 
 
-def _lies_apart(one: Entry, other: Entry) -> bool:
+def _lies_apart(one: UnitRecord, other: UnitRecord) -> bool:
     first, second = one.unit.place, other.unit.place
     return bool(first.position and second.position) and not first.overlaps(second)
 
 
-def _is_taken(entry: Entry, shape: Deployable) -> bool:
+def _is_taken(entry: UnitRecord, shape: Deployable) -> bool:
     return any(entry.unit.place.overlaps(each.place) for each in shape.foreign)
 
 
-def _failure(entry: Entry) -> Outcome:
+def _failure(entry: UnitRecord) -> Outcome:
     """A unit that has been handed out is tried again for as long as it is wanted."""
     return Outcome.LOST if entry.unit.handle else Outcome.FAILED

@@ -6,19 +6,19 @@ from dataclasses import replace
 
 from accel import codec
 from accel.agent import cleaning, discovery, drive_cleaning, orders, preparing, regions
-from accel.agent.journal import Book
+from accel.agent.journal import DeployableJournal
 from accel.agent.preparing import ImageFiles
-from accel.agent.tending import JournalError, Tended
+from accel.agent.tending import DeviceContext, JournalError
 from accel.drivers import DriverError
 from accel.model.hardware import Place, Skipped
 from accel.model.messages import Apply, DeployableReport, DeviceReport, UnitReport
-from accel.model.states import GOING, HOLDS_PLACE, Outcome
+from accel.model.states import HOLDS_PLACE, LEAVING_OUTCOMES, Outcome
 
 
 class Reconciler:
     """One pass runs at a time."""
 
-    def __init__(self, card: Tended) -> None:
+    def __init__(self, card: DeviceContext) -> None:
         self.card = card
         self.skipped: list[Skipped] = []
 
@@ -40,9 +40,9 @@ class Reconciler:
             for entry in card.entries():
                 entry.rebooted = entry.outcome in HOLDS_PLACE
         for order in filter(self._is_newer_than_journal, new):
-            book = record.books.setdefault(order.deployable, Book())
+            book = record.books.setdefault(order.deployable, DeployableJournal())
             regions.recall(book, order, rebuilt=record.rebuilt)
-            orders.accept(book, order, rebuilt=record.rebuilt)
+            orders.accept_order(book, order, rebuilt=record.rebuilt)
             card.drives.accept(order.storage)
         if forgotten and card.displaced:
             card.identity.abandon_former_card()
@@ -80,7 +80,7 @@ class Reconciler:
         report = DeviceReport(driver=record.driver, device=record.device, deployables=books)
         storage = self.card.drives.report(self.card.drivers.get(record.driver))
         report = replace(report, storage=storage, journal_id=record.journal_id)
-        return sealed(replace(report, missing=self.card.missing), self.card.fault)
+        return with_digest(replace(report, missing=self.card.missing), self.card.fault)
 
     def report_unfinished(self, last: DeviceReport, why: str) -> DeviceReport:
         """The last report, with the losses that a failed or hung pass has found since.
@@ -101,10 +101,12 @@ class Reconciler:
             for book in last.deployables
         )
         missing = last.missing or self.card.missing
-        return sealed(replace(last, deployables=books, missing=missing), why)
+        return with_digest(replace(last, deployables=books, missing=missing), why)
 
     def wants_retry(self) -> bool:
-        stuck = any(entry.outcome in (Outcome.LOST, *GOING) for entry in self.card.entries())
+        stuck = any(
+            entry.outcome in (Outcome.LOST, *LEAVING_OUTCOMES) for entry in self.card.entries()
+        )
         return stuck or self.card.fault is not None
 
     def images(self) -> set[str]:
@@ -140,19 +142,19 @@ class Reconciler:
             return
         with card.calling("identifying it"):
             drivers = {name: card.drivers[name] for name in claimants}
-            found, self.skipped = discovery.identify(card.address, drivers)
+            found, self.skipped = discovery.choose_driver(card.address, drivers)
             if found and found[0] != record.driver:
                 card.identity.take(drivers[found[0]], found[1])
                 record.driver = found[0]
 
 
-def sealed(report: DeviceReport, fault: str | None) -> DeviceReport:
+def with_digest(report: DeviceReport, fault: str | None) -> DeviceReport:
     """The report with this fault, and the digest of the whole."""
     report = replace(report, fault=fault, digest="")
     return replace(report, digest=hashlib.sha256(codec.to_json(report)).hexdigest()[:32])
 
 
-def _locate_all(card: Tended, name: str, book: Book) -> None:
+def _locate_all(card: DeviceContext, name: str, book: DeployableJournal) -> None:
     """Until its driver has said where an imported unit is, nothing is done with it."""
     for entry in book.entries.values():
         if entry.located or entry.outcome is Outcome.RELEASED or not entry.unit.handle:
@@ -161,7 +163,7 @@ def _locate_all(card: Tended, name: str, book: Book) -> None:
             with card.calling(f"locating {entry.unit.uuid}"):
                 card.recognize(entry.unit)
                 answer = card.driver.locate(card.address, card.shape(name), entry.unit.handle)
-            place = discovery.well_typed(Place, answer, "place")
+            place = discovery.require_type(Place, answer, "place")
             others = (e for e in book.entries.values() if e.outcome is not Outcome.RELEASED)
             if any(place.overlaps(other.unit.place) for other in others):
                 raise DriverError("its place has another owner")
@@ -170,5 +172,5 @@ def _locate_all(card: Tended, name: str, book: Book) -> None:
                 # It has an owner, so it is verified like our own, and never rejected.
                 card.set(entry, Outcome.READY)
         except Exception as error:
-            outcome = Outcome.QUARANTINED if entry.outcome in GOING else Outcome.LOST
-            card.set(entry, outcome, f"it cannot be taken over: {discovery.explain(error)}")
+            outcome = Outcome.QUARANTINED if entry.outcome in LEAVING_OUTCOMES else Outcome.LOST
+            card.set(entry, outcome, f"it cannot be taken over: {discovery.describe_error(error)}")

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from oslo_config import cfg
 
 from accel import files
-from accel.agent.journal import Book, Entry
+from accel.agent.journal import DeployableJournal, UnitRecord
 from accel.bitstreams import formats
 from accel.conf import loading
 from accel.errors import Invalid
@@ -29,7 +29,7 @@ from accel.model.messages import Apply
 from accel.model.states import HOLDS_PLACE, Outcome
 
 
-class Blank(NamedTuple):
+class BlankBitstream(NamedTuple):
     image: Image
     file: Path
     wipes: bool
@@ -37,10 +37,10 @@ class Blank(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blanks:
+class BlankSettings:
     """How the operator wants regions cleaned."""
 
-    by_interface: Mapping[str, Blank] = field(default_factory=dict)
+    by_interface: Mapping[str, BlankBitstream] = field(default_factory=dict)
     wiping_time: float = 0
     waived: bool = False
     """Regions may pass between projects without being wiped."""
@@ -48,20 +48,22 @@ class Blanks:
     """Lets a wiping bitstream run. Like a driver's call, it holds up only its own device."""
 
 
-def configured(conf: cfg.ConfigOpts, directory: Path) -> Blanks:
+def load_configured(conf: cfg.ConfigOpts, directory: Path) -> BlankSettings:
     """The options' bitstreams, copied to under `directory`. A wiping one replaces a blank one."""
-    found: dict[str, Blank] = {}
+    found: dict[str, BlankBitstream] = {}
     for option, name in (("blank_bitstreams", "blanks"), ("wiping_bitstreams", "wiping")):
         try:
             found |= copy_blanks(conf.agent[option], directory / name, wipes=name == "wiping")
         except Invalid as error:
             raise loading.bad_option(conf, "agent", option, str(error)) from error
-    return Blanks(found, conf.agent.wiping_time, conf.agent.allow_unwiped_fpgas)
+    return BlankSettings(found, conf.agent.wiping_time, conf.agent.allow_unwiped_fpgas)
 
 
-def copy_blanks(paths: Iterable[str], directory: Path, *, wipes: bool = False) -> dict[str, Blank]:
+def copy_blanks(
+    paths: Iterable[str], directory: Path, *, wipes: bool = False
+) -> dict[str, BlankBitstream]:
     """Cleaning must not depend on Glance, nor on a file that someone may replace meanwhile."""
-    blanks: dict[str, Blank] = {}
+    blanks: dict[str, BlankBitstream] = {}
     for path in map(Path, filter(None, paths)):
         try:
             with path.open("rb") as source:
@@ -72,13 +74,13 @@ def copy_blanks(paths: Iterable[str], directory: Path, *, wipes: bool = False) -
                 # An agent must be able to start with a full disk.
                 if not _has_digest(directory / digest, digest):
                     source.seek(0)
-                    with files.replacing(directory / digest) as copy:
+                    with files.atomic_write(directory / digest) as copy:
                         shutil.copyfileobj(source, copy)
         except OSError as error:
             raise Invalid(f"{path} cannot be copied: {error.strerror}") from error
         if image.interface in blanks:
             raise Invalid(f"{path} is the second blank for interface {image.interface}")
-        blanks[image.interface] = Blank(image, directory / digest, wipes)
+        blanks[image.interface] = BlankBitstream(image, directory / digest, wipes)
     for stale in set(directory.glob("*")) - {blank.file for blank in blanks.values()}:
         stale.unlink()
     return blanks
@@ -92,7 +94,7 @@ def _has_digest(path: Path, digest: str) -> bool:
         return False
 
 
-def recall(book: Book, order: Apply, *, rebuilt: bool) -> None:
+def recall(book: DeployableJournal, order: Apply, *, rebuilt: bool) -> None:
     """A journal that was lost learns from its first order what the region may hold."""
     if order.generation >= book.generation:
         known = {uuid: each for uuid, each in book.projects.items() if uuid in book.entries}
@@ -107,13 +109,13 @@ def recall(book: Book, order: Apply, *, rebuilt: bool) -> None:
             _note_private(book, image)
 
 
-def note_loading(book: Book, image: Image) -> None:
+def note_loading(book: DeployableJournal, image: Image) -> None:
     """A programming that fails may leave the old bitstream, or the new one."""
     book.loaded = None
     _note_private(book, image)
 
 
-def vouched(shape: Deployable, book: Book | None, blanks: Blanks) -> Deployable:
+def vouched(shape: Deployable, book: DeployableJournal | None, blanks: BlankSettings) -> Deployable:
     """The shape that may be reported."""
     shape = with_wiping(shape, blanks)
     blank = _blank(shape, blanks)
@@ -134,7 +136,7 @@ def vouched(shape: Deployable, book: Book | None, blanks: Blanks) -> Deployable:
     return shape.concealed(needs_image=blank is None)
 
 
-def with_wiping(shape: Deployable, blanks: Blanks) -> Deployable:
+def with_wiping(shape: Deployable, blanks: BlankSettings) -> Deployable:
     """The shape, saying what the operator has chosen for its memory."""
     blank = _blank(shape, blanks)
     chosen = Wiping.IMAGE if blank and blank.wipes else Wiping.NONE
@@ -142,7 +144,9 @@ def with_wiping(shape: Deployable, blanks: Blanks) -> Deployable:
     return replace(shape, wiping=chosen) if wiping.applies_to(shape) else shape
 
 
-def objection(shape: Deployable, book: Book, entry: Entry, blanks: Blanks) -> str | None:
+def objection(
+    shape: Deployable, book: DeployableJournal, entry: UnitRecord, blanks: BlankSettings
+) -> str | None:
     """Why the unit must not be made on the region as it is now."""
     place = entry.unit.place
     if shape.may_be_region and _would_inherit_private(book, entry) and not _blank(shape, blanks):
@@ -159,7 +163,9 @@ def objection(shape: Deployable, book: Book, entry: Entry, blanks: Blanks) -> st
     return None
 
 
-def blank_before(shape: Deployable, book: Book, entry: Entry, blanks: Blanks) -> Blank | None:
+def blank_before(
+    shape: Deployable, book: DeployableJournal, entry: UnitRecord, blanks: BlankSettings
+) -> BlankBitstream | None:
     """For a private bitstream, or data in the card's memory, that no release has removed."""
     blank = _blank(shape, blanks)
     in_use = any(other is not entry and _was_handed_out(other) for other in _held(book))
@@ -168,32 +174,34 @@ def blank_before(shape: Deployable, book: Book, entry: Entry, blanks: Blanks) ->
     return blank if unwiped or _would_inherit_private(book, entry) else None
 
 
-def blank_after(shape: Deployable, book: Book, entry: Entry, blanks: Blanks) -> Blank | None:
+def blank_after(
+    shape: Deployable, book: DeployableJournal, entry: UnitRecord, blanks: BlankSettings
+) -> BlankBitstream | None:
     """For the region's last unit, unless its whole purpose was to leave a bitstream there."""
     stays = entry.unit.preloads and entry.unit.handle
     others = any(other is not entry for other in _held(book))
     return None if stays or others or shape.foreign else _blank(shape, blanks)
 
 
-def note_used(shape: Deployable, book: Book, entry: Entry) -> None:
+def note_used(shape: Deployable, book: DeployableJournal, entry: UnitRecord) -> None:
     """A guest may write, or may have written, to the card's memory through this unit."""
     if wiping.applies_to(shape) and _was_handed_out(entry):
         book.wiped, book.last_project = False, _project(book, entry)
 
 
-def note_loaded(book: Book, image: Image) -> None:
+def note_loaded(book: DeployableJournal, image: Image) -> None:
     book.loaded, book.tenant_loaded, book.tenant_functions = image, False, []
     _note_private(book, image)
 
 
-def _note_private(book: Book, image: Image) -> None:
+def _note_private(book: DeployableJournal, image: Image) -> None:
     if not image.public:
         # If this programming fails, an earlier tenant's stays.
         earlier = book.tenant_functions if book.tenant_loaded else []
         book.tenant_loaded, book.tenant_functions = True, sorted({*earlier, image.function_id})
 
 
-def _project_objection(shape: Deployable, book: Book, entry: Entry) -> str | None:
+def _project_objection(shape: Deployable, book: DeployableJournal, entry: UnitRecord) -> str | None:
     """The ledger has checked this too, but it may have been restored from a backup."""
     if entry.unit.preloads or entry.outcome is Outcome.LOST:
         return None
@@ -203,28 +211,28 @@ def _project_objection(shape: Deployable, book: Book, entry: Entry) -> str | Non
         # It stays beside whatever the ledger granted with it.
         others, last = [other for other in others if other.disowned], None
     reserved = wiping.reserved_for(shape, {_project(book, other) for other in others}, last)
-    return wiping.objection(shape, reserved, _project(book, entry))
+    return wiping.why_project_refused(shape, reserved, _project(book, entry))
 
 
-def _project(book: Book, entry: Entry) -> str:
+def _project(book: DeployableJournal, entry: UnitRecord) -> str:
     """A unit from before the upgrade has none, until an order names it."""
-    return book.projects.get(entry.unit.uuid, wiping.UNKNOWN)
+    return book.projects.get(entry.unit.uuid, wiping.UNKNOWN_PROJECT)
 
 
-def _was_handed_out(entry: Entry) -> bool:
+def _was_handed_out(entry: UnitRecord) -> bool:
     return entry.unit.handle is not None and not entry.unit.preloads
 
 
-def _would_inherit_private(book: Book, entry: Entry) -> bool:
+def _would_inherit_private(book: DeployableJournal, entry: UnitRecord) -> bool:
     return book.tenant_loaded and not (entry.unit.place.image or entry.inherited)
 
 
-def _blank(shape: Deployable, blanks: Blanks) -> Blank | None:
+def _blank(shape: Deployable, blanks: BlankSettings) -> BlankBitstream | None:
     for interface, blank in sorted(blanks.by_interface.items(), key=lambda item: not item[1].wipes):
-        if any(shells.serves(offer.interface, interface) for offer in shape.offers):
+        if any(shells.is_compatible(offer.interface, interface) for offer in shape.offers):
             return blank
     return None
 
 
-def _held(book: Book) -> list[Entry]:
+def _held(book: DeployableJournal) -> list[UnitRecord]:
     return [entry for entry in book.entries.values() if entry.outcome in HOLDS_PLACE]

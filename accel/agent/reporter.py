@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 from oslo_log import log
 
 from accel.model.hardware import Skipped
-from accel.model.messages import Apply, DeviceReport, Heartbeat, Post, Report, host_digest
+from accel.model.messages import (
+    Apply,
+    DeviceReport,
+    Heartbeat,
+    MessageTransport,
+    Report,
+    host_digest,
+)
 
 LOG = log.getLogger(__name__)
 FIRST_PROBE = 1.0
@@ -20,7 +27,7 @@ class Reporter:
 
     def __init__(
         self,
-        post: Post,
+        post: MessageTransport,
         host: str,
         node: str,
         boot_id: str,

@@ -11,9 +11,9 @@ from accel.agent import discovery, regions
 from accel.agent.drives import DriveTracker
 from accel.agent.health import Health
 from accel.agent.identity import Displaced, IdentityCheck
-from accel.agent.journal import Book, DeviceRecord, Entry, Journal
+from accel.agent.journal import DeployableJournal, DeviceJournal, Journal, UnitRecord
 from accel.agent.moved_fpgas import MovedFpgas
-from accel.agent.whereabouts import Whereabouts
+from accel.agent.whereabouts import MovedDrives
 from accel.drivers import Driver, DriverError, Missing
 from accel.model.hardware import Deployable, Device, Image, Unit
 from accel.model.states import HOLDS_PLACE, Outcome
@@ -25,17 +25,17 @@ class JournalError(OSError):
     """A record could not be written, so the step that it announces must not be taken."""
 
 
-class Tended:
+class DeviceContext:
     """What the steps of a pass share. Each is in the journal before the hardware is touched."""
 
     def __init__(
         self,
-        record: DeviceRecord,
+        record: DeviceJournal,
         drivers: Mapping[str, Driver],
         journal: Journal,
         clock: Callable[[], float],
-        blanks: regions.Blanks,
-        whereabouts: Whereabouts,
+        blanks: regions.BlankSettings,
+        whereabouts: MovedDrives,
         moved_fpgas: MovedFpgas,
     ) -> None:
         whereabouts.add(record)
@@ -78,14 +78,14 @@ class Tended:
         assert self.record.device is not None
         return self.record.device.deployable(name) or Deployable(name=name, offers=())
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[UnitRecord]:
         return [entry for book in self.record.books.values() for entry in book.entries.values()]
 
     def save(self) -> None:
         try:
             self._journal.save(self.record)
         except OSError as error:
-            why = f"the agent cannot keep its journal: {discovery.explain(error)}"
+            why = f"the agent cannot keep its journal: {discovery.describe_error(error)}"
             raise JournalError(error.errno, why) from error
 
     def look(self) -> None:
@@ -107,7 +107,7 @@ class Tended:
             self.missing = self.displaced = self.blind = False
         except Exception as error:
             self.blind, self.displaced, self.occupant = True, isinstance(error, Displaced), None
-            self.fault, self.missing = discovery.explain(error), isinstance(error, Missing)
+            self.fault, self.missing = discovery.describe_error(error), isinstance(error, Missing)
             if self.missing:
                 self.lose_everything(self.fault)
                 self.whereabouts.note_missing(self.address)
@@ -116,7 +116,7 @@ class Tended:
             if self.missing and not self.occupant:
                 self.drives.forget()
 
-    def drop_released_from_description(self, name: str, book: Book) -> None:
+    def drop_released_from_description(self, name: str, book: DeployableJournal) -> None:
         """An outdated description would have the ledger release these units again and again."""
         assert self.record.device is not None
         gone = {uuid for uuid, each in book.entries.items() if each.outcome is Outcome.RELEASED}
@@ -128,7 +128,7 @@ class Tended:
         )
         self.record.device = replace(self.record.device, deployables=tuple(shapes))
 
-    def inspect(self, without: Entry | None = None) -> Device:
+    def inspect(self, without: UnitRecord | None = None) -> Device:
         """What is left of a unit that the driver is not told of shows as foreign."""
         held = [e for e in self.entries() if e.outcome in HOLDS_PLACE and e.located]
 
@@ -152,7 +152,7 @@ class Tended:
         self.allowance = float(self.driver.cleaning_time())
         self.driver.release(self.address, unit)
 
-    def owns_place(self, entry: Entry) -> bool:
+    def owns_place(self, entry: UnitRecord) -> bool:
         return not entry.rebooted or self.driver.outlasts_reboot(self.address, entry.unit)
 
     def lose_everything(self, why: str) -> None:
@@ -168,7 +168,9 @@ class Tended:
                 entry.wiped = True
             entry.reloading = False
 
-    def load(self, name: str, book: Book, image: Image, file: Path, owner: Unit | None) -> None:
+    def load(
+        self, name: str, book: DeployableJournal, image: Image, file: Path, owner: Unit | None
+    ) -> None:
         # A function id is only the image's claim, so the digest must match as well.
         same = book.loaded is not None and book.loaded.digest == image.digest
         if owner or not (same and self.driver.runs(self.address, name, image)):
@@ -181,7 +183,9 @@ class Tended:
                 self.driver.load(self.address, name, image, file)
         regions.note_loaded(book, image)
 
-    def wipe(self, name: str, book: Book, blank: regions.Blank | None) -> None:
+    def wipe(
+        self, name: str, book: DeployableJournal, blank: regions.BlankBitstream | None
+    ) -> None:
         if blank is None:
             return
         if blank.wipes:
@@ -194,14 +198,14 @@ class Tended:
             book.wiped, book.last_project = True, None
 
     @contextmanager
-    def changing(self, entry: Entry, verb: str, failure: Outcome) -> Iterator[None]:
+    def changing(self, entry: UnitRecord, verb: str, failure: Outcome) -> Iterator[None]:
         self.save()
         self.stale = True
         try:
             with self.calling(f"{verb} {entry.unit.uuid}"):
                 yield
         except Exception as error:
-            self.set(entry, failure, discovery.explain(error))
+            self.set(entry, failure, discovery.describe_error(error))
 
     @contextmanager
     def calling(self, what: str) -> Iterator[None]:
@@ -211,7 +215,7 @@ class Tended:
         finally:
             self.doing, self.allowance = None, 0
 
-    def set(self, entry: Entry, outcome: Outcome, fault: str | None = None) -> None:
+    def set(self, entry: UnitRecord, outcome: Outcome, fault: str | None = None) -> None:
         if (entry.outcome in HOLDS_PLACE) != (outcome in HOLDS_PLACE):
             self.stale = True  # What counts as foreign has changed.
         if (outcome, fault) != (entry.outcome, entry.fault):

@@ -7,15 +7,15 @@ see it. Nothing here is stored: after a crash the drive is found, and erased, on
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from accel.agent.journal import DeviceRecord, Entry
+from accel.agent.journal import DeviceJournal, UnitRecord
 from accel.drivers import Unsuitable
 from accel.model.handles import Handle
 from accel.model.hardware import Deployable, Device, Position, Unit
-from accel.model.states import GOING, HOLDS_PLACE, Outcome
+from accel.model.states import HOLDS_PLACE, LEAVING_OUTCOMES, Outcome
 
 
 @dataclass(frozen=True)
-class Stray:
+class MovedDrive:
     """A unit of another device whose hardware is here now."""
 
     unit: Unit
@@ -31,18 +31,18 @@ class Stray:
         )
 
 
-class Whereabouts:
+class MovedDrives:
     """All the lanes share it. Each writes only its own part, and reads copies of the others'."""
 
     def __init__(self) -> None:
-        self._records: dict[str, DeviceRecord] = {}
+        self._records: dict[str, DeviceJournal] = {}
         self._serials: dict[str, dict[str, str]] = {}
         """By device, what was last seen in each of its positions."""
         self._missing: set[str] = set()
         self.cleaned: set[str] = set()
         """The units that were cleaned at another address."""
 
-    def add(self, record: DeviceRecord) -> None:
+    def add(self, record: DeviceJournal) -> None:
         self._records[record.address] = record
 
     def forget(self, address: str) -> None:
@@ -67,7 +67,7 @@ class Whereabouts:
             if not unit.handle and (stray := next(self.strays(address, shape), None)):
                 raise Unsuitable(stray.reason())
 
-    def strays(self, address: str, shape: Deployable) -> Iterator[Stray]:
+    def strays(self, address: str, shape: Deployable) -> Iterator[MovedDrive]:
         for name, serial in self._serials.get(address, {}).items():
             for origin, entry in self._holders(serial):
                 offer, here = shape.offer(entry.unit.place.offer), Position(name)
@@ -77,7 +77,7 @@ class Whereabouts:
                 there = self._serials.get(origin, {}).values()
                 left = origin in self._missing or bool(there and serial not in there)
                 owned = any(where == address for where, _ in self._holders(serial))
-                yield Stray(
+                yield MovedDrive(
                     replace(entry.unit, deployable=shape.name, place=offer.at(here)),
                     origin,
                     entry.outcome is Outcome.QUARANTINED and left and not owned,
@@ -89,13 +89,15 @@ class Whereabouts:
 
     def owner(self, serial: str) -> str | None:
         """The VAN on this host, if any, that has the drive and has not been released."""
-        held = (entry for _, entry in self._holders(serial) if entry.outcome not in GOING)
+        held = (
+            entry for _, entry in self._holders(serial) if entry.outcome not in LEAVING_OUTCOMES
+        )
         return next((entry.unit.uuid for entry in held), None)
 
     def note(self, address: str, position: str, serial: str) -> None:
         self._serials[address] = {**self._serials.get(address, {}), position: serial}
 
-    def _holders(self, serial: str) -> Iterator[tuple[str, Entry]]:
+    def _holders(self, serial: str) -> Iterator[tuple[str, UnitRecord]]:
         for record in list(self._records.values()):
             for book in list(record.books.values()):
                 for uuid, entry in list(book.entries.items()):

@@ -29,10 +29,10 @@ from accel.api.controllers import (
     vans,
 )
 from accel.api.routing import Application, Route, routes_of
-from accel.api.waiters import Waiters
-from accel.api.watch import Watch
+from accel.api.waiters import WaitSlots
+from accel.api.watch import BindPoller
 from accel.conf import loading
-from accel.ledger.arqs import still_binding
+from accel.ledger.arqs import find_unresolved
 from accel.ledger.transaction import Ledger
 from accel.openstack.cloud import Cloud
 
@@ -64,20 +64,20 @@ def make_app(conf: cfg.ConfigOpts, ledger: Ledger, cloud: Cloud) -> WSGIApplicat
     backend = Backend(
         ledger=ledger,
         cloud=cloud,
-        strategy=auth.strategy(conf),
-        rules=policy.Rules(conf),
+        strategy=auth.load_strategy(conf),
+        rules=policy.Authorizer(conf),
         public_endpoint=conf.api.public_endpoint,
         bind_timeout=conf.bind_timeout,
         spread=conf.api.fill == "spread",
-        waiters=Waiters(conf.api.threads),
-        watch=Watch(lambda uuids: ledger.read(still_binding, uuids)),
+        waiters=WaitSlots(conf.api.threads),
+        watch=BindPoller(lambda uuids: ledger.read(find_unresolved, uuids)),
     )
     app: WSGIApplication = Application(backend, CONTROLLERS)
-    if isinstance(backend.strategy, auth.Keystone):
+    if isinstance(backend.strategy, auth.KeystoneAuth):
         app = backend.strategy.protect(app, [spec.path for spec in ROUTES if spec.rule is None])
     app = bearer.accept_on("/metrics", app)
     proxied = http_proxy_to_wsgi.HTTPProxyToWSGI(app, conf)
-    loading.check(conf)
+    loading.check_values(conf)
     # Even when it is off, it inspects a signature for every request.
     if conf.oslo_middleware.enable_proxy_headers_parsing:
         app = proxied

@@ -46,7 +46,7 @@ class Identity:
         )
 
 
-class Strategy(Protocol):
+class AuthStrategy(Protocol):
     name: str
 
     def identify(self, request: webob.Request) -> Identity: ...
@@ -64,7 +64,7 @@ class NoAuth:
         return _from_headers(request, (*roles, *implied), ["service"])
 
 
-class Token:
+class TokenAuth:
     name = "token"
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
@@ -84,7 +84,7 @@ class Token:
         return Identity("local", "local", (*RANKS, "service"), has_service_token=True)
 
 
-class Keystone:
+class KeystoneAuth:
     """keystonemiddleware removes any identity headers that a caller sent, and sets its own."""
 
     name = "keystone"
@@ -102,7 +102,7 @@ class Keystone:
         for _, options in auth_token.list_opts():
             conf.register_opts(options, "keystone_authtoken")
         conf.set_default("http_connect_timeout", TIMEOUT, "keystone_authtoken")
-        token_cache.keep_tls(conf)
+        token_cache.enforce_tls(conf)
         try:
             guarded = auth_token.AuthProtocol(app, {"oslo_config_config": conf})
         except (AuthPluginException, ImportError) as error:
@@ -115,8 +115,8 @@ class Keystone:
             why = f"the files that memcache_tls_* name cannot be used: {error}"
             option = "memcache_tls_enabled"
             raise loading.bad_option(conf, "keystone_authtoken", option, why) from error
-        loading.check(conf)
-        token_cache.check(conf, guarded)
+        loading.check_values(conf)
+        token_cache.check_loads(conf, guarded)
         if not (conf.keystone_authtoken.auth_type or conf.keystone_authtoken.auth_section):
             why = "it is not set; fill in the section, or choose another [api] auth_strategy"
             raise loading.bad_option(conf, "keystone_authtoken", "auth_type", why)
@@ -128,7 +128,7 @@ class Keystone:
             except SSLError as error:
                 LOG.error("Keystone is not trusted; see [keystone_authtoken] cafile: %s", error)
                 why = "accel cannot make a trusted connection to Keystone; its log has the cause."
-                return hooks.refusal(Unavailable(why))(environ, start)  # type: ignore[no-any-return]
+                return hooks.error_response(Unavailable(why))(environ, start)  # type: ignore[no-any-return]
 
         return application
 
@@ -143,13 +143,13 @@ class Keystone:
         return identity
 
 
-def strategy(conf: cfg.ConfigOpts) -> Strategy:
+def load_strategy(conf: cfg.ConfigOpts) -> AuthStrategy:
     if conf.api.auth_strategy == "noauth":
         if not is_loopback(conf.api.host_ip):
             why = "the noauth strategy believes any caller, so it listens only on loopback"
             raise loading.bad_option(conf, "api", "host_ip", why)
         return NoAuth()
-    return Token(conf) if conf.api.auth_strategy == "token" else Keystone(conf)
+    return TokenAuth(conf) if conf.api.auth_strategy == "token" else KeystoneAuth(conf)
 
 
 @functools.lru_cache(16)

@@ -10,8 +10,8 @@ from urllib.parse import urlencode
 import webob
 
 from accel.api import auth, policy, versions
-from accel.api.waiters import Waiters
-from accel.api.watch import Watch
+from accel.api.waiters import WaitSlots
+from accel.api.watch import BindPoller
 from accel.errors import (
     BindFailed,
     Forbidden,
@@ -29,7 +29,7 @@ from accel.model.hardware import Image
 from accel.model.profiles import Group, ImageQuery, Images, Request
 from accel.model.records import ArqRecord, Caller, Page
 from accel.model.states import ArqState
-from accel.model.tally import Refusal, Stage
+from accel.model.tally import BindStage, RefusalReason
 from accel.openstack.cloud import Cloud
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ Json = dict[str, Any]
 
 FIRST_POLL = 0.005
 LAST_POLL = 0.25
-HURRY = "accel.hurry"
+SHOULD_ABORT = "accel.hurry"
 """The built-in server's test of whether it is stopping, or the client has hung up."""
 
 
@@ -47,29 +47,29 @@ class Backend:
 
     ledger: Ledger
     cloud: Cloud
-    strategy: auth.Strategy
-    rules: policy.Rules
+    strategy: auth.AuthStrategy
+    rules: policy.Authorizer
     public_endpoint: str | None
     bind_timeout: float
     spread: bool
-    waiters: Waiters
-    watch: Watch
+    waiters: WaitSlots
+    watch: BindPoller
 
 
-class Call:
+class RequestContext:
     def __init__(self, backend: Backend, request: webob.Request) -> None:
         self.backend = backend
         self.request = request
-        self.version = versions.requested(request)
+        self.version = versions.requested_version(request)
         self.request_id: str | None = request.environ.get("openstack.request_id")
         self.base_url: str = (backend.public_endpoint or request.application_url).rstrip("/")
         self.path_values: dict[str, str] = {}
         self.query = request.GET.copy()
         self.body = b""
         self.status = 200
-        self.subject: str | None = None
+        self.created_uuid: str | None = None
         """The UUID of what a write makes, if the path does not give it."""
-        self.answers_tenant = False
+        self.reply_reaches_tenant = False
         """The caller passes the reply on to a tenant, whatever its own rights."""
         self._stored = False
         # Not a cached_property, which in Python 3.11 has one lock for all requests.
@@ -85,10 +85,10 @@ class Call:
     def allows(self, rule: str) -> bool:
         return self.backend.rules.allow(self.identity, rule)
 
-    def without_processes(self, text: str) -> str:
+    def redact_processes(self, text: str) -> str:
         """Every reply passes here: a driver's words may name another tenant's process."""
         sees_all = self._identity is not None and self.allows(policy.ALL_PROJECTS)
-        return text if sees_all and not self.answers_tenant else processes.anonymous(text)
+        return text if sees_all and not self.reply_reaches_tenant else processes.redact(text)
 
     def authorize(self, rule: str) -> None:
         if not self.allows(rule):
@@ -114,11 +114,11 @@ class Call:
         """
         return self._ledger(sees_all=True) if self.identity.has_service_token else self.ledger
 
-    def images(self, groups: Iterable[Group], instances: Collection[str] = ()) -> Images:
+    def find_group_images(self, groups: Iterable[Group], instances: Collection[str] = ()) -> Images:
         queries = {group.image for group in groups if group.image}
         return {query: self.find_image(query, instances) for query in queries}
 
-    def requests(
+    def unit_requests(
         self,
         groups: Sequence[Group],
         instance: str = "",
@@ -131,30 +131,30 @@ class Call:
             groups = [
                 replace(g, image=g.image and replace(g.image, projects=frozenset())) for g in groups
             ]
-        images, types = self.images(groups), list(dict.fromkeys(handle_types))
+        images, types = self.find_group_images(groups), list(dict.fromkeys(handle_types))
         return [[g.request(c, images, instance, types) for c in g.classes()] for g in groups]
 
     def find_image(self, query: ImageQuery, instances: Collection[str] = ()) -> tuple[Image, ...]:
         """`instances` are the servers of Nova's that it is for."""
         searches_all = query.key != "bitstream_id" and query.projects is None
-        if "admin" in self.identity.roles and self.credentials() and searches_all:
+        if "admin" in self.identity.roles and self.forwarded_credentials() and searches_all:
             # Glance shows an admin every tenant's images, and any of them can take any name.
             nova = self.backend.cloud.nova
             servers = filter(None, map(nova.server, instances)) if nova else ()
             owners = {self.identity.project_id, *(server.project_id for server in servers)}
             query = replace(query, projects=frozenset(owners))
         try:
-            return self.backend.cloud.bitstreams.find(query, self.credentials())
+            return self.backend.cloud.bitstreams.find(query, self.forwarded_credentials())
         except (NotFound, Invalid):  # A pre-programmed region needs no usable file.
             function_id = query.function_id()
             if function_id and self.ledger.read(shortlist.is_preprogrammed, function_id):
                 return ()
             raise
 
-    def credentials(self) -> dict[str, str] | None:
+    def forwarded_credentials(self) -> dict[str, str] | None:
         """The caller's own rights, which are passed on and never stored."""
         caller = None
-        if isinstance(self.backend.strategy, auth.Keystone):
+        if isinstance(self.backend.strategy, auth.KeystoneAuth):
             given = self.request.headers
             # Keystone's middleware still takes a token under its old name.
             caller = {"X-Auth-Token": given.get("X-Auth-Token") or given["X-Storage-Token"]}
@@ -163,18 +163,18 @@ class Call:
         return caller
 
     @contextmanager
-    def claiming(self) -> Iterator[None]:
+    def measure_claim(self) -> Iterator[None]:
         """Around all that a bind does up to its claim: times it, or counts its refusal."""
-        tally, began = self.backend.ledger.tally, time.monotonic()
+        tally, began = self.backend.ledger.counters, time.monotonic()
         try:
             yield
         except Refused as refusal:
-            tally.count(Refusal.of(refusal.cause))
+            tally.count(RefusalReason.of(refusal.cause))
             raise
         except Unavailable:
-            tally.count(Refusal.UNAVAILABLE)
+            tally.count(RefusalReason.UNAVAILABLE)
             raise
-        tally.time(Stage.CLAIM, time.monotonic() - began)
+        tally.observe(BindStage.CLAIM, time.monotonic() - began)
 
     def wait(
         self,
@@ -193,11 +193,11 @@ class Call:
         deadline, pause, seen = time.monotonic() + seconds, FIRST_POLL, look()
         if not seconds or done(seen):
             return seen
-        hurry = self.request.environ.get(HURRY, bool)
-        with self.backend.waiters.place(nova=nova) as placed:
+        hurry = self.request.environ.get(SHOULD_ABORT, bool)
+        with self.backend.waiters.acquire(nova=nova) as placed:
             while placed and not hurry():
                 if binding := {a.uuid for a in arqs(seen) if a.state is ArqState.BIND_STARTED}:
-                    self.backend.watch.until_one_ends(binding, deadline, hurry)
+                    self.backend.watch.wait_for_any(binding, deadline, hurry)
                 else:
                     time.sleep(max(0, min(pause, deadline - time.monotonic())))
                     pause = min(pause * 1.5, LAST_POLL)
@@ -209,16 +209,18 @@ class Call:
             raise Overloaded("The service is stopping; ask again.")
         raise TooManyWaiting("Too many requests are waiting for binds; ask again.")
 
-    def despite(self, error: NotFound | Unavailable) -> Json:
+    def accepted_reply(self, error: NotFound | Unavailable) -> Json:
         """The reply to a write that has stored its change, and then cannot read it back."""
         if not self._stored:
             raise error
         if isinstance(error, NotFound):
             raise BindFailed(f"It was stored, and another request released it. {error}") from error
         self.status = 202
-        return {"uuid": self.subject or self.path_values.get("uuid")}
+        return {"uuid": self.created_uuid or self.path_values.get("uuid")}
 
-    def listing(self, name: str, page: Page[T], show: Callable[["Call", T], Json]) -> Json:
+    def listing(
+        self, name: str, page: Page[T], show: Callable[["RequestContext", T], Json]
+    ) -> Json:
         reply: Json = {name: [show(self, item) for item in page.items]}
         if page.next:
             kept = [(key, value) for key, value in self.query.items() if key != "marker"]

@@ -24,7 +24,7 @@ class _Scrape:
 
 
 def render(tx: Transaction, cloud: Cloud) -> bytes:
-    totals = tallies.totals(tx)
+    totals = tallies.counter_totals(tx)
     families = [*_capacity(tx), *_health(tx), *_backlog(tx, cloud)]
     return generate_latest(_Scrape([*families, *_times(totals), *_reasons(totals)]))
 
@@ -37,7 +37,7 @@ def _capacity(tx: Transaction) -> Iterator[Metric]:
     free = GaugeMetricFamily(
         "accel_free_units", "Units of the type that can be bound now.", labels=labels
     )
-    for names, capacity in sorted(census.capacity(tx).items()):
+    for names, capacity in sorted(census.capacity_by_offer(tx).items()):
         total.add_metric([*map(_text, names)], capacity.total)
         free.add_metric([*map(_text, names)], capacity.free)
     yield from (total, free)
@@ -46,9 +46,9 @@ def _capacity(tx: Transaction) -> Iterator[Metric]:
 def _health(tx: Transaction) -> Iterator[Metric]:
     yield _gauge("accel_hosts", "Hosts.", "state", census.hosts_by_state(tx))
     meaning = "Time since a silent host was heard from."
-    yield _gauge("accel_host_silent_seconds", meaning, "host", census.silences(tx))
+    yield _gauge("accel_host_silent_seconds", meaning, "host", census.silent_hosts(tx))
     meaning = "Other machines that use a host's name."
-    yield _gauge("accel_host_clones", meaning, "host", census.clones(tx))
+    yield _gauge("accel_host_clones", meaning, "host", census.clones_by_host(tx))
     yield _gauge("accel_devices", "Devices.", "state", census.devices_by_state(tx))
     yield _gauge("accel_vans", "Units that take a place.", "state", census.vans_by_state(tx))
 
@@ -68,22 +68,22 @@ def _times(totals: Mapping[str, float]) -> Iterator[Metric]:
     stages = HistogramMetricFamily(
         "accel_bind_stage_seconds", "Time that binds take, by stage.", labels=["stage"]
     )
-    for what in (tally.READY, *tally.Stage):
+    for what in (tally.TIME_TO_READY, *tally.BindStage):
         counts, seconds = tally.histogram(totals, what)
         buckets = list(zip(map(floatToGoString, tally.BUCKETS), counts, strict=True))
-        family, labels = (whole, []) if what == tally.READY else (stages, [what])
+        family, labels = (whole, []) if what == tally.TIME_TO_READY else (stages, [what])
         family.add_metric(labels, buckets, seconds)
     yield from (whole, stages)
 
 
 def _reasons(totals: Mapping[str, float]) -> Iterator[Metric]:
     for name, meaning, reasons in (
-        ("accel_bind_refusals", "Requests to bind that got no claim.", tally.Refusal),
-        ("accel_bind_failures", "Binds that failed after their claim.", tally.Failure),
+        ("accel_bind_refusals", "Requests to bind that got no claim.", tally.RefusalReason),
+        ("accel_bind_failures", "Binds that failed after their claim.", tally.FailureReason),
     ):
         family = CounterMetricFamily(name, meaning, labels=["reason"])
         for reason in reasons:
-            family.add_metric([reason], totals.get(tally.series(reason), 0))
+            family.add_metric([reason], totals.get(tally.series_name(reason), 0))
         yield family
 
 

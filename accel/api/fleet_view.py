@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import UTC
 
 from accel.api import policy, views
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import UUID
 from accel.model import audit, fit, labels, wiping
 from accel.model.fleet import MappedCard, MappedDeployable, MappedHost, MappedVan
@@ -16,7 +16,7 @@ NO_BINDS = "it takes no binds"
 
 
 class FleetView:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: RequestContext) -> None:
         self._sees_vans = call.allows("accel:van:get_all")
         self._sees_all = self._sees_vans and call.allows(policy.ALL_PROJECTS)
         self._project = call.identity.project_id
@@ -69,11 +69,11 @@ class FleetView:
         site, shape = part.site, part.site.deployable
         offers = [
             {
-                **views.offer_summary(offer),
-                "label": labels.of_offer(offer),
-                "short_label": labels.short(offer, product),
-                "total": fit.capacity(shape, offer),
-                "free": 0 if site.closed else fit.room(shape, site.held, offer),
+                **views.show_offer_summary(offer),
+                "label": labels.label(offer),
+                "short_label": labels.short_label(offer, product),
+                "total": fit.total_units(shape, offer),
+                "free": 0 if site.closed else fit.free_units(shape, site.held, offer),
             }
             for offer in shape.offers
         ]
@@ -108,17 +108,19 @@ class FleetView:
             shape = part.site.deployable
             if shape.closed:
                 yield _problem("closed", self._discreet(shape.closed))
-            elif part.site.reserved_for == wiping.UNKNOWN and not part.site.taken():
-                yield _problem("closed", str(wiping.objection(shape, wiping.UNKNOWN, None)))
-            elif part.site.listing.scheduler and (why := wiping.why_not_scheduled(shape)):
+            elif part.site.reserved_for == wiping.UNKNOWN_PROJECT and not part.site.occupants():
+                yield _problem(
+                    "closed", str(wiping.why_project_refused(shape, wiping.UNKNOWN_PROJECT, None))
+                )
+            elif part.site.assignment.scheduler and (why := wiping.why_not_scheduled(shape)):
                 yield _problem("unpublished", why)
             if part.placement_fault:
                 yield _problem("unpublished", self._discreet(part.placement_fault))
             if shape.foreign:
-                yield _problem("foreign", fit.describe(shape, shape.foreign))
+                yield _problem("foreign", fit.describe_holdings(shape, shape.foreign))
             yield from self._stuck(part)
         offers = (offer for part in card.deployables for offer in part.site.deployable.offers)
-        names = {offer.name: labels.of_offer(offer) for offer in offers}
+        names = {offer.name: labels.label(offer) for offer in offers}
         for van in filter(self._may_see, card.failures):
             name = names.get(van.place.offer, van.place.offer)
             yield _problem("failed", _reason(van, f"a bind of {name} failed"), van)
@@ -126,11 +128,11 @@ class FleetView:
     def _stuck(self, part: MappedDeployable) -> Iterator[Json]:
         for van in part.vans:
             if is_unowned(van.state, van.instance_uuid) and self._sees_all:
-                name = labels.of(part.site.deployable, van.place.offer)
-                yield _problem("unowned", f"{name} {audit.no_owner(van.uuid)}", van)
-            if van.state in audit.HARDWARE:
-                name = labels.of(part.site.deployable, van.place.offer)
-                what = f"{name} {audit.HARDWARE[van.state][1]}"
+                name = labels.label_by_id(part.site.deployable, van.place.offer)
+                yield _problem("unowned", f"{name} {audit.describe_unowned(van.uuid)}", van)
+            if van.state in audit.HARDWARE_PROBLEMS:
+                name = labels.label_by_id(part.site.deployable, van.place.offer)
+                what = f"{name} {audit.HARDWARE_PROBLEMS[van.state][1]}"
                 if self._may_see(van):
                     yield _problem(van.state.lower(), _reason(van, what), van)
                 elif van.state not in WANTED:

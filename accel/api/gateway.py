@@ -9,7 +9,7 @@ from wsgiref.types import WSGIApplication, WSGIEnvironment
 import webob
 from tornado import httputil
 
-from accel.api.hooks import failure, refusal
+from accel.api.hooks import error_response, log_internal_error
 from accel.errors import Invalid, TooLarge
 
 MAX_HEADERS = 64 * 1024
@@ -57,7 +57,7 @@ def run(app: WSGIApplication, given: WSGIEnvironment) -> webob.Response:
         finally:
             getattr(chunks, "close", list)()
     except Exception as error:  # From middleware, which lies outside Pecan's hooks.
-        return refusal(failure(error))
+        return error_response(log_internal_error(error))
     finally:
         given.clear()  # WebOb and Pecan leave cycles in it, which would wait for the collector.
     return webob.Response(status=status, headerlist=list(headers), app_iter=[body])

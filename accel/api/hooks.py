@@ -30,13 +30,15 @@ class ReplyHook(PecanHook):  # type: ignore[misc]
             return response
         if isinstance(error, UnicodeDecodeError) and "call" not in state.request.context:
             error = Invalid("The path or the query is not UTF-8.")
-        known = error if isinstance(error, AccelError) else failure(error)
+        known = error if isinstance(error, AccelError) else log_internal_error(error)
         call = state.request.context.get("call")
-        return refusal(known, call.without_processes if call else str)
+        return error_response(known, call.redact_processes if call else str)
 
     def after(self, state: Any) -> None:
         call, environ = state.request.context.get("call"), state.request.environ
-        state.response.headers.update(versions.headers(call.version if call else versions.MINIMUM))
+        state.response.headers.update(
+            versions.response_headers(call.version if call else versions.MINIMUM)
+        )
         if state.response.status_int == 202:
             state.response.headers.update(RETRY)
         target = environ.get("PATH_INFO", "") + (
@@ -45,12 +47,12 @@ class ReplyHook(PecanHook):  # type: ignore[misc]
         LOG.info("%r: %d", f"{state.request.method} {target[:500]}", state.response.status_int)
 
 
-def failure(error: Exception) -> AccelError:
+def log_internal_error(error: Exception) -> AccelError:
     LOG.error("A request failed", exc_info=error)
     return AccelError("accel failed; its log has the cause, under this request's id.")
 
 
-def refusal(error: AccelError, shown: Callable[[str], str] = str) -> webob.Response:
+def error_response(error: AccelError, shown: Callable[[str], str] = str) -> webob.Response:
     return _error(error.status, error.code, shown(str(error)), tuple(map(shown, error.reasons)))
 
 

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from oslo_log import log
 
-from accel.api.call import Call
+from accel.api.call import RequestContext
 from accel.errors import Attached, Invalid, Unavailable
 from accel.ledger import ownership, releases
-from accel.ledger.claims import Target
+from accel.ledger.claims import BindTarget
 
 LOG = log.getLogger(__name__)
 
 
-def of_server(call: Call, instance: str) -> str | None:
+def project_from_nova(call: RequestContext, instance: str) -> str | None:
     """None if Nova has no such server, or cannot be asked. A bind does not fail for that."""
     nova = call.backend.cloud.nova
     try:
@@ -26,9 +26,9 @@ def of_server(call: Call, instance: str) -> str | None:
     return server.project_id if server else None
 
 
-def of_scheduled_server(call: Call, instance: str) -> str | None:
+def project_from_nova_or_placement(call: RequestContext, instance: str) -> str | None:
     """Nova's scheduler has made the server's allocation, so Placement knows its project too."""
-    project, placement = of_server(call, instance), call.backend.cloud.placement
+    project, placement = project_from_nova(call, instance), call.backend.cloud.placement
     try:
         return project or (placement.consumer(instance).project_id if placement else None)
     except Unavailable as error:
@@ -36,10 +36,12 @@ def of_scheduled_server(call: Call, instance: str) -> str | None:
         return None
 
 
-def with_projects(call: Call, targets: Mapping[str, Target]) -> dict[str, Target]:
+def add_server_projects(
+    call: RequestContext, targets: Mapping[str, BindTarget]
+) -> dict[str, BindTarget]:
     """The targets of a PATCH, each with its server's project if that can be found."""
     instances = {target.instance_uuid for target in targets.values()}
-    projects = {instance: of_scheduled_server(call, instance) for instance in instances}
+    projects = {instance: project_from_nova_or_placement(call, instance) for instance in instances}
     result = dict(targets)
     for uuid, target in targets.items():
         if project := projects[target.instance_uuid]:
@@ -52,12 +54,12 @@ def with_projects(call: Call, targets: Mapping[str, Target]) -> dict[str, Target
     return result
 
 
-def delete_requests(call: Call, instance: str) -> None:
+def delete_server_arqs(call: RequestContext, instance: str) -> None:
     """Nova does this before an evacuation, which another project's attachment must not stop."""
     ledger = call.instance_ledger
     try:
-        ledger.write(releases.delete_instance, instance)
+        ledger.write(releases.delete_instance_arqs, instance)
     except Attached:
-        if not (project := of_scheduled_server(call, instance)):
+        if not (project := project_from_nova_or_placement(call, instance)):
             raise
         ledger.write(ownership.release_server, instance, project)

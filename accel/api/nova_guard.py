@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from oslo_log import log
 
-from accel.api.call import Call
+from accel.api.call import RequestContext
 from accel.errors import (
     AlreadyBound,
     BindFailed,
@@ -30,7 +30,9 @@ LOG = log.getLogger(__name__)
 JUST_BOUND = timedelta(minutes=1)
 
 
-def look_up(call: Call, instance: str, look: Callable[[], Page[ArqRecord]]) -> Page[ArqRecord]:
+def list_server_arqs(
+    call: RequestContext, instance: str, look: Callable[[], Page[ArqRecord]]
+) -> Page[ArqRecord]:
     """Answer Nova's question for an instance's requests.
 
     On a start, a reboot or a rebuild Nova attaches whatever it is given, and looks at no state.
@@ -39,7 +41,7 @@ def look_up(call: Call, instance: str, look: Callable[[], Page[ArqRecord]]) -> P
     page, cloud = look(), call.backend.cloud
     if not ((cloud.nova or cloud.placement) and call.identity.has_service_token and _novas(page)):
         return page
-    doubts = call.ledger.read(nova_lookups.doubts, instance)
+    doubts = call.ledger.read(nova_lookups.find_start_risks, instance)
     ready = all(arq.state is ArqState.BOUND and not arq.fault for arq in _novas(page))
     # A boot need not wait for Nova. Later, the record of a former host may have been deleted.
     if ready and not (doubts.moved or doubts.missing) and _is_just_bound(call, page):
@@ -64,13 +66,13 @@ def look_up(call: Call, instance: str, look: Callable[[], Page[ArqRecord]]) -> P
     return page if ready else _when_bound(call, instance, look)
 
 
-def _is_just_bound(call: Call, page: Page[ArqRecord]) -> bool:
+def _is_just_bound(call: RequestContext, page: Page[ArqRecord]) -> bool:
     bound_at = max(arq.updated_at or arq.created_at for arq in _novas(page))
     return abs(call.ledger.clock() - bound_at) < JUST_BOUND
 
 
 def _is_arriving(
-    call: Call, instance: str, server: Server, page: Page[ArqRecord], node: str | None
+    call: RequestContext, instance: str, server: Server, page: Page[ArqRecord], node: str | None
 ) -> bool:
     """Whether the server is being evacuated to the host of its requests.
 
@@ -90,7 +92,9 @@ def _is_arriving(
     )
 
 
-def _when_bound(call: Call, instance: str, look: Callable[[], Page[ArqRecord]]) -> Page[ArqRecord]:
+def _when_bound(
+    call: RequestContext, instance: str, look: Callable[[], Page[ArqRecord]]
+) -> Page[ArqRecord]:
     """For a Nova that takes this answer as final: it drops every event while it unshelves."""
     LOG.info("Instance %s is being unshelved or started, so the answer waits for it", instance)
     page = call.wait(call.backend.bind_timeout, look, _is_resolved, nova=True)
@@ -106,7 +110,7 @@ def _require_no_fault(page: Page[ArqRecord]) -> None:
             raise BindFailed(f"Accelerator request {arq.uuid} has no device: {arq.fault}.")
 
 
-def bind(call: Call, targets: Mapping[str, claims.Target]) -> None:
+def bind_arqs(call: RequestContext, targets: Mapping[str, claims.BindTarget]) -> None:
     """Nova does not try again after a refusal, so two kinds are looked into first."""
     images: Images = {}
     mends = {LacksTraits: _learn_traits, AlreadyBound: _drop_leftovers}
@@ -120,7 +124,9 @@ def bind(call: Call, targets: Mapping[str, claims.Target]) -> None:
             call.ledger.write(claims.bind, targets, images, handle_types)
             return
         except claims.NeedsImages as need:
-            images = call.images(need.groups, {each.instance_uuid for each in targets.values()})
+            images = call.find_group_images(
+                need.groups, {each.instance_uuid for each in targets.values()}
+            )
         except (AlreadyBound, LacksTraits) as refusal:
             mend = mends.pop(type(refusal), None)
             try:
@@ -135,7 +141,7 @@ def bind(call: Call, targets: Mapping[str, claims.Target]) -> None:
             raise
 
 
-def _mdev_refusal(call: Call) -> str:
+def _mdev_refusal(call: RequestContext) -> str:
     cloud = call.backend.cloud
     attaches = call.ledger.read(nova_release.api_attaches_mdev)
     if attaches is None:  # No conductor has had an answer yet.
@@ -143,25 +149,27 @@ def _mdev_refusal(call: Call) -> str:
     return mdev_refusal(attaches, cloud.oldest_compute_release)
 
 
-def _learn_traits(call: Call, targets: Mapping[str, claims.Target]) -> bool:
+def _learn_traits(call: RequestContext, targets: Mapping[str, claims.BindTarget]) -> bool:
     """The scheduler may have gone by a trait that was set since the last sweep."""
     placement = call.backend.cloud.placement
     if placement:
         for provider in {target.rp_uuid for target in targets.values()}:
-            call.ledger.write(publishing.learn_traits, provider, placement.traits(provider)[0])
+            call.ledger.write(
+                publishing.record_outside_traits, provider, placement.traits(provider)[0]
+            )
     return placement is not None
 
 
-def _drop_leftovers(call: Call, targets: Mapping[str, claims.Target]) -> bool:
+def _drop_leftovers(call: RequestContext, targets: Mapping[str, claims.BindTarget]) -> bool:
     """An unshelve that fails leaves its requests bound."""
     instances = {target.instance_uuid for target in targets.values()}
     offloaded = [instance for instance in instances if _is_offloaded(call, instance)]
     for instance in offloaded:
-        call.instance_ledger.write(releases.supersede, instance, list(targets))
+        call.instance_ledger.write(releases.delete_superseded, instance, list(targets))
     return bool(offloaded)
 
 
-def _is_offloaded(call: Call, instance: str) -> bool:
+def _is_offloaded(call: RequestContext, instance: str) -> bool:
     nova = call.backend.cloud.nova
     server = nova.server(instance) if nova else None
     return server is not None and server.offloaded

@@ -8,14 +8,14 @@ from typing import TypeVar
 
 from oslo_log import log
 
-from accel.api.call import Call
+from accel.api.call import RequestContext
 from accel.errors import AccelError, Conflict, Overloaded, TooManyWaiting, Unavailable
 from accel.ledger import supply, supply_index
-from accel.ledger.supply_claims import SpokenFor, Unchecked
+from accel.ledger.supply_claims import AllocatedInPlacement, NeedsAllocations
 from accel.ledger.transaction import Ledger
 from accel.model import menus, providers
 from accel.model.hardware import Image
-from accel.model.menus import Want
+from accel.model.menus import NovaRequest
 from accel.model.profiles import ImageQuery, parse_groups
 from accel.model.records import ProfileRecord
 
@@ -23,7 +23,7 @@ LOG = log.getLogger(__name__)
 T = TypeVar("T")
 
 
-def as_fetched(call: Call, profile: ProfileRecord) -> ProfileRecord:
+def prepare_profile_for_nova(call: RequestContext, profile: ProfileRecord) -> ProfileRecord:
     """Nova reads a profile just before it schedules, and makes its query from the answer.
 
     So the answer names the classes that providers show, and waits until one has a unit.
@@ -31,33 +31,35 @@ def as_fetched(call: Call, profile: ProfileRecord) -> ProfileRecord:
     cloud, ledger = call.backend.cloud, call.ledger
     if not (cloud.placement and call.identity.has_service_token):
         return profile
-    fleet = ledger.read(supply_index.fleet)
+    fleet = ledger.read(supply_index.list_offer_sets)
     groups, wants, functions = list(profile.groups), [], {}
     for number, group in enumerate(parse_groups(profile.groups)):
-        if not (want := Want.of(group)):
+        if not (want := NovaRequest.from_group(group)):
             continue
         if not group.image:
-            groups[number] = menus.plain_group(groups[number], want, fleet)
+            groups[number] = menus.rewrite_plain_group(groups[number], want, fleet)
             wants.append(want)
         elif any(menu.is_region for menu in fleet.values()):
             images, function_id = _images(call, group.image), group.image.function_id()
-            request = menus.function_request(want, images, function_id, fleet)
+            request = menus.build_function_request(want, images, function_id, fleet)
             name = providers.function_class(request)
-            groups[number] = menus.function_group(groups[number], want, name, fleet)
-            if any(menu.serving(request) for menu in fleet.values()):
+            groups[number] = menus.rewrite_function_group(groups[number], want, name, fleet)
+            if any(menu.offers_serving(request) for menu in fleet.values()):
                 functions[name] = request
             wants.append(replace(want, request=request))
 
     if cloud.limits:
         keys = (key.removeprefix("resources:") for each in groups for key in each)
-        cloud.limits.allow({name for name in keys if name.startswith(providers.OURS)})
+        cloud.limits.register_unlimited(
+            {name for name in keys if name.startswith(providers.CLASS_PREFIX)}
+        )
 
     wait = timedelta(seconds=cloud.supply.supply_wait)
-    varying = [want for want in wants if not want.request.images and want.varies(fleet)]
+    varying = [want for want in wants if not want.request.images and want.may_need_retype(fleet)]
     if varying and len(wants) > 1:
-        host = ledger.read(supply.on_one_host, profile.name, wants)
+        host = ledger.read(supply.choose_common_host, profile.name, wants)
         varying = [replace(want, host=host) for want in varying]
-    short = ledger.write(supply.expect, varying, fleet, wait) if varying else []
+    short = ledger.write(supply.add_pending_requests, varying, fleet, wait) if varying else []
     new = bool(functions) and ledger.write(supply.add_functions, functions, wait)
 
     def is_on_offer() -> bool:
@@ -69,7 +71,7 @@ def as_fetched(call: Call, profile: ProfileRecord) -> ProfileRecord:
     return replace(profile, groups=groups)
 
 
-def sparing_claims(call: Call, claim: Callable[[Ledger], T]) -> T:
+def claim_around_allocations(call: RequestContext, claim: Callable[[Ledger], T]) -> T:
     """Make a claim of accel's own, but not on units that Placement has granted to a server."""
     placement, ledger = call.backend.cloud.placement, call.ledger
     if placement is None:
@@ -80,9 +82,9 @@ def sparing_claims(call: Call, claim: Callable[[Ledger], T]) -> T:
         caller = replace(ledger.caller, granted=granted, spoken_for=spoken_for)
         try:
             return claim(ledger.on_behalf_of(caller))
-        except SpokenFor as error:
+        except AllocatedInPlacement as error:
             spoken_for |= {error.args[0]}
-        except Unchecked as error:
+        except NeedsAllocations as error:
             try:
                 found = placement.allocations(error.args[0])
             except Conflict:  # It has no provider.
@@ -95,7 +97,7 @@ def sparing_claims(call: Call, claim: Callable[[Ledger], T]) -> T:
             granted = {**(granted or {}), error.args[0]: units}
 
 
-def _images(call: Call, query: ImageQuery) -> tuple[Image, ...] | None:
+def _images(call: RequestContext, query: ImageQuery) -> tuple[Image, ...] | None:
     """Nova would not pass an error on, so the bind is left to report it."""
     with suppress(AccelError):
         return call.find_image(query)

@@ -102,7 +102,7 @@ class _Schemas(GenerateJsonSchema):
         return made
 
 
-def document(routes: Sequence[Route], strategy: str) -> Json:
+def build_document(routes: Sequence[Route], strategy: str) -> Json:
     bodies, shared = TypeAdapter.json_schemas(
         [(n, "validation", r.models["body"]) for n, r in enumerate(routes) if "body" in r.models],
         ref_template="#/components/schemas/{model}",

@@ -117,12 +117,12 @@ def list_rules() -> list[policy.RuleDefault]:
     ]
 
 
-class Rules:
+class Authorizer:
     """oslo.policy searches the disk for its files at each check, so a verdict holds a second."""
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
-        self._enforcer = enforcer(conf)
-        for trouble in unused_rules(self._enforcer):
+        self._enforcer = load_enforcer(conf)
+        for trouble in unused_rule_warnings(self._enforcer):
             LOG.warning("%s", trouble)
         self._verdict = functools.lru_cache(4096)(self._judge)
 
@@ -137,9 +137,9 @@ class Rules:
         return bool(self._enforcer.authorize(rule, target, credentials))
 
 
-def enforcer(conf: cfg.ConfigOpts) -> policy.Enforcer:
+def load_enforcer(conf: cfg.ConfigOpts) -> policy.Enforcer:
     opts.set_defaults(conf)
-    loading.check(conf)
+    loading.check_values(conf)
     made = policy.Enforcer(conf)
     made.suppress_deprecation_warnings = True
     made.register_defaults(list_rules())
@@ -155,7 +155,7 @@ def enforcer(conf: cfg.ConfigOpts) -> policy.Enforcer:
     return made
 
 
-def unused_rules(made: policy.Enforcer) -> list[str]:
+def unused_rule_warnings(made: policy.Enforcer) -> list[str]:
     """A rule of the operator's own is in use if another refers to it."""
     words = {word.strip("()") for rule in made.rules.values() for word in str(rule).split()}
     found = []

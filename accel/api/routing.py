@@ -14,7 +14,7 @@ import webob.exc
 from pecan import jsonify
 from pydantic import TypeAdapter, ValidationError
 
-from accel.api.call import Backend, Call, Json
+from accel.api.call import Backend, Json, RequestContext
 from accel.api.fields import Query
 from accel.api.hooks import ReplyHook
 from accel.errors import Invalid, NotFound, TooLarge, Unavailable
@@ -49,7 +49,7 @@ class Route:
             n: TypeAdapter(hint) for n, hint in self.hints.items() if n not in ("call", "return")
         }
 
-    def arguments(self, call: Call) -> dict[str, Any]:
+    def arguments(self, call: RequestContext) -> dict[str, Any]:
         found = {
             name: _validate(self.models[name], value, name, name)
             for name, value in call.path_values.items()
@@ -80,14 +80,14 @@ def route(
         has_reply = hints["return"] is not NoneType
         spec = Route(method, path, rule, hints, status, also, has_reply, media, summary)
 
-        def controller(self: object, call: Call) -> Reply:
+        def controller(self: object, call: RequestContext) -> Reply:
             if rule:
                 call.authorize(rule)
             call.status = status
             try:
                 reply = handler(self, call, **spec.arguments(call))
             except (NotFound, Unavailable) as error:
-                reply = call.despite(error)
+                reply = call.accepted_reply(error)
             return reply if spec.has_reply else None
 
         exposed = pecan.expose("json")(controller)
@@ -126,8 +126,10 @@ class Application(pecan.Pecan):  # type: ignore[misc]
             pattern = re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", spec.path.strip("/")))
             self._paths.setdefault(pattern, {})[spec.method] = controller
 
-    def route(self, request: webob.Request, _root: None, path: str) -> tuple[Any, list[Call]]:
-        call = request.context["call"] = Call(self._backend, request)
+    def route(
+        self, request: webob.Request, _root: None, path: str
+    ) -> tuple[Any, list[RequestContext]]:
+        call = request.context["call"] = RequestContext(self._backend, request)
         call.body = _take_body(request)
         request.pecan["content_type"] = JSON
         path = path.removeprefix("/").rstrip("/")
@@ -146,7 +148,7 @@ class Application(pecan.Pecan):  # type: ignore[misc]
         (call,) = args
         reply = controller(call)
         if not isinstance(reply, webob.Response):
-            body = b"" if reply is None else call.without_processes(jsonify.encode(reply)).encode()
+            body = b"" if reply is None else call.redact_processes(jsonify.encode(reply)).encode()
             reply = webob.Response(body, call.status, content_type=JSON)
         state.response = reply
 

@@ -20,8 +20,8 @@ from oslo_log import log
 from tornado import http1connection, httpserver, httputil, iostream
 
 from accel.api import gateway
-from accel.api.call import HURRY
-from accel.api.hooks import refusal
+from accel.api.call import SHOULD_ABORT
+from accel.api.hooks import error_response
 from accel.api.routing import BODY_TOO_LARGE, MAX_BODY
 from accel.conf import loading
 from accel.errors import AccelError, Overloaded, TooLarge
@@ -121,7 +121,9 @@ class _Front(httputil.HTTPServerConnectionDelegate):
 
     async def _reply(self, exchange: "_Exchange", given: WSGIEnvironment | AccelError) -> None:
         try:
-            response = refusal(given) if isinstance(given, AccelError) else await self._run(given)
+            response = (
+                error_response(given) if isinstance(given, AccelError) else await self._run(given)
+            )
             # Saying so spares a client the race of reusing a connection that is being closed.
             last = self.stopping or len(self._idle) >= self._api.max_idle_connections // 2
             self.await_client(exchange.stream)
@@ -142,7 +144,9 @@ class _Front(httputil.HTTPServerConnectionDelegate):
             except TimeoutError:
                 return self._overloaded(f"No thread was free for {self._api.queue_timeout} s")
             try:
-                if environ[HURRY]():  # Also if its client has given up, and will not read this.
+                if environ[
+                    SHOULD_ABORT
+                ]():  # Also if its client has given up, and will not read this.
                     return self._overloaded("The service is stopping")
                 loop = asyncio.get_running_loop()
                 return await loop.run_in_executor(self._threads, gateway.run, self._app, environ)
@@ -153,7 +157,7 @@ class _Front(httputil.HTTPServerConnectionDelegate):
 
     def _overloaded(self, why: str) -> webob.Response:
         LOG.warning("%s, so a request gets 503", why)
-        return refusal(Overloaded(f"{why}. Nothing was done; try again."))
+        return error_response(Overloaded(f"{why}. Nothing was done; try again."))
 
 
 class _Exchange(httputil.HTTPMessageDelegate):
@@ -195,7 +199,7 @@ class _Exchange(httputil.HTTPMessageDelegate):
             "SERVER_NAME": front.address[0],
             "SERVER_PORT": str(front.address[1]),
             "wsgi.url_scheme": front.scheme,
-            HURRY: lambda: front.stopping or self.stream.closed(),
+            SHOULD_ABORT: lambda: front.stopping or self.stream.closed(),
         }
         self._answer(environ)
 

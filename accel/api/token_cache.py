@@ -9,13 +9,13 @@ from accel.conf import loading
 SECTION = "keystone_authtoken"
 
 
-def keep_tls(conf: cfg.ConfigOpts) -> None:
+def enforce_tls(conf: cfg.ConfigOpts) -> None:
     """The simple pool ignores `memcache_tls_enabled`, and would send tokens in the clear."""
     if conf[SECTION].memcache_tls_enabled:
         conf.set_override("memcache_use_advanced_pool", True, SECTION)
 
 
-def check(conf: cfg.ConfigOpts, middleware: Any) -> None:
+def check_loads(conf: cfg.ConfigOpts, middleware: Any) -> None:
     """Build a spare cache and one client of it. Neither connects to a server."""
     from oslo_cache.exception import ConfigurationError
 

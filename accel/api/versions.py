@@ -17,7 +17,7 @@ DEVICE_STATUS = Version(2, 3)
 MAXIMUM = DEVICE_STATUS
 
 
-def requested(request: webob.Request) -> Version:
+def requested_version(request: webob.Request) -> Version:
     text = request.headers.get(HEADER, "").strip()
     if " " in text:  # Cyborg also takes a version without the service's name.
         text = microversion_parse.get_version({HEADER: text}, SERVICE) or ""
@@ -34,7 +34,7 @@ def requested(request: webob.Request) -> Version:
     )
 
 
-def headers(version: Version) -> dict[str, str]:
+def response_headers(version: Version) -> dict[str, str]:
     return {
         HEADER: f"{SERVICE} {version}",
         "OpenStack-API-Minimum-Version": str(MINIMUM),

@@ -5,12 +5,12 @@ from dataclasses import asdict
 from datetime import datetime
 
 from accel.api import policy, versions
-from accel.api.call import Call, Json
-from accel.bitstreams.source import Listed
+from accel.api.call import Json, RequestContext
+from accel.bitstreams.source import ListedBitstream
 from accel.model import fit, wiping
 from accel.model.drives import StorageRecord
 from accel.model.hardware import Image, Offer
-from accel.model.providers import Provider, Publication
+from accel.model.providers import ProviderContents, Publication
 from accel.model.records import (
     ArqRecord,
     AttributeRecord,
@@ -26,21 +26,21 @@ from accel.model.records import (
 from accel.model.states import ArqState
 
 
-def profile(call: Call, record: ProfileRecord) -> Json:
+def show_profile(call: RequestContext, record: ProfileRecord) -> Json:
     shown = {"name": record.name, "description": record.description, "groups": record.groups}
     return _framed(call, "device_profiles", record, shown)
 
 
-def arq_state(call: Call, record: ArqRecord) -> ArqState:
+def shown_arq_state(call: RequestContext, record: ArqRecord) -> ArqState:
     """Nova takes BindFailed for a success, and would start the server without its device."""
     hidden = record.state is ArqState.BIND_FAILED and call.backend.cloud.nova
     return ArqState.BIND_STARTED if hidden else record.state
 
 
-def arq(call: Call, record: ArqRecord) -> Json:
+def show_arq(call: RequestContext, record: ArqRecord) -> Json:
     handle = record.handle if record.state is ArqState.BOUND else None
     shown = {
-        "state": arq_state(call, record),
+        "state": shown_arq_state(call, record),
         "device_profile_name": record.profile_name,
         "device_profile_group_id": record.group_id,
         "hostname": record.hostname,
@@ -56,7 +56,7 @@ def arq(call: Call, record: ArqRecord) -> Json:
     return _framed(call, "accelerator_requests", record, shown)
 
 
-def device(call: Call, record: DeviceRecord) -> Json:
+def show_device(call: RequestContext, record: DeviceRecord) -> Json:
     storage = record.storage
     shown: Json = {
         "type": record.type,
@@ -90,20 +90,20 @@ def _drives(storage: StorageRecord) -> list[Json]:
     ]
 
 
-def deployable(call: Call, record: DeployableRecord) -> Json:
-    shape, held = record.site.deployable, record.site.held
+def show_deployable(call: RequestContext, record: DeployableRecord) -> Json:
+    shape, held = record.state.deployable, record.state.held
     current = fit.current_offer(shape, held)
     loaded = record.loaded
     if loaded and not loaded.public and not call.allows(policy.ALL_PROJECTS):
         loaded = None
     offers = [
         {
-            **offer_summary(offer),
+            **show_offer_summary(offer),
             "traits": offer.traits,
             "handle_type": offer.handle_type,
             "mode": offer.mode,
-            "total": fit.capacity(shape, offer),
-            "free": 0 if record.site.closed else fit.room(shape, held, offer),
+            "total": fit.total_units(shape, offer),
+            "free": 0 if record.state.closed else fit.free_units(shape, held, offer),
         }
         for offer in shape.offers
     ]
@@ -112,7 +112,7 @@ def deployable(call: Call, record: DeployableRecord) -> Json:
         "parent_id": None,
         "root_id": None,
         "device_id": record.device_id,
-        "num_accelerators": fit.capacity(shape, current) if current else 0,
+        "num_accelerators": fit.total_units(shape, current) if current else 0,
         "rp_uuid": record.rp_uuid,
         "driver_name": record.driver.removesuffix("_driver"),
         "bitstream_id": loaded.id if loaded else None,
@@ -125,18 +125,18 @@ def deployable(call: Call, record: DeployableRecord) -> Json:
         "offers": offers,
         "not_offered": [{"name": e.offer.name, "reason": e.reason} for e in shape.not_offered],
         "foreign": [{"name": each.name, "offer": each.place.offer} for each in shape.foreign],
-        "unavailable": record.site.closed,
+        "unavailable": record.state.closed,
         "closed": shape.closed,
         "wiping": _wiping(call, record),
         "placement": _placement(record.publication),
-        "supply": {n: getattr(record.site.listing, n) for n in ("state", "scheduler", "offer")},
+        "supply": {n: getattr(record.state.assignment, n) for n in ("state", "scheduler", "offer")},
     }
     return _framed(call, "deployables", record, shown)
 
 
-def _wiping(call: Call, record: DeployableRecord) -> Json | None:
+def _wiping(call: RequestContext, record: DeployableRecord) -> Json | None:
     """Only an admin learns which project an FPGA is reserved for."""
-    shape, project = record.site.deployable, record.site.reserved_for
+    shape, project = record.state.deployable, record.state.reserved_for
     if not wiping.applies_to(shape):
         return None
     return {
@@ -147,7 +147,7 @@ def _wiping(call: Call, record: DeployableRecord) -> Json | None:
     }
 
 
-def offer_summary(offer: Offer) -> Json:
+def show_offer_summary(offer: Offer) -> Json:
     """What every list of offers shows of each."""
     return {
         "name": offer.name,
@@ -158,12 +158,12 @@ def offer_summary(offer: Offer) -> Json:
     }
 
 
-def attribute(call: Call, record: AttributeRecord) -> Json:
+def show_attribute(call: RequestContext, record: AttributeRecord) -> Json:
     shown = {"deployable_id": record.deployable_id, "key": record.key, "value": record.value}
     return _framed(call, "attributes", record, shown)
 
 
-def van(call: Call, record: VanRecord) -> Json:
+def show_van(call: RequestContext, record: VanRecord) -> Json:
     handle, place = record.handle, record.place
     shown = {
         "state": record.state,
@@ -195,7 +195,7 @@ def van(call: Call, record: VanRecord) -> Json:
     return _framed(call, "vans", record, shown)
 
 
-def binding(call: Call, record: BindingRecord) -> Json:
+def show_binding(call: RequestContext, record: BindingRecord) -> Json:
     shown = {
         "state": record.state,
         "instance_uuid": record.instance_uuid,
@@ -204,13 +204,13 @@ def binding(call: Call, record: BindingRecord) -> Json:
         "project_id": record.project_id,
         "fault": record.fault,
         "replaces": record.replaces,
-        "arqs": [arq(call, each) for each in record.arqs],
-        "vans": [van(call, each) for each in record.vans],
+        "arqs": [show_arq(call, each) for each in record.arqs],
+        "vans": [show_van(call, each) for each in record.vans],
     }
     return _framed(call, "bindings", record, shown)
 
 
-def host(call: Call, record: HostRecord) -> Json:
+def show_host(call: RequestContext, record: HostRecord) -> Json:
     return {
         "name": record.name,
         "node": record.node,
@@ -226,17 +226,17 @@ def host(call: Call, record: HostRecord) -> Json:
     }
 
 
-def event(_call: Call, record: EventRecord) -> Json:
+def show_event(_call: RequestContext, record: EventRecord) -> Json:
     return {**vars(record), "created_at": _time(record.created_at)}
 
 
 def _placement(publication: Publication) -> Json | None:
     if publication.shown is None and publication.fault is None:
         return None
-    return {**asdict(publication.shown or Provider()), "fault": publication.fault}
+    return {**asdict(publication.shown or ProviderContents()), "fault": publication.fault}
 
 
-def listed_bitstream(_call: Call, item: Listed) -> Json:
+def show_bitstream(_call: RequestContext, item: ListedBitstream) -> Json:
     read = ("format", "size", "digest", "interface", "function_id", "function_name", "contexts")
     return {
         "id": item.id,
@@ -252,7 +252,7 @@ def _bitstream(image: Image) -> Json:
     return {name: getattr(image, name) for name in ("id", "digest", "function_id", "function_name")}
 
 
-def _framed(call: Call, collection: str, record: Record, shown: Json) -> Json:
+def _framed(call: RequestContext, collection: str, record: Record, shown: Json) -> Json:
     return {
         "uuid": record.uuid,
         **shown,
@@ -262,7 +262,7 @@ def _framed(call: Call, collection: str, record: Record, shown: Json) -> Json:
     }
 
 
-def _links(call: Call, collection: str, key: str) -> list[Json]:
+def _links(call: RequestContext, collection: str, key: str) -> list[Json]:
     return [{"href": f"{call.base_url}/v2/{collection}/{key}", "rel": "self"}]
 
 

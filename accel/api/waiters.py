@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Waiters:
+class WaitSlots:
     """An unshelve fails if Nova's lookup cannot wait, so some places are kept for that."""
 
     def __init__(self, threads: int) -> None:
@@ -13,7 +13,7 @@ class Waiters:
         self._novas = threading.Semaphore(threads // 8)
 
     @contextmanager
-    def place(self, *, nova: bool) -> Iterator[bool]:
+    def acquire(self, *, nova: bool) -> Iterator[bool]:
         """Whether there was one."""
         allowed = (self._novas, self._anyones) if nova else (self._anyones,)
         taken = next((places for places in allowed if places.acquire(blocking=False)), None)

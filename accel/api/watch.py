@@ -21,14 +21,14 @@ class _Waiter:
     news: threading.Event = field(default_factory=threading.Event)
 
 
-class Watch:
+class BindPoller:
     def __init__(self, still_binding: Callable[[Collection[str]], Set[str]]) -> None:
         self._still_binding = still_binding
         self._changed = threading.Condition()
         self._waiters: set[_Waiter] = set()
         self._running = False
 
-    def until_one_ends(self, arqs: Set[str], deadline: float, hurry: Callable[[], bool]) -> None:
+    def wait_for_any(self, arqs: Set[str], deadline: float, hurry: Callable[[], bool]) -> None:
         waiter = _Waiter(arqs)
         with self._changed:
             if not self._running:

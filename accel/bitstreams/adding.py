@@ -8,19 +8,19 @@ from pathlib import Path
 from accel import files
 from accel.bitstreams import signatures
 from accel.bitstreams.directory import Directory
-from accel.bitstreams.local import Candidate
-from accel.bitstreams.source import plain_id
+from accel.bitstreams.local import CheckedFile
+from accel.bitstreams.source import normalize_id
 from accel.errors import Conflict, Unavailable
 
 
-def add(directory: Path, new: Candidate) -> tuple[Path, bool]:
+def add(directory: Path, new: CheckedFile) -> tuple[Path, bool]:
     """Where the file is, and whether it is new there. If it is not, it gets the signature."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
         present = _same_file(directory, new)
         path = present or directory / f"{new.image.id}.{new.image.format}"
         if not present:
-            if new.signature is None and signatures.beside(path) is not None:
+            if new.signature is None and signatures.read_signature_file(path) is not None:
                 raise Conflict(f"{signatures.path_for(path)} is left from another file; remove it.")
             _copy(new, path)
         # Only now, so that the loser of a race for the name cannot replace the winner's.
@@ -37,13 +37,13 @@ def add(directory: Path, new: Candidate) -> tuple[Path, bool]:
 
 
 def write_signature(bitstream: Path, text: str) -> None:
-    with files.replacing(signatures.path_for(bitstream), mode=files.READABLE) as file:
+    with files.atomic_write(signatures.path_for(bitstream), mode=files.READABLE) as file:
         file.write(text.encode())
 
 
-def _same_file(directory: Path, new: Candidate) -> Path | None:
+def _same_file(directory: Path, new: CheckedFile) -> Path | None:
     for path in Directory(directory).files():
-        if plain_id(path.stem) == plain_id(new.image.id):
+        if normalize_id(path.stem) == normalize_id(new.image.id):
             with path.open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != new.image.digest:
                     raise _taken(path)
@@ -51,9 +51,9 @@ def _same_file(directory: Path, new: Candidate) -> Path | None:
     return None
 
 
-def _copy(new: Candidate, path: Path) -> None:
+def _copy(new: CheckedFile, path: Path) -> None:
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", suffix=".partial") as copy:
-        copy.writelines(new.pieces("Copying"))
+        copy.writelines(new.read_chunks("Copying"))
         copy.flush()
         os.fchmod(copy.fileno(), files.READABLE)  # The API and the agents may be other users.
         os.fsync(copy.fileno())

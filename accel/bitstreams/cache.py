@@ -57,7 +57,7 @@ class Cache:
     def fetch(self, image: Image) -> None:
         path, size = self._path(image), 0
         digest = hashlib.new(ALGORITHMS[len(image.digest)])
-        with files.replacing(path) as copy:
+        with files.atomic_write(path) as copy:
             for piece in self._source.read(image):
                 size += len(piece)
                 if size > image.size:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from accel.bitstreams import formats, index, signatures
 from accel.bitstreams.rules import Rules
-from accel.bitstreams.source import PIECE, Listed, one_per_interface
+from accel.bitstreams.source import CHUNK_SIZE, ListedBitstream, one_per_interface
 from accel.errors import Invalid, NotFound
 from accel.model.hardware import Image
 from accel.model.profiles import ImageQuery
@@ -52,12 +52,12 @@ class Directory:
         # Files of two formats may share an id.
         path = next((path for path in named if path.stat().st_size == image.size), named[0])
         with path.open("rb") as file:
-            yield from iter(lambda: file.read(PIECE), b"")
+            yield from iter(lambda: file.read(CHUNK_SIZE), b"")
 
-    def listing(self, after: str | None, caller: object = None) -> Iterator[Listed]:
+    def listing(self, after: str | None, caller: object = None) -> Iterator[ListedBitstream]:
         for path in self.files():
             if path.name > (after or ""):
-                item = Listed(SOURCE, path.name, path.stem, path.stem)
+                item = ListedBitstream(SOURCE, path.name, path.stem, path.stem)
                 try:
                     item = replace(item, image=self._checked(path))
                 except Invalid as error:
@@ -70,7 +70,9 @@ class Directory:
     def _checked(self, path: Path) -> Image:
         self._rules.check_size(path.stem, _describe(path).size)
         image = _describe(path, digest=True)
-        signature = signatures.select(signatures.beside(path), image.id, image.digest)
+        signature = signatures.select_signature(
+            signatures.read_signature_file(path), image.id, image.digest
+        )
         image = replace(image, signature=signature)
         self._rules.check_signature(image)
         return image
@@ -78,9 +80,9 @@ class Directory:
 
 def _describe(path: Path, *, digest: bool = False) -> Image:
     try:
-        return _read(path, index.version(path.stat()), digest)
+        return _read(path, index.file_version(path.stat()), digest)
     except OSError as error:
-        raise index.unreadable(path, error) from error
+        raise index.unreadable_error(path, error) from error
 
 
 @functools.lru_cache(maxsize=4096)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from accel.bitstreams import formats
-from accel.bitstreams.source import plain_id
+from accel.bitstreams.source import normalize_id
 from accel.errors import Invalid, Unavailable
 from accel.model.hardware import Image
 
@@ -17,10 +17,10 @@ MAX_AGE = 60
 TICK_NS = 20_000_000
 """Two changes within this time may leave the same timestamp."""
 
-Version = tuple[int, int, int]
+FileVersion = tuple[int, int, int]
 
 
-def version(stat: os.stat_result) -> Version:
+def file_version(stat: os.stat_result) -> FileVersion:
     return stat.st_ino, stat.st_size, stat.st_ctime_ns
 
 
@@ -29,10 +29,10 @@ def read_header(path: Path) -> Image:
         with path.open("rb") as file:
             return formats.read_header(file, path.stem, os.fstat(file.fileno()).st_size)
     except OSError as error:
-        raise unreadable(path, error) from error
+        raise unreadable_error(path, error) from error
 
 
-def unreadable(path: Path, error: OSError) -> Invalid:
+def unreadable_error(path: Path, error: OSError) -> Invalid:
     return Invalid(f"Bitstream {path.stem!r} cannot be read: {error.strerror}.")
 
 
@@ -42,10 +42,10 @@ class Index:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
         self._lock = threading.Lock()
-        self._listed: Version | None = None
+        self._listed: FileVersion | None = None
         self._expires = 0.0
         self._files: list[Path] = []
-        self._headers: dict[Path, tuple[Version | None, Image | None]] = {}
+        self._headers: dict[Path, tuple[FileVersion | None, Image | None]] = {}
         self._tables: dict[str, Mapping[str, list[Path]]] = {}
         self._unusable: list[Path] = []
 
@@ -62,14 +62,14 @@ class Index:
         """The files that have the value. `field` is "id", "function_id" or "function_name"."""
         with self._lock:
             if self._is_current():
-                found = self._table(field).get(plain_id(value), [])
+                found = self._table(field).get(normalize_id(value), [])
                 # An unusable file may be one that is still being copied.
                 suspects = () if field == "id" else (*found, *self._unusable)
                 if found and all(self._headers[p][0] == _version_of(p) for p in suspects):
                     return found
             # Only a fresh look shows that no file has it.
             self._list()
-            return self._table(field).get(plain_id(value), [])
+            return self._table(field).get(normalize_id(value), [])
 
     def _is_current(self) -> bool:
         unchanged = self._listed is not None and self._listed == _version_of(self._directory)
@@ -99,13 +99,13 @@ class Index:
             table = defaultdict(list)
             for path in self._files:
                 if field == "id":
-                    table[plain_id(path.stem)].append(path)
+                    table[normalize_id(path.stem)].append(path)
                 elif image := self._headers[path][1]:
-                    table[plain_id(getattr(image, field))].append(path)
+                    table[normalize_id(getattr(image, field))].append(path)
             self._tables[field] = dict(table)
         return self._tables[field]
 
-    def _header(self, path: Path) -> tuple[Version | None, Image | None]:
+    def _header(self, path: Path) -> tuple[FileVersion | None, Image | None]:
         current, known = _version_of(path), self._headers.get(path)
         if known and known[0] == current and known[1]:
             return known
@@ -115,9 +115,9 @@ class Index:
             return current, None
 
 
-def _version_of(path: Path) -> Version | None:
+def _version_of(path: Path) -> FileVersion | None:
     try:
-        return version(path.stat())
+        return file_version(path.stat())
     except OSError:
         return None
 

@@ -34,7 +34,7 @@ class Rules:
                 )
             return
         keys, faults = self._keys()
-        if not any(signatures.made_by(key, image.digest, image.signature) for key in keys):
+        if not any(signatures.is_signed_by(key, image.digest, image.signature) for key in keys):
             refusal = f"The signature of bitstream {image.id!r} is not from a trusted key."
             raise Invalid(" ".join([refusal, *faults[:5]]))
 
@@ -49,13 +49,13 @@ class Rules:
         keys, faults = [], [] if paths else ["The trust store has no *.pem or *.pub file."]
         for path in paths:
             try:
-                keys += signatures.public_keys(path)
+                keys += signatures.load_public_keys(path)
             except Invalid as error:
                 faults.append(f"In the trust store, {error}")
         return keys, faults
 
 
-def configured(conf: cfg.ConfigOpts) -> Rules:
+def from_config(conf: cfg.ConfigOpts) -> Rules:
     options = conf.bitstreams
     store = Path(options.trust_store) if options.trust_store else None
     if options.require_signature and not store:

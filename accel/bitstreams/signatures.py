@@ -46,7 +46,7 @@ def sign(key: PrivateKey, digests: Iterable[str]) -> str:
     return "".join(words)
 
 
-def made_by(key: PublicKey, digest: str, signature: str) -> bool:
+def is_signed_by(key: PublicKey, digest: str, signature: str) -> bool:
     try:
         raw, signed = bytes.fromhex(digest), base64.b64decode(signature, validate=True)
         hashed = utils.Prehashed(HASHES[len(raw)])
@@ -61,7 +61,7 @@ def made_by(key: PublicKey, digest: str, signature: str) -> bool:
     return True
 
 
-def select(text: str | None, image_id: str, digest: str) -> str:
+def select_signature(text: str | None, image_id: str, digest: str) -> str:
     """The signature of this digest, or "" if there is no text. Nothing is verified yet."""
     if text is None:
         return ""
@@ -86,7 +86,7 @@ def path_for(bitstream: Path) -> Path:
     return bitstream.with_name(bitstream.name + SUFFIX)
 
 
-def beside(bitstream: Path) -> str | None:
+def read_signature_file(bitstream: Path) -> str | None:
     """The text of the file's signature. One that cannot be read does not count as absent."""
     path = path_for(bitstream)
     if not os.path.lexists(path):
@@ -94,7 +94,7 @@ def beside(bitstream: Path) -> str | None:
     return _read(path, MAX_TEXT + 1).decode("utf-8-sig", "replace")
 
 
-def private_key(path: Path, passphrase: str | None = None) -> PrivateKey:
+def load_private_key(path: Path, passphrase: str | None = None) -> PrivateKey:
     pem = _read(path, MAX_PEM)
     encrypted = b"ENCRYPTED" in pem
     if encrypted and not passphrase:
@@ -110,7 +110,7 @@ def private_key(path: Path, passphrase: str | None = None) -> PrivateKey:
     return key
 
 
-def public_keys(path: Path) -> list[PublicKey]:
+def load_public_keys(path: Path) -> list[PublicKey]:
     blocks = re.findall(
         rb"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----", _read(path, MAX_PEM)
     )

@@ -11,11 +11,11 @@ from accel.model.profiles import ImageQuery
 
 # The hash of a digest, by the number of its hex digits.
 ALGORITHMS = {64: "sha256", 96: "sha384", 128: "sha512"}
-PIECE = 1 << 20
+CHUNK_SIZE = 1 << 20
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedBitstream:
     """A stored file. It has either `image`, or a `fault` that says why it is unusable."""
 
     source: str
@@ -41,7 +41,9 @@ class Source(Protocol):
     def read(self, image: Image) -> Iterator[bytes]:
         """The file, in pieces. The caller checks the digest."""
 
-    def listing(self, after: str | None, caller: Mapping[str, str] | None) -> Iterator[Listed]:
+    def listing(
+        self, after: str | None, caller: Mapping[str, str] | None
+    ) -> Iterator[ListedBitstream]:
         """What the caller may use, in a stable order. Files are read as it is consumed."""
 
 
@@ -65,7 +67,9 @@ class Sources:
             raise NotFound(f"This host's configuration has no {image.source} to fetch it from.")
         return self._sources[image.source].read(image)
 
-    def listing(self, after: str | None, caller: Mapping[str, str] | None) -> Iterator[Listed]:
+    def listing(
+        self, after: str | None, caller: Mapping[str, str] | None
+    ) -> Iterator[ListedBitstream]:
         """Here `after` is an item's marker."""
         names = list(self._sources)
         first, _, key = (after or f"{names[0]}:").partition(":")
@@ -75,7 +79,7 @@ class Sources:
             yield from self._sources[name].listing(key if name == first else None, caller)
 
 
-def plain_id(name: str) -> str:
+def normalize_id(name: str) -> str:
     """UUIDs are written in either case, and with or without hyphens."""
     bare = name.lower().replace("-", "")
     return bare if len(bare) == 32 and not bare.strip("0123456789abcdef") else name

@@ -54,13 +54,13 @@ class _Contents:
     def shell(self) -> str:
         """The most exact name that the file has for the shell that it was built for."""
         if self.partition_interfaces:
-            return shells.by_uuids(self.partition_interfaces)
+            return shells.from_uuids(self.partition_interfaces)
         # Before 2023 the header's interface field held the id of a ROM, which has a timestamp.
         if self.timestamp:
-            return shells.by_timestamp(self.timestamp)
+            return shells.from_timestamp(self.timestamp)
         if self.interface.int:
-            return shells.by_uuids([self.interface])
-        return shells.by_name(self.vbnv) if self.vbnv else "unknown"
+            return shells.from_uuids([self.interface])
+        return shells.from_platform_name(self.vbnv) if self.vbnv else "unknown"
 
 
 def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> Image:

@@ -3,7 +3,7 @@
 import click
 
 from accel.cli import completion, options
-from accel.cli.output import connect, format_option, print_json, print_vans, say, units
+from accel.cli.output import connect, format_option, format_units, print_json, print_vans, say
 
 
 @click.command()
@@ -43,5 +43,5 @@ def adopt(
     if form == "json":
         print_json(adopted)
     else:
-        say(f"Instance {instance} has adopted {units(len(adopted))}.")
+        say(f"Instance {instance} has adopted {format_units(len(adopted))}.")
         print_vans(adopted)

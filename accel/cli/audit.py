@@ -5,12 +5,12 @@ from typing import Any
 import click
 
 from accel.cli import completion
-from accel.cli.exits import Status
+from accel.cli.exits import ExitStatus
 from accel.cli.guests import hypervisor_options, open_hypervisor
 from accel.cli.output import connect, format_option, print_json, say
 
 
-@click.command(epilog=f"The exit status is {Status.DRIFT} if any drift is left.")
+@click.command(epilog=f"The exit status is {ExitStatus.DRIFT} if any drift is left.")
 @click.option(
     "--host", "only", metavar="NAME", shell_complete=completion.hosts, help="Audit only this host."
 )
@@ -38,4 +38,4 @@ def audit(only: str | None, repair: bool, hostname: str | None, form: str, **plu
         lines.append(f"Hosts audited: {len(report.hosts)}. Drift: {len(left) or 'none'}.")
         say(*lines)
     if left:
-        raise click.exceptions.Exit(Status.DRIFT)
+        raise click.exceptions.Exit(ExitStatus.DRIFT)

@@ -7,18 +7,18 @@ from uuid import uuid4
 import click
 
 from accel.cli import completion, options, progress
-from accel.cli.exits import Failure, Status, going_on
+from accel.cli.exits import CommandError, ExitStatus, note_if_outcome_unknown
 from accel.cli.output import (
     connect,
     format_option,
-    moment,
+    format_time,
+    format_units,
     print_json,
     print_table,
     print_vans,
     say,
-    units,
 )
-from accel.cli.suggestions import near_host, near_profile, require_host
+from accel.cli.suggestions import require_host, suggest_host, suggest_profile
 
 if TYPE_CHECKING:
     from accel.client import BindError, Binding, Client
@@ -37,7 +37,9 @@ if TYPE_CHECKING:
 @options.handle_types("Use only units with this type of handle, such as PCI.")
 @click.option("--deployable", metavar="UUID", help="Use this deployable.")
 @click.option("--uuid", metavar="UUID", help="The binding's UUID; it makes the call repeatable.")
-@options.wait(300, f"0 leaves the bind to run. If it runs out, the status is {Status.UNDER_WAY}.")
+@options.wait(
+    300, f"0 leaves the bind to run. If it runs out, the status is {ExitStatus.IN_PROGRESS}."
+)
 @format_option
 def bind(
     profile: str,
@@ -57,10 +59,12 @@ def bind(
     client, chosen = connect(), uuid or str(uuid4())
     try:
         with (
-            going_on(f"If the service took the bind, it goes on. {_follow_up(chosen)}"),
-            near_profile(client, profile),
-            near_host(client, hostname),
-            progress.watching(client, lambda: client.binding(chosen).vans),
+            note_if_outcome_unknown(
+                f"If the service took the bind, it goes on. {_follow_up(chosen)}"
+            ),
+            suggest_profile(client, profile),
+            suggest_host(client, hostname),
+            progress.show_bind_progress(client, lambda: client.binding(chosen).vans),
         ):
             made = client.bind(
                 instance,
@@ -115,9 +119,9 @@ def release(
         else:
             client.release_instance(instance)
             if _held(client, instance):
-                raise Failure("What Nova bound to it stays; --force releases that too.")
+                raise CommandError("What Nova bound to it stays; --force releases that too.")
         say(
-            f"Released {units(held)} of instance {instance}."
+            f"Released {format_units(held)} of instance {instance}."
             if held
             else f"Instance {instance} held no units."
         )
@@ -146,7 +150,14 @@ def list_(instance: str | None, hostname: str | None, failed: bool, form: str) -
         print_json(found)
         return
     rows = (
-        (b.uuid, b.state, b.device_profile_name, b.hostname, b.instance_uuid, moment(b.created_at))
+        (
+            b.uuid,
+            b.state,
+            b.device_profile_name,
+            b.hostname,
+            b.instance_uuid,
+            format_time(b.created_at),
+        )
         for b in found
     )
     print_table(["Binding", "State", "Profile", "Host", "Instance", "Created (UTC)"], rows)
@@ -160,21 +171,21 @@ def list_(instance: str | None, hostname: str | None, failed: bool, form: str) -
 def show(uuid: str, wait: int, form: str) -> None:
     """Show a binding, with its VANs or its fault."""
     client = connect()
-    with progress.watching(client, lambda: client.binding(uuid).vans):
+    with progress.show_bind_progress(client, lambda: client.binding(uuid).vans):
         found = client.binding(uuid, wait=wait)
     _report(found, form, awaited=bool(wait))
 
 
-def _by_device(error: "BindError", profile: str) -> Failure | None:
+def _by_device(error: "BindError", profile: str) -> CommandError | None:
     """A line for each device's reason. None if the instance is the cause, and no device."""
     start, found, _ = str(error).partition(" fits nowhere: ")
     if not (found and error.reasons):
         return None
-    return Failure(
+    return CommandError(
         f"{start} fits nowhere:",
         *(f"  {reason}" for reason in error.reasons),
         f"`accel explain {profile}` shows where it fits, and why not elsewhere.",
-        status=Status.REFUSED,
+        status=ExitStatus.REFUSED,
     )
 
 
@@ -192,9 +203,9 @@ def _report(found: "Binding", form: str, *, awaited: bool) -> None:
             print_vans(found.vans)
     if awaited and found.state == "BindStarted":
         say(f"The wait ran out, and the bind goes on. {_follow_up(found.uuid)}", err=True)
-        raise click.exceptions.Exit(Status.UNDER_WAY)
+        raise click.exceptions.Exit(ExitStatus.IN_PROGRESS)
     if awaited and found.state != "Bound":
-        raise click.exceptions.Exit(Status.FAILED)
+        raise click.exceptions.Exit(ExitStatus.FAILED)
 
 
 def _follow_up(uuid: str) -> str:

@@ -32,7 +32,7 @@ def inspect(file: Path, form: str) -> None:
     from accel.bitstreams import formats, local
     from accel.errors import Invalid
 
-    with local.opened(file, _progress) as found:
+    with local.open_file(file, _progress) as found:
         described = formats.describe(found.file, file.stem, found.size)
         shown = {"size": found.size, **described, **found.digests(["sha256"])}
         try:
@@ -64,10 +64,12 @@ def sign(file: Path, key: Path) -> None:
     from accel.bitstreams import adding, local, signatures
 
     try:
-        signer = signatures.private_key(key, os.environ.get("ACCEL_KEY_PASSPHRASE"))
+        signer = signatures.load_private_key(key, os.environ.get("ACCEL_KEY_PASSPHRASE"))
     except signatures.NeedsPassphrase:
-        signer = signatures.private_key(key, click.prompt("Passphrase", hide_input=True, err=True))
-    with local.opened(file, _progress) as found:
+        signer = signatures.load_private_key(
+            key, click.prompt("Passphrase", hide_input=True, err=True)
+        )
+    with local.open_file(file, _progress) as found:
         found.header(file.stem)
         text = signatures.sign(signer, found.digests().values())
     target = signatures.path_for(file)
@@ -120,8 +122,8 @@ def add(
     # By default SIGTERM ends the process at once, and what is half stored would stay.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
-    with local.opened(file, _progress) as found:
-        new = local.examine(found, name, rules.configured(conf))
+    with local.open_file(file, _progress) as found:
+        new = local.check_file(found, name, rules.from_config(conf))
         if directory:
             path, created = adding.add(directory, new)
             image_id, where = path.stem, str(path)
@@ -129,7 +131,7 @@ def add(
             from accel.client import environment
             from accel.openstack import uploading
 
-            image_id, created = uploading.add(environment.glance(), new, public=public)
+            image_id, created = uploading.upload(environment.glance_adapter(), new, public=public)
             where = f"image {image_id} in Glance"
     image = new.image
     if form == "json":
@@ -172,7 +174,7 @@ def list_(form: str) -> None:
 def _configured_directory(conf: "cfg.ConfigOpts") -> Path | None:
     from accel.openstack import cloud
 
-    return Path(conf.bitstreams.directory) if cloud.uses_directory(conf) else None
+    return Path(conf.bitstreams.directory) if cloud.uses_bitstream_directory(conf) else None
 
 
 def _local_directory() -> Path | None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from accel.cli import completion, options
-from accel.cli.exits import Failure, Status
+from accel.cli.exits import CommandError, ExitStatus
 from accel.cli.output import connect, format_option, print_json, say
 
 if TYPE_CHECKING:
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 uuid_argument = click.argument("uuid", shell_complete=completion.vans)
 wait_option = options.wait(
-    300, f"0 returns at once. If a longer wait runs out, the status is {Status.UNDER_WAY}."
+    300, f"0 returns at once. If a longer wait runs out, the status is {ExitStatus.IN_PROGRESS}."
 )
 
 
@@ -49,10 +49,10 @@ def _report(van: "Van", wait: int, form: str, advice: str) -> None:
     elif van.state == "Released":
         say(f"VAN {van.uuid} is Released, and its place on {van.deployable_name} is free.")
     if van.retrying:
-        raise click.exceptions.Exit(Status.UNDER_WAY if wait else 0)
+        raise click.exceptions.Exit(ExitStatus.IN_PROGRESS if wait else 0)
     if van.state != "Released":
         if van.state == "Withheld":
             advice = "It is cleaned once its guest has let go of it."
-        raise Failure(
+        raise CommandError(
             f"VAN {van.uuid} is {van.state}: {van.fault or 'it is being cleaned'}.", advice
         )

@@ -12,7 +12,7 @@ from click.shell_completion import get_completion_class
 if TYPE_CHECKING:
     from accel.client import Client
 
-PATIENCE = 2
+TIMEOUT = 2
 """Seconds for which the prompt may hang on a service that does not answer."""
 # The shell puts a completion on the command line as it is, unquoted.
 PLAIN = re.compile(r"\w[\w.:+-]*", re.ASCII)
@@ -51,7 +51,7 @@ def from_service(fetch: Callable[["Client"], Iterable[str | None]]) -> Completer
         # A client's timeout covers neither the name lookup nor Keystone.
         asking = threading.Thread(target=ask, daemon=True)
         asking.start()
-        asking.join(PATIENCE)
+        asking.join(TIMEOUT)
         return sorted(n for n in names.copy() if n and n.startswith(typed) and PLAIN.fullmatch(n))
 
     return complete

@@ -29,6 +29,6 @@ def load(files: Sequence[str]) -> "cfg.ConfigOpts":
 
     conf = loading.new()
     loading.parse(conf, [f"--config-file={file}" for file in files], search=False)
-    mistakes = (each for each in proofreading.remarks(conf) if each.is_mistake)
+    mistakes = (each for each in proofreading.check_files(conf) if each.is_mistake)
     say(*(f"Warning: {each.text}" for each in mistakes), err=True)
     return conf

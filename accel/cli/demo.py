@@ -32,7 +32,7 @@ def run() -> None:
         embedded.configure(conf, Path(directory), port=0, machine=MACHINE)
         conf.set_override("host", "demo")
         with embedded.serve(conf) as service, Client(service.url, service.token) as client:
-            _show(client, agent.own_directory(conf) / simulation.TOOLKIT)
+            _show(client, agent.state_directory(conf) / simulation.TOOLKIT)
 
 
 def _show(client: Client, toolkit: Path) -> None:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import click
 
 from accel.cli import completion, options
-from accel.cli.exits import Failure, Status
+from accel.cli.exits import CommandError, ExitStatus
 from accel.cli.hosts import print_offers, warn_of_uncleaned
-from accel.cli.output import connect, format_option, memory, print_json, print_table, say
+from accel.cli.output import connect, format_memory, format_option, print_json, print_table, say
 from accel.cli.suggestions import find_host
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def list_(hostname: str | None, form: str) -> None:
     closed = {e.device_uuid: e.closed for e in _deployables(client, hostname) if e.closed}
     rows = (
         (
-            *(e.hostname, e.address, e.type, e.product_name or e.model, memory(e.memory_mb)),
+            *(e.hostname, e.address, e.type, e.product_name or e.model, format_memory(e.memory_mb)),
             *(e.driver, _state(e, closed=e.uuid in closed), e.fault or closed.get(e.uuid)),
         )
         for e in found
@@ -67,7 +67,7 @@ def show(host: str, address: str, form: str) -> None:
         return
     facts = {
         "Product": found.product_name,
-        "Memory": memory(found.memory_mb),
+        "Memory": format_memory(found.memory_mb),
         "State": _state(found, closed=any(each.closed for each in parts)),
         "Host": found.hostname,
         "Address": found.address,
@@ -114,7 +114,7 @@ def enable(host: str, address: str) -> None:
 @host_argument
 @address_argument
 @options.wait(
-    900, f"0 returns at once. If a longer wait runs out, the status is {Status.UNDER_WAY}."
+    900, f"0 returns at once. If a longer wait runs out, the status is {ExitStatus.IN_PROGRESS}."
 )
 def clean(host: str, address: str, wait: int) -> None:
     """Erase a drive that is not known to be clean, so that it is offered.
@@ -130,9 +130,9 @@ def clean(host: str, address: str, wait: int) -> None:
     found = client.clean_device(found.uuid, wait=wait)
     if found.cleaning:
         say(f"{title} is being erased; see `accel device show {host} {address}`.")
-        raise click.exceptions.Exit(Status.UNDER_WAY if wait else 0)
+        raise click.exceptions.Exit(ExitStatus.IN_PROGRESS if wait else 0)
     if found.cleaning_fault:
-        raise Failure(f"{title} was not erased: {found.cleaning_fault}.")
+        raise CommandError(f"{title} was not erased: {found.cleaning_fault}.")
     say(f"{title} is erased.")
 
 
@@ -169,9 +169,13 @@ def _find(client: "Client", host: str, address: str) -> "Device":
     skipped = [each for each in agent.skipped if names_card(address, each["address"])]
     if skipped:
         reasons = (f"{each['driver']} skipped it: {each['reason']}" for each in skipped)
-        raise Failure(f"Host {host} does not offer {address}.", *reasons, status=Status.NOT_FOUND)
+        raise CommandError(
+            f"Host {host} does not offer {address}.", *reasons, status=ExitStatus.NOT_FOUND
+        )
     known = ", ".join(each.address for each in found) or "none"
-    raise Failure(f"Host {host} has no device {address}; it has {known}.", status=Status.NOT_FOUND)
+    raise CommandError(
+        f"Host {host} has no device {address}; it has {known}.", status=ExitStatus.NOT_FOUND
+    )
 
 
 def _deployables(client: "Client", hostname: str | None) -> list["Deployable"]:

@@ -82,7 +82,7 @@ def _real(sysfs: Path, conf: "cfg.ConfigOpts") -> "FullHost":
     from accel.agent import plugins
     from accel.drivers.linux import LinuxHost
 
-    conf.set_default("enabled_drivers", plugins.for_real_hardware(), "agent")
+    conf.set_default("enabled_drivers", plugins.list_hardware_drivers(), "agent")
     if not any((sysfs / name).is_dir() for name in ("bus", "class", "devices")):
         hint = f"; try {sysfs / 'sys'}" if (sysfs / "sys").is_dir() else ""
         why = f"{sysfs} has no bus, class or devices directory{hint}."
@@ -118,10 +118,10 @@ def _capture(
 
     recorder = recording.Recorder(host, conf)
     drivers = _drivers(names, recorder.host, conf)
-    found = discovery.survey(drivers)
+    found = discovery.discover_devices(drivers)
     own_names = conf.host, conf.agent.resource_provider_name or "", socket.gethostname()
     # Before printing, which a closed pipe may end.
-    file.write(path, redaction.redacted(recorder.capture(drivers), own_names))
+    file.write(path, redaction.redact(recorder.capture(drivers), own_names))
     discovered.show(*found, list(drivers), form)
     _say_unwiped(found[0], conf, err=True)
     say(f"The capture is in {path}. It is text: read it before you pass it on.", err=True)
@@ -137,17 +137,17 @@ def _replay(path: Path, names: Sequence[str], form: str) -> None:
     capture = file.read(path)
     replay = replaying.Replay(capture)
     try:
-        chosen = [plugins.installed_name(name) for name in names or capture.drivers]
+        chosen = [plugins.resolve_name(name) for name in names or capture.drivers]
     except Invalid as error:
         if names:
             raise click.BadParameter(str(error), param_hint="--driver") from error
-        raise file.refused(
+        raise file.refusal_error(
             path, f"install its drivers, or choose with --driver: {error}"
         ) from error
     try:
         drivers = plugins.load(chosen, replay.host, replay.conf)
     except (AccelError, cfg.Error, TypeError, ValueError) as error:
-        raise file.refused(path, f"its options cannot be used: {error}") from error
+        raise file.refusal_error(path, f"its options cannot be used: {error}") from error
     _show(drivers, form)
     if missing := list(replay.missing):
         more = len(missing) - MISSING_SHOWN
@@ -164,7 +164,7 @@ def _show(drivers: Mapping[str, "Driver"], form: str) -> Sequence[tuple[str, "De
     from accel.agent import discovery
     from accel.cli import discovered
 
-    found, skipped = discovery.survey(drivers)
+    found, skipped = discovery.discover_devices(drivers)
     discovered.show(found, skipped, list(drivers), form)
     return found
 
@@ -180,7 +180,7 @@ def _say_unwiped(
     if not fpgas:
         return
     with tempfile.TemporaryDirectory() as directory:
-        blanks = regions.configured(conf, Path(directory))
+        blanks = regions.load_configured(conf, Path(directory))
     for part in fpgas:
         if why := wiping.why_not_scheduled(regions.with_wiping(part, blanks)):
             say(f"{part.name} goes only to the project that last used it: {why}", err=err)

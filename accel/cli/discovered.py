@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from accel import codec
-from accel.cli.output import memory, print_json, print_table, say
+from accel.cli.output import format_memory, print_json, print_table, say
 from accel.model import drives, fit, labels
 from accel.model.hardware import Device, Skipped
 
@@ -24,7 +24,13 @@ def show(
         print_table(
             ["Device", "Product", "Memory", "NUMA", "Driver"],
             [
-                (d.address, d.product_name or d.model, memory(d.memory_mb), d.numa_node, driver)
+                (
+                    d.address,
+                    d.product_name or d.model,
+                    format_memory(d.memory_mb),
+                    d.numa_node,
+                    driver,
+                )
                 for driver, d in found
             ],
             optional=["Memory"],
@@ -49,12 +55,12 @@ def show(
 def _offers(device: Device) -> Iterator[Sequence[object]]:
     for part in device.deployables:
         for offer in part.offers:
-            name = labels.of_offer(offer)
+            name = labels.label(offer)
             yield (
                 *(device.address, name, "" if name == offer.name else offer.name),
-                memory(offer.memory_mb),
+                format_memory(offer.memory_mb),
                 offer.resource_class,
-                f"{fit.room(part, (), offer)} of {fit.capacity(part, offer)}",
+                f"{fit.free_units(part, (), offer)} of {fit.total_units(part, offer)}",
                 offer.traits,
             )
         if part.foreign and not part.offers:
@@ -81,6 +87,6 @@ def _as_data(driver: str, device: Device) -> dict[str, Any]:
         del data["wiping"]  # The agent's choice, which no driver sees.
         for offer, entry in zip(deployable.offers, data["offers"], strict=True):
             entry.update(
-                total=fit.capacity(deployable, offer), free=fit.room(deployable, (), offer)
+                total=fit.total_units(deployable, offer), free=fit.free_units(deployable, (), offer)
             )
     return shown

@@ -13,7 +13,7 @@ Pair = tuple[str, str, str]
 
 
 @dataclass
-class Draft:
+class ProfileDraft:
     name: str | None = None
     description: str | None = None
     groups: list[dict[str, str]] = field(default_factory=list)

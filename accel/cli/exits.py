@@ -9,12 +9,12 @@ import click
 from accel.cli.output import say
 
 
-class Status(IntEnum):
+class ExitStatus(IntEnum):
     """Scripts rely on these, so a number never changes its meaning."""
 
     FAILED = 1
     USAGE = 2
-    UNDER_WAY = 3
+    IN_PROGRESS = 3
     DRIFT = 4
     UNAVAILABLE = 5
     REFUSED = 6
@@ -25,18 +25,18 @@ class Status(IntEnum):
     CLOSED_PIPE = 141
 
 
-BY_CODE = {"refused": Status.REFUSED, "not_found": Status.NOT_FOUND}
+BY_CODE = {"refused": ExitStatus.REFUSED, "not_found": ExitStatus.NOT_FOUND}
 BY_HTTP_STATUS = {
-    **dict.fromkeys((400, 413, 414, 431), Status.FAILED),
-    **dict.fromkeys((401, 403), Status.DENIED),
-    **dict.fromkeys((429, 503), Status.UNAVAILABLE),
+    **dict.fromkeys((400, 413, 414, 431), ExitStatus.FAILED),
+    **dict.fromkeys((401, 403), ExitStatus.DENIED),
+    **dict.fromkeys((429, 503), ExitStatus.UNAVAILABLE),
 }
 
 
-class Failure(click.ClickException):
+class CommandError(click.ClickException):
     """Ends the command with these lines on stderr."""
 
-    def __init__(self, *lines: str, status: Status = Status.FAILED) -> None:
+    def __init__(self, *lines: str, status: ExitStatus = ExitStatus.FAILED) -> None:
         super().__init__(lines[0])
         self.exit_code = status  # type: ignore[misc]
         self._rest = lines[1:]
@@ -46,7 +46,7 @@ class Failure(click.ClickException):
 
 
 @contextmanager
-def going_on(note: str) -> Iterator[None]:
+def note_if_outcome_unknown(note: str) -> Iterator[None]:
     """Add the note if the command ends without knowing what became of its request."""
     from accel.client import ApiError, Unreachable
 
@@ -58,7 +58,7 @@ def going_on(note: str) -> Iterator[None]:
         raise
 
 
-def failure(error: Exception) -> Failure | None:
+def as_command_error(error: Exception) -> CommandError | None:
     """None for an error whose message is not meant for the user."""
     from accel.client import ClientError, environment
     from accel.errors import AccelError
@@ -67,18 +67,18 @@ def failure(error: Exception) -> Failure | None:
     if not isinstance(error, AccelError | ClientError | HypervisorError | OSError):
         return None
     lines = [str(error)]
-    if isinstance(error, ClientError) and (advice := environment.advice(error)):
+    if isinstance(error, ClientError) and (advice := environment.advice_for(error)):
         lines.append(advice)
-    return Failure(*lines, *getattr(error, "__notes__", ()), status=_status(error))
+    return CommandError(*lines, *getattr(error, "__notes__", ()), status=_status(error))
 
 
-def _status(error: Exception) -> Status:
+def _status(error: Exception) -> ExitStatus:
     from accel.client import ApiError, Unreachable
 
     if isinstance(error, Unreachable):
-        return Status.UNAVAILABLE
+        return ExitStatus.UNAVAILABLE
     if not isinstance(error, ApiError):
-        return Status.FAILED
+        return ExitStatus.FAILED
     # A reply with no code is not accel's own: a proxy's, say, or another service's.
-    otherwise = BY_CODE.get(error.code, Status.FAILED) if error.code else Status.UNAVAILABLE
+    otherwise = BY_CODE.get(error.code, ExitStatus.FAILED) if error.code else ExitStatus.UNAVAILABLE
     return BY_HTTP_STATUS.get(error.status, otherwise)

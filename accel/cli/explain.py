@@ -6,7 +6,7 @@ import click
 
 from accel.cli import completion, options
 from accel.cli.output import connect, format_option, print_json, print_table, say
-from accel.cli.suggestions import near_host, near_profile
+from accel.cli.suggestions import suggest_host, suggest_profile
 
 OFFERED = {
     "nova": "offered to Nova",
@@ -38,7 +38,7 @@ def explain(
 ) -> None:
     """Show where a profile fits, and why not elsewhere."""
     client = connect()
-    with near_profile(client, profile), near_host(client, hostname):
+    with suggest_profile(client, profile), suggest_host(client, hostname):
         found = client.explain(
             profile,
             hostname=hostname,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from accel.cli import completion
-from accel.cli.exits import Failure, Status
+from accel.cli.exits import CommandError, ExitStatus
 from accel.cli.output import connect, format_option, print_json, say
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def fleet(
     client, filters = connect(), Filters(hosts, type_, free, problems)
     whole = client.fleet()
     if unknown := list(filters.unknown(whole)):
-        raise Failure(*unknown, status=Status.NOT_FOUND)
+        raise CommandError(*unknown, status=ExitStatus.NOT_FOUND)
     first = filters.apply(whole)
     if not watch:
         if form == "json":

@@ -7,7 +7,7 @@ import click
 
 from accel.cli import completion, options, progress
 from accel.cli.output import connect, format_option, print_json, print_table, say
-from accel.cli.suggestions import near_profile
+from accel.cli.suggestions import suggest_profile
 from accel.model.handles import PCI
 
 if TYPE_CHECKING:
@@ -91,7 +91,10 @@ def attach(
     client, uuid = connect(), instance or _uuid(hypervisor, guest)
     owner = Instance(client, uuid, hypervisor, hostname=hostname)
     try:
-        with near_profile(client, profile), progress.watching(client, lambda: client.vans(uuid)):
+        with (
+            suggest_profile(client, profile),
+            progress.show_bind_progress(client, lambda: client.vans(uuid)),
+        ):
             owner.attach(guest, profile=profile, readdress=readdress)
     except KeyboardInterrupt as error:
         error.add_note(

@@ -3,7 +3,7 @@
 import click
 
 from accel.cli import completion, options
-from accel.cli.output import connect, format_option, moment, print_json, print_table, say
+from accel.cli.output import connect, format_option, format_time, print_json, print_table, say
 
 
 @click.command()
@@ -41,7 +41,7 @@ def history(
     elif events:
         rows = (
             (
-                *(moment(e.created_at), e.event, e.hostname, e.subject),
+                *(format_time(e.created_at), e.event, e.hostname, e.subject),
                 *(e.van_uuid, e.request_id, e.detail),
             )
             for e in events

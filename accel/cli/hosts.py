@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 import click
 
 from accel.cli import completion
-from accel.cli.exits import Failure, Status
+from accel.cli.exits import CommandError, ExitStatus
 from accel.cli.output import (
     connect,
+    format_memory,
     format_option,
-    memory,
-    moment,
+    format_time,
+    format_units,
     print_json,
     print_table,
     print_vans,
     say,
-    units,
 )
-from accel.cli.suggestions import find_host, near_host
+from accel.cli.suggestions import find_host, suggest_host
 
 if TYPE_CHECKING:
     from accel.client import Client, Deployable, Host, Van
@@ -43,7 +43,7 @@ def list_(form: str) -> None:
     if form == "json":
         print_json(hosts)
     else:
-        rows = ((each.name, _state(each), moment(each.seen_at)) for each in hosts)
+        rows = ((each.name, _state(each), format_time(each.seen_at)) for each in hosts)
         print_table(["Host", "State", "Last heard (UTC)"], rows)
 
 
@@ -93,7 +93,7 @@ def show(name: str, form: str) -> None:
     flag_value=FOR_EVER,
     default=0,
     metavar="[SECONDS]",
-    help=f"Wait until no guest has a unit there. If time runs out, exit with {Status.UNDER_WAY}.",
+    help=f"Wait until no guest has a unit there. If time runs out, exit with {ExitStatus.IN_PROGRESS}.",
 )
 @format_option
 def drain(name: str, reason: str | None, wait: int, form: str) -> None:
@@ -102,7 +102,7 @@ def drain(name: str, reason: str | None, wait: int, form: str) -> None:
     Nothing is moved or released.
     """
     client = connect()
-    with near_host(client, name):
+    with suggest_host(client, name):
         client.drain_host(name, reason)
     found = client.host(name)
     held = _await_empty(client, found.name, wait)
@@ -115,7 +115,7 @@ def drain(name: str, reason: str | None, wait: int, form: str) -> None:
         say(f"Host {found.name} is drained, and holds no units.")
     if wait and _in_use(held):
         say("The wait ran out, and the host stays drained.", err=True)
-        raise click.exceptions.Exit(Status.UNDER_WAY)
+        raise click.exceptions.Exit(ExitStatus.IN_PROGRESS)
 
 
 @host.command()
@@ -176,12 +176,12 @@ def print_offers(deployables: Sequence["Deployable"], *, traits: bool = True) ->
         (
             *(each.name, each.product_name if o is each.offers[0] else ""),
             *(label, "" if label == o.name else o.name),
-            *(memory(o.memory_mb), o.resource_class, f"{o.free} of {o.total}"),
+            *(format_memory(o.memory_mb), o.resource_class, f"{o.free} of {o.total}"),
             o.traits if traits else (),
         )
         for each in deployables
         for o in each.offers
-        for label in [labels.short(o, each.product_name)]
+        for label in [labels.short_label(o, each.product_name)]
     )
     print_table(headings, rows, optional=["Product", "Id", "Memory", "Traits"])
 
@@ -190,7 +190,7 @@ def _unowned(client: "Client", hostname: str) -> list[str]:
     from accel.model import audit, states
 
     return [
-        f"{van.deployable_name}: {van.display_name} {audit.no_owner(van.uuid)}"
+        f"{van.deployable_name}: {van.display_name} {audit.describe_unowned(van.uuid)}"
         for van in client.vans(hostname=hostname)
         if states.is_unowned(van.state, van.instance_uuid)
     ]
@@ -204,7 +204,7 @@ def _offer_name(deployable: "Deployable", offer_id: str | None) -> str | None:
 def _describe_clones(found: "Host") -> None:
     if found.clones:
         say(f"It is the machine with boot id {found.boot_id}. Clones, which get no orders:")
-        rows = ((each["boot_id"], moment(each["seen_at"])) for each in found.clones)
+        rows = ((each["boot_id"], format_time(each["seen_at"])) for each in found.clones)
         print_table(["Boot id", "Last heard (UTC)"], rows)
         say(
             "A machine's boot id is in /proc/sys/kernel/random/boot_id. Rename or stop each clone, "
@@ -225,9 +225,9 @@ def _await_empty(client: "Client", name: str, seconds: float) -> list["Van"]:
         if not (count := _in_use(held)) or left <= 0:
             return held
         if not client.host(name).drained:
-            raise Failure(f"Host {name} has been resumed meanwhile.")
+            raise CommandError(f"Host {name} has been resumed meanwhile.")
         if count != told:
-            say(f"Waiting for {units(count)} on {name}", err=True)
+            say(f"Waiting for {format_units(count)} on {name}", err=True)
             told = count
         time.sleep(min(POLL, left))
 

@@ -24,7 +24,7 @@ from accel.cli import (
     simulate,
     vans,
 )
-from accel.cli.exits import Status, failure
+from accel.cli.exits import ExitStatus, as_command_error
 from accel.cli.output import printable, say
 
 SECTIONS: dict[str, list[click.Command]] = {
@@ -75,13 +75,13 @@ class Commands(click.Group):
             raise
         except (KeyboardInterrupt, click.Abort) as error:
             say("", "Aborted!", *getattr(error, "__notes__", ()), err=True)
-            ctx.exit(Status.INTERRUPTED)
+            ctx.exit(ExitStatus.INTERRUPTED)
         except BrokenPipeError:
             # Or Python's own flush at exit would complain.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            ctx.exit(Status.CLOSED_PIPE)
+            ctx.exit(ExitStatus.CLOSED_PIPE)
         except Exception as error:
-            if ending := failure(error):
+            if ending := as_command_error(error):
                 raise ending from error
             raise
 

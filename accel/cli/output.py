@@ -31,16 +31,16 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def moment(time: str) -> str:
+def format_time(time: str) -> str:
     """One of the API's times, which are in UTC, to the second."""
     return time[:19].replace("T", " ")
 
 
-def units(count: int) -> str:
+def format_units(count: int) -> str:
     return f"{count} {'unit' if count == 1 else 'units'}"
 
 
-def memory(mib: int | None) -> str | None:
+def format_memory(mib: int | None) -> str | None:
     """Exact, because two models can differ by less than a GiB."""
     if not mib:
         return None

@@ -12,7 +12,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from yaml.reader import ReaderError
 
-from accel.cli.drafts import Draft, Pair
+from accel.cli.drafts import Pair, ProfileDraft
 from accel.cli.spelling import nearest
 from accel.errors import Invalid
 from accel.model.profiles import MAX_GROUP_KEYS, MAX_GROUPS
@@ -60,7 +60,7 @@ class ProfileFile:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def read(self, data: bytes) -> list[Draft]:
+    def read(self, data: bytes) -> list[ProfileDraft]:
         if len(data) > MAX_BYTES:
             raise Invalid(f"{self._name} is larger than {MAX_BYTES // 1024} KiB, the limit.")
         found = (node for each in self._documents(data) for node in self._profiles(each))
@@ -93,8 +93,8 @@ class ProfileFile:
         else:
             yield node
 
-    def _draft(self, node: Node) -> Draft:
-        draft = Draft(places={"": self._place(node)})
+    def _draft(self, node: Node) -> ProfileDraft:
+        draft = ProfileDraft(places={"": self._place(node)})
         if isinstance(node, SequenceNode) or _is_group(node):
             self._add_groups(draft, node)
             return draft
@@ -115,7 +115,7 @@ class ProfileFile:
         self._add_groups(draft, given["groups"])
         return draft
 
-    def _add_groups(self, draft: Draft, node: Node) -> None:
+    def _add_groups(self, draft: ProfileDraft, node: Node) -> None:
         groups = node.value if isinstance(node, SequenceNode) else [node]
         if len(groups) > MAX_GROUPS:
             raise self._fault(node, f"a profile may have {MAX_GROUPS} groups, not {len(groups)}")

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, BinaryIO
 import click
 
 from accel.cli import completion, drafts, options
-from accel.cli.drafts import Draft, Pair
-from accel.cli.exits import Failure
+from accel.cli.drafts import Pair, ProfileDraft
+from accel.cli.exits import CommandError
 from accel.cli.output import connect, format_option, print_json, print_table, say
-from accel.cli.suggestions import Vocabulary, doubts_on_functions, near_profile
+from accel.cli.suggestions import ProfileSpellChecker, function_warnings, suggest_profile
 
 if TYPE_CHECKING:
     from accel.client import Client, Profile
@@ -84,8 +84,8 @@ def create(
     _print(made if len(made) > 1 else made[0], form)
     pairs = [pair for draft in wanted for group in draft.groups for pair in group.items()]
     doubts = (
-        *Vocabulary(client).doubts(key for key, _ in pairs),
-        *doubts_on_functions(client, (v for key, v in pairs if key == "accel:function_name")),
+        *ProfileSpellChecker(client).doubts(key for key, _ in pairs),
+        *function_warnings(client, (v for key, v in pairs if key == "accel:function_name")),
     )
     say(*(f"Warning: {doubt}" for doubt in doubts), err=True)
 
@@ -103,7 +103,7 @@ def list_(form: str) -> None:
 def show(name: str, form: str) -> None:
     """Show a profile, by name or UUID."""
     client = connect()
-    with near_profile(client, name):
+    with suggest_profile(client, name):
         _print(client.profile(name), form)
 
 
@@ -115,20 +115,20 @@ def delete(names: Sequence[str]) -> None:
     """Delete profiles that nothing uses."""
     client = connect()
     for name in names:
-        with near_profile(client, name):
+        with suggest_profile(client, name):
             client.delete_profile(name)
 
 
-def _from_file(file: BinaryIO) -> list[Draft]:
+def _from_file(file: BinaryIO) -> list[ProfileDraft]:
     from accel.cli.profile_files import MAX_BYTES, ProfileFile
 
     return ProfileFile(getattr(file, "name", "<stdin>")).read(file.read(MAX_BYTES + 1))
 
 
-def _from_arguments(groups: Sequence[str], flags: Sequence[Pair]) -> Draft:
+def _from_arguments(groups: Sequence[str], flags: Sequence[Pair]) -> ProfileDraft:
     from accel.cli.profile_files import ProfileFile
 
-    draft = Draft()
+    draft = ProfileDraft()
     if flags:
         draft.add_group(flags)
     for text in groups:
@@ -149,7 +149,7 @@ def _pairs(text: str) -> Iterator[Pair]:
         yield key, value, ""
 
 
-def _create_all(client: "Client", wanted: Sequence[Draft]) -> list["Profile"]:
+def _create_all(client: "Client", wanted: Sequence[ProfileDraft]) -> list["Profile"]:
     """All or none, so that a mended file can be given again."""
     from accel.client import ClientError
 
@@ -168,7 +168,7 @@ def _create_all(client: "Client", wanted: Sequence[Draft]) -> list["Profile"]:
     return made
 
 
-def _create(client: "Client", draft: Draft) -> "Profile":
+def _create(client: "Client", draft: ProfileDraft) -> "Profile":
     from accel.client import ApiError
 
     try:
@@ -177,9 +177,9 @@ def _create(client: "Client", draft: Draft) -> "Profile":
         if error.code not in ("invalid", "conflict"):
             raise
         refusal = str(error).removeprefix("[0].")  # The body is a list of one profile.
-        near = (pair := draft.pair(refusal)) and Vocabulary(client).correction(*pair)
+        near = (pair := draft.pair(refusal)) and ProfileSpellChecker(client).correction(*pair)
         hint = f" Did you mean {near}?" if near else ""
-        raise Failure(f"{draft.place(refusal)}{refusal}{hint}") from error
+        raise CommandError(f"{draft.place(refusal)}{refusal}{hint}") from error
 
 
 def _print(found: "Profile | list[Profile]", form: str) -> None:

@@ -16,7 +16,7 @@ INTERVAL = 0.5
 
 
 @contextmanager
-def watching(client: "Client", vans: Callable[[], Sequence["Van"]]) -> Iterator[None]:
+def show_bind_progress(client: "Client", vans: Callable[[], Sequence["Van"]]) -> Iterator[None]:
     """One line on stderr, which is gone afterwards. `vans` reads those that are awaited."""
     if not sys.stderr.isatty():
         yield

@@ -2,7 +2,7 @@
 
 import click
 
-from accel.cli.exits import Failure, Status
+from accel.cli.exits import CommandError, ExitStatus
 from accel.cli.output import say
 
 
@@ -15,18 +15,20 @@ def reset_gpu(address: str) -> None:
     """
     from accel.drivers import DriverError, linux, pci, privileged
     from accel.drivers.nvidia import health
-    from accel.drivers.nvidia.card import Card
+    from accel.drivers.nvidia.card import NvidiaGpu
 
     try:
-        address = pci.normal_address(address)
+        address = pci.normalize_address(address)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="ADDRESS") from error
     privileged.use_own_helper()
-    card = Card(linux.LinuxHost(), address)
+    card = NvidiaGpu(linux.LinuxHost(), address)
     try:
         if not card.is_gpu():
-            raise Failure(f"This host has no NVIDIA GPU at {address}.", status=Status.NOT_FOUND)
+            raise CommandError(
+                f"This host has no NVIDIA GPU at {address}.", status=ExitStatus.NOT_FOUND
+            )
         health.reset(card)
     except (DriverError, OSError) as error:
-        raise Failure(f"{error}.") from error
+        raise CommandError(f"{error}.") from error
     say(f"{address} has been reset. Its agent offers it again within periodic_interval.")

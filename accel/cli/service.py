@@ -47,7 +47,7 @@ def serve(
     )
     running.start_logging(cfg.CONF)
     with embedded.serve(cfg.CONF) as endpoint, ExitStack() as stack:
-        running.on_hangup(stack, endpoint.reload)
+        running.reload_on_sighup(stack, endpoint.reload)
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from accel.cli.devices import names_card
-from accel.cli.exits import Failure, Status
+from accel.cli.exits import CommandError, ExitStatus
 from accel.cli.output import say
 
 RESULTS = {
@@ -38,10 +38,10 @@ def simulate(action: str, host: str, address: str, state_dir: Path | None) -> No
     files = {file.parent.name: file for file in agents.glob("*/machine.json")}
     if host not in files:
         known = ", ".join(sorted(files)) or "none"
-        raise Failure(
+        raise CommandError(
             f"{agents} has no simulated host {host}; it has {known}.",
             "For an agent of a cluster, give its state_path as --state-dir.",
-            status=Status.NOT_FOUND,
+            status=ExitStatus.NOT_FOUND,
         )
     try:
         with SimulatedHost(files[host]).machine() as machine:
@@ -49,7 +49,7 @@ def simulate(action: str, host: str, address: str, state_dir: Path | None) -> No
             address = next((each for each in cards if names_card(address, each)), address)
             if address not in cards:
                 why = f"Host {host} has no card {address}; it has {', '.join(cards)}."
-                raise Failure(why, status=Status.NOT_FOUND)
+                raise CommandError(why, status=ExitStatus.NOT_FOUND)
             # The removal of its mdevs, and the reset of any function on its bus.
             for path in (f"*/{address}/*/remove", f"*/{address.rpartition(':')[0]}:*/reset"):
                 machine.faults.pop(path, None)
@@ -64,5 +64,5 @@ def simulate(action: str, host: str, address: str, state_dir: Path | None) -> No
                 card.xids.append(None)
             card.present = action != "unplug"
     except OSError as error:
-        raise Failure(f"{files[host]} cannot be changed: {error.strerror}.") from error
+        raise CommandError(f"{files[host]} cannot be changed: {error.strerror}.") from error
     say(RESULTS[action].format(f"{address} of {host}"))

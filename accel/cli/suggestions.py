@@ -14,16 +14,16 @@ VERDICTS = ("required", "forbidden")
 LOADED = "CUSTOM_FPGA_FUNCTION_ID_"
 
 
-def near_profile(client: "Client", name: str | None) -> AbstractContextManager[None]:
+def suggest_profile(client: "Client", name: str | None) -> AbstractContextManager[None]:
     return _near(name, lambda: (each.name for each in client.profiles()))
 
 
-def near_host(client: "Client", name: str | None) -> AbstractContextManager[None]:
+def suggest_host(client: "Client", name: str | None) -> AbstractContextManager[None]:
     return _near(name, lambda: (each.name for each in client.hosts()))
 
 
 def find_host(client: "Client", name: str) -> "Host":
-    with near_host(client, name):
+    with suggest_host(client, name):
         return client.host(name)
 
 
@@ -55,7 +55,7 @@ def _near(name: str | None, names: Callable[[], Iterable[str]]) -> Iterator[None
         raise
 
 
-def doubts_on_functions(client: "Client", names: Iterable[str]) -> Iterator[str]:
+def function_warnings(client: "Client", names: Iterable[str]) -> Iterator[str]:
     """Functions that no bitstream has, though one has a name much like them."""
     from accel.client import ClientError
 
@@ -68,7 +68,7 @@ def doubts_on_functions(client: "Client", names: Iterable[str]) -> Iterator[str]
                 yield f"no bitstream has the function {name}. Did you mean {near}?"
 
 
-class Vocabulary:
+class ProfileSpellChecker:
     """The words of a profile: the fixed ones, and the fleet's if the caller may see them."""
 
     def __init__(self, client: "Client") -> None:

@@ -3,7 +3,7 @@
 import click
 
 from accel.cli import adopt, cleaning, completion, options, progress
-from accel.cli.exits import Status, going_on
+from accel.cli.exits import ExitStatus, note_if_outcome_unknown
 from accel.cli.output import connect, format_option, print_json, print_record, print_vans, say
 from accel.cli.suggestions import require_host
 
@@ -37,7 +37,7 @@ def show(uuid: str, form: str) -> None:
 @click.argument("uuid", shell_complete=completion.vans)
 @options.bitstream("The bitstream to load.")
 @options.function("Or the function to load.")
-@options.wait(300, f"0 leaves it to run. If it runs out, the status is {Status.UNDER_WAY}.")
+@options.wait(300, f"0 leaves it to run. If it runs out, the status is {ExitStatus.IN_PROGRESS}.")
 @format_option
 def program(uuid: str, bitstream: str | None, function: str | None, wait: int, form: str) -> None:
     """Give a VAN that has its FPGA region to itself another bitstream."""
@@ -45,14 +45,16 @@ def program(uuid: str, bitstream: str | None, function: str | None, wait: int, f
         raise click.UsageError("Give either --bitstream or --function.")
     client, follow_up = connect(), f"See it with `accel van show {uuid}`."
     with (
-        going_on(f"If the service took the request, the programming goes on. {follow_up}"),
-        progress.watching(client, lambda: [client.van(uuid)]),
+        note_if_outcome_unknown(
+            f"If the service took the request, the programming goes on. {follow_up}"
+        ),
+        progress.show_bind_progress(client, lambda: [client.van(uuid)]),
     ):
         done = client.program(uuid, bitstream_id=bitstream, function_name=function, wait=wait)
     (print_json if form == "json" else print_record)(done)
     if wait and done.state != "Ready":
         say(f"The wait ran out, and the programming goes on. {follow_up}", err=True)
-        raise click.exceptions.Exit(Status.UNDER_WAY)
+        raise click.exceptions.Exit(ExitStatus.IN_PROGRESS)
 
 
 van.add_command(adopt.adopt)

@@ -37,10 +37,10 @@ class Client:
     @classmethod
     def from_environment(cls) -> Self:
         """Through ACCEL_URL and ACCEL_TOKEN, the OS_* variables, or a local `accel serve`."""
-        url, credentials = environment.locate()
+        url, credentials = environment.locate_service()
         client = cls(url)
         client._api.credentials = credentials
-        client._api.session.verify = environment.authorities()
+        client._api.session.verify = environment.ca_bundle()
         return client
 
     def close(self) -> None:
@@ -136,7 +136,7 @@ class Client:
         left = deadline - time.monotonic()
         if "state" not in reply or (reply["state"] == "BindStarted" and left > 0):
             made = self._api.load(str, reply.get("uuid"))
-            with retrying.stored(f"Binding {made}"):
+            with retrying.after_stored_write(f"Binding {made}"):
                 binding = self.binding(made, wait=left)
         else:
             binding = self._api.load(Binding, reply)
@@ -324,7 +324,7 @@ class Client:
         """
         deadline = time.monotonic() + wait
         reply = self._api.send("POST", ["devices", uuid, "clean"])
-        with retrying.stored(f"The order to erase device {uuid}"):
+        with retrying.after_stored_write(f"The order to erase device {uuid}"):
             device = self._api.load(Device, reply)
             while device.cleaning and time.monotonic() < deadline:
                 time.sleep(0.5)
@@ -383,7 +383,7 @@ class Client:
     ) -> Van:
         deadline = time.monotonic() + wait
         reply = self._api.send("POST", ["vans", uuid, verb], body, wait=wait)
-        with retrying.stored(change):
+        with retrying.after_stored_write(change):
             van = self._api.load(Van, reply) if "state" in reply else self.van(uuid)
             while busy(van) and time.monotonic() < deadline:
                 time.sleep(0.2)

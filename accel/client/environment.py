@@ -16,7 +16,7 @@ Credentials = Callable[[], Mapping[str, str]]
 UNLOGGED = logging.NullHandler()
 
 
-def authorities() -> str | bool:
+def ca_bundle() -> str | bool:
     """What `requests` checks certificates against."""
     return os.environ.get("OS_CACERT") or trust.for_requests() or True
 
@@ -25,7 +25,7 @@ def default_state_dir() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "accel"
 
 
-def with_token(token: str | None) -> Credentials:
+def token_credentials(token: str | None) -> Credentials:
     # Only the noauth strategy believes a role that the caller names.
     headers = {"X-Auth-Token": token} if token else {"X-Roles": "admin"}
     return lambda: headers
@@ -40,14 +40,14 @@ def local_url() -> str:
     return _state("url")
 
 
-def locate() -> tuple[str, Credentials]:
+def locate_service() -> tuple[str, Credentials]:
     url, token = _variable("ACCEL_URL"), _variable("ACCEL_TOKEN")
     if uses_keystone():
         return _through_keystone(url)
     if url:
-        return url, with_token(token)
+        return url, token_credentials(token)
     if url := local_url():
-        return url, with_token(token or _state("token"))
+        return url, token_credentials(token or _state("token"))
     aside = "ACCEL_TOKEN rules out Keystone" if _variable("OS_AUTH_URL") else "nor is OS_AUTH_URL"
     raise Unreachable(
         f"No service found: ACCEL_URL is not set, {aside}, and there is no `accel serve` "
@@ -55,7 +55,7 @@ def locate() -> tuple[str, Credentials]:
     )
 
 
-def advice(error: ClientError) -> str | None:
+def advice_for(error: ClientError) -> str | None:
     """Where the address or the token behind this error came from, and what to do about it."""
     if isinstance(error, ApiError) and error.status == 401:
         return _on_credentials()
@@ -115,7 +115,7 @@ def _state(name: str) -> str:
         raise ClientError(why) from error
 
 
-def glance() -> Any:
+def glance_adapter() -> Any:
     """A keystoneauth adapter for Glance, as the user of the OS_* variables."""
     from keystoneauth1 import adapter
 
@@ -136,7 +136,7 @@ def _log_in(service_type: str, url: str) -> tuple[Any, Any, str]:
         loader: Any = loading.get_plugin_loader(os.environ.get("OS_AUTH_TYPE") or "password")
         plugin = loader.load_from_options_getter(lambda option: option.argparse_default)
         # A session that held the plugin would deadlock if version discovery got a 401.
-        keystone = session.Session(timeout=30, verify=authorities())
+        keystone = session.Session(timeout=30, verify=ca_bundle())
         if not (url or hasattr(plugin, "get_access")):
             raise ClientError("This OS_AUTH_TYPE has no catalog. Use another, or set ACCEL_URL.")
         url = url or plugin.get_access(keystone).service_catalog.url_for(

@@ -11,7 +11,7 @@ NOTHING_STORED = ("overloaded", "too_many_waiting", "unavailable")
 UNCONFIRMED = "unconfirmed"
 
 
-def pause(
+def retry_delay(
     error: ApiError, headers: Mapping[str, str], wait: float, *, repeatable: bool
 ) -> float | None:
     """Seconds to let pass, or None if it must not be repeated. It has `wait` seconds left."""
@@ -25,14 +25,14 @@ def pause(
     return min(seconds, wait or seconds) if error.code == "too_many_waiting" else seconds
 
 
-def verdict(errors: Sequence[ApiError]) -> ApiError:
+def error_to_raise(errors: Sequence[ApiError]) -> ApiError:
     """A later attempt that did nothing does not remove the doubt about an earlier one."""
     doubts = [error for error in errors if error.code == UNCONFIRMED]
     return doubts[0] if doubts and errors[-1].status in BUSY else errors[-1]
 
 
 @contextmanager
-def stored(what: str) -> Iterator[None]:
+def after_stored_write(what: str) -> Iterator[None]:
     """Keep a failure to read the outcome from passing for a refusal."""
     try:
         yield

@@ -9,7 +9,7 @@ from accel.client.types import Offer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Demand:
+class SupplyDemand:
     """What a pending pod or claim asks of one host. An empty filter allows any."""
 
     key: str
@@ -21,14 +21,14 @@ class Demand:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Answer:
+class SupplyAnswer:
     key: str
     state: str
     reason: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Supplied:
+class SupplyDeployable:
     """A deployable. `offers` is what Kubernetes may have of it now."""
 
     uuid: str
@@ -45,23 +45,23 @@ class Supplied:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Supply:
+class HostSupply:
     hostname: str
-    deployables: Sequence[Supplied]
-    demands: Sequence[Answer]
+    deployables: Sequence[SupplyDeployable]
+    demands: Sequence[SupplyAnswer]
 
 
 class SupplyClient(Client):
     def supply(
         self,
         hostname: str,
-        demands: Sequence[Demand] = (),
+        demands: Sequence[SupplyDemand] = (),
         *,
         withdrawn: Mapping[str, int] | None = None,
         kept: Mapping[str, int] | None = None,
         retire: bool = False,
-    ) -> Supply:
+    ) -> HostSupply:
         """State all that Kubernetes asks of a host, answer its drains, and learn what it offers."""
         answers = {"withdrawn": dict(withdrawn or {}), "kept": dict(kept or {})}
         body = {"demands": [codec.dump(each) for each in demands], "retire": retire, **answers}
-        return self._api.load(Supply, self._api.send("PUT", ["supply", hostname], body))
+        return self._api.load(HostSupply, self._api.send("PUT", ["supply", hostname], body))

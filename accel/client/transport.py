@@ -23,7 +23,7 @@ class Transport:
         self.url = url.rstrip("/").removesuffix("/v2")
         if not self.url.startswith(("http://", "https://")):
             raise ClientError(f"The service's URL must start with http:// or https://: {url!r}")
-        self.credentials = environment.with_token(token)
+        self.credentials = environment.token_credentials(token)
         self.session = requests.Session()
         self.session.verify = trust.for_requests() or True
         self._timeout = timeout
@@ -64,9 +64,9 @@ class Transport:
         while (reply := self._request(method, path, body, wait, query)).status_code >= 300:
             errors.append(_error(reply))
             wait = max(0, waits_until - time.monotonic())
-            pause = retrying.pause(errors[-1], reply.headers, wait, repeatable=repeatable)
+            pause = retrying.retry_delay(errors[-1], reply.headers, wait, repeatable=repeatable)
             if pause is None or time.monotonic() + pause > waits_until + self._timeout:
-                raise retrying.verdict(errors)
+                raise retrying.error_to_raise(errors)
             time.sleep(pause)
             wait = max(0, wait - pause)
         try:

@@ -21,7 +21,7 @@ from accel.cmd import proofreading, running, timers
 from accel.conf import loading
 from accel.drivers.full_host import FullHost
 from accel.errors import AccelError
-from accel.model.messages import Post
+from accel.model.messages import MessageTransport
 from accel.openstack import cloud
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ TICK = 0.25
 STOP_MARGIN = 20
 
 
-def own_directory(conf: cfg.ConfigOpts) -> Path:
+def state_directory(conf: cfg.ConfigOpts) -> Path:
     """By host, so that several agents can share a configuration file."""
     return Path(conf.state_path).absolute() / "agents" / str(conf.host)
 
@@ -43,13 +43,13 @@ def simulated_machine(conf: cfg.ConfigOpts) -> "Simulation | None":
         return None
     from accel.cmd import simulation
 
-    return simulation.configured(conf, own_directory(conf))
+    return simulation.configured(conf, state_directory(conf))
 
 
 def build(
     conf: cfg.ConfigOpts,
     stack: ExitStack,
-    post: Post,
+    post: MessageTransport,
     clock: Callable[[], float] = time.monotonic,
     spawn: Callable[[Callable[[], None]], None] | None = None,
     default_drivers: list[str] | None = None,
@@ -69,30 +69,33 @@ def build(
         clock=clock,
         # Above the last run's, unless the clock went back; the conductor corrects that.
         serial=time.time_ns() // 1000,
-        previous_boot_id=boots.note_boot(directory / "boots", host.boot_id()),
+        previous_boot_id=boots.record_boot(directory / "boots", host.boot_id()),
     )
     stack.callback(reporter.announce_stop)
     agent = Agent(
         drivers,
         Journal(directory / "journal"),
         Cache(
-            directory / "cache", source, conf.bitstreams.cache_size_mb << 20, rules.configured(conf)
+            directory / "cache",
+            source,
+            conf.bitstreams.cache_size_mb << 20,
+            rules.from_config(conf),
         ),
         reporter,
         Timing(conf.periodic_interval, conf.agent.operation_timeout),
         clock,
         spawn or _spawn,
-        regions.configured(conf, directory),
+        regions.load_configured(conf, directory),
     )
 
     def reload() -> None:
         try:
             fresh = loading.read_again(conf)
-            proofreading.log_remarks(fresh)
+            proofreading.log_notices(fresh)
             fresh.set_override("host", conf.host)
             if simulated:
                 simulated.configure(fresh)
-            agent.use(plugins.load_enabled(host, fresh, default_drivers))
+            agent.set_drivers(plugins.load_enabled(host, fresh, default_drivers))
         except AccelError as error:
             LOG.error("The drivers keep their old options: %s", error)
         else:
@@ -112,16 +115,16 @@ def start(
     def finish() -> None:
         """What is still unfinished after this is in the journal, for the next start."""
         deadline = time.monotonic() + conf.agent.operation_timeout
-        if not agent.idle():
+        if not agent.is_idle():
             LOG.info("Waiting for the drivers to finish")
-        while not agent.idle() and time.monotonic() < deadline:
+        while not agent.is_idle() and time.monotonic() < deadline:
             time.sleep(0.02)
 
     stack.callback(finish)
-    timers.every(stack, "agent", TICK, agent.tick)
+    timers.run_periodically(stack, "agent", TICK, agent.tick)
     if listening:
         stack.enter_context(listening)
-    while not agent.restored():
+    while not agent.is_restored():
         time.sleep(0.05)
 
 
@@ -131,7 +134,7 @@ def _spawn(job: Callable[[], None]) -> None:
 
 
 def _claim_directory(conf: cfg.ConfigOpts, stack: ExitStack) -> Path:
-    directory = own_directory(conf)
+    directory = state_directory(conf)
     try:
         directory.mkdir(parents=True, exist_ok=True)
         lock = stack.enter_context((directory / "lock").open("w"))
@@ -154,7 +157,7 @@ def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> Callable[[], None]:
     from accel.rpc import amqp
 
     amqp.check_agent_name(conf)
-    post = stack.enter_context(closing(amqp.AmqpPost(conf)))
+    post = stack.enter_context(closing(amqp.AmqpTransport(conf)))
     agent, reload = build(conf, stack, post)
     # oslo.service must not end the process under a driver call that is still within its time.
     conf.set_default("graceful_shutdown_timeout", conf.agent.operation_timeout + STOP_MARGIN)

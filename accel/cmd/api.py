@@ -9,7 +9,7 @@ from oslo_log import log
 from accel.api.app import make_app
 from accel.api.server import Server
 from accel.cmd import running
-from accel.cmd.storage import keep_tallies, open_ledger
+from accel.cmd.storage import open_ledger, store_counters_periodically
 from accel.db import database
 from accel.ledger.transaction import Ledger
 from accel.openstack import cloud
@@ -22,11 +22,11 @@ def application(conf: cfg.ConfigOpts, ledger: Ledger) -> WSGIApplication:
 
 
 def connected_application(conf: cfg.ConfigOpts, stack: ExitStack) -> WSGIApplication:
-    from accel.rpc.amqp import AmqpPost
+    from accel.rpc.amqp import AmqpTransport
 
-    post = stack.enter_context(closing(AmqpPost(conf)))
+    post = stack.enter_context(closing(AmqpTransport(conf)))
     ledger = open_ledger(conf, stack, post)
-    keep_tallies(stack, ledger)
+    store_counters_periodically(stack, ledger)
     return application(conf, ledger)
 
 

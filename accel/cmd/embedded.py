@@ -14,12 +14,12 @@ from accel import files
 from accel.agent import plugins
 from accel.api.server import Server
 from accel.cmd import agent, api, conductor
-from accel.cmd.storage import keep_tallies, open_ledger
+from accel.cmd.storage import open_ledger, store_counters_periodically
 from accel.conf import loading
 from accel.db import database
 from accel.errors import BadConfiguration
 from accel.openstack import cloud
-from accel.rpc.local import LocalPost
+from accel.rpc.local import LocalTransport
 
 # Browsers refuse Cyborg's 6666.
 DEFAULT_PORT = 8666
@@ -48,11 +48,11 @@ def configure(
     loading.parse(conf, [f"--config-file={file}" for file in config_files], search=False)
     state_dir = state_dir.absolute()
     url = sa.URL.create("sqlite", database=str(state_dir / "accel.db"))
-    conf.set_override("state_path", loading.literal(state_dir))
-    conf.set_override("connection", loading.literal(url), "database")
+    conf.set_override("state_path", loading.escape_dollars(state_dir))
+    conf.set_override("connection", loading.escape_dollars(url), "database")
     conf.set_override("host_ip", "127.0.0.1", "api")
     conf.set_override("api_workers", 1, "api")
-    conf.set_override("token_file", loading.literal(state_dir / "token"), "api")
+    conf.set_override("token_file", loading.escape_dollars(state_dir / "token"), "api")
     conf.set_default("auth_strategy", "token", "api")
     conf.set_default("port", DEFAULT_PORT, "api")
     if port is not None:
@@ -60,7 +60,7 @@ def configure(
     if simulate:
         conf.set_override("simulate", True, "agent")
     if machine:
-        conf.set_override("simulated_machine", loading.literal(machine), "agent")
+        conf.set_override("simulated_machine", loading.escape_dollars(machine), "agent")
 
 
 @contextmanager
@@ -69,22 +69,22 @@ def serve(conf: cfg.ConfigOpts) -> Iterator[Endpoint]:
     simulated = agent.simulated_machine(conf)
     token = _token(Path(conf.api.token_file))
     with ExitStack() as stack:
-        post = LocalPost()
+        post = LocalTransport()
         # Fake devices are for trying the API. Nova would start servers on them.
-        trial = None if cloud.connect(conf).placement else [plugins.FAKE]
+        trial = None if cloud.connect(conf).placement else [plugins.FAKE_DRIVER]
         # First, because it takes the directory's lock.
         own_agent, reload = agent.build(conf, stack, post, default_drivers=trial)
         ledger = open_ledger(conf, stack, post, upgrade=True)
         ledger.takeover_wait = timedelta(0)  # No other machine can reach this conductor.
-        keep_tallies(stack, ledger)
+        store_counters_periodically(stack, ledger)
         app = api.application(conf, ledger)
         stack.enter_context(closing(post))
         inbox = conductor.start(conf, stack, ledger, post)
         post.conductor = inbox.put
         post.agents[conf.host] = own_agent.receive
         agent.start(conf, stack, own_agent)
-        post.drain()
-        inbox.drain()
+        post.wait_until_idle()
+        inbox.wait_until_idle()
         url = stack.enter_context(closing(Server(conf, app))).url
         yield Endpoint(url, token, reload, simulated.origin.name if simulated else None)
 
@@ -93,7 +93,7 @@ def _token(path: Path) -> str:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not path.exists():
-            with files.replacing(path) as file:
+            with files.atomic_write(path) as file:
                 file.write(f"{secrets.token_hex(24)}\n".encode())
         return path.read_text("utf-8-sig").strip()
     except UnicodeError as error:

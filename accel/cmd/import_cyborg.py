@@ -21,15 +21,17 @@ INCONSISTENT = 3
 def run(conf: cfg.ConfigOpts) -> None:
     # The summary says it all, and the ledger would log a line for each record.
     logging.getLogger(transaction.__name__).setLevel(logging.WARNING)
-    estate, dry = cyborg.read(conf.command.source), conf.command.dry_run
+    estate, dry = cyborg.read_snapshot(conf.command.source), conf.command.dry_run
     with ExitStack() as stack:
         if dry and not _has_tables(conf):
             # A rehearsal must not even create the tables.
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
-            conf.set_override("connection", loading.literal(f"sqlite:///{scratch}/db"), "database")
+            conf.set_override(
+                "connection", loading.escape_dollars(f"sqlite:///{scratch}/db"), "database"
+            )
             schema.upgrade(database.connect(conf))
         ledger = open_ledger(conf, stack, None, upgrade=not dry)
-        summary = (ledger.rehearse if dry else ledger.write)(importing.take_over, estate)
+        summary = (ledger.dry_run if dry else ledger.write)(importing.import_snapshot, estate)
 
     verb = "would be imported" if dry else "imported"
     for kind in {**summary.new, **summary.earlier}:
@@ -50,4 +52,4 @@ def _has_tables(conf: cfg.ConfigOpts) -> bool:
         url = sa.make_url(conf.database.connection or "")
         if url.get_backend_name() == "sqlite" and url.database and not Path(url.database).exists():
             return False
-    return schema.version(database.connect(conf)) is not None
+    return schema.current_version(database.connect(conf)) is not None

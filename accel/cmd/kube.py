@@ -72,14 +72,14 @@ def main(**options: Any) -> None:
     """
     try:
         import accel.kube.node
-        from accel.kube.errors import TROUBLE
+        from accel.kube.errors import EXPECTED_ERRORS
     except ImportError as error:
         raise click.ClickException(f"{error}; install accel with its `kube` extra.") from error
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger(accel.kube.__name__).setLevel(logging.INFO)
     try:
         _run(**options)
-    except TROUBLE as error:
+    except EXPECTED_ERRORS as error:
         raise click.ClickException(str(error)) from error
 
 
@@ -94,14 +94,14 @@ def _run(
     **others: Any,
 ) -> None:
     from accel.client.supplying import SupplyClient
-    from accel.kube.cluster import Cluster
+    from accel.kube.cluster import K8sClient
     from accel.kube.errors import LOG
     from accel.kube.leases import KUBERNETES
     from accel.kube.node import Node
-    from accel.kube.settings import Resource, Settings
+    from accel.kube.settings import PluginResource, Settings
 
     try:
-        parsed = tuple(map(Resource.parse, resources))
+        parsed = tuple(map(PluginResource.parse, resources))
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--resource") from None
     if not (parsed or others["dra"]):
@@ -125,7 +125,7 @@ def _run(
                 )
             click.echo(f"Kubernetes has nothing of {supply.hostname}.")
             return
-        cluster = stack.enter_context(closing(Cluster(node, kubeconfig)))
+        cluster = stack.enter_context(closing(K8sClient(node, kubeconfig)))
         served = Node(settings, client, cluster, stack)
 
         def step() -> None:

@@ -15,11 +15,11 @@ from accel.db import database, schema
 def _upgrade(conf: cfg.ConfigOpts) -> None:
     with ExitStack() as stack:
         ledger = open_ledger(conf, stack, None, upgrade=True)
-        print(f"The database has schema {schema.version(ledger.database)}.")
+        print(f"The database has schema {schema.current_version(ledger.database)}.")
 
 
 def _version(conf: cfg.ConfigOpts) -> None:
-    print(schema.version(database.connect(conf)) or "none")
+    print(schema.current_version(database.connect(conf)) or "none")
 
 
 def _add_commands(commands: Any) -> None:
@@ -41,7 +41,7 @@ def main() -> None:
     database.register_options(conf)
     conf.register_cli_opt(cfg.SubCommandOpt("command", title="Commands", handler=_add_commands))
     conf.set_default("use_stderr", True)  # Scripts read what it prints.
-    with running.plain_errors("accel-manage"):
+    with running.exit_on_error("accel-manage"):
         loading.parse(conf, sys.argv[1:])
         running.start_logging(conf)
         conf.command.run(conf)

@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 from oslo_upgradecheck.upgradecheck import Code, Result
 
-from accel.agent.plugins import FAKE
+from accel.agent.plugins import FAKE_DRIVER
 from accel.model import nova_release
 from accel.model.handles import MDEV
 from accel.model.records import DeployableRecord
 
 
-def mdevs(
+def check_mdev_support(
     deployables: Sequence[DeployableRecord], attaches: bool | None, oldest_compute: int | None
 ) -> Result:
     """`attaches` is what Nova's API says, or None if [nova] has no credentials."""
@@ -25,7 +25,7 @@ def mdevs(
     affected = [
         each
         for each in deployables
-        if any(offer.handle_type == MDEV for offer in each.site.deployable.offers)
+        if any(offer.handle_type == MDEV for offer in each.state.deployable.offers)
     ]
     rule = "Nova before 34 attaches handles only if all of a server's are PCI."
     if not affected:
@@ -39,18 +39,20 @@ def mdevs(
     )
 
 
-def fake_devices(drivers: Mapping[str, Collection[str]], enabled: Collection[str] = ()) -> Result:
+def check_fake_devices(
+    drivers: Mapping[str, Collection[str]], enabled: Collection[str] = ()
+) -> Result:
     """`drivers` has each host's, and `enabled` those that the checked configuration names.
 
     An agent does not report whether it has `enabled_drivers`, so that is inferred.
     """
-    fakes = [host for host, names in drivers.items() if FAKE in names]
+    fakes = [host for host, names in drivers.items() if FAKE_DRIVER in names]
     if not fakes:
         return Result(Code.SUCCESS)
     fact = f"These hosts publish fake FPGAs, which no guest can use: {_named(fakes)}."
     # The default was the fake driver alone, so a host that has another has set the option.
     unsure = [host for host in fakes if len(drivers[host]) == 1]
-    if unsure and FAKE not in map(str.lower, enabled):
+    if unsure and FAKE_DRIVER not in map(str.lower, enabled):
         step = f"An agent does not start without [agent] enabled_drivers: check {_named(unsure)}."
         return Result(Code.WARNING, f"{fact} {step}")
     return Result(Code.SUCCESS, fact)

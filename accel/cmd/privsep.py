@@ -67,7 +67,7 @@ def main() -> None:
     if sys.argv[1:-1] != USAGE:
         sys.exit("accel-privsep: an agent starts this command; it takes no arguments of yours.")
     try:
-        channel = Channel(connect(sys.argv[-1], privileged.caller()))
+        channel = Channel(connect(sys.argv[-1], privileged.caller_uid()))
     except OSError as error:
         sys.exit(f"accel-privsep: {error}")
     cfg.CONF([], default_config_files=[], default_config_dirs=[], use_env=False)

@@ -10,7 +10,7 @@ from oslo_config import cfg, types
 from oslo_log import log
 
 from accel.agent import plugins
-from accel.cmd.vocabulary import Vocabulary, is_cyborgs
+from accel.cmd.vocabulary import KnownOptions, is_cyborg_only
 from accel.conf import loading
 from accel.conf.ini import Setting, section_name
 from accel.errors import Invalid
@@ -18,52 +18,54 @@ from accel.errors import Invalid
 LOG = log.getLogger(__name__)
 
 
-class Remark(NamedTuple):
+class ConfigNotice(NamedTuple):
     text: str
     is_mistake: bool = True
 
 
-def log_remarks(conf: cfg.ConfigOpts) -> None:
-    for remark in remarks(conf):
+def log_notices(conf: cfg.ConfigOpts) -> None:
+    for remark in check_files(conf):
         LOG.log(logging.WARNING if remark.is_mistake else logging.INFO, "%s", remark.text)
 
 
-def remarks(conf: cfg.ConfigOpts) -> list[Remark]:
+def check_files(conf: cfg.ConfigOpts) -> list[ConfigNotice]:
     settings = loading.settings(conf)
-    words = Vocabulary(settings)
-    found: list[Remark] = []
+    words = KnownOptions(settings)
+    found: list[ConfigNotice] = []
     last: dict[tuple[object, ...], Setting] = {}
     unused = []
     for setting in settings:
         key = setting.file, setting.section, setting.name
-        if is_cyborgs(setting):
+        if is_cyborg_only(setting):
             unused.append(f"[{setting.section}] {setting.name}")
         elif option := words.find(setting.section, setting.name):
             found += _bad_values(setting, option, last.get(key))
         else:
-            found.append(Remark(f"{setting} is ignored: {_why_unknown(setting, words)}"))
+            found.append(ConfigNotice(f"{setting} is ignored: {_why_unknown(setting, words)}"))
         last[key] = setting
     if unused:
         text = f"accel has no use for these options of Cyborg's: {', '.join(unused)}."
-        found.append(Remark(text, is_mistake=False))
+        found.append(ConfigNotice(text, is_mistake=False))
     return found
 
 
-def _bad_values(setting: Setting, option: cfg.Opt, earlier: Setting | None) -> Iterator[Remark]:
+def _bad_values(
+    setting: Setting, option: cfg.Opt, earlier: Setting | None
+) -> Iterator[ConfigNotice]:
     if earlier and earlier.value != setting.value and not option.multi:
-        yield Remark(f"{earlier} is ignored: line {setting.line} sets it again.")
+        yield ConfigNotice(f"{earlier} is ignored: line {setting.line} sets it again.")
     if isinstance(option.type, types.List) and re.search(r"[^,]\n[^,]", setting.value):
-        yield Remark(f"{setting} has lines with no comma between them, which make one item.")
+        yield ConfigNotice(f"{setting} has lines with no comma between them, which make one item.")
     if (setting.section, setting.name) == ("agent", "enabled_drivers"):
         for name in filter(None, option.type(setting.value)):
             try:
                 if not name.startswith("$"):
-                    plugins.installed_name(name)
+                    plugins.resolve_name(name)
             except Invalid as error:
-                yield Remark(f"{setting}: {error}")
+                yield ConfigNotice(f"{setting}: {error}")
 
 
-def _why_unknown(setting: Setting, words: Vocabulary) -> str:
+def _why_unknown(setting: Setting, words: KnownOptions) -> str:
     from keystoneauth1.loading import get_auth_plugin_conf_options
 
     section, name = setting.section, setting.name

@@ -23,7 +23,7 @@ Start = Callable[[cfg.ConfigOpts, ExitStack], Callable[[], None] | None]
 
 
 @contextmanager
-def plain_errors(program: str) -> Iterator[None]:
+def exit_on_error(program: str) -> Iterator[None]:
     try:
         yield
     except AccelError as error:
@@ -45,17 +45,17 @@ def start_logging(conf: cfg.ConfigOpts, *, may_fork: bool = False) -> None:
         option = "log_file" if conf.log_file else "log_dir"
         raise loading.bad_option(conf, "DEFAULT", option, str(error)) from error
     if not may_fork:
-        proofreading.log_remarks(conf)
+        proofreading.log_notices(conf)
         return
     # It imports other services' libraries, which would stay in an agent's memory.
     child = multiprocessing.get_context("fork").Process(
-        target=proofreading.log_remarks, args=[conf]
+        target=proofreading.log_notices, args=[conf]
     )
     child.start()
     child.join()
 
 
-def on_hangup(stack: ExitStack, reload: Callable[[], None]) -> None:
+def reload_on_sighup(stack: ExitStack, reload: Callable[[], None]) -> None:
     """The work is not done in the handler, which may have interrupted the holder of a lock."""
     signals: list[int] = []
 
@@ -65,7 +65,7 @@ def on_hangup(stack: ExitStack, reload: Callable[[], None]) -> None:
             reload()
 
     signal.signal(signal.SIGHUP, lambda number, _frame: signals.append(number))
-    timers.every(stack, "reload", 0.25, step)
+    timers.run_periodically(stack, "reload", 0.25, step)
 
 
 def _leave(_number: int, _frame: object) -> None:
@@ -97,14 +97,14 @@ def run(
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, _leave)
     signal.signal(signal.SIGINT, _leave)
-    with plain_errors(program), ExitStack() as stack:
+    with exit_on_error(program), ExitStack() as stack:
         loading.parse(conf, sys.argv[1:])
         start_logging(conf, may_fork=True)
         count = workers(conf)
         if count == 1:
             # With several workers the launcher registers them, in a form that may differ.
             loading.register(conf, [("DEFAULT", options) for _, options in service.list_opts()])
-            loading.check(conf)
+            loading.check_values(conf)
         reload = start(conf, stack)
         if count > 1:
             # A rehearsal, so that a mistake stops the command and not each worker in turn.
@@ -133,7 +133,7 @@ def _launch(
             gc.freeze()  # What is loaded by now stays.
             if reload:
                 # oslo.service would end a service that has a terminal, or whose file is now bad.
-                on_hangup(stack, reload)
+                reload_on_sighup(stack, reload)
             systemd.notify_once()  # Older launchers do not.
 
         def stop(self, *_graceful: Any) -> None:

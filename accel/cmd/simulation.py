@@ -48,7 +48,7 @@ class Simulation:
         names = machines.drivers(self.machine) or DEFAULT_DRIVERS
         conf.set_default("enabled_drivers", names, "agent")
         for name in names:
-            loading.register(conf, plugins.driver_class(name).options.items())
+            loading.register(conf, plugins.load_class(name).options.items())
         for section, specs in machines.device_specs(self.machine).items():
             conf.set_default("device_spec", specs, section)
 
@@ -56,7 +56,7 @@ class Simulation:
         """The machine as the directory has it. An empty directory gets a new one."""
         if not (directory / STATE).exists():
             # First, so that a crash leaves no machine that would be taken for the default one.
-            with files.replacing(directory / ORIGIN) as file:
+            with files.atomic_write(directory / ORIGIN) as file:
                 file.write(codec.to_json(self.origin))
         return SimulatedHost(directory / STATE, self.machine)
 
@@ -120,7 +120,7 @@ def _stored(directory: Path) -> Simulation | None:
     except OSError as error:
         raise BadConfiguration(f"{path} cannot be read: {error.strerror}.") from error
     except ValueError as error:
-        raise BadConfiguration(f"{path} is damaged: {jsonfile.cause(error)}.") from error
+        raise BadConfiguration(f"{path} is damaged: {jsonfile.describe_error(error)}.") from error
 
 
 def _require_same(stored: Origin, wanted: Origin, directory: Path) -> None:

@@ -66,13 +66,13 @@ class Checks(upgradecheck.UpgradeCommands):
             return list(pages(stack))
 
     def _configuration(self) -> Result:
-        remarks = proofreading.remarks(self._conf)
+        remarks = proofreading.check_files(self._conf)
         code = Code.WARNING if any(each.is_mistake for each in remarks) else Code.SUCCESS
         return Result(code, " ".join(each.text for each in remarks) or None)
 
     def _database(self) -> Result:
         closed = [
-            f"{each.name}: {each.site.closed}" for each in self._deployables if each.site.closed
+            f"{each.name}: {each.state.closed}" for each in self._deployables if each.state.closed
         ]
         return _warn_of(closed, f"{len(self._deployables)} deployables take binds.")
 
@@ -91,15 +91,15 @@ class Checks(upgradecheck.UpgradeCommands):
     def _drivers(self) -> Result:
         enabled = list(filter(None, self._conf.agent.enabled_drivers or ()))
         for name in enabled:
-            plugins.driver_class(name)
-        return nova_checks.fake_devices(self._read(host_drivers.by_host), enabled)
+            plugins.load_class(name)
+        return nova_checks.check_fake_devices(self._read(host_drivers.drivers_by_host), enabled)
 
     def _drives(self) -> Result:
-        return _warn_of_all(self._read(drive_upgrade.warnings))
+        return _warn_of_all(self._read(drive_upgrade.drive_warnings))
 
     def _fpga_memory(self) -> Result:
-        shapes = (each.site.deployable for each in self._deployables)
-        unwiped = [shape.name for shape in shapes if wiping.remedy(shape)]
+        shapes = (each.state.deployable for each in self._deployables)
+        unwiped = [shape.name for shape in shapes if wiping.wiping_advice(shape)]
         if not unwiped:
             return Result(Code.SUCCESS)
         return Result(
@@ -107,11 +107,11 @@ class Checks(upgradecheck.UpgradeCommands):
             "Nothing wipes the memory of these FPGAs, so each goes only to the project that last "
             "used it, and is not offered to Nova or Kubernetes. Their units in use stay: "
             f"{', '.join(unwiped)}. Upgrade their agents, and {wiping.IMAGE}, or "
-            f"{wiping.WAIVER}. With an image alone, each server or pod takes a whole region.",
+            f"{wiping.WAIVER_ADVICE}. With an image alone, each server or pod takes a whole region.",
         )
 
     def _policy(self) -> Result:
-        if unused := policy.unused_rules(policy.enforcer(self._conf)):
+        if unused := policy.unused_rule_warnings(policy.load_enforcer(self._conf)):
             return Result(Code.WARNING, " ".join(unused))
         if self._conf.oslo_policy.enforce_new_defaults:
             return Result(
@@ -122,7 +122,7 @@ class Checks(upgradecheck.UpgradeCommands):
         )
 
     def _bindings(self) -> Result:
-        return _warn_of_all(self._read(binding_upgrade.warnings))
+        return _warn_of_all(self._read(binding_upgrade.list_warnings))
 
     def _placement(self) -> Result:
         placement = cloud.connect(self._conf).placement
@@ -142,7 +142,9 @@ class Checks(upgradecheck.UpgradeCommands):
         if not (others.nova or others.placement):
             return self._unused(no_events)
         attaches = others.nova.attaches_mdev() if others.nova else None
-        found = nova_checks.mdevs(self._deployables, attaches, others.oldest_compute_release)
+        found = nova_checks.check_mdev_support(
+            self._deployables, attaches, others.oldest_compute_release
+        )
         if others.nova:
             return found
         return Result(max(found.code, Code.WARNING), f"{no_events} {found.details}")

@@ -10,15 +10,15 @@ from accel.cmd import timers
 from accel.db import clock, database, schema, timeouts
 from accel.ledger import fpga_memory, tallies
 from accel.ledger.transaction import Ledger
-from accel.model.messages import Post
+from accel.model.messages import MessageTransport
 from accel.rpc import notifications
-from accel.rpc.mailbox import Mailbox
+from accel.rpc.mailbox import SendQueue
 
 TALLY_INTERVAL = 5
 
 
 def open_ledger(
-    conf: cfg.ConfigOpts, stack: ExitStack, post: Post | None, *, upgrade: bool = False
+    conf: cfg.ConfigOpts, stack: ExitStack, post: MessageTransport | None, *, upgrade: bool = False
 ) -> Ledger:
     opened = database.connect(conf)
     stack.callback(opened.engine.dispose)
@@ -27,24 +27,27 @@ def open_ledger(
     else:
         schema.require_current(opened)
     if post:  # A service, as opposed to a command.
-        timeouts.limit(opened.engine, conf.database_timeout)
+        timeouts.set_timeouts(opened.engine, conf.database_timeout)
     ledger = Ledger(
-        opened, post, timedelta(seconds=conf.host_timeout), notifications.notifier(conf) is not None
+        opened,
+        post,
+        timedelta(seconds=conf.host_timeout),
+        notifications.make_notifier(conf) is not None,
     )
     # Longer than between two heartbeats, and than an agent takes to reconnect to the broker.
     ledger.takeover_wait = timedelta(seconds=max(1.2 * conf.heartbeat_interval, 5))
     if opened.engine.dialect.name != "sqlite":
         ledger.clock = clock.ServerClock(opened.engine)
     if upgrade:
-        fpga_memory.examine_old_regions(ledger)
+        fpga_memory.backfill_last_projects(ledger)
     return ledger
 
 
-def keep_tallies(stack: ExitStack, ledger: Ledger) -> None:
+def store_counters_periodically(stack: ExitStack, ledger: Ledger) -> None:
     """Store what the process counts: every few seconds, and once its work has stopped."""
-    store = partial(tallies.store, ledger)
+    store = partial(tallies.flush_counters, ledger)
     # On a thread, so that a database that hangs does not hold up the end.
-    last = Mailbox("last tally")
+    last = SendQueue("last tally")
     stack.callback(last.close)
     stack.callback(last.put, store)
-    timers.every(stack, "tallies", TALLY_INTERVAL, store)
+    timers.run_periodically(stack, "tallies", TALLY_INTERVAL, store)

@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from accel.rpc.mailbox import survive
+from accel.rpc.mailbox import run_logging_errors
 
-STEP_PATIENCE = 3
+STOP_TIMEOUT = 3
 REST = 9
 """A step that is asked to run sooner first rests this many times as long as it last took."""
 
 
-def every(
+def run_periodically(
     stack: ExitStack,
     name: str,
     seconds: float,
@@ -25,7 +25,7 @@ def every(
     def loop() -> None:
         while not stop.is_set():
             began = time.monotonic()
-            survive(step)
+            run_logging_errors(step)
             rest = min(seconds, REST * (time.monotonic() - began)) if sooner else seconds
             if not stop.wait(rest) and sooner:
                 sooner.wait(seconds - rest)
@@ -33,5 +33,5 @@ def every(
 
     thread = threading.Thread(target=loop, name=name, daemon=True)
     thread.start()
-    stack.callback(thread.join, STEP_PATIENCE)
+    stack.callback(thread.join, STOP_TIMEOUT)
     stack.callback(stop.set)

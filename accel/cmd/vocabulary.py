@@ -51,13 +51,13 @@ CYBORG_OPTIONS = {
 }
 
 
-def is_cyborgs(setting: ini.Setting) -> bool:
+def is_cyborg_only(setting: ini.Setting) -> bool:
     """Whether a cyborg.conf rightly has it, although accel has no use for it."""
     names = CYBORG_OPTIONS.get(setting.section, "").split()
     return setting.name in names or setting.section in CYBORG_SECTIONS.split()
 
 
-class Vocabulary:
+class KnownOptions:
     def __init__(self, settings: Sequence[ini.Setting]) -> None:
         self._values = {(each.section, each.name): each.value for each in settings}
         self._loaded: set[str] = set()
@@ -80,10 +80,10 @@ class Vocabulary:
         yield self._credentials(section)
         yield self._named_by_drivers()
         enabled = self._listed("agent", "enabled_drivers")
-        for name in (*enabled, *plugins.installed()):
+        for name in (*enabled, *plugins.list_installed()):
             if self._first(name):
                 with suppress(Invalid):  # That stops an agent that needs the driver.
-                    yield plugins.driver_class(name).options.items()
+                    yield plugins.load_class(name).options.items()
         yield from self._namespaces(each for names in NAMESPACES.values() for each in names)
 
     def _first(self, source: str) -> bool:
@@ -113,9 +113,9 @@ class Vocabulary:
 
     def _named_by_drivers(self) -> Iterator[tuple[str, Sequence[cfg.Opt]]]:
         for kind in self._listed("gpu_devices", "enabled_vgpu_types"):
-            from accel.drivers.nvidia.driver import ADDRESSES
+            from accel.drivers.nvidia.driver import DEVICE_ADDRESSES_OPTION
 
-            yield f"vgpu_{kind}", [ADDRESSES]
+            yield f"vgpu_{kind}", [DEVICE_ADDRESSES_OPTION]
         for kind in self._listed("nic_devices", "enabled_nic_types"):
             from accel.drivers.passthrough.nic import TYPE_OPTIONS
 

@@ -11,12 +11,12 @@ from oslo_log import log
 
 from accel.conductor.conductor import Conductor
 from accel.model.messages import Heartbeat, Report, ToConductor, Wake
-from accel.rpc.mailbox import survive
+from accel.rpc.mailbox import run_logging_errors
 
 LOG = log.getLogger(__name__)
-STOP_PATIENCE = 15
+STOP_TIMEOUT = 15
 BATCH = 500
-GATHER = 0.25
+BATCH_WINDOW = 0.25
 """Seconds for which heartbeats gather, and wakes at most."""
 MAX_ROUTINE = 1000
 """Further routine reports are dropped. Their hosts' heartbeats get them asked for again."""
@@ -58,7 +58,7 @@ class Inbox:
                     self._beats[_beat_key(message)] = message
                     self._beat_came.notify()
 
-    def drain(self, patience: float | None = None) -> None:
+    def wait_until_idle(self, patience: float | None = None) -> None:
         with self._done:
             self._done.wait_for(
                 lambda: not (self._urgent or self._routine or self._beats or self._busy), patience
@@ -67,7 +67,7 @@ class Inbox:
     def close(self) -> None:
         """Finish the messages that have been taken. If that takes too long, they come again."""
         LOG.info("Finishing the messages in hand")
-        self.drain(STOP_PATIENCE)
+        self.wait_until_idle(STOP_TIMEOUT)
         with self._done:
             self._closed = True
             self._work_came.notify_all()
@@ -111,12 +111,12 @@ class Inbox:
                 if self._next():
                     self._work_came.notify()
             began = time.monotonic()
-            survive(partial(self._conductor.receive, message))
+            run_logging_errors(partial(self._conductor.receive, message))
             if isinstance(message, Report) and not routine:
                 self._report_seconds = time.monotonic() - began
             elif key == WAKE:
                 # Each order brings a report. The slower those get, the more one order should say.
-                time.sleep(min(GATHER, 2 * self._report_seconds))
+                time.sleep(min(BATCH_WINDOW, 2 * self._report_seconds))
             with self._done:
                 self._busy.remove(key[:2])
                 self._routine_in_hand -= routine
@@ -134,12 +134,12 @@ class Inbox:
                     return
                 beats = [self._beats.pop(key) for key in list(islice(self._beats, BATCH))]
                 self._busy.add("beats")
-            survive(partial(self._hear, beats))
+            run_logging_errors(partial(self._hear, beats))
             with self._done:
                 self._busy.remove("beats")
                 self._done.notify_all()
             if len(beats) < BATCH:
-                time.sleep(GATHER)
+                time.sleep(BATCH_WINDOW)
 
     def _hear(self, beats: Sequence[Heartbeat]) -> None:
         with self._done:
@@ -147,7 +147,11 @@ class Inbox:
             swamped = len(self._routine) >= MAX_ROUTINE // 4
             unasked = {beat.host for beat in beats if swamped or beat.host in self._reports}
         if len(beats) > 1 or unasked:
-            beats = [b for b in self._conductor.hear(beats, unasked) if b.host not in unasked]
+            beats = [
+                b
+                for b in self._conductor.receive_heartbeats(beats, unasked)
+                if b.host not in unasked
+            ]
         with self._done:
             self._urgent |= {_beat_key(beat): beat for beat in beats}
             self._work_came.notify(len(beats))

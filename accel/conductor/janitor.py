@@ -8,35 +8,39 @@ from accel.openstack.nova import Nova
 from accel.openstack.placement import Placement
 
 
-def watch_hosts(ledger: Ledger) -> None:
-    for host in ledger.read(upkeep.hosts_with_news):
-        ledger.write(upkeep.note_liveness, host)
+def update_host_liveness(ledger: Ledger) -> None:
+    for host in ledger.read(upkeep.list_liveness_changes):
+        ledger.write(upkeep.record_liveness, host)
 
 
-def repair_listings(ledger: Ledger, longest: timedelta) -> None:
-    for deployable in ledger.read(listing_times.too_far_ahead, longest):
-        ledger.write(listing_times.pull_in, deployable, longest)
+def repair_assignment_times(ledger: Ledger, longest: timedelta) -> None:
+    for deployable in ledger.read(listing_times.list_future_dated, longest):
+        ledger.write(listing_times.clamp_times, deployable, longest)
 
 
 def expire_requests(ledger: Ledger, age: timedelta) -> None:
-    while ids := ledger.read(upkeep.stale, age):
-        ledger.write(upkeep.expire, ids, age)
+    while ids := ledger.read(upkeep.list_expired, age):
+        ledger.write(upkeep.delete_expired, ids, age)
 
 
-def prune(ledger: Ledger, age: timedelta) -> None:
-    for batch in (pruning.old_vans, pruning.old_addresses, pruning.old_history):
+def delete_old_records(ledger: Ledger, age: timedelta) -> None:
+    for batch in (
+        pruning.delete_old_vans,
+        pruning.delete_old_guest_addresses,
+        pruning.delete_old_history,
+    ):
         while ledger.write(batch, age):
             pass
 
 
-def bound_outbox(ledger: Ledger) -> None:
+def trim_notifications(ledger: Ledger) -> None:
     """Not the sender's job: that waits for as long as the broker is down."""
-    for batch in (pruning.expired_notifications, pruning.surplus_notifications):
+    for batch in (pruning.delete_expired_notifications, pruning.delete_surplus_notifications):
         while ledger.write(batch):
             pass
 
 
-class OrphanHunter:
+class OrphanCleaner:
     """Nova does not retry a delete that failed. Each round looks at the next batch of instances."""
 
     def __init__(self, ledger: Ledger, nova: Nova, placement: Placement, grace: timedelta) -> None:
@@ -46,26 +50,28 @@ class OrphanHunter:
         self._grace = grace
         self._after = ""
 
-    def hunt(self) -> None:
+    def check_next_batch(self) -> None:
         """A service that does not answer ends the round: nothing is released on a guess."""
-        batch = self._ledger.read(upkeep.novas_instances, self._after)
+        batch = self._ledger.read(upkeep.list_nova_instances, self._after)
         self._after = batch[-1] if len(batch) == upkeep.BATCH else ""
-        present, recorded = [], self._ledger.read(ownership.novas_projects, batch)
-        for instance in dict.fromkeys([*self._ledger.read(upkeep.suspects, self._grace), *batch]):
+        present, recorded = [], self._ledger.read(ownership.list_nova_arq_projects, batch)
+        for instance in dict.fromkeys(
+            [*self._ledger.read(upkeep.list_orphaned_instances, self._grace), *batch]
+        ):
             consumer = self._placement.consumer(instance)
             if consumer.project_id and recorded[instance] - {consumer.project_id}:
                 self._correct_project(instance)
             if consumer.has_allocations or self._may_need_devices(instance):
                 present.append(instance)
             else:
-                self._ledger.write(upkeep.note_gone, instance, self._grace)
+                self._ledger.write(upkeep.record_server_gone, instance, self._grace)
         if present:
-            self._ledger.write(upkeep.note_present, present)
+            self._ledger.write(upkeep.record_servers_present, present)
 
     def _correct_project(self, instance: str) -> None:
         """Earlier releases, and Cyborg, gave an evacuated server's requests the admin's project."""
         if server := self._nova.server(instance):
-            self._ledger.write(ownership.correct, instance, server.project_id)
+            self._ledger.write(ownership.reassign_nova_arqs, instance, server.project_id)
 
     def _may_need_devices(self, instance: str) -> bool:
         """An unshelve that fails leaves its requests behind, and the server on no host."""

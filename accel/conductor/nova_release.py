@@ -9,7 +9,7 @@ from accel.openstack.cloud import Cloud
 LOG = log.getLogger(__name__)
 
 
-def follow(ledger: Ledger, cloud: Cloud) -> None:
+def check_nova_version(ledger: Ledger, cloud: Cloud) -> None:
     answer, asked = cloud.nova_attaches_mdev(), cloud.nova is not None
     refusal = ledger.write(nova_release.record, answer, cloud.oldest_compute_release, asked=asked)
     if refusal:

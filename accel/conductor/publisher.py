@@ -11,13 +11,13 @@ from oslo_log import log
 from accel.conductor import retirement
 from accel.errors import Conflict, Unavailable
 from accel.ledger import clock, publishing, retiring, supply
-from accel.ledger.publishing import Drain, Job, Published
+from accel.ledger.publishing import PublishJob, PublishResult, RetypeStep
 from accel.ledger.transaction import Ledger
-from accel.model.menus import Want
+from accel.model.menus import NovaRequest
 from accel.model.names import same_host
-from accel.model.providers import CLAIM, OURS
-from accel.model.supply import Settings
-from accel.openstack.placement import Listed, Placement, Records
+from accel.model.providers import CLAIM_CLASS, CLASS_PREFIX
+from accel.model.supply import SupplyOptions
+from accel.openstack.placement import Placement, ProviderSummary, Records
 
 LOG = log.getLogger(__name__)
 BATCHES_PER_DECISION = 5
@@ -29,13 +29,13 @@ SWEEP = 1000
 class ComputeNodes:
     """Root providers, found by a host's name with or without its domain."""
 
-    def __init__(self, providers: Iterable[Listed]) -> None:
-        self._by_first_label: dict[str, list[Listed]] = defaultdict(list)
+    def __init__(self, providers: Iterable[ProviderSummary]) -> None:
+        self._by_first_label: dict[str, list[ProviderSummary]] = defaultdict(list)
         for each in providers:
             if each.parent is None:
                 self._by_first_label[each.name.lower().partition(".")[0]].append(each)
 
-    def find(self, names: Iterable[str]) -> list[Listed]:
+    def find(self, names: Iterable[str]) -> list[ProviderSummary]:
         """More than one means that a short name is ambiguous."""
         for name in names:
             near = self._by_first_label.get(name.lower().partition(".")[0], [])
@@ -45,12 +45,12 @@ class ComputeNodes:
         return []
 
 
-class Publisher:
+class PlacementSync:
     def __init__(
         self,
         ledger: Ledger,
         placement: Placement,
-        settings: Settings,
+        settings: SupplyOptions,
         check_nova: Callable[[], None],
         *,
         unmanaged_too: bool,
@@ -62,8 +62,8 @@ class Publisher:
         self._unmanaged_too = unmanaged_too
         self._nodes: ComputeNodes | None = None
         self._swept = 0
-        self._news: supply.News | None = None
-        self._wants: Sequence[Want] = ()
+        self._news: supply.DemandVersion | None = None
+        self._wants: Sequence[NovaRequest] = ()
         self._has_changed = True
 
     def publish(self) -> None:
@@ -73,7 +73,7 @@ class Publisher:
         """
         for _ in range(MAX_ROUNDS):
             began, batches, follows = self._ledger.clock(), 0, False
-            while ids := self._ledger.read(publishing.due, began):
+            while ids := self._ledger.read(publishing.list_due, began):
                 self._has_changed, batches = True, batches + 1
                 follows |= self._publish(ids)
                 if batches % BATCHES_PER_DECISION == 0:
@@ -93,11 +93,11 @@ class Publisher:
         self._has_changed = True  # Another conductor may have died before it could decide.
         self._ledger.write(supply.expire_functions)
         retirement.remove_providers(self._ledger, self._placement)
-        known = self._ledger.read(publishing.known, self._swept, SWEEP)
+        known = self._ledger.read(publishing.list_published, self._swept, SWEEP)
         if self._nodes is None and len(known) == SWEEP:
             # Or conductors that restart often would all keep to the first hosts.
-            self._swept = random.randrange(self._ledger.read(publishing.last_id))
-            known = self._ledger.read(publishing.known, self._swept, SWEEP)
+            self._swept = random.randrange(self._ledger.read(publishing.last_deployable_id))
+            known = self._ledger.read(publishing.list_published, self._swept, SWEEP)
         if self._swept or len(known) == SWEEP:
             self._nodes = nodes = ComputeNodes(self._placement.providers(required="COMPUTE_NODE"))
             self._swept = known[-1].id if len(known) == SWEEP else 0
@@ -118,55 +118,59 @@ class Publisher:
             if changed:
                 suspect.append(each.id)
         for start in range(0, len(suspect), 500):
-            self._ledger.write(publishing.distrust, suspect[start : start + 500])
+            self._ledger.write(publishing.force_resync, suspect[start : start + 500])
 
     def _steer(self) -> bool:
         """While nothing happens this costs one statement."""
-        news, before = self._ledger.read(supply.news), self._news
+        news, before = self._ledger.read(supply.read_demand_version), self._news
         if news == before and not (self._has_changed or news.urgent):
             return False
         if before is None or news.profiles != before.profiles:
-            self._wants = self._ledger.read(supply.standing)
+            self._wants = self._ledger.read(supply.list_profile_requests)
         self._has_changed = True
-        if decision := self._ledger.read(supply.decide, self._wants, self._settings):
-            self._ledger.write(supply.apply, decision, unmanaged_too=self._unmanaged_too)
+        if decision := self._ledger.read(supply.decide_types, self._wants, self._settings):
+            self._ledger.write(supply.apply_decision, decision, unmanaged_too=self._unmanaged_too)
         self._news, self._has_changed = news, False
-        return bool(decision.moves)
+        return bool(decision.changes)
 
     def _publish(self, ids: Sequence[int]) -> bool:
         """Whether it has changed a listing, which has to be published in its turn."""
         ledger, unmanaged_too = self._ledger, self._unmanaged_too
         if self._nodes is None:
             self.sweep()
-        jobs, unsettled = ledger.write(publishing.take, ids, unmanaged_too=unmanaged_too)
+        jobs, unsettled = ledger.write(publishing.take_jobs, ids, unmanaged_too=unmanaged_too)
         if unsettled:
-            ledger.write(publishing.settle, unsettled, unmanaged_too=unmanaged_too)
+            ledger.write(publishing.update_assignments, unsettled, unmanaged_too=unmanaged_too)
         for done, job in enumerate(jobs):
             try:
                 if result := self._write(job):
                     ledger.write(
-                        publishing.finish, job, result, self._settings, unmanaged_too=unmanaged_too
+                        publishing.finish_job,
+                        job,
+                        result,
+                        self._settings,
+                        unmanaged_too=unmanaged_too,
                     )
                 else:
-                    ledger.write(retiring.abandon, job)
+                    ledger.write(retiring.abandon_job, job)
             except Conflict as error:
                 LOG.log(log.WARNING if job.publication.failures else log.DEBUG, "%s", error)
-                ledger.write(publishing.retry, [job], str(error), refused=True)
-                ledger.write(retiring.add_if_forgotten, job)
+                ledger.write(publishing.retry_jobs, [job], str(error), refused=True)
+                ledger.write(retiring.retire_if_forgotten, job)
             except Unavailable as error:
-                ledger.write(publishing.retry, jobs[done:], str(error))
-                ledger.write(retiring.add_if_forgotten, job)
+                ledger.write(publishing.retry_jobs, jobs[done:], str(error))
+                ledger.write(retiring.retire_if_forgotten, job)
                 raise
-        return bool(unsettled) or any(job.drains for job in jobs)
+        return bool(unsettled) or any(job.is_retyping for job in jobs)
 
-    def _write(self, job: Job) -> Published | None:
+    def _write(self, job: PublishJob) -> PublishResult | None:
         """None if the job has been overtaken."""
         placement, uuid, wanted = self._placement, job.rp_uuid, job.wanted
         if absent := self._find_or_create(job):
             return absent
         before, generation = placement.traits(uuid)
         # Asked after the generation was read, so whoever acts on a later change fails our writes.
-        if not self._ledger.read(publishing.still_holds, job, unmanaged_too=self._unmanaged_too):
+        if not self._ledger.read(publishing.is_job_current, job, unmanaged_too=self._unmanaged_too):
             return None
         shown = placement.inventories(uuid)
         traits = (before - set(job.publication.own_traits)) | set(wanted.traits)
@@ -176,19 +180,19 @@ class Publisher:
             if job.publication.failures:  # No race, then: it must not be scheduled to as it is.
                 placement.set_inventories(uuid, shown, {}, placement.traits(uuid)[1])
             raise
-        result = (self._drain if job.drains else self._show)(job, shown, generation)
-        return replace(result, others_traits=traits - set(wanted.traits))
+        result = (self._drain if job.is_retyping else self._show)(job, shown, generation)
+        return replace(result, outside_traits=traits - set(wanted.traits))
 
-    def _find_or_create(self, job: Job) -> Published | None:
+    def _find_or_create(self, job: PublishJob) -> PublishResult | None:
         """A result if there can be no provider."""
         placement = self._placement
         parents = self._nodes.find(job.host_names) if self._nodes else []
         if current := next(iter(placement.providers(uuid=job.rp_uuid)), None):
             if len(parents) == 1 and current.parent != parents[0].uuid:
-                placement.move(current, parents[0].uuid)
+                placement.set_parent(current, parents[0].uuid)
             return None
-        absent = Published(drain=Drain.DONE if job.drains else None)
-        if job.menu is None:
+        absent = PublishResult(retype=RetypeStep.DONE if job.is_retyping else None)
+        if job.offer_set is None:
             return absent
         if len(parents) != 1:
             parents = placement.providers(name=job.host_names[0]) or parents
@@ -197,11 +201,11 @@ class Publisher:
         placement.create(job.rp_uuid, job.name, parents[0].uuid)
         return None
 
-    def _show(self, job: Job, shown: Records, generation: int) -> Published:
+    def _show(self, job: PublishJob, shown: Records, generation: int) -> PublishResult:
         """Every write is under `generation`, which a claim raises, so none slips past a look."""
         placement, wanted, last = self._placement, job.wanted, job.publication.shown
         surplus = _own(job, shown) - wanted.inventories.keys()
-        turns = bool(last and shown and wanted.offer and wanted.terms != last.terms)
+        turns = bool(last and shown and wanted.offer and wanted.claim_terms != last.claim_terms)
         granted = placement.allocations(job.rp_uuid) if surplus or turns else {}
         rivals = [name for name, amounts in granted.items() if _is_rival(job, name, amounts)]
         if turns and rivals:
@@ -210,44 +214,52 @@ class Publisher:
                 f"{job.name} is reserved, as {rivals[0]} has an allocation there and no bind"
             )
         unused = surplus.difference(*granted.values())
-        return Published(
+        return PublishResult(
             placement.set_inventories(job.rp_uuid, shown, wanted.inventories, generation, unused)
         )
 
-    def _drain(self, job: Job, shown: Records, generation: int) -> Published:
+    def _drain(self, job: PublishJob, shown: Records, generation: int) -> PublishResult:
         """Reserve, wait, check, drop. Each step starts from what Placement shows."""
         placement, uuid = self._placement, job.rp_uuid
         reserved = placement.set_inventories(uuid, shown, {}, generation)
-        if reserved != generation or job.listing.until is None:
-            return Published(reserved, drain=Drain.BEGUN)
-        if not job.waited:
-            return Published(generation)
-        if self._ledger.read(clock.has_skipped, timedelta(seconds=self._settings.drain_time)):
-            return Published(generation, drain=Drain.BEGUN)  # The wait may not have passed.
+        if reserved != generation or job.assignment.until is None:
+            return PublishResult(reserved, retype=RetypeStep.BEGUN)
+        if not job.retype_wait_over:
+            return PublishResult(generation)
+        if self._ledger.read(
+            clock.jumped_forward_within, timedelta(seconds=self._settings.drain_time)
+        ):
+            return PublishResult(
+                generation, retype=RetypeStep.BEGUN
+            )  # The wait may not have passed.
         if placement.allocations(uuid):
-            return Published(generation, drain=Drain.VETOED)
+            return PublishResult(generation, retype=RetypeStep.VETOED)
         dropped = placement.set_inventories(uuid, shown, {}, generation, _own(job, shown))
-        return Published(dropped, drain=Drain.DONE)
+        return PublishResult(dropped, retype=RetypeStep.DONE)
 
 
-def _own(job: Job, shown: Records) -> set[str]:
+def _own(job: PublishJob, shown: Records) -> set[str]:
     """While its driver offers nothing, a provider's classes stay, reserved."""
-    return {name for name in shown if job.menu and (name in job.classes or name.startswith(OURS))}
+    return {
+        name
+        for name in shown
+        if job.offer_set and (name in job.classes or name.startswith(CLASS_PREFIX))
+    }
 
 
-def _is_rival(job: Job, consumer: str, amounts: Mapping[str, int]) -> bool:
+def _is_rival(job: PublishJob, consumer: str, amounts: Mapping[str, int]) -> bool:
     """Whether it was granted under earlier terms, and may yet be bound. One unit excludes all."""
     units = job.wanted.inventories
     alone = any(
         each.total == 1 and name in amounts
         for name, each in units.items()
-        if name in job.classes or name == CLAIM
+        if name in job.classes or name == CLAIM_CLASS
     )
     same_type = len(amounts) > 1 and amounts.keys() <= units.keys()
     return not (consumer in job.instances or alone or same_type)
 
 
-def _no_parent(job: Job, found: list[Listed]) -> str:
+def _no_parent(job: PublishJob, found: list[ProviderSummary]) -> str:
     names = ", ".join(each.name for each in found)
     what = (
         f"several compute nodes match ({names})" if found else "there is no such compute node yet"

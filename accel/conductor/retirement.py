@@ -11,8 +11,10 @@ LOG = log.getLogger(__name__)
 
 
 def remove_providers(ledger: Ledger, placement: Placement) -> None:
-    for each in ledger.read(retiring.due):
-        ledger.write(retiring.settle, each, done=each.returned or _remove(placement, each.rp_uuid))
+    for each in ledger.read(retiring.list_due):
+        ledger.write(
+            retiring.record_removal, each, done=each.returned or _remove(placement, each.rp_uuid)
+        )
 
 
 def _remove(placement: Placement, uuid: str) -> bool:

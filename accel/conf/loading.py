@@ -54,7 +54,7 @@ def parse(conf: cfg.ConfigOpts, argv: Sequence[str], *, search: bool = True) -> 
     except (cfg.Error, OSError) as error:
         raise BadConfiguration(str(error)) from error
     _check_secrets(conf)
-    check(conf)
+    check_values(conf)
     if bundle := trust.for_requests():
         # Only the environment reaches every session, keystonemiddleware's among them.
         os.environ["REQUESTS_CA_BUNDLE"] = bundle
@@ -82,12 +82,12 @@ def read_again(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:
     return fresh
 
 
-def literal(value: object) -> str:
+def escape_dollars(value: object) -> str:
     """Keep oslo.config from taking a $ in the value for a reference."""
     return str(value).replace("$", "$$")
 
 
-def check(conf: cfg.ConfigOpts) -> None:
+def check_values(conf: cfg.ConfigOpts) -> None:
     """Read every option registered so far: oslo.config finds a bad value only on use."""
     for name in list(conf):
         value = _read(conf, "DEFAULT", name)

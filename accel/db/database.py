@@ -25,8 +25,8 @@ T = TypeVar("T")
 MAX_ATTEMPTS = 30
 MAX_VIOLATIONS = 10
 """An attempt reads the row that the last one collided with, so no race explains this many."""
-SQLITE_PATIENCE = 30
-TRUSTED_IDLING = 0.1
+SQLITE_TIMEOUT = 30
+PING_AFTER_IDLE = 0.1
 OUTAGES = (db_errors.DBConnectionError, sa.exc.OperationalError, sa.exc.TimeoutError)
 VIOLATIONS = (db_errors.DBDuplicateEntry, db_errors.DBReferenceError)
 """A transaction that loses a race may get one of these, and so may one that is wrong."""
@@ -48,7 +48,7 @@ class Database:
         self._writer = threading.Lock()
 
     @property
-    def skips_locks(self) -> bool:
+    def supports_skip_locked(self) -> bool:
         """Whether the server knows SKIP LOCKED."""
         dialect = self.engine.dialect
         since = (10, 6) if getattr(dialect, "is_mariadb", False) else (8,)
@@ -90,7 +90,7 @@ class Database:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        if not self._writer.acquire(timeout=SQLITE_PATIENCE):
+        if not self._writer.acquire(timeout=SQLITE_TIMEOUT):
             raise Unavailable("The database is busy with other writers; try again later.")
         try:
             yield
@@ -137,7 +137,7 @@ def connect(conf: cfg.ConfigOpts) -> Database:
     if re.match(r"[^/]*//[^:/]*:[^@]*@[^?]*@", conf.database.connection):
         raise bad_option(conf, "database", "connection", "write an @ in the password as %40")
     try:
-        url = drivers.with_driver(sa.make_url(conf.database.connection))
+        url = drivers.with_default_driver(sa.make_url(conf.database.connection))
         sqlite = url.get_backend_name() == "sqlite"
         engine = _sqlite_engine(url) if sqlite else _server_engine(url, conf.database)
         engine.connect().close()
@@ -229,7 +229,7 @@ def _ping_after_idling(engine: sa.Engine) -> None:
     @sa.event.listens_for(engine, "checkout")
     def check(connection: Any, record: Any, _proxy: object) -> None:
         now = time.monotonic()
-        if now - record.info.pop("idle_since", now) > TRUSTED_IDLING:
+        if now - record.info.pop("idle_since", now) > PING_AFTER_IDLE:
             try:
                 engine.dialect.do_ping(connection)
             except engine.dialect.loaded_dbapi.Error as error:
@@ -241,7 +241,7 @@ def _sqlite_engine(url: sa.URL) -> sa.Engine:
     if url.database in (None, "", ":memory:"):
         raise ValueError("SQLite needs a file, because several connections share it")
     engine = sa.create_engine(
-        url, pool_size=8, max_overflow=-1, connect_args={"timeout": SQLITE_PATIENCE}
+        url, pool_size=8, max_overflow=-1, connect_args={"timeout": SQLITE_TIMEOUT}
     )
 
     @sa.event.listens_for(engine, "connect")

@@ -44,7 +44,7 @@ def create_engine(url: sa.URL, **arguments: Any) -> sa.Engine:
     return engine
 
 
-def with_driver(url: sa.URL) -> sa.URL:
+def with_default_driver(url: sa.URL) -> sa.URL:
     driver = DEFAULT_DRIVERS.get(url.drivername)
     return url.set(drivername=f"{url.drivername}+{driver}") if driver else url
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 VERSION = sa.Table(
     "accel_version", sa.MetaData(), sa.Column("version_num", sa.String(32), primary_key=True)
 )
-KNOWN = sorted(module.name[1:4] for module in pkgutil.iter_modules(versions.__path__))
+KNOWN_VERSIONS = sorted(module.name[1:4] for module in pkgutil.iter_modules(versions.__path__))
 
 
 def alembic_config() -> "Config":
@@ -30,7 +30,7 @@ def alembic_config() -> "Config":
     return config
 
 
-def version(database: Database) -> str | None:
+def current_version(database: Database) -> str | None:
     with database.reading() as connection:
         if not sa.inspect(connection).has_table(VERSION.name):
             return None
@@ -38,7 +38,7 @@ def version(database: Database) -> str | None:
 
 
 def upgrade(database: Database, target: str | None = None) -> None:
-    found = version(database)
+    found = current_version(database)
     if found == _require_known(found):
         return
     # In SQLite the tables are made all or not at all, and a migration would copy them.
@@ -52,7 +52,7 @@ def _create(connection: sa.Connection) -> None:
     if not sa.inspect(connection).has_table(VERSION.name):  # Another may have been quicker.
         tables.metadata.create_all(connection, checkfirst=False)
         VERSION.create(connection)
-        connection.execute(VERSION.insert().values(version_num=KNOWN[-1]))
+        connection.execute(VERSION.insert().values(version_num=KNOWN_VERSIONS[-1]))
 
 
 def _migrate(connection: sa.Connection, target: str) -> None:
@@ -64,7 +64,7 @@ def _migrate(connection: sa.Connection, target: str) -> None:
 
 
 def require_current(database: Database) -> None:
-    found = version(database)
+    found = current_version(database)
     if found != _require_known(found):
         state = f"has the older schema {found}" if found else "has no accel tables"
         raise BadConfiguration(f"The database {state}; run `accel-manage db upgrade`.")
@@ -72,9 +72,9 @@ def require_current(database: Database) -> None:
 
 def _require_known(found: str | None) -> str:
     """Return the newest version."""
-    if found and found not in KNOWN:
+    if found and found not in KNOWN_VERSIONS:
         raise BadConfiguration(
-            f"The database has schema {found}, which is newer than this release's {KNOWN[-1]}; "
+            f"The database has schema {found}, which is newer than this release's {KNOWN_VERSIONS[-1]}; "
             "upgrade accel."
         )
-    return KNOWN[-1]
+    return KNOWN_VERSIONS[-1]

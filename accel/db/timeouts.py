@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 
 
-def limit(engine: sa.Engine, seconds: int) -> None:
+def set_timeouts(engine: sa.Engine, seconds: int) -> None:
     """Not for migrations and imports, whose statements may rightly take long."""
     if engine.dialect.name == "sqlite":
         return

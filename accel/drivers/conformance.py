@@ -89,10 +89,10 @@ class _Owner:
     def difference(self, known: Identity) -> str | None:
         """Why the agent would take the device for another card, and not let the driver act."""
         host, address = self.driver.host, self.address
-        if why := identity.difference(address, known, identity.on_bus(host, address)):
+        if why := identity.why_different(address, known, identity.read_pci_ids(host, address)):
             return why
         device = self.driver.inspect(address, self.units, self._last)
-        return identity.difference(address, known, identity.of_device(host, device))
+        return identity.why_different(address, known, identity.identify_device(host, device))
 
     def offers(self) -> list[tuple[Deployable, Offer]]:
         return [(part, offer) for part in self.inspect().deployables for offer in part.offers]
@@ -135,8 +135,8 @@ class _Owner:
                 for unit in reversed(self.units):
                     self.release(unit)
             after = self.offers()
-            assert [(p.name, o.name, fit.room(p, (), o)) for p, o in after] == [
-                (p.name, o.name, fit.room(p, (), o)) for p, o in before
+            assert [(p.name, o.name, fit.free_units(p, (), o)) for p, o in after] == [
+                (p.name, o.name, fit.free_units(p, (), o)) for p, o in before
             ]
 
     @contextmanager
@@ -159,7 +159,7 @@ class Conformance:
 
     def test_offers_are_what_placement_and_fit_can_take(self, bench: Bench) -> None:
         offers, device = _Owner(bench).offers(), _Owner(bench).inspect()
-        assert validation.flaw_of_device(device) is None
+        assert validation.find_device_error(device) is None
         assert validation.without_malformed_offers(device) == device
         assert len({(part.name, offer.name) for part, offer in offers}) == len(offers)
         for part, offer in offers:
@@ -169,7 +169,7 @@ class Conformance:
             assert all(CUSTOM_NAME.fullmatch(t) or t == "OWNER_CYBORG" for t in offer.traits)
             assert offer.positions or offer.draws, f"nothing limits {offer.name}"
             assert all(amount > 0 for amount in offer.draws.values())
-            assert fit.capacity(part, offer) > 0
+            assert fit.total_units(part, offer) > 0
             assert not part.foreign
 
     def test_every_step_can_be_repeated(self, bench: Bench) -> None:
@@ -190,16 +190,18 @@ class Conformance:
 
     def test_the_card_is_recognized_in_use_and_other_hardware_is_not(self, bench: Bench) -> None:
         owner = _Owner(bench)
-        known = identity.of_device(bench.driver.host, owner.inspect())
+        known = identity.identify_device(bench.driver.host, owner.inspect())
         assert known.products, f"{bench.address} is a PCI address, but nothing is there"
         for part, offer in owner.each_offer():
             unit = owner.prepare(owner.place(part, offer))
             # The agent allows for a bitstream that brings PCI ids of its own.
             if unit.place.image:
-                known = identity.combined(known, identity.on_bus(bench.driver.host, bench.address))
+                known = identity.merge(
+                    known, identity.read_pci_ids(bench.driver.host, bench.address)
+                )
             assert owner.difference(known) is None
-            expected = identity.of_unit(bench.address, replace(unit, identity=known))
-            assert identity.difference(bench.address, expected, known) is None
+            expected = identity.expected_for_unit(bench.address, replace(unit, identity=known))
+            assert identity.why_different(bench.address, expected, known) is None
             for substitute in bench.substitutes:
                 with substitute():
                     before = bench.snapshot and bench.snapshot()

@@ -11,7 +11,7 @@ from oslo_log import log
 
 from accel.drivers.base import Driver, InUse, Missing, Unsuitable, trait
 from accel.drivers.full_host import FullHost
-from accel.drivers.host import describe
+from accel.drivers.host import describe_holders
 from accel.errors import Invalid
 from accel.model import cpus
 from accel.model.handles import CPUSET, SHARED, Handle
@@ -24,13 +24,13 @@ CLASSES = {EXCLUSIVE: "CUSTOM_CPU_CORE", "shared": "CUSTOM_CPU_SHARE"}
 
 
 @dataclass(frozen=True)
-class Pool:
+class CpuPool:
     name: str
     mode: str
     cpus: frozenset[int]
 
 
-def parse(line: str) -> tuple[str, frozenset[int]]:
+def parse_pool(line: str) -> tuple[str, frozenset[int]]:
     found = re.fullmatch(r"\s*([A-Za-z][A-Za-z0-9_-]{0,39})\s*[:=](.*)", line, re.DOTALL)
     if not found:
         raise ValueError(f"{line!r} is not a pool's name and its CPUs, such as fast:4-7,12")
@@ -43,10 +43,10 @@ def parse(line: str) -> tuple[str, frozenset[int]]:
     return found[1].lower(), listed
 
 
-class PoolLine(types.MultiString):
+class PoolType(types.MultiString):
     def __call__(self, value: object) -> str:
         if value:
-            parse(str(value))
+            parse_pool(str(value))
         return str(value)
 
 
@@ -58,14 +58,14 @@ class CpuPoolDriver(Driver):
         "cpu_pools": [
             cfg.MultiOpt(
                 "exclusive",
-                item_type=PoolLine(),
+                item_type=PoolType(),
                 default=[],
                 help="A pool whose cores each go to one owner, with all their threads, as "
                 "NAME:CPUS, such as fast:4-7,12-15. Repeat it for each pool.",
             ),
             cfg.MultiOpt(
                 "shared",
-                item_type=PoolLine(),
+                item_type=PoolType(),
                 default=[],
                 help="A pool whose owners all run on all its CPUs of a NUMA node, as NAME:CPUS. "
                 "Repeat it for each pool.",
@@ -92,13 +92,15 @@ class CpuPoolDriver(Driver):
         if conf.cpu_pools.shares_per_cpu is None:
             raise Invalid("[cpu_pools] shares_per_cpu is empty; give a number, or remove it")
         lines = ((mode, line) for mode in CLASSES for line in conf.cpu_pools[mode] if line)
-        self._pools = [Pool(name, mode, on) for mode, line in lines for name, on in [parse(line)]]
+        self._pools = [
+            CpuPool(name, mode, on) for mode, line in lines for name, on in [parse_pool(line)]
+        ]
         for one, other in combinations(self._pools, 2):
             both = f"[cpu_pools] {one.name} and {other.name}"
             if trait(one.name) == trait(other.name):
                 raise Invalid(f"{both} are two pools of one name")
             if common := one.cpus & other.cpus:
-                raise Invalid(f"{both} both have {cpus.named(common)}")
+                raise Invalid(f"{both} both have {cpus.describe(common)}")
         # What depends on the host closes only that pool: the agent has other units to restore.
         for refusal in filter(None, map(self._refusal, self._pools)):
             LOG.error("%s", refusal)
@@ -137,7 +139,7 @@ class CpuPoolDriver(Driver):
             raise Unsuitable(f"pool {unit.place.offer} has been changed; bind again")
         if refusal := self._refusal(pool):
             raise Unsuitable(refusal)
-        info = {"cpus": cpus.text(given), "pool": pool.name}
+        info = {"cpus": cpus.to_text(given), "pool": pool.name}
         return Handle(CPUSET, info, {} if pool.mode == EXCLUSIVE else SHARED)
 
     def verify(self, address: str, unit: Unit) -> bool:
@@ -150,10 +152,12 @@ class CpuPoolDriver(Driver):
         core = _held(unit)
         pooled = core.union(*(pool.cpus for pool in self._pools))
         if pinned := self.host.pinned_processes(sorted(core), sorted(pooled)):
-            raise InUse(f"threads of {describe(pinned)} are still pinned to {cpus.named(core)}")
+            raise InUse(
+                f"threads of {describe_holders(pinned)} are still pinned to {cpus.describe(core)}"
+            )
 
     def _describe(
-        self, name: str, pool: Pool, here: frozenset[int], ours: Sequence[Unit]
+        self, name: str, pool: CpuPool, here: frozenset[int], ours: Sequence[Unit]
     ) -> Deployable:
         whole = pool.mode == EXCLUSIVE
         cores = sorted({self._core(cpu) for cpu in here}, key=min) if whole else []
@@ -181,16 +185,16 @@ class CpuPoolDriver(Driver):
             closed=self._refusal(pool),
         )
 
-    def _refusal(self, pool: Pool) -> str | None:
+    def _refusal(self, pool: CpuPool) -> str | None:
         fault = self._fault(pool.cpus)
         if not fault and pool.mode == EXCLUSIVE:
             lacking = {sibling for cpu in pool.cpus for sibling in self._core(cpu)} - pool.cpus
-            fault = f"has only part of a core; add {cpus.named(lacking)}" if lacking else None
+            fault = f"has only part of a core; add {cpus.describe(lacking)}" if lacking else None
         return fault and f"CPU pool {pool.name} is refused: it {fault}"
 
     def _fault(self, wanted: frozenset[int]) -> str | None:
         if absent := wanted - self._listed("cpu/online"):
-            return f"names {cpus.named(absent)}, which this host does not have online"
+            return f"names {cpus.describe(absent)}, which this host does not have online"
         directory = self.conf.cpu_pools.kubelet_directory
         try:
             managed = wanted & self.host.kubelet_cpus(directory)
@@ -198,12 +202,12 @@ class CpuPoolDriver(Driver):
             return f"cannot be checked against the kubelet's state in {directory}: {error.strerror}"
         if managed:
             return (
-                f"names {cpus.named(managed)}, which the kubelet's CPU manager uses; give that "
+                f"names {cpus.describe(managed)}, which the kubelet's CPU manager uses; give that "
                 "reservedSystemCPUs with strict-cpu-reservation, or the policy none"
             )
         return None
 
-    def _parts(self, pool: Pool) -> dict[int, frozenset[int]]:
+    def _parts(self, pool: CpuPool) -> dict[int, frozenset[int]]:
         """Its online CPUs by node. One that has none goes under the first, to show its refusal."""
         nodes, online = self._nodes(), pool.cpus & self._listed("cpu/online")
         parts = {node: online & theirs for node, theirs in nodes.items() if online & theirs}
@@ -227,7 +231,7 @@ def _node(address: str) -> int:
 
 
 def _position(threads: frozenset[int]) -> Position:
-    return Position(cpus.text(threads), tuple(map(str, sorted(threads))))
+    return Position(cpus.to_text(threads), tuple(map(str, sorted(threads))))
 
 
 def _held(unit: Unit) -> frozenset[int]:

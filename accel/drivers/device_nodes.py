@@ -4,21 +4,21 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from accel.drivers.base import DriverError, InUse
-from accel.drivers.host import Holder, Host, describe
+from accel.drivers.host import Holder, Host, describe_holders
 
 UDEV = ("systemd-udevd", "(udev-worker)")
 NVIDIA_MODESET = "/sys/module/nvidia_drm/parameters/modeset"
 """Only root may read it."""
 
 
-def of_vfio(host: Host, path: str) -> list[str]:
+def vfio_nodes(host: Host, path: str) -> list[str]:
     """The group's node, and then the one that iommufd's users open. `path` is in sysfs."""
     group = host.link(f"{path}/iommu_group")
     own = [f"/dev/vfio/devices/{name}" for name in host.names(f"{path}/vfio-dev")]
     return [f"/dev/vfio/{group}", *own] if group else []
 
 
-def of_nvidia(host: Host, address: str) -> list[str]:
+def nvidia_nodes(host: Host, address: str) -> list[str]:
     """NVIDIA's driver does not show its nodes in sysfs."""
     information = host.read_optional(f"/proc/driver/nvidia/gpus/{address}/information") or ""
     minors = re.findall(r"^Device Minor:\s*([0-9]+)", information, re.MULTILINE)
@@ -43,7 +43,7 @@ def why_kernel_holds(host: Host, path: str) -> str | None:
     return "nvidia-drm keeps it open; load that with modeset=0, or use driver 580.105 or later"
 
 
-def below(host: Host, path: str) -> list[str]:
+def child_nodes(host: Host, path: str) -> list[str]:
     """The nodes of the devices that a driver has made under a directory of sysfs."""
     nodes: list[str] = []
     for device in _descendants(host, path):
@@ -51,7 +51,7 @@ def below(host: Host, path: str) -> list[str]:
         if found := re.search(r"/nvme([0-9]+)c[0-9]+(n[0-9]+)$", device):
             disk = f"nvme{found[1]}{found[2]}"
             nodes += [f"/dev/{disk}", f"/dev/ng{found[1]}{found[2]}"]
-            nodes += below(host, f"/sys/class/block/{disk}")
+            nodes += child_nodes(host, f"/sys/class/block/{disk}")
         elif host.exists(f"{device}/dev"):
             event = host.read_optional(f"{device}/uevent") or ""
             nodes += [f"/dev/{name}" for name in re.findall(r"^DEVNAME=(.+)", event, re.MULTILINE)]
@@ -71,7 +71,7 @@ def _descendants(host: Host, path: str, *, is_device: bool = True) -> Iterator[s
             yield from _descendants(host, child, is_device=False)
 
 
-def holders(host: Host, nodes: Sequence[str], what: str) -> list[Holder]:
+def find_holders(host: Host, nodes: Sequence[str], what: str) -> list[Holder]:
     """Who has the nodes. If that cannot be found out, a DriverError says so about `what`."""
     try:
         found = host.holders(nodes) if nodes else []
@@ -84,17 +84,17 @@ def holders(host: Host, nodes: Sequence[str], what: str) -> list[Holder]:
 def require_unused(host: Host, nodes: Sequence[str], what: str) -> None:
     """Raise InUse, naming the holders, unless it is certain that there are none."""
     try:
-        found = holders(host, nodes, what)
+        found = find_holders(host, nodes, what)
     except DriverError as error:
         raise InUse(str(error)) from error
     if found:
-        raise InUse(held(what, found))
+        raise InUse(held_message(what, found))
 
 
 def why_held(host: Host, nodes: Mapping[str, str]) -> str | None:
     """The reason not to offer devices that somebody has. `nodes` gives each node's device."""
     try:
-        found = holders(host, list(nodes), next(iter(nodes.values()), ""))
+        found = find_holders(host, list(nodes), next(iter(nodes.values()), ""))
     except DriverError as error:
         return str(error)
     # Our own look at a card ends by itself.
@@ -102,10 +102,10 @@ def why_held(host: Host, nodes: Mapping[str, str]) -> str | None:
     if not others:
         return None
     device = nodes[others[0].node]
-    return held(device, [each for each in others if nodes[each.node] == device])
+    return held_message(device, [each for each in others if nodes[each.node] == device])
 
 
-def held(what: str, found: Sequence[Holder]) -> str:
+def held_message(what: str, found: Sequence[Holder]) -> str:
     """The reason to give for a device that has these holders."""
     state = "still open in" if any(each.opened for each in found) else "still given to"
-    return f"{what} is {state} {describe(found)}"
+    return f"{what} is {state} {describe_holders(found)}"

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from accel.errors import one_line
+from accel.errors import escape_unprintable
 from accel.model import processes
 
 MOST_NAMED = 4
@@ -22,7 +22,7 @@ class Output:
     def complaint(self) -> str:
         """The end of what it said, on one line, for an error's message."""
         said = " ".join((self.stderr or self.stdout).split())[-300:]
-        return one_line(said) or f"exit status {self.status}"
+        return escape_unprintable(said) or f"exit status {self.status}"
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,11 @@ class Holder:
     """It runs in a container, and cannot have the host's CAP_SYS_ADMIN."""
 
 
-def describe(holders: Sequence[Holder]) -> str:
+def describe_holders(holders: Sequence[Holder]) -> str:
     """Name the first few processes for a message: "'dcgm-exporter' (pid 812) and 2 more"."""
     names: dict[int, str] = {}
     for each in sorted(holders, key=lambda each: (not each.opened, each.pid)):
-        name = processes.named(each.command, each.pid, by_container=not each.opened)
+        name = processes.describe(each.command, each.pid, by_container=not each.opened)
         names.setdefault(each.pid, name)
     more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
     return ", ".join(list(names.values())[:MOST_NAMED]) + more

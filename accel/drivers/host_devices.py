@@ -16,7 +16,7 @@ from accel.model.hardware import UNLIMITED, Deployable, Device, Offer, Unit
 PATH = re.compile(r"(?=.{,200}$)/dev(/[A-Za-z0-9_][A-Za-z0-9_.:+@-]*)+")
 
 
-class CountedNode(types.String):
+class CountedNodeType(types.String):
     def __call__(self, value: object) -> str:
         path, equals, count = (part.strip() for part in super().__call__(value).partition("="))
         if not PATH.fullmatch(path):
@@ -39,7 +39,7 @@ class HostDeviceDriver(Driver):
         "host_devices": [
             cfg.MultiOpt(
                 "nodes",
-                item_type=types.List(CountedNode()),
+                item_type=types.List(CountedNodeType()),
                 default=[],
                 help="The character devices that host_device_driver offers, each as PATH, or as "
                 "PATH=COUNT to limit its owners: /dev/kvm, /dev/hwrng=1. It may be repeated.",
@@ -88,12 +88,12 @@ class HostDeviceDriver(Driver):
         if unit.handle is None or is_shared(unit.handle.details):
             return
         try:
-            found = device_nodes.holders(self.host, [unit.handle.info["path"]], address)
+            found = device_nodes.find_holders(self.host, [unit.handle.info["path"]], address)
         except DriverError as error:
             raise InUse(str(error)) from error
         # The host's own users, such as rngd, had the node before its owner did.
         if contained := [each for each in found if each.in_container]:
-            raise InUse(device_nodes.held(address, contained))
+            raise InUse(device_nodes.held_message(address, contained))
 
     def _node(self, address: str) -> str:
         if node := self.host.character_device(address):

@@ -8,23 +8,23 @@ from accel.model.handles import PciAddress
 from accel.model.hardware import Device, Identity, Unit
 
 
-def on_bus(host: Host, address: str) -> Identity:
+def read_pci_ids(host: Host, address: str) -> Identity:
     """The PCI ids at an address, which sysfs shows whichever driver has the function."""
     if not PciAddress.parse(address):
         return Identity()
-    vendor, product = map(pci.Function(host, address).id, ("vendor", "device"))
+    vendor, product = map(pci.Function(host, address).read_id, ("vendor", "device"))
     return Identity((f"{vendor}:{product}",) if vendor else ())
 
 
-def of_device(host: Host, device: Device) -> Identity:
+def identify_device(host: Host, device: Device) -> Identity:
     """The identity of a device that its driver has just described."""
     serial = device.board_info.get("serial") or device.board_info.get("hardware_id", "")
     if PciAddress.parse(device.address):
-        return replace(on_bus(host, device.address), serial=serial)
+        return replace(read_pci_ids(host, device.address), serial=serial)
     return Identity((f"{device.vendor} {device.model}",), serial)
 
 
-def of_unit(address: str, unit: Unit) -> Identity:
+def expected_for_unit(address: str, unit: Unit) -> Identity:
     """What the device at `address` must be. A serial in the unit's handle has the last word."""
     recorded = unit.identity or Identity()
     if not (unit.handle and (serial := unit.handle.details.get("serial"))):
@@ -34,7 +34,7 @@ def of_unit(address: str, unit: Unit) -> Identity:
     return replace(recorded, serial="" if is_elsewhere else serial)
 
 
-def difference(address: str, expected: Identity, found: Identity) -> str | None:
+def why_different(address: str, expected: Identity, found: Identity) -> str | None:
     """Why `found` is another card. What is unknown on either side is no difference."""
     if is_other_product(expected, found):
         return (
@@ -53,7 +53,7 @@ def is_other_product(expected: Identity, found: Identity) -> bool:
     return bool(known) and set(expected.products).isdisjoint(found.products)
 
 
-def combined(known: Identity | None, found: Identity) -> Identity:
+def merge(known: Identity | None, found: Identity) -> Identity:
     """All that is known of one card after another look at it."""
     known = known or Identity()
     products = dict.fromkeys((*known.products, *found.products))

@@ -83,7 +83,7 @@ class LinuxHost(FullHost):
         return LibraryNvml(address) if self._sysfs == Path("/sys") else None
 
     def pinned_processes(self, cpus: Sequence[int], within: Sequence[int]) -> list[Holder]:
-        return affinity.pinned(cpus, within) if self._sysfs == Path("/sys") else []
+        return affinity.find_pinned(cpus, within) if self._sysfs == Path("/sys") else []
 
     def pci_name(self, vendor: str, product: str) -> str | None:
         return pci_ids.product_name(vendor, product)

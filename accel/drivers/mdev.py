@@ -175,7 +175,7 @@ class MdevDriver(Driver):
         return max(shown, 1 if is_vf else parent.description(kind).get("max_instance", 1))
 
 
-def traits(kind: str, name: str, heads: int | None, framebuffer_mb: int | None) -> list[str]:
+def type_traits(kind: str, name: str, heads: int | None, framebuffer_mb: int | None) -> list[str]:
     found = [trait("mdev", kind)]
     if name:
         found.append(trait("mdev_name", name))
@@ -197,7 +197,7 @@ def _offer(parent: Parent, kind: str) -> Offer:
         name=kind,
         resource_class="VGPU",
         handle_type=MDEV,
-        traits=tuple(traits(kind, name, numbers.get("num_heads"), numbers.get("framebuffer"))),
+        traits=tuple(type_traits(kind, name, numbers.get("num_heads"), numbers.get("framebuffer"))),
         mode=kind,
         draws={kind: 1},
         display_name=display_name(name),
@@ -211,7 +211,7 @@ def _place(kind: str) -> Place:
 
 def _spelling(parent: str) -> str:
     try:
-        return pci.normal_address(parent)
+        return pci.normalize_address(parent)
     except ValueError:
         return parent  # A parent need not be a PCI device.
 

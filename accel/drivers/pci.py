@@ -14,11 +14,11 @@ VFIO = "vfio-pci"
 DISPLAY_CLASS, PCI_BRIDGE = "03", "0604"
 CHIPSET = {"0600": "a host bridge", "0601": "an ISA bridge", "0806": "an IOMMU"}
 """By class. vfio-pci would take these, but the host cannot run without them."""
-NO_DMA = (None, "pci-stub", "pcieport")
+NO_DMA_DRIVERS = (None, "pci-stub", "pcieport")
 """Besides VFIO's, the drivers that set driver_managed_dma, and so leave a group usable."""
 
 
-def normal_address(text: str) -> str:
+def normalize_address(text: str) -> str:
     """The kernel's spelling of an address as people type it."""
     part = r"(?:0x)?([0-9a-f]{1,8})"
     found = re.fullmatch(
@@ -30,11 +30,11 @@ def normal_address(text: str) -> str:
     return "{:04x}:{:02x}:{:02x}.{:x}".format(*numbers)
 
 
-class Address(types.String):
+class AddressType(types.String):
     """The type of an option that holds a PCI address."""
 
     def __call__(self, value: object) -> str:
-        return normal_address(super().__call__(value))
+        return normalize_address(super().__call__(value))
 
 
 def numa_node(host: Host, path: str) -> int | None:
@@ -47,7 +47,7 @@ def require_closed(host: Host, path: str, what: str) -> None:
 
     The kernel would block or pull it away, and the container could open the next owner's device.
     """
-    nodes = device_nodes.of_vfio(host, path)
+    nodes = device_nodes.vfio_nodes(host, path)
     device_nodes.require_unused(host, nodes, what)
     # A process can keep the device after closing the group's node, which only this shows.
     if nodes and host.is_open(nodes[0]):
@@ -63,11 +63,11 @@ class Function:
     def exists(self) -> bool:
         return self.host.exists(self.path)
 
-    def id(self, name: str) -> str:
+    def read_id(self, name: str) -> str:
         """`vendor`, `device` or `class`, as lower-case hex without 0x."""
         return (self.host.read_optional(f"{self.path}/{name}") or "").lower().removeprefix("0x")
 
-    def number(self, name: str) -> int:
+    def read_int(self, name: str) -> int:
         return int(self.host.read_optional(f"{self.path}/{name}") or 0)
 
     def driver(self) -> str | None:
@@ -86,11 +86,11 @@ class Function:
         numbers = sorted(int(link[1]) for link in links if link)
         return {number: vf for number in numbers if (vf := self.vf(number))}
 
-    def planned_vfs(self, count: int) -> list[str]:
+    def planned_vf_addresses(self, count: int) -> list[str]:
         """The addresses that so many VFs will have, by SR-IOV's rule for routing ids."""
         domain, bus, slot, function = (int(part, 16) for part in re.split("[:.]", self.address))
-        first = (bus << 8 | slot << 3 | function) + self.number("sriov_offset")
-        stride = self.number("sriov_stride")
+        first = (bus << 8 | slot << 3 | function) + self.read_int("sriov_offset")
+        stride = self.read_int("sriov_stride")
         routes = (first + number * stride for number in range(count))
         return [f"{domain:04x}:{r >> 8:02x}:{r >> 3 & 0x1F:02x}.{r & 7}" for r in routes]
 
@@ -103,9 +103,9 @@ class Function:
         """Whether a guest can open it. Since Linux 6.1, vfio-dev shows that for any driver."""
         return "vfio" in (self.driver() or "") or self.host.exists(f"{self.path}/vfio-dev")
 
-    def unassignable(self) -> str | None:
+    def why_unassignable(self) -> str | None:
         """Why no guest may ever have it: VFIO would refuse it, or the host needs it."""
-        kind = self.id("class")[:4]
+        kind = self.read_id("class")[:4]
         # VFIO takes header type 0 only. sysfs shows bus numbers for the other types.
         if kind == PCI_BRIDGE or self.host.exists(f"{self.path}/secondary_bus_number"):
             return f"{self.address} is a bridge"
@@ -113,9 +113,9 @@ class Function:
 
     def group(self) -> list[str]:
         """Itself, and the members of its IOMMU group that a guest could be given with it."""
-        if self.unassignable():
+        if self.why_unassignable():
             return [self.address]
-        others = (each.address for each in self._others_in_group() if not each.unassignable())
+        others = (each.address for each in self._others_in_group() if not each.why_unassignable())
         return sorted({self.address, *others})
 
     def group_blockers(self) -> list[str]:
@@ -124,7 +124,9 @@ class Function:
         The kernel refuses a group while a member's driver may do DMA. It accepts a member on
         VFIO, but whoever has the group could then open that member too.
         """
-        return [each.address for each in self._others_in_group() if each.driver() not in NO_DMA]
+        return [
+            each.address for each in self._others_in_group() if each.driver() not in NO_DMA_DRIVERS
+        ]
 
     def _others_in_group(self) -> list["Function"]:
         if self.host.link(f"{self.path}/iommu_group") is None:
@@ -145,15 +147,15 @@ class Function:
     def nodes(self) -> list[str]:
         """Its nodes under /dev, on its present driver. On VFIO, the group's comes first."""
         if self.is_vfio_device():
-            return device_nodes.of_vfio(self.host, self.path)
+            return device_nodes.vfio_nodes(self.host, self.path)
         if self.driver() is None:
             return []
-        nvidia = device_nodes.of_nvidia(self.host, self.address)
-        return [*nvidia, *device_nodes.below(self.host, self.path)]
+        nvidia = device_nodes.nvidia_nodes(self.host, self.address)
+        return [*nvidia, *device_nodes.child_nodes(self.host, self.path)]
 
     def holders(self) -> list[Holder]:
         """Who has its nodes. It raises DriverError if that cannot be found out."""
-        return device_nodes.holders(self.host, self.nodes(), self.address)
+        return device_nodes.find_holders(self.host, self.nodes(), self.address)
 
     def require_closed(self) -> None:
         """Refuse it while it is on VFIO and somebody has it."""
@@ -169,7 +171,7 @@ class Function:
         else:
             device_nodes.require_unused(self.host, self.nodes(), self.address)
 
-    def take_alone(self) -> None:
+    def bind_vfio_alone(self) -> None:
         """Bind it to VFIO as the only member of its IOMMU group that anybody can open."""
         self.require_own_group()
         self.bind_vfio()

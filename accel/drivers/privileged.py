@@ -79,7 +79,7 @@ def use_own_helper() -> None:
     cfg.CONF.set_default("helper_command", shlex.join(prefix + command), context.cfg_section)
 
 
-def caller() -> int:
+def caller_uid() -> int:
     """The agent's user."""
     return int(os.environ.get("SUDO_UID", os.getuid()))
 
@@ -120,7 +120,7 @@ def _require_idle(attribute: Path, address: str | None) -> None:
             for each in (function, *function.vfs().values()):
                 each.require_unused()
             # A stuck FPGA is rebound with its idle VFs.
-            use = function.unassignable() or usage.host_use(function, vfs_count=False)
+            use = function.why_unassignable() or usage.why_host_needs(function, vfs_count=False)
     except InUse as error:
         use = str(error)
     if use:
@@ -177,7 +177,7 @@ def _callers_image(file: str) -> AbstractContextManager[IO[bytes]]:
     """Root programs nothing for the agent that the agent could not read itself."""
     _require(re.fullmatch(tools.CACHED_IMAGE, file), f"programming from {file}")
     what = f"programming from {file}, which is not a file of the agent's user"
-    return _opened(file, caller() or None, what)
+    return _opened(file, caller_uid() or None, what)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 from accel.client import ApiError, Audit, Client, ClientError, Finding, Unchecked, Van
 from accel.hypervisor.base import Guest, Hypervisor, HypervisorError
-from accel.hypervisor.plugging import Plugger
+from accel.hypervisor.plugging import Attacher
 from accel.model.names import same_host
 
 # How many more looks a provider gets, while the conductor writes it.
@@ -102,7 +102,7 @@ class _Auditor:
         guest, van = self._hypervisor.guest(name), self._client.van(van_uuid)
         has = any(each.source == self._hypervisor.source(van) for each in guest.devices)
         if van.attachment if recorded else has:  # Or else it has been detached meanwhile.
-            Plugger(self._client, self._hypervisor).attach(guest, [van])
+            Attacher(self._client, self._hypervisor).attach(guest, [van])
 
     def _look_here(self) -> Audit | None:
         name = self._hostname or self._hypervisor.hostname()
@@ -126,7 +126,7 @@ class _Auditor:
 
     def _sources(self, vans: Sequence[Van]) -> dict[str, str]:
         """The VAN that each device is, or else that it last was."""
-        plugger = Plugger(self._client, self._hypervisor)
+        plugger = Attacher(self._client, self._hypervisor)
         ordered = sorted(vans, key=lambda van: van.slot is not None)
         return {source: van.uuid for van in ordered if (source := plugger.source(van))}
 

@@ -15,7 +15,7 @@ from accel.client import Van
 from accel.hypervisor import cdi_spec, cpuset_hook, node_hook, vfio
 from accel.hypervisor.base import Guest, GuestDevice, Hypervisor, HypervisorError
 from accel.hypervisor.cdi_spec import Edits
-from accel.hypervisor.nvidia_toolkit import Driver, Toolkit, gpu_uuid
+from accel.hypervisor.nvidia_toolkit import DriverEdits, Toolkit, gpu_uuid
 from accel.model import cpus
 from accel.model.handles import CPUSET, DEVICE_NODE, MDEV, PCI, is_shared
 
@@ -108,7 +108,7 @@ class Cdi(Hypervisor):
     def location(self) -> str:
         return str(self._directory.resolve())
 
-    def nvidia_driver(self) -> Driver:
+    def nvidia_driver(self) -> DriverEdits:
         """Read it from NVIDIA's specification. Raise if that is missing, malformed or stale."""
         named = self.settings.get("nvidia_spec")
         return Toolkit(
@@ -118,7 +118,7 @@ class Cdi(Hypervisor):
             sysfs=self._sysfs,
         ).driver()
 
-    def edits(self, van: Van, address: str, driver: Driver | None) -> Edits:
+    def edits(self, van: Van, address: str, driver: DriverEdits | None) -> Edits:
         """What a container gets for this VAN alone. `address` names its variables."""
         said = {"UUID": van.uuid, "TYPE": van.type, "SOURCE": self.source(van)}
         edits: Edits
@@ -195,7 +195,9 @@ class Cdi(Hypervisor):
             if not devices:  # A file with none is invalid.
                 path.unlink(missing_ok=True)
                 return
-            with files.replacing(path, mode=files.READABLE) as file:  # A runtime may be rootless.
+            with files.atomic_write(
+                path, mode=files.READABLE
+            ) as file:  # A runtime may be rootless.
                 file.write(f"{_specification(guest, devices, common)}\n".encode())
         except OSError as error:
             raise HypervisorError(f"{path} cannot be written: {error.strerror}.") from error
@@ -205,9 +207,11 @@ def _specification(guest: str, devices: Mapping[str, Edits], common: Edits) -> s
     sets = {at: _variables(edits).get(f"{_prefix(at)}_CPUS", "") for at, edits in devices.items()}
     parts = [{"env": edits["env"]} if sets[at] else edits for at, edits in devices.items()]
     if any(sets.values()):  # One hook does what those of all the CPU sets would.
-        parts.append({"hooks": [cpuset_hook.hook(cpus.text(cpus.parse(",".join(sets.values()))))]})
-    named = {**devices, "all": cdi_spec.merged(parts)}
-    return json.dumps(cdi_spec.document(f"{VENDOR}/{guest}", named, common), indent=2)
+        parts.append(
+            {"hooks": [cpuset_hook.hook(cpus.to_text(cpus.parse(",".join(sets.values()))))]}
+        )
+    named = {**devices, "all": cdi_spec.merge_edits(parts)}
+    return json.dumps(cdi_spec.build_spec(f"{VENDOR}/{guest}", named, common), indent=2)
 
 
 def _free(van: Van, taken: Collection[str]) -> str:

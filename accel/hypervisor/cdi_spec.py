@@ -109,7 +109,7 @@ def parse(content: bytes, *, is_json: bool) -> Spec:
         raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
-def merged(several: Iterable[Edits]) -> Edits:
+def merge_edits(several: Iterable[Edits]) -> Edits:
     """All of the edits, each once."""
     every: Edits = {}
     for edits in several:
@@ -119,12 +119,12 @@ def merged(several: Iterable[Edits]) -> Edits:
     return every
 
 
-def document(
+def build_spec(
     kind: str, devices: Mapping[str, Edits], common: Edits | None = None
 ) -> dict[str, Any]:
     """A whole file. A runtime applies `common` once, however many of the devices it is given."""
     whole = {
-        "cdiVersion": _lowest_version(devices, merged([*devices.values(), common or {}])),
+        "cdiVersion": _lowest_version(devices, merge_edits([*devices.values(), common or {}])),
         "kind": kind,
         "devices": [{"name": name, "containerEdits": edits} for name, edits in devices.items()],
     }

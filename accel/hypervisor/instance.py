@@ -8,8 +8,8 @@ from typing import Any
 
 from accel.client import ApiError, Binding, Client, Van
 from accel.hypervisor.base import Hypervisor, HypervisorError
-from accel.hypervisor.plugging import Plugger
-from accel.hypervisor.undoing import Undo, undoing
+from accel.hypervisor.plugging import Attacher
+from accel.hypervisor.undoing import UndoSteps, rollback_on_error
 from accel.model import marks
 from accel.model.names import same_host
 
@@ -34,7 +34,7 @@ class Instance:
         self._client = client
         self._hypervisor = hypervisor
         self._hostname = hostname
-        self._plugger = Plugger(client, hypervisor)
+        self._plugger = Attacher(client, hypervisor)
 
     def bind(
         self,
@@ -51,7 +51,7 @@ class Instance:
         For a further binding of the same profile, give it a `uuid`, which serves once.
         """
         options = {"numa_node": numa_node, "numa_policy": numa_policy, "wait": wait}
-        with undoing(STILL_HELD) as undo:
+        with rollback_on_error(STILL_HELD) as undo:
             if uuid:
                 return self._bind_as(uuid.lower(), profile, self._bindings(), undo, **options)
             return self._bind_once(profile, undo, **options)
@@ -97,7 +97,7 @@ class Instance:
         `profile` is bound first. `readdress` lets those that the guest lacks go anywhere.
         """
         found = self._hypervisor.guest(guest)
-        with undoing(STILL_HELD) as undo:
+        with rollback_on_error(STILL_HELD) as undo:
             if profile:
                 self._hypervisor.check_before_bind(partial(self._would_take, profile))
                 self._bind_once(profile, undo)
@@ -155,7 +155,7 @@ class Instance:
             raise HypervisorError(f"Instance {self.uuid} has no binding of {min(unknown)!r}.")
         target = hostname or self._host()
         old = [b for b in old if b.device_profile_name in profiles or not self._on(b, target)]
-        with undoing(STILL_HELD) as undo:
+        with rollback_on_error(STILL_HELD) as undo:
             return [
                 self._bind(
                     str(uuids.uuid5(self._namespace, each.uuid)),
@@ -191,7 +191,7 @@ class Instance:
             return []
         return found.candidates[0].units if found.candidates else []
 
-    def _bind_once(self, profile: str, undo: Undo, **options: Any) -> Binding:
+    def _bind_once(self, profile: str, undo: UndoSteps, **options: Any) -> Binding:
         known = self._bindings()
         held = [each for each in known if each.device_profile_name == profile]
         held.sort(key=lambda each: self._on(each, self._host()))
@@ -199,7 +199,7 @@ class Instance:
         return self._bind(uuid, profile, known, undo, **options)
 
     def _bind(
-        self, uuid: str, profile: str, known: Sequence[Binding], undo: Undo, **options: Any
+        self, uuid: str, profile: str, known: Sequence[Binding], undo: UndoSteps, **options: Any
     ) -> Binding:
         """A released binding's UUID is spent. Every caller derives the same successor."""
         while True:
@@ -214,14 +214,14 @@ class Instance:
         """It skips those that are seen to be spent, each of which would cost a refused bind."""
         spent = {van.arq_uuid for van in self._client.vans(self.uuid, states=["Released"])}
         # A failed binding outlasts its VANs.
-        spent -= {marks.of_binding(each.uuid, self.uuid) for each in known}
+        spent -= {marks.first_arq_uuid(each.uuid, self.uuid) for each in known}
         while True:
             uuid = str(uuids.uuid5(self._namespace, f"after {uuid}"))
-            if marks.of_binding(uuid, self.uuid) not in spent:
+            if marks.first_arq_uuid(uuid, self.uuid) not in spent:
                 return uuid
 
     def _bind_as(
-        self, uuid: str, profile: str, known: Sequence[Binding], undo: Undo, **options: Any
+        self, uuid: str, profile: str, known: Sequence[Binding], undo: UndoSteps, **options: Any
     ) -> Binding:
         host, wait = options.setdefault("hostname", self._host()), options.setdefault("wait", WAIT)
         before = next((each for each in known if each.uuid == uuid), None)

@@ -37,7 +37,7 @@ def gpu_uuid(van: Van) -> str | None:
 
 
 @dataclass(frozen=True)
-class Driver:
+class DriverEdits:
     """The host's NVIDIA driver, as containers get it."""
 
     common: Edits
@@ -69,7 +69,7 @@ class Toolkit:
     """Where this process sees the host's files."""
     sysfs: Path
 
-    def driver(self) -> Driver:
+    def driver(self) -> DriverEdits:
         """Raise HypervisorError if the specification is missing, malformed or stale."""
         (path, spec), *others = specs = self._find().items()
         for other, each in others:
@@ -81,7 +81,7 @@ class Toolkit:
         common = self._shareable(spec.container_edits)
         if why := self._why_stale(common, devices):
             raise HypervisorError(f"{path} is stale: {why}. {self._remedy(path)}")
-        return Driver(common.as_json(), devices)
+        return DriverEdits(common.as_json(), devices)
 
     def _find(self) -> dict[Path, Spec]:
         """Those of the first directory that has any."""

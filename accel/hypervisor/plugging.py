@@ -11,12 +11,12 @@ from functools import partial
 
 from accel.client import Attachment, Client, Van
 from accel.hypervisor.base import Guest, Hypervisor, HypervisorError, UnknownGuest
-from accel.hypervisor.undoing import undoing
+from accel.hypervisor.undoing import rollback_on_error
 
 HALF_DONE = "It could not be undone, so repeat it or detach"
 
 
-class Plugger:
+class Attacher:
     def __init__(self, client: Client, hypervisor: Hypervisor) -> None:
         self._client = client
         self._hypervisor = hypervisor
@@ -37,7 +37,7 @@ class Plugger:
         for van in vans:
             self._require_no_other(van, guest)
         addresses = self.addresses([van for van in vans if not (readdress and van in lacking)])
-        with plugin.changing(guest.name), undoing(HALF_DONE) as undo:
+        with plugin.changing(guest.name), rollback_on_error(HALF_DONE) as undo:
             for van in vans:
                 if van.attachment and self._names(van.attachment, guest):
                     continue
@@ -84,7 +84,7 @@ class Plugger:
     def _unplug(self, guest: Guest, vans: Sequence[Van]) -> None:
         plugin, before = self._hypervisor, _addresses(guest)
         marks = {device.source: device.van_uuid for device in guest.devices}
-        with plugin.changing(guest.name), undoing(HALF_DONE) as undo:
+        with plugin.changing(guest.name), rollback_on_error(HALF_DONE) as undo:
             for van in vans:
                 source, bound = plugin.source(van), van.slot is not None
                 # A released VAN's device may by now be another VAN's, in the same guest.

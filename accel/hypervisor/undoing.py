@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from accel.client import ClientError
 from accel.hypervisor.base import HypervisorError
 
-Undo = list[Callable[[], object]]
+UndoSteps = list[Callable[[], object]]
 
 
 @contextmanager
-def undoing(otherwise: str) -> Iterator[Undo]:
+def rollback_on_error(otherwise: str) -> Iterator[UndoSteps]:
     """It stops at a step that fails, so a device that stays in keeps its record.
 
     The exception then gets `otherwise` as a note.
     """
-    steps: Undo = []
+    steps: UndoSteps = []
     try:
         yield steps
     except BaseException as error:

@@ -36,7 +36,7 @@ def require_pci(van: Van) -> None:
         )
 
 
-def kept(guest: str, van: Van, seconds: int) -> HypervisorError:
+def unplug_timeout_error(guest: str, van: Van, seconds: int) -> HypervisorError:
     return HypervisorError(
         f"Guest {guest!r} has not let go of VAN {van.uuid} after {seconds} s, though it still may. "
         "Stop what uses the device in the guest, or stop the guest, and detach again; "
@@ -44,7 +44,7 @@ def kept(guest: str, van: Van, seconds: int) -> HypervisorError:
     )
 
 
-def paused(guest: str, van: Van) -> HypervisorError:
+def guest_paused_error(guest: str, van: Van) -> HypervisorError:
     return HypervisorError(
         f"Guest {guest!r} is paused, so it cannot let go of VAN {van.uuid}; "
         "resume or stop it, and detach again."

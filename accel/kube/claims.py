@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from accel.kube.cluster import Object, dig
+from accel.kube.cluster import K8sObject, dig
 from accel.kube.errors import KubeError
 from accel.kube.settings import DRIVER
 
@@ -15,7 +15,7 @@ METADATA = "/var/run/kubernetes.io/dra-device-attributes"
 
 
 @dataclass(frozen=True)
-class Allocated:
+class AllocatedDevice:
     """One of a claim's devices, as the scheduler chose it."""
 
     name: str
@@ -30,15 +30,17 @@ class Allocated:
         return self.request.partition("/")[0]
 
 
-def allocated(claim: Object) -> list[Allocated]:
+def allocated_devices(claim: K8sObject) -> list[AllocatedDevice]:
     return [
-        Allocated(each["device"], each["pool"], each["request"], bool(each.get("adminAccess")))
+        AllocatedDevice(
+            each["device"], each["pool"], each["request"], bool(each.get("adminAccess"))
+        )
         for each in dig(claim, "status", "allocation", "devices", "results")
         if each["driver"] == DRIVER
     ]
 
 
-def profile_of(claim: Object, device: Allocated) -> tuple[str | None, bool]:
+def profile_of(claim: K8sObject, device: AllocatedDevice) -> tuple[str | None, bool]:
     """The profile's name, and whether it is one that an admin gave the class.
 
     The class's configuration comes first in the list, so the claim's overrides it.
@@ -60,7 +62,9 @@ def profile_of(claim: Object, device: Allocated) -> tuple[str | None, bool]:
     return name, name in of_class
 
 
-def metadata_file(claim: Object, request: str, devices: Sequence[Object]) -> tuple[str, Object]:
+def metadata_file(
+    claim: K8sObject, request: str, devices: Sequence[K8sObject]
+) -> tuple[str, K8sObject]:
     """The path in the container, and the content."""
     named = {key: claim["metadata"][key] for key in ("name", "namespace", "uid")}
     content = {

@@ -12,7 +12,7 @@ from lightkube.generic_resource import create_global_resource, create_namespaced
 from accel.kube.errors import KubeError
 from accel.kube.settings import DRIVER
 
-Object = dict[str, Any]
+K8sObject = dict[str, Any]
 
 _DRA = "resource.k8s.io"
 Node = create_global_resource("", "v1", "Node", "nodes")
@@ -30,11 +30,11 @@ def dig(found: Any, *path: str) -> Any:
     return found
 
 
-def title(found: Mapping[str, Any]) -> str:
+def namespaced_name(found: Mapping[str, Any]) -> str:
     return f"{found['metadata']['namespace']}/{found['metadata']['name']}"
 
 
-class Cluster:
+class K8sClient:
     def __init__(self, node: str, kubeconfig: Path | None = None) -> None:
         self._node = node
         try:
@@ -47,29 +47,29 @@ class Cluster:
     def close(self) -> None:
         self._client.close()
 
-    def node(self) -> Object:
+    def node(self) -> K8sObject:
         if found := self._get(Node, self._node):
             return found
         raise KubeError(f"Kubernetes has no node {self._node!r}; see --node.")
 
-    def claim(self, namespace: str, name: str) -> Object | None:
+    def claim(self, namespace: str, name: str) -> K8sObject | None:
         return self._get(Claim, name, namespace)
 
-    def claims(self) -> list[Object]:
+    def claims(self) -> list[K8sObject]:
         return self._list(Claim, "*")
 
-    def device_class(self, name: str) -> Object | None:
+    def device_class(self, name: str) -> K8sObject | None:
         return self._get(DeviceClass, name)
 
-    def own_pods(self) -> list[Object]:
+    def own_pods(self) -> list[K8sObject]:
         """Those on this node that have not ended."""
         found = self._list(Pod, "*", {"spec.nodeName": self._node})
         return [pod for pod in found if dig(pod, "status", "phase") not in ("Succeeded", "Failed")]
 
-    def unscheduled_pods(self) -> list[Object]:
+    def unscheduled_pods(self) -> list[K8sObject]:
         return self._list(Pod, "*", {"spec.nodeName": "", "status.phase": "Pending"})
 
-    def kubevirts(self) -> list[Object]:
+    def kubevirts(self) -> list[K8sObject]:
         with _calling():
             try:
                 return [dict(each) for each in self._client.list(KubeVirt, namespace="*")]
@@ -78,10 +78,10 @@ class Cluster:
                     return []
                 raise
 
-    def slices(self) -> list[Object]:
+    def slices(self) -> list[K8sObject]:
         return self._list(Slice, None, {"spec.nodeName": self._node, "spec.driver": DRIVER})
 
-    def save_slice(self, body: Object) -> None:
+    def save_slice(self, body: K8sObject) -> None:
         exists = "resourceVersion" in body["metadata"]
         with _calling():
             (self._client.replace if exists else self._client.create)(Slice(**body))
@@ -90,7 +90,7 @@ class Cluster:
         with _calling():
             self._client.delete(Slice, name)
 
-    def _get(self, kind: Any, name: str, namespace: str | None = None) -> Object | None:
+    def _get(self, kind: Any, name: str, namespace: str | None = None) -> K8sObject | None:
         with _calling():
             try:
                 return dict(self._client.get(kind, name, namespace=namespace))
@@ -103,7 +103,7 @@ class Cluster:
 
     def _list(
         self, kind: Any, namespace: str | None, fields: Mapping[str, str] | None = None
-    ) -> list[Object]:
+    ) -> list[K8sObject]:
         with _calling():
             found = self._client.list(kind, namespace=namespace, fields=fields, chunk_size=500)
             return [dict(each) for each in found]

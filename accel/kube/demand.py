@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from accel.client.supplying import Answer, Demand
+from accel.client.supplying import SupplyAnswer, SupplyDemand
 from accel.kube import pods, selectors
-from accel.kube.claims import allocated
-from accel.kube.cluster import Cluster, Object, dig, title
+from accel.kube.claims import allocated_devices
+from accel.kube.cluster import K8sClient, K8sObject, dig, namespaced_name
 from accel.kube.errors import LOG
-from accel.kube.leases import Lease
-from accel.kube.settings import CLAIMS, DRIVER, Settings
-from accel.kube.stock import Kind, shortened
+from accel.kube.leases import PreparedDevice
+from accel.kube.settings import DRA, DRIVER, Settings
+from accel.kube.stock import DeviceGroup, shorten
 
 MOST_DEMANDS = 100
 LONGEST_REST = 32
@@ -22,24 +22,24 @@ class Unfit(Exception):
 
 
 @dataclass
-class Waiting:
+class PendingPod:
     """A pending pod."""
 
     name: str
-    demands: Sequence[Demand] = ()
+    demands: Sequence[SupplyDemand] = ()
     stale_at: float = 0
     offered_at: float | None = None
     resting_until: float = 0
     rest: int = 2
 
 
-class Demands:
-    def __init__(self, settings: Settings, cluster: Cluster) -> None:
+class PendingPods:
+    def __init__(self, settings: Settings, cluster: K8sClient) -> None:
         self._settings = settings
         self._cluster = cluster
-        self._waiting: dict[str, Waiting] = {}
+        self._waiting: dict[str, PendingPod] = {}
 
-    def look(self, kinds: Sequence[Kind], leases: Sequence[Lease]) -> None:
+    def look(self, kinds: Sequence[DeviceGroup], leases: Sequence[PreparedDevice]) -> None:
         """If this fails, the demands stay as they were."""
         busy = {lease.deployable for lease in leases if lease.van}
         # Every node lists the whole cluster's pending pods, so only one that could change does.
@@ -55,7 +55,7 @@ class Demands:
         found, budget, now = {}, MOST_DEMANDS, self._settings.clock()
         for pod in pending:
             uid = pod["metadata"]["uid"]
-            waiting = found[uid] = self._waiting.get(uid) or Waiting(title(pod))
+            waiting = found[uid] = self._waiting.get(uid) or PendingPod(namespaced_name(pod))
             if now >= waiting.stale_at and budget:
                 budget -= bool(pods.claim_names(pod))  # Those cost further calls.
                 try:
@@ -69,22 +69,26 @@ class Demands:
                 waiting.stale_at = now + self._settings.grace
         self._waiting = found
 
-    def stated(self, leases: Sequence[Lease]) -> list[Demand]:
+    def stated(self, leases: Sequence[PreparedDevice]) -> list[SupplyDemand]:
         # A scheduler that was late may have allocated a device that had just been withdrawn.
-        groups: list[Sequence[Demand]] = [
-            [Demand(key=f"{e.instance}/{e.name}", offers=[e.offer], deployables=[e.deployable])]
+        groups: list[Sequence[SupplyDemand]] = [
+            [
+                SupplyDemand(
+                    key=f"{e.instance}/{e.name}", offers=[e.offer], deployables=[e.deployable]
+                )
+            ]
             for e in leases
-            if e.route == CLAIMS and e.refused
+            if e.route == DRA and e.refused
         ]
         now = self._settings.clock()
         groups += [each.demands for each in self._waiting.values() if now >= each.resting_until]
-        listed: dict[str, Demand] = {}  # By key, as pods may share a claim.
+        listed: dict[str, SupplyDemand] = {}  # By key, as pods may share a claim.
         for group in groups:
             if len(listed) + len(group) <= MOST_DEMANDS:
                 listed |= {each.key: each for each in group}
         return list(listed.values())
 
-    def hear(self, answers: Sequence[Answer]) -> None:
+    def hear(self, answers: Sequence[SupplyAnswer]) -> None:
         """A pod that does not come lacks something else here, so another node gets a turn."""
         offered = {each.key for each in answers if each.state == "offered"}
         now = self._settings.clock()
@@ -98,23 +102,28 @@ class Demands:
                 waiting.resting_until = now + waiting.rest * self._settings.grace
                 waiting.offered_at, waiting.rest = None, min(2 * waiting.rest, LONGEST_REST)
 
-    def _suits(self, pod: Object, node: Object) -> bool:
+    def _suits(self, pod: K8sObject, node: K8sObject) -> bool:
         ours = [each.name for each in self._settings.resources]
         return pods.may_run(pod, node) and not pods.is_too_big(pod, node, ours)
 
-    def _of_resources(self, pod: Object, kinds: Sequence[Kind]) -> Iterator[Demand]:
+    def _of_resources(self, pod: K8sObject, kinds: Sequence[DeviceGroup]) -> Iterator[SupplyDemand]:
         for resource in dict.fromkeys(each.name for each in self._settings.resources):
-            if amount := pods.asks(pod, resource):
+            if amount := pods.requested_units(pod, resource):
                 able = [kind for kind in kinds if kind.route == resource]
                 yield _demand(f"{pod['metadata']['uid']}/{resource}", amount, able)
 
     def _of_claims(
-        self, pod: Object, kinds: Sequence[Kind], classes: Callable[[str], Sequence[Object]]
-    ) -> Iterator[Demand]:
-        ours = [kind for kind in kinds if kind.route == CLAIMS]
+        self,
+        pod: K8sObject,
+        kinds: Sequence[DeviceGroup],
+        classes: Callable[[str], Sequence[K8sObject]],
+    ) -> Iterator[SupplyDemand]:
+        ours = [kind for kind in kinds if kind.route == DRA]
         for name in pods.claim_names(pod) if self._settings.dra else ():
             claim = self._cluster.claim(pod["metadata"]["namespace"], name)
-            if not claim or any(each.pool != self._settings.node for each in allocated(claim)):
+            if not claim or any(
+                each.pool != self._settings.node for each in allocated_devices(claim)
+            ):
                 raise Unfit
             if dig(claim, "status", "allocation"):
                 continue
@@ -123,7 +132,7 @@ class Demands:
                 for way in request.get("firstAvailable") or [request["exactly"]]:
                     rules = [*classes(way["deviceClassName"]), *dig(way, "selectors")]
                     only_ours &= any(DRIVER in dig(rule, "cel", "expression") for rule in rules)
-                    able = selectors.select(rules, ours)
+                    able = selectors.matching_groups(rules, ours)
                     if _room(able) >= (amount := way.get("count") or 1):
                         yield _demand(key, amount, able)
                         break
@@ -131,21 +140,21 @@ class Demands:
                     if only_ours:
                         raise Unfit
 
-    def _selectors(self, device_class: str) -> Sequence[Object]:
+    def _selectors(self, device_class: str) -> Sequence[K8sObject]:
         if found := self._cluster.device_class(device_class):
             return list(dig(found, "spec", "selectors"))
         raise Unfit
 
 
-def _room(kinds: Sequence[Kind]) -> int:
+def _room(kinds: Sequence[DeviceGroup]) -> int:
     return sum(kind.offer.total for kind in kinds)
 
 
-def _demand(key: str, amount: int, kinds: Sequence[Kind]) -> Demand:
+def _demand(key: str, amount: int, kinds: Sequence[DeviceGroup]) -> SupplyDemand:
     if _room(kinds) < amount:
         raise Unfit
-    return Demand(
-        key=shortened(key, 255),
+    return SupplyDemand(
+        key=shorten(key, 255),
         amount=amount,
         offers=sorted({kind.offer.name for kind in kinds}),
         deployables=sorted({kind.deployable.uuid for kind in kinds}),

@@ -7,21 +7,21 @@ from collections.abc import Callable, Mapping, Sequence
 import grpc
 
 from accel.client import Van
-from accel.hypervisor.nvidia_toolkit import Driver
+from accel.hypervisor.nvidia_toolkit import DriverEdits
 from accel.kube import protocol
-from accel.kube.claims import NAME, Allocated, allocated, metadata_file, profile_of
-from accel.kube.cluster import Object
-from accel.kube.errors import LOG, TROUBLE, KubeError, for_tenant
-from accel.kube.holdings import Holdings
-from accel.kube.leases import USABLE, Lease, new_uuid
+from accel.kube.claims import NAME, AllocatedDevice, allocated_devices, metadata_file, profile_of
+from accel.kube.cluster import K8sObject
+from accel.kube.errors import EXPECTED_ERRORS, LOG, KubeError, message_for_tenant
+from accel.kube.holdings import PodResources
+from accel.kube.leases import USABLE_STATES, PreparedDevice, new_uuid
 from accel.kube.protocol import Message
 from accel.kube.route import Route
-from accel.kube.settings import CLAIMS, DRIVER
+from accel.kube.settings import DRA, DRIVER
 from accel.model.handles import MDEV, PCI
 
 UID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # The kubelet allows 45 s. An answer in time tells the pod why it waits, and the bind goes on.
-LONGEST_WAIT = 30
+PREPARE_TIMEOUT = 30
 # The attribute that KubeVirt reads for each type.
 ADDRESSES = {PCI: "resource.kubernetes.io/pciBusID", MDEV: "mdevUUID"}
 
@@ -46,27 +46,30 @@ class DraDriver(Route):
 
     def sweep(self) -> None:
         """Free the claims that ended with no call from the kubelet."""
-        claims = {each.instance: each for each in self._leases.all() if each.route == CLAIMS}
+        claims = {each.instance: each for each in self._leases.all() if each.route == DRA}
         for lease in claims.values():
             self._free_if_gone(lease)
 
     def follow(
-        self, leases: Sequence[Lease], vans: Mapping[str, Van] | None, nvidia: Driver | None
+        self,
+        leases: Sequence[PreparedDevice],
+        vans: Mapping[str, Van] | None,
+        nvidia: DriverEdits | None,
     ) -> None:
         """Keep the CDI files up to date. `vans` was read second, or could not be."""
 
-        def follow_one(lease: Lease) -> None:
+        def follow_one(lease: PreparedDevice) -> None:
             assert lease.van
             now = vans.get(lease.van.uuid) if vans else None
-            ready = now is not None and now.state in USABLE
+            ready = now is not None and now.state in USABLE_STATES
             self._edits.follow(lease.name, lease.van, None if vans is None else ready, nvidia)
 
         for lease in leases:
-            if lease.route == CLAIMS and lease.van:
+            if lease.route == DRA and lease.van:
                 self._leases.if_unchanged(lease, follow_one)
 
     def _prepare_all(self, request: Message, _context: grpc.ServicerContext) -> Message:
-        until = time.monotonic() + LONGEST_WAIT
+        until = time.monotonic() + PREPARE_TIMEOUT
         return _each(request, lambda named: self._prepare(named, until))
 
     def _prepare(self, named: Message, until: float) -> Message:
@@ -74,7 +77,7 @@ class DraDriver(Route):
         self._stock.known()
         with self._leases.lock(uid):
             claim = self._claim(named)
-            devices = allocated(claim)
+            devices = allocated_devices(claim)
             used = [each for each in devices if not each.watching]
             self._clear_the_way(uid, owner, used)
             # All are under way before any is waited for.
@@ -103,7 +106,7 @@ class DraDriver(Route):
         self._release(named["uid"])
         return {}
 
-    def _claim(self, named: Message) -> Object:
+    def _claim(self, named: Message) -> K8sObject:
         if not (UID.fullmatch(named["uid"]) and all(map(NAME.fullmatch, _title(named).split("/")))):
             raise KubeError(f"That is not a claim's name and UID (UID {named['uid']!r}).")
         claim = self._cluster.claim(named["namespace"], named["name"])
@@ -111,14 +114,14 @@ class DraDriver(Route):
             raise KubeError("Kubernetes has no such claim.")
         if claim["metadata"]["uid"] != named["uid"]:
             raise KubeError(f"It has the UID {claim['metadata']['uid']}, not {named['uid']}.")
-        pools = {each.pool for each in allocated(claim)}
+        pools = {each.pool for each in allocated_devices(claim)}
         if not pools:
             raise KubeError(f"It has no allocation from {DRIVER}.")
         if others := pools - {self._settings.node}:
             raise KubeError(f"It is allocated on {min(others)}, not on {self._settings.node}.")
         return claim
 
-    def _clear_the_way(self, uid: str, owner: str, used: Sequence[Allocated]) -> None:
+    def _clear_the_way(self, uid: str, owner: str, used: Sequence[AllocatedDevice]) -> None:
         names = {each.name for each in used}
         leases = self._leases.all()
         if not any(lease.instance == uid for lease in leases):
@@ -128,25 +131,27 @@ class DraDriver(Route):
                 if lease.name not in names:  # From an earlier allocation.
                     with self._leases.lock(lease.name):
                         self._leases.release(lease)
-            elif lease.route == CLAIMS and lease.owner == owner:
+            elif lease.route == DRA and lease.owner == owner:
                 # The kubelet prepares a name again only when it is done with the former claim.
                 self._release(lease.instance)
-            elif lease.route == CLAIMS and lease.name in names:
+            elif lease.route == DRA and lease.name in names:
                 self._free_if_gone(lease)
 
-    def _bind(self, claim: Object, owner: str, device: Allocated, until: float) -> Lease:
+    def _bind(
+        self, claim: K8sObject, owner: str, device: AllocatedDevice, until: float
+    ) -> PreparedDevice:
         uid = claim["metadata"]["uid"]
         with self._leases.lock(device.name):
             lease = self._leases.get(device.name)
             if lease and lease.instance != uid:
                 raise KubeError(f"Device {device.name} has not been given up by its last owner.")
             if lease is None:
-                kind = self._stock.kind(device.name, CLAIMS)
+                kind = self._stock.kind(device.name, DRA)
                 first = not any(each.instance == uid for each in self._leases.all())
                 profile, of_class = profile_of(claim, device)
-                lease = Lease(
+                lease = PreparedDevice(
                     name=device.name,
-                    route=CLAIMS,
+                    route=DRA,
                     instance=uid,
                     binding=uid if first else new_uuid(),
                     deployable=kind.deployable.uuid,
@@ -158,7 +163,11 @@ class DraDriver(Route):
             return self._leases.bind(lease, until)
 
     def _write(
-        self, claim: Object, device: Allocated, used: Sequence[Allocated], vans: dict[str, Van]
+        self,
+        claim: K8sObject,
+        device: AllocatedDevice,
+        used: Sequence[AllocatedDevice],
+        vans: dict[str, Van],
     ) -> list[str]:
         request = device.main_request
         alike = [each for each in used if each.main_request == request]
@@ -172,7 +181,7 @@ class DraDriver(Route):
         with self._leases.lock(device.name):
             return self._edits.write(device.name, vans[device.name], edits)
 
-    def _described(self, device: Allocated, van: Van) -> Object:
+    def _described(self, device: AllocatedDevice, van: Van) -> K8sObject:
         key = ADDRESSES.get(van.type or "")
         attributes = {key: {"string": self._edits.source(van)}} if key else {}
         return {
@@ -185,24 +194,28 @@ class DraDriver(Route):
     def _release(self, uid: str) -> None:
         with self._leases.lock(uid):
             for lease in self._leases.all():
-                if (lease.route, lease.instance) == (CLAIMS, uid):
+                if (lease.route, lease.instance) == (DRA, uid):
                     with self._leases.lock(lease.name):
                         self._leases.release(lease)
 
-    def _free_if_gone(self, lease: Lease) -> None:
+    def _free_if_gone(self, lease: PreparedDevice) -> None:
         if self._is_gone(lease):
             with self._leases.lock(lease.instance):
                 if self._is_gone(lease):  # It may have been allocated and prepared meanwhile.
                     self._release(lease.instance)
 
-    def _is_gone(self, lease: Lease) -> bool:
+    def _is_gone(self, lease: PreparedDevice) -> bool:
         """The API must say so, and the kubelet too: a pod deleted by force may still run."""
         namespace, _, name = (lease.owner or "").partition("/")
         claim = self._cluster.claim(namespace, name)
         same = claim and claim["metadata"]["uid"] == lease.instance
-        if claim and same and any(each.pool == self._settings.node for each in allocated(claim)):
+        if (
+            claim
+            and same
+            and any(each.pool == self._settings.node for each in allocated_devices(claim))
+        ):
             return False
-        return lease.owner not in Holdings.read(self._settings.kubelet_dir).claims
+        return lease.owner not in PodResources.read(self._settings.kubelet_dir).claims
 
 
 def _each(request: Message, work: Callable[[Message], Message]) -> Message:
@@ -210,8 +223,8 @@ def _each(request: Message, work: Callable[[Message], Message]) -> Message:
     for named in request["claims"]:
         try:
             answers[named["uid"]] = work(named)
-        except TROUBLE as error:
-            answers[named["uid"]] = {"error": f"Claim {_title(named)}: {for_tenant(error)}"}
+        except EXPECTED_ERRORS as error:
+            answers[named["uid"]] = {"error": f"Claim {_title(named)}: {message_for_tenant(error)}"}
             LOG.warning("Claim %s: %s", _title(named), error)
     return {"claims": answers}
 

@@ -10,7 +10,7 @@ from accel import files
 from accel.client import Van
 from accel.hypervisor import HypervisorError, cdi_spec
 from accel.hypervisor.cdi import Cdi
-from accel.hypervisor.nvidia_toolkit import NO_OTHER_GPUS, Driver, gpu_uuid
+from accel.hypervisor.nvidia_toolkit import NO_OTHER_GPUS, DriverEdits, gpu_uuid
 from accel.kube.settings import DRIVER, Settings
 
 # Not the cdi plugin's vendor, whose files are its guests.
@@ -19,7 +19,7 @@ UNITS = f"{VENDOR}/unit"
 DRIVERS = f"{VENDOR}/driver"
 
 
-class Edits:
+class CdiFiles:
     """Each unit has a file. NVIDIA's driver has one more, which all GPUs share.
 
     A runtime applies a file's common edits once, so a container with GPUs from several claims
@@ -52,11 +52,11 @@ class Edits:
         if gpu_uuid(van):
             self._write_driver()
             ids.append(f"{DRIVERS}=nvidia")
-        _store(self._specification(name), cdi_spec.document(UNITS, {device: edits}))
+        _store(self._specification(name), cdi_spec.build_spec(UNITS, {device: edits}))
         self._withheld(name).unlink(missing_ok=True)
         return ids
 
-    def follow(self, name: str, van: Van, ready: bool | None, driver: Driver | None) -> None:
+    def follow(self, name: str, van: Van, ready: bool | None, driver: DriverEdits | None) -> None:
         """Keep the file true, or out of sight. `ready` is the ledger's word, if it has one.
 
         A container restarts with no new call from the kubelet, and a unit that was made again
@@ -76,10 +76,10 @@ class Edits:
             source.replace(withheld)
             return
         edits |= {"mounts": before["mounts"]} if "mounts" in before else {}
-        _store(shown, cdi_spec.document(UNITS, {device["name"]: edits}))
+        _store(shown, cdi_spec.build_spec(UNITS, {device["name"]: edits}))
         withheld.unlink(missing_ok=True)
 
-    def follow_driver(self, vans: Callable[[], Iterable[Van]]) -> Driver | None:
+    def follow_driver(self, vans: Callable[[], Iterable[Van]]) -> DriverEdits | None:
         """Keep the driver's file like NVIDIA's, for as long as one of the VANs is a GPU.
 
         While NVIDIA's cannot be used, ours is removed and this raises.
@@ -103,7 +103,7 @@ class Edits:
         for path in (self._specification(name), self._withheld(name), self._mounted(name)):
             path.unlink(missing_ok=True)
 
-    def _write_driver(self) -> Driver:
+    def _write_driver(self) -> DriverEdits:
         # A device must have edits of its own.
         devices = {"nvidia": {"env": list(map("=".join, NO_OTHER_GPUS.items()))}}
         with self._driver_lock:
@@ -112,7 +112,7 @@ class Edits:
             except HypervisorError:
                 self._driver_file.unlink(missing_ok=True)
                 raise
-            _store(self._driver_file, cdi_spec.document(DRIVERS, devices, driver.common))
+            _store(self._driver_file, cdi_spec.build_spec(DRIVERS, devices, driver.common))
         return driver
 
     def _withheld(self, name: str) -> Path:
@@ -129,12 +129,14 @@ def _store(path: Path, content: object) -> None:
     text = f"{json.dumps(content, indent=2)}\n".encode()
     if path.exists() and path.read_bytes() == text:  # A runtime reloads all files after a change.
         return
-    with files.replacing(path, mode=files.READABLE) as file:  # A container's user is seldom root.
+    with files.atomic_write(
+        path, mode=files.READABLE
+    ) as file:  # A container's user is seldom root.
         file.write(text)
 
 
 def _label(edits: Mapping[str, Any]) -> str:
-    """The label with which `Edits.of` made them."""
+    """The label with which `CdiFiles.of` made them."""
     names = (each.partition("=")[0] for each in edits["env"])
     name: str = next(each for each in names if each.endswith("_SOURCE"))
     return name.removeprefix("ACCEL_").removesuffix("_SOURCE")

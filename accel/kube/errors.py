@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from accel.client import ClientError
-from accel.errors import one_line
+from accel.errors import escape_unprintable
 from accel.hypervisor import HypervisorError
 from accel.model import processes
 
 
 def _on_one_line(record: logging.LogRecord) -> bool:
     """Messages quote claims, selectors and other services' answers, which tenants can shape."""
-    record.msg, record.args = one_line(record.getMessage()), ()
+    record.msg, record.args = escape_unprintable(record.getMessage()), ()
     return True
 
 
@@ -24,15 +24,15 @@ class KubeError(Exception):
     """A refusal, or a failure of Kubernetes. The message ends up in the pod's events."""
 
 
-TROUBLE = (KubeError, ClientError, HypervisorError, OSError)
+EXPECTED_ERRORS = (KubeError, ClientError, HypervisorError, OSError)
 
 
-def for_tenant(error: Exception) -> str:
+def message_for_tenant(error: Exception) -> str:
     """For a pod's events. accel-kube may have an admin's token, to which processes are named."""
-    return processes.anonymous(str(error))
+    return processes.redact(str(error))
 
 
-class Complaints:
+class FailureLog:
     """Logs the failure of repeated work when it begins, changes and ends."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Complaints:
             yield
         except Exception as error:
             if self._last.get(work) != str(error):
-                unexpected = not isinstance(error, TROUBLE)
+                unexpected = not isinstance(error, EXPECTED_ERRORS)
                 LOG.warning("Cannot %s: %s", work, error, exc_info=unexpected)
             self._last[work] = str(error)
         else:

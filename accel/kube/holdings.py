@@ -8,7 +8,7 @@ from accel.kube import protocol
 
 
 @dataclass
-class Holdings:
+class PodResources:
     """PodResources. It leaves out plain init containers, and pods not yet admitted."""
 
     owners: dict[tuple[str, str], str] = field(default_factory=dict)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from accel.client import Offer
-from accel.kube.cluster import Cluster, Object, dig
+from accel.kube.cluster import K8sClient, K8sObject, dig
 from accel.kube.errors import LOG
 from accel.kube.settings import Settings
 from accel.model.handles import MDEV
@@ -19,8 +19,8 @@ GATE = "DisableMDEVConfiguration"
 UNKNOWN = "accel-kube has not yet been able to check whether KubeVirt would remove its mdevs"
 
 
-class KubeVirt:
-    def __init__(self, settings: Settings, cluster: Cluster) -> None:
+class KubeVirtCheck:
+    def __init__(self, settings: Settings, cluster: K8sClient) -> None:
         self._settings = settings
         self._cluster = cluster
         self._kept: list[set[str]] | None = None
@@ -59,14 +59,14 @@ class KubeVirt:
         return why
 
 
-def _removes_mdevs(config: Object) -> bool:
+def _removes_mdevs(config: K8sObject) -> bool:
     enabled = dig(config, "mediatedDevicesConfiguration").get("enabled")
     if enabled is None:
         return GATE not in dig(config, "developerConfiguration", "featureGates")
     return bool(enabled)
 
 
-def _kept_types(config: Object, labels: Object) -> Iterator[str]:
+def _kept_types(config: K8sObject, labels: K8sObject) -> Iterator[str]:
     for device in dig(config, "permittedHostDevices", "mediatedDevices"):
         if device.get("externalResourceProvider"):
             yield device.get("mdevNameSelector", "").replace(" ", "_").strip()
@@ -80,7 +80,7 @@ def _kept_types(config: Object, labels: Object) -> Iterator[str]:
     yield from for_this_node or _listed_types(own)
 
 
-def _listed_types(entry: Object) -> list[str]:
+def _listed_types(entry: K8sObject) -> list[str]:
     """The second is the deprecated spelling."""
     return list(dig(entry, "mediatedDeviceTypes") or dig(entry, "mediatedDevicesTypes"))
 

@@ -14,14 +14,14 @@ from uuid import uuid4
 
 from accel import codec, files
 from accel.client import ApiError, Attachment, Binding, Client, Van
-from accel.kube.edits import Edits
+from accel.kube.edits import CdiFiles
 from accel.kube.errors import LOG, KubeError
-from accel.kube.settings import CLAIMS
+from accel.kube.settings import DRA
 
 KUBERNETES = "kubernetes"
 # In an attachment's location, where a pod's has the resource name.
 CLAIM = "ResourceClaim"
-USABLE = ("Ready", "Programming")
+USABLE_STATES = ("Ready", "Programming")
 UNKNOWN_OWNER = "unknown/unknown"
 
 
@@ -30,7 +30,7 @@ def new_uuid() -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lease:
+class PreparedDevice:
     name: str
     route: str
     instance: str
@@ -61,31 +61,31 @@ class Lease:
         return Attachment(hypervisor=KUBERNETES, guest=name, address=self.name, location=location)
 
 
-class Leases:
+class Checkpoint:
     """Whoever changes a lease holds the lock of its name."""
 
-    def __init__(self, directory: Path, client: Client, edits: Edits) -> None:
+    def __init__(self, directory: Path, client: Client, edits: CdiFiles) -> None:
         self._directory = directory
         self._client = client
         self._edits = edits
         self._guard = threading.Lock()
         self._locks = weakref.WeakValueDictionary[str, Any]()
-        self._leases: dict[str, Lease] = {}
+        self._leases: dict[str, PreparedDevice] = {}
         self.hostname = ""
         """This host's name in the ledger."""
         directory.mkdir(parents=True, exist_ok=True)
         files.remove_partial(directory)
         for path in directory.glob("*.json"):
             try:
-                self._leases[path.stem] = codec.from_json(Lease, path.read_bytes())
+                self._leases[path.stem] = codec.from_json(PreparedDevice, path.read_bytes())
             except ValueError:
                 LOG.warning("%s is damaged; the ledger will stand in for it", path)
                 path.unlink()
 
-    def get(self, name: str) -> Lease | None:
+    def get(self, name: str) -> PreparedDevice | None:
         return self._leases.get(name)
 
-    def all(self) -> list[Lease]:
+    def all(self) -> list[PreparedDevice]:
         return list(self._leases.copy().values())
 
     def vans(self) -> list[Van]:
@@ -98,7 +98,9 @@ class Leases:
         with self._guard:
             return self._locks.setdefault(key, threading.RLock())
 
-    def if_unchanged(self, lease: Lease, action: Callable[[Lease], object]) -> None:
+    def if_unchanged(
+        self, lease: PreparedDevice, action: Callable[[PreparedDevice], object]
+    ) -> None:
         """For decisions made without the lock: the kubelet's calls go first."""
         lock = self.lock(lease.name)
         if lock.acquire(blocking=False):
@@ -108,14 +110,14 @@ class Leases:
             finally:
                 lock.release()
 
-    def put(self, lease: Lease) -> Lease:
+    def put(self, lease: PreparedDevice) -> PreparedDevice:
         if lease != self.get(lease.name):
-            with files.replacing(self._directory / f"{lease.name}.json") as file:
+            with files.atomic_write(self._directory / f"{lease.name}.json") as file:
                 file.write(codec.to_json(lease))
             self._leases[lease.name] = lease
         return lease
 
-    def bind(self, lease: Lease, until: float = 0) -> Lease:
+    def bind(self, lease: PreparedDevice, until: float = 0) -> PreparedDevice:
         """Bind it unless it is bound. Its `van` is None if it was not ready at `until`."""
         while True:
             self.put(lease)
@@ -146,7 +148,7 @@ class Leases:
             raise KubeError(f"Device {lease.name} is {van.state}: {van.fault}.")
         return self.put(replace(lease, van=van, refused=False))
 
-    def confirm(self, lease: Lease) -> Van:
+    def confirm(self, lease: PreparedDevice) -> Van:
         """Return the lease's unit as the ledger has it now. Raise unless it is ready."""
         assert lease.van
         van = self._client.van(lease.van.uuid)
@@ -154,23 +156,25 @@ class Leases:
             raise KubeError(f"Device {lease.name} is {van.state}: {van.fault or 'not ready'}.")
         return van
 
-    def update_handles(self, leases: Sequence[Lease], vans: Mapping[str, Van]) -> list[Lease]:
+    def update_handles(
+        self, leases: Sequence[PreparedDevice], vans: Mapping[str, Van]
+    ) -> list[PreparedDevice]:
         """Return the leases, each with the handle that its unit has now. `vans` was read second.
 
         A GPU or a MIG device that is made again, as after a reboot, may have other nodes.
         """
         updated = {lease.name: lease for lease in leases}
 
-        def update(van: Van, lease: Lease) -> None:
+        def update(van: Van, lease: PreparedDevice) -> None:
             updated[lease.name] = self.put(replace(lease, van=van))
 
         for lease in leases:
             van = vans.get(lease.van.uuid) if lease.van else None
-            if van and lease.van and van.state in USABLE and van.info != lease.van.info:
+            if van and lease.van and van.state in USABLE_STATES and van.info != lease.van.info:
                 self.if_unchanged(lease, partial(update, van))
         return list(updated.values())
 
-    def record(self, lease: Lease, van: Van) -> None:
+    def record(self, lease: PreparedDevice, van: Van) -> None:
         """Name the owner in the ledger, which then refuses a release by anyone else."""
         wanted = lease.attachment()
         if van.attachment != wanted:
@@ -178,7 +182,7 @@ class Leases:
                 self._client.clear_attachment(van.uuid)
             self._client.set_attachment(van.uuid, wanted)
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: PreparedDevice) -> None:
         self._edits.remove(lease.name)  # First, so that no container is made with a stale unit.
         self._give_back(lease.binding)
         (self._directory / f"{lease.name}.json").unlink(missing_ok=True)
@@ -215,9 +219,9 @@ class Leases:
             return
         route, _, namespace = record.location.partition(" in ")
         owner = f"{namespace}/{record.guest}"
-        lease = Lease(
+        lease = PreparedDevice(
             name=name,
-            route=CLAIMS if route == CLAIM else route,
+            route=DRA if route == CLAIM else route,
             instance=binding.instance_uuid,
             binding=binding.uuid,
             deployable=van.deployable_uuid,
@@ -231,7 +235,7 @@ class Leases:
             if not self.get(name):
                 self.put(lease)
 
-    def _send(self, lease: Lease, wait: float) -> Binding:
+    def _send(self, lease: PreparedDevice, wait: float) -> Binding:
         return self._client.bind(
             lease.instance,
             lease.profile,

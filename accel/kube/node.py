@@ -6,39 +6,39 @@ from contextlib import ExitStack
 from accel.client import ClientError, Van
 from accel.client.supplying import SupplyClient
 from accel.kube import slices
-from accel.kube.cluster import Cluster
-from accel.kube.demand import Demands
+from accel.kube.cluster import K8sClient
+from accel.kube.demand import PendingPods
 from accel.kube.dra import DraDriver
-from accel.kube.drains import Drains, Serials
-from accel.kube.edits import Edits
-from accel.kube.errors import Complaints, KubeError
-from accel.kube.kubevirt import KubeVirt
-from accel.kube.leases import Lease, Leases
+from accel.kube.drains import RetypeResponder, Serials
+from accel.kube.edits import CdiFiles
+from accel.kube.errors import FailureLog, KubeError
+from accel.kube.kubevirt import KubeVirtCheck
+from accel.kube.leases import Checkpoint, PreparedDevice
 from accel.kube.plugin import DevicePlugin
 from accel.kube.settings import Settings
-from accel.kube.stock import Stock
-from accel.kube.tenancy import Tenancy
+from accel.kube.stock import NodeInventory
+from accel.kube.tenancy import PluginAllocations
 
 
 class Node:
     """It serves until the stack is closed, which releases nothing."""
 
     def __init__(
-        self, settings: Settings, client: SupplyClient, cluster: Cluster, stack: ExitStack
+        self, settings: Settings, client: SupplyClient, cluster: K8sClient, stack: ExitStack
     ) -> None:
         self._settings = settings
         self._client = client
         self._cluster = cluster
         _lock(settings, stack)
-        edits = self._edits = Edits(settings)
-        self._kubevirt = KubeVirt(settings, cluster)
-        self._stock = Stock(settings, self._kubevirt.objection)
-        self._leases = Leases(settings.state_dir / "leases", client, edits)
+        edits = self._edits = CdiFiles(settings)
+        self._kubevirt = KubeVirtCheck(settings, cluster)
+        self._stock = NodeInventory(settings, self._kubevirt.objection)
+        self._leases = Checkpoint(settings.state_dir / "leases", client, edits)
         self._driver = DraDriver(settings, cluster, self._stock, self._leases, edits)
-        self._tenancy = Tenancy(settings, cluster, self._stock, self._leases, edits)
-        self._demands = Demands(settings, cluster)
-        self._drains = Drains(settings, cluster)
-        self._complaints = Complaints()
+        self._tenancy = PluginAllocations(settings, cluster, self._stock, self._leases, edits)
+        self._demands = PendingPods(settings, cluster)
+        self._drains = RetypeResponder(settings, cluster)
+        self._complaints = FailureLog()
         self._sweep_at = 0.0
         # A name that is no longer configured is served for the pods that still have it.
         resources = [each.name for each in settings.resources]
@@ -98,7 +98,9 @@ class Node:
                 self._driver.sweep()
                 self._sweep_at = self._settings.clock() + self._settings.grace
 
-    def _exchange(self, leases: list[Lease], withdrawn: Serials, kept: Serials) -> dict[str, Van]:
+    def _exchange(
+        self, leases: list[PreparedDevice], withdrawn: Serials, kept: Serials
+    ) -> dict[str, Van]:
         demands = self._demands.stated(leases)
         try:
             supply = self._client.supply(

@@ -8,12 +8,12 @@ from pathlib import Path
 import grpc
 
 from accel.kube import protocol
-from accel.kube.errors import LOG, TROUBLE, for_tenant
-from accel.kube.leases import Leases
+from accel.kube.errors import EXPECTED_ERRORS, LOG, message_for_tenant
+from accel.kube.leases import Checkpoint
 from accel.kube.protocol import Message
 from accel.kube.settings import Settings
-from accel.kube.stock import Stock, digest, stem_of
-from accel.kube.tenancy import Tenancy
+from accel.kube.stock import NodeInventory, group_name_of, short_hash
+from accel.kube.tenancy import PluginAllocations
 
 OPTIONS = {"pre_start": True, "preferred_allocation": True}
 
@@ -23,16 +23,16 @@ def prefer(choice: Message, numa: Mapping[str, int | None], used: Collection[str
     chosen: list[str] = list(choice["required"])
     left = set(choice["available"]) - set(chosen)
     while left and (needed := choice["size"] - len(chosen)) > 0:
-        nodes, cards = {numa.get(name) for name in chosen}, set(map(stem_of, chosen))
-        on_node, on_card = Counter(map(numa.get, left)), Counter(map(stem_of, left))
+        nodes, cards = {numa.get(name) for name in chosen}, set(map(group_name_of, chosen))
+        on_node, on_card = Counter(map(numa.get, left)), Counter(map(group_name_of, left))
         costs = [
             (
                 numa.get(name) not in nodes,
                 on_node[numa.get(name)] < needed,
-                stem_of(name) not in cards,
-                on_card[stem_of(name)] < needed,
+                group_name_of(name) not in cards,
+                on_card[group_name_of(name)] < needed,
                 name in used,
-                on_card[stem_of(name)],
+                on_card[group_name_of(name)],
                 name,
             )
             for name in left
@@ -44,14 +44,19 @@ def prefer(choice: Message, numa: Mapping[str, int | None], used: Collection[str
 
 class DevicePlugin:
     def __init__(
-        self, resource: str, settings: Settings, stock: Stock, leases: Leases, tenancy: Tenancy
+        self,
+        resource: str,
+        settings: Settings,
+        stock: NodeInventory,
+        leases: Checkpoint,
+        tenancy: PluginAllocations,
     ) -> None:
         self.resource = resource
         self._stock = stock
         self._leases = leases
         self._tenancy = tenancy
         self._kubelet = settings.kubelet_dir / "device-plugins/kubelet.sock"
-        self._socket = self._kubelet.with_name(f"accel-{digest(resource)}.sock")
+        self._socket = self._kubelet.with_name(f"accel-{short_hash(resource)}.sock")
         self._server: grpc.Server | None = None
         self._registered_with: tuple[int, int] | None = None
         self._changed = threading.Condition()
@@ -141,9 +146,9 @@ def _reporting(work: Callable[[Message], Message]) -> protocol.Handler:
     def handle(request: Message, context: grpc.ServicerContext) -> Message:
         try:
             return work(request)
-        except TROUBLE as error:
+        except EXPECTED_ERRORS as error:
             LOG.warning("%s", error)
-            context.abort(grpc.StatusCode.UNAVAILABLE, for_tenant(error))
+            context.abort(grpc.StatusCode.UNAVAILABLE, message_for_tenant(error))
 
     return handle
 

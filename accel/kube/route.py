@@ -1,17 +1,22 @@
 """What DRA and the device plugin share."""
 
-from accel.kube.cluster import Cluster
-from accel.kube.edits import Edits
-from accel.kube.leases import Leases
+from accel.kube.cluster import K8sClient
+from accel.kube.edits import CdiFiles
+from accel.kube.leases import Checkpoint
 from accel.kube.settings import Settings
-from accel.kube.stock import Stock
+from accel.kube.stock import NodeInventory
 
 
 class Route:
     """A way by which units reach pods. Both draw on one stock, and keep one set of leases."""
 
     def __init__(
-        self, settings: Settings, cluster: Cluster, stock: Stock, leases: Leases, edits: Edits
+        self,
+        settings: Settings,
+        cluster: K8sClient,
+        stock: NodeInventory,
+        leases: Checkpoint,
+        edits: CdiFiles,
     ) -> None:
         self._settings = settings
         self._cluster = cluster

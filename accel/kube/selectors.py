@@ -8,22 +8,24 @@ from typing import Any
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_bindings, ext_optional, ext_strings
 
-from accel.kube.cluster import Object, dig
+from accel.kube.cluster import K8sObject, dig
 from accel.kube.errors import LOG
 from accel.kube.settings import DRIVER
-from accel.kube.stock import Kind
+from accel.kube.stock import DeviceGroup
 
 
-def select(selectors: Iterable[Object], kinds: Iterable[Kind]) -> list[Kind]:
+def matching_groups(
+    selectors: Iterable[K8sObject], kinds: Iterable[DeviceGroup]
+) -> list[DeviceGroup]:
     """The API server has limited each expression's length and cost."""
     expressions = [dig(each, "cel", "expression") or "false" for each in selectors]
     return [kind for kind in kinds if all(_holds(each, kind) for each in expressions)]
 
 
-def _holds(expression: str, kind: Kind) -> bool:
+def _holds(expression: str, kind: DeviceGroup) -> bool:
     # In Kubernetes, a domain that the device lacks is an empty map.
     domains = re.findall(r"""["']([a-z0-9.-]+)["']""", expression)
-    attributes: dict[str, Object] = {domain: {} for domain in domains}
+    attributes: dict[str, K8sObject] = {domain: {} for domain in domains}
     for qualified, value in kind.attributes().items():
         domain, _, name = qualified.partition("/")
         attributes.setdefault(domain, {})[name] = value

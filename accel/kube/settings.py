@@ -10,7 +10,7 @@ from typing import Self
 from accel.client import Offer
 
 DRIVER = "accel.local"
-CLAIMS = ""
+DRA = ""
 """Stands for DRA wherever a device plugin's resource name can stand."""
 
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -18,7 +18,7 @@ _RESOURCE = re.compile(rf"{_LABEL}(\.{_LABEL})*/[A-Za-z0-9]([-\w.]{{0,61}}[A-Za-
 
 
 @dataclass(frozen=True)
-class Resource:
+class PluginResource:
     """A resource name of the device plugin, and the offers that it stands for."""
 
     name: str
@@ -51,7 +51,7 @@ class Resource:
 class Settings:
     node: str
     host: str
-    resources: tuple[Resource, ...] = ()
+    resources: tuple[PluginResource, ...] = ()
     dra: bool = True
     kubelet_dir: Path
     cdi_dir: Path
@@ -68,7 +68,7 @@ class Settings:
     def route(self, offer: Offer) -> str | None:
         """The one way by which an offer is advertised, if any."""
         named = (each.name for each in self.resources if each.matches(offer))
-        return next(named, CLAIMS if self.dra else None)
+        return next(named, DRA if self.dra else None)
 
     def profile(self, resource: str) -> str | None:
         return next((each.profile for each in self.resources if each.name == resource), None)

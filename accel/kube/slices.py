@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
-from accel.kube.cluster import Cluster, Object
-from accel.kube.settings import CLAIMS, DRIVER
-from accel.kube.stock import PLENTY, Kind, digest
+from accel.kube.cluster import K8sClient, K8sObject
+from accel.kube.settings import DRA, DRIVER
+from accel.kube.stock import MAX_SLICE_DEVICES, DeviceGroup, short_hash
 
 TYPES = {str: "string", int: "int", bool: "bool"}
 
 
-def devices(kinds: Sequence[Kind], leased: Mapping[str, str]) -> list[Object]:
+def devices(kinds: Sequence[DeviceGroup], leased: Mapping[str, str]) -> list[K8sObject]:
     found = []
     for kind in kinds:
-        if kind.route == CLAIMS and kind.supplied:
+        if kind.route == DRA and kind.supplied:
             attributes = {name: {TYPES[type(v)]: v} for name, v in kind.attributes().items()}
             # A slice has no way to say "unhealthy" without an alpha feature.
             names = [
@@ -22,10 +22,13 @@ def devices(kinds: Sequence[Kind], leased: Mapping[str, str]) -> list[Object]:
     return found
 
 
-def publish(cluster: Cluster, node: str, listed: Sequence[Object]) -> None:
+def publish(cluster: K8sClient, node: str, listed: Sequence[K8sObject]) -> None:
     """It looks each time, as a kubelet deletes the node's slices when it starts."""
-    chunks = [listed[start : start + PLENTY] for start in range(0, len(listed), PLENTY)]
-    prefix = node if len(node) < 200 else digest(node)
+    chunks = [
+        listed[start : start + MAX_SLICE_DEVICES]
+        for start in range(0, len(listed), MAX_SLICE_DEVICES)
+    ]
+    prefix = node if len(node) < 200 else short_hash(node)
     wanted = {f"{prefix}-{DRIVER}-{n}": chunk for n, chunk in enumerate(chunks)}
     old = {each["metadata"]["name"]: each for each in cluster.slices()}
     pools = [each["spec"]["pool"] for each in old.values()]
@@ -42,7 +45,7 @@ def publish(cluster: Cluster, node: str, listed: Sequence[Object]) -> None:
         cluster.delete_slice(name)
 
 
-def _new(cluster: Cluster, node: str, name: str) -> Object:
+def _new(cluster: K8sClient, node: str, name: str) -> K8sObject:
     uid = cluster.node()["metadata"]["uid"]
     owner = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid, "controller": True}
     return {"name": name, "ownerReferences": [owner]}

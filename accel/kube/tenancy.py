@@ -9,20 +9,20 @@ from pathlib import Path
 from accel.client import ApiError, BindError, Unreachable, Van
 from accel.hypervisor.nvidia_toolkit import NO_OTHER_GPUS, gpu_uuid
 from accel.kube import pods
-from accel.kube.cluster import Cluster, title
-from accel.kube.edits import Edits
+from accel.kube.cluster import K8sClient, namespaced_name
+from accel.kube.edits import CdiFiles
 from accel.kube.errors import LOG, KubeError
-from accel.kube.holdings import Holdings
-from accel.kube.leases import USABLE, Lease, Leases, new_uuid
+from accel.kube.holdings import PodResources
+from accel.kube.leases import USABLE_STATES, Checkpoint, PreparedDevice, new_uuid
 from accel.kube.protocol import Message
 from accel.kube.route import Route
-from accel.kube.settings import CLAIMS, Settings
-from accel.kube.stock import Stock
+from accel.kube.settings import DRA, Settings
+from accel.kube.stock import NodeInventory
 from accel.model.handles import CPUSET, MDEV, PCI
 
 PREFIXES = {PCI: "PCI_RESOURCE", MDEV: "MDEV_PCI_RESOURCE"}
 # An error fails the pod for good, but the kubelet admits no other pod while Allocate runs.
-PATIENCE = 60
+ALLOCATE_TIMEOUT = 60
 
 
 def variable(handle_type: str, resource: str) -> str:
@@ -34,25 +34,30 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-class Tenancy(Route):
+class PluginAllocations(Route):
     def __init__(
-        self, settings: Settings, cluster: Cluster, stock: Stock, leases: Leases, edits: Edits
+        self,
+        settings: Settings,
+        cluster: K8sClient,
+        stock: NodeInventory,
+        leases: Checkpoint,
+        edits: CdiFiles,
     ) -> None:
         super().__init__(settings, cluster, stock, leases, edits)
         self._absent_since: dict[str, float] = {}
         self._faults: dict[str, str] = {}
 
-    def leases(self) -> list[Lease]:
-        return [lease for lease in self._leases.all() if lease.route != CLAIMS]
+    def leases(self) -> list[PreparedDevice]:
+        return [lease for lease in self._leases.all() if lease.route != DRA]
 
-    def in_use(self, lease: Lease) -> bool:
+    def in_use(self, lease: PreparedDevice) -> bool:
         return lease.van is not None and lease.turn not in self._absent_since
 
-    def fault(self, lease: Lease) -> str | None:
+    def fault(self, lease: PreparedDevice) -> str | None:
         return self._faults.get(lease.turn)
 
     def allocate(self, resource: str, names: Sequence[str]) -> Message:
-        until = time.monotonic() + PATIENCE
+        until = time.monotonic() + ALLOCATE_TIMEOUT
         while True:
             try:
                 # All are under way before any is waited for.
@@ -65,7 +70,7 @@ class Tenancy(Route):
                     raise
                 time.sleep(0.5)
         if late := [lease.name for lease in leases if not lease.van]:
-            raise KubeError(f"{', '.join(late)} was not ready within {PATIENCE} s.")
+            raise KubeError(f"{', '.join(late)} was not ready within {ALLOCATE_TIMEOUT} s.")
         LOG.info("Allocated %s as %s", ", ".join(names), resource)
         return self._answer(resource, leases)
 
@@ -89,12 +94,12 @@ class Tenancy(Route):
                 )
             self._leases.put(replace(lease, van=van, started=True, boot=boot_id()))
 
-    def check(self, leases: Sequence[Lease], vans: Mapping[str, Van]) -> None:
+    def check(self, leases: Sequence[PreparedDevice], vans: Mapping[str, Van]) -> None:
         """Note what the ledger says of them, and tell it their owners. `vans` was read second."""
         faults, ready = {}, []
-        for lease in (each for each in leases if each.route != CLAIMS):
+        for lease in (each for each in leases if each.route != DRA):
             van = vans.get(lease.van.uuid) if lease.van else None
-            if van and van.state in USABLE:
+            if van and van.state in USABLE_STATES:
                 ready.append((lease, van))
             elif lease.van:
                 why = van.fault if van else None
@@ -111,7 +116,7 @@ class Tenancy(Route):
         if not leases:
             return
         # If this fails, the time of absence starts again.
-        holdings = Holdings.read(self._settings.kubelet_dir)
+        holdings = PodResources.read(self._settings.kubelet_dir)
         absent = []
         for lease in leases:
             if owner := holdings.owners.get((lease.route, lease.name)):
@@ -124,8 +129,9 @@ class Tenancy(Route):
             unlisted = (
                 pod
                 for pod in running
-                if lease.owner in (None, title(pod))
-                and pods.asks(pod, lease.route) > holdings.count(title(pod), lease.route)
+                if lease.owner in (None, namespaced_name(pod))
+                and pods.requested_units(pod, lease.route)
+                > holdings.count(namespaced_name(pod), lease.route)
             )
             if not any(unlisted):
                 self._absent_since[lease.turn] = before.get(lease.turn, now)
@@ -133,10 +139,10 @@ class Tenancy(Route):
             if now - self._absent_since.get(lease.turn, now) >= self._settings.grace:
                 self._leases.if_unchanged(lease, self._leases.release)
 
-    def _set_owner(self, owner: str, lease: Lease) -> None:
+    def _set_owner(self, owner: str, lease: PreparedDevice) -> None:
         self._leases.put(replace(lease, owner=owner))
 
-    def _take(self, resource: str, name: str, until: float) -> Lease:
+    def _take(self, resource: str, name: str, until: float) -> PreparedDevice:
         with self._leases.lock(name):
             kind, lease = self._stock.kind(name, resource), self._leases.get(name)
             if lease and lease.route != resource:
@@ -146,7 +152,7 @@ class Tenancy(Route):
             if lease and (lease.started or self.fault(lease)):
                 self._leases.release(lease)
                 lease = None
-            lease = lease or Lease(
+            lease = lease or PreparedDevice(
                 name=name,
                 route=resource,
                 instance=new_uuid(),
@@ -163,7 +169,7 @@ class Tenancy(Route):
                 self._leases.release(self._leases.get(name) or lease)
                 raise
 
-    def _answer(self, resource: str, leases: Sequence[Lease]) -> Message:
+    def _answer(self, resource: str, leases: Sequence[PreparedDevice]) -> Message:
         sources: dict[str, list[str]] = {}
         paths: list[str] = []
         cdi_ids: list[str] = []
@@ -191,7 +197,7 @@ class Tenancy(Route):
             "cdi_devices": [{"name": name} for name in dict.fromkeys(cdi_ids)],
         }
 
-    def _render(self, lease: Lease, van: Van) -> tuple[list[str], list[str]]:
+    def _render(self, lease: PreparedDevice, van: Van) -> tuple[list[str], list[str]]:
         """Device nodes and CDI ids. Only CPUs and libraries need CDI, which old runtimes lack."""
         edits = self._edits.of(van, lease.name.replace("-", "_"))
         nodes = [each["path"] for each in edits.get("deviceNodes", ())]

@@ -17,25 +17,25 @@ from accel import codec
 from accel.db.database import Raced
 from accel.db.records import parsed
 from accel.db.tables import deployables, devices, hosts, nova, vans
-from accel.errors import one_line
+from accel.errors import escape_unprintable
 from accel.ledger import stock
 from accel.ledger.supply_claims import check_claim, check_project
 from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model import wiping
 from accel.model.hardware import Deployable, Holding, Image, Place, Unit, Wiping
-from accel.model.listing import BLANK, NOVA, Listing
-from accel.model.planning import Site
+from accel.model.listing import BLANK, NOVA, SchedulerAssignment
+from accel.model.planning import DeployableState
 from accel.model.profiles import Request
 from accel.model.providers import Publication
 from accel.model.records import Attachment
 from accel.model.states import LIVE, TENURE, WANTED, VanState, is_unowned
 
-FIRST_RESEND = timedelta(seconds=2)
+FIRST_RESEND_DELAY = timedelta(seconds=2)
 AWAITED = (VanState.PREPARING, VanState.PROGRAMMING)
 
 
 @dataclass(frozen=True)
-class Added:
+class Overrides:
     """What operators have added to the driver's description."""
 
     traits: tuple[str, ...] = ()
@@ -60,15 +60,15 @@ class Recovery:
     marked_clean: bool = False
 
 
-LOCATED = deployables.join(devices).join(hosts)
+WITH_DEVICE_AND_HOST = deployables.join(devices).join(hosts)
 # The database's driver works for each column, so binds and reports read only these.
 BRIEF_ROWS = sa.select(
     *deployables.c["id", "uuid", "device_id", "name", "rp_uuid", "generation", "due_at"],
     parsed(deployables.c.shape, Deployable, kept=16),
-    parsed(deployables.c.added, Added),
+    parsed(deployables.c.added, Overrides),
     parsed(deployables.c.loaded, Image),
     deployables.c.last_project,
-    parsed(deployables.c.listing, Listing),
+    parsed(deployables.c.listing, SchedulerAssignment),
     devices.c.numa_node,
     devices.c.enabled,
     devices.c.fault,
@@ -78,7 +78,7 @@ BRIEF_ROWS = sa.select(
     hosts.c.silent,
     hosts.c.drained,
     ALIVE.label("alive"),
-).select_from(LOCATED)
+).select_from(WITH_DEVICE_AND_HOST)
 ROWS = BRIEF_ROWS.add_columns(
     *(column for column in deployables.c if column.name not in BRIEF_ROWS.selected_columns),
     devices.c.uuid.label("device_uuid"),
@@ -91,7 +91,7 @@ ROWS = BRIEF_ROWS.add_columns(
 """What `open_rows` takes, and publishing needs."""
 BY_PROVIDER = deployables.c.rp_uuid.in_(sa.bindparam("providers"))
 
-VAN = (
+VAN_COLUMNS = (
     *vans.c["state", "arq_uuid", "instance_uuid", "project_id", "request_id", "fault", "by_nova"],
     *vans.c["created_at", "updated_at"],
     parsed(vans.c.request, Request),
@@ -101,12 +101,12 @@ VAN = (
 )
 """What `Van.of` takes."""
 LIVE_VANS = (
-    sa.select(vans.c.deployable_id, *VAN)
+    sa.select(vans.c.deployable_id, *VAN_COLUMNS)
     .where(vans.c.deployable_id.in_(sa.bindparam("ids")), vans.c.state.in_(LIVE))
     .order_by(vans.c.id)
 )
 ADD_VANS = vans.insert()
-CHANGE_VANS = vans.update().where(vans.c.uuid == sa.bindparam("van"))
+UPDATE_VAN = vans.update().where(vans.c.uuid == sa.bindparam("van"))
 CHANGE = deployables.update().where(deployables.c.id == sa.bindparam("which"))
 NEXT_REVISION = deployables.c.revision + 1
 REVISE = CHANGE.values(revision=NEXT_REVISION)
@@ -127,7 +127,7 @@ class Van:
     attachment: Attachment | None = None
 
     @classmethod
-    def of(cls, row: sa.Row[Any]) -> "Van":
+    def from_row(cls, row: sa.Row[Any]) -> "Van":
         return cls(
             VanState(row.state),
             row.request,
@@ -148,7 +148,7 @@ class Van:
 
     @property
     def project(self) -> str:
-        return (self.owner.project_id or "") if self.owner.instance_uuid else wiping.UNKNOWN
+        return (self.owner.project_id or "") if self.owner.instance_uuid else wiping.UNKNOWN_PROJECT
 
     @property
     def was_handed_out(self) -> bool:
@@ -169,29 +169,29 @@ class Van:
         }
 
 
-class Account:
+class StoredDeployable:
     def __init__(self, tx: Transaction, row: sa.Row[Any], held: Iterable[Van]) -> None:
         self._tx = tx
         self.row = row
-        self.shape: Deployable = row.shape
-        self.added: Added = row.added
+        self.spec: Deployable = row.shape
+        self.overrides: Overrides = row.added
         self.loaded: Image | None = row.loaded
         self.last_project: str | None = row.last_project
-        self.listing: Listing = row.listing or BLANK
+        self.assignment: SchedulerAssignment = row.listing or BLANK
         self.generation: int = row.generation
-        self.due: bool = row.due_at is not None
+        self.order_due: bool = row.due_at is not None
         self.vans = {van.unit.uuid: van for van in held}
         self._new: set[str] = set()
         self._changed: set[str] = set()
         self._stored = self._columns()
-        self._stocked = self.site()
+        self._stocked = self.state()
 
     @property
     def publication(self) -> Publication:
         return codec.load(Publication, self.row.publication)
 
-    def site(self, without: str | None = None, *, for_placement: bool = False) -> Site:
-        shape, added = self.shape, self.added
+    def state(self, without: str | None = None, *, for_placement: bool = False) -> DeployableState:
+        shape, added = self.spec, self.overrides
         if traits := added.traits + (() if for_placement else added.outside):
             shape = shape.with_traits(traits)
         if added.modes:
@@ -205,15 +205,17 @@ class Account:
         closed = self._closed(not self.row.silent if for_placement else self.row.alive)
         loaded = self.loaded.digest if self.loaded else None
         reserved = self._reserved_for()
-        site = Site(shape, held, loaded, closed, self.row.numa_node, self.listing, reserved)
-        return site.for_project(None) if reserved == wiping.UNKNOWN else site
+        site = DeployableState(
+            shape, held, loaded, closed, self.row.numa_node, self.assignment, reserved
+        )
+        return site.for_project(None) if reserved == wiping.UNKNOWN_PROJECT else site
 
-    def trouble(self, alive: bool) -> str | None:
+    def why_unusable(self, alive: bool) -> str | None:
         """What keeps it from serving even the claims that it has taken."""
         row = self.row
         if not alive:
             return f"host {row.hostname} is silent; check its agent and the conductor"
-        return f"its device is unusable: {row.fault}" if row.fault else self.shape.closed
+        return f"its device is unusable: {row.fault}" if row.fault else self.spec.closed
 
     def claim(
         self,
@@ -227,43 +229,45 @@ class Account:
         """Write a VAN for a place that `fit` gave, or adopt the one there. Return its UUID."""
         if adopting:
             return self._adopt(replace(adopting, request=request, owner=owner, by_nova=by_nova))
-        if owner.arq_uuid and wiping.is_exclusive(self.shape):
+        if owner.arq_uuid and wiping.is_exclusive(self.spec):
             check_project(self, owner, request.scheduler)
-        if self.listing.scheduler or request.scheduler:
+        if self.assignment.scheduler or request.scheduler:
             check_claim(self, self._tx.caller, NOVA if by_nova else request.scheduler, place)
-        added = (*self.added.traits, *self.added.outside)
+        added = (*self.overrides.traits, *self.overrides.outside)
         traits = tuple(trait for trait in request.required if trait not in added)
         unit = Unit(uuid=str(uuid.uuid4()), deployable=self.row.name, place=place, traits=traits)
-        unit = replace(unit, preloads=owner.arq_uuid is None, identity=self.shape.identity)
+        unit = replace(unit, preloads=owner.arq_uuid is None, identity=self.spec.identity)
         request_id = self._tx.caller.request_id
-        self.add(
+        self.add_van(
             Van(VanState.PREPARING, request, unit, owner, request_id, None, by_nova), "claimed"
         )
         return unit.uuid
 
-    def relist(self, listing: Listing) -> None:
-        if listing.serial != self.listing.serial:
-            self.note(f"deployable.{listing.state}", detail=str(listing))
-        self.listing = listing
+    def set_assignment(self, listing: SchedulerAssignment) -> None:
+        if listing.serial != self.assignment.serial:
+            self.record_event(f"deployable.{listing.state}", detail=str(listing))
+        self.assignment = listing
 
-    def add(self, van: Van, event: str) -> None:
+    def add_van(self, van: Van, event: str) -> None:
         self._new.add(van.unit.uuid)
-        self.put(van, event)
-        self.advance()
+        self.update_van(van, event)
+        self.increment_generation()
 
-    def release(self, van: Van, event: str = "released", fault: str | None = None) -> None:
+    def release_van(self, van: Van, event: str = "released", fault: str | None = None) -> None:
         request_id = self._tx.caller.request_id or van.request_id
-        self.put(replace(van, state=VanState.RELEASING, fault=fault, request_id=request_id), event)
-        self.advance()
+        self.update_van(
+            replace(van, state=VanState.RELEASING, fault=fault, request_id=request_id), event
+        )
+        self.increment_generation()
 
-    def put(self, van: Van, event: str | None) -> None:
+    def update_van(self, van: Van, event: str | None) -> None:
         self.vans[van.unit.uuid] = van
         self._changed.add(van.unit.uuid)
         used = van.was_handed_out and van.state in (VanState.READY, VanState.RELEASED)
-        if used and wiping.applies_to(self.shape):
+        if used and wiping.applies_to(self.spec):
             self.last_project = van.project
         if event:
-            self.note(
+            self.record_event(
                 f"van.{event}",
                 van_uuid=van.unit.uuid,
                 request_id=van.request_id,
@@ -271,19 +275,19 @@ class Account:
                 **vars(van.owner),
             )
 
-    def note(self, event: str, **fields: object) -> None:
-        self._tx.note(event, hostname=self.row.hostname, subject=self.row.name, **fields)
+    def record_event(self, event: str, **fields: object) -> None:
+        self._tx.record_event(event, hostname=self.row.hostname, subject=self.row.name, **fields)
 
-    def advance(self, beyond: int = 0) -> None:
+    def increment_generation(self, beyond: int = 0) -> None:
         """What the agent should hold has changed: outdate every order sent so far."""
         self.generation = max(self.generation, self.row.generation + 1, beyond + 1)
-        self.wake()
+        self.request_order()
 
-    def wake(self) -> None:
-        self.due = True
-        self._tx.woken.add(self.row.id)
+    def request_order(self) -> None:
+        self.order_due = True
+        self._tx.orders_due.add(self.row.id)
 
-    def is_awaited(self) -> bool:
+    def has_waiting_caller(self) -> bool:
         return any(van.state in AWAITED for van in self.vans.values())
 
     def save(self) -> None:
@@ -292,7 +296,7 @@ class Account:
         changed = sorted(self._changed - self._new, key=lambda n: self.vans[n].state in WANTED)
         if changed:
             tx.execute(
-                CHANGE_VANS,
+                UPDATE_VAN,
                 [{"van": n, "updated_at": tx.now, **self.vans[n].columns()} for n in changed],
             )
         if self._new:
@@ -300,18 +304,18 @@ class Account:
             tx.execute(ADD_VANS, rows)
         self._save_deployable()
         self._new, self._changed = set(), set()
-        before, self._stocked = self._stocked, self.site()
-        stock.save(tx, self.row, before, self._stocked)
+        before, self._stocked = self._stocked, self.state()
+        stock.update(tx, self.row, before, self._stocked)
 
     def _adopt(self, van: Van) -> str:
         """It takes no more capacity than before, so no scheduler's grant is in its way."""
         owned = {"request": codec.dump(van.request), "by_nova": van.by_nova, **vars(van.owner)}
-        self._tx.execute(CHANGE_VANS, {"van": van.unit.uuid, **owned})
-        self.put(replace(van, request_id=self._tx.caller.request_id), "adopted")
+        self._tx.execute(UPDATE_VAN, {"van": van.unit.uuid, **owned})
+        self.update_van(replace(van, request_id=self._tx.caller.request_id), "adopted")
         return van.unit.uuid
 
     def _reserved_for(self) -> str | None:
-        shape = self.shape
+        shape = self.spec
         if not wiping.is_exclusive(shape):
             return None
         # The agent wipes after the last release, and before it makes the next unit.
@@ -319,8 +323,8 @@ class Account:
         held = (van for van in self.vans.values() if van.state not in gone)
         holders = {van.project for van in held if not van.unit.preloads}
         if any(each.place.image for each in shape.foreign):  # A restore has forgotten its owner.
-            holders.add(wiping.UNKNOWN)
-        if holders == {wiping.UNKNOWN} and self.last_project is not None:
+            holders.add(wiping.UNKNOWN_PROJECT)
+        if holders == {wiping.UNKNOWN_PROJECT} and self.last_project is not None:
             holders = {self.last_project}  # The agent knows whose the forgotten units are.
         return wiping.reserved_for(shape, holders, self.last_project)
 
@@ -334,12 +338,12 @@ class Account:
             return "its device is disabled; enable it"
         if alive and row.rp_uuid in self._tx.caller.spoken_for:
             return "Placement has granted its free units to a server that is yet to be bound"
-        return self.trouble(alive)
+        return self.why_unusable(alive)
 
     def _new_row(self, van: Van) -> dict[str, object]:
-        offer = self.shape.offer(van.unit.place.offer)
+        offer = self.spec.offer(van.unit.place.offer)
         return {
-            "display_name": offer and one_line(offer.display_name),
+            "display_name": offer and escape_unprintable(offer.display_name),
             "memory_mb": offer and offer.memory_mb,
             "uuid": van.unit.uuid,
             "created_at": self._tx.now,
@@ -352,13 +356,13 @@ class Account:
 
     def _columns(self) -> dict[str, Any]:
         return {
-            "shape": self.shape,
-            "added": self.added,
+            "shape": self.spec,
+            "added": self.overrides,
             "loaded": self.loaded,
             "last_project": self.last_project,
-            "listing": self.listing,
+            "listing": self.assignment,
             "generation": self.generation,
-            "due": self.due,
+            "due": self.order_due,
         }
 
     def _save_deployable(self) -> None:
@@ -373,47 +377,52 @@ class Account:
             values[name] = values[name] and codec.dump(values[name])
             values["updated_at"] = self._tx.now
         if values.pop("due", None) is not None or "generation" in values:
-            values |= {"due_at": self._tx.now + FIRST_RESEND if self.due else None, "attempts": 0}
+            values |= {
+                "due_at": self._tx.now + FIRST_RESEND_DELAY if self.order_due else None,
+                "attempts": 0,
+            }
         self._tx.execute(REVISE if revised else CHANGE, {"which": self.row.id, **values})
 
 
-def outdated(tx: Transaction) -> dict[str, Any]:
+def publish_values(tx: Transaction) -> dict[str, Any]:
     """What to write on a deployable whose provider in Placement may need to change."""
     return {"publish_at": tx.now, "revision": NEXT_REVISION}
 
 
-def outdate(tx: Transaction, where: Condition) -> None:
+def mark_for_publish(tx: Transaction, where: Condition) -> None:
     """After a change to the devices that match, or to their host."""
     # By id, because MariaDB reads the whole table for an UPDATE with a subquery.
-    if parts := stock.follow(tx, where):
-        tx.execute(deployables.update().where(deployables.c.id.in_(parts)).values(outdated(tx)))
+    if parts := stock.copy_device_state(tx, where):
+        tx.execute(
+            deployables.update().where(deployables.c.id.in_(parts)).values(publish_values(tx))
+        )
 
 
-def load(tx: Transaction, where: Condition, **values: object) -> list[Account]:
+def load(tx: Transaction, where: Condition, **values: object) -> list[StoredDeployable]:
     """In two statements, however many match."""
-    return open_rows(tx, tx.execute(_rows(where), values).all())
+    return load_from_rows(tx, tx.execute(_rows(where), values).all())
 
 
-def open_rows(tx: Transaction, rows: Iterable[sa.Row[Any]]) -> list[Account]:
+def load_from_rows(tx: Transaction, rows: Iterable[sa.Row[Any]]) -> list[StoredDeployable]:
     rows = list(rows)
     held: dict[int, list[Van]] = {row.id: [] for row in rows if row.id not in tx.accounts}
     if held:
         for van in tx.execute(LIVE_VANS, {"ids": list(held)}):
-            held[van.deployable_id].append(Van.of(van))
+            held[van.deployable_id].append(Van.from_row(van))
     for row in rows:
         if row.id in held:
-            tx.accounts[row.id] = Account(tx, row, held[row.id])
+            tx.accounts[row.id] = StoredDeployable(tx, row, held[row.id])
     return [tx.accounts[row.id] for row in rows]
 
 
-def lock(tx: Transaction, where: Condition, **values: object) -> list[Account]:
+def lock(tx: Transaction, where: Condition, **values: object) -> list[StoredDeployable]:
     """Load for changing."""
     return load_locked(tx, lock_hosts_of(tx, where, **values), where, **values)
 
 
 def load_locked(
     tx: Transaction, locked: set[int], where: Condition, **values: object
-) -> list[Account]:
+) -> list[StoredDeployable]:
     """A host that was forgotten, or came back, while the locks were taken leaves some untaken."""
     found = load(tx, where, **values)
     if any(account.row.host_id not in locked for account in found):
@@ -421,7 +430,7 @@ def load_locked(
     return found
 
 
-def lock_one(tx: Transaction, where: Condition) -> Account:
+def lock_one(tx: Transaction, where: Condition) -> StoredDeployable:
     """For a deployable that has just been read. It may have been forgotten since."""
     for account in lock(tx, where):
         return account
@@ -440,4 +449,4 @@ def _rows(where: Condition) -> sa.Select[Any]:
 
 @functools.lru_cache(32)
 def _hosts(where: Condition) -> sa.Select[Any]:
-    return sa.select(hosts.c.id).select_from(LOCATED).where(where)
+    return sa.select(hosts.c.id).select_from(WITH_DEVICE_AND_HOST).where(where)

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.errors import Conflict, Invalid
 from accel.ledger import accounts, arqs, claims, releases, vans
-from accel.ledger.accounts import Account, Owner, Van
+from accel.ledger.accounts import Owner, StoredDeployable, Van
 from accel.ledger.profiles import get as get_profile
 from accel.ledger.transaction import Transaction
 from accel.model import adoption, marks
@@ -53,13 +53,13 @@ def adopt(tx: Transaction, new: Adoption) -> None:
             "adopt all the VANs of one bind together."
         )
     wanted = _wanted_units(new)
-    order = adoption.assign([_existing_unit(*each) for each in held], wanted)
+    order = adoption.match_units([_existing_unit(*each) for each in held], wanted)
     host = held[0][0].row
     taken = {row.slot for row in _other_requests(tx, new, host.host_id)}
     slots = (slot for slot in itertools.count() if slot not in taken)
     if new.binding_uuid:
         _add_binding(tx, new, host.hostname)
-        rows[0]["uuid"] = marks.of_binding(new.binding_uuid, new.instance_uuid)
+        rows[0]["uuid"] = marks.first_arq_uuid(new.binding_uuid, new.instance_uuid)
     adopted = []
     for row, each, number in zip(rows, wanted, order, strict=True):
         account, van = held[number]
@@ -71,13 +71,13 @@ def adopt(tx: Transaction, new: Adoption) -> None:
     claims.write(tx, adopted, by_nova=new.scheduler == NOVA)
 
 
-def providers_of(tx: Transaction, van_uuids: Sequence[str]) -> list[str]:
+def list_providers(tx: Transaction, van_uuids: Sequence[str]) -> list[str]:
     """The UUIDs of the resource providers that these VANs are on."""
     query = sa.select(tables.deployables.c.rp_uuid).join(tables.vans).distinct()
     return list(tx.execute(query.where(tables.vans.c.uuid.in_(van_uuids))).scalars())
 
 
-def _lock(tx: Transaction, uuids: Sequence[str]) -> list[tuple[Account, Van]]:
+def _lock(tx: Transaction, uuids: Sequence[str]) -> list[tuple[StoredDeployable, Van]]:
     records = [vans.get(tx, uuid) for uuid in uuids]
     if len(hosts := sorted({record.hostname for record in records})) > 1:
         raise Invalid(f"van_uuids: an instance is on one host, not on {' and '.join(hosts)}.")
@@ -95,7 +95,7 @@ def _is_adopted(van: Van, new: Adoption) -> bool:
 
 
 def _require_same_profile(
-    tx: Transaction, held: Sequence[tuple[Account, Van]], new: Adoption
+    tx: Transaction, held: Sequence[tuple[StoredDeployable, Van]], new: Adoption
 ) -> None:
     theirs = ARQ.uuid.in_([van.owner.arq_uuid for _, van in held])
     query = sa.select(ARQ.van_uuid, tables.profiles.c.name).join(tables.profiles).where(theirs)
@@ -108,7 +108,7 @@ def _require_same_profile(
             )
 
 
-def _require_adoptable(account: Account, van: Van) -> None:
+def _require_adoptable(account: StoredDeployable, van: Van) -> None:
     uuid, owner = van.unit.uuid, van.owner.instance_uuid
     if not van.unowned:
         whose = f"belongs to instance {owner}" if owner else "is only loading a bitstream"
@@ -123,8 +123,8 @@ def _require_adoptable(account: Account, van: Van) -> None:
             )
 
 
-def _existing_unit(account: Account, van: Van) -> ExistingUnit:
-    shape = account.shape.with_traits((*account.added.traits, *account.added.outside))
+def _existing_unit(account: StoredDeployable, van: Van) -> ExistingUnit:
+    shape = account.spec.with_traits((*account.overrides.traits, *account.overrides.outside))
     offer = shape.offer(van.unit.place.offer)
     return ExistingUnit(van.unit, offer, (offer or van.request).resource_class)
 
@@ -145,8 +145,8 @@ def _other_requests(tx: Transaction, new: Adoption, host_id: int) -> Sequence[sa
     if new.scheduler == NOVA:
         # Those of a bind that the backup still has would keep the server from starting.
         failed = (ARQ.state == ArqState.BIND_FAILED) & ARQ.binding_uuid.is_(None)
-        releases.delete(tx, (ARQ.instance_uuid == instance) & failed, "arq.orphaned")
-    others = arqs.of_instances(tx, [instance])
+        releases.force_delete(tx, (ARQ.instance_uuid == instance) & failed, "arq.orphaned")
+    others = arqs.list_holding_units(tx, [instance])
     release = f"if they are from before the backup, `accel release --instance {instance} --force`"
     if any(row.incoming for row in others):
         raise Conflict(f"Instance {instance} is being moved; confirm or revert the move first.")

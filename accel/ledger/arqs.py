@@ -82,15 +82,15 @@ def find(tx: Transaction, where: Condition, **values: object) -> list[ArqRecord]
 
 def get(tx: Transaction, uuids: Sequence[str]) -> list[ArqRecord]:
     found = find(tx, BY_UUID, uuids=list(uuids))
-    require(uuids, [arq.uuid for arq in found])
+    require_found(uuids, [arq.uuid for arq in found])
     return found
 
 
-def still_binding(tx: Transaction, uuids: Collection[str]) -> set[str]:
+def find_unresolved(tx: Transaction, uuids: Collection[str]) -> set[str]:
     return set(tx.execute(BINDING, {"uuids": list(uuids)}).scalars())
 
 
-def listed(
+def list_page(
     tx: Transaction,
     wanted: Paging,
     instance: str | None = None,
@@ -100,10 +100,10 @@ def listed(
         found = find(tx, BY_INSTANCE, instance=instance)
         if len(found) <= wanted.limit:
             return Page(found)
-    query = SHOWN.where(tx.visible(arqs), paging.given((arqs.c.instance_uuid, instance)))
+    query = SHOWN.where(tx.visible(arqs), paging.filter_by((arqs.c.instance_uuid, instance)))
     if states is not None:
         query = query.where(arqs.c.state.in_(states))
-    return paging.page(tx, query, arqs, wanted, _records)
+    return paging.read_page(tx, query, arqs, wanted, _records)
 
 
 def lock(tx: Transaction, where: Condition, **values: object) -> Sequence[sa.Row[Any]]:
@@ -119,7 +119,7 @@ def lock_rows(tx: Transaction, where: Condition, **values: object) -> Sequence[s
     return tx.execute(_narrowed(LOCKED, where), values).all()
 
 
-def of_instances(tx: Transaction, instances: Iterable[str]) -> Sequence[sa.Row[Any]]:
+def list_holding_units(tx: Transaction, instances: Iterable[str]) -> Sequence[sa.Row[Any]]:
     """The requests that hold a unit for these instances, whoever owns them."""
     return tx.execute(OF_INSTANCES, {"instances": list(instances)}).all()
 
@@ -130,7 +130,7 @@ def _narrowed(query: sa.Select[Any], where: Condition) -> sa.Select[Any]:
     return query.where(where).order_by(ARQ.id)
 
 
-def require(wanted: Iterable[str], found: Iterable[str]) -> None:
+def require_found(wanted: Iterable[str], found: Iterable[str]) -> None:
     if missing := sorted(set(wanted) - set(found)):
         raise NotFound(f"Accelerator request not found: {', '.join(missing)}.")
 
@@ -138,7 +138,7 @@ def require(wanted: Iterable[str], found: Iterable[str]) -> None:
 def _records(rows: Sequence[sa.Row[Any]]) -> list[ArqRecord]:
     return [
         ArqRecord(
-            **paging.common(row),
+            **paging.record_fields(row),
             state=ArqState(row.state),
             profile_name=row.profile_name,
             group_id=row.group_id,

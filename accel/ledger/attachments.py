@@ -19,17 +19,17 @@ def record(tx: Transaction, van_uuid: str, new: Attachment) -> None:
         state = van.state if van else VanState.RELEASED
         raise Conflict(f"VAN {van_uuid} is {state}; only one that is Ready can be attached.")
     if new.guest_uuid not in (None, van.owner.instance_uuid):
-        ownership.require(tx, [replace(van.owner, instance_uuid=new.guest_uuid)])
+        ownership.require_same_project(tx, [replace(van.owner, instance_uuid=new.guest_uuid)])
     old = van.attachment
     if old and _guest(old) != _guest(new):
         raise Attached(f"VAN {van_uuid} is attached to {old}; detach it first.")
     if old and new.address is None:
         return
     if new != old:
-        account.put(replace(van, attachment=new), None)
+        account.update_van(replace(van, attachment=new), None)
     if old is None:
-        account.note("van.attached", van_uuid=van_uuid, detail=str(new), **vars(van.owner))
-    remember(tx, van_uuid, new)
+        account.record_event("van.attached", van_uuid=van_uuid, detail=str(new), **vars(van.owner))
+    save_guest_address(tx, van_uuid, new)
 
 
 def clear(tx: Transaction, van_uuid: str, hypervisor: str | None, guest: str | None) -> None:
@@ -40,11 +40,11 @@ def clear(tx: Transaction, van_uuid: str, hypervisor: str | None, guest: str | N
     account, van = vans.lock(tx, van_uuid)
     old = van.attachment if van else None
     if van and old and hypervisor in (None, old.hypervisor) and guest in (None, old.guest):
-        account.put(replace(van, attachment=None), None)
-        account.note("van.detached", van_uuid=van_uuid, detail=str(old), **vars(van.owner))
+        account.update_van(replace(van, attachment=None), None)
+        account.record_event("van.detached", van_uuid=van_uuid, detail=str(old), **vars(van.owner))
 
 
-def remember(tx: Transaction, van_uuid: str, attachment: Attachment) -> None:
+def save_guest_address(tx: Transaction, van_uuid: str, attachment: Attachment) -> None:
     """Not for a move that may yet be reverted: its source needs the old address."""
     owner = sa.select(arqs.c.instance_uuid, arqs.c.slot).where(arqs.c.van_uuid == van_uuid)
     row = tx.execute(owner.where(~arqs.c.incoming)).first()

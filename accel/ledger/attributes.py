@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from accel.db.tables import attributes, deployables
 from accel.errors import Conflict, Invalid, NotFound
 from accel.ledger import accounts, paging
-from accel.ledger.accounts import Account
+from accel.ledger.accounts import StoredDeployable
 from accel.ledger.transaction import Transaction
 from accel.model import fit
 from accel.model.hardware import Deployable
@@ -37,12 +37,12 @@ def create(tx: Transaction, deployable: int | str, key: str, value: str) -> Attr
         raise NotFound(f"deployable_id: deployable {deployable} not found.")
     (account,) = found
     if key == "mode":
-        modes = {name for o in account.shape.offers for name in (o.name, o.mode) if name}
+        modes = {name for o in account.spec.offers for name in (o.name, o.mode) if name}
         if value not in modes:
             raise Invalid(
                 f"value: the mode of this deployable is one of {', '.join(sorted(modes))}."
             )
-        if value in account.added.modes:
+        if value in account.overrides.modes:
             raise Conflict(f"value: it is pinned to {value} already.")
     if len(_operators(tx, account)) >= MAX_ATTRIBUTES:
         raise Conflict(f"deployable_id: a deployable may have {MAX_ATTRIBUTES} attributes.")
@@ -63,28 +63,30 @@ def delete(tx: Transaction, uuid: str) -> None:
 
 
 def get(tx: Transaction, uuid: str) -> AttributeRecord:
-    for record in records(tx.execute(sa.select(attributes).where(attributes.c.uuid == uuid)).all()):
+    for record in to_records(
+        tx.execute(sa.select(attributes).where(attributes.c.uuid == uuid)).all()
+    ):
         return record
     raise NotFound(f"Attribute not found with uuid={uuid}.")
 
 
-def listed(
+def list_attributes(
     tx: Transaction, wanted: Paging, deployable_id: int | None, key: str | None
 ) -> Page[AttributeRecord]:
-    chosen = paging.given((attributes.c.deployable_id, deployable_id), (attributes.c.key, key))
-    return paging.page(tx, sa.select(attributes).where(chosen), attributes, wanted, records)
+    chosen = paging.filter_by((attributes.c.deployable_id, deployable_id), (attributes.c.key, key))
+    return paging.read_page(tx, sa.select(attributes).where(chosen), attributes, wanted, to_records)
 
 
-def apply(tx: Transaction, account: Account) -> None:
+def load_overrides(tx: Transaction, account: StoredDeployable) -> None:
     rows = _operators(tx, account)
     traits = {row.value for row in rows if row.key.startswith("trait") and _is_trait(row.value)}
     modes = tuple(sorted({row.value for row in rows if row.key == "mode"}))
-    account.added = replace(account.added, traits=tuple(sorted(traits)), modes=modes)
+    account.overrides = replace(account.overrides, traits=tuple(sorted(traits)), modes=modes)
 
 
-def mirror(tx: Transaction, account: Account, before: Deployable) -> None:
+def mirror_default_offer(tx: Transaction, account: StoredDeployable, before: Deployable) -> None:
     """Show the default offer's class and traits as attributes, where Cyborg's clients look."""
-    pairs = _mirrored(account.shape)
+    pairs = _mirrored(account.spec)
     if pairs != _mirrored(before):
         ours = attributes.c.deployable_id == account.row.id
         tx.execute(attributes.delete().where(ours, attributes.c.from_driver))
@@ -92,10 +94,13 @@ def mirror(tx: Transaction, account: Account, before: Deployable) -> None:
             tx.execute(attributes.insert(), rows)
 
 
-def records(rows: Sequence[sa.Row[Any]]) -> list[AttributeRecord]:
+def to_records(rows: Sequence[sa.Row[Any]]) -> list[AttributeRecord]:
     return [
         AttributeRecord(
-            **paging.common(row), deployable_id=row.deployable_id, key=row.key, value=row.value
+            **paging.record_fields(row),
+            deployable_id=row.deployable_id,
+            key=row.key,
+            value=row.value,
         )
         for row in rows
     ]
@@ -113,18 +118,18 @@ def _mirrored(shape: Deployable) -> list[tuple[str, str]]:
     return [*traits, ("rc", offer.resource_class)]
 
 
-def _operators(tx: Transaction, account: Account) -> Sequence[sa.Row[Any]]:
+def _operators(tx: Transaction, account: StoredDeployable) -> Sequence[sa.Row[Any]]:
     ours = (attributes.c.deployable_id == account.row.id) & ~attributes.c.from_driver
     return tx.execute(sa.select(attributes).where(ours)).all()
 
 
-def _changed(tx: Transaction, account: Account, event: str, detail: str) -> None:
-    apply(tx, account)
-    account.note(event, detail=detail)
+def _changed(tx: Transaction, account: StoredDeployable, event: str, detail: str) -> None:
+    load_overrides(tx, account)
+    account.record_event(event, detail=detail)
 
 
 def _new_row(
-    tx: Transaction, account: Account, key: str, value: str, *, from_driver: bool
+    tx: Transaction, account: StoredDeployable, key: str, value: str, *, from_driver: bool
 ) -> dict[str, Any]:
     return {
         "uuid": str(uuids.uuid4()),

@@ -8,31 +8,33 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.ledger import inventory, publishing, supply, vans
 from accel.ledger.transaction import Transaction
-from accel.model.providers import Provider
+from accel.model.providers import ProviderContents
 from accel.model.records import DeployableRecord, HostRecord, VanRecord
 from accel.model.states import LIVE
 
 
 @dataclass(frozen=True)
-class Books:
+class AuditSnapshot:
     deployables: Sequence[DeployableRecord]
     vans: Sequence[VanRecord]
-    providers: Mapping[int, Provider]
+    providers: Mapping[int, ProviderContents]
     """What Placement should show, by the deployable's id."""
     moving: Collection[str]
     """The instances that are in a move, from or to any host."""
 
 
-def books(tx: Transaction, hosts: Sequence[HostRecord], *, unmanaged_too: bool) -> Books:
+def read_snapshot(
+    tx: Transaction, hosts: Sequence[HostRecord], *, unmanaged_too: bool
+) -> AuditSnapshot:
     theirs = tables.hosts.c.id.in_([host.id for host in hosts])
     deployables = inventory.find_deployables(tx, theirs)
     moves = sa.select(tables.bindings.c.instance_uuid).where(tables.bindings.c.replaces > "")
-    functions = supply.known_functions(tx)
-    return Books(
+    functions = supply.list_functions(tx)
+    return AuditSnapshot(
         deployables,
         vans.find(tx, theirs & tables.vans.c.state.in_(LIVE)),
         {
-            d.id: publishing.job_for(tx, tx.accounts[d.id], unmanaged_too, functions).wanted
+            d.id: publishing.build_job(tx, tx.accounts[d.id], unmanaged_too, functions).wanted
             for d in deployables
         },
         set(tx.execute(moves).scalars()),

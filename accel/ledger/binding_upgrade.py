@@ -11,12 +11,12 @@ from accel.model.listing import KUBERNETES
 from accel.model.states import WANTED
 
 
-def warnings(tx: Transaction) -> list[str]:
+def list_warnings(tx: Transaction) -> list[str]:
     return [*_shared_instances(tx), *_incomplete_bindings(tx), *_private_bitstreams(tx)]
 
 
 def _shared_instances(tx: Transaction) -> Iterator[str]:
-    for instance in ownership.shared_instances(tx):
+    for instance in ownership.list_shared_instances(tx):
         owner, *others = (project or "(none)" for project in instance.projects)
         yield (
             f"instance {instance.uuid} of project {owner} also has units of {', '.join(others)}: "
@@ -26,7 +26,7 @@ def _shared_instances(tx: Transaction) -> Iterator[str]:
 
 
 def _incomplete_bindings(tx: Transaction) -> Iterator[str]:
-    for binding in bindings.incomplete(tx, sa.true()):
+    for binding in bindings.list_incomplete(tx, sa.true()):
         yield (
             f"binding {binding.uuid} has {len(binding.arqs)} of its {binding.units} units, so it "
             "reads BindFailed and cannot be attached: release it, and bind again"

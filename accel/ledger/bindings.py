@@ -15,13 +15,13 @@ from accel.db.tables import bindings
 from accel.errors import Conflict, NotFound, Refused, Released, Unavailable
 from accel.ledger import arqs, choosing, claims, ownership, paging, vans
 from accel.ledger.accounts import Owner
-from accel.ledger.choosing import Prospect
+from accel.ledger.choosing import HostCandidate
 from accel.ledger.profiles import get as get_profile
 from accel.ledger.transaction import Condition, Ledger, Transaction
 from accel.model import marks, planning
-from accel.model.planning import Shortfall, Wish
+from accel.model.planning import BindRequest, NoFit
 from accel.model.profiles import MAX_UNITS
-from accel.model.ranking import PROGRAMS, WAITS
+from accel.model.ranking import COST_CLEANING, COST_PROGRAMMING
 from accel.model.records import ArqRecord, BindingRecord, Page, Paging, ProfileRecord
 from accel.model.states import ArqState
 
@@ -54,7 +54,7 @@ class NewBinding:
     """Set if Nova has a server of that UUID."""
 
 
-def create(ledger: Ledger, new: NewBinding, wishes: Sequence[Wish]) -> None:
+def create(ledger: Ledger, new: NewBinding, wishes: Sequence[BindRequest]) -> None:
     """Bind by the first of the wishes that can be met."""
     for wish in wishes[:-1]:
         with suppress(Refused):
@@ -62,24 +62,26 @@ def create(ledger: Ledger, new: NewBinding, wishes: Sequence[Wish]) -> None:
     return _create(ledger, new, wishes[-1])
 
 
-def _create(ledger: Ledger, new: NewBinding, wish: Wish) -> None:
+def _create(ledger: Ledger, new: NewBinding, wish: BindRequest) -> None:
     """Hosts are ranked without locks, so the claim on each may find that another was quicker."""
     for _ in range(MAX_ROUNDS):
         try:
             ranked = ledger.read(_rank_hosts, new, wish)
             tries = [[each] for each in ranked]
-            if len(ranked) >= PLENTY and not new.replaces and ledger.database.skips_locks:
-                tries.insert(0, [each for each in ranked if each.cost < ranked[0].cost + WAITS])
+            if len(ranked) >= PLENTY and not new.replaces and ledger.database.supports_skip_locked:
+                tries.insert(
+                    0, [each for each in ranked if each.cost < ranked[0].cost + COST_CLEANING]
+                )
             if any(ledger.write(_claim, new, wish, each) for each in tries):
                 return
         except Conflict:
-            if ledger.read(exists, new):  # Its own twin may have been what was in the way.
+            if ledger.read(is_repeat, new):  # Its own twin may have been what was in the way.
                 return
             raise
     raise Unavailable("Other requests keep taking the free units first; try again.")
 
 
-def exists(tx: Transaction, new: NewBinding) -> bool:
+def is_repeat(tx: Transaction, new: NewBinding) -> bool:
     """Whether this is a repeat of a request that has been taken."""
     made = _was_made(tx, new)  # First, or a twin that commits meanwhile would look released.
     row = tx.execute(NAMED, {"uuid": new.uuid}).first()
@@ -100,15 +102,15 @@ def get(tx: Transaction, uuid: str) -> BindingRecord:
     raise NotFound(f"Binding not found with uuid={uuid}.")
 
 
-def listed(
+def list_page(
     tx: Transaction, wanted: Paging, instance: str | None, hostname: str | None
 ) -> Page[BindingRecord]:
-    chosen = paging.given((bindings.c.instance_uuid, instance), (bindings.c.hostname, hostname))
+    chosen = paging.filter_by((bindings.c.instance_uuid, instance), (bindings.c.hostname, hostname))
     query = sa.select(bindings).where(chosen, tx.visible(bindings))
-    return paging.page(tx, query, bindings, wanted, lambda rows: _records(tx, rows))
+    return paging.read_page(tx, query, bindings, wanted, lambda rows: _records(tx, rows))
 
 
-def incomplete(tx: Transaction, where: Condition) -> list[BindingRecord]:
+def list_incomplete(tx: Transaction, where: Condition) -> list[BindingRecord]:
     """Those that match, and have lost some of their requests."""
     left = sa.select(sa.func.count()).where(tables.arqs.c.binding_uuid == bindings.c.uuid)
     query = sa.select(bindings).where(where, bindings.c.units > left.scalar_subquery())
@@ -119,9 +121,9 @@ def _is_visible(tx: Transaction, row: sa.Row[Any]) -> bool:
     return tx.caller.sees_all or row.project_id == tx.caller.project_id
 
 
-def _rank_hosts(tx: Transaction, new: NewBinding, wish: Wish) -> list[Prospect]:
-    host = choosing.named_host(tx, wish)
-    held = arqs.of_instances(tx, [new.instance_uuid])
+def _rank_hosts(tx: Transaction, new: NewBinding, wish: BindRequest) -> list[HostCandidate]:
+    host = choosing.requested_host_id(tx, wish)
+    held = arqs.list_holding_units(tx, [new.instance_uuid])
     # Before the other refusals, which say where the instance is and what it holds.
     wish = replace(wish, project=_project(tx, new, _replaced(tx, new)) or "")
     beside = _companions(held, new, wish)
@@ -147,7 +149,9 @@ def _project(tx: Transaction, new: NewBinding, replaced: Sequence[sa.Row[Any]]) 
     return ownership.project_for_binding(tx, new.instance_uuid, new.servers_project)
 
 
-def _companions(held: Sequence[sa.Row[Any]], new: NewBinding, wish: Wish) -> list[sa.Row[Any]]:
+def _companions(
+    held: Sequence[sa.Row[Any]], new: NewBinding, wish: BindRequest
+) -> list[sa.Row[Any]]:
     """Those of the instance's requests whose host the new ones have to share."""
     incoming = [row for row in held if row.incoming]
     if incoming and not new.replaces:
@@ -180,7 +184,7 @@ def _replaced(tx: Transaction, new: NewBinding) -> Sequence[sa.Row[Any]]:
     return rows
 
 
-def _lock_one(tx: Transaction, new: NewBinding, rivals: Sequence[Prospect]) -> Prospect:
+def _lock_one(tx: Transaction, new: NewBinding, rivals: Sequence[HostCandidate]) -> HostCandidate:
     """Requests that come together rank alike, so each passes over the hosts that others hold."""
     for each in rivals if len(rivals) > 1 else ():
         if tx.execute(TRY_HOST, {"host": each.host}).first():
@@ -192,23 +196,25 @@ def _lock_one(tx: Transaction, new: NewBinding, rivals: Sequence[Prospect]) -> P
     return chosen
 
 
-def _claim(tx: Transaction, new: NewBinding, wish: Wish, rivals: Sequence[Prospect]) -> bool:
+def _claim(
+    tx: Transaction, new: NewBinding, wish: BindRequest, rivals: Sequence[HostCandidate]
+) -> bool:
     prospect = _lock_one(tx, new, rivals)
     host = prospect.host
-    if exists(tx, new):
+    if is_repeat(tx, new):
         return True
     get_profile(tx, new.profile.uuid)  # It may have been deleted since it was read.
-    replaced, held = _replaced(tx, new), arqs.of_instances(tx, [new.instance_uuid])
+    replaced, held = _replaced(tx, new), arqs.list_holding_units(tx, [new.instance_uuid])
     # Read second, so that another project's requests in `held` are refused as such.
     project = _project(tx, new, replaced)
     wish = replace(wish, project=project or "")
     if any(row.host_id != host for row in _companions(held, new, wish)):
         return False
-    found = choosing.load(tx, wish, [host])[host]
-    choices = choosing.plan_on(found, wish)
-    if isinstance(choices, Shortfall):
+    found = choosing.load_usable_deployables(tx, wish, [host])[host]
+    choices = choosing.plan_on_host(found, wish)
+    if isinstance(choices, NoFit):
         return False
-    if planning.cost(choices) > prospect.cost + PROGRAMS / 2:
+    if planning.total_cost(choices) > prospect.cost + COST_PROGRAMMING / 2:
         return False  # Another took the loaded region, and a different host may have one.
 
     by_name = {account.row.name: account for account in found}
@@ -221,7 +227,7 @@ def _claim(tx: Transaction, new: NewBinding, wish: Wish, rivals: Sequence[Prospe
     inherited = [row.slot for row in replaced if row.slot is not None]
     slots = itertools.chain(inherited, (slot for slot in itertools.count() if slot not in taken))
     rows = arqs.new_rows(tx, new.profile)
-    rows[0]["uuid"] = marks.of_binding(new.uuid, new.instance_uuid)
+    rows[0]["uuid"] = marks.first_arq_uuid(new.uuid, new.instance_uuid)
     wanted = []
     for row, (account, request, place) in zip(rows, units, strict=True):
         owner = Owner(row["uuid"], new.instance_uuid, project)
@@ -246,7 +252,7 @@ def _claim(tx: Transaction, new: NewBinding, wish: Wish, rivals: Sequence[Prospe
 
 
 def _was_made(tx: Transaction, new: NewBinding, but: str = "") -> bool:
-    mark = marks.of_binding(new.uuid, new.instance_uuid)
+    mark = marks.first_arq_uuid(new.uuid, new.instance_uuid)
     values = {"instance": new.instance_uuid, "mark": mark, "but": but}
     return tx.execute(MARKED, values).first() is not None
 
@@ -267,7 +273,7 @@ def _records(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[BindingRecord
     held = {van.arq_uuid: van for van in vans.find(tx, ours)}
     return [
         BindingRecord(
-            **paging.common(row),
+            **paging.record_fields(row),
             instance_uuid=row.instance_uuid,
             profile_name=row.profile_name,
             hostname=row.hostname,

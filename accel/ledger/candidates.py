@@ -10,14 +10,14 @@ import sqlalchemy as sa
 
 from accel.db.tables import deployables, hosts, stock
 from accel.ledger import accounts, choosing, shortlist
-from accel.ledger.accounts import Account
-from accel.ledger.choosing import Prospect
-from accel.ledger.stock import Closed
+from accel.ledger.accounts import StoredDeployable
+from accel.ledger.choosing import HostCandidate
+from accel.ledger.stock import Closure
 from accel.ledger.transaction import ALIVE, Transaction
 from accel.model import explaining, planning, ranking
-from accel.model.explaining import Reason, Why
+from accel.model.explaining import Reason, ReasonTemplate
 from accel.model.fit import Cause
-from accel.model.planning import Demand, Wish
+from accel.model.planning import BindRequest, GroupRequest
 from accel.model.profiles import Request
 from accel.model.ranking import Preference
 
@@ -35,32 +35,34 @@ PROVIDERS = (
     .where(accounts.BY_PROVIDER, stock.c.line == 0)
 )
 CLOSURES = {
-    Closed.DRAINED: explaining.DRAINED,
-    Closed.DISABLED: explaining.DISABLED,
-    Closed.FAULTY: explaining.FAULTY,
+    Closure.DRAINED: explaining.DRAINED,
+    Closure.DISABLED: explaining.DISABLED,
+    Closure.FAULTY: explaining.FAULTY,
 }
 # Deployables of one likeness have the same lines, and exactly one that is the first.
 SIZE = sa.func.sum(sa.case((stock.c.line == 0, 1), else_=0)).label("size")
-SUITS = sa.func.max(sa.case((shortlist.tagged(stock, "tags"), 1), else_=0)).label("suits")
+SUITS = sa.func.max(sa.case((shortlist.has_offer_hash(stock, "tags"), 1), else_=0)).label("suits")
 ALIKE = sa.select(
     stock.c.closed,
     shortlist.HOST_ALIVE.label("alive"),
     SIZE,
     SUITS,
     sa.func.min(stock.c.deployable_id).label("sample"),
-).where(shortlist.on_node(stock))
+).where(shortlist.on_numa_node(stock))
 ALIKE = ALIKE.group_by(stock.c.likeness, stock.c.closed, "alive")
 ALIKE = ALIKE.order_by(SUITS.desc(), SIZE.desc(), "sample").limit(sa.bindparam("limit"))
-ALL = sa.select(SIZE).where(shortlist.on_node(stock))
+ALL = sa.select(SIZE).where(shortlist.on_numa_node(stock))
 SUITED = sa.exists().where(
-    stock.c.host_id == hosts.c.id, shortlist.tagged(stock, "tags"), shortlist.on_node(stock)
+    stock.c.host_id == hosts.c.id,
+    shortlist.has_offer_hash(stock, "tags"),
+    shortlist.on_numa_node(stock),
 )
 SILENT = sa.select(sa.func.count().label("size"), sa.func.min(hosts.c.name).label("name"))
 SILENT = SILENT.where(~ALIVE, SUITED)
 
 
 @dataclass(frozen=True)
-class Census:
+class GroupExplanation:
     """The fleet as one group finds it."""
 
     group: int
@@ -72,21 +74,24 @@ class Census:
 
 
 @dataclass(frozen=True)
-class Explanation:
-    prospects: Sequence[Prospect]
-    groups: Sequence[Census]
+class ProfileExplanation:
+    hosts: Sequence[HostCandidate]
+    groups: Sequence[GroupExplanation]
     gave_up: bool
 
 
-def explain(tx: Transaction, wish: Wish, limit: int) -> Explanation:
+def explain_request(tx: Transaction, wish: BindRequest, limit: int) -> ProfileExplanation:
     """The database counts the deployables in each state, and one of each is examined."""
-    only = choosing.named_host(tx, wish)
-    wish = choosing.with_project(tx, wish)
-    search = choosing.Search(tx, wish)
+    only = choosing.requested_host_id(tx, wish)
+    wish = choosing.with_default_project(tx, wish)
+    search = choosing.HostSearch(tx, wish)
     prospects = search.run(only, limit)[:limit]
 
     distinct = list(dict.fromkeys(map(tuple, wish.groups)))[:MAX_GROUPS]
-    tags = {g: shortlist.tags(shortlist.needs(tx, [g[:1]], wish.project)) for g in distinct}
+    tags = {
+        g: shortlist.offer_hashes(shortlist.build_queries(tx, [g[:1]], wish.project))
+        for g in distinct
+    }
     values = {"node": wish.numa_node, "tags": sorted({t for each in tags.values() for t in each})}
     here = sa.true() if only is None else stock.c.host_id == only
     states = tx.execute(ALIKE.where(here), {**values, "limit": MAX_STATES}).all()
@@ -104,20 +109,22 @@ def explain(tx: Transaction, wish: Wish, limit: int) -> Explanation:
             silent = SILENT if only is None else SILENT.where(hosts.c.id == only)
             row = tx.execute(silent, {**values, "tags": tags[group]}).one()
             if row.size:
-                reasons.append(explaining.reason(explaining.SILENT, row.size, "host", [row.name]))
+                reasons.append(
+                    explaining.format_reason(explaining.SILENT, row.size, "host", [row.name])
+                )
         if rest > 0:
-            reasons.append(explaining.reason(explaining.UNEXAMINED, int(rest), "device"))
+            reasons.append(explaining.format_reason(explaining.UNEXAMINED, int(rest), "device"))
         if not room and not reasons:
             reasons = [
                 Reason("class", 0, f"no device{_where(wish)} offers {group[0].resource_class}")
             ]
         censuses[group] = room.total(), dict(room), reasons
     groups = enumerate(map(tuple, wish.groups))
-    counted = [Census(n, *censuses[group]) for n, group in groups if group in censuses]
-    return Explanation(prospects, counted, search.gave_up)
+    counted = [GroupExplanation(n, *censuses[group]) for n, group in groups if group in censuses]
+    return ProfileExplanation(prospects, counted, search.gave_up)
 
 
-def score(
+def score_allocations(
     tx: Transaction,
     groups: Sequence[Sequence[Request]],
     allocations: Sequence[Sequence[str]],
@@ -132,14 +139,16 @@ def score(
         for row in tx.execute(PROVIDERS, {"providers": providers})
     }
     found = accounts.load(tx, BY_ID, ids=list(samples.values()))
-    sites = {account.row.id: account.site() for account in found}
+    sites = {account.row.id: account.state() for account in found}
 
     @functools.cache
     def planned(parts: tuple[tuple[str, int], ...]) -> float | None:
-        demands = [Demand(group, [name]) for group, (name, _) in zip(groups, parts, strict=True)]
+        demands = [
+            GroupRequest(group, [name]) for group, (name, _) in zip(groups, parts, strict=True)
+        ]
         named = {name: sites[sample] for name, sample in parts}
-        chosen = planning.plan(named, demands, Preference(spread))
-        return planning.cost(chosen) if isinstance(chosen, list) else None
+        chosen = planning.plan_groups(named, demands, Preference(spread))
+        return planning.total_cost(chosen) if isinstance(chosen, list) else None
 
     def cost(allocation: Sequence[str]) -> float | None:
         if not all(alike.get(provider) in sites for provider in allocation):
@@ -154,25 +163,25 @@ def score(
 def _count(
     group: Sequence[Request],
     states: Sequence[sa.Row[Any]],
-    samples: Mapping[int, Account],
+    samples: Mapping[int, StoredDeployable],
     project: str | None,
     *,
     for_admin: bool,
 ) -> tuple[Counter[str], list[Reason]]:
     room: Counter[str] = Counter()
-    counts: Counter[Why] = Counter()
-    examples: dict[Why, list[str]] = defaultdict(list)
-    notes: dict[Why, str] = {}
+    counts: Counter[ReasonTemplate] = Counter()
+    examples: dict[ReasonTemplate, list[str]] = defaultdict(list)
+    notes: dict[ReasonTemplate, str] = {}
     for state in states:
-        site = samples[state.sample].site()
+        site = samples[state.sample].state()
         site = replace(site, closed=site.deployable.closed).for_project(project)
-        refusal = explaining.refusal(site, group)
+        refusal = explaining.find_refusal(site, group)
         suits = refusal is None or refusal.cause >= Cause.CLOSED
         if (refusal and refusal.cause is Cause.CLASS) or (suits and not state.alive):
             continue  # The one is no news, and the other is counted by host.
         why = CLOSURES.get(state.closed) if suits else None
         if refusal and not why:
-            why = explaining.why(site, group, refusal)
+            why = explaining.classify_refusal(site, group, refusal)
             # Cards in one state may differ in the driver's reason, so it is given for one by name.
             if refusal.detail and for_admin:
                 notes.setdefault(why, f"; on {samples[state.sample].row.name}, {refusal.detail}")
@@ -180,14 +189,14 @@ def _count(
             counts[why] += int(state.size)
             examples[why].append(samples[state.sample].row.name)
         else:
-            room[explaining.offered(site, group[0])] += int(state.size)
-    noun = explaining.noun(group[0])
+            room[explaining.supply_category(site, group[0])] += int(state.size)
+    noun = explaining.device_noun(group[0])
     return room, [
-        explaining.reason(why, count, noun, examples[why][:MAX_EXAMPLES], notes.get(why, ""))
+        explaining.format_reason(why, count, noun, examples[why][:MAX_EXAMPLES], notes.get(why, ""))
         for why, count in counts.most_common(MAX_REASONS)
     ]
 
 
-def _where(wish: Wish) -> str:
+def _where(wish: BindRequest) -> str:
     host = f" of {wish.hostname}" if wish.hostname else ""
     return host + ("" if wish.numa_node is None else f" on NUMA node {wish.numa_node}")

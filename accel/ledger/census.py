@@ -10,9 +10,9 @@ import sqlalchemy as sa
 
 from accel import codec
 from accel.db.tables import arqs, deployables, devices, hosts, kinds, notifications, stock, vans
-from accel.ledger.stock import TAGS, Closed
+from accel.ledger.stock import OFFER_HASH_RANGE, Closure
 from accel.ledger.transaction import ALIVE, Condition, Transaction
-from accel.model.boots import Boots
+from accel.model.boots import BootTracker
 from accel.model.states import LIVE, ArqState, VanState
 
 MAX_NAMED = 100
@@ -48,7 +48,7 @@ SPARE = (
         (NEXT.c.deployable_id == stock.c.deployable_id) & (NEXT.c.line == stock.c.line + 1),
     )
     .join(hosts, hosts.c.id == stock.c.host_id)
-    .where(stock.c.shelf.in_(sa.bindparam("tags")), stock.c.closed == int(Closed.NO), ALIVE)
+    .where(stock.c.shelf.in_(sa.bindparam("tags")), stock.c.closed == int(Closure.NO), ALIVE)
     .group_by(stock.c.shelf)
 )
 VANS = sa.select(vans.c.state, COUNT).where(vans.c.state.in_(LIVE)).group_by(vans.c.state)
@@ -78,17 +78,17 @@ class Backlog:
     oldest_seconds: float | None = None
 
 
-def capacity(tx: Transaction) -> dict[tuple[str, str], Capacity]:
+def capacity_by_offer(tx: Transaction) -> dict[tuple[str, str], Capacity]:
     """By resource class and offer."""
     known = {row.tag: row for row in tx.execute(sa.select(kinds)) if "absent" not in row.offer}
     found: dict[tuple[str, str], Capacity] = defaultdict(Capacity)
     unnoticed = {(row.shelf, row.closed): row.free for row in tx.execute(UNNOTICED)}
     for row in tx.execute(SHELVES):
         # A region's further lines are of no kind, and would count its units again.
-        if kind := known.get(row.shelf % TAGS):
+        if kind := known.get(row.shelf % OFFER_HASH_RANGE):
             each = found[kind.resource_class, kind.offer["name"]]
             each.total += row.number * kind.most
-            if row.closed == Closed.NO:
+            if row.closed == Closure.NO:
                 each.free += max(0, int(row.free - unnoticed.get((row.shelf, row.closed), 0)))
     regions = [tag for tag, kind in known.items() if kind.offer["interface"]]
     for row in tx.execute(SPARE, {"tags": regions}):
@@ -109,15 +109,15 @@ def vans_by_state(tx: Transaction) -> dict[str, int]:
     return _counts(tx, VANS, LIVE)
 
 
-def silences(tx: Transaction) -> dict[str, float]:
+def silent_hosts(tx: Transaction) -> dict[str, float]:
     """The seconds since each of the hosts that were last to fall silent was heard from."""
     return {row.name: _age(tx, row.seen_at) for row in tx.execute(SILENT)}
 
 
-def clones(tx: Transaction) -> dict[str, int]:
+def clones_by_host(tx: Transaction) -> dict[str, int]:
     """The number of other machines that use a host's name, for the hosts that have any."""
     rows = tx.execute(sa.select(hosts.c.name, hosts.c.boots).where(hosts.c.boots.is_not(None)))
-    counts = ((row.name, len(codec.load(Boots, row.boots).clones)) for row in rows)
+    counts = ((row.name, len(codec.load(BootTracker, row.boots).clones)) for row in rows)
     return dict(sorted(each for each in counts if each[1])[:MAX_NAMED])
 
 

@@ -8,13 +8,13 @@ import sqlalchemy as sa
 from accel.db.tables import deployables, devices
 from accel.errors import NotFound, Refused
 from accel.ledger import accounts, inventory, paging, shortlist
-from accel.ledger.accounts import Account
-from accel.ledger.stock import Closed
+from accel.ledger.accounts import StoredDeployable
+from accel.ledger.stock import Closure
 from accel.ledger.transaction import Transaction
 from accel.model import planning
 from accel.model.fit import Cause
-from accel.model.planning import Shortfall, Wish
-from accel.model.ranking import TIE, Choice, Preference
+from accel.model.planning import BindRequest, NoFit
+from accel.model.ranking import COST_TIE_BREAK, GroupPlan, Preference
 from accel.model.states import WANTED
 
 # Numbers of hosts: to compare, to list first, and to list if none of those fits.
@@ -22,38 +22,38 @@ FEW = 4
 FEW_TO_SPREAD_OVER = 8
 SHORT_LIST = 24
 LONG_LIST = 2000
-MAX_UNLIKE = 128
+MAX_DISTINCT_HOSTS = 128
 MAX_REASONS = 20
 
 ON_HOSTS = devices.c.host_id.in_(sa.bindparam("hosts"))
 
 
 @dataclass(frozen=True)
-class Prospect:
+class HostCandidate:
     host: int
     cost: float
-    choices: Sequence[Choice] = ()
+    plans: Sequence[GroupPlan] = ()
     """Empty if only the stock says that it has room."""
-    accounts: Sequence[Account] = ()
+    deployables: Sequence[StoredDeployable] = ()
 
 
 @dataclass
-class Search:
+class HostSearch:
     """Looks at hosts, ever further down the stock's order. Nothing is locked."""
 
     tx: Transaction
-    wish: Wish
-    found: list[Prospect] = field(default_factory=list)
-    listed: dict[int, float] = field(default_factory=dict)
-    shortfalls: list[Shortfall] = field(default_factory=list)
+    request: BindRequest
+    found: list[HostCandidate] = field(default_factory=list)
+    index_costs: dict[int, float] = field(default_factory=dict)
+    failures: list[NoFit] = field(default_factory=list)
     gave_up: bool = False
     """Hosts with room for each group remain, which it has not tried, or not to the end."""
     _seen: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self.wish = with_project(self.tx, self.wish)
+        self.request = with_default_project(self.tx, self.request)
 
-    def run(self, only: int | None, wanted: int = 1) -> list[Prospect]:
+    def run(self, only: int | None, wanted: int = 1) -> list[HostCandidate]:
         """The hosts that were seen to fit, best first: at least `wanted`, if there are as many."""
         for ids in self._batches(wanted) if only is None else [[only]]:
             self._look(ids)
@@ -61,80 +61,88 @@ class Search:
                 break
         return sorted(self.found, key=lambda each: each.cost)
 
-    def untried(self) -> list[Prospect]:
-        return [Prospect(h, cost) for h, cost in self.listed.items() if h not in self._seen]
+    def untried(self) -> list[HostCandidate]:
+        return [
+            HostCandidate(h, cost) for h, cost in self.index_costs.items() if h not in self._seen
+        ]
 
     def _batches(self, wanted: int) -> Iterator[Sequence[int]]:
         """After each, the search ends if it has enough."""
-        tx, wish = self.tx, self.wish
-        needs = shortlist.needs(tx, wish.groups, wish.project)
+        tx, wish = self.tx, self.request
+        needs = shortlist.build_queries(tx, wish.groups, wish.project)
         few = max(wanted, FEW_TO_SPREAD_OVER if wish.spread else FEW)
         if len(needs) > 1 and any(need.request.images for need in needs):
             # A list follows one need, and would miss the hosts that have another's bitstream.
-            loaded = [need.loaded() for need in needs]
-            self.listed, _ = shortlist.with_room(tx, wish, loaded, SHORT_LIST)
-            yield list(self.listed)[:few]
-        self.listed, ended = shortlist.with_room(tx, wish, needs, SHORT_LIST)
-        ids = list(self.listed)
+            loaded = [need.without_programming() for need in needs]
+            self.index_costs, _ = shortlist.hosts_with_room(tx, wish, loaded, SHORT_LIST)
+            yield list(self.index_costs)[:few]
+        self.index_costs, ended = shortlist.hosts_with_room(tx, wish, needs, SHORT_LIST)
+        ids = list(self.index_costs)
         if len(wish.groups) == wanted == 1 and not wish.spread and ids:
             # The stock knows all about one group but cleanings, so its first host is mostly best.
             self._look(ids[:1])
-            if self.found and self.found[0].cost < self.listed[ids[0]] + TIE:
+            if self.found and self.found[0].cost < self.index_costs[ids[0]] + COST_TIE_BREAK:
                 yield []
         yield ids[:few]
         if ids[few:] or not ended:
             yield from self._remaining(needs, few)
-        if not self.found and (mixed := shortlist.across_offers(needs)):
+        if not self.found and (mixed := shortlist.widen_across_offers(needs)):
             yield from self._remaining(mixed, few)
         # A host is heard from before the conductor marks it so.
-        yield list(shortlist.with_room(tx, wish, needs, few, Closed.SILENT)[0])[:few]
+        yield list(shortlist.hosts_with_room(tx, wish, needs, few, Closure.SILENT)[0])[:few]
         if not self.found:
-            yield shortlist.nearest(tx, wish, needs, FEW)
+            yield shortlist.nearest_misses(tx, wish, needs, FEW)
 
-    def _remaining(self, needs: Sequence[shortlist.Need], few: int) -> Iterator[Sequence[int]]:
+    def _remaining(
+        self, needs: Sequence[shortlist.CapacityQuery], few: int
+    ) -> Iterator[Sequence[int]]:
         """The hosts with room for each need that have not been looked at, a few at a time."""
-        more, ended = shortlist.with_room(self.tx, self.wish, needs, LONG_LIST)
+        more, ended = shortlist.hosts_with_room(self.tx, self.request, needs, LONG_LIST)
         rest = [host for host in more if host not in self._seen]
         # To find one at all, look-alikes are a waste, unless Nova's claims set them apart.
         if not self.found and not self.tx.caller.spoken_for:
-            rest = shortlist.unlike(self.tx, needs, rest)
-        for start in range(0, min(len(rest), MAX_UNLIKE), few):
+            rest = shortlist.distinct_hosts(self.tx, needs, rest)
+        for start in range(0, min(len(rest), MAX_DISTINCT_HOSTS), few):
             yield rest[start : start + few]
-        self.gave_up |= not ended or len(rest) > MAX_UNLIKE
+        self.gave_up |= not ended or len(rest) > MAX_DISTINCT_HOSTS
 
     def _look(self, ids: Sequence[int]) -> None:
         ids = [host for host in ids if host not in self._seen]
         self._seen.update(ids)
-        for host, found in load(self.tx, self.wish, ids).items():
-            planned = plan_on(found, self.wish)
-            if isinstance(planned, Shortfall):
-                self.shortfalls.append(planned)
-                self.gave_up |= planned.undecided
+        for host, found in load_usable_deployables(self.tx, self.request, ids).items():
+            planned = plan_on_host(found, self.request)
+            if isinstance(planned, NoFit):
+                self.failures.append(planned)
+                self.gave_up |= planned.hit_limit
                 continue
-            cost = planning.cost(planned)
-            if self.wish.spread:
-                cost += planning.crowding([account.site() for account in found])
-            self.found.append(Prospect(host, cost, planned, found))
+            cost = planning.total_cost(planned)
+            if self.request.spread:
+                cost += planning.crowding_cost([account.state() for account in found])
+            self.found.append(HostCandidate(host, cost, planned, found))
 
 
-def rank_hosts(tx: Transaction, wish: Wish, only: int | None) -> list[Prospect]:
+def rank_hosts(tx: Transaction, wish: BindRequest, only: int | None) -> list[HostCandidate]:
     """Hosts that have room now, best first, and then others that seem to."""
-    search = Search(tx, wish)
+    search = HostSearch(tx, wish)
     found = search.run(only)
     if not found:
         raise _refusal(search)
     # The stock's cost leaves out the other groups, which may cost as little there as here.
-    others = found[0].cost - search.listed.get(found[0].host, found[0].cost)
-    return found + [Prospect(each.host, each.cost + max(0, others)) for each in search.untried()]
+    others = found[0].cost - search.index_costs.get(found[0].host, found[0].cost)
+    return found + [
+        HostCandidate(each.host, each.cost + max(0, others)) for each in search.untried()
+    ]
 
 
-def with_project(tx: Transaction, wish: Wish) -> Wish:
+def with_default_project(tx: Transaction, wish: BindRequest) -> BindRequest:
     return replace(wish, project=tx.caller.project_id or "") if wish.project is None else wish
 
 
-def load(tx: Transaction, wish: Wish, ids: Sequence[int]) -> dict[int, list[Account]]:
+def load_usable_deployables(
+    tx: Transaction, wish: BindRequest, ids: Sequence[int]
+) -> dict[int, list[StoredDeployable]]:
     """By host, the deployables that the wish may use."""
-    found: dict[int, list[Account]] = {host: [] for host in ids}
+    found: dict[int, list[StoredDeployable]] = {host: [] for host in ids}
     for account in accounts.load(tx, ON_HOSTS, hosts=list(ids)) if ids else ():
         row = account.row
         on_node = None in (wish.numa_node, row.numa_node) or wish.numa_node == row.numa_node
@@ -143,7 +151,7 @@ def load(tx: Transaction, wish: Wish, ids: Sequence[int]) -> dict[int, list[Acco
     return found
 
 
-def plan_on(found: Sequence[Account], wish: Wish) -> list[Choice] | Shortfall:
+def plan_on_host(found: Sequence[StoredDeployable], wish: BindRequest) -> list[GroupPlan] | NoFit:
     instance = wish.groups[0][0].owner
     nodes = {wish.numa_node} | {
         account.row.numa_node
@@ -152,11 +160,11 @@ def plan_on(found: Sequence[Account], wish: Wish) -> list[Choice] | Shortfall:
         if van.owner.instance_uuid == instance and van.state in WANTED
     }
     preference = Preference(wish.spread, frozenset(node for node in nodes if node is not None))
-    sites = {each.row.name: each.site().for_project(wish.project) for each in found}
-    return planning.best_plan(sites, wish.groups, preference, one_node=wish.one_node)
+    sites = {each.row.name: each.state().for_project(wish.project) for each in found}
+    return planning.plan_host(sites, wish.groups, preference, one_node=wish.same_numa_node)
 
 
-def named_host(tx: Transaction, wish: Wish) -> int | None:
+def requested_host_id(tx: Transaction, wish: BindRequest) -> int | None:
     """The id of the host that the wish names, itself or through a deployable."""
     found: int | None = None
     if wish.hostname is not None:
@@ -165,7 +173,7 @@ def named_host(tx: Transaction, wish: Wish) -> int | None:
         except NotFound as error:
             raise NotFound(f"hostname: {error}") from None
     if wish.deployable_uuid is not None:
-        chosen = paging.given(
+        chosen = paging.filter_by(
             (deployables.c.uuid, wish.deployable_uuid), (devices.c.host_id, found)
         )
         found = tx.execute(sa.select(devices.c.host_id).join(deployables).where(chosen)).scalar()
@@ -177,13 +185,13 @@ def named_host(tx: Transaction, wish: Wish) -> int | None:
     return found
 
 
-def _refusal(search: Search) -> Refused:
-    wish = search.wish
+def _refusal(search: HostSearch) -> Refused:
+    wish = search.request
     several = len(wish.groups) > 1
     for_admin = search.tx.caller.sees_all
     refusals = {
-        f"{name}{f', group {each.demand}' * several}: {refusal.text(for_admin)}": refusal.cause
-        for each in search.shortfalls
+        f"{name}{f', group {each.group}' * several}: {refusal.text(for_admin)}": refusal.cause
+        for each in search.failures
         for name, refusal in each.refusals.items()
     }
     # A card of another class is no news while there is one of the right class to speak of.
@@ -195,11 +203,11 @@ def _refusal(search: Search) -> Refused:
         classes = dict.fromkeys(r.resource_class for group in wish.groups for r in group)
         where = "" if wish.numa_node is None else f" on NUMA node {wish.numa_node}"
         reasons = [f"no device{where} offers {' with '.join(classes)}"]
-    if wish.one_node and several:
+    if wish.same_numa_node and several:
         reasons = ["all its groups must be on one NUMA node", *reasons[: MAX_REASONS - 1]]
     if search.gave_up:
         tried = "not every host that has room for each group was tried; name one"
-        if any(each.undecided for each in search.shortfalls):
+        if any(each.hit_limit for each in search.failures):
             tried = planning.NOT_ALL_TRIED
         reasons = [*reasons[: MAX_REASONS - 1], tried]
     verdict = "found no place within the search's limits" if search.gave_up else "fits nowhere"

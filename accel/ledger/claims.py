@@ -11,12 +11,12 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.errors import AlreadyBound, Conflict, Invalid, LacksTraits, NoRoom, NotFound, Refused
 from accel.ledger import accounts, arqs, ownership
-from accel.ledger.accounts import Account, Owner, Van
+from accel.ledger.accounts import Owner, StoredDeployable, Van
 from accel.ledger.transaction import Transaction
 from accel.model import fit
 from accel.model.hardware import Place
 from accel.model.names import same_host
-from accel.model.planning import Demand, Shortfall, plan
+from accel.model.planning import GroupRequest, NoFit, plan_groups
 from accel.model.profiles import ATTACH_TARGET, AttachTarget, Group, Images, Request, parse_groups
 from accel.model.states import ArqState
 
@@ -46,7 +46,7 @@ LOCK_REQUESTS = (
 
 
 @dataclass(frozen=True)
-class Target:
+class BindTarget:
     hostname: str
     rp_uuid: str
     instance_uuid: str
@@ -59,7 +59,7 @@ class Target:
 class Claim:
     """One unit for one request."""
 
-    account: Account
+    account: StoredDeployable
     request: Request
     place: Place
     owner: Owner
@@ -94,19 +94,22 @@ def write(tx: Transaction, claims: Sequence[Claim], *, by_nova: bool = False) ->
     # unique key makes the later one wait for the earlier, so the check sees that one's requests.
     # An admin's move only replaces what the instance has.
     owners = [c.owner for c in claims if not (c.columns.get("incoming") and tx.caller.sees_all)]
-    ownership.require(tx, owners)
+    ownership.require_same_project(tx, owners)
     return [str(row["van_uuid"]) for row in rows]
 
 
 def bind(
-    tx: Transaction, targets: Mapping[str, Target], images: Images, handle_types: Sequence[str] = ()
+    tx: Transaction,
+    targets: Mapping[str, BindTarget],
+    images: Images,
+    handle_types: Sequence[str] = (),
 ) -> None:
     """Bind each request, by its UUID, to its target. Empty `handle_types` allow any."""
     providers = list({target.rp_uuid for target in targets.values()})
     instances = list({target.instance_uuid for target in targets.values()})
     locked = accounts.lock_hosts_of(tx, accounts.BY_PROVIDER, providers=providers)
     rows = tx.execute(LOCK_REQUESTS, {"uuids": list(targets), "instances": instances}).all()
-    arqs.require(targets, [row.uuid for row in rows])
+    arqs.require_found(targets, [row.uuid for row in rows])
     written = {row.profile_id: row.groups for row in rows}
     parsed = {profile: parse_groups(text) for profile, text in written.items()}
     groups = {row.uuid: parsed[row.profile_id][row.group_id] for row in rows}
@@ -137,13 +140,18 @@ def bind(
         for row in rows
     ]
     chosen = [found[targets[row.uuid].rp_uuid] for row in rows]
-    outcome = plan(
-        {account.row.name: account.site() for account in found.values()},
-        [Demand([r], [account.row.name]) for r, account in zip(requests, chosen, strict=True)],
+    outcome = plan_groups(
+        {account.row.name: account.state() for account in found.values()},
+        [
+            GroupRequest([r], [account.row.name])
+            for r, account in zip(requests, chosen, strict=True)
+        ],
     )
-    if isinstance(outcome, Shortfall):
+    if isinstance(outcome, NoFit):
         ((name, refusal),) = outcome.refusals.items()
-        raise refused(f"Cannot bind accelerator request {rows[outcome.demand].uuid}", name, refusal)
+        raise refusal_error(
+            f"Cannot bind accelerator request {rows[outcome.group].uuid}", name, refusal
+        )
 
     # Nova leaves the requests of a failed unshelve behind, and would trip over them now.
     if rows[0].has_earlier:
@@ -162,7 +170,7 @@ def bind(
 
 
 def _projects(
-    tx: Transaction, targets: Mapping[str, Target], rows: Sequence[sa.Row[Any]]
+    tx: Transaction, targets: Mapping[str, BindTarget], rows: Sequence[sa.Row[Any]]
 ) -> dict[str, str | None]:
     """Each instance's project: the one given, or else that of the requests."""
     projects: dict[str, str | None] = {}
@@ -179,18 +187,20 @@ def _projects(
 
 
 def _require_no_earlier(
-    tx: Transaction, targets: Mapping[str, Target], projects: Mapping[str, str | None]
+    tx: Transaction, targets: Mapping[str, BindTarget], projects: Mapping[str, str | None]
 ) -> None:
     for instance in sorted({t.instance_uuid for t in targets.values() if t.is_servers_project}):
-        ownership.evict_others(tx, instance, projects[instance])
-    for earlier in arqs.of_instances(tx, projects):
+        ownership.evict_other_projects(tx, instance, projects[instance])
+    for earlier in arqs.list_holding_units(tx, projects):
         raise AlreadyBound(
             f"instance_uuid: instance {earlier.instance_uuid} already has accelerator requests; "
             "bind all of an instance's requests in one PATCH, or delete the old ones first."
         )
 
 
-def bound_columns(account: Account, van_uuid: str, owner: Owner, slot: int) -> dict[str, object]:
+def bound_columns(
+    account: StoredDeployable, van_uuid: str, owner: Owner, slot: int
+) -> dict[str, object]:
     """What a claim writes on its request."""
     return {
         "state": ArqState.BIND_STARTED,
@@ -204,14 +214,14 @@ def bound_columns(account: Account, van_uuid: str, owner: Owner, slot: int) -> d
     }
 
 
-def refused(what: str, deployable: str, refusal: fit.Refusal) -> Refused:
+def refusal_error(what: str, deployable: str, refusal: fit.Refusal) -> Refused:
     kinds = {fit.Cause.TRAITS: LacksTraits, fit.Cause.MODE: NoRoom, fit.Cause.FULL: NoRoom}
     kind = kinds.get(refusal.cause, Refused)
     reason = f"{deployable}: {refusal.text(for_admin=False)}"  # Nova passes it on to the tenant.
     return kind(f"{what} on {reason}.", [reason], refusal.cause)
 
 
-def _check_target(target: Target, account: Account | None) -> Account:
+def _check_target(target: BindTarget, account: StoredDeployable | None) -> StoredDeployable:
     if account is None:
         raise NotFound(f"device_rp_uuid: no deployable has resource provider {target.rp_uuid}.")
     if not any(same_host(target.hostname, n) for n in (account.row.hostname, account.row.node)):

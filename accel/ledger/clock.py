@@ -65,14 +65,14 @@ def cutoff(tx: Transaction, age: timedelta) -> datetime:
     return _timeline(tx).cutoff(age)
 
 
-def has_skipped(tx: Transaction, within: timedelta) -> bool:
+def jumped_forward_within(tx: Transaction, within: timedelta) -> bool:
     """Whether the clock has lately gained time that may not have passed."""
     timeline = _timeline(tx)
     latest = timeline.gaps[-1]
     return latest.seconds > 0 and timeline.elapsed - latest.at < within.total_seconds()
 
 
-def watch(ledger: Ledger) -> None:
+def check_clock(ledger: Ledger) -> None:
     """A conductor's step: record the passing of time, and make good what a jump has upset."""
     state, last = ledger.timekeeping, ledger.timekeeping.last_reading
     uptime, jump = state.uptime(), 0.0
@@ -114,7 +114,7 @@ def _record(tx: Transaction, jump: float | None) -> ClockReading:
     tx.execute(write, {"timeline": codec.dump(timeline)})
     # Each conductor sees the jump, but only the first finds the timeline from before it.
     if jump and stored and codec.load(Timeline, stored).jump(reading.shown, INTERVAL):
-        tx.note("clock.jumped", detail=f"{jump:+.0f} s")
+        tx.record_event("clock.jumped", detail=f"{jump:+.0f} s")
     return reading
 
 

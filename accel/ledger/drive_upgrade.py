@@ -4,22 +4,22 @@ import sqlalchemy as sa
 
 from accel.db.tables import devices, hosts
 from accel.ledger.transaction import Transaction
-from accel.model.drives import DRIVERS, STORAGE_CLASSES, clean_command
+from accel.model.drives import ERASING_DRIVERS, STORAGE_CLASSES, clean_command
 
 PRESENT = (
     sa.select(hosts.c.name, *devices.c["address", "driver", "board_info"])
     .select_from(devices.join(hosts))
-    .where(devices.c.driver.in_([*DRIVERS, "pci_driver"]))
+    .where(devices.c.driver.in_([*ERASING_DRIVERS, "pci_driver"]))
     .where(devices.c.storage.is_(None), ~devices.c.missing)
     .order_by(hosts.c.name, devices.c.address)
 )
 
 
-def warnings(tx: Transaction) -> list[str]:
+def drive_warnings(tx: Transaction) -> list[str]:
     found = []
     for row in tx.execute(PRESENT):
         title, info = f"{row.address} of {row.name}", row.board_info
-        if row.driver in DRIVERS:
+        if row.driver in ERASING_DRIVERS:
             found.append(
                 f"{title} is offered whatever its history until its agent is upgraded; if it is "
                 f"idle then, it needs {clean_command(row.name, row.address)}"

@@ -13,12 +13,12 @@ import sqlalchemy as sa
 from accel import codec
 from accel.db.records import parsed
 from accel.db.tables import devices, drives, hosts, vans
-from accel.errors import Conflict, Invalid, one_line
+from accel.errors import Conflict, Invalid, escape_unprintable
 from accel.ledger import accounts, inventory, quarantine
-from accel.ledger.accounts import LOCATED, Account, Recovery
+from accel.ledger.accounts import WITH_DEVICE_AND_HOST, Recovery, StoredDeployable
 from accel.ledger.transaction import Transaction
 from accel.model.drives import (
-    DRIVERS,
+    ERASING_DRIVERS,
     Drive,
     PendingErase,
     StorageOrder,
@@ -33,10 +33,10 @@ BEING_ERASED = "its drive is being erased"
 UNANSWERED = "its agent restarted, or the drive changed, before the order was answered"
 
 
-def request_cleaning(tx: Transaction, uuid: str) -> None:
+def request_erase(tx: Transaction, uuid: str) -> None:
     device = inventory.lock_device(tx, uuid)
     title, storage = f"Device {device.address} of {device.hostname}", device.storage
-    if device.driver not in DRIVERS:
+    if device.driver not in ERASING_DRIVERS:
         raise Invalid(f"{title} belongs to {device.driver}, which erases no drives.")
     if device.fault:
         raise Conflict(f"{title} cannot be erased: {device.fault}.")
@@ -54,13 +54,15 @@ def request_cleaning(tx: Transaction, uuid: str) -> None:
     storage = replace(storage, cleaning=True, fault=None)
     _save(tx, device.id, storage)
     for account in parts:
-        account.shape = replace(account.shape, closed=BEING_ERASED)
-        account.advance()
+        account.spec = replace(account.spec, closed=BEING_ERASED)
+        account.increment_generation()
     where = {"hostname": device.hostname, "subject": device.address}
-    tx.note("device.clean_requested", detail=_serials(storage), **where)
+    tx.record_event("device.clean_requested", detail=_serials(storage), **where)
 
 
-def order(tx: Transaction, device_id: int, storage: StorageRecord | None) -> StorageOrder | None:
+def storage_order(
+    tx: Transaction, device_id: int, storage: StorageRecord | None
+) -> StorageOrder | None:
     """What the agent must hear with each order. Another host may have reported the drive since."""
     if storage is None:
         return None
@@ -75,7 +77,7 @@ def order(tx: Transaction, device_id: int, storage: StorageRecord | None) -> Sto
     return StorageOrder(lapsed=tuple(lapsed), ticket=ticket, owners=owners)
 
 
-def record(
+def record_drives(
     tx: Transaction,
     host: str,
     rows: Mapping[str, sa.Row[Any]],
@@ -92,7 +94,7 @@ def record(
             _save(tx, device_id, None)
         # An agent that keeps no record of drives still shows where they are.
         serial = news.device.board_info.get("serial")
-        if serial and news.driver in DRIVERS and not news.missing:
+        if serial and news.driver in ERASING_DRIVERS and not news.missing:
             _sight(tx, device_id, Drive(news.device.address, serial), watched=False)
 
 
@@ -112,23 +114,25 @@ def _record_device(
         if not storage.cleaning:
             event = "device.clean_failed" if storage.fault else "device.cleaned"
             detail = storage.fault or _serials(storage)
-            tx.note(event, hostname=host, subject=address, detail=detail)
+            tx.record_event(event, hostname=host, subject=address, detail=detail)
     elif not storage.withheld() and report.drives:
         storage = replace(storage, fault=None)
     if storage != before:
         _save(tx, device_id, storage)
 
     for account in (each for each in tx.accounts.values() if each.row.device_id == device_id):
-        if not (account.shape.closed or news.fault):
-            account.shape = replace(account.shape, closed=_why_closed(storage, host, address))
+        if not (account.spec.closed or news.fault):
+            account.spec = replace(account.spec, closed=_why_closed(storage, host, address))
         if set(lapsed) - set(before.lapsed if before else ()):
-            account.advance()  # Its agent learns of a lapse only from an order.
-        if storage.cleaning and not account.due:
-            account.wake()
+            account.increment_generation()  # Its agent learns of a lapse only from an order.
+        if storage.cleaning and not account.order_due:
+            account.request_order()
         if set(report.pending) - set(before.report.pending if before else ()):
-            account.wake()
+            account.request_order()
         elif report.pending:
-            account.due = True  # The answer may have been lost, so it is sent again in a while.
+            account.order_due = (
+                True  # The answer may have been lost, so it is sent again in a while.
+            )
 
 
 def _sight(tx: Transaction, device_id: int, drive: Drive, *, watched: bool) -> bool:
@@ -161,7 +165,9 @@ def _after_order(
         # The agent has only read the serials, which are checked before anything is erased.
         fault = _why_owned_elsewhere(tx, storage, host)
         return replace(storage, cleaning=fault is None, fault=fault)
-    return replace(storage, fault=one_line(fault or "it changed just after it was erased"))
+    return replace(
+        storage, fault=escape_unprintable(fault or "it changed just after it was erased")
+    )
 
 
 def _why_closed(storage: StorageRecord, host: str, address: str) -> str | None:
@@ -173,7 +179,7 @@ def _why_closed(storage: StorageRecord, host: str, address: str) -> str | None:
     return f"its drive is not known to be clean{failed}; {clean_command(host, address)} erases it"
 
 
-def _why_in_use(parts: Sequence[Account]) -> str | None:
+def _why_in_use(parts: Sequence[StoredDeployable]) -> str | None:
     for account in parts:
         if not account.row.alive:
             return "its host is silent; start the agent"
@@ -181,7 +187,7 @@ def _why_in_use(parts: Sequence[Account]) -> str | None:
             if van.state in WANTED:
                 return f"it is bound as VAN {uuid}, and is erased when that is released"
             return f"its VAN {uuid} is {van.state}; `accel van clean {uuid}` erases it"
-        if account.shape.foreign:
+        if account.spec.foreign:
             return "other software holds it; stop that first"
     return None
 
@@ -220,8 +226,8 @@ def _vans_of(tx: Transaction, found: Iterable[Drive | PendingErase]) -> Sequence
     query = (
         sa.select(vans.c.uuid, vans.c.state, devices.c.address, devices.c.missing)
         .add_columns(hosts.c.name.label("hostname"), parsed(vans.c.recovery, Recovery))
-        .select_from(LOCATED.join(vans))
-        .where(devices.c.driver.in_(DRIVERS), vans.c.state.in_(LIVE))
+        .select_from(WITH_DEVICE_AND_HOST.join(vans))
+        .where(devices.c.driver.in_(ERASING_DRIVERS), vans.c.state.in_(LIVE))
         .where(vans.c.unit["handle", "details", "serial"].as_string().in_(serials))
     )
     return tx.execute(query).all()
@@ -233,9 +239,12 @@ def _save(tx: Transaction, device_id: int, storage: StorageRecord | None) -> Non
 
 
 def _serials(storage: StorageRecord) -> str | None:
-    return one_line(" ".join(each.serial for each in storage.report.drives if each.serial)) or None
+    return (
+        escape_unprintable(" ".join(each.serial for each in storage.report.drives if each.serial))
+        or None
+    )
 
 
 def _key(serial: str) -> str:
     """A drive may give any bytes, and PostgreSQL stores no NUL."""
-    return one_line(serial)[:255]
+    return escape_unprintable(serial)[:255]

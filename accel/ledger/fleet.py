@@ -11,9 +11,9 @@ import sqlalchemy as sa
 from accel import codec
 from accel.db.tables import deployables, devices, history, hosts, vans
 from accel.ledger import accounts, paging
-from accel.ledger.accounts import LOCATED, Account, Van
+from accel.ledger.accounts import WITH_DEVICE_AND_HOST, StoredDeployable, Van
 from accel.ledger.transaction import ALIVE, Transaction
-from accel.model.boots import Boots
+from accel.model.boots import BootTracker
 from accel.model.fleet import MappedCard, MappedDeployable, MappedHost, MappedVan
 from accel.model.records import Page, Paging
 from accel.model.states import VanState
@@ -33,28 +33,28 @@ CARDS = sa.select(*devices.c[("id", "host_id", "enabled", "missing", "fault", *D
 # a VAN that was marked clean has a fault too.
 FAILURE = (history.c.van_uuid == vans.c.uuid) & (history.c.event == "van.failed")
 FAILED = (
-    sa.select(*accounts.VAN, deployables.c.device_id, history.c.detail)
-    .select_from(LOCATED.join(vans).join(history, FAILURE))
+    sa.select(*accounts.VAN_COLUMNS, deployables.c.device_id, history.c.detail)
+    .select_from(WITH_DEVICE_AND_HOST.join(vans).join(history, FAILURE))
     .where(vans.c.state.in_([VanState.RELEASING, VanState.RELEASED]), vans.c.fault.is_not(None))
     .order_by(vans.c.id.desc())
     .limit(MAX_FAILURES)
 )
 
 
-def page(tx: Transaction, wanted: Paging) -> Page[MappedHost]:
+def list_hosts(tx: Transaction, wanted: Paging) -> Page[MappedHost]:
     """With every project's units: the view decides what the caller sees of them."""
-    return paging.page(tx, HOSTS, hosts, wanted, lambda rows: _hosts(tx, rows))
+    return paging.read_page(tx, HOSTS, hosts, wanted, lambda rows: _hosts(tx, rows))
 
 
 def _hosts(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[MappedHost]:
     theirs = devices.c.host_id.in_([row.id for row in rows])
     parts, failures, cards = defaultdict(list), defaultdict(list), defaultdict(list)
     found = tx.execute(accounts.ROWS.where(theirs).order_by(deployables.c.id))
-    for account in accounts.open_rows(tx, found):
+    for account in accounts.load_from_rows(tx, found):
         parts[account.row.device_id].append(_deployable(account))
     recent = vans.c.created_at.between(tx.now - RECENT, tx.now + RECENT)
     for row in tx.execute(FAILED.where(theirs, recent, tx.visible(vans))):
-        failures[row.device_id].append(_van(replace(Van.of(row), fault=row.detail)))
+        failures[row.device_id].append(_van(replace(Van.from_row(row), fault=row.detail)))
     for row in tx.execute(CARDS.where(theirs).order_by(devices.c.address)):
         cards[row.host_id].append(
             MappedCard(
@@ -70,15 +70,15 @@ def _hosts(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[MappedHost]:
 
 
 def _host(row: sa.Row[Any], cards: Sequence[MappedCard]) -> MappedHost:
-    clones = codec.load(Boots, row.boots or {}).clones
+    clones = codec.load(BootTracker, row.boots or {}).clones
     return MappedHost(
         row.name, bool(row.alive), row.seen_at, row.drained, cards, row.boot_id, clones
     )
 
 
-def _deployable(account: Account) -> MappedDeployable:
+def _deployable(account: StoredDeployable) -> MappedDeployable:
     held = [_van(van) for van in account.vans.values()]
-    return MappedDeployable(account.site(), held, account.publication.problem)
+    return MappedDeployable(account.state(), held, account.publication.problem)
 
 
 def _van(van: Van) -> MappedVan:

@@ -9,12 +9,12 @@ from accel.db import tables
 from accel.db.tables import arqs, demands, deployables, devices, history, hosts, vans
 from accel.errors import Conflict
 from accel.ledger import accounts, boots, inventory, retiring
-from accel.ledger.accounts import Account, Owner, Van
+from accel.ledger.accounts import Owner, StoredDeployable, Van
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.hardware import Unit
 from accel.model.messages import Apply, DeployableReport, DeviceReport, ToAgent, Unknown
 from accel.model.profiles import Request
-from accel.model.states import GOING, HOLDS_PLACE, WANTED, VanState
+from accel.model.states import HOLDS_PLACE, LEAVING_OUTCOMES, WANTED, VanState
 
 FORGOTTEN = "van.forgotten"
 MAX_NAMED = 20
@@ -31,7 +31,7 @@ def forget_host(tx: Transaction, name: str) -> None:
     # Requests whose binds failed there.
     tx.execute(arqs.update().where(arqs.c.host_id == host.id).values(host_id=None))
     tx.execute(hosts.delete().where(hosts.c.id == host.id))
-    tx.note("host.forgotten", hostname=host.name)
+    tx.record_event("host.forgotten", hostname=host.name)
 
 
 def forget_device(tx: Transaction, uuid: str) -> None:
@@ -45,10 +45,12 @@ def forget_device(tx: Transaction, uuid: str) -> None:
     _remove(tx, title, devices.c.id == device.id)
     # The next heartbeat then has the agent report, and hear that the address is free again.
     tx.execute(hosts.update().where(hosts.c.name == device.hostname).values(digest=""))
-    tx.note("device.forgotten", hostname=device.hostname, subject=device.address)
+    tx.record_event("device.forgotten", hostname=device.hostname, subject=device.address)
 
 
-def recall(tx: Transaction, account: Account, report: DeployableReport) -> None:
+def release_reappeared_units(
+    tx: Transaction, account: StoredDeployable, report: DeployableReport
+) -> None:
     """What was forgotten has come back. The units that were released meanwhile are still ours.
 
     Not only its first report may have one: an old order, or a bitstream, may arrive after that.
@@ -56,18 +58,18 @@ def recall(tx: Transaction, account: Account, report: DeployableReport) -> None:
     # An mdev bears its VAN's UUID, so it is recognised even if the journal is gone.
     held = {
         each.name: Unit(uuid=each.name, deployable=account.row.name, place=each.place)
-        for each in account.shape.foreign
+        for each in account.spec.foreign
     }
     held |= {news.unit.uuid: news.unit for news in report.units if news.outcome in HOLDS_PLACE}
     for uuid, event in _forgotten(tx, held.keys() - account.vans.keys()).items():
-        offer = account.shape.offer(held[uuid].place.offer)
+        offer = account.spec.offer(held[uuid].place.offer)
         request = Request(offer.resource_class if offer else "")
         owner = Owner(event.arq_uuid, event.instance_uuid, event.project_id)
         van = Van(VanState.RELEASING, request, held[uuid], owner, event.request_id)
-        account.add(van, "reappeared")
+        account.add_van(van, "reappeared")
 
 
-def dismiss(
+def answer_forgotten_device(
     tx: Transaction, news: DeviceReport, boot_id: str, stored_boots: object
 ) -> Sequence[ToAgent]:
     """What to tell the agent of a missing device that the ledger does not have.
@@ -78,7 +80,9 @@ def dismiss(
     for book in news.deployables:
         held = [each for each in book.units if each.outcome in HOLDS_PLACE]
         released = _forgotten(tx, [each.unit.uuid for each in held])
-        if any(each.unit.uuid in released and each.outcome not in GOING for each in held):
+        if any(
+            each.unit.uuid in released and each.outcome not in LEAVING_OUTCOMES for each in held
+        ):
             order = Apply(
                 address=address,
                 deployable=book.name,
@@ -89,7 +93,7 @@ def dismiss(
             orders.append(order)
     if not orders:
         return [Unknown(address)]
-    return [each for order in orders for each in boots.address(order, boot_id, stored_boots)]
+    return [each for order in orders for each in boots.address_order(order, boot_id, stored_boots)]
 
 
 def _forgotten(tx: Transaction, uuids: Collection[str]) -> dict[str, sa.Row[Any]]:
@@ -109,10 +113,10 @@ def _remove(tx: Transaction, title: str, which: Condition) -> None:
     _require_unowned(title, [van for account in found for van in account.vans.values()])
     for account in found:
         for uuid, van in account.vans.items():
-            account.note(FORGOTTEN, van_uuid=uuid, detail=van.fault, **vars(van.owner))
+            account.record_event(FORGOTTEN, van_uuid=uuid, detail=van.fault, **vars(van.owner))
     # A publication is noted before its provider is made, and by an import.
     published = (account for account in found if account.row.publication)
-    retiring.add(tx, {each.row.rp_uuid: each.publication.own_traits for each in published})
+    retiring.retire(tx, {each.row.rp_uuid: each.publication.own_traits for each in published})
     ids = [account.row.id for account in found]
     for table in (vans, tables.attributes, tables.stock):
         tx.execute(table.delete().where(table.c.deployable_id.in_(ids)))

@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from accel.db.tables import deployables, history, vans
 from accel.ledger import accounts, stock
-from accel.ledger.accounts import VAN, Account, Van
+from accel.ledger.accounts import VAN_COLUMNS, StoredDeployable, Van
 from accel.ledger.transaction import Ledger, Transaction
 from accel.model import wiping
 from accel.model.messages import DeployableReport
@@ -15,21 +15,23 @@ UNEXAMINED = "(unexamined)"
 BATCH = 200
 
 
-def record(tx: Transaction, account: Account, report: DeployableReport) -> None:
+def record_last_project(
+    tx: Transaction, account: StoredDeployable, report: DeployableReport
+) -> None:
     """Take the agent's word if it has one. An older agent, or one without a journal, has none."""
-    if not wiping.applies_to(account.shape):
+    if not wiping.applies_to(account.spec):
         return
     if report.wiped or report.last_project is not None:
         account.last_project = report.last_project
     elif account.last_project is None:
         # The agent has had orders that this ledger lacks: it was restored, or forgot the host.
         if report.generation > account.row.generation:
-            account.last_project = wiping.UNKNOWN
+            account.last_project = wiping.UNKNOWN_PROJECT
         if not account.row.shape.offers and (last := _last_in_history(tx, account)) is not None:
             account.last_project = last
 
 
-def examine_old_regions(ledger: Ledger) -> None:
+def backfill_last_projects(ledger: Ledger) -> None:
     """Finish the upgrade to schema 003: find out who last used each FPGA."""
     while ledger.read(_unexamined):
         ledger.write(_examine_batch)
@@ -43,18 +45,20 @@ def _unexamined(tx: Transaction) -> list[int]:
 def _examine_batch(tx: Transaction) -> None:
     chosen = deployables.c.id.in_(_unexamined(tx))
     for account in accounts.lock(tx, chosen):
-        is_fpga = wiping.applies_to(account.shape)
+        is_fpga = wiping.applies_to(account.spec)
         account.last_project = _last_user(tx, account) if is_fpga else None
         account.save()
-        stock.rewrite(tx, account.row, account.site())
+        stock.rebuild_deployable(tx, account.row, account.state())
     # Placement must stop showing those that nothing wipes.
-    tx.execute(deployables.update().where(chosen).values(accounts.outdated(tx)))
+    tx.execute(deployables.update().where(chosen).values(accounts.publish_values(tx)))
 
 
-def _last_user(tx: Transaction, account: Account) -> str | None:
+def _last_user(tx: Transaction, account: StoredDeployable) -> str | None:
     changed = sa.func.coalesce(vans.c.updated_at, vans.c.created_at)
-    query = sa.select(*VAN).where(vans.c.deployable_id == account.row.id)
-    known = [Van.of(row) for row in tx.execute(query.order_by(changed.desc(), vans.c.id.desc()))]
+    query = sa.select(*VAN_COLUMNS).where(vans.c.deployable_id == account.row.id)
+    known = [
+        Van.from_row(row) for row in tx.execute(query.order_by(changed.desc(), vans.c.id.desc()))
+    ]
     for van in known:
         if van.was_handed_out:
             return van.project
@@ -62,10 +66,10 @@ def _last_user(tx: Transaction, account: Account) -> str | None:
         return last
     # A claim and its release each raise the generation, so a higher one means pruned records.
     claims = len({van.claimed_at for van in known})
-    return wiping.UNKNOWN if account.generation > 2 * claims else None
+    return wiping.UNKNOWN_PROJECT if account.generation > 2 * claims else None
 
 
-def _last_in_history(tx: Transaction, account: Account) -> str | None:
+def _last_in_history(tx: Transaction, account: StoredDeployable) -> str | None:
     query = sa.select(history.c.project_id).where(
         history.c.hostname == account.row.hostname,
         history.c.subject == account.row.name,

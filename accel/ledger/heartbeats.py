@@ -8,21 +8,21 @@ import sqlalchemy as sa
 from accel.db.tables import hosts
 from accel.ledger import boots
 from accel.ledger.transaction import Transaction
-from accel.model.boots import Contact
+from accel.model.boots import MessageOrigin
 from accel.model.messages import Acknowledge, Heartbeat, Resync, ToAgent
 
 SEEN = hosts.update().where(hosts.c.name == sa.bindparam("host"))
 # The digest covers the boot id, so a clone's heartbeat never matches.
 SEEN_UNCHANGED = SEEN.where(hosts.c.digest == sa.bindparam("known"), hosts.c.boots.is_(None))
 NAMED = hosts.c.name.in_(sa.bindparam("names"))
-STATES = sa.select(*boots.COLUMNS, hosts.c.digest).where(NAMED)
+STATES = sa.select(*boots.HOST_COLUMNS, hosts.c.digest).where(NAMED)
 LOCK = STATES.with_for_update()
 # Waiting for one host while holding the others would stall their binds too.
 LOCK_FREE = STATES.with_for_update(skip_locked=True)
 ALL_SEEN = hosts.update().where(NAMED)
 
 
-def record(tx: Transaction, beat: Heartbeat) -> list[ToAgent]:
+def record_heartbeat(tx: Transaction, beat: Heartbeat) -> list[ToAgent]:
     """Returns the answers to send."""
     seen = {"host": beat.host, "seen_at": tx.now, "known": beat.digest}
     if not beat.stopping and tx.execute(SEEN_UNCHANGED, seen).rowcount:
@@ -31,7 +31,9 @@ def record(tx: Transaction, beat: Heartbeat) -> list[ToAgent]:
     return _record_one(tx, row, beat) if row else _ask_unknown(beat)
 
 
-def record_many(tx: Transaction, beats: Sequence[Heartbeat]) -> dict[Heartbeat, list[ToAgent]]:
+def record_heartbeats(
+    tx: Transaction, beats: Sequence[Heartbeat]
+) -> dict[Heartbeat, list[ToAgent]]:
     """The answers to each. Those of a host that another transaction has locked are left out."""
     names = {beat.host for beat in beats}
     rows = {row.name: row for row in tx.execute(LOCK_FREE, {"names": sorted(names)})}
@@ -46,7 +48,7 @@ def record_many(tx: Transaction, beats: Sequence[Heartbeat]) -> dict[Heartbeat, 
     for beat in beats:
         if beat.host in rows and beat not in answers:
             row = unchanged.pop(beat.host, None)
-            answers[beat] = _record_one(tx, row, beat) if row else record(tx, beat)
+            answers[beat] = _record_one(tx, row, beat) if row else record_heartbeat(tx, beat)
     if others := names - rows.keys():
         unknown = others - {row.name for row in tx.execute(STATES, {"names": list(others)})}
         answers |= {beat: _ask_unknown(beat) for beat in beats if beat.host in unknown}
@@ -64,17 +66,17 @@ def _record_one(tx: Transaction, host: sa.Row[Any], beat: Heartbeat) -> list[ToA
         if host.boots:
             return [Resync(host.serial)]
     elif beat.stopping:
-        boots.note_stop(tx, host, boot_id)
+        boots.record_agent_stop(tx, host, boot_id)
         return []
     else:
-        contact = Contact(
+        contact = MessageOrigin(
             boot_id=boot_id,
             legacy=beat.boot_id is None,
             previous_boot_id=beat.previous_boot_id,
             probe=beat.probe,
             is_heartbeat=True,
         )
-        if not (verdict := boots.hear(tx, host, contact)).is_host:
+        if not (verdict := boots.identify_sender(tx, host, contact)).is_host:
             return list(verdict.answers)
     tx.execute(SEEN, {"host": beat.host, "seen_at": tx.now})
     return _compare(host, beat)

@@ -10,10 +10,12 @@ from accel.ledger.transaction import Transaction
 from accel.model.records import EventRecord, Page, Paging
 
 
-def listed(tx: Transaction, wanted: Paging, filters: Mapping[str, str | None]) -> Page[EventRecord]:
+def list_events(
+    tx: Transaction, wanted: Paging, filters: Mapping[str, str | None]
+) -> Page[EventRecord]:
     """`filters` has a value, or None for any, by column."""
-    chosen = paging.given(*((history.c[name], value) for name, value in filters.items()))
+    chosen = paging.filter_by(*((history.c[name], value) for name, value in filters.items()))
     query = sa.select(history).where(chosen, tx.visible(history))
-    return paging.page(
+    return paging.read_page(
         tx, query, history, wanted, lambda rows: [EventRecord(**row._asdict()) for row in rows]
     )

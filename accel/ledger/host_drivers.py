@@ -8,7 +8,7 @@ from accel.db.tables import devices, hosts
 from accel.ledger.transaction import Transaction
 
 
-def by_host(tx: Transaction) -> dict[str, set[str]]:
+def drivers_by_host(tx: Transaction) -> dict[str, set[str]]:
     query = sa.select(hosts.c.name, devices.c.driver).join_from(devices, hosts)
     found = defaultdict(set)
     for row in tx.execute(query.where(~devices.c.missing).distinct()):

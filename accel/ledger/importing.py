@@ -14,10 +14,17 @@ from accel import codec
 from accel.db import tables
 from accel.db.tables import deployables, devices, hosts, profiles
 from accel.ledger import accounts, arqs, attributes, claims, naming, reports
-from accel.ledger.accounts import Account, Owner, Van
+from accel.ledger.accounts import Owner, StoredDeployable, Van
 from accel.ledger.transaction import Transaction
 from accel.model import wiping
-from accel.model.estate import Estate, OldArq, OldDeployable, OldDevice, OldHandle, OldProfile
+from accel.model.estate import (
+    CyborgArq,
+    CyborgDeployable,
+    CyborgDevice,
+    CyborgHandle,
+    CyborgProfile,
+    CyborgSnapshot,
+)
 from accel.model.handles import MDEV, PciAddress
 from accel.model.hardware import UNLOCATED, Unit
 from accel.model.messages import Report
@@ -27,17 +34,17 @@ from accel.model.providers import Publication
 from accel.model.states import WANTED, ArqState, VanState
 
 NEVER = datetime(1970, 1, 2)
-AWAITED = "it was imported, and its agent has not reported it yet"
+NOT_YET_REPORTED = "it was imported, and its agent has not reported it yet"
 
 
 @dataclass
-class Summary:
+class ImportSummary:
     new: Counter[str] = field(default_factory=Counter)
     earlier: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
 
 
-def take_over(tx: Transaction, estate: Estate) -> Summary:
+def import_snapshot(tx: Transaction, estate: CyborgSnapshot) -> ImportSummary:
     tx.lock_hosts(tx.execute(sa.select(hosts.c.id)).scalars())
     work = _Import(tx)
     for profile in estate.profiles:
@@ -58,7 +65,7 @@ def take_over(tx: Transaction, estate: Estate) -> Summary:
 class _Import:
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
-        self.summary = Summary()
+        self.summary = ImportSummary()
         self._done = set(tx.execute(sa.select(tables.imported.c.uuid)).scalars())
         self._hosts: dict[str, int] = {
             name: row.id for row in tx.execute(sa.select(hosts)) for name in (row.name, row.node)
@@ -72,7 +79,7 @@ class _Import:
         self.summary.new[kind] += 1
         return True
 
-    def add_profile(self, old: OldProfile) -> None:
+    def add_profile(self, old: CyborgProfile) -> None:
         taken = (profiles.c.name == old.name) | (profiles.c.uuid == old.uuid)
         if self._tx.execute(sa.select(profiles.c.id).where(taken)).first():
             self._problem(
@@ -85,7 +92,7 @@ class _Import:
             profiles.insert(), {**vars(old), "created_at": old.created_at or self._tx.now}
         )
 
-    def add_device(self, old: OldDevice) -> None:
+    def add_device(self, old: CyborgDevice) -> None:
         tx, host_id = self._tx, self._host(old.hostname)
         this = (devices.c.host_id == host_id) & (devices.c.address == old.address)
         if tx.execute(sa.select(devices.c.id).where(this)).first() is None:
@@ -93,22 +100,27 @@ class _Import:
                 name: getattr(old, name) for name in ("uuid", "address", "type", "vendor", "model")
             }
             blank = {"driver": "", "board_info": {}, "vendor_info": "", "serial": 0, "digest": ""}
-            state = {"host_id": host_id, "enabled": True, "missing": True, "fault": AWAITED}
+            state = {
+                "host_id": host_id,
+                "enabled": True,
+                "missing": True,
+                "fault": NOT_YET_REPORTED,
+            }
             tx.execute(devices.insert(), {**described, **blank, **state, "created_at": tx.now})
         # An agent that came first has given it another UUID.
         kept = {"uuid": old.uuid} if old.enabled else {"uuid": old.uuid, "enabled": False}
         tx.execute(devices.update().where(this), kept)
         if not old.enabled:
-            accounts.outdate(tx, this)
+            accounts.mark_for_publish(tx, this)
         device = tx.execute(sa.select(devices).where(this)).one()
         for part in old.deployables:
             self._add_deployable(device.id, part, reported=bool(device.serial))
         # Cyborg keeps no record of who had it, and its PCI driver's FPGAs have another type.
         for account in accounts.load(tx, this):
-            account.last_project = wiping.UNKNOWN
-        tx.note("device.imported", hostname=old.hostname, subject=old.address)
+            account.last_project = wiping.UNKNOWN_PROJECT
+        tx.record_event("device.imported", hostname=old.hostname, subject=old.address)
 
-    def add_arq(self, old: OldArq) -> None:
+    def add_arq(self, old: CyborgArq) -> None:
         tx = self._tx
         profile = tx.execute(
             sa.select(profiles.c.id).where(profiles.c.uuid == old.profile_uuid)
@@ -127,7 +139,7 @@ class _Import:
         row |= {"profile_id": profile, "created_at": old.created_at or tx.now, "updated_at": tx.now}
         if old.handle and old.instance_uuid:
             if account:
-                taken = {each.slot for each in arqs.of_instances(tx, [old.instance_uuid])}
+                taken = {each.slot for each in arqs.list_holding_units(tx, [old.instance_uuid])}
                 slot = next(number for number in itertools.count() if number not in taken)
                 row |= claims.bound_columns(account, old.handle.uuid, owner, slot)
                 row |= {"state": old.state, "hostname": old.hostname}
@@ -135,7 +147,9 @@ class _Import:
                 row |= {"state": ArqState.BIND_FAILED, "fault": "its handle could not be imported"}
         tx.execute(tables.arqs.insert(), row)
 
-    def _hold(self, old: OldHandle, resource_class: str, owner: Owner) -> Account | None:
+    def _hold(
+        self, old: CyborgHandle, resource_class: str, owner: Owner
+    ) -> StoredDeployable | None:
         """None unless the unit is now this owner's."""
         for account in accounts.load(self._tx, deployables.c.rp_uuid == old.rp_uuid):
             for van in (each for each in account.vans.values() if each.state in WANTED):
@@ -151,7 +165,9 @@ class _Import:
                     return None
         return self.add_van(old, resource_class, owner)
 
-    def add_van(self, old: OldHandle, resource_class: str, owner: Owner) -> Account | None:
+    def add_van(
+        self, old: CyborgHandle, resource_class: str, owner: Owner
+    ) -> StoredDeployable | None:
         tx = self._tx
         found = accounts.load(tx, deployables.c.rp_uuid == old.rp_uuid)
         used = tx.execute(sa.select(tables.vans.c.id).where(tables.vans.c.uuid == old.uuid)).first()
@@ -170,7 +186,7 @@ class _Import:
             restorable=old.restorable,
         )
         van = Van(VanState.READY, Request(resource_class), unit, owner, None, old.fault)
-        account.add(replace(van, by_nova=owner.arq_uuid is not None), "imported")
+        account.add_van(replace(van, by_nova=owner.arq_uuid is not None), "imported")
         account.save()
         return account
 
@@ -184,10 +200,10 @@ class _Import:
             )
         return self._hosts[name]
 
-    def _add_deployable(self, device_id: int, old: OldDeployable, *, reported: bool) -> None:
+    def _add_deployable(self, device_id: int, old: CyborgDeployable, *, reported: bool) -> None:
         tx, this = self._tx, deployables.c.rp_uuid == old.rp_uuid
         if not accounts.load(tx, this) and not reported:
-            publication = codec.dump(Publication(own_traits=tuple(old.passing_traits)))
+            publication = codec.dump(Publication(own_traits=tuple(old.function_traits)))
             naming.add_imported(
                 tx, device_id, old.name, uuid=old.uuid, rp_uuid=old.rp_uuid, publication=publication
             )
@@ -207,7 +223,7 @@ class _Import:
             self.summary.problems.append(
                 f"Attribute {each.uuid} is over 255 characters, and is left out."
             )
-        attributes.apply(tx, found[0])
+        attributes.load_overrides(tx, found[0])
 
     def _problem(self, kind: str, uuid: str, text: str) -> None:
         """It can be imported once the cause is mended."""
@@ -216,7 +232,7 @@ class _Import:
         self._tx.execute(tables.imported.delete().where(tables.imported.c.uuid == uuid))
 
 
-def _same_function(unit: Unit, old: OldHandle) -> bool:
+def _same_function(unit: Unit, old: CyborgHandle) -> bool:
     if unit.handle is None or unit.uuid == old.uuid:
         return False
     try:

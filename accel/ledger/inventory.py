@@ -11,9 +11,9 @@ from accel.db.database import Raced
 from accel.db.tables import attributes, deployables, devices, hosts, vans
 from accel.errors import NotFound
 from accel.ledger import accounts, paging
-from accel.ledger.attributes import records as attribute_records
+from accel.ledger.attributes import to_records
 from accel.ledger.transaction import ALIVE, Condition, Transaction
-from accel.model.boots import Boots
+from accel.model.boots import BootTracker
 from accel.model.drives import StorageRecord
 from accel.model.hardware import Skipped
 from accel.model.names import same_host
@@ -44,7 +44,7 @@ def list_hosts(tx: Transaction, wanted: Paging, alive: bool | None) -> Page[Host
     query = sa.select(hosts, ALIVE.label("alive"))
     if alive is not None:
         query = query.where(ALIVE if alive else ~ALIVE)
-    return paging.page(tx, query, hosts, wanted, _hosts)
+    return paging.read_page(tx, query, hosts, wanted, _hosts)
 
 
 def get_host(tx: Transaction, name: str) -> HostRecord:
@@ -82,7 +82,7 @@ def list_devices(tx: Transaction, wanted: Paging, filters: Mapping[str, str]) ->
     if inner := {name: filters[name] for name in filters.keys() - DEVICE_FILTERS.keys()}:
         part = deployables.c.device_id == devices.c.id
         terms.append(sa.exists().where(part, *_deployable_terms(inner)))
-    return paging.page(tx, DEVICES.where(*terms), devices, wanted, _devices)
+    return paging.read_page(tx, DEVICES.where(*terms), devices, wanted, _devices)
 
 
 def get_device(tx: Transaction, uuid: str) -> DeviceRecord:
@@ -101,7 +101,7 @@ def list_deployables(
     tx: Transaction, wanted: Paging, filters: Mapping[str, str]
 ) -> Page[DeployableRecord]:
     query = accounts.ROWS.where(*_deployable_terms(filters))
-    return paging.page(tx, query, deployables, wanted, lambda rows: _deployables(tx, rows))
+    return paging.read_page(tx, query, deployables, wanted, lambda rows: _deployables(tx, rows))
 
 
 def find_deployables(tx: Transaction, where: Condition) -> list[DeployableRecord]:
@@ -132,14 +132,14 @@ def _deployable_terms(filters: Mapping[str, str]) -> list[Condition]:
 def _hosts(rows: Sequence[sa.Row[Any]]) -> list[HostRecord]:
     return [
         HostRecord(
-            **paging.common(row),
+            **paging.record_fields(row),
             name=row.name,
             node=row.node,
             alive=bool(row.alive),
             drained=row.drained,
             seen_at=row.seen_at,
             boot_id=row.boot_id,
-            clones=codec.load(Boots, row.boots or {}).clones,
+            clones=codec.load(BootTracker, row.boots or {}).clones,
             skipped=codec.load(list[Skipped], row.skipped),
         )
         for row in rows
@@ -160,11 +160,11 @@ def _devices(rows: Sequence[sa.Row[Any]]) -> list[DeviceRecord]:
 def _deployables(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[DeployableRecord]:
     owned: dict[int, list[AttributeRecord]] = defaultdict(list)
     query = sa.select(attributes).where(attributes.c.deployable_id.in_([row.id for row in rows]))
-    for attribute in attribute_records(tx.execute(query.order_by(attributes.c.id)).all()):
+    for attribute in to_records(tx.execute(query.order_by(attributes.c.id)).all()):
         owned[attribute.deployable_id].append(attribute)
     return [
         DeployableRecord(
-            **paging.common(row),
+            **paging.record_fields(row),
             name=row.name,
             rp_uuid=row.rp_uuid,
             hostname=row.hostname,
@@ -173,10 +173,10 @@ def _deployables(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[Deployabl
             address=row.address,
             driver=row.driver,
             product_name=row.product_name,
-            site=account.site(),
+            state=account.state(),
             loaded=account.loaded,
             publication=account.publication,
             attributes=owned[row.id],
         )
-        for row, account in zip(rows, accounts.open_rows(tx, rows), strict=True)
+        for row, account in zip(rows, accounts.load_from_rows(tx, rows), strict=True)
     ]

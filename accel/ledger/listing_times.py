@@ -10,7 +10,7 @@ from accel.ledger import accounts, clock
 from accel.ledger.transaction import Transaction
 
 
-def too_far_ahead(tx: Transaction, longest: timedelta) -> list[int]:
+def list_future_dated(tx: Transaction, longest: timedelta) -> list[int]:
     """The ids of those deployables. `longest` is the most that a listing is ever made to wait."""
     now = tx.now + clock.MARGIN
     until, idle_since = (deployables.c.listing[key].as_string() for key in ("until", "idle_since"))
@@ -18,9 +18,9 @@ def too_far_ahead(tx: Transaction, longest: timedelta) -> list[int]:
     return list(tx.execute(sa.select(deployables.c.id).where(ahead)).scalars())
 
 
-def pull_in(tx: Transaction, deployable_id: int, longest: timedelta) -> None:
+def clamp_times(tx: Transaction, deployable_id: int, longest: timedelta) -> None:
     for account in accounts.lock(tx, deployables.c.id == deployable_id):
-        old = account.listing
+        old = account.assignment
         until = old.until and min(old.until, tx.now + longest)
         idle_since = old.idle_since and min(old.idle_since, tx.now)
-        account.relist(replace(old, until=until, idle_since=idle_since))
+        account.set_assignment(replace(old, until=until, idle_since=idle_since))

@@ -24,13 +24,13 @@ def set_enabled(tx: Transaction, uuid: str, enabled: bool) -> None:
     if device.enabled != enabled:
         tx.execute(devices.update().where(this), {"enabled": enabled, "updated_at": tx.now})
         event = "device.enabled" if enabled else "device.disabled"
-        tx.note(event, hostname=device.hostname, subject=device.address)
-        accounts.outdate(tx, this)
+        tx.record_event(event, hostname=device.hostname, subject=device.address)
+        accounts.mark_for_publish(tx, this)
 
 
 def _set_drained(tx: Transaction, host: HostRecord, drained: str | None) -> None:
     if drained != host.drained:
         tx.execute(hosts.update().where(hosts.c.id == host.id), {"drained": drained})
         event = "host.resumed" if drained is None else "host.drained"
-        tx.note(event, hostname=host.name, detail=drained or None)
-        accounts.outdate(tx, devices.c.host_id == host.id)
+        tx.record_event(event, hostname=host.name, detail=drained or None)
+        accounts.mark_for_publish(tx, devices.c.host_id == host.id)

@@ -24,7 +24,7 @@ def confirm(tx: Transaction, instance: str) -> None:
             why = row.fault or "wait until it is Bound"
             raise Conflict(f"Binding {row.binding_uuid} is not ready: {why}; or revert the move.")
     new = BINDING.uuid.in_({row.binding_uuid for row in incoming})
-    for binding in bindings.incomplete(tx, new):
+    for binding in bindings.list_incomplete(tx, new):
         raise Conflict(f"Binding {binding.uuid} is not ready: {binding.fault}; revert the move.")
     replaced = set(tx.execute(sa.select(BINDING.replaces).where(new)).scalars())
     leaving = [row for row in rows if row.binding_uuid in replaced]
@@ -39,17 +39,17 @@ def confirm(tx: Transaction, instance: str) -> None:
                 f"{row.binding_uuid or row.uuid} would be left behind on {row.hostname}; "
                 "bind its replacement, or release it."
             )
-    releases.give_up(tx, leaving)
+    releases.delete_detached(tx, leaving)
     arrived = tables.arqs.update().where(ARQ.id.in_([row.id for row in incoming]))
     tx.execute(arrived, {"incoming": False, "updated_at": tx.now})
     tx.execute(tables.bindings.update().where(new), {"replaces": None, "updated_at": tx.now})
     for van in vans.find(tx, ARQ.id.in_([row.id for row in incoming])):
         if van.attachment:
-            attachments.remember(tx, van.uuid, van.attachment)
+            attachments.save_guest_address(tx, van.uuid, van.attachment)
 
 
 def revert(tx: Transaction, instance: str) -> None:
-    releases.give_up(tx, _lock(tx, instance)[1])
+    releases.delete_detached(tx, _lock(tx, instance)[1])
 
 
 def _lock(tx: Transaction, instance: str) -> tuple[Sequence[sa.Row[Any]], list[sa.Row[Any]]]:

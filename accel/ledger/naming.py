@@ -18,7 +18,9 @@ from accel.model.states import LIVE
 CLASH = "another device already has a deployable named"
 
 
-def enrol(tx: Transaction, device_id: int, news: DeviceReport, own: Sequence[sa.Row[Any]]) -> bool:
+def add_reported(
+    tx: Transaction, device_id: int, news: DeviceReport, own: Sequence[sa.Row[Any]]
+) -> bool:
     """Whether the device has reported a name that its `own` rows lack."""
     names = [shape.name for shape in news.device.deployables]
     new = sorted(set(names) - {row.name for row in own})
@@ -58,13 +60,13 @@ def _take_over(tx: Transaction, device_id: int, name: str) -> None:
         _clash(tx, device_id, name, f"it passes to this one once {old.address} has let go of it")
     else:
         tx.execute(deployables.update().where(deployables.c.id == old.id), {"device_id": device_id})
-        accounts.outdate(tx, devices.c.id == device_id)
+        accounts.mark_for_publish(tx, devices.c.id == device_id)
 
 
 def _clash(tx: Transaction, device_id: int, name: str, remedy: str) -> None:
     fault = f"{CLASH} {name}; {remedy}"
     tx.execute(devices.update().where(devices.c.id == device_id), {"fault": fault})
-    accounts.outdate(tx, devices.c.id == device_id)
+    accounts.mark_for_publish(tx, devices.c.id == device_id)
 
 
 def _insert(tx: Transaction, device_id: int, name: str, **columns: object) -> None:
@@ -78,7 +80,7 @@ def _insert(tx: Transaction, device_id: int, name: str, **columns: object) -> No
         "rp_uuid": provider,
         "shape": codec.dump(Deployable(name=name, offers=())),
         "added": {},
-        "publication": retiring.inheritance(tx, provider),
+        "publication": retiring.inherited_publication(tx, provider),
         "publish_at": tx.now,
         "revision": 0,
         "generation": 0,

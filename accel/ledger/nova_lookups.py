@@ -23,7 +23,7 @@ REQUESTS = (
 
 
 @dataclass(frozen=True)
-class Doubts:
+class StartRisks:
     moved: bool
     """It has had a unit on another host, so it need not be where its requests are."""
     missing: int
@@ -32,11 +32,11 @@ class Doubts:
     """Nova's name for the host of its requests. An adopted request has only accel's."""
 
 
-def doubts(tx: Transaction, instance: str) -> Doubts:
+def find_start_risks(tx: Transaction, instance: str) -> StartRisks:
     rows = tx.execute(REQUESTS, {"instance": instance}).all()
     missing = 0
     for profile, groups in {row.id: row.groups for row in rows}.items():
         units = sum(len(list(group.classes())) for group in parse_groups(groups))
         # Several ports may name one profile, and each has a whole set of its requests.
         missing += -sum(row.id == profile for row in rows) % units
-    return Doubts(any(row.moved for row in rows), missing, rows[0].node if rows else None)
+    return StartRisks(any(row.moved for row in rows), missing, rows[0].node if rows else None)

@@ -31,5 +31,5 @@ def record(
         tx.execute(nova.update(), values)
     if before and before.mdev_refusal == refusal:
         return None
-    tx.execute(deployables.update().values(**accounts.outdated(tx)))
+    tx.execute(deployables.update().values(**accounts.publish_values(tx)))
     return refusal

@@ -11,14 +11,14 @@ from accel import codec
 from accel.db.records import parsed
 from accel.db.tables import deployables, devices, hosts, vans
 from accel.ledger import accounts, boots, clock, drives, releases, restores
-from accel.ledger.accounts import FIRST_RESEND, LOCATED, Recovery
+from accel.ledger.accounts import FIRST_RESEND_DELAY, WITH_DEVICE_AND_HOST, Recovery
 from accel.ledger.transaction import ALIVE, Transaction
 from accel.model import wiping
 from accel.model.drives import StorageRecord
 from accel.model.hardware import Unit
 from accel.model.messages import Apply
-from accel.model.states import LEAVING, LIVE, UNDER_WAY, WANTED, VanState
-from accel.model.tally import Failure
+from accel.model.states import IN_PROGRESS, LEAVING, LIVE, WANTED, VanState
+from accel.model.tally import FailureReason
 
 BATCH = 500
 OUTAGE = timedelta(minutes=1)
@@ -35,14 +35,16 @@ PENDING = (
     .add_columns(vans.c.request["resource_class"].as_string().label("resource_class"))
     .add_columns(hosts.c.boot_id, hosts.c.boots, devices.c.journal_id)
     .select_from(
-        LOCATED.outerjoin(vans, (vans.c.deployable_id == deployables.c.id) & vans.c.state.in_(LIVE))
+        WITH_DEVICE_AND_HOST.outerjoin(
+            vans, (vans.c.deployable_id == deployables.c.id) & vans.c.state.in_(LIVE)
+        )
     )
     .where(deployables.c.id.in_(sa.bindparam("ids")), deployables.c.due_at.is_not(None), REACHABLE)
     .order_by(deployables.c.id, vans.c.id)
 )
 DUE = (
     sa.select(deployables.c.id, deployables.c.attempts)
-    .select_from(LOCATED)
+    .select_from(WITH_DEVICE_AND_HOST)
     .where(deployables.c.due_at <= sa.bindparam("now"), REACHABLE)
     .order_by(deployables.c.due_at)
     .limit(BATCH)
@@ -54,7 +56,7 @@ OVERDUE = (
 )
 
 
-def pending(tx: Transaction, ids: Collection[int]) -> list[tuple[str, Apply]]:
+def build_orders(tx: Transaction, ids: Collection[int]) -> list[tuple[str, Apply]]:
     """Each deployable's order, with its host."""
     orders = []
     for head, rows in groupby(tx.execute(PENDING, {"ids": list(ids)}), lambda row: row[:8]):
@@ -75,7 +77,7 @@ def pending(tx: Transaction, ids: Collection[int]) -> list[tuple[str, Apply]]:
                 u.uuid for state, u in units if u.programmings and state != VanState.READY
             ),
             private=bool(private),
-            storage=drives.order(tx, device_id, storage),
+            storage=drives.storage_order(tx, device_id, storage),
             projects={
                 r.unit["uuid"]: r.project_id or ""
                 for r in held
@@ -85,48 +87,50 @@ def pending(tx: Transaction, ids: Collection[int]) -> list[tuple[str, Apply]]:
             requests={
                 r.unit["uuid"]: r.request_id
                 for r in held
-                if r.request_id and (r.state in UNDER_WAY or r.recovery)
+                if r.request_id and (r.state in IN_PROGRESS or r.recovery)
             },
             marked_clean={
                 uuid: each.generation for uuid, each in asked.items() if each.marked_clean
             },
         )
-        orders += [(host, each) for each in boots.address(order, first.boot_id, first.boots)]
+        orders += [(host, each) for each in boots.address_order(order, first.boot_id, first.boots)]
     return orders
 
 
-def due(tx: Transaction) -> dict[int, int]:
+def due_for_resend(tx: Transaction) -> dict[int, int]:
     """The deployables whose agents should be told again, with how often they have been."""
     return {row.id: row.attempts for row in tx.execute(DUE, {"now": tx.now})}
 
 
-def postpone(tx: Transaction, attempts: dict[int, int]) -> None:
+def schedule_resend(tx: Transaction, attempts: dict[int, int]) -> None:
     # The condition keeps work that was finished meanwhile from becoming due again.
     still_due = (deployables.c.id == sa.bindparam("which")) & (deployables.c.due_at <= tx.now)
     changes = [
         {
             "which": which,
             "attempts": count + 1,
-            "due_at": tx.now + min(FIRST_RESEND * 2 ** min(count, 8), LAST_RESEND),
+            "due_at": tx.now + min(FIRST_RESEND_DELAY * 2 ** min(count, 8), LAST_RESEND),
         }
         for which, count in sorted(attempts.items())
     ]
     tx.execute(deployables.update().where(still_due), changes)
 
 
-def overdue(tx: Transaction, timeout: timedelta) -> list[tuple[int, str]]:
+def overdue_binds(tx: Transaction, timeout: timedelta) -> list[tuple[int, str]]:
     """The deployable's id and the VAN's UUID of each bind that has taken too long."""
     rows = tx.execute(OVERDUE, {"before": clock.cutoff(tx, timeout)})
     return [(row.deployable_id, row.uuid) for row in rows]
 
 
-def time_out(tx: Transaction, deployable_id: int, van_uuid: str, timeout: timedelta) -> None:
+def fail_overdue_bind(
+    tx: Transaction, deployable_id: int, van_uuid: str, timeout: timedelta
+) -> None:
     for account in accounts.lock(tx, deployables.c.id == deployable_id):
         van, row = account.vans.get(van_uuid), account.row
         if van and van.state is VanState.PREPARING:
-            why = account.trouble(row.alive) or f"see the log of the agent on {row.hostname}"
+            why = account.why_unusable(row.alive) or f"see the log of the agent on {row.hostname}"
             fault = f"{row.name}: not ready within {timeout.total_seconds():.0f} s; {why}"
             if van.claimed_at and tx.now - van.claimed_at > timeout + OUTAGE:
                 restores.abandon_bind(tx, account, van, fault)
             else:
-                releases.fail(tx, account, van, Failure.TIMEOUT, fault)
+                releases.fail_bind(tx, account, van, FailureReason.TIMEOUT, fault)

@@ -15,7 +15,7 @@ from accel.db.tables import arqs, notifications
 from accel.ledger import clock
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.states import ArqState
-from accel.model.tally import Stage
+from accel.model.tally import BindStage
 
 BATCH = 100
 FIRST_REPEAT = timedelta(seconds=1)
@@ -53,16 +53,18 @@ class BindEvent:
     age: timedelta
 
 
-def notifications_waiting(tx: Transaction) -> bool:
-    query = sa.select(notifications.c.id).where(notifications.c.due_at <= tx.now, ~expired(tx))
+def has_due_notifications(tx: Transaction) -> bool:
+    query = sa.select(notifications.c.id).where(
+        notifications.c.due_at <= tx.now, ~notification_expired(tx)
+    )
     return tx.execute(query.limit(1)).first() is not None
 
 
-def expired(tx: Transaction) -> Condition:
+def notification_expired(tx: Transaction) -> Condition:
     return notifications.c.created_at < clock.cutoff(tx, NOTIFICATION_EXPIRY)
 
 
-def due_events(tx: Transaction) -> list[BindEvent]:
+def due_nova_events(tx: Transaction) -> list[BindEvent]:
     return [
         BindEvent(
             row.id,
@@ -78,7 +80,7 @@ def due_events(tx: Transaction) -> list[BindEvent]:
     ]
 
 
-def settle(
+def record_nova_delivery(
     tx: Transaction, events: Sequence[BindEvent], expiry: timedelta, *, delivered: bool
 ) -> None:
     """Each is due again, ever later, until it is too old or a success has been delivered.
@@ -89,7 +91,7 @@ def settle(
         # Another conductor may have sent some of them too, and has then counted those.
         ours = tx.execute(ACKNOWLEDGE, {"vans": list(done)}).rowcount
         for each in list(done.values())[len(done) - ours :]:
-            tx.tally.time(Stage.NOVA, (tx.now - each.ended_at).total_seconds())
+            tx.counters.observe(BindStage.NOVA, (tx.now - each.ended_at).total_seconds())
     too_old = clock.cutoff(tx, expiry)
     changes = [
         {
@@ -108,9 +110,11 @@ def _pause(event: BindEvent) -> timedelta:
     return min(max(event.age / 4, FIRST_REPEAT), LAST_REPEAT)
 
 
-def take_notifications(tx: Transaction) -> dict[int, dict[str, Any]]:
+def lease_notifications(tx: Transaction) -> dict[int, dict[str, Any]]:
     """Payloads by id, oldest first."""
-    query = sa.select(notifications).where(notifications.c.due_at <= tx.now, ~expired(tx))
+    query = sa.select(notifications).where(
+        notifications.c.due_at <= tx.now, ~notification_expired(tx)
+    )
     query = query.order_by(notifications.c.id).limit(BATCH).with_for_update()
     taken = {row.id: row.payload for row in tx.execute(query)}
     lease = notifications.update().where(notifications.c.id.in_(taken))
@@ -118,5 +122,5 @@ def take_notifications(tx: Transaction) -> dict[int, dict[str, Any]]:
     return taken
 
 
-def drop_notifications(tx: Transaction, ids: Sequence[int]) -> None:
+def delete_notifications(tx: Transaction, ids: Sequence[int]) -> None:
     tx.execute(notifications.delete().where(notifications.c.id.in_(ids)))

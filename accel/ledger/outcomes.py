@@ -6,37 +6,37 @@ import sqlalchemy as sa
 
 from accel.db.tables import arqs, vans
 from accel.ledger import releases, restores
-from accel.ledger.accounts import VAN, Account, Van
+from accel.ledger.accounts import VAN_COLUMNS, StoredDeployable, Van
 from accel.ledger.transaction import Transaction
 from accel.model import fit, ranking
 from accel.model.hardware import UNLOCATED, Holding
 from accel.model.messages import DeployableReport, UnitReport
 from accel.model.states import (
     HOLDS_PLACE,
+    IN_PROGRESS,
     LEAVING,
     LIVE,
     TRANSITIONS,
-    UNDER_WAY,
     WANTED,
     ArqState,
     Outcome,
     Step,
     VanState,
 )
-from accel.model.tally import READY, Failure, Stage
+from accel.model.tally import TIME_TO_READY, BindStage, FailureReason
 
 GIVEN_UP = (Outcome.RELEASING, Outcome.WITHHELD, Outcome.QUARANTINED, Outcome.RELEASED)
 FAILURES = {
-    Outcome.REJECTED: Failure.REJECTED,
-    Outcome.FAILED: Failure.DRIVER,
-    Outcome.LOST: Failure.LOST,
-    Outcome.BLOCKED: Failure.PLACE_TAKEN,
+    Outcome.REJECTED: FailureReason.REJECTED,
+    Outcome.FAILED: FailureReason.DRIVER,
+    Outcome.LOST: FailureReason.LOST,
+    Outcome.BLOCKED: FailureReason.PLACE_TAKEN,
 }
-LEAP = 1_000_000
+GENERATION_JUMP = 1_000_000
 CHANGE_ARQ = arqs.update().where(arqs.c.van_uuid == sa.bindparam("van"))
 
 
-def record(tx: Transaction, account: Account, report: DeployableReport) -> None:
+def apply_report(tx: Transaction, account: StoredDeployable, report: DeployableReport) -> None:
     account.loaded = report.loaded
     if report.generation > account.row.generation:
         # The database was restored from a backup. Only a higher generation gets past the agent.
@@ -55,29 +55,33 @@ def record(tx: Transaction, account: Account, report: DeployableReport) -> None:
 
     reported = {news.unit.uuid for news in report.units}
     unfinished = report.generation != account.generation or any(
-        van.state in UNDER_WAY or name not in reported
+        van.state in IN_PROGRESS or name not in reported
         for name, van in account.vans.items()
         if van.state in LIVE
     )
     if not unfinished:
-        account.due = False
-    elif not account.due:
-        account.wake()
+        account.order_due = False
+    elif not account.order_due:
+        account.request_order()
 
 
-def lose_all(tx: Transaction, account: Account, why: str) -> None:
+def mark_all_lost(tx: Transaction, account: StoredDeployable, why: str) -> None:
     """Nothing verifies the units of a device that its agent knows nothing of."""
     for van in list(account.vans.values()):
         if van.state is VanState.READY:
             _put(tx, account, replace(van, state=VanState.LOST, fault=why), Step.LOSE)
 
 
-def _outdate_lost_orders(account: Account, report: DeployableReport) -> None:
+def _outdate_lost_orders(account: StoredDeployable, report: DeployableReport) -> None:
     """Orders from before a restore may be on their way, with generations above any yet reported."""
-    account.advance(beyond=max(report.generation, account.generation) + LEAP)
+    account.increment_generation(
+        beyond=max(report.generation, account.generation) + GENERATION_JUMP
+    )
 
 
-def _account_for_strangers(tx: Transaction, account: Account, report: DeployableReport) -> None:
+def _account_for_strangers(
+    tx: Transaction, account: StoredDeployable, report: DeployableReport
+) -> None:
     """Deal with what the host holds and the ledger does not.
 
     A unit that was once released is released again, and one that the agent has made gets a VAN
@@ -86,26 +90,26 @@ def _account_for_strangers(tx: Transaction, account: Account, report: Deployable
     made = [news for news in report.units if news.outcome in HOLDS_PLACE]
     held = [Holding(news.unit.uuid, news.unit.place) for news in made]
     unknown = [each.name for each in held if each.name not in account.vans]
-    strangers = [each for each in (*account.shape.foreign, *held) if each.name not in account.vans]
+    strangers = [each for each in (*account.spec.foreign, *held) if each.name not in account.vans]
     if strangers:
         named = vans.c.uuid.in_([each.name for each in strangers])
-        query = sa.select(*VAN).where(named, vans.c.deployable_id == account.row.id)
+        query = sa.select(*VAN_COLUMNS).where(named, vans.c.deployable_id == account.row.id)
         for row in tx.execute(query).all():
-            account.release(Van.of(row), "reappeared")
-    restores.recover_forgotten(tx, account, [n for n in made if n.unit.uuid not in account.vans])
+            account.release_van(Van.from_row(row), "reappeared")
+    restores.add_unowned_vans(tx, account, [n for n in made if n.unit.uuid not in account.vans])
     foreign = tuple(each for each in strangers if each.name not in account.vans)
-    account.shape = replace(account.shape, foreign=foreign)
+    account.spec = replace(account.spec, foreign=foreign)
     if set(unknown) - {each.name for each in account.row.shape.foreign}:
         # Further orders from before a restore may follow the one that made this unit.
         _outdate_lost_orders(account, report)
 
 
-def _move_on(tx: Transaction, account: Account, van: Van, news: UnitReport) -> None:
+def _move_on(tx: Transaction, account: StoredDeployable, van: Van, news: UnitReport) -> None:
     # The agent knows better where an imported unit is, and what a restored database has missed.
     located = van.unit.place == UNLOCATED != news.unit.place
     if located or news.unit.programmings > van.unit.programmings:
         van = replace(van, unit=news.unit)
-        account.put(van, None)
+        account.update_van(van, None)
     changed = (news.unit.place, news.unit.programmings) != (van.unit.place, van.unit.programmings)
     # A release is of the unit as the agent has it, which may not have heard of the change.
     if changed and van.state not in LEAVING:
@@ -132,20 +136,22 @@ def _move_on(tx: Transaction, account: Account, van: Van, news: UnitReport) -> N
         van = replace(van, state=state, unit=unit, fault=fault)
         _put(tx, account, van, step)
         if step is Step.COMPLETE and van.owner.arq_uuid is None:
-            account.release(van)
+            account.release_van(van)
         elif step is Step.COMPLETE and van.claimed_at:
             seconds = (tx.now - van.claimed_at).total_seconds()
-            tx.tally.time(READY, seconds)
-            tx.tally.time(Stage.DRIVER, news.seconds)
-            tx.tally.time(Stage.WAIT, seconds - news.seconds)
+            tx.counters.observe(TIME_TO_READY, seconds)
+            tx.counters.observe(BindStage.DRIVER, news.seconds)
+            tx.counters.observe(BindStage.WAIT, seconds - news.seconds)
 
 
-def _fail(tx: Transaction, account: Account, van: Van, news: UnitReport) -> None:
-    releases.fail(tx, account, van, FAILURES[news.outcome], f"{account.row.name}: {news.fault}")
+def _fail(tx: Transaction, account: StoredDeployable, van: Van, news: UnitReport) -> None:
+    releases.fail_bind(
+        tx, account, van, FAILURES[news.outcome], f"{account.row.name}: {news.fault}"
+    )
 
 
-def _put(tx: Transaction, account: Account, van: Van, event: str | None) -> None:
-    account.put(van, event)
+def _put(tx: Transaction, account: StoredDeployable, van: Van, event: str | None) -> None:
+    account.update_van(van, event)
     if van.state in (VanState.READY, VanState.LOST):
         values: dict[str, object] = {
             "state": ArqState.BOUND,
@@ -154,18 +160,18 @@ def _put(tx: Transaction, account: Account, van: Van, event: str | None) -> None
         }
         if van.by_nova and event is Step.COMPLETE:
             values["event_due_at"] = tx.now
-            tx.has_news_for_nova = True
+            tx.nova_event_due = True
         tx.execute(CHANGE_ARQ, {"van": van.unit.uuid, **values})
 
 
-def _place_again(tx: Transaction, account: Account, van: Van, news: UnitReport) -> None:
-    site = account.site(without=van.unit.uuid)
+def _place_again(tx: Transaction, account: StoredDeployable, van: Van, news: UnitReport) -> None:
+    site = account.state(without=van.unit.uuid)
     same_offer = tuple(o for o in site.deployable.offers if o.name == van.unit.place.offer)
     place = fit.fit(replace(site.deployable, offers=same_offer), site.held, van.request)
     if not isinstance(place, fit.Refusal):
-        place = ranking.roomiest(site, site.held, place)
+        place = ranking.least_blocking_place(site, site.held, place)
     if isinstance(place, fit.Refusal) or place == van.unit.place:
         _fail(tx, account, van, news)
     else:
-        account.put(replace(van, unit=replace(van.unit, place=place)), Step.MOVE)
-        account.advance()
+        account.update_van(replace(van, unit=replace(van.unit, place=place)), Step.MOVE)
+        account.increment_generation()

@@ -38,7 +38,7 @@ class SharedInstance:
     """The one that it is taken to belong to comes first."""
 
 
-def require(tx: Transaction, owners: Sequence[Owner]) -> None:
+def require_same_project(tx: Transaction, owners: Sequence[Owner]) -> None:
     """Refuse unless each owner's instance is its project's, going by the other requests."""
     instances = {owner.instance_uuid for owner in owners if owner.instance_uuid}
     known = _owners(tx, instances, ignored={owner.arq_uuid for owner in owners})
@@ -74,7 +74,7 @@ def last_project(tx: Transaction, instance: str) -> str | None:
     )
 
 
-def evict_others(tx: Transaction, instance: str, project: str | None) -> None:
+def evict_other_projects(tx: Transaction, instance: str, project: str | None) -> None:
     """Release the bindings that other projects have on a server of this one.
 
     Nova's requests are the server's own, even if they are stored under an admin's project.
@@ -82,16 +82,18 @@ def evict_others(tx: Transaction, instance: str, project: str | None) -> None:
     """
     others = ARQ.binding_uuid.is_not(None) & ARQ.project_id.is_distinct_from(project)
     rows = lock_requests(tx, (ARQ.instance_uuid == instance) & others)
-    releases.take_away(tx, rows, "arq.evicted")
+    releases.force_delete_locked(tx, rows, "arq.evicted")
 
 
 def release_server(tx: Transaction, instance: str, project: str) -> None:
     """Delete all of a server's requests, or none. Other projects' attachments do not stop it."""
-    evict_others(tx, instance, project)
-    releases.delete_instance(tx, instance)
+    evict_other_projects(tx, instance, project)
+    releases.delete_instance_arqs(tx, instance)
 
 
-def novas_projects(tx: Transaction, instances: Collection[str]) -> dict[str, set[str | None]]:
+def list_nova_arq_projects(
+    tx: Transaction, instances: Collection[str]
+) -> dict[str, set[str | None]]:
     """The projects under which each instance's requests from Nova are recorded."""
     found: dict[str, set[str | None]] = defaultdict(set)
     for row in tx.execute(REQUESTS.where(ARQ.binding_uuid.is_(None)), {"instances": [*instances]}):
@@ -99,23 +101,23 @@ def novas_projects(tx: Transaction, instances: Collection[str]) -> dict[str, set
     return found
 
 
-def correct(tx: Transaction, instance: str, project: str) -> None:
+def reassign_nova_arqs(tx: Transaction, instance: str, project: str) -> None:
     """Give a server's project the requests from Nova that were recorded under an admin's."""
     wrong = ARQ.binding_uuid.is_(None) & ARQ.project_id.is_distinct_from(project)
     rows = lock_requests(tx, (ARQ.instance_uuid == instance) & wrong)
     for row in rows:
         tx.execute(arqs.update().where(ARQ.id == row.id).values(project_id=project))
         named = {"arq_uuid": row.uuid, "van_uuid": row.van_uuid, "hostname": row.hostname}
-        tx.note("arq.reassigned", instance_uuid=instance, project_id=project, **named)
+        tx.record_event("arq.reassigned", instance_uuid=instance, project_id=project, **named)
     for row in (each for each in rows if each.van_uuid):
         (account,) = accounts.load(tx, accounts.BY_PROVIDER, providers=[row.rp_uuid])
         van = account.vans[row.van_uuid]
-        tx.execute(accounts.CHANGE_VANS, {"van": row.van_uuid, "project_id": project})
-        account.put(replace(van, owner=replace(van.owner, project_id=project)), None)
-        account.advance()  # Its agent keeps track of whose data a card holds.
+        tx.execute(accounts.UPDATE_VAN, {"van": row.van_uuid, "project_id": project})
+        account.update_van(replace(van, owner=replace(van.owner, project_id=project)), None)
+        account.increment_generation()  # Its agent keeps track of whose data a card holds.
 
 
-def shared_instances(tx: Transaction) -> list[SharedInstance]:
+def list_shared_instances(tx: Transaction) -> list[SharedInstance]:
     several = sa.func.count(sa.func.coalesce(ARQ.project_id, "").distinct()) > 1
     query = sa.select(ARQ.instance_uuid).where(ARQ.instance_uuid.is_not(None))
     shared = query.group_by(ARQ.instance_uuid).having(several)

@@ -12,7 +12,7 @@ from accel.model.records import Page, Paging
 T = TypeVar("T")
 
 
-def page(
+def read_page(
     tx: Transaction,
     query: sa.Select[Any],
     table: sa.Table,
@@ -39,11 +39,11 @@ def page(
     return Page(build(rows[: paging.limit]), str(rows[-2].id) if more else None)
 
 
-def given(*pairs: tuple[sa.ColumnElement[Any], object]) -> Condition:
+def filter_by(*pairs: tuple[sa.ColumnElement[Any], object]) -> Condition:
     """Each column equals its value, where a value was given."""
     return sa.and_(sa.true(), *(column == value for column, value in pairs if value is not None))
 
 
-def common(row: sa.Row[Any]) -> dict[str, Any]:
+def record_fields(row: sa.Row[Any]) -> dict[str, Any]:
     """The fields of every Record."""
     return {name: getattr(row, name) for name in ("id", "uuid", "created_at", "updated_at")}

@@ -27,14 +27,16 @@ def create(
     description: str | None = None,
     uuid: str | None = None,
 ) -> ProfileRecord:
-    contradictions.refuse(parse_groups(groups), partial(shortlist.ever_offered, tx))
+    contradictions.require_satisfiable(
+        parse_groups(groups), partial(shortlist.was_ever_offered, tx)
+    )
     uuid = uuid or str(uuids.uuid4())
     if taken := _matching(tx, [name, uuid]):
         field, value = ("name", name) if name in taken else ("uuid", uuid)
         raise Conflict(f"{field}: device profile {value} already exists.")
     values = {"uuid": uuid, "name": name, "description": description, "groups": groups}
     tx.execute(profiles.insert(), {**values, "created_at": tx.now})
-    tx.note("profile.created", subject=name, project_id=tx.caller.project_id)
+    tx.record_event("profile.created", subject=name, project_id=tx.caller.project_id)
     return get(tx, uuid)
 
 
@@ -43,11 +45,15 @@ def get(tx: Transaction, key: str) -> ProfileRecord:
     return _all(tx, [key])[0]
 
 
-def listed(tx: Transaction, wanted: Paging, names: Sequence[str] | None) -> Page[ProfileRecord]:
+def list_profiles(
+    tx: Transaction, wanted: Paging, names: Sequence[str] | None
+) -> Page[ProfileRecord]:
     query = sa.select(profiles)
     if names is not None:
         query = query.where(profiles.c.name.in_(names))
-    return paging.page(tx, query, profiles, wanted, lambda rows: [_record(row) for row in rows])
+    return paging.read_page(
+        tx, query, profiles, wanted, lambda rows: [_record(row) for row in rows]
+    )
 
 
 def delete(tx: Transaction, keys: Sequence[str]) -> None:
@@ -61,7 +67,7 @@ def delete(tx: Transaction, keys: Sequence[str]) -> None:
         )
     tx.execute(profiles.delete().where(profiles.c.id.in_(doomed)))
     for profile in doomed.values():
-        tx.note("profile.deleted", subject=profile.name, project_id=tx.caller.project_id)
+        tx.record_event("profile.deleted", subject=profile.name, project_id=tx.caller.project_id)
 
 
 def _matching(tx: Transaction, keys: Sequence[str]) -> dict[str, ProfileRecord]:
@@ -79,5 +85,5 @@ def _all(tx: Transaction, keys: Sequence[str]) -> list[ProfileRecord]:
 
 def _record(row: sa.Row[Any]) -> ProfileRecord:
     return ProfileRecord(
-        **paging.common(row), name=row.name, description=row.description, groups=row.groups
+        **paging.record_fields(row), name=row.name, description=row.description, groups=row.groups
     )

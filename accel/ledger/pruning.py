@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from accel.db.tables import arqs, devices, history, hosts, notifications, slots, vans
 from accel.ledger import clock, outbox
-from accel.ledger.accounts import LOCATED
+from accel.ledger.accounts import WITH_DEVICE_AND_HOST
 from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model.handles import MDEV
 from accel.model.states import VanState
@@ -16,7 +16,7 @@ MAX_NOTIFICATIONS = 100_000
 IS_MDEV = sa.func.coalesce(vans.c.unit["handle"]["type"].as_string(), "") == MDEV
 
 
-def old_history(tx: Transaction, age: timedelta) -> bool:
+def delete_old_history(tx: Transaction, age: timedelta) -> bool:
     """With a boot's event go the mdevs that were released before it.
 
     libvirt would have started any that it still defined, and the agent released them again.
@@ -38,22 +38,24 @@ def old_history(tx: Transaction, age: timedelta) -> bool:
     return len(taken) < len(rows) or len(rows) == BATCH
 
 
-def expired_notifications(tx: Transaction) -> bool:
-    return _delete(tx, notifications, outbox.expired(tx) & _not_newest(tx, notifications))
+def delete_expired_notifications(tx: Transaction) -> bool:
+    return _delete(
+        tx, notifications, outbox.notification_expired(tx) & _not_newest(tx, notifications)
+    )
 
 
-def surplus_notifications(tx: Transaction) -> bool:
+def delete_surplus_notifications(tx: Transaction) -> bool:
     newest_first = sa.select(notifications.c.id).order_by(notifications.c.id.desc())
     edge = tx.execute(newest_first.offset(MAX_NOTIFICATIONS).limit(1)).scalar()
     return edge is not None and _delete(tx, notifications, notifications.c.id <= edge)
 
 
-def old_vans(tx: Transaction, age: timedelta) -> bool:
+def delete_old_vans(tx: Transaction, age: timedelta) -> bool:
     """Those that cannot come back: only an mdev bears its VAN's UUID."""
     return _delete_vans(tx, ~IS_MDEV, clock.cutoff(tx, age))
 
 
-def old_addresses(tx: Transaction, age: timedelta) -> bool:
+def delete_old_guest_addresses(tx: Transaction, age: timedelta) -> bool:
     """Where accelerators appeared in the guests that no longer have any."""
     idle = ~sa.exists().where(arqs.c.instance_uuid == slots.c.instance_uuid)
     return _delete(tx, slots, (slots.c.updated_at < clock.cutoff(tx, age)) & idle)
@@ -65,7 +67,7 @@ def _delete_vans(tx: Transaction, where: Condition, before: datetime) -> bool:
         & (vans.c.created_at < before)
         & (sa.func.coalesce(vans.c.updated_at, vans.c.created_at) < before)
     )
-    query = sa.select(vans.c.id, devices.c.host_id).select_from(LOCATED.join(vans))
+    query = sa.select(vans.c.id, devices.c.host_id).select_from(WITH_DEVICE_AND_HOST.join(vans))
     rows = tx.execute(query.where(old, where).limit(BATCH)).all()
     if rows:
         tx.lock_hosts(row.host_id for row in rows)

@@ -11,15 +11,15 @@ import sqlalchemy as sa
 from accel import codec
 from accel.db.tables import deployables, hosts
 from accel.ledger import accounts, supply, supply_index
-from accel.ledger.accounts import LOCATED, Account
+from accel.ledger.accounts import WITH_DEVICE_AND_HOST, StoredDeployable
 from accel.ledger.transaction import Transaction
 from accel.model import providers
 from accel.model.hardware import Tenure
-from accel.model.listing import NOVA, Listing
-from accel.model.menus import Menu
-from accel.model.providers import Functions, Provider, Publication
+from accel.model.listing import NOVA, SchedulerAssignment
+from accel.model.menus import OfferSet
+from accel.model.providers import FunctionRequests, ProviderContents, Publication
 from accel.model.states import WANTED, VanState
-from accel.model.supply import Settings
+from accel.model.supply import SupplyOptions
 
 BATCH = 20
 LEASE = timedelta(seconds=60)
@@ -30,49 +30,49 @@ SLOW_CLEANING = timedelta(seconds=10)
 
 
 @dataclass(frozen=True)
-class Job:
+class PublishJob:
     id: int
     revision: int
     name: str
     rp_uuid: str
     host_names: tuple[str, str]
-    listing: Listing
-    wanted: Provider
+    assignment: SchedulerAssignment
+    wanted: ProviderContents
     publication: Publication
     again_after: timedelta | None
-    menu: Menu | None
+    offer_set: OfferSet | None
     """None if Nova can use none of its offers."""
-    index: Mapping[str, Any]
+    index_columns: Mapping[str, Any]
     classes: Collection[str]
     """Those of all its offers."""
     instances: Collection[str | None]
     """Those whose allocations have been followed by a bind."""
-    waited: bool
+    retype_wait_over: bool
     """Its drain has lasted long enough."""
 
     @property
-    def drains(self) -> bool:
-        return self.listing.draining and self.listing.scheduler == NOVA
+    def is_retyping(self) -> bool:
+        return self.assignment.draining and self.assignment.scheduler == NOVA
 
 
-class Drain(Enum):
+class RetypeStep(Enum):
     BEGUN = auto()
     VETOED = auto()
     DONE = auto()
 
 
 @dataclass(frozen=True)
-class Published:
+class PublishResult:
     """What became of a job. `generation` is None if there is no provider."""
 
     generation: int | None = None
-    others_traits: Collection[str] | None = None
+    outside_traits: Collection[str] | None = None
     fault: str | None = None
-    drain: Drain | None = None
+    retype: RetypeStep | None = None
 
 
 @dataclass(frozen=True)
-class Known:
+class PublishedProvider:
     id: int
     rp_uuid: str
     host_names: tuple[str, str]
@@ -81,30 +81,30 @@ class Known:
     """False if Nova has no use for it."""
 
 
-def due(tx: Transaction, by: datetime) -> list[int]:
+def list_due(tx: Transaction, by: datetime) -> list[int]:
     query = sa.select(deployables.c.id).where(deployables.c.publish_at <= by)
     return list(tx.execute(query.order_by(deployables.c.publish_at).limit(BATCH)).scalars())
 
 
-def take(
+def take_jobs(
     tx: Transaction, ids: Sequence[int], *, unmanaged_too: bool
-) -> tuple[list[Job], list[int]]:
+) -> tuple[list[PublishJob], list[int]]:
     """The jobs that need Placement, and the deployables that must `settle` first.
 
     No host is locked: a change that comes in between raises the revision, so its turn will come.
     """
     found = accounts.load(tx, deployables.c.id.in_(ids) & (deployables.c.publish_at <= tx.now))
-    functions = supply.known_functions(tx)
+    functions = supply.list_functions(tx)
     jobs, unsettled, menus = [], [], {}
     for account in found:
-        job, known = job_for(tx, account, unmanaged_too, functions), account.publication
-        if job.listing != account.listing:
+        job, known = build_job(tx, account, unmanaged_too, functions), account.publication
+        if job.assignment != account.assignment:
             unsettled.append(job.id)
             continue
-        if job.menu and job.index["menu"] != account.row.menu:
-            menus[job.index["menu"]] = job.menu
+        if job.offer_set and job.index_columns["menu"] != account.row.menu:
+            menus[job.index_columns["menu"]] = job.offer_set
         in_step = job.wanted == known.shown and account.row.provider_generation is not None
-        if in_step and not (job.drains and (job.waited or not job.listing.until)):
+        if in_step and not (job.is_retyping and (job.retype_wait_over or not job.assignment.until)):
             _close(tx, job, {})
             continue
         # Noted before they are set, so that a crash leaves no trait without an owner.
@@ -113,45 +113,57 @@ def take(
         lease = {"publication": codec.dump(job.publication), "provider_generation": None}
         _update(tx, job, {**lease, "publish_at": tx.now + LEASE})
         jobs.append(job)
-    supply_index.add_menus(tx, menus)
+    supply_index.add_offer_sets(tx, menus)
     return jobs, unsettled
 
 
-def settle(tx: Transaction, ids: Sequence[int], *, unmanaged_too: bool) -> None:
+def update_assignments(tx: Transaction, ids: Sequence[int], *, unmanaged_too: bool) -> None:
     for account in accounts.lock(tx, deployables.c.id.in_(ids)):
-        account.relist(providers.settled(supply_index.novas_site(account, unmanaged_too)[0]))
+        account.set_assignment(
+            providers.updated_assignment(supply_index.state_for_nova(account, unmanaged_too)[0])
+        )
 
 
-def still_holds(tx: Transaction, job: Job, *, unmanaged_too: bool) -> bool:
+def is_job_current(tx: Transaction, job: PublishJob, *, unmanaged_too: bool) -> bool:
     """A conductor that was held up must not reopen what another has closed since."""
     for account in accounts.load(tx, deployables.c.id == job.id):
         if account.row.revision == job.revision:
             return True
-        now = job_for(tx, account, unmanaged_too, supply.known_functions(tx))
-        return (now.listing.serial, now.wanted.terms) == (job.listing.serial, job.wanted.terms)
+        now = build_job(tx, account, unmanaged_too, supply.list_functions(tx))
+        return (now.assignment.serial, now.wanted.claim_terms) == (
+            job.assignment.serial,
+            job.wanted.claim_terms,
+        )
     return False
 
 
-def finish(
-    tx: Transaction, job: Job, result: Published, settings: Settings, *, unmanaged_too: bool
+def finish_job(
+    tx: Transaction,
+    job: PublishJob,
+    result: PublishResult,
+    settings: SupplyOptions,
+    *,
+    unmanaged_too: bool,
 ) -> None:
     for account in accounts.lock(tx, deployables.c.id == job.id):
-        if result.others_traits is not None:
-            _learn(account, result.others_traits)
-        site, _ = supply_index.novas_site(account, unmanaged_too)
+        if result.outside_traits is not None:
+            _learn(account, result.outside_traits)
+        site, _ = supply_index.state_for_nova(account, unmanaged_too)
         # A bind since the job was taken ends the drain, whatever Placement said.
-        if result.drain and providers.settled(site).serial == job.listing.serial:
-            account.relist(_after(tx, account.listing, result.drain, settings))
+        if result.retype and providers.updated_assignment(site).serial == job.assignment.serial:
+            account.set_assignment(_after(tx, account.assignment, result.retype, settings))
     absent = result.generation is None
     owned = job.publication.own_traits if absent else job.wanted.traits
     shown = Publication(job.wanted, owned, result.fault, absent=absent)
-    trusted = None if result.drain in (Drain.VETOED, Drain.DONE) else result.generation
+    trusted = None if result.retype in (RetypeStep.VETOED, RetypeStep.DONE) else result.generation
     if absent:
-        job = replace(job, index={**job.index, "listed_as": None})
+        job = replace(job, index_columns={**job.index_columns, "listed_as": None})
     _close(tx, job, {"publication": codec.dump(shown), "provider_generation": trusted})
 
 
-def retry(tx: Transaction, jobs: Sequence[Job], fault: str, *, refused: bool = False) -> None:
+def retry_jobs(
+    tx: Transaction, jobs: Sequence[PublishJob], fault: str, *, refused: bool = False
+) -> None:
     """A race is soon over. What is refused again and again is tried ever more rarely."""
     for job in jobs:
         failures = min(job.publication.failures + 1, 10)
@@ -161,36 +173,40 @@ def retry(tx: Transaction, jobs: Sequence[Job], fault: str, *, refused: bool = F
         _update(tx, job, {**values, "listed_as": None} if refused and failures > 1 else values)
 
 
-def learn_traits(tx: Transaction, rp_uuid: str, traits: Collection[str]) -> None:
+def record_outside_traits(tx: Transaction, rp_uuid: str, traits: Collection[str]) -> None:
     """What others set on a provider can be asked for, as the scheduler has already granted it."""
     for account in accounts.lock(tx, deployables.c.rp_uuid == rp_uuid):
         _learn(account, traits)
 
 
-def known(tx: Transaction, after: int, limit: int) -> list[Known]:
+def list_published(tx: Transaction, after: int, limit: int) -> list[PublishedProvider]:
     """The next deployables, by id, that are not waiting to be published anyway."""
     columns = (deployables.c[name] for name in ("id", "rp_uuid", "provider_generation", "menu"))
-    query = sa.select(*columns, hosts.c.node, hosts.c.name).select_from(LOCATED)
+    query = sa.select(*columns, hosts.c.node, hosts.c.name).select_from(WITH_DEVICE_AND_HOST)
     query = query.where(deployables.c.id > after, deployables.c.publish_at.is_(None))
     return [
-        Known(row.id, row.rp_uuid, (row.node, row.name), row.provider_generation, bool(row.menu))
+        PublishedProvider(
+            row.id, row.rp_uuid, (row.node, row.name), row.provider_generation, bool(row.menu)
+        )
         for row in tx.execute(query.order_by(deployables.c.id).limit(limit))
     ]
 
 
-def last_id(tx: Transaction) -> int:
+def last_deployable_id(tx: Transaction) -> int:
     return tx.execute(sa.select(sa.func.max(deployables.c.id))).scalar() or 0
 
 
-def distrust(tx: Transaction, ids: Sequence[int]) -> None:
+def force_resync(tx: Transaction, ids: Sequence[int]) -> None:
     """Have these providers read again."""
     change = deployables.update().where(deployables.c.id.in_(ids))
-    tx.execute(change.values(provider_generation=None, **accounts.outdated(tx)))
+    tx.execute(change.values(provider_generation=None, **accounts.publish_values(tx)))
 
 
-def job_for(tx: Transaction, account: Account, unmanaged_too: bool, functions: Functions) -> Job:
-    (site, left_out), row = supply_index.novas_site(account, unmanaged_too), account.row
-    listing = providers.settled(site)
+def build_job(
+    tx: Transaction, account: StoredDeployable, unmanaged_too: bool, functions: FunctionRequests
+) -> PublishJob:
+    (site, left_out), row = supply_index.state_for_nova(account, unmanaged_too), account.row
+    listing = providers.updated_assignment(site)
     waits = {
         name: (van.changed_at or tx.now) + SLOW_CLEANING - tx.now
         for name, van in account.vans.items()
@@ -198,52 +214,62 @@ def job_for(tx: Transaction, account: Account, unmanaged_too: bool, functions: F
     }
     slow = {name for name, wait in waits.items() if wait <= timedelta(0)}
     held = tuple(replace(h, tenure=Tenure.WITHHELD) if h.name in slow else h for h in site.held)
-    site = replace(site, held=held, listing=listing)
+    site = replace(site, held=held, assignment=listing)
     novas = [van for van in account.vans.values() if van.by_nova and van.state in WANTED]
     used = [van.request.resource_class for van in novas]
     timers = [*waits.values(), (listing.until or tx.now) - tx.now]
-    menu = supply_index.menu_of(account, site)
-    return Job(
+    menu = supply_index.offer_set_of(account, site)
+    return PublishJob(
         id=row.id,
         revision=row.revision,
         name=row.name,
         rp_uuid=row.rp_uuid,
         host_names=(row.node, row.hostname),
-        listing=listing,
+        assignment=listing,
         wanted=replace(
-            providers.provider(site, used, functions, account.added.outside), left_out=left_out
+            providers.build_provider(site, used, functions, account.overrides.outside),
+            left_out=left_out,
         ),
         publication=account.publication,
         again_after=min((each for each in timers if each > timedelta(0)), default=None),
-        menu=menu,
-        index={**supply_index.columns(tx, site), "menu": menu and supply_index.digest(menu)},
-        classes={offer.resource_class for offer in account.shape.offers},
+        offer_set=menu,
+        index_columns={
+            **supply_index.index_columns(tx, site),
+            "menu": menu and supply_index.offer_set_digest(menu),
+        },
+        classes={offer.resource_class for offer in account.spec.offers},
         instances={van.owner.instance_uuid for van in novas},
-        waited=listing.until is not None and listing.until <= tx.now,
+        retype_wait_over=listing.until is not None and listing.until <= tx.now,
     )
 
 
-def _after(tx: Transaction, listing: Listing, drain: Drain, settings: Settings) -> Listing:
-    if drain is Drain.BEGUN:  # Only now is it certain that no further claim can succeed.
+def _after(
+    tx: Transaction, listing: SchedulerAssignment, drain: RetypeStep, settings: SupplyOptions
+) -> SchedulerAssignment:
+    if drain is RetypeStep.BEGUN:  # Only now is it certain that no further claim can succeed.
         return replace(listing, until=tx.now + timedelta(seconds=settings.drain_time))
     hold = timedelta(seconds=settings.hold_time)
-    return listing.drained() if drain is Drain.DONE else listing.kept(tx.now + hold)
+    return (
+        listing.finish_retype()
+        if drain is RetypeStep.DONE
+        else listing.cancel_retype(tx.now + hold)
+    )
 
 
-def _learn(account: Account, traits: Collection[str]) -> None:
-    ours = {trait for offer in account.shape.offers for trait in offer.traits}
+def _learn(account: StoredDeployable, traits: Collection[str]) -> None:
+    ours = {trait for offer in account.spec.offers for trait in offer.traits}
     ours.update(account.publication.own_traits)
-    account.added = replace(account.added, outside=tuple(sorted(set(traits) - ours)))
+    account.overrides = replace(account.overrides, outside=tuple(sorted(set(traits) - ours)))
 
 
-def _close(tx: Transaction, job: Job, values: dict[str, Any]) -> None:
+def _close(tx: Transaction, job: PublishJob, values: dict[str, Any]) -> None:
     again = tx.now + job.again_after if job.again_after else None
     same = (deployables.c.id == job.id) & (deployables.c.revision == job.revision)
-    changes = {**values, **job.index, "publish_at": again}
+    changes = {**values, **job.index_columns, "publish_at": again}
     if not tx.execute(deployables.update().where(same), changes).rowcount and values:
         # Another conductor may have written newer figures, before or after ours.
-        distrust(tx, [job.id])
+        force_resync(tx, [job.id])
 
 
-def _update(tx: Transaction, job: Job, values: dict[str, Any]) -> None:
+def _update(tx: Transaction, job: PublishJob, values: dict[str, Any]) -> None:
     tx.execute(deployables.update().where(deployables.c.id == job.id), values)

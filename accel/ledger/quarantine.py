@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from accel.errors import Conflict
 from accel.ledger import vans
-from accel.ledger.accounts import Account, Recovery, Van
+from accel.ledger.accounts import Recovery, StoredDeployable, Van
 from accel.ledger.transaction import Transaction
 from accel.model.states import LEAVING, Step, VanState
 
 SETBACKS = {VanState.QUARANTINED: Step.QUARANTINE, VanState.WITHHELD: Step.WITHHOLD}
 
 
-def retry(tx: Transaction, uuid: str) -> None:
+def retry_cleaning(tx: Transaction, uuid: str) -> None:
     account, van = vans.lock(tx, uuid)
     if van is None:
         return
@@ -33,7 +33,7 @@ def mark_clean(tx: Transaction, uuid: str, reason: str) -> None:
     _ask(tx, account, van, "marked_clean", reason, marked_clean=True)
 
 
-def answer(account: Account, asked: Sequence[Van], generation: int) -> None:
+def finish_recoveries(account: StoredDeployable, asked: Sequence[Van], generation: int) -> None:
     """`asked` has the VANs as they were before the report of this generation was recorded."""
     for before in asked:
         van = account.vans[before.unit.uuid]
@@ -44,12 +44,12 @@ def answer(account: Account, asked: Sequence[Van], generation: int) -> None:
         if van.recovery.generation <= generation or van.state not in holds:
             # A change of state is in the history already.
             event = SETBACKS.get(van.state) if van.state is before.state else None
-            account.put(replace(van, recovery=None), event)
+            account.update_van(replace(van, recovery=None), event)
 
 
 def _ask(
     tx: Transaction,
-    account: Account,
+    account: StoredDeployable,
     van: Van,
     event: str,
     detail: str | None,
@@ -67,7 +67,7 @@ def _ask(
             f"The agent of {account.row.hostname} does not report {account.row.address}; "
             "bring the device back, or forget it if it is gone for good."
         )
-    account.advance()
+    account.increment_generation()
     recovery = Recovery(account.generation, marked_clean)
-    account.put(replace(van, recovery=recovery, request_id=tx.caller.request_id), None)
-    account.note(f"van.{event}", van_uuid=van.unit.uuid, detail=detail, **vars(van.owner))
+    account.update_van(replace(van, recovery=recovery, request_id=tx.caller.request_id), None)
+    account.record_event(f"van.{event}", van_uuid=van.unit.uuid, detail=detail, **vars(van.owner))

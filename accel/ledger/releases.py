@@ -8,10 +8,10 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.errors import Attached, NotFound
 from accel.ledger import accounts, arqs, vans
-from accel.ledger.accounts import Account, Van
+from accel.ledger.accounts import StoredDeployable, Van
 from accel.ledger.transaction import OWN_ARQ, Condition, Transaction
 from accel.model.states import WANTED, ArqState
-from accel.model.tally import Failure
+from accel.model.tally import FailureReason
 
 ARQ = tables.arqs.c
 IN_BINDINGS = arqs.BY_INSTANCE & ARQ.binding_uuid.is_not(None)
@@ -25,7 +25,7 @@ UNHELD = {"slot": None, "van_uuid": None}
 
 def unbind(tx: Transaction, uuids: Sequence[str]) -> None:
     rows = arqs.lock(tx, arqs.BY_UUID, uuids=list(uuids))
-    arqs.require(uuids, [row.uuid for row in rows])
+    arqs.require_found(uuids, [row.uuid for row in rows])
     _require_detached(tx, rows)
     _release(tx, rows)
     unplaced = ("instance_uuid", "host_id", "hostname", "rp_uuid", "binding_uuid", "fault")
@@ -42,12 +42,12 @@ def delete_arqs(tx: Transaction, uuids: Sequence[str], *, placed_too: bool) -> l
     rows = arqs.lock(tx, arqs.BY_UUID, uuids=list(uuids))
     if not placed_too and any(row.instance_uuid for row in rows):
         return None
-    give_up(tx, rows)
+    delete_detached(tx, rows)
     return [row.uuid for row in rows]
 
 
-def delete_instance(tx: Transaction, instance: str, *, bindings_only: bool = False) -> None:
-    give_up(
+def delete_instance_arqs(tx: Transaction, instance: str, *, bindings_only: bool = False) -> None:
+    delete_detached(
         tx, arqs.lock(tx, IN_BINDINGS if bindings_only else arqs.BY_INSTANCE, instance=instance)
     )
 
@@ -56,50 +56,52 @@ def delete_binding(tx: Transaction, uuid: str) -> None:
     rows = arqs.lock(tx, BY_BINDING, binding=uuid)
     if not rows:
         raise NotFound(f"Binding not found with uuid={uuid}.")
-    give_up(tx, rows)
+    delete_detached(tx, rows)
 
 
-def give_up(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
+def delete_detached(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
     """Delete locked requests at their owner's word."""
     _require_detached(tx, rows)
     _delete(tx, rows)
 
 
-def delete(tx: Transaction, where: Condition, event: str) -> None:
+def force_delete(tx: Transaction, where: Condition, event: str) -> None:
     """Delete requests that their owner did not ask to delete, and say so in the history."""
-    take_away(tx, arqs.lock(tx, where & tx.visible(tables.arqs)), event)
+    force_delete_locked(tx, arqs.lock(tx, where & tx.visible(tables.arqs)), event)
 
 
-def take_away(tx: Transaction, rows: Sequence[sa.Row[Any]], event: str) -> None:
+def force_delete_locked(tx: Transaction, rows: Sequence[sa.Row[Any]], event: str) -> None:
     """As `delete`, for locked requests of any project."""
     for row in rows:
         named = {name: getattr(row, name) for name in ("hostname", "instance_uuid", "project_id")}
-        tx.note(event, arq_uuid=row.uuid, van_uuid=row.van_uuid, **named)
+        tx.record_event(event, arq_uuid=row.uuid, van_uuid=row.van_uuid, **named)
     _delete(tx, rows)
 
 
-def supersede(tx: Transaction, instance: str, kept: Sequence[str]) -> None:
+def delete_superseded(tx: Transaction, instance: str, kept: Sequence[str]) -> None:
     others = (ARQ.instance_uuid == instance) & ARQ.binding_uuid.is_(None) & ARQ.uuid.not_in(kept)
-    delete(tx, others, "arq.orphaned")
+    force_delete(tx, others, "arq.orphaned")
 
 
-def force(tx: Transaction, uuids: Sequence[str] | None, instance: str | None) -> None:
+def force_release(tx: Transaction, uuids: Sequence[str] | None, instance: str | None) -> None:
     if uuids:
         arqs.get(tx, uuids)
-    delete(tx, ARQ.uuid.in_(uuids) if uuids else ARQ.instance_uuid == instance, "arq.forced")
+    force_delete(tx, ARQ.uuid.in_(uuids) if uuids else ARQ.instance_uuid == instance, "arq.forced")
 
 
-def force_van(tx: Transaction, uuid: str) -> None:
+def force_release_van(tx: Transaction, uuid: str) -> None:
     """Release a VAN, with its request if it has one."""
     account, _ = vans.lock(tx, uuid)
-    delete(tx, ARQ.van_uuid == uuid, "arq.forced")
+    force_delete(tx, ARQ.van_uuid == uuid, "arq.forced")
     if (van := account.vans.get(uuid)) and van.state in WANTED:
-        account.release(van)
+        account.release_van(van)
 
 
-def fail(tx: Transaction, account: Account, van: Van, reason: Failure, fault: str) -> None:
+def fail_bind(
+    tx: Transaction, account: StoredDeployable, van: Van, reason: FailureReason, fault: str
+) -> None:
     """End a bind that cannot succeed, and with it the rest of its binding."""
-    account.release(van, "failed", fault)
+    account.release_van(van, "failed", fault)
     rows = arqs.lock_rows(tx, ARQ.van_uuid == van.unit.uuid)
     # Once a unit has been ready, a guest may be running on the binding's other units.
     if rows and rows[0].binding_uuid and van.unit.handle is None:
@@ -108,9 +110,9 @@ def fail(tx: Transaction, account: Account, van: Van, reason: Failure, fault: st
         _release(tx, others)
         rows = [*rows, *others]
     if rows:
-        tx.tally.count(reason)
+        tx.counters.count(reason)
     awaited = van.by_nova and van.unit.handle is None
-    tx.has_news_for_nova |= awaited
+    tx.nova_event_due |= awaited
     _update(tx, rows, ArqState.BIND_FAILED, fault=fault, event_due_at=tx.now if awaited else None)
 
 
@@ -125,10 +127,10 @@ def _require_detached(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
 
 def _release(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
     for account, van in _held(tx, rows):
-        account.release(van)
+        account.release_van(van)
 
 
-def _held(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[tuple[Account, Van]]:
+def _held(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[tuple[StoredDeployable, Van]]:
     holding = [row for row in rows if row.van_uuid]
     found = {account.row.rp_uuid: account for account in tx.accounts.values()}
     if unread := {row.rp_uuid for row in holding} - found.keys():

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from accel import codec
 from accel.db.database import Raced
 from accel.db.tables import deployables, devices, hosts
-from accel.errors import one_line
+from accel.errors import escape_unprintable
 from accel.ledger import (
     accounts,
     attributes,
@@ -24,7 +24,7 @@ from accel.ledger import (
 )
 from accel.ledger.transaction import Transaction
 from accel.model import validation
-from accel.model.boots import Contact
+from accel.model.boots import MessageOrigin
 from accel.model.hardware import Skipped
 from accel.model.messages import (
     DeployableReport,
@@ -41,7 +41,9 @@ MAX_OVERTAKEN = 1_000_000
 """No report is overtaken by so many others from the same run of its agent."""
 
 NAMED = hosts.c.name == sa.bindparam("host")
-LOCK_HOST = sa.select(*boots.COLUMNS, *hosts.c["node", "skipped"]).where(NAMED).with_for_update()
+LOCK_HOST = (
+    sa.select(*boots.HOST_COLUMNS, *hosts.c["node", "skipped"]).where(NAMED).with_for_update()
+)
 CHANGE_HOST = hosts.update().where(NAMED)
 HOSTS_DEVICES = sa.select(devices).where(devices.c.host_id == sa.bindparam("host"))
 CHANGE_DEVICE = devices.update().where(devices.c.id == sa.bindparam("device"))
@@ -49,25 +51,25 @@ PARTS = accounts.BRIEF_ROWS.where(devices.c.id.in_(sa.bindparam("ids"))).order_b
 
 
 @dataclass(frozen=True)
-class Recorded:
-    has_news_for_nova: bool
+class ReportResult:
+    has_nova_events: bool
     answers: list[ToAgent]
 
 
-def record_report(tx: Transaction, report: Report) -> Recorded:
+def record_report(tx: Transaction, report: Report) -> ReportResult:
     host = _lock_host(tx, report)
-    sender = Contact(
+    sender = MessageOrigin(
         boot_id=report.boot_id,
         legacy=not report.checks_boot_id,
         previous_boot_id=report.previous_boot_id,
     )
-    if not (verdict := boots.hear(tx, host, sender)).is_host:
-        return Recorded(has_news_for_nova=False, answers=list(verdict.answers))
+    if not (verdict := boots.identify_sender(tx, host, sender)).is_host:
+        return ReportResult(has_nova_events=False, answers=list(verdict.answers))
     rows = {row.address: row for row in tx.execute(HOSTS_DEVICES, {"host": host.id})}
     digests = {address: row.digest for address, row in rows.items()}
 
     fresh: dict[int, DeviceReport] = {}
-    for each in map(validation.recordable, report.devices):
+    for each in map(validation.sanitize_report, report.devices):
         row = rows.get(each.device.address)
         # Neither a late report nor an agent's old journal brings back what was forgotten.
         is_new = row is None and not each.missing and report.serial >= host.serial
@@ -76,7 +78,7 @@ def record_report(tx: Transaction, report: Report) -> Recorded:
             digests[each.device.address] = each.digest
     if fresh:
         _save_deployables(tx, fresh)
-        drives.record(tx, report.host, rows, fresh)
+        drives.record_drives(tx, report.host, rows, fresh)
 
     # A late report may still have news of its devices, but not of the host as a whole.
     latest = {name: getattr(host, name) for name in ("node", "serial", "skipped")}
@@ -88,7 +90,7 @@ def record_report(tx: Transaction, report: Report) -> Recorded:
                 gone = {"missing": True, "fault": UNREPORTED, "digest": "", "serial": report.serial}
                 _update_device(tx, report.host, rows[address], gone)
                 for account in accounts.load(tx, devices.c.id == rows[address].id):
-                    outcomes.lose_all(tx, account, UNREPORTED)
+                    outcomes.mark_all_lost(tx, account, UNREPORTED)
     for address in rows.keys() - {each.device.address for each in report.devices}:
         # This report may have freed the name. A digest that differs gets all devices reported.
         if (rows[address].fault or "").startswith(naming.CLASH):
@@ -99,11 +101,11 @@ def record_report(tx: Transaction, report: Report) -> Recorded:
     unknown = (each for each in report.devices if each.missing and each.device.address not in rows)
     answers: list[ToAgent] = []
     for each in unknown:
-        answers += forgetting.dismiss(tx, each, report.boot_id, host.boots)
+        answers += forgetting.answer_forgotten_device(tx, each, report.boot_id, host.boots)
     if report.serial < host.serial - MAX_OVERTAKEN:
         # Its serials start from a clock, which has been set back. Or it is from an earlier run.
         answers.append(Resync(host.serial))
-    return Recorded(tx.has_news_for_nova, answers)
+    return ReportResult(tx.nova_event_due, answers)
 
 
 def _host_columns(report: Report) -> dict[str, Any]:
@@ -118,7 +120,7 @@ def _host_columns(report: Report) -> dict[str, Any]:
 def add_host(tx: Transaction, report: Report, seen_at: datetime) -> int:
     new = {"uuid": str(uuid.uuid4()), "name": report.host, "created_at": tx.now, "digest": ""}
     liveness = {"seen_at": seen_at, "silent": seen_at != tx.now}
-    tx.note("host.found", hostname=report.host)
+    tx.record_event("host.found", hostname=report.host)
     return _new_id(tx.execute(hosts.insert(), {**new, **liveness, **_host_columns(report)}))
 
 
@@ -157,7 +159,7 @@ def _save_device(
         "board_info": dict(device.board_info),
         "vendor_info": device.vendor_info,
         # PostgreSQL cannot store a NUL, and one name must not fail the whole report.
-        "product_name": one_line(device.product_name) or None,
+        "product_name": escape_unprintable(device.product_name) or None,
         "memory_mb": device.memory_mb,
         "pci_path": list(device.pci_path) or None,
         "missing": news.missing,
@@ -171,7 +173,9 @@ def _save_device(
         return int(row.id)
     new = {"uuid": str(uuid.uuid4()), "created_at": tx.now, "host_id": host_id, "enabled": True}
     result = tx.execute(devices.insert(), {**new, "address": device.address, **values})
-    tx.note("device.found", hostname=report.host, subject=device.address, detail=news.driver)
+    tx.record_event(
+        "device.found", hostname=report.host, subject=device.address, detail=news.driver
+    )
     return _new_id(result)
 
 
@@ -179,12 +183,14 @@ def _update_device(tx: Transaction, host: str, row: sa.Row[Any], values: dict[st
     changed = {name: value for name, value in values.items() if value != getattr(row, name)}
     if "fault" in changed:
         event = "missing" if values["missing"] else "faulty" if values["fault"] else "recovered"
-        tx.note(f"device.{event}", hostname=host, subject=row.address, detail=values["fault"])
+        tx.record_event(
+            f"device.{event}", hostname=host, subject=row.address, detail=values["fault"]
+        )
     if changed.keys() - {"serial", "digest"}:
         changed["updated_at"] = tx.now
     tx.execute(CHANGE_DEVICE, {"device": row.id, **changed})
     if changed.keys() & {"fault", "numa_node"}:
-        accounts.outdate(tx, devices.c.id == row.id)
+        accounts.mark_for_publish(tx, devices.c.id == row.id)
 
 
 def _save_deployables(tx: Transaction, reported: dict[int, DeviceReport]) -> None:
@@ -193,25 +199,25 @@ def _save_deployables(tx: Transaction, reported: dict[int, DeviceReport]) -> Non
     grown = False
     for device_id, news in reported.items():
         own = [row for row in rows if row.device_id == device_id]
-        grown |= naming.enrol(tx, device_id, news, own)
-    found = accounts.open_rows(tx, tx.execute(PARTS, theirs).all() if grown else rows)
+        grown |= naming.add_reported(tx, device_id, news, own)
+    found = accounts.load_from_rows(tx, tx.execute(PARTS, theirs).all() if grown else rows)
 
     for account in found:
-        name, news, before = account.row.name, reported[account.row.device_id], account.shape
+        name, news, before = account.row.name, reported[account.row.device_id], account.spec
         # One that the driver no longer finds keeps its VANs, and offers nothing.
-        account.shape = news.device.deployable(name) or replace(before, offers=(), foreign=())
+        account.spec = news.device.deployable(name) or replace(before, offers=(), foreign=())
         state = next((each for each in news.deployables if each.name == name), None)
         if before.private and not (state and state.generation):
             # The agent has lost its journal, and hears of the bitstream with its next order.
-            account.shape = account.shape.concealed(needs_image=True)
-        attributes.mirror(tx, account, before)
-        if before.offers and before.offers != account.shape.offers:
-            account.note(
-                "deployable.changed", detail=" ".join(o.name for o in account.shape.offers)
+            account.spec = account.spec.concealed(needs_image=True)
+        attributes.mirror_default_offer(tx, account, before)
+        if before.offers and before.offers != account.spec.offers:
+            account.record_event(
+                "deployable.changed", detail=" ".join(o.name for o in account.spec.offers)
             )
         state = state or DeployableReport(name=name)
-        forgetting.recall(tx, account, state)
+        forgetting.release_reappeared_units(tx, account, state)
         asked = [van for van in account.vans.values() if van.recovery]
-        outcomes.record(tx, account, state)
-        fpga_memory.record(tx, account, state)
-        quarantine.answer(account, asked, state.generation)
+        outcomes.apply_report(tx, account, state)
+        fpga_memory.record_last_project(tx, account, state)
+        quarantine.finish_recoveries(account, asked, state.generation)

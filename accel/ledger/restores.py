@@ -7,13 +7,13 @@ import sqlalchemy as sa
 
 from accel.db.tables import arqs, vans
 from accel.ledger import releases
-from accel.ledger.accounts import Account, Owner, Van
+from accel.ledger.accounts import Owner, StoredDeployable, Van
 from accel.ledger.transaction import Transaction
 from accel.model.hardware import UNLOCATED
 from accel.model.messages import DeployableReport, UnitReport
 from accel.model.profiles import Request
-from accel.model.states import GOING, LEAVING, WANTED, Outcome, VanState
-from accel.model.tally import Failure
+from accel.model.states import LEAVING, LEAVING_OUTCOMES, WANTED, Outcome, VanState
+from accel.model.tally import FailureReason
 
 RELEASED_SINCE = "it was released after the backup from which the database was restored"
 STATES = {
@@ -26,7 +26,9 @@ STATES = {
 }
 
 
-def recover_forgotten(tx: Transaction, account: Account, unknown: Sequence[UnitReport]) -> None:
+def add_unowned_vans(
+    tx: Transaction, account: StoredDeployable, unknown: Sequence[UnitReport]
+) -> None:
     """Write a VAN without an owner for each unit that the agent has made and the ledger lacks.
 
     Orders then name it again, and an admin can release or adopt it. A unit that is still being
@@ -35,7 +37,7 @@ def recover_forgotten(tx: Transaction, account: Account, unknown: Sequence[UnitR
     made = [
         news
         for news in unknown
-        if news.outcome in GOING or (news.unit.handle and news.outcome in STATES)
+        if news.outcome in LEAVING_OUTCOMES or (news.unit.handle and news.outcome in STATES)
     ]
     if not made:
         return
@@ -43,44 +45,46 @@ def recover_forgotten(tx: Transaction, account: Account, unknown: Sequence[UnitR
     elsewhere = set(tx.execute(sa.select(vans.c.uuid).where(named)).scalars())
     for news in made:
         if news.unit.uuid not in elsewhere:
-            offer = account.shape.offer(news.unit.place.offer)
+            offer = account.spec.offer(news.unit.place.offer)
             request = Request(offer.resource_class if offer else "")
             van = Van(STATES[news.outcome], request, news.unit, Owner(), None, news.fault)
-            account.add(van, "recovered")
+            account.add_van(van, "recovered")
             if van.unit.preloads and van.state in WANTED:
-                account.release(van)  # It has loaded its bitstream, which was all its purpose.
+                account.release_van(van)  # It has loaded its bitstream, which was all its purpose.
 
 
-def repeat_releases(tx: Transaction, account: Account, report: DeployableReport) -> None:
+def repeat_releases(tx: Transaction, account: StoredDeployable, report: DeployableReport) -> None:
     """End the VANs that were released after the backup. The report is ahead of the ledger.
 
     An agent drops a unit from its journal only once it has released it. If something is still
     in the unit's place, the journal may have been lost instead, and the next order decides.
     """
     outcomes = {news.unit.uuid: news.outcome for news in report.units}
-    remains = {*outcomes, *(each.name for each in account.shape.foreign)}
+    remains = {*outcomes, *(each.name for each in account.spec.foreign)}
     for uuid, van in list(account.vans.items()):
         if van.unit.place == UNLOCATED:  # It is imported, so the agent may never have had it.
             continue
         if van.state in LEAVING and uuid not in remains:
             # To clean its place again would erase what a drive has been used for since.
-            account.put(replace(van, state=VanState.RELEASED, fault=None), "cleaned")
+            account.update_van(replace(van, state=VanState.RELEASED, fault=None), "cleaned")
         if van.state not in WANTED or not van.unit.handle:
             continue
         if uuid in outcomes:
-            released = outcomes[uuid] in (*GOING, Outcome.RELEASED)
+            released = outcomes[uuid] in (*LEAVING_OUTCOMES, Outcome.RELEASED)
         else:
             released = not any(
                 each.name == uuid or each.place.overlaps(van.unit.place)
-                for each in account.shape.foreign
+                for each in account.spec.foreign
             )
         if released:
-            releases.fail(tx, account, van, Failure.LOST, f"{account.row.name}: {RELEASED_SINCE}")
+            releases.fail_bind(
+                tx, account, van, FailureReason.LOST, f"{account.row.name}: {RELEASED_SINCE}"
+            )
             if uuid not in outcomes:  # Its place was cleaned then, and may have other uses now.
-                account.put(replace(account.vans[uuid], state=VanState.RELEASED), "cleaned")
+                account.update_van(replace(account.vans[uuid], state=VanState.RELEASED), "cleaned")
 
 
-def abandon_bind(tx: Transaction, account: Account, van: Van, fault: str) -> None:
+def abandon_bind(tx: Transaction, account: StoredDeployable, van: Van, fault: str) -> None:
     """Fail a bind that a backup may have caught under way, and order nothing cleaned.
 
     It may have ended long ago, and a guest may have its units. So their VANs are deleted: the
@@ -90,7 +94,7 @@ def abandon_bind(tx: Transaction, account: Account, van: Van, fault: str) -> Non
     binding = tx.execute(sa.select(arqs.c.binding_uuid).where(named)).scalar()
     query = sa.select(arqs.c.van_uuid).where(arqs.c.binding_uuid == binding if binding else named)
     uuids = {van.unit.uuid, *filter(None, tx.execute(query).scalars())}
-    releases.fail(tx, account, van, Failure.TIMEOUT, fault)
+    releases.fail_bind(tx, account, van, FailureReason.TIMEOUT, fault)
     tx.flush()
     tx.execute(vans.delete().where(vans.c.uuid.in_(uuids)))
     for each in tx.accounts.values():

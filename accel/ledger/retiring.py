@@ -19,7 +19,7 @@ RETURNED = sa.exists().where(deployables.c.rp_uuid == retired.c.rp_uuid).label("
 
 
 @dataclass(frozen=True)
-class Retired:
+class RetiredProvider:
     id: int
     """A provider that is retired again gets another, so an earlier turn cannot settle it."""
     rp_uuid: str
@@ -27,7 +27,7 @@ class Retired:
     """Its deployable has come back, and needs it again."""
 
 
-def add(tx: Transaction, providers: Mapping[str, Collection[str]]) -> None:
+def retire(tx: Transaction, providers: Mapping[str, Collection[str]]) -> None:
     """Each comes with the traits that accel may have set on it."""
     if providers:
         these = retired.c.rp_uuid.in_(list(providers))
@@ -40,37 +40,37 @@ def add(tx: Transaction, providers: Mapping[str, Collection[str]]) -> None:
         tx.execute(retired.insert(), rows)
 
 
-def inheritance(tx: Transaction, provider: str) -> Any:
+def inherited_publication(tx: Transaction, provider: str) -> Any:
     """A new deployable's publication. Old traits of accel's must not pass for an operator's."""
     query = sa.select(retired.c.traits).where(retired.c.rp_uuid == provider)
     traits = tx.execute(query).scalar()
     return codec.dump(Publication(own_traits=tuple(traits))) if traits else {}
 
 
-def due(tx: Transaction) -> list[Retired]:
+def list_due(tx: Transaction) -> list[RetiredProvider]:
     query = sa.select(retired.c.id, retired.c.rp_uuid, RETURNED).where(retired.c.due_at <= tx.now)
     rows = tx.execute(query.order_by(retired.c.due_at).limit(BATCH))
-    return [Retired(row.id, row.rp_uuid, bool(row.returned)) for row in rows]
+    return [RetiredProvider(row.id, row.rp_uuid, bool(row.returned)) for row in rows]
 
 
-def settle(tx: Transaction, provider: Retired, *, done: bool) -> None:
+def record_removal(tx: Transaction, provider: RetiredProvider, *, done: bool) -> None:
     this = retired.c.id == provider.id
     again = retired.update().where(this).values(due_at=tx.now + PAUSE)
     tx.execute(retired.delete().where(this) if done else again)
     # It may have come back while its provider was being removed.
     query = sa.select(deployables.c.id).where(deployables.c.rp_uuid == provider.rp_uuid)
     if returned := tx.execute(query).scalars().all():
-        publishing.distrust(tx, returned)
+        publishing.force_resync(tx, returned)
 
 
-def abandon(tx: Transaction, job: publishing.Job) -> None:
-    if not add_if_forgotten(tx, job):
-        publishing.distrust(tx, [job.id])
+def abandon_job(tx: Transaction, job: publishing.PublishJob) -> None:
+    if not retire_if_forgotten(tx, job):
+        publishing.force_resync(tx, [job.id])
 
 
-def add_if_forgotten(tx: Transaction, job: publishing.Job) -> bool:
+def retire_if_forgotten(tx: Transaction, job: publishing.PublishJob) -> bool:
     """An unfinished job may have made the provider of what has been forgotten since."""
     if tx.execute(sa.select(deployables.c.id).where(deployables.c.id == job.id)).first():
         return False
-    add(tx, {job.rp_uuid: job.publication.own_traits})
+    retire(tx, {job.rp_uuid: job.publication.own_traits})
     return True

@@ -10,17 +10,24 @@ import sqlalchemy as sa
 
 from accel import codec
 from accel.db.tables import hosts, kinds, stock
-from accel.ledger.stock import IDLE_LEVEL, TAGS, Closed, holding, reserved, shelf
+from accel.ledger.stock import (
+    IDLE_LEVEL,
+    OFFER_HASH_RANGE,
+    Closure,
+    content_hash,
+    project_hash,
+    sort_key,
+)
 from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model import fit, ranking, wiping
 from accel.model.hardware import Deployable, Offer
-from accel.model.planning import Wish
+from accel.model.planning import BindRequest
 from accel.model.profiles import Request
-from accel.model.ranking import ROOMY, Setup
+from accel.model.ranking import MAX_COUNTED_FREE, Disruption
 
-MAX_NEEDS = 8
+MAX_QUERIES = 8
 """Further ones are left to the planner."""
-MAX_SHELVES = 900
+MAX_SORT_KEYS = 900
 """In one statement. MariaDB turns a list of 1,000 into a join, which loses the index's order."""
 WINDOW = 32
 """Hosts at the head of one need's shelves on which the other needs are looked for."""
@@ -39,18 +46,20 @@ ROOM = (
 HOST_ALIVE = sa.select(ALIVE).where(hosts.c.id == stock.c.host_id).scalar_subquery()
 
 
-def tagged(lines: sa.FromClause, name: str) -> Condition:
-    return (lines.c.shelf % sa.literal_column(str(TAGS), sa.BigInteger)).in_(sa.bindparam(name))
+def has_offer_hash(lines: sa.FromClause, name: str) -> Condition:
+    return (lines.c.shelf % sa.literal_column(str(OFFER_HASH_RANGE), sa.BigInteger)).in_(
+        sa.bindparam(name)
+    )
 
 
-def on_node(lines: sa.FromClause) -> Condition:
+def on_numa_node(lines: sa.FromClause) -> Condition:
     node = sa.bindparam("node", type_=sa.Integer)
     return node.is_(None) | lines.c.numa_node.is_(None) | (lines.c.numa_node == node)
 
 
 ANY = (
     sa.select(stock.c.host_id)
-    .where(ON_SHELVES, on_node(stock))
+    .where(ON_SHELVES, on_numa_node(stock))
     .group_by(stock.c.shelf, stock.c.closed, stock.c.host_id)
     .order_by(stock.c.shelf, stock.c.closed, stock.c.host_id)
     .limit(sa.bindparam("limit"))
@@ -59,58 +68,62 @@ LIKENESS = sa.func.sum(stock.c.likeness * (sa.func.coalesce(stock.c.numa_node, -
 LIKENESSES = (
     sa.select(stock.c.host_id, LIKENESS.label("likeness"))
     .where(stock.c.host_id.in_(sa.bindparam("hosts")))
-    .where(stock.c.free > 0, stock.c.closed == int(Closed.NO))
+    .where(stock.c.free > 0, stock.c.closed == int(Closure.NO))
     .group_by(stock.c.host_id)
 )
-TAGGED_LIKENESSES = LIKENESSES.where(tagged(stock, "tags"))
+TAGGED_LIKENESSES = LIKENESSES.where(has_offer_hash(stock, "tags"))
 
 
 @dataclass(frozen=True)
-class Kind:
-    tag: int
+class OfferClass:
+    offer_hash: int
     offer: Offer
-    most: int
+    max_units: int
     """No deployable has more units of it."""
-    varies: bool
+    content_varies: bool
 
 
 @dataclass(frozen=True)
-class Source:
+class IndexRange:
     """The lines under one tag."""
 
-    tag: int
-    most: int
-    setups: Sequence[Setup] = tuple(Setup)
+    offer_hash: int
+    max_units: int
+    disruptions: Sequence[Disruption] = tuple(Disruption)
     programs: bool = False
 
 
 @dataclass(frozen=True)
-class Need:
+class CapacityQuery:
     """Units of one request. One deployable must have `amount` of them, and the host `total`."""
 
     request: Request
-    sources: Sequence[Source]
+    ranges: Sequence[IndexRange]
     amount: int
     total: int
 
-    def shelves(self, spread: bool) -> dict[int, float]:
+    def sort_key_costs(self, spread: bool) -> dict[int, float]:
         """Those with room, each with the least that a place there costs, best first."""
         costs = {}
-        for source in self.sources:
-            in_use = range(min(self.amount, ROOMY), min(source.most, ROOMY) + 1)
-            for level in (*in_use, IDLE_LEVEL) if source.most >= self.amount else ():
-                load = ranking.load_cost(None if level == IDLE_LEVEL else level, spread)
-                for setup in source.setups:
-                    cost = load + ranking.setup_cost(setup, loads_image=source.programs)
-                    costs[shelf(setup, level, source.tag)] = cost
+        for source in self.ranges:
+            in_use = range(
+                min(self.amount, MAX_COUNTED_FREE), min(source.max_units, MAX_COUNTED_FREE) + 1
+            )
+            for level in (*in_use, IDLE_LEVEL) if source.max_units >= self.amount else ():
+                load = ranking.fullness_cost(None if level == IDLE_LEVEL else level, spread)
+                for setup in source.disruptions:
+                    cost = load + ranking.disruption_cost(setup, loads_image=source.programs)
+                    costs[sort_key(setup, level, source.offer_hash)] = cost
         return dict(sorted(costs.items(), key=lambda item: (item[1], item[0])))
 
-    def loaded(self) -> "Need":
+    def without_programming(self) -> "CapacityQuery":
         """Narrowed to what needs no programming."""
-        return replace(self, sources=[each for each in self.sources if not each.programs])
+        return replace(self, ranges=[each for each in self.ranges if not each.programs])
 
 
-def needs(tx: Transaction, groups: Sequence[Sequence[Request]], project: str | None) -> list[Need]:
+def build_queries(
+    tx: Transaction, groups: Sequence[Sequence[Request]], project: str | None
+) -> list[CapacityQuery]:
     least: dict[Request, int] = {}
     for group in groups:
         for request, amount in Counter(group).items():
@@ -118,23 +131,29 @@ def needs(tx: Transaction, groups: Sequence[Sequence[Request]], project: str | N
     totals = Counter(request for group in groups for request in group)
     particular = sorted(least, key=lambda request: (not request.images, -len(request.required)))
     return [
-        Need(each, list(_sources(tx, each, least[each], project)), least[each], totals[each])
-        for each in particular[:MAX_NEEDS]
+        CapacityQuery(
+            each, list(_sources(tx, each, least[each], project)), least[each], totals[each]
+        )
+        for each in particular[:MAX_QUERIES]
     ]
 
 
-def across_offers(wanted: Sequence[Need]) -> list[Need]:
+def widen_across_offers(wanted: Sequence[CapacityQuery]) -> list[CapacityQuery]:
     """The needs, with a group's units allowed to come from several offers; empty if none can.
 
     The stock counts each offer by itself, and so misses a group that takes, say, both a GPU and
     its audio function.
     """
-    wider = [replace(need, amount=1) if len(need.sources) > 1 else need for need in wanted]
+    wider = [replace(need, amount=1) if len(need.ranges) > 1 else need for need in wanted]
     return [] if wider == list(wanted) else wider
 
 
-def with_room(
-    tx: Transaction, wish: Wish, wanted: Sequence[Need], limit: int, closed: Closed = Closed.NO
+def hosts_with_room(
+    tx: Transaction,
+    wish: BindRequest,
+    wanted: Sequence[CapacityQuery],
+    limit: int,
+    closed: Closure = Closure.NO,
 ) -> tuple[dict[int, float], bool]:
     """The ids of hosts, best first, and whether they are all.
 
@@ -142,7 +161,7 @@ def with_room(
     Several needs may have room on many hosts each, and together on few. Only then is more read
     than the heads of their shelves.
     """
-    if not all(need.sources for need in wanted):
+    if not all(need.ranges for need in wanted):
         return {}, True
     if len(wanted) > 1 or wanted[0].total > wanted[0].amount:
         for lead in wanted:
@@ -152,12 +171,14 @@ def with_room(
     return _walk(tx, wish, wanted, wanted[0], limit, closed, sifted=True)
 
 
-def unlike(tx: Transaction, wanted: Sequence[Need], ids: Sequence[int]) -> list[int]:
+def distinct_hosts(
+    tx: Transaction, wanted: Sequence[CapacityQuery], ids: Sequence[int]
+) -> list[int]:
     """The first of each set of hosts that have just the same room for these needs."""
     if not ids:
         return []
-    if len(wanted) < MAX_NEEDS:
-        rows = tx.execute(TAGGED_LIKENESSES, {"hosts": ids, "tags": tags(wanted)})
+    if len(wanted) < MAX_QUERIES:
+        rows = tx.execute(TAGGED_LIKENESSES, {"hosts": ids, "tags": offer_hashes(wanted)})
     else:  # The hosts may differ in what a further need asks for.
         rows = tx.execute(LIKENESSES, {"hosts": ids})
     likenesses = {row.host_id: row.likeness for row in rows}
@@ -167,19 +188,21 @@ def unlike(tx: Transaction, wanted: Sequence[Need], ids: Sequence[int]) -> list[
     return list(firsts.values())
 
 
-def nearest(tx: Transaction, wish: Wish, wanted: Sequence[Need], limit: int) -> list[int]:
+def nearest_misses(
+    tx: Transaction, wish: BindRequest, wanted: Sequence[CapacityQuery], limit: int
+) -> list[int]:
     """Hosts on which to see why the wish is refused."""
-    short = (need for need in wanted if not with_room(tx, wish, [need], 1)[0])
+    short = (need for need in wanted if not hosts_with_room(tx, wish, [need], 1)[0])
     need = next(short, wanted[0]) if len(wanted) > 1 else wanted[0]
-    if found := _having(tx, tags([need]), wish.numa_node, limit):
+    if found := _having(tx, offer_hashes([need]), wish.numa_node, limit):
         return found
     like = _kinds(tx, need.request.resource_class, None)
     # A missing offer without traits stands for any; see `NotOffered`.
     required = set(need.request.required)
-    with_traits = {k.tag for k in like if required <= set(k.offer.traits or required)}
+    with_traits = {k.offer_hash for k in like if required <= set(k.offer.traits or required)}
     if found := _having(tx, list(with_traits), wish.numa_node, limit):
         return found
-    others = [kind.tag for kind in like if kind.tag not in with_traits]
+    others = [kind.offer_hash for kind in like if kind.offer_hash not in with_traits]
     return _having(tx, others, wish.numa_node, limit)
 
 
@@ -189,55 +212,67 @@ def is_preprogrammed(tx: Transaction, function_id: str) -> bool:
     return bool(_having(tx, tx.execute(query).scalars().all(), None, 1))
 
 
-def ever_offered(tx: Transaction, resource_class: str, traits: Collection[str]) -> bool:
+def was_ever_offered(tx: Transaction, resource_class: str, traits: Collection[str]) -> bool:
     """Whether an offer with all these traits has been seen."""
     found = _kinds(tx, resource_class, min(traits))
     return any(set(traits) <= set(kind.offer.traits) for kind in found)
 
 
-def _kinds(tx: Transaction, resource_class: str, trait: str | None) -> list[Kind]:
+def _kinds(tx: Transaction, resource_class: str, trait: str | None) -> list[OfferClass]:
     """It may return some that lack the trait."""
     rows = tx.execute(
         KINDS, {"resource_class": resource_class, "trait": f"% {trait} %" if trait else "%"}
     )
-    return [Kind(row.tag, codec.load(Offer, row.offer), row.most, row.varies) for row in rows]
+    return [OfferClass(row.tag, codec.load(Offer, row.offer), row.most, row.varies) for row in rows]
 
 
 def _sources(
     tx: Transaction, request: Request, amount: int, project: str | None
-) -> Iterator[Source]:
+) -> Iterator[IndexRange]:
     for kind in _kinds(tx, request.resource_class, max(request.required, key=len, default=None)):
         lacking = [trait for trait in request.required if trait not in kind.offer.traits]
-        if lacking and not kind.varies:
+        if lacking and not kind.content_varies:
             continue
         offer = replace(kind.offer, traits=(*kind.offer.traits, *lacking))
-        matches = fit.matching(Deployable(name="", offers=(offer,)), request)
+        matches = fit.matching_offers(Deployable(name="", offers=(offer,)), request)
         for _, image in () if isinstance(matches, fit.Refusal) else matches:
             # One that is too small still helps to explain a refusal.
-            most = 0 if image and offer.per_context and image.contexts < amount else kind.most
+            most = 0 if image and offer.per_context and image.contexts < amount else kind.max_units
             if lacking:
-                found = [Source(holding(kind.tag, lacking[0]), most, [Setup.NONE])]
+                found = [
+                    IndexRange(content_hash(kind.offer_hash, lacking[0]), most, [Disruption.NONE])
+                ]
             elif image:
                 found = [
-                    Source(holding(kind.tag, image.digest), most, [Setup.NONE]),
-                    Source(kind.tag, most, [Setup.SOME, Setup.DISPLACING], programs=True),
+                    IndexRange(
+                        content_hash(kind.offer_hash, image.digest), most, [Disruption.NONE]
+                    ),
+                    IndexRange(
+                        kind.offer_hash,
+                        most,
+                        [Disruption.MINOR, Disruption.DISPLACING],
+                        programs=True,
+                    ),
                 ]
             else:
-                found = [Source(kind.tag, most)]
+                found = [IndexRange(kind.offer_hash, most)]
             yield from found
             if wiping.keeps_data(offer):
-                yield from (replace(each, tag=reserved(each.tag, project)) for each in found)
+                yield from (
+                    replace(each, offer_hash=project_hash(each.offer_hash, project))
+                    for each in found
+                )
 
 
-def tags(wanted: Iterable[Need]) -> list[int]:
-    return sorted({source.tag for need in wanted for source in need.sources})
+def offer_hashes(wanted: Iterable[CapacityQuery]) -> list[int]:
+    return sorted({source.offer_hash for need in wanted for source in need.ranges})
 
 
 def _runs(shelves: Iterable[int]) -> Iterator[list[int]]:
     """Cut the shelves where the index's order departs from theirs."""
     run: list[int] = []
     for each in shelves:
-        if run and (each < run[-1] or len(run) == MAX_SHELVES):
+        if run and (each < run[-1] or len(run) == MAX_SORT_KEYS):
             yield run
             run = []
         run.append(each)
@@ -247,11 +282,11 @@ def _runs(shelves: Iterable[int]) -> Iterator[list[int]]:
 
 def _walk(
     tx: Transaction,
-    wish: Wish,
-    wanted: Sequence[Need],
-    lead: Need,
+    wish: BindRequest,
+    wanted: Sequence[CapacityQuery],
+    lead: CapacityQuery,
     limit: int,
-    closed: Closed,
+    closed: Closure,
     *,
     sifted: bool,
 ) -> tuple[dict[int, float], bool]:
@@ -262,8 +297,15 @@ def _walk(
     also = [need for need in wanted if need is not lead or need.total > need.amount]
     values: dict[str, Any] = {"closed": int(closed), "amount": lead.amount, "node": wish.numa_node}
     for n, need in enumerate(also):
-        values |= {f"tags{n}": tags([need]), f"amount{n}": need.amount, f"total{n}": need.total}
-    costs, query = lead.shelves(wish.spread), _walking(len(also), wish.one_node, sifted)
+        values |= {
+            f"tags{n}": offer_hashes([need]),
+            f"amount{n}": need.amount,
+            f"total{n}": need.total,
+        }
+    costs, query = (
+        lead.sort_key_costs(wish.spread),
+        _walking(len(also), wish.same_numa_node, sifted),
+    )
     found: dict[int, float] = {}
     for run in _runs(costs):
         rows = tx.execute(query, {**values, "shelves": run, "limit": limit}).all()
@@ -279,7 +321,9 @@ def _walk(
 def _having(tx: Transaction, under: Sequence[int], node: int | None, limit: int) -> list[int]:
     """Hosts with lines under these tags, with room or without."""
     levels = range(IDLE_LEVEL + 1)
-    shelves = sorted(shelf(s, level, tag) for tag in under for s in Setup for level in levels)
+    shelves = sorted(
+        sort_key(s, level, tag) for tag in under for s in Disruption for level in levels
+    )
     found: dict[int, None] = {}
     for run in _runs(shelves):
         rows = tx.execute(ANY, {"shelves": run, "node": node, "limit": 4 * limit})
@@ -295,10 +339,10 @@ def _walking(others: int, one_node: bool, sifted: bool) -> sa.Select[Any]:
         lines = stock.alias()
         query = sa.select(sa.func.sum(lines.c.free)).where(
             lines.c.host_id == stock.c.host_id,
-            tagged(lines, f"tags{n}"),
+            has_offer_hash(lines, f"tags{n}"),
             lines.c.free >= sa.bindparam(f"amount{n}"),
             lines.c.closed == sa.bindparam("closed"),
-            on_node(lines),
+            on_numa_node(lines),
         )
         if one_node:
             # It is NULL if either names no node.
@@ -309,5 +353,5 @@ def _walking(others: int, one_node: bool, sifted: bool) -> sa.Select[Any]:
     whole = sa.and_(sa.true(), *map(also, range(others)))
     flag = sa.literal_column("1") if sifted else sa.func.max(sa.case((whole, 1), else_=0))
     query = sa.select(stock.c.shelf, stock.c.host_id, flag.label("whole"))
-    query = query.where(ROOM, on_node(stock), HOST_ALIVE, whole if sifted else sa.true())
+    query = query.where(ROOM, on_numa_node(stock), HOST_ALIVE, whole if sifted else sa.true())
     return query.group_by(*order).order_by(*order).limit(sa.bindparam("limit"))

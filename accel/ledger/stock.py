@@ -29,11 +29,11 @@ from accel.db.tables import deployables, devices, hosts, kinds, stock
 from accel.ledger.transaction import Condition, Transaction
 from accel.model import fit, ranking
 from accel.model.hardware import Deployable, Offer
-from accel.model.planning import Site
-from accel.model.ranking import ROOMY, Setup
+from accel.model.planning import DeployableState
+from accel.model.ranking import MAX_COUNTED_FREE, Disruption
 
-TAGS = 2**48
-IDLE_LEVEL = ROOMY + 1
+OFFER_HASH_RANGE = 2**48
+IDLE_LEVEL = MAX_COUNTED_FREE + 1
 """The levels below it are numbers of free units."""
 MATCHED = (
     "name",
@@ -59,7 +59,7 @@ STATES = sa.select(
 ).select_from(deployables.join(devices).join(hosts))
 
 
-class Closed(IntEnum):
+class Closure(IntEnum):
     NO = 0
     DISABLED = 1
     FAULTY = 2
@@ -68,26 +68,28 @@ class Closed(IntEnum):
     DRAINED = 4
 
 
-def shelf(setup: Setup, level: int, tag: int) -> int:
-    return (setup * (IDLE_LEVEL + 1) + level) * TAGS + tag
+def sort_key(setup: Disruption, level: int, tag: int) -> int:
+    return (setup * (IDLE_LEVEL + 1) + level) * OFFER_HASH_RANGE + tag
 
 
-def holding(kind: int, content: str | None) -> int:
+def content_hash(kind: int, content: str | None) -> int:
     """The tag of a kind's regions that have this digest, or this trait."""
     return _hash((kind, content))
 
 
-def reserved(tag: int, project: str | None) -> int:
+def project_hash(tag: int, project: str | None) -> int:
     """The tag of those lines under `tag` whose regions only this project may use."""
     return _hash((tag, "project", project or ""))
 
 
-def save(tx: Transaction, row: sa.Row[Any], before: Site, after: Site) -> None:
+def update(
+    tx: Transaction, row: sa.Row[Any], before: DeployableState, after: DeployableState
+) -> None:
     """No statement unless something has changed, and one if the offers are the same."""
     old, new = before.deployable, after.deployable
     recounted = (before.reserved_for is None) != (after.reserved_for is None)
     if recounted or _described(old) != _described(new):
-        rewrite(tx, row, after)
+        rebuild_deployable(tx, row, after)
     elif (new.offers or new.not_offered) and _state(before) != _state(after):
         lines = list(_lines(after))
         values = {"deployable": row.id, "likeness": _likeness(after, lines)}
@@ -96,7 +98,7 @@ def save(tx: Transaction, row: sa.Row[Any], before: Site, after: Site) -> None:
         tx.execute(_change(len(lines)), values)
 
 
-def rewrite(tx: Transaction, row: sa.Row[Any], site: Site) -> None:
+def rebuild_deployable(tx: Transaction, row: sa.Row[Any], site: DeployableState) -> None:
     tx.execute(REMOVE, {"deployable": row.id})
     lines = list(_lines(site))
     if not lines:
@@ -107,7 +109,7 @@ def rewrite(tx: Transaction, row: sa.Row[Any], site: Site) -> None:
     tx.execute(ADD, [{**same, "line": n, "shelf": s, "free": f} for n, (s, f) in enumerate(lines)])
 
 
-def follow(tx: Transaction, where: Condition) -> list[int]:
+def copy_device_state(tx: Transaction, where: Condition) -> list[int]:
     """Copy the state of the devices that match, and return the ids of their deployables."""
     rows = tx.execute(STATES.where(where)).all()
     if rows:
@@ -117,12 +119,12 @@ def follow(tx: Transaction, where: Condition) -> list[int]:
 
 def _copied(row: sa.Row[Any]) -> dict[str, Any]:
     causes = {
-        Closed.DRAINED: row.drained is not None,
-        Closed.DISABLED: not row.enabled,
-        Closed.FAULTY: row.fault,
-        Closed.SILENT: row.silent,
+        Closure.DRAINED: row.drained is not None,
+        Closure.DISABLED: not row.enabled,
+        Closure.FAULTY: row.fault,
+        Closure.SILENT: row.silent,
     }
-    closed = next((cause for cause, holds in causes.items() if holds), Closed.NO)
+    closed = next((cause for cause, holds in causes.items() if holds), Closure.NO)
     return {"numa_node": row.numa_node, "closed": int(closed)}
 
 
@@ -142,48 +144,51 @@ def _described(shape: Deployable) -> object:
     return shape.offers, absent, shape.counters, shape.content_traits
 
 
-def _state(site: Site) -> object:
+def _state(site: DeployableState) -> object:
     """All that the lines depend on, apart from the offers."""
-    taken = [(each.place, each.tenure) for each in site.taken()]
-    return taken, site.runs(), site.deployable.closed, _listed(site), site.reserved_for
+    taken = [(each.place, each.tenure) for each in site.occupants()]
+    return taken, site.effective_digest(), site.deployable.closed, _listed(site), site.reserved_for
 
 
-def _listed(site: Site) -> object:
-    return site.listing.scheduler, site.listing.offer, site.listing.draining
+def _listed(site: DeployableState) -> object:
+    return site.assignment.scheduler, site.assignment.offer, site.assignment.draining
 
 
-def _lines(site: Site) -> Iterator[tuple[int, int]]:
+def _lines(site: DeployableState) -> Iterator[tuple[int, int]]:
     """Each line's shelf and free units."""
     lines = list(_unreserved_lines(site))
     if site.reserved_for is None:
         return iter(lines)
-    own = ((at - at % TAGS + reserved(at % TAGS, site.reserved_for), free) for at, free in lines)
-    return itertools.chain(((at % TAGS, 0) for at, _ in lines), own)
+    own = (
+        (at - at % OFFER_HASH_RANGE + project_hash(at % OFFER_HASH_RANGE, site.reserved_for), free)
+        for at, free in lines
+    )
+    return itertools.chain(((at % OFFER_HASH_RANGE, 0) for at, _ in lines), own)
 
 
-def _unreserved_lines(site: Site) -> Iterator[tuple[int, int]]:
+def _unreserved_lines(site: DeployableState) -> Iterator[tuple[int, int]]:
     """Their number depends on the offers alone."""
-    shape, idle = site.deployable, not site.taken()
-    tie, runs = site.tie(), site.runs()
+    shape, idle = site.deployable, not site.occupants()
+    tie, runs = site.required_digest(), site.effective_digest()
 
-    def line(setup: Setup, tag: int, free: int) -> tuple[int, int]:
-        level = IDLE_LEVEL if idle else min(free, ROOMY)
-        return (shelf(setup, level, tag) if free else tag), free
+    def line(setup: Disruption, tag: int, free: int) -> tuple[int, int]:
+        level = IDLE_LEVEL if idle else min(free, MAX_COUNTED_FREE)
+        return (sort_key(setup, level, tag) if free else tag), free
 
     for offer in shape.offers:
-        kind, free = _hash(_terms(shape, offer)), fit.room(shape, site.held, offer)
-        yield line(ranking.setup(site, offer, None), kind, 0 if tie else free)
+        kind, free = _hash(_terms(shape, offer)), fit.free_units(shape, site.held, offer)
+        yield line(ranking.disruption_of(site, offer, None), kind, 0 if tie else free)
         if offer.interface:
-            yield line(Setup.NONE, holding(kind, runs), free if runs else 0)
+            yield line(Disruption.NONE, content_hash(kind, runs), free if runs else 0)
         for trait in shape.content_traits:
-            yield line(Setup.NONE, holding(kind, trait), free)
+            yield line(Disruption.NONE, content_hash(kind, trait), free)
     for terms in _absent_terms(shape):
-        yield line(Setup.NONE, _hash(terms), 0)
+        yield line(Disruption.NONE, _hash(terms), 0)
 
 
-def _likeness(site: Site, lines: list[tuple[int, int]]) -> int:
+def _likeness(site: DeployableState, lines: list[tuple[int, int]]) -> int:
     """Deployables that share it give a request the same answer, so one can speak for all."""
-    taken = {(e.place.mode, e.tenure.value, bool(e.place.owner)) for e in site.taken()}
+    taken = {(e.place.mode, e.tenure.value, bool(e.place.owner)) for e in site.occupants()}
     return _hash((lines, sorted(taken), site.deployable.closed, _listed(site))) % 2**36
 
 

@@ -16,19 +16,19 @@ from accel.ledger import accounts, choosing, clock, supply_index
 from accel.ledger.transaction import Transaction
 from accel.model import providers, supply
 from accel.model.listing import NOVA
-from accel.model.menus import Menus, Want
-from accel.model.planning import Wish
-from accel.model.profiles import OFFER_PROFILES, Request, parse_groups
+from accel.model.menus import NovaRequest, OfferSets
+from accel.model.planning import BindRequest
+from accel.model.profiles import OFFER_PROFILE_PREFIX, Request, parse_groups
 from accel.model.states import VanState
-from accel.model.supply import Need, Settings
+from accel.model.supply import SupplyOptions, TypeDemand
 
 # From the answer to Nova's fetch of a profile until its bind.
-SCHEDULING = timedelta(seconds=30)
+SCHEDULING_TIME = timedelta(seconds=30)
 # Any tenant can make Nova fetch.
-MAX_FETCHES = 64
+MAX_PENDING = 64
 MAX_BINDS = 2000
 HOSTS_TO_TRY = 8
-FUNCTION_LIFE = timedelta(days=30)
+FUNCTION_RETENTION = timedelta(days=30)
 
 NEWS = sa.select(
     sa.select(sa.func.count()).select_from(profiles).label("number"),
@@ -40,17 +40,17 @@ NEWS = sa.select(
 
 
 @dataclass(frozen=True)
-class News:
+class DemandVersion:
     profiles: tuple[int, int | None]
     """Differs whenever the profiles do."""
-    last_fetch: int | None
+    last_request: int | None
     urgent: bool
     """A fetch is waiting, or has expired."""
 
 
 @dataclass
-class Decision:
-    moves: dict[int, tuple[int, str | None]] = field(default_factory=dict)
+class RetypeDecision:
+    changes: dict[int, tuple[int, str | None]] = field(default_factory=dict)
     """By deployable: the serial of the listing that was seen, and the type or None."""
     answered: list[int] = field(default_factory=list)
     dropped: list[int] = field(default_factory=list)
@@ -61,52 +61,61 @@ class Decision:
         return any(vars(self).values())
 
 
-def news(tx: Transaction) -> News:
+def read_demand_version(tx: Transaction) -> DemandVersion:
     row = tx.execute(NEWS).one()
     expired = row.expiry and row.expiry <= tx.now
-    return News((row.number, row.newest), row.last, bool(row.awaited or expired))
+    return DemandVersion((row.number, row.newest), row.last, bool(row.awaited or expired))
 
 
-def standing(tx: Transaction) -> list[Want]:
+def list_profile_requests(tx: Transaction) -> list[NovaRequest]:
     """What the profiles ask for. A region needs no policy, as it is open to every function."""
-    theirs = ~profiles.c.name.startswith(OFFER_PROFILES)
-    found: list[Want | None] = []
+    theirs = ~profiles.c.name.startswith(OFFER_PROFILE_PREFIX)
+    found: list[NovaRequest | None] = []
     for groups in tx.execute(sa.select(profiles.c.groups).where(theirs)).scalars():
         try:
-            found += [Want.of(group) for group in parse_groups(groups) if not group.image]
+            found += [
+                NovaRequest.from_group(group) for group in parse_groups(groups) if not group.image
+            ]
         except Invalid:  # Stored under laxer rules.
             continue
     return sorted(set(filter(None, found)), key=repr)
 
 
-def on_one_host(tx: Transaction, profile_name: str, wants: Sequence[Want]) -> int | None:
+def choose_common_host(
+    tx: Transaction, profile_name: str, wants: Sequence[NovaRequest]
+) -> int | None:
     """A host on which Nova could be offered all these groups, if possible one not yet chosen."""
-    wish = Wish(profile_name, [[want.request] * want.amount for want in wants])
+    wish = BindRequest(profile_name, [[want.request] * want.amount for want in wants])
     pending = sa.select(fetches.c.want).where(fetches.c.instance_uuid.is_(None))
-    chosen = Counter(codec.load(Want, each).host for each in tx.execute(pending).scalars())
+    chosen = Counter(codec.load(NovaRequest, each).host for each in tx.execute(pending).scalars())
     usable = []
-    for found in choosing.Search(tx, wish).run(None, HOSTS_TO_TRY):
-        listed = {each.row.name for each in found.accounts if each.row.listed_as is not None}
-        if listed.issuperset(choice.deployable for choice in found.choices):
+    for found in choosing.HostSearch(tx, wish).run(None, HOSTS_TO_TRY):
+        listed = {each.row.name for each in found.deployables if each.row.listed_as is not None}
+        if listed.issuperset(choice.deployable for choice in found.plans):
             usable.append(found.host)
     return min(usable, key=chosen.__getitem__, default=None)
 
 
-def expect(tx: Transaction, wants: Sequence[Want], menus: Menus, wait: timedelta) -> list[int]:
+def add_pending_requests(
+    tx: Transaction, wants: Sequence[NovaRequest], menus: OfferSets, wait: timedelta
+) -> list[int]:
     """Nova is about to schedule these. Returns the fetches that are not yet provided for."""
     short = []
     for want in wants:
-        need, name = Need(want.types(menus), want.amount, host=want.host), _digest(want)
+        need, name = (
+            TypeDemand(want.serving_types(menus), want.amount, host=want.host),
+            _digest(want),
+        )
         same = (fetches.c.digest == name) & (fetches.c.expires_at > tx.now)
         ahead = sa.select(sa.func.count()).where(same, fetches.c.instance_uuid.is_(None))
         before = tx.execute(ahead).scalar_one()
-        if before >= MAX_FETCHES:
+        if before >= MAX_PENDING:
             continue
         theirs = {digest: menus[digest] for digest, _ in need.offers}
         rows = _sample(tx, theirs if want.host is None else {}, [need]).values()
         enough = _published(need, [row for row in rows if row.menu in theirs], menus) > before
         row = {"digest": name, "want": codec.dump(want), "answered": enough}
-        times = {"created_at": tx.now, "expires_at": tx.now + wait + SCHEDULING}
+        times = {"created_at": tx.now, "expires_at": tx.now + wait + SCHEDULING_TIME}
         made = tx.execute(fetches.insert(), row | times).inserted_primary_key
         short += [made[0]] if made and not enough else []
     return short
@@ -117,39 +126,41 @@ def are_answered(tx: Transaction, ids: Sequence[int]) -> bool:
     return tx.execute(query.limit(1)).first() is None
 
 
-def decide(tx: Transaction, wants: Sequence[Want], settings: Settings) -> Decision:
+def decide_types(
+    tx: Transaction, wants: Sequence[NovaRequest], settings: SupplyOptions
+) -> RetypeDecision:
     menus, rows = (
-        supply_index.fleet(tx),
+        supply_index.list_offer_sets(tx),
         tx.execute(sa.select(fetches).order_by(fetches.c.id)).all(),
     )
-    decision = Decision(dropped=[row.id for row in rows if row.expires_at <= tx.now])
+    decision = RetypeDecision(dropped=[row.id for row in rows if row.expires_at <= tx.now])
     waiting = _unbound(tx, [row for row in rows if row.expires_at > tx.now], decision)
     lately = tx.now - timedelta(seconds=settings.drain_time)
     bound = (row for row in rows if row.instance_uuid or row.id in decision.bound)
     recent = Counter(row.digest for row in bound if row.created_at > lately)
     needs = {
-        want: Need(
-            want.types(menus),
+        want: TypeDemand(
+            want.serving_types(menus),
             want.amount,
             len(waiting.get(want, ())),
             recent[_digest(want)],
             want.host,
         )
         for want in dict.fromkeys([*wants, *waiting])
-        if want.varies(menus)
+        if want.may_need_retype(menus)
     }
     sampled = {n: row for n, row in _sample(tx, menus, needs.values()).items() if row.menu in menus}
-    cards = [supply_index.card(row, menus[row.menu]) for row in sampled.values()]
-    plan = supply.plan(cards, list(dict.fromkeys(needs.values())), settings)
-    for number, offer in plan.moves.items():
-        decision.moves[number] = supply_index.listing_of(sampled[number]).serial, offer
+    cards = [supply_index.to_nova_deployable(row, menus[row.menu]) for row in sampled.values()]
+    plan = supply.plan_types(cards, list(dict.fromkeys(needs.values())), settings)
+    for number, offer in plan.changes.items():
+        decision.changes[number] = supply_index.assignment_of(sampled[number]).serial, offer
 
     patient = settings.supply_wait > settings.drain_time
-    soon = [card for card in plan.expected if patient or not card.draining]
+    soon = [card for card in plan.expected if patient or not card.retyping]
     for want, theirs in waiting.items():
-        need = needs.get(want, Need(()))
-        now = _published(need, [r for r in sampled.values() if r.id not in plan.moves], menus)
-        coming = sum(map(need.served_by, soon))
+        need = needs.get(want, TypeDemand(()))
+        now = _published(need, [r for r in sampled.values() if r.id not in plan.changes], menus)
+        coming = sum(map(need.requests_served_by, soon))
         for place, row in enumerate(theirs):
             if not row.answered and not now <= place < coming:
                 # One that Nova will find no host for must not hold a card against the others.
@@ -157,19 +168,21 @@ def decide(tx: Transaction, wants: Sequence[Want], settings: Settings) -> Decisi
     return decision
 
 
-def apply(tx: Transaction, decision: Decision, *, unmanaged_too: bool) -> None:
+def apply_decision(tx: Transaction, decision: RetypeDecision, *, unmanaged_too: bool) -> None:
     """A move is dropped if a bind or another conductor was quicker."""
-    chosen = deployables.c.id.in_(decision.moves)
-    for account in accounts.lock(tx, chosen) if decision.moves else ():
-        (serial, offer), before = decision.moves[account.row.id], account.listing
-        site, _ = supply_index.novas_site(account, unmanaged_too)
-        if before.serial == serial and supply_index.columns(tx, site)["idle"]:
+    chosen = deployables.c.id.in_(decision.changes)
+    for account in accounts.lock(tx, chosen) if decision.changes else ():
+        (serial, offer), before = decision.changes[account.row.id], account.assignment
+        site, _ = supply_index.state_for_nova(account, unmanaged_too)
+        if before.serial == serial and supply_index.index_columns(tx, site)["idle"]:
             if offer and before.scheduler is None and site.deployable.offer(offer):
-                account.relist(before.opened(NOVA, offer))
+                account.set_assignment(before.open_to(NOVA, offer))
             elif offer is None and before.scheduler == NOVA:
-                account.relist(before.closing())
-        values = supply_index.columns(tx, supply_index.novas_site(account, unmanaged_too)[0])
-        if account.listing != before:
+                account.set_assignment(before.start_retype())
+        values = supply_index.index_columns(
+            tx, supply_index.state_for_nova(account, unmanaged_too)[0]
+        )
+        if account.assignment != before:
             values["provider_generation"] = None
         tx.execute(deployables.update().where(deployables.c.id == account.row.id), values)
     for number, instance in decision.bound.items():
@@ -181,7 +194,7 @@ def apply(tx: Transaction, decision: Decision, *, unmanaged_too: bool) -> None:
         tx.execute(fetches.delete().where(fetches.c.id.in_(decision.dropped)))
 
 
-def known_functions(tx: Transaction) -> providers.Functions:
+def list_functions(tx: Transaction) -> providers.FunctionRequests:
     rows = tx.execute(sa.select(functions).order_by(functions.c.name))
     return {row.name: codec.load(Request, row.request) for row in rows}
 
@@ -200,7 +213,7 @@ def add_functions(tx: Transaction, asked: Mapping[str, Request], wait: timedelta
     return bool(new) or any(abs(tx.now - each) < wait for each in since.values())
 
 
-def regions_are_published(tx: Transaction, menus: Menus) -> bool:
+def regions_are_published(tx: Transaction, menus: OfferSets) -> bool:
     row = deployables.c
     behind = (
         row.menu.in_(_regions(menus))
@@ -212,7 +225,7 @@ def regions_are_published(tx: Transaction, menus: Menus) -> bool:
 
 def expire_functions(tx: Transaction) -> None:
     """Those that Nova no longer asks for."""
-    unused = functions.c.asked_at < clock.cutoff(tx, FUNCTION_LIFE)
+    unused = functions.c.asked_at < clock.cutoff(tx, FUNCTION_RETENTION)
     if tx.execute(functions.delete().where(unused)).rowcount:
         _outdate_regions(tx)
 
@@ -220,30 +233,37 @@ def expire_functions(tx: Transaction) -> None:
 def _outdate_regions(tx: Transaction) -> None:
     row = deployables.c
     first_time = row.menu.is_(None) & row.publish_at.is_not(None)
-    change = deployables.update().where(row.menu.in_(_regions(supply_index.fleet(tx))) | first_time)
-    tx.execute(change.values(provider_generation=None, **accounts.outdated(tx)))
+    change = deployables.update().where(
+        row.menu.in_(_regions(supply_index.list_offer_sets(tx))) | first_time
+    )
+    tx.execute(change.values(provider_generation=None, **accounts.publish_values(tx)))
 
 
-def _regions(menus: Menus) -> list[str]:
+def _regions(menus: OfferSets) -> list[str]:
     return [digest for digest, menu in menus.items() if menu.is_region]
 
 
-def _sample(tx: Transaction, menus: Menus, needs: Collection[Need]) -> dict[int, sa.Row[Any]]:
+def _sample(
+    tx: Transaction, menus: OfferSets, needs: Collection[TypeDemand]
+) -> dict[int, sa.Row[Any]]:
     asked = {offer for need in needs for offer in need.offers}
-    named = supply_index.on_hosts(tx, {need.host for need in needs if need.host is not None})
-    return {row.id: row for row in (*supply_index.sample(tx, menus, asked), *named)}
+    named = supply_index.rows_on_hosts(tx, {need.host for need in needs if need.host is not None})
+    return {row.id: row for row in (*supply_index.sample_rows(tx, menus, asked), *named)}
 
 
-def _published(need: Need, rows: Sequence[sa.Row[Any]], menus: Menus) -> int:
+def _published(need: TypeDemand, rows: Sequence[sa.Row[Any]], menus: OfferSets) -> int:
     shown = (row for row in rows if row.provider_generation is not None)
-    return sum(need.served_by(supply_index.card(row, menus[row.menu])) for row in shown)
+    return sum(
+        need.requests_served_by(supply_index.to_nova_deployable(row, menus[row.menu]))
+        for row in shown
+    )
 
 
 def _unbound(
-    tx: Transaction, rows: Sequence[sa.Row[Any]], decision: Decision
-) -> dict[Want, list[sa.Row[Any]]]:
+    tx: Transaction, rows: Sequence[sa.Row[Any]], decision: RetypeDecision
+) -> dict[NovaRequest, list[sa.Row[Any]]]:
     """A fetch names no server, so each bind is taken to end the oldest fetch like it."""
-    waiting: dict[Want, list[sa.Row[Any]]] = defaultdict(list)
+    waiting: dict[NovaRequest, list[sa.Row[Any]]] = defaultdict(list)
     if not rows:
         return waiting
     # One that a wrong clock has dated ahead would answer every fetch until then.
@@ -253,10 +273,10 @@ def _unbound(
     units: dict[Request, Counter[str]] = defaultdict(Counter)
     when = {}
     for van in tx.execute(query.where(since, vans.c.by_nova).order_by(vans.c.id).limit(MAX_BINDS)):
-        units[Want.plain(codec.load(Request, van.request))][van.instance_uuid] += 1
+        units[NovaRequest.normalize(codec.load(Request, van.request))][van.instance_uuid] += 1
         when[van.instance_uuid] = van.created_at
     for row in sorted(rows, key=lambda row: row.instance_uuid is None):
-        want = codec.load(Want, row.want)
+        want = codec.load(NovaRequest, row.want)
         left = +units[want.request]
         instance = row.instance_uuid or next((i for i in left if when[i] >= row.created_at), None)
         if instance is None:
@@ -268,5 +288,5 @@ def _unbound(
     return waiting
 
 
-def _digest(want: Want) -> str:
+def _digest(want: NovaRequest) -> str:
     return hashlib.sha256(codec.to_json(want)).hexdigest()[:32]

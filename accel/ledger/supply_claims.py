@@ -9,23 +9,25 @@ from accel.model.records import Caller
 from accel.model.states import WANTED
 
 if TYPE_CHECKING:
-    from accel.ledger.accounts import Account, Owner
+    from accel.ledger.accounts import Owner, StoredDeployable
 
-SHARED_MEMORY = f"its functions share its memory, and another instance has one; {wiping.WAIVER}"
+SHARED_MEMORY = (
+    f"its functions share its memory, and another instance has one; {wiping.WAIVER_ADVICE}"
+)
 
 
-class Unchecked(Exception):
+class NeedsAllocations(Exception):
     """The caller must read this provider's allocations, and try again."""
 
 
-class SpokenFor(Exception):
+class AllocatedInPlacement(Exception):
     """The caller must leave this provider alone, and try again."""
 
 
-def check_project(account: "Account", owner: "Owner", scheduler: str | None) -> None:
+def check_project(account: "StoredDeployable", owner: "Owner", scheduler: str | None) -> None:
     """Refuse a claim that could read another tenant's data in an FPGA's memory."""
-    shape, name = account.shape, account.row.name
-    why = wiping.objection(shape, account.site().reserved_for, owner.project_id)
+    shape, name = account.spec, account.row.name
+    why = wiping.why_project_refused(shape, account.state().reserved_for, owner.project_id)
     if scheduler == listing.KUBERNETES and not why:
         # All of a cluster's tenants bind as one project.
         others = (van.owner for van in account.vans.values() if van.state in WANTED)
@@ -35,20 +37,22 @@ def check_project(account: "Account", owner: "Owner", scheduler: str | None) -> 
         raise Refused(f"Cannot bind on {name}: {why}.", [f"{name}: {why}"], fit.Cause.CLOSED)
 
 
-def check_claim(account: "Account", caller: Caller, scheduler: str | None, place: Place) -> None:
+def check_claim(
+    account: "StoredDeployable", caller: Caller, scheduler: str | None, place: Place
+) -> None:
     """`scheduler` is None if accel chose the place."""
-    row, current = account.row, account.listing
+    row, current = account.row, account.assignment
     if scheduler:
-        if why := listing.objection(current, account.shape, place.offer, scheduler):
+        if why := listing.claim_objection(current, account.spec, place.offer, scheduler):
             raise Refused(f"Cannot bind on {row.name}: {why}.", [f"{row.name}: {why}"])
     elif current.scheduler == listing.NOVA and caller.granted is not None:
         if row.rp_uuid not in caller.granted:
-            raise Unchecked(row.rp_uuid)
+            raise NeedsAllocations(row.rp_uuid)
         bound = {van.owner.instance_uuid for van in account.vans.values() if van.by_nova}
         coming = sum(
             n for consumer, n in caller.granted[row.rp_uuid].items() if consumer not in bound
         )
-        held = (*account.site().held, Holding("", place, Tenure.OWNED))
-        offer = account.shape.offer(current.offer or "")
-        if coming and offer and coming > fit.room(account.shape, held, offer):
-            raise SpokenFor(row.rp_uuid)
+        held = (*account.state().held, Holding("", place, Tenure.OWNED))
+        offer = account.spec.offer(current.offer or "")
+        if coming and offer and coming > fit.free_units(account.spec, held, offer):
+            raise AllocatedInPlacement(row.rp_uuid)

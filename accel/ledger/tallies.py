@@ -15,19 +15,19 @@ RAISE = (
 )
 
 
-def store(ledger: Ledger) -> None:
+def flush_counters(ledger: Ledger) -> None:
     """Add what this process has counted. What cannot be stored is kept for the next time."""
-    if amounts := ledger.tally.take():
+    if amounts := ledger.counters.take():
         try:
             ledger.write(_add, amounts)
         except Unconfirmed:  # It may have been added, and a false alarm is worse than a gap.
             raise
         except Exception:
-            ledger.tally.add(amounts)
+            ledger.counters.add(amounts)
             raise
 
 
-def totals(tx: Transaction) -> dict[str, float]:
+def counter_totals(tx: Transaction) -> dict[str, float]:
     return {row.series: row.value for row in tx.execute(sa.select(tallies))}
 
 

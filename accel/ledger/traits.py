@@ -6,7 +6,7 @@ from accel.db.tables import kinds
 from accel.ledger.transaction import Transaction
 
 
-def offered(tx: Transaction) -> dict[str, list[str]]:
+def traits_by_class(tx: Transaction) -> dict[str, list[str]]:
     """The traits by class. It reads a row for each distinct offer, however many cards have it."""
     found: dict[str, set[str]] = {}
     for row in tx.execute(sa.select(kinds.c.resource_class, kinds.c.traits)):

@@ -15,12 +15,12 @@ from sqlalchemy.sql import operators, visitors
 from accel.db import tables
 from accel.db.clock import utc_now
 from accel.db.database import Database
-from accel.model.messages import Post, Wake
+from accel.model.messages import MessageTransport, Wake
 from accel.model.records import Caller
-from accel.model.tally import Tally
+from accel.model.tally import Counters
 
 if TYPE_CHECKING:
-    from accel.ledger.accounts import Account
+    from accel.ledger.accounts import StoredDeployable
 
 LOG = log.getLogger(__name__)
 P = ParamSpec("P")
@@ -100,12 +100,12 @@ class Transaction:
             "sees_all": self.caller.sees_all,
             "callers_project": self.caller.project_id,
         }
-        self.accounts: dict[int, Account] = {}
-        self.woken: set[int] = set()
-        self.has_news_for_nova = False
-        self.tally = Tally()
+        self.accounts: dict[int, StoredDeployable] = {}
+        self.orders_due: set[int] = set()
+        self.nova_event_due = False
+        self.counters = Counters()
         """It counts only if this attempt commits."""
-        self.noted: list[dict[str, object]] = []
+        self.recorded_events: list[dict[str, object]] = []
         """The events that have been written to the history."""
         self._events: list[dict[str, object]] = []
         self._notifies = ledger.notifies
@@ -143,7 +143,7 @@ class Transaction:
     def visible(self, table: sa.Table) -> Condition:
         return sa.true() if self.caller.sees_all else table.c.project_id == self.caller.project_id
 
-    def note(self, event: str, **fields: object) -> None:
+    def record_event(self, event: str, **fields: object) -> None:
         """Append to the history."""
         known = {"created_at": self.now, "event": event, "request_id": self.caller.request_id}
         self._events.append(BLANK_EVENT | known | fields)
@@ -155,7 +155,7 @@ class Transaction:
             self.execute(ADD_EVENTS, self._events)
             if self._notifies:
                 self.execute(tables.notifications.insert(), [self._notice(e) for e in self._events])
-            self.noted += self._events
+            self.recorded_events += self._events
             self._events = []
 
     def _notice(self, event: dict[str, object]) -> dict[str, object]:
@@ -169,12 +169,12 @@ class Ledger:
     """`work` must touch nothing but the database: it may run more than once."""
 
     database: Database
-    post: Post | None
+    transport: MessageTransport | None
     host_timeout: timedelta
     notifies: bool = False
     clock: Callable[[], datetime] = utc_now
     caller: Caller = field(default_factory=Caller)
-    tally: Tally = field(default_factory=Tally)
+    counters: Counters = field(default_factory=Counters)
     timekeeping: Timekeeping = field(default_factory=Timekeeping)
     takeover_wait: timedelta = timedelta(0)
     """For how long a new boot id must be heard alone before it counts as the host, rebooted."""
@@ -198,18 +198,18 @@ class Ledger:
             return result, tx
 
         result, done = self.database.write(attempt)
-        if done.woken and self.post:
-            urgent = any(done.accounts[each].is_awaited() for each in done.woken)
-            self.post.to_conductor(Wake(tuple(sorted(done.woken)), urgent))
+        if done.orders_due and self.transport:
+            urgent = any(done.accounts[each].has_waiting_caller() for each in done.orders_due)
+            self.transport.to_conductor(Wake(tuple(sorted(done.orders_due)), urgent))
         done.accounts.clear()  # They refer back to it, and would wait for the collector.
-        self.tally.add(done.tally.take())
-        for event in done.noted:
+        self.counters.add(done.counters.take())
+        for event in done.recorded_events:
             # As a repr, so that users' text stays on one line.
             shown = (f"{k}={v!r}" for k, v in event.items() if v and k not in UNLOGGED)
             LOG.info("%s %s", event["event"], " ".join(shown))
         return result
 
-    def rehearse(
+    def dry_run(
         self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """As `write`, but nothing is kept."""

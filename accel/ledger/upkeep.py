@@ -15,46 +15,48 @@ NEWS = (hosts.c.silent & ALIVE) | (~hosts.c.silent & ~ALIVE)
 BY_NOVA = arqs.c.instance_uuid.is_not(None) & arqs.c.binding_uuid.is_(None)
 
 
-def hosts_with_news(tx: Transaction) -> list[int]:
+def list_liveness_changes(tx: Transaction) -> list[int]:
     return list(tx.execute(sa.select(hosts.c.id).where(NEWS).limit(BATCH)).scalars())
 
 
-def note_liveness(tx: Transaction, host_id: int) -> None:
+def record_liveness(tx: Transaction, host_id: int) -> None:
     tx.lock_hosts([host_id])
     this = hosts.c.id == host_id
     if row := tx.execute(sa.select(hosts.c.name, hosts.c.silent).where(this, NEWS)).first():
         tx.execute(hosts.update().where(this).values(silent=not row.silent))
-        tx.note("host.returned" if row.silent else "host.silent", hostname=row.name)
-        accounts.outdate(tx, devices.c.host_id == host_id)
+        tx.record_event("host.returned" if row.silent else "host.silent", hostname=row.name)
+        accounts.mark_for_publish(tx, devices.c.host_id == host_id)
 
 
-def stale(tx: Transaction, age: timedelta) -> list[int]:
+def list_expired(tx: Transaction, age: timedelta) -> list[int]:
     return list(tx.execute(sa.select(arqs.c.id).where(_stale(tx, age)).limit(BATCH)).scalars())
 
 
-def expire(tx: Transaction, ids: Sequence[int], age: timedelta) -> None:
-    releases.delete(tx, arqs.c.id.in_(ids) & _stale(tx, age), "arq.expired")
+def delete_expired(tx: Transaction, ids: Sequence[int], age: timedelta) -> None:
+    releases.force_delete(tx, arqs.c.id.in_(ids) & _stale(tx, age), "arq.expired")
 
 
-def novas_instances(tx: Transaction, after: str) -> list[str]:
+def list_nova_instances(tx: Transaction, after: str) -> list[str]:
     """The next instances, in the order of their UUIDs, that have requests bound by PATCH."""
     query = sa.select(arqs.c.instance_uuid).where(BY_NOVA, arqs.c.instance_uuid > after).distinct()
     return list(tx.execute(query.order_by(arqs.c.instance_uuid).limit(BATCH)).scalars())
 
 
-def suspects(tx: Transaction, grace: timedelta) -> list[str]:
+def list_orphaned_instances(tx: Transaction, grace: timedelta) -> list[str]:
     """The instances that were found gone at least that long ago."""
     query = sa.select(arqs.c.instance_uuid).where(arqs.c.orphaned_at <= clock.cutoff(tx, grace))
     return list(tx.execute(query.distinct().limit(BATCH)).scalars())
 
 
-def note_gone(tx: Transaction, instance: str, grace: timedelta) -> None:
+def record_server_gone(tx: Transaction, instance: str, grace: timedelta) -> None:
     ours = BY_NOVA & (arqs.c.instance_uuid == instance)
-    releases.delete(tx, ours & (arqs.c.orphaned_at <= clock.cutoff(tx, grace)), "arq.orphaned")
+    releases.force_delete(
+        tx, ours & (arqs.c.orphaned_at <= clock.cutoff(tx, grace)), "arq.orphaned"
+    )
     tx.execute(arqs.update().where(ours, arqs.c.orphaned_at.is_(None)).values(orphaned_at=tx.now))
 
 
-def note_present(tx: Transaction, instances: Sequence[str]) -> None:
+def record_servers_present(tx: Transaction, instances: Sequence[str]) -> None:
     marked = arqs.c.instance_uuid.in_(instances) & arqs.c.orphaned_at.is_not(None)
     tx.execute(arqs.update().where(marked).values(orphaned_at=None))
 

@@ -10,7 +10,7 @@ from accel.db.records import parsed
 from accel.db.tables import arqs, deployables, devices, hosts, slots, vans
 from accel.errors import NotFound
 from accel.ledger import accounts, paging
-from accel.ledger.accounts import LOCATED, Account, Van
+from accel.ledger.accounts import WITH_DEVICE_AND_HOST, StoredDeployable, Van
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.listing import NOVA
 from accel.model.records import Page, Paging, VanRecord
@@ -36,7 +36,7 @@ class _Shape:
 
 SHOWN = sa.select(
     *vans.c["id", "uuid", "display_name", "memory_mb"],
-    *accounts.VAN,
+    *accounts.VAN_COLUMNS,
     arqs.c.slot,
     arqs.c.incoming,
     slots.c.addresses,
@@ -47,7 +47,7 @@ SHOWN = sa.select(
     devices.c.product_name,
     hosts.c.name.label("hostname"),
 ).select_from(
-    LOCATED.join(vans)
+    WITH_DEVICE_AND_HOST.join(vans)
     .outerjoin(arqs, arqs.c.van_uuid == vans.c.uuid)
     .outerjoin(slots, slots.c.instance_uuid == arqs.c.instance_uuid)
 )
@@ -63,28 +63,28 @@ def get(tx: Transaction, uuid: str) -> VanRecord:
     raise NotFound(f"VAN not found with uuid={uuid}.")
 
 
-def lock(tx: Transaction, uuid: str) -> tuple[Account, Van | None]:
+def lock(tx: Transaction, uuid: str) -> tuple[StoredDeployable, Van | None]:
     """Its account, and the VAN unless it is released and clean."""
     account = accounts.lock_one(tx, deployables.c.uuid == get(tx, uuid).deployable_uuid)
     return account, account.vans.get(uuid)
 
 
-def listed(
+def list_page(
     tx: Transaction,
     wanted: Paging,
     states: Sequence[VanState],
     instance: str | None,
     hostname: str | None,
 ) -> Page[VanRecord]:
-    chosen = paging.given((vans.c.instance_uuid, instance), (hosts.c.name, hostname))
+    chosen = paging.filter_by((vans.c.instance_uuid, instance), (hosts.c.name, hostname))
     query = SHOWN.where(chosen, vans.c.state.in_(states), tx.visible(vans))
-    return paging.page(tx, query, vans, wanted, _records)
+    return paging.read_page(tx, query, vans, wanted, _records)
 
 
 def _records(rows: Sequence[sa.Row[Any]]) -> list[VanRecord]:
     return [
         VanRecord(
-            **paging.common(row),
+            **paging.record_fields(row),
             **vars(van.owner),
             state=van.state,
             hostname=row.hostname,
@@ -110,6 +110,6 @@ def _records(rows: Sequence[sa.Row[Any]]) -> list[VanRecord]:
             fault=van.fault,
             retrying=van.recovery is not None,
         )
-        for row, van in zip(rows, map(Van.of, rows), strict=True)
+        for row, van in zip(rows, map(Van.from_row, rows), strict=True)
         for offer in [row.shape.offer(van.unit.place.offer)]
     ]

@@ -25,12 +25,12 @@ class WantedUnit:
     image: ImageQuery | None
 
 
-def assign(units: Sequence[ExistingUnit], wanted: Sequence[WantedUnit]) -> list[int]:
+def match_units(units: Sequence[ExistingUnit], wanted: Sequence[WantedUnit]) -> list[int]:
     """Return the index of a unit for each request, or raise Conflict with the reasons.
 
     This is a bipartite matching. Units that serve the same requests keep their order.
     """
-    faults = [[mismatch(unit, each) for unit in units] for each in wanted]
+    faults = [[why_unsuitable(unit, each) for unit in units] for each in wanted]
     served: dict[int, int] = {}
 
     def find_unit(request: int, tried: set[int]) -> bool:
@@ -57,7 +57,7 @@ def assign(units: Sequence[ExistingUnit], wanted: Sequence[WantedUnit]) -> list[
     return sorted(served, key=served.__getitem__)
 
 
-def mismatch(existing: ExistingUnit, wanted: WantedUnit) -> str | None:
+def why_unsuitable(existing: ExistingUnit, wanted: WantedUnit) -> str | None:
     """Why the unit is not what the request asks for. What is no longer known is not checked."""
     unit, offer, request = existing.unit, existing.offer, wanted.request
     if existing.resource_class not in ("", request.resource_class):
@@ -71,7 +71,7 @@ def mismatch(existing: ExistingUnit, wanted: WantedUnit) -> str | None:
         if forbidden := [trait for trait in request.forbidden if trait in traits]:
             return f"has forbidden {', '.join(forbidden)}"
         if not consumers.can_use(request, offer):
-            return f"does not suit the consumer: {consumers.mismatch(request, [offer])}"
+            return f"does not suit the consumer: {consumers.explain_mismatch(request, [offer])}"
     # Its owner may since have asked for another bitstream than the profile's.
     if not unit.programmings and not _runs_function(unit, wanted):
         return f"does not run {wanted.image}" if wanted.image else "was bound with a bitstream"

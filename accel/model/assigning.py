@@ -10,30 +10,33 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from accel.model.distributing import Distributor
+from accel.model.distributing import BranchAndBound
 from accel.model.hardware import Place
 from accel.model.packing import Packer
 from accel.model.profiles import Request
 from accel.model.room_graph import Room, RoomGraph, Units
-from accel.model.searching import Budget
+from accel.model.searching import StepBudget
 
 if TYPE_CHECKING:
-    from accel.model.planning import Demand, Site
+    from accel.model.planning import DeployableState, GroupRequest
 
-Placed = tuple[str, tuple[Place, ...]]
+PlacedGroup = tuple[str, tuple[Place, ...]]
 """A group's deployable, and the places of its units."""
 
 
-class Assigner:
+class ExactSearch:
     """Making one, and each of its methods, may raise OutOfSteps."""
 
     def __init__(
-        self, sites: Mapping[str, "Site"], demands: Sequence["Demand"], budget: Budget
+        self,
+        sites: Mapping[str, "DeployableState"],
+        demands: Sequence["GroupRequest"],
+        budget: StepBudget,
     ) -> None:
         self._demands = demands
         self._packers = _packers(sites, {r for each in demands for r in each.requests})
         self._graph = RoomGraph(budget)
-        self._distributor = Distributor(self._graph, budget)
+        self._distributor = BranchAndBound(self._graph, budget)
 
         # Units that ask the same of every deployable get the same label.
         labels: dict[tuple[tuple[str, int], ...], int] = {}
@@ -41,7 +44,7 @@ class Assigner:
         for demand in demands:
             units: list[int] = []
             for request, count in Counter(demand.requests).items():
-                asked = tuple((n, self._packers[n].types([request])[0]) for n in demand.among)
+                asked = tuple((n, self._packers[n].types([request])[0]) for n in demand.deployables)
                 units += [labels.setdefault(asked, len(labels))] * count
             self._groups.append(tuple(sorted(units)))
         types: dict[str, dict[int, int]] = {name: {} for name in sites}
@@ -92,9 +95,9 @@ class Assigner:
         places = iter(packer.pack(packer.types([r for group in groups for r in group])))
         return [tuple(itertools.islice(places, len(each))) for each in groups]
 
-    def place(self, names: Sequence[str]) -> list[Placed]:
+    def place(self, names: Sequence[str]) -> list[PlacedGroup]:
         """The places for what `assign` gave."""
-        placed: dict[int, Placed] = {}
+        placed: dict[int, PlacedGroup] = {}
         for name in dict.fromkeys(names):
             numbers = [number for number, each in enumerate(names) if each == name]
             places = self.arrange(name, numbers)
@@ -102,9 +105,9 @@ class Assigner:
         return [placed[number] for number in range(len(names))]
 
 
-def _packers(sites: Mapping[str, "Site"], requests: set[Request]) -> dict[str, Packer]:
+def _packers(sites: Mapping[str, "DeployableState"], requests: set[Request]) -> dict[str, Packer]:
     """Deployables in the same state share one, and so what it has worked out."""
-    states: list[Site] = []
+    states: list[DeployableState] = []
     shared: list[Packer] = []
     packers = {}
     for name, site in sites.items():

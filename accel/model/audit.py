@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 
-from accel.model.providers import Inventory, Provider
+from accel.model.providers import Inventory, ProviderContents
 from accel.model.records import DeployableRecord, VanRecord
 from accel.model.states import WANTED, VanState, is_unowned
 
 
-class Kind(StrEnum):
+class FindingKind(StrEnum):
     MISSING = "missing_from_guest"
     NOT_BOUND = "not_bound_to_guest"
     UNRECORDED = "attachment_unrecorded"
@@ -25,7 +25,7 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    kind: Kind
+    kind: FindingKind
     hostname: str
     detail: str
     remedy: str
@@ -37,35 +37,35 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Unchecked:
+class UncheckedSource:
     source: str
     reason: str
 
 
 @dataclass(frozen=True)
-class SeenDevice:
+class ObservedDevice:
     source: str
     van_uuid: str | None = None
 
 
 @dataclass(frozen=True)
-class SeenGuest:
+class ObservedGuest:
     name: str
     instance_uuid: str | None
     running: bool
-    devices: Sequence[SeenDevice]
+    devices: Sequence[ObservedDevice]
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ObservedHypervisor:
     """All the guests of one hypervisor on one host."""
 
     hypervisor: str
     lists_stopped_guests: bool
-    guests: Sequence[SeenGuest]
+    guests: Sequence[ObservedGuest]
     location: str = ""
 
-    def guest_of(self, van: VanRecord) -> SeenGuest | None:
+    def guest_of(self, van: VanRecord) -> ObservedGuest | None:
         if van.instance_uuid is None:
             return None
         if van.attachment is None:
@@ -79,29 +79,37 @@ class Sighting:
 
 
 @dataclass(frozen=True)
-class SeenProvider:
+class ObservedProvider:
     inventories: Mapping[str, Inventory]
     traits: Collection[str]
     allocations: Mapping[str, int]
     """Units, by consumer."""
 
 
-HARDWARE = {
-    VanState.LOST: (Kind.LOST, "is bound, but not on the hardware", "mend the device, or rebind"),
-    VanState.WITHHELD: (Kind.STILL_OPEN, "is released, but still open", "stop what has it open"),
-    VanState.QUARANTINED: (Kind.QUARANTINED, "could not be cleaned", "mend the device"),
+HARDWARE_PROBLEMS = {
+    VanState.LOST: (
+        FindingKind.LOST,
+        "is bound, but not on the hardware",
+        "mend the device, or rebind",
+    ),
+    VanState.WITHHELD: (
+        FindingKind.STILL_OPEN,
+        "is released, but still open",
+        "stop what has it open",
+    ),
+    VanState.QUARANTINED: (FindingKind.QUARANTINED, "could not be cleaned", "mend the device"),
 }
 
 
-def hardware(vans: Sequence[VanRecord]) -> Iterator[Finding]:
+def check_hardware(vans: Sequence[VanRecord]) -> Iterator[Finding]:
     """Agents compare these all the time, and keep trying to mend what they find."""
     for van in vans:
-        if van.state in HARDWARE:
-            kind, what, remedy = HARDWARE[van.state]
+        if van.state in HARDWARE_PROBLEMS:
+            kind, what, remedy = HARDWARE_PROBLEMS[van.state]
             yield _about(van, kind, f"VAN {van.uuid} {what}: {van.fault}", remedy)
 
 
-def no_owner(van_uuid: str) -> str:
+def describe_unowned(van_uuid: str) -> str:
     """What to say of a VAN that a restored database, or an import, has left without an owner."""
     return (
         f"has no owner; give it one with `accel van adopt {van_uuid}`, "
@@ -109,20 +117,20 @@ def no_owner(van_uuid: str) -> str:
     )
 
 
-def gone(van: VanRecord, why: str) -> Finding:
+def instance_gone_finding(van: VanRecord, why: str) -> Finding:
     command = "release --force" if van.by_nova else "detach --release"
     release = f"accel {command} --instance {van.instance_uuid}"
     return _about(
         van,
-        Kind.GONE,
+        FindingKind.GONE,
         f"VAN {van.uuid} is bound, but {why}",
         f"attach it anew; or, for good: {release}",
     )
 
 
-def guests(
+def check_guests(
     hostname: str,
-    seen: Sighting,
+    seen: ObservedHypervisor,
     vans: Sequence[VanRecord],
     deployables: Sequence[DeployableRecord],
     moving: Collection[str],
@@ -137,14 +145,18 @@ def guests(
             detail = "{} is bound, but {} lacks it".format(*named)
             # One that is not recorded may have been detached on purpose.
             remedy = "attach it" if van.attachment else "attach it, or release it"
-            yield _about(van, Kind.MISSING, detail, remedy, guest, van.attachment is not None)
+            yield _about(
+                van, FindingKind.MISSING, detail, remedy, guest, van.attachment is not None
+            )
         elif has and not van.attachment and not van.by_nova:
             detail = "{} is in {}, but could be released as if it were not".format(*named)
-            yield _about(van, Kind.UNRECORDED, detail, "attach it", guest, repairable=True)
+            yield _about(van, FindingKind.UNRECORDED, detail, "attach it", guest, repairable=True)
     yield from _intruders(hostname, seen, vans, deployables)
 
 
-def deserted(seen: Sighting, vans: Sequence[VanRecord], young: datetime) -> Iterator[Finding]:
+def check_guests_exist(
+    seen: ObservedHypervisor, vans: Sequence[VanRecord], young: datetime
+) -> Iterator[Finding]:
     """A guest is defined after its bind, so a VAN made since `young` may not have one yet."""
     here = seen.hypervisor, seen.location
     for van in vans:
@@ -152,16 +164,18 @@ def deserted(seen: Sighting, vans: Sequence[VanRecord], young: datetime) -> Iter
             continue
         if van.attachment:
             if (van.attachment.hypervisor, van.attachment.location) == here:
-                yield gone(van, f"there is no {van.attachment}")
+                yield instance_gone_finding(van, f"there is no {van.attachment}")
         elif seen.lists_stopped_guests:
             was_here = seen.hypervisor in van.guest_addresses
             if was_here or (not van.guest_addresses and van.created_at < young):
-                yield gone(van, f"{seen.hypervisor} has no guest {van.instance_uuid}")
+                yield instance_gone_finding(
+                    van, f"{seen.hypervisor} has no guest {van.instance_uuid}"
+                )
 
 
 def _intruders(
     hostname: str,
-    seen: Sighting,
+    seen: ObservedHypervisor,
     vans: Sequence[VanRecord],
     deployables: Sequence[DeployableRecord],
 ) -> Iterator[Finding]:
@@ -188,7 +202,7 @@ def _intruders(
             else:
                 continue
             yield Finding(
-                kind=Kind.NOT_BOUND,
+                kind=FindingKind.NOT_BOUND,
                 hostname=hostname,
                 detail=f"guest {guest.name!r} has {device.source}, {why}",
                 remedy=remedy,
@@ -202,7 +216,7 @@ def _names(deployables: Sequence[DeployableRecord]) -> tuple[set[str], set[str]]
     """What drivers call the hardware that they offer, and the parts that others hold."""
     offered, foreign = set(), set()
     for record in deployables:
-        shape = record.site.deployable
+        shape = record.state.deployable
         offered |= {position.name for offer in shape.offers for position in offer.positions}
         offered.add(record.address)
         for each in shape.foreign:
@@ -210,13 +224,16 @@ def _names(deployables: Sequence[DeployableRecord]) -> tuple[set[str], set[str]]
     return offered, foreign
 
 
-def placement(
-    record: DeployableRecord, wanted: Provider, seen: SeenProvider | None, vans: Sequence[VanRecord]
+def check_placement(
+    record: DeployableRecord,
+    wanted: ProviderContents,
+    seen: ObservedProvider | None,
+    vans: Sequence[VanRecord],
 ) -> Iterator[Finding]:
     where = {"hostname": record.hostname, "deployable_name": record.name}
     if faults := _provider_faults(wanted, seen):
         yield Finding(
-            kind=Kind.PROVIDER,
+            kind=FindingKind.PROVIDER,
             detail=f"the provider of {record.name} {'; '.join(faults)}",
             remedy=record.publication.fault or "have the conductor write it again",
             repairable=True,
@@ -231,7 +248,7 @@ def placement(
             if unowned and bound < granted:
                 remedy = f"with accel van adopt, give it its units from among {unowned}"
             yield Finding(
-                kind=Kind.ALLOCATION,
+                kind=FindingKind.ALLOCATION,
                 detail=f"{instance} has {bound} bound on {record.name}, and {granted} allocated",
                 remedy=remedy,
                 repairable=False,
@@ -240,7 +257,7 @@ def placement(
             )
 
 
-def _provider_faults(wanted: Provider, seen: SeenProvider | None) -> list[str]:
+def _provider_faults(wanted: ProviderContents, seen: ObservedProvider | None) -> list[str]:
     if seen is None:
         return ["is not in Placement"] if wanted.inventories else []
     faults = [f"lacks {trait}" for trait in wanted.traits if trait not in seen.traits]
@@ -257,10 +274,10 @@ def _provider_faults(wanted: Provider, seen: SeenProvider | None) -> list[str]:
 
 def _about(
     van: VanRecord,
-    kind: Kind,
+    kind: FindingKind,
     detail: str,
     remedy: str,
-    guest: SeenGuest | None = None,
+    guest: ObservedGuest | None = None,
     repairable: bool = False,
 ) -> Finding:
     return Finding(

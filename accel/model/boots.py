@@ -19,7 +19,7 @@ CLONE_MEMORY = 24 * 3600
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contact:
+class MessageOrigin:
     """What one report or heartbeat says of its sender."""
 
     boot_id: str
@@ -31,7 +31,7 @@ class Contact:
 
 
 @dataclass(frozen=True)
-class Limits:
+class BootTimeouts:
     """In seconds."""
 
     takeover_wait: float
@@ -59,7 +59,7 @@ class Contender:
 
 
 @dataclass
-class Boots:
+class BootTracker:
     """Stored with a host, and empty except around a reboot or while there is a clone."""
 
     contenders: list[Contender] = field(default_factory=list)
@@ -87,7 +87,9 @@ class Boots:
     def find(self, boot_id: str | None) -> Contender | None:
         return next((each for each in self.contenders if each.boot_id == boot_id), None)
 
-    def hear_host(self, contact: Contact, last: datetime, now: datetime, limits: Limits) -> None:
+    def record_host_message(
+        self, contact: MessageOrigin, last: datetime, now: datetime, limits: BootTimeouts
+    ) -> None:
         """Take a message from the host's boot, which was last heard at `last`."""
         self.host_checks_orders = not contact.legacy
         # An agent's last reports travel in another queue, and may arrive after its word of a stop.
@@ -110,8 +112,13 @@ class Boots:
             if each.silent_for < (CLONE_MEMORY if each.barred else limits.takeover_wait)
         ]
 
-    def hear_contender(
-        self, contact: Contact, last: datetime, now: datetime, limits: Limits, new_probe: str
+    def record_contender_message(
+        self,
+        contact: MessageOrigin,
+        last: datetime,
+        now: datetime,
+        limits: BootTimeouts,
+        new_probe: str,
     ) -> Contender | None:
         """Take a message from another boot. Returns its record, or None if it is now the host.
 
@@ -138,7 +145,7 @@ class Boots:
         self.contenders = [c for c in self.contenders if c.barred and c is not successor]
         self.host_stopped, self.host_checks_orders = False, not successor.legacy
 
-    def _add(self, contact: Contact, now: datetime, probe: str) -> Contender:
+    def _add(self, contact: MessageOrigin, now: datetime, probe: str) -> Contender:
         new = Contender(boot_id=contact.boot_id, seen_at=now, legacy=contact.legacy, probe=probe)
         if (earlier := self.find(contact.previous_boot_id)) and earlier.barred:
             # A clone has rebooted.

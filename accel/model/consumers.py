@@ -7,14 +7,14 @@ from accel.model.hardware import Offer
 from accel.model.profiles import ATTACH_TARGET, AttachTarget, Request
 
 # By exclusion, because only its own plugin knows what a third party's type of handle is good for.
-UNUSABLE = {AttachTarget.VM: (DEVICE_NODE,), AttachTarget.CONTAINER: (PCI, MDEV, TEST_PCI)}
+UNUSABLE_HANDLES = {AttachTarget.VM: (DEVICE_NODE,), AttachTarget.CONTAINER: (PCI, MDEV, TEST_PCI)}
 
 
 def can_use(request: Request, offer: Offer) -> bool:
     return _accepts(request, offer) and _suits_target(request, offer)
 
 
-def mismatch(request: Request, offers: Sequence[Offer]) -> str:
+def explain_mismatch(request: Request, offers: Sequence[Offer]) -> str:
     """Why the consumer can use none of these offers, and what to change."""
     offered, key = f"it offers {request.resource_class}", f"{ATTACH_TARGET}={request.target}"
     takes = f"the consumer takes only {', '.join(request.handle_types)}"
@@ -42,4 +42,4 @@ def _suits_target(request: Request, offer: Offer) -> bool:
         return not offer.for_container or request.offer == offer.name
     if offer.for_container:
         return request.target is AttachTarget.CONTAINER
-    return offer.handle_type not in UNUSABLE[request.target]
+    return offer.handle_type not in UNUSABLE_HANDLES[request.target]

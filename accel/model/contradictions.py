@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 
 from accel.errors import Invalid
-from accel.model.profiles import HEADS, Group
+from accel.model.profiles import DISPLAY_HEADS_HINT, Group
 
 SEPARATE = "one deployable serves a whole group, so give each a group of its own"
 # A card is whole or sliced, and a GPU or an FPGA.
@@ -24,7 +24,9 @@ FAMILIES = {
 }
 
 
-def refuse(groups: Sequence[Group], offered: Callable[[str, Collection[str]], bool]) -> None:
+def require_satisfiable(
+    groups: Sequence[Group], offered: Callable[[str, Collection[str]], bool]
+) -> None:
     """`offered` says whether a class has been seen with these traits, which operators can add."""
     for number, group in enumerate(groups):
         if fault := _of_amounts(group) or _of_traits(group, offered):
@@ -33,7 +35,7 @@ def refuse(groups: Sequence[Group], offered: Callable[[str, Collection[str]], bo
 
 def _of_amounts(group: Group) -> str | None:
     if any(map(HEADS_CLASS.fullmatch, group.amounts)):
-        return HEADS
+        return DISPLAY_HEADS_HINT
     for one, other in RIVAL_CLASSES:
         if one in group.amounts and other in group.amounts:
             return f"{one} and {other} exclude each other; {SEPARATE}"

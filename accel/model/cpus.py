@@ -19,13 +19,13 @@ def parse(text: str) -> frozenset[int]:
     return frozenset(given - left_out)
 
 
-def text(cpus: Iterable[int]) -> str:
+def to_text(cpus: Iterable[int]) -> str:
     runs = groupby(enumerate(sorted(set(cpus))), lambda pair: pair[1] - pair[0])
     spans = ([cpu for _, cpu in run] for _, run in runs)
     return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
 
 
-def named(cpus: Iterable[int]) -> str:
+def describe(cpus: Iterable[int]) -> str:
     """For a message."""
-    listed = text(cpus)
+    listed = to_text(cpus)
     return f"CPU {listed}" if listed.isdecimal() else f"CPUs {listed}"

@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from accel.model import relaxation
-from accel.model.relaxation import Limit, Pattern
+from accel.model.relaxation import ModeLimit, Pattern
 from accel.model.room_graph import Node, Room, RoomGraph, Units
-from accel.model.searching import Budget
+from accel.model.searching import StepBudget
 
 Wanted = Counter[Units]
 Loads = list[tuple[Units, ...]]
@@ -24,8 +24,8 @@ ROUNDINGS = 2
 """How many partly used patterns are each tried in full, before every possibility is."""
 
 
-class Distributor:
-    def __init__(self, graph: RoomGraph, budget: Budget) -> None:
+class BranchAndBound:
+    def __init__(self, graph: RoomGraph, budget: StepBudget) -> None:
         self._graph, self._budget = graph, budget
         self._known: dict[object, Loads | None] = {}
 
@@ -102,7 +102,7 @@ class Distributor:
         rooms: Mapping[Room, int],
         wanted: Wanted,
         relaxed: dict[Pattern, float],
-        limits: Sequence[Limit],
+        limits: Sequence[ModeLimit],
     ) -> dict[Pattern, float] | None:
         """A relaxation in which each mode has a whole number of deployables, if there is one."""
         totals: dict[str, float] = defaultdict(float)
@@ -114,8 +114,8 @@ class Distributor:
             return relaxed
         mode = min(split, key=lambda each: split[each] % 1)
         for limit in (
-            Limit(mode, int(split[mode]) + 1, True),
-            Limit(mode, int(split[mode]), False),
+            ModeLimit(mode, int(split[mode]) + 1, True),
+            ModeLimit(mode, int(split[mode]), False),
         ):
             more = (*limits, limit)
             found = relaxation.solve(self._graph, rooms, wanted, relaxed, self._budget, more)

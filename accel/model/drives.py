@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-DRIVERS = ("nvme_driver", "inspur_nvme_ssd_driver")
+ERASING_DRIVERS = ("nvme_driver", "inspur_nvme_ssd_driver")
 """The drivers that erase drives."""
 STORAGE_CLASSES = ("01", "0501", "0502", "0805")
 """The PCI classes of mass storage, flash, CXL memory and SD card controllers."""

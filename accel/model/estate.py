@@ -9,7 +9,7 @@ from accel.model.states import ArqState
 
 
 @dataclass(frozen=True, kw_only=True)
-class OldProfile:
+class CyborgProfile:
     uuid: str
     name: str
     description: str | None
@@ -18,7 +18,7 @@ class OldProfile:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OldAttribute:
+class CyborgAttribute:
     uuid: str
     key: str
     value: str
@@ -26,17 +26,17 @@ class OldAttribute:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OldDeployable:
+class CyborgDeployable:
     uuid: str
     name: str
     rp_uuid: str
-    attributes: Sequence[OldAttribute]
-    passing_traits: Sequence[str]
+    attributes: Sequence[CyborgAttribute]
+    function_traits: Sequence[str]
     """Traits of its provider that stop being true when it is programmed again."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class OldDevice:
+class CyborgDevice:
     uuid: str
     hostname: str
     address: str
@@ -44,11 +44,11 @@ class OldDevice:
     vendor: str
     model: str
     enabled: bool
-    deployables: Sequence[OldDeployable]
+    deployables: Sequence[CyborgDeployable]
 
 
 @dataclass(frozen=True, kw_only=True)
-class OldHandle:
+class CyborgHandle:
     """One that is in use. With a fault, nobody knows by whom."""
 
     uuid: str
@@ -59,7 +59,7 @@ class OldHandle:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OldArq:
+class CyborgArq:
     uuid: str
     state: ArqState
     profile_uuid: str
@@ -70,15 +70,15 @@ class OldArq:
     hostname: str | None = None
     rp_uuid: str | None = None
     instance_uuid: str | None = None
-    handle: OldHandle | None = None
+    handle: CyborgHandle | None = None
     fault: str | None = None
 
 
 @dataclass
-class Estate:
-    profiles: list[OldProfile] = field(default_factory=list)
-    devices: list[OldDevice] = field(default_factory=list)
-    arqs: list[OldArq] = field(default_factory=list)
-    ownerless: list[OldHandle] = field(default_factory=list)
+class CyborgSnapshot:
+    profiles: list[CyborgProfile] = field(default_factory=list)
+    devices: list[CyborgDevice] = field(default_factory=list)
+    arqs: list[CyborgArq] = field(default_factory=list)
+    ownerless: list[CyborgHandle] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -39,11 +39,11 @@ class Refusal:
 
 def fit(deployable: Deployable, held: Sequence[Holding], request: Request) -> Place | Refusal:
     """The best place for one more unit. `held` leaves out `deployable.foreign`."""
-    found = choices(deployable, held, request)
+    found = best_places(deployable, held, request)
     return found if isinstance(found, Refusal) else found[0]
 
 
-def choices(
+def best_places(
     deployable: Deployable, held: Sequence[Holding], request: Request
 ) -> list[Place] | Refusal:
     """The best place of each offer that can serve the request.
@@ -51,10 +51,10 @@ def choices(
     A place that is being cleaned may be taken, because the agent cleans before it
     prepares. Such places come last.
     """
-    matches = matching(deployable, request)
+    matches = matching_offers(deployable, request)
     if isinstance(matches, Refusal):
         return matches
-    settled = lasting(held)
+    settled = without_cleaning(held)
     clean: list[Place] = []
     dirty: list[Place] = []
     refusals: list[Refusal] = []
@@ -74,7 +74,7 @@ def choices(
     return clean + dirty or max(refusals, key=lambda refusal: refusal.cause)
 
 
-def matching(
+def matching_offers(
     deployable: Deployable, request: Request
 ) -> list[tuple[Offer, Image | None]] | Refusal:
     """The offers that would serve the request if the deployable were idle."""
@@ -93,7 +93,7 @@ def matching(
         (offer, image)
         for offer in offers
         for image in request.images
-        if shells.serves(offer.interface, image.interface)
+        if shells.is_compatible(offer.interface, image.interface)
     ]
     if found:
         return found
@@ -123,11 +123,11 @@ def _suitable(among: Sequence[Offer], request: Request) -> list[Offer] | Refusal
     nearest = min(offers, key=lambda offer: len(faults(offer)))
     if faults(nearest):
         why = " and ".join(faults(nearest))
-        why = f"no offer has the right traits ({labels.of_offer(nearest)} {why})"
+        why = f"no offer has the right traits ({labels.label(nearest)} {why})"
         return Refusal(Cause.TRAITS, why)
     offers = [offer for offer in offers if not faults(offer)]
     usable = [offer for offer in offers if consumers.can_use(request, offer)]
-    return usable or Refusal(Cause.FORM, consumers.mismatch(request, offers))
+    return usable or Refusal(Cause.FORM, consumers.explain_mismatch(request, offers))
 
 
 def _not_offered(deployable: Deployable, request: Request, refusal: Refusal) -> Refusal | None:
@@ -141,20 +141,22 @@ def _not_offered(deployable: Deployable, request: Request, refusal: Refusal) -> 
     return None
 
 
-def obstacle(deployable: Deployable, held: Sequence[Holding], place: Place) -> Refusal | None:
+def find_conflict(deployable: Deployable, held: Sequence[Holding], place: Place) -> Refusal | None:
     """What keeps a unit from this very place."""
     taken = [*held, *deployable.foreign]
     rivals = [each for each in taken if each.place.mode != place.mode]
     if rivals:
-        name = labels.of(deployable, place.offer)
-        return Refusal(Cause.MODE, f"{name} cannot share it with {describe(deployable, rivals)}")
+        name = labels.label_by_id(deployable, place.offer)
+        return Refusal(
+            Cause.MODE, f"{name} cannot share it with {describe_holdings(deployable, rivals)}"
+        )
     rivals = [each for each in taken if _digest(each.place) != _digest(place)]
     if rivals:
-        holds = describe(deployable, rivals)
+        holds = describe_holdings(deployable, rivals)
         return Refusal(Cause.MODE, f"it runs one bitstream at a time, and holds {holds}")
     rivals = [each for each in taken if each.place.owner != place.owner]
     if rivals:
-        holds = describe(deployable, rivals)
+        holds = describe_holdings(deployable, rivals)
         why = f"its units share an IOMMU group or a reset, and another has {holds}"
         return Refusal(Cause.MODE, why)
     overdrawn = any(
@@ -163,16 +165,18 @@ def obstacle(deployable: Deployable, held: Sequence[Holding], place: Place) -> R
         for counter, amount in place.draws.items()
     )
     if overdrawn or any(place.overlaps(each.place) for each in taken):
-        holds = f"; it holds {describe(deployable, taken)}" if taken else ""
-        return Refusal(Cause.FULL, f"no {labels.of(deployable, place.offer)} unit is free{holds}")
+        holds = f"; it holds {describe_holdings(deployable, taken)}" if taken else ""
+        return Refusal(
+            Cause.FULL, f"no {labels.label_by_id(deployable, place.offer)} unit is free{holds}"
+        )
     return None
 
 
-def room(deployable: Deployable, held: Sequence[Holding], offer: Offer) -> int:
+def free_units(deployable: Deployable, held: Sequence[Holding], offer: Offer) -> int:
     """How many units of the offer a new owner can have, with the most favourable bitstream."""
     if deployable.closed:
         return 0
-    taken = [each.place for each in (*lasting(held), *deployable.foreign)]
+    taken = [each.place for each in (*without_cleaning(held), *deployable.foreign)]
     if any(place.mode != offer.mode or place.owner or offer.one_owner for place in taken):
         return 0
     limits = [
@@ -180,7 +184,7 @@ def room(deployable: Deployable, held: Sequence[Holding], offer: Offer) -> int:
         for counter, draw in offer.draws.items()
     ]
     if offer.positions:
-        cells, free = cells_of(taken), 0
+        cells, free = occupied_cells(taken), 0
         for position in _positions(offer, taken[0].image if taken else None):
             if cells.isdisjoint(position.cells or [position.name]):
                 cells.update(position.cells or [position.name])
@@ -189,9 +193,9 @@ def room(deployable: Deployable, held: Sequence[Holding], offer: Offer) -> int:
     return max(0, min(limits))
 
 
-def capacity(deployable: Deployable, offer: Offer) -> int:
+def total_units(deployable: Deployable, offer: Offer) -> int:
     """How many units of the offer fit when nothing is held, by anyone."""
-    return room(Deployable(name="", offers=(), counters=deployable.counters), (), offer)
+    return free_units(Deployable(name="", offers=(), counters=deployable.counters), (), offer)
 
 
 def current_offer(deployable: Deployable, held: Sequence[Holding]) -> Offer | None:
@@ -199,7 +203,7 @@ def current_offer(deployable: Deployable, held: Sequence[Holding]) -> Offer | No
 
     An offer for containers is that only on a deployable that has no other.
     """
-    taken = (*lasting(held), *deployable.foreign)
+    taken = (*without_cleaning(held), *deployable.foreign)
     in_use = (deployable.offer(each.place.offer) for each in taken)
     plain = sorted(
         (o for o in deployable.offers if not o.per_context), key=lambda o: o.for_container
@@ -207,7 +211,7 @@ def current_offer(deployable: Deployable, held: Sequence[Holding]) -> Offer | No
     return next(filter(None, (*in_use, *plain)), None)
 
 
-def lasting(held: Sequence[Holding]) -> list[Holding]:
+def without_cleaning(held: Sequence[Holding]) -> list[Holding]:
     """The holdings that a new claim cannot wait out."""
     return [each for each in held if each.tenure is not Tenure.CLEANING]
 
@@ -216,7 +220,7 @@ def _positions(offer: Offer, image: Image | None) -> Sequence[Position]:
     return offer.positions[: image.contexts] if image and offer.per_context else offer.positions
 
 
-def places_of(offer: Offer, image: Image | None, owner: str | None = None) -> list[Place]:
+def all_places(offer: Offer, image: Image | None, owner: str | None = None) -> list[Place]:
     places = [offer.at(position, image, owner) for position in _positions(offer, image)]
     return places or [offer.at(None, image, owner)]
 
@@ -228,14 +232,14 @@ def _first_free(
     image: Image | None,
     owner: str | None,
 ) -> Place | Refusal:
-    cells = cells_of(each.place for each in (*held, *deployable.foreign))
+    cells = occupied_cells(each.place for each in (*held, *deployable.foreign))
     positions = _positions(offer, image)
     free = (each for each in positions if cells.isdisjoint(each.cells or [each.name]))
     place = offer.at(next(free, positions[0] if positions else None), image, owner)
-    return obstacle(deployable, held, place) or place
+    return find_conflict(deployable, held, place) or place
 
 
-def cells_of(places: Iterable[Place]) -> set[str]:
+def occupied_cells(places: Iterable[Place]) -> set[str]:
     positions = (place.position for place in places if place.position)
     return {cell for position in positions for cell in position.cells or [position.name]}
 
@@ -248,7 +252,9 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
-def describe(deployable: Deployable, holdings: Sequence[Holding]) -> str:
+def describe_holdings(deployable: Deployable, holdings: Sequence[Holding]) -> str:
     """Tenants read this, so it names neither owners nor their bitstreams."""
-    counts = Counter((labels.of(deployable, each.place.offer), each.tenure) for each in holdings)
+    counts = Counter(
+        (labels.label_by_id(deployable, each.place.offer), each.tenure) for each in holdings
+    )
     return ", ".join(f"{n} x {offer} ({tenure})" for (offer, tenure), n in counts.items())

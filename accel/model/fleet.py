@@ -7,7 +7,7 @@ from datetime import datetime
 from accel.model import fit
 from accel.model.boots import Contender
 from accel.model.hardware import Holding, Place
-from accel.model.planning import Site
+from accel.model.planning import DeployableState
 from accel.model.states import VanState
 
 
@@ -23,7 +23,7 @@ class MappedVan:
 
 @dataclass(frozen=True)
 class MappedDeployable:
-    site: Site
+    site: DeployableState
     vans: Sequence[MappedVan]
     placement_fault: str | None
 
@@ -33,7 +33,7 @@ class MappedDeployable:
         shape = replace(shape, closed=None) if shape.closed else shape
         # A place that is being cleaned can be claimed, but is not empty.
         held = [Holding(each.name, each.place) for each in self.site.held]
-        return max((fit.room(shape, held, offer) for offer in shape.offers), default=0)
+        return max((fit.free_units(shape, held, offer) for offer in shape.offers), default=0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import Protocol
 from accel.model.hardware import Deployable
 
 
-class Named(Protocol):
+class NamedOffer(Protocol):
     """An offer, as the model or the client has it."""
 
     @property
@@ -16,21 +16,21 @@ class Named(Protocol):
     def for_container(self) -> bool: ...
 
 
-def of_offer(offer: Named) -> str:
+def label(offer: NamedOffer) -> str:
     """A card has the same name whether it goes to a VM or to a container, so this says which."""
     if offer.for_container and offer.display_name not in ("", offer.name):
         return f"{offer.display_name} (container)"
     return offer.display_name or offer.name
 
 
-def of(deployable: Deployable, name: str) -> str:
+def label_by_id(deployable: Deployable, name: str) -> str:
     """By an offer's id. A unit can outlive its offer, and then only the id is known."""
     offer = deployable.offer(name)
-    return of_offer(offer) if offer else name
+    return label(offer) if offer else name
 
 
-def short(offer: Named, product_name: object) -> str:
+def short_label(offer: NamedOffer, product_name: object) -> str:
     """For where the card's name is shown already."""
     if offer.display_name == product_name:
         return "container" if offer.for_container else "whole"
-    return of_offer(offer)
+    return label(offer)

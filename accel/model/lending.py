@@ -7,14 +7,14 @@ from datetime import datetime, timedelta
 
 from accel.model import fit, listing
 from accel.model.hardware import Offer
-from accel.model.listing import KUBERNETES, NOVA, Listing
-from accel.model.planning import Site
+from accel.model.listing import KUBERNETES, NOVA, SchedulerAssignment
+from accel.model.planning import DeployableState
 
 OFFERED, COMING, ELSEWHERE, REFUSED = "offered", "coming", "elsewhere", "refused"
 
 
 @dataclass(frozen=True)
-class Demand:
+class PodDemand:
     key: str
     amount: int = 1
     offers: Collection[str] = ()
@@ -22,7 +22,7 @@ class Demand:
     traits: Collection[str] = ()
     deployables: Collection[str] = ()
 
-    def suits(self, offer: Offer) -> bool:
+    def accepts(self, offer: Offer) -> bool:
         """An offer for containers must be named, as a plain PGPU is one for a VM."""
         return (
             (offer.name in self.offers if self.offers else not offer.for_container)
@@ -32,17 +32,17 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Answer:
+class DemandAnswer:
     key: str
     state: str
     reason: str | None = None
 
 
 @dataclass(frozen=True)
-class Statement:
+class NodeRequest:
     """What a node's plugin says. Drains are answered by deployable, with their serials."""
 
-    demands: Sequence[Demand] = ()
+    demands: Sequence[PodDemand] = ()
     withdrawn: Mapping[str, int] = field(default_factory=dict)
     kept: Mapping[str, int] = field(default_factory=dict)
     retire: bool = False
@@ -50,25 +50,25 @@ class Statement:
 
 
 @dataclass(frozen=True)
-class Part:
+class KubernetesDeployable:
     """One of the host's deployables."""
 
-    site: Site
-    for_nova: bool = False
+    state: DeployableState
+    nova_can_use: bool = False
     """Nova could use it, so Kubernetes has it only on demand."""
     off_limits: bool = False
     """Nova holds a unit, or Placement may show it though it is blank."""
 
 
-def free(site: Site, offer: Offer) -> int:
+def free_units_for_pods(site: DeployableState, offer: Offer) -> int:
     """Kubernetes would give the units of an IOMMU group to several pods."""
-    room = fit.room(site.deployable, site.held, offer)
+    room = fit.free_units(site.deployable, site.held, offer)
     return min(room, 1) if offer.one_owner else room
 
 
-def lend(
-    parts: Mapping[str, Part], said: Statement, now: datetime, hold: timedelta
-) -> tuple[dict[str, Listing], list[Answer]]:
+def assign_deployables(
+    parts: Mapping[str, KubernetesDeployable], said: NodeRequest, now: datetime, hold: timedelta
+) -> tuple[dict[str, SchedulerAssignment], list[DemandAnswer]]:
     """The new listing of each part, by its UUID, and an answer to each demand."""
     if said.retire:
         return {uuid: _retired(part) for uuid, part in parts.items()}, []
@@ -80,39 +80,48 @@ def lend(
     return {uuid: host.left_over(uuid, hold) for uuid in parts}, answers
 
 
-def _retired(part: Part) -> Listing:
-    current = part.site.listing
+def _retired(part: KubernetesDeployable) -> SchedulerAssignment:
+    current = part.state.assignment
     if current.scheduler != KUBERNETES:
         return replace(current, then=None)
-    return current if _in_use(part, current) else Listing(serial=current.serial + 1)
+    return current if _in_use(part, current) else SchedulerAssignment(serial=current.serial + 1)
 
 
-def _in_use(part: Part, current: Listing) -> str | None:
-    shape = part.site.deployable
-    return listing.type_in_use(shape, part.site.held, listing.types(shape.offers), current.offer)
+def _in_use(part: KubernetesDeployable, current: SchedulerAssignment) -> str | None:
+    shape = part.state.deployable
+    return listing.type_in_use(
+        shape, part.state.held, listing.offerable_types(shape.offers), current.offer
+    )
 
 
-def _followed(uuid: str, part: Part, said: Statement, kept_until: datetime) -> Listing:
+def _followed(
+    uuid: str, part: KubernetesDeployable, said: NodeRequest, kept_until: datetime
+) -> SchedulerAssignment:
     """After the plugin's answer to a drain, and whatever has been bound meanwhile."""
-    current, offers = part.site.listing, part.site.deployable.offers
+    current, offers = part.state.assignment, part.state.deployable.offers
     if current.scheduler != KUBERNETES:
         return current
-    shown = [offer.name for offer in listing.family(offers, current.offer)]
+    shown = [offer.name for offer in listing.offered_together(offers, current.offer)]
     if used := _in_use(part, current):
-        return current.opened(KUBERNETES, shown[0] if used in shown else used)
+        return current.open_to(KUBERNETES, shown[0] if used in shown else used)
     if not current.draining:
-        return current if shown or not offers else current.closing()
+        return current if shown or not offers else current.start_retype()
     if said.kept.get(uuid) == current.serial:
-        return current.kept(kept_until)
-    return current.drained() if said.withdrawn.get(uuid) == current.serial else current
+        return current.cancel_retype(kept_until)
+    return current.finish_retype() if said.withdrawn.get(uuid) == current.serial else current
 
 
 class _Host:
-    def __init__(self, parts: Mapping[str, Part], listings: dict[str, Listing], now: datetime):
+    def __init__(
+        self,
+        parts: Mapping[str, KubernetesDeployable],
+        listings: dict[str, SchedulerAssignment],
+        now: datetime,
+    ):
         self._parts, self._listings, self._now = parts, listings, now
         self._promised: dict[str, Counter[str]] = {}
 
-    def serve(self, demand: Demand, *, changes: bool = True) -> Answer | None:
+    def serve(self, demand: PodDemand, *, changes: bool = True) -> DemandAnswer | None:
         """All of it or nothing."""
         chosen, missing = [], demand.amount
         ways = filter(None, (self._way(uuid, demand) for uuid in self._allowed(demand)))
@@ -125,70 +134,84 @@ class _Host:
         for uuid, offer, units, after in chosen:
             self._listings[uuid] = after
             self._promised.setdefault(uuid, Counter())[offer] += units
-        return Answer(demand.key, COMING if any(way[-1].draining for way in chosen) else OFFERED)
+        return DemandAnswer(
+            demand.key, COMING if any(way[-1].draining for way in chosen) else OFFERED
+        )
 
-    def refusal(self, demand: Demand) -> Answer:
-        shapes = (self._parts[uuid].site.deployable for uuid in self._allowed(demand))
-        if not any(demand.suits(o) for shape in shapes for o in listing.types(shape.offers)):
-            return Answer(demand.key, REFUSED, "no deployable of this host has such an offer")
+    def refusal(self, demand: PodDemand) -> DemandAnswer:
+        shapes = (self._parts[uuid].state.deployable for uuid in self._allowed(demand))
+        if not any(
+            demand.accepts(o) for shape in shapes for o in listing.offerable_types(shape.offers)
+        ):
+            return DemandAnswer(demand.key, REFUSED, "no deployable of this host has such an offer")
         why = "too few of this host's deployables with such an offer are usable and idle or free"
-        return Answer(demand.key, REFUSED, why)
+        return DemandAnswer(demand.key, REFUSED, why)
 
-    def left_over(self, uuid: str, hold: timedelta) -> Listing:
+    def left_over(self, uuid: str, hold: timedelta) -> SchedulerAssignment:
         """What becomes of a part that no demand, or no longer a demand, holds."""
         part, current = self._parts[uuid], self._listings[uuid]
-        offers, used = part.site.deployable.offers, _in_use(part, current)
+        offers, used = part.state.deployable.offers, _in_use(part, current)
         if uuid in self._promised or (used and current.scheduler == KUBERNETES):
             return replace(current, idle_since=None)
         unclaimed = current.scheduler is None or (current.scheduler == NOVA and not used)
         # A card that can also go to a container is offered as that only on demand.
         usual = [offer for offer in offers if not offer.for_container] or offers
-        if unclaimed and listing.has_one_mode(usual) and not (part.for_nova or part.off_limits):
-            first = used or listing.types(usual)[0].name
+        if unclaimed and listing.has_one_mode(usual) and not (part.nova_can_use or part.off_limits):
+            first = used or listing.offerable_types(usual)[0].name
             return (
-                current.closing(first) if current.scheduler else current.opened(KUBERNETES, first)
+                current.start_retype(first)
+                if current.scheduler
+                else current.open_to(KUBERNETES, first)
             )
         if current.draining:
-            return current.closing()
-        if current.scheduler != KUBERNETES or not part.for_nova or current.is_held(self._now):
+            return current.start_retype()
+        if (
+            current.scheduler != KUBERNETES
+            or not part.nova_can_use
+            or current.is_on_hold(self._now)
+        ):
             return current
         since = current.idle_since or self._now
         return (
-            current.closing() if self._now >= since + hold else replace(current, idle_since=since)
+            current.start_retype()
+            if self._now >= since + hold
+            else replace(current, idle_since=since)
         )
 
-    def _allowed(self, demand: Demand) -> list[str]:
+    def _allowed(self, demand: PodDemand) -> list[str]:
         return [
             uuid for uuid in self._parts if not demand.deployables or uuid in demand.deployables
         ]
 
-    def _way(self, uuid: str, demand: Demand) -> tuple[int, str, str, int, Listing] | None:
+    def _way(
+        self, uuid: str, demand: PodDemand
+    ) -> tuple[int, str, str, int, SchedulerAssignment] | None:
         """The least effort with which a part serves, the offer, its units, and the listing."""
         part, current = self._parts[uuid], self._listings[uuid]
-        site, promised = part.site, self._promised.get(uuid, Counter())
+        site, promised = part.state, self._promised.get(uuid, Counter())
         if site.closed or part.off_limits:
             return None
         offers = site.deployable.offers
         units = {
-            o.name: free(site, o) - promised[o.name]
-            for o in listing.types(offers)
-            if demand.suits(o)
+            o.name: free_units_for_pods(site, o) - promised[o.name]
+            for o in listing.offerable_types(offers)
+            if demand.accepts(o)
         }
 
         def first(among: Sequence[Offer]) -> str | None:
             return next((o.name for o in among if units.get(o.name, 0) > 0), None)
 
         ours = current.offer if current.scheduler == KUBERNETES else None
-        if not current.draining and (offer := first(listing.family(offers, ours))):
+        if not current.draining and (offer := first(listing.offered_together(offers, ours))):
             return 0, uuid, offer, units[offer], current
-        if offer := first(listing.family(offers, current.then)):
+        if offer := first(listing.offered_together(offers, current.then)):
             return 2, uuid, offer, units[offer], current
         offer = first(offers)
         if offer is None or promised:
             return None
         if current.scheduler is None or (current.draining and offer == ours):
-            return 1, uuid, offer, units[offer], current.opened(KUBERNETES, offer)
-        if _in_use(part, current) or current.is_held(self._now):
+            return 1, uuid, offer, units[offer], current.open_to(KUBERNETES, offer)
+        if _in_use(part, current) or current.is_on_hold(self._now):
             return None
         effort = 3 if current.draining else 5 if current.scheduler == NOVA else 4
-        return effort, uuid, offer, units[offer], current.closing(offer)
+        return effort, uuid, offer, units[offer], current.start_retype(offer)

@@ -12,7 +12,7 @@ KUBERNETES = "kubernetes"
 
 
 @dataclass(frozen=True)
-class Listing:
+class SchedulerAssignment:
     """Blank, open as one type, or draining: withdrawn, while a claim may be on its way."""
 
     scheduler: str | None = None
@@ -34,30 +34,30 @@ class Listing:
     def __str__(self) -> str:
         return f"{self.offer} for {self.scheduler}" if self.scheduler else "blank"
 
-    def opened(self, scheduler: str, offer: str) -> "Listing":
+    def open_to(self, scheduler: str, offer: str) -> "SchedulerAssignment":
         same = (self.scheduler, self.offer, self.draining) == (scheduler, offer, False)
-        return self if same else Listing(scheduler, offer, serial=self.serial + 1)
+        return self if same else SchedulerAssignment(scheduler, offer, serial=self.serial + 1)
 
-    def closing(self, then: str | None = None) -> "Listing":
+    def start_retype(self, then: str | None = None) -> "SchedulerAssignment":
         if self.draining:
             return replace(self, then=then)
-        return Listing(self.scheduler, self.offer, True, self.serial + 1, then=then)
+        return SchedulerAssignment(self.scheduler, self.offer, True, self.serial + 1, then=then)
 
-    def drained(self) -> "Listing":
-        return Listing(self.then and KUBERNETES, self.then, serial=self.serial + 1)
+    def finish_retype(self) -> "SchedulerAssignment":
+        return SchedulerAssignment(self.then and KUBERNETES, self.then, serial=self.serial + 1)
 
-    def kept(self, until: datetime) -> "Listing":
+    def cancel_retype(self, until: datetime) -> "SchedulerAssignment":
         """Its scheduler had granted a unit after all."""
-        return Listing(self.scheduler, self.offer, serial=self.serial + 1, until=until)
+        return SchedulerAssignment(self.scheduler, self.offer, serial=self.serial + 1, until=until)
 
-    def is_held(self, now: datetime) -> bool:
+    def is_on_hold(self, now: datetime) -> bool:
         return not self.draining and self.until is not None and now < self.until
 
 
-BLANK = Listing()
+BLANK = SchedulerAssignment()
 
 
-def types(offers: Sequence[Offer]) -> list[Offer]:
+def offerable_types(offers: Sequence[Offer]) -> list[Offer]:
     """What a deployable can be open as. A region's functions come with the region."""
     return [offer for offer in offers if not offer.per_context] or list(offers)
 
@@ -70,7 +70,7 @@ def type_in_use(
     shape: Deployable, held: Sequence[Holding], among: Sequence[Offer], listed: str | None
 ) -> str | None:
     """None if it is idle. If it holds none of these types, any will do, as none has room."""
-    taken = [each.place for each in (*fit.lasting(held), *shape.foreign)]
+    taken = [each.place for each in (*fit.without_cleaning(held), *shape.foreign)]
     if not taken or not among:
         return None
 
@@ -84,23 +84,25 @@ def type_in_use(
     return min(among, key=distance).name
 
 
-def family(offers: Sequence[Offer], name: str | None) -> list[Offer]:
+def offered_together(offers: Sequence[Offer], name: str | None) -> list[Offer]:
     """The named type, and those that can be offered with it because they never compete."""
     found = [offer for offer in offers if offer.name == name]
-    for offer in types(offers) if found else ():
+    for offer in offerable_types(offers) if found else ():
         if not any(_compete(offer, other) for other in found):
             found.append(offer)
     return found
 
 
-def objection(listing: Listing, shape: Deployable, offer: str, scheduler: str) -> str | None:
+def claim_objection(
+    listing: SchedulerAssignment, shape: Deployable, offer: str, scheduler: str
+) -> str | None:
     """Why a scheduler's claim would take what the other one, or it itself, may have granted."""
     if scheduler == NOVA:
         return "it is offered to Kubernetes now" if listing.scheduler == KUBERNETES else None
     if listing.scheduler != KUBERNETES:
         whose = "it is offered to Nova" if listing.scheduler else "it is not offered to Kubernetes"
         return f"{whose}; state a demand for it first"
-    shown = family(shape.offers, listing.offer)
+    shown = offered_together(shape.offers, listing.offer)
     comes_with = [o for o in shape.offers if o.per_context and shown and o.mode == shown[0].mode]
     if all(each.name != offer for each in (*shown, *comes_with)):
         return f"it is offered as {listing.offer}, not as {offer}"

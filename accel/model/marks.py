@@ -3,6 +3,6 @@
 from uuid import UUID, uuid5
 
 
-def of_binding(binding_uuid: str, instance_uuid: str) -> str:
+def first_arq_uuid(binding_uuid: str, instance_uuid: str) -> str:
     """The UUID of its first request, which that request's VAN keeps."""
     return str(uuid5(UUID(binding_uuid), instance_uuid))

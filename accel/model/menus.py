@@ -9,7 +9,7 @@ from accel.model.profiles import AttachTarget, Group, Request
 
 
 @dataclass(frozen=True)
-class Menu:
+class OfferSet:
     """What Nova can use of a deployable, without whatever tells one such from another."""
 
     shape: Deployable
@@ -20,39 +20,39 @@ class Menu:
     one_mode: bool
 
     @classmethod
-    def of(cls, shape: Deployable) -> "Menu":
+    def from_deployable(cls, shape: Deployable) -> "OfferSet":
         offers = (replace(offer, mode="", draws={}, positions=()) for offer in shape.offers)
-        types = listing.types(shape.offers)
+        types = listing.offerable_types(shape.offers)
         return cls(
             Deployable(name="", offers=tuple(offers)),
-            {offer.name: fit.capacity(shape, offer) for offer in types},
+            {offer.name: fit.total_units(shape, offer) for offer in types},
             {offer.name: providers.type_class(shape, offer) for offer in types},
             listing.has_one_mode(shape.offers),
         )
 
     @property
-    def varies(self) -> bool:
+    def has_several_types(self) -> bool:
         return len(self.types) > 1
 
     @property
     def is_region(self) -> bool:
         return any(map(providers.is_region, self.shape.offers))
 
-    def serving(self, request: Request) -> list[Offer]:
-        found = fit.matching(self.shape, request)
+    def offers_serving(self, request: Request) -> list[Offer]:
+        found = fit.matching_offers(self.shape, request)
         return [] if isinstance(found, fit.Refusal) else [offer for offer, _ in found]
 
     def has_traits_of(self, request: Request) -> bool:
-        found = fit.matching(self.shape, request)
+        found = fit.matching_offers(self.shape, request)
         return not isinstance(found, fit.Refusal) or found.cause > fit.Cause.TRAITS
 
 
-Menus = Mapping[str, Menu]
+OfferSets = Mapping[str, OfferSet]
 """By digest."""
 
 
 @dataclass(frozen=True)
-class Want:
+class NovaRequest:
     """A group of a profile, as far as one provider can serve it."""
 
     request: Request
@@ -61,53 +61,57 @@ class Want:
     """Set if it has to share a host with the profile's other groups."""
 
     @classmethod
-    def of(cls, group: Group) -> "Want | None":
+    def from_group(cls, group: Group) -> "NovaRequest | None":
         """None if no provider can serve it to Nova."""
         if len(group.amounts) != 1 or group.target is AttachTarget.CONTAINER:
             return None
         ((name, amount),) = group.amounts.items()
-        return cls(cls.plain(Request(name, group.required, group.forbidden)), amount)
+        return cls(cls.normalize(Request(name, group.required, group.forbidden)), amount)
 
     @staticmethod
-    def plain(request: Request) -> Request:
+    def normalize(request: Request) -> Request:
         required, forbidden = tuple(sorted(request.required)), tuple(sorted(request.forbidden))
         return Request(request.resource_class, required, forbidden)
 
-    def known(self, menus: Menus) -> Request:
+    def with_known_traits(self, menus: OfferSets) -> Request:
         """A trait that others have only just set is left for Placement to check."""
         traits = _traits(menus)
         return replace(
             self.request, required=tuple(t for t in self.request.required if t in traits)
         )
 
-    def types(self, menus: Menus) -> frozenset[tuple[str, str]]:
+    def serving_types(self, menus: OfferSets) -> frozenset[tuple[str, str]]:
         return frozenset(
             (digest, offer.name)
             for digest, menu in menus.items()
-            for offer in menu.serving(self.request)
+            for offer in menu.offers_serving(self.request)
             if offer.name in menu.types
         )
 
-    def varies(self, menus: Menus) -> bool:
+    def may_need_retype(self, menus: OfferSets) -> bool:
         """Whether a change of type can give it more."""
-        return any(menu.varies and menu.serving(self.request) for menu in menus.values())
+        return any(
+            menu.has_several_types and menu.offers_serving(self.request) for menu in menus.values()
+        )
 
 
-def plain_group(written: Mapping[str, str], want: Want, menus: Menus) -> dict[str, str]:
+def rewrite_plain_group(
+    written: Mapping[str, str], want: NovaRequest, menus: OfferSets
+) -> dict[str, str]:
     """For Nova: a group that names no bitstream."""
-    request = want.known(menus)
-    serving = [(m, offer) for m in menus.values() for offer in m.serving(request)]
+    request = want.with_known_traits(menus)
+    serving = [(m, offer) for m in menus.values() for offer in m.offers_serving(request)]
     classes = {menu.classes.get(offer.name) for menu, offer in serving}
     added = {}
     if any(menu.is_region and menu.has_traits_of(request) for menu in menus.values()):
-        added = {providers.WHOLE: want.amount, providers.CLAIM: 1}
-    elif len(classes) == 1 and any(menu.varies for menu, _ in serving):
+        added = {providers.WHOLE_CLASS: want.amount, providers.CLAIM_CLASS: 1}
+    elif len(classes) == 1 and any(menu.has_several_types for menu, _ in serving):
         added = {name: want.amount for name in classes if name}
     return {**written, **{f"resources:{name}": str(amount) for name, amount in added.items()}}
 
 
-def function_request(
-    want: Want, images: Sequence[Image] | None, function_id: str | None, menus: Menus
+def build_function_request(
+    want: NovaRequest, images: Sequence[Image] | None, function_id: str | None, menus: OfferSets
 ) -> Request:
     """What regions are told of a group with a bitstream. `images` is None if none was found.
 
@@ -121,22 +125,24 @@ def function_request(
 
     builds = [anonymous(each, want.amount) for each in offered] if images is None else []
     for image in images or ():
-        loaders = [each for each in offered if shells.serves(each, image.interface)]
+        loaders = [each for each in offered if shells.is_compatible(each, image.interface)]
         builds += [image] if image.public else [anonymous(i, image.contexts) for i in loaders]
-    return replace(want.known(menus), images=tuple(dict.fromkeys(builds)), function_id=function_id)
+    return replace(
+        want.with_known_traits(menus), images=tuple(dict.fromkeys(builds)), function_id=function_id
+    )
 
 
-def function_group(
-    written: Mapping[str, str], want: Want, name: str, menus: Menus
+def rewrite_function_group(
+    written: Mapping[str, str], want: NovaRequest, name: str, menus: OfferSets
 ) -> dict[str, str]:
     """For Nova: a group with a bitstream, whose class is `name`."""
     # An idle region has the traits of all its offers, and the class already honours these.
     settled = {f"trait:{trait}" for trait in _traits(menus).intersection(want.request.forbidden)}
     # The group's own class keeps its amount, which Nova's unified limits count.
-    units = {name: want.amount, providers.CONTEXT: want.amount, providers.CLAIM: 1}
+    units = {name: want.amount, providers.CONTEXT_CLASS: want.amount, providers.CLAIM_CLASS: 1}
     amounts = {f"resources:{each}": str(amount) for each, amount in units.items()}
     return {key: value for key, value in written.items() if key not in settled} | amounts
 
 
-def _traits(menus: Menus) -> set[str]:
+def _traits(menus: OfferSets) -> set[str]:
     return {trait for menu in menus.values() for o in menu.shape.offers for trait in o.traits}

@@ -153,7 +153,7 @@ ToConductor = Wake | Report | Heartbeat
 ToAgent = Apply | StrictApply | Probe | Acknowledge | Resync | Unknown
 
 
-class Post(Protocol):
+class MessageTransport(Protocol):
     """Sends without blocking and without raising."""
 
     def to_conductor(self, message: ToConductor) -> None: ...

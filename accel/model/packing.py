@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from accel.model import fit, ranking
 from accel.model.hardware import Image, Place
 from accel.model.profiles import Request
-from accel.model.searching import Budget
+from accel.model.searching import StepBudget
 
 if TYPE_CHECKING:
-    from accel.model.planning import Site
+    from accel.model.planning import DeployableState
 
 Cells = frozenset[str]
-Source = tuple[str, Image | None, str | None]
+UnitSource = tuple[str, Image | None, str | None]
 """An offer's name, with the bitstream and the sole owner that its units would have."""
 Shared = tuple[str, str | None, str | None]
 """The mode, bitstream and sole owner, which all units of a deployable must have in common."""
@@ -39,7 +39,7 @@ class Layouts(NamedTuple):
     """The sizes that serve each type of unit."""
 
 
-class Option(NamedTuple):
+class FreePlace(NamedTuple):
     """A free place."""
 
     place: Place
@@ -47,7 +47,7 @@ class Option(NamedTuple):
     cost: float
 
 
-class Usage(NamedTuple):
+class PackingState(NamedTuple):
     """What the units that have been placed so far take."""
 
     shared: Shared | None
@@ -59,13 +59,13 @@ class Usage(NamedTuple):
 class Packer:
     """Requests that the same offers serve are one type of unit. Types are numbered."""
 
-    def __init__(self, site: "Site", requests: Iterable[Request]) -> None:
+    def __init__(self, site: "DeployableState", requests: Iterable[Request]) -> None:
         self._site = site
-        taken, counters = site.taken(), site.deployable.counters
+        taken, counters = site.occupants(), site.deployable.counters
         self._counters = list(counters)
         left = (n - sum(t.place.draws.get(name, 0) for t in taken) for name, n in counters.items())
         # A counter that other software has overdrawn stops only the units that draw on it.
-        self._start = Usage(None, frozenset(), tuple(max(0, each) for each in left))
+        self._start = PackingState(None, frozenset(), tuple(max(0, each) for each in left))
 
         sources = {request: self._sources(request) for request in requests}
         free = {each: self._free(each) for each in set().union(*sources.values())}
@@ -84,12 +84,12 @@ class Packer:
     def types(self, requests: Sequence[Request]) -> tuple[int, ...]:
         return tuple(self._types[each] for each in requests)
 
-    def layouts(self, limits: Mapping[int, int], budget: Budget) -> Iterator[Layouts]:
+    def layouts(self, limits: Mapping[int, int], budget: StepBudget) -> Iterator[Layouts]:
         """For each mode. `limits` has the number of units of each type that are asked for."""
         modes: dict[Shared, dict[Size, list[int]]] = defaultdict(lambda: defaultdict(list))
         bits: dict[str, int] = {}
         for kind in limits:
-            offers: dict[tuple[Shared, str], list[list[Option]]] = defaultdict(list)
+            offers: dict[tuple[Shared, str], list[list[FreePlace]]] = defaultdict(list)
             for choice in self._choices[kind]:
                 offers[_shared(choice[0].place), choice[0].place.offer].append(choice)
             for (shared, _), choices in offers.items():
@@ -112,7 +112,7 @@ class Packer:
         return [place for _, place in sorted(zip(order, found, strict=True))]
 
     def _counts(
-        self, most: Mapping[Size, int], increments: Sequence[int], budget: Budget
+        self, most: Mapping[Size, int], increments: Sequence[int], budget: StepBudget
     ) -> set[int]:
         """Add units in every way, one size after the other, under the rules of `fit.obstacle`."""
         states = {(0, 0)}
@@ -142,7 +142,7 @@ class Packer:
         usable = len(set().union(*(option.cells for option in options)))
         sizes = [self._sizes[each] for each in types]
 
-        def moves(placed: int, usage: Usage) -> Iterator[tuple[Place, Usage]]:
+        def moves(placed: int, usage: PackingState) -> Iterator[tuple[Place, PackingState]]:
             if len(usage.cells) + sum(sizes[placed:]) > usable:
                 return
             for choice in self._choices[types[placed]]:
@@ -152,7 +152,7 @@ class Packer:
 
         path: list[Place] = []
         untried = [moves(0, self._start)]
-        seen: set[tuple[int, Usage]] = set()
+        seen: set[tuple[int, PackingState]] = set()
         while len(path) < len(types):
             if (found := next(untried[-1], None)) is None:
                 path.pop()
@@ -163,37 +163,43 @@ class Packer:
                 untried.append(moves(len(path), found[1]))
         return path
 
-    def _taking(self, usage: Usage, option: Option) -> Usage | None:
+    def _taking(self, usage: PackingState, option: FreePlace) -> PackingState | None:
         """The rules of `fit.obstacle`, among the new units."""
         shared = _shared(option.place)
         if usage.shared not in (None, shared):
             return None
         left = _drawn(usage.left, [option.place.draws.get(name, 0) for name in self._counters])
-        return None if left is None else Usage(shared, usage.cells | option.cells, left)
+        return None if left is None else PackingState(shared, usage.cells | option.cells, left)
 
-    def _sources(self, request: Request) -> tuple[Source, ...]:
-        matches = fit.matching(self._site.deployable, request)
+    def _sources(self, request: Request) -> tuple[UnitSource, ...]:
+        matches = fit.matching_offers(self._site.deployable, request)
         if self._site.closed or isinstance(matches, fit.Refusal):
             return ()
         return tuple((o.name, image, o.at(owner=request.owner).owner) for o, image in matches)
 
-    def _free(self, source: Source) -> list[Option]:
+    def _free(self, source: UnitSource) -> list[FreePlace]:
         site, (name, image, owner) = self._site, source
         offer = site.deployable.offer(name)
         assert offer is not None
-        if fit.obstacle(site.deployable, fit.lasting(site.held), offer.at(None, image, owner)):
+        if fit.find_conflict(
+            site.deployable, fit.without_cleaning(site.held), offer.at(None, image, owner)
+        ):
             return []
-        used = fit.cells_of(each.place for each in site.taken())
+        used = fit.occupied_cells(each.place for each in site.occupants())
         places = [
-            p for p in fit.places_of(offer, image, owner) if used.isdisjoint(fit.cells_of([p]))
+            p
+            for p in fit.all_places(offer, image, owner)
+            if used.isdisjoint(fit.occupied_cells([p]))
         ]
-        places = ranking.by_room(site, places)
+        places = ranking.sort_by_blocking(site, places)
         # Places of one offer differ in cost only if some of them are being cleaned.
-        unlike = places if len(fit.lasting(site.held)) < len(site.held) else places[:1]
+        unlike = places if len(fit.without_cleaning(site.held)) < len(site.held) else places[:1]
         ranked = ranking.rank({"": site}, (("", (place,)) for place in unlike), None)
         costs = [(choice.places[0], choice.cost) for choice in ranked]
         costs += [(place, ranked[0].cost) for place in places[len(unlike) :]]
-        return [Option(place, frozenset(fit.cells_of([place])), cost) for place, cost in costs]
+        return [
+            FreePlace(place, frozenset(fit.occupied_cells([place])), cost) for place, cost in costs
+        ]
 
 
 def _shared(place: Place) -> Shared:
@@ -210,12 +216,12 @@ def _drawn(left: Sequence[int], draws: Sequence[int]) -> tuple[int, ...] | None:
     return after if min(after, default=0) >= 0 else None
 
 
-def _roles(free: dict[Source, list[Option]]) -> dict[Cells, object]:
+def _roles(free: dict[UnitSource, list[FreePlace]]) -> dict[Cells, object]:
     """For each position, the offers that have it and the positions that it overlaps.
 
     Positions with the same role, such as the VFs of a card, are interchangeable.
     """
-    offers: dict[Cells, set[Source]] = defaultdict(set)
+    offers: dict[Cells, set[UnitSource]] = defaultdict(set)
     users: dict[str, set[Cells]] = defaultdict(set)
     for source, options in free.items():
         for option in options:
@@ -229,10 +235,12 @@ def _roles(free: dict[Source, list[Option]]) -> dict[Cells, object]:
 
 
 def _choices(
-    sources: Sequence[Source], free: dict[Source, list[Option]], roles: dict[Cells, object]
-) -> list[list[Option]]:
+    sources: Sequence[UnitSource],
+    free: dict[UnitSource, list[FreePlace]],
+    roles: dict[Cells, object],
+) -> list[list[FreePlace]]:
     """Lists of interchangeable places, best first. Only one of each list need be tried."""
-    alike: dict[object, list[Option]] = defaultdict(list)
+    alike: dict[object, list[FreePlace]] = defaultdict(list)
     for source in sources:
         for option in free[source]:
             alike[source, roles[option.cells]].append(option)

@@ -6,13 +6,21 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from accel.model import wiping
-from accel.model.assigning import Assigner, Placed
-from accel.model.fit import Cause, Refusal, choices, describe, fit, lasting, matching
+from accel.model.assigning import ExactSearch, PlacedGroup
+from accel.model.fit import (
+    Cause,
+    Refusal,
+    best_places,
+    describe_holdings,
+    fit,
+    matching_offers,
+    without_cleaning,
+)
 from accel.model.hardware import Deployable, Holding, Place, Tenure
-from accel.model.listing import BLANK, Listing
+from accel.model.listing import BLANK, SchedulerAssignment
 from accel.model.profiles import Request
-from accel.model.ranking import TIE, Choice, Preference, rank, roomiest
-from accel.model.searching import Budget, OutOfSteps
+from accel.model.ranking import COST_TIE_BREAK, GroupPlan, Preference, least_blocking_place, rank
+from accel.model.searching import OutOfSteps, StepBudget
 
 # Packing is NP-hard, so some request could otherwise take hours. This many take under a second.
 MAX_STEPS = 20_000
@@ -26,63 +34,65 @@ NOT_ALL_TRIED = "the request has too many arrangements to try them all, so bind 
 
 
 @dataclass(frozen=True)
-class Site:
+class DeployableState:
     """A deployable with what it holds."""
 
     deployable: Deployable
     held: tuple[Holding, ...] = ()
-    loaded: str | None = None
+    loaded_digest: str | None = None
     """The digest of the bitstream that it runs."""
     closed: str | None = None
     """Why it takes no new units."""
     numa_node: int | None = None
-    listing: Listing = BLANK
+    assignment: SchedulerAssignment = BLANK
     reserved_for: str | None = None
     """The only project that it may serve, as that one's data is in its memory."""
 
-    def for_project(self, project: str | None) -> "Site":
+    def for_project(self, project: str | None) -> "DeployableState":
         """Closed, if it is reserved for another."""
-        why = self.closed or wiping.objection(self.deployable, self.reserved_for, project)
+        why = self.closed or wiping.why_project_refused(self.deployable, self.reserved_for, project)
         return self if why == self.closed else replace(self, closed=why)
 
-    def for_schedulers(self) -> "Site":
+    def for_schedulers(self) -> "DeployableState":
         """Closed, if it could come to be reserved: a scheduler cannot be told for whom."""
         why = self.closed or wiping.why_not_scheduled(self.deployable)
         return self if why == self.closed else replace(self, closed=why)
 
-    def taken(self) -> list[Holding]:
+    def occupants(self) -> list[Holding]:
         """What a new claim cannot wait out, whoever holds it."""
-        return [*lasting(self.held), *self.deployable.foreign]
+        return [*without_cleaning(self.held), *self.deployable.foreign]
 
-    def tie(self) -> str | None:
+    def required_digest(self) -> str | None:
         """The digest of the bitstream that its units need."""
-        return next((each.place.image.digest for each in self.taken() if each.place.image), None)
+        return next(
+            (each.place.image.digest for each in self.occupants() if each.place.image), None
+        )
 
-    def runs(self) -> str | None:
+    def effective_digest(self) -> str | None:
         """The digest of the bitstream that it has, or is being given."""
-        return self.tie() or self.loaded
+        return self.required_digest() or self.loaded_digest
 
 
 @dataclass(frozen=True)
-class Demand:
+class GroupRequest:
     """Units that one deployable, out of those named in `among`, must serve together."""
 
     requests: Sequence[Request]
-    among: Sequence[str]
+    deployables: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Shortfall:
+class NoFit:
     """The first demand that could not be met, and why each deployable refused it."""
 
-    demand: int
+    group: int
     refusals: Mapping[str, Refusal]
-    undecided: bool = False
+    hit_limit: bool = False
     """The search reached its limit, so the demands may fit after all."""
 
 
 @dataclass(frozen=True)
-class Wish:
+class BindRequest:
     """A profile's requests, by group, and where they may go."""
 
     profile_name: str
@@ -90,64 +100,64 @@ class Wish:
     hostname: str | None = None
     numa_node: int | None = None
     deployable_uuid: str | None = None
-    one_node: bool = False
+    same_numa_node: bool = False
     """All the units must be on one NUMA node, whichever it is."""
     spread: bool = False
     project: str | None = None
     """The project that will own the units, if it is not the caller's."""
 
 
-def best_plan(
-    sites: Mapping[str, Site],
+def plan_host(
+    sites: Mapping[str, DeployableState],
     groups: Sequence[Sequence[Request]],
     preference: Preference,
     *,
     one_node: bool = False,
-) -> list[Choice] | Shortfall:
+) -> list[GroupPlan] | NoFit:
     """Place the groups on one host. A device that names no NUMA node goes with any."""
-    budget = Budget(MAX_STEPS)
+    budget = StepBudget(MAX_STEPS)
 
-    def attempt(node: int | None) -> list[Choice] | Shortfall:
+    def attempt(node: int | None) -> list[GroupPlan] | NoFit:
         confined = one_node and node is not None
         among = sorted(n for n, s in sites.items() if not confined or s.numa_node in (node, None))
-        near = preference.near or frozenset(() if node is None else [node])
-        demands = [Demand(each, among) for each in groups]
-        return plan(sites, demands, replace(preference, near=near), budget)
+        near = preference.numa_nodes or frozenset(() if node is None else [node])
+        demands = [GroupRequest(each, among) for each in groups]
+        return plan_groups(sites, demands, replace(preference, numa_nodes=near), budget)
 
     nodes = sorted({site.numa_node for site in sites.values() if site.numa_node is not None})
     large, found = len(groups) > MAX_GROUPS_TO_RETRY, None
     if not (large and one_node and nodes):
         found = attempt(None)
-        if isinstance(found, Shortfall) or large:
+        if isinstance(found, NoFit) or large:
             return found
         if len({sites[choice.deployable].numa_node for choice in found}) == 1:
             return found
     # The first group chose its node without regard to the others.
     plans = [attempt(node) for node in nodes]
     if met := [each for each in plans if isinstance(each, list)]:
-        return min(met, key=cost)
-    failed = [each for each in plans if isinstance(each, Shortfall)]
+        return min(met, key=total_cost)
+    failed = [each for each in plans if isinstance(each, NoFit)]
     if found and not one_node:
         return found
-    return max(failed, key=lambda each: (each.undecided, each.demand))
+    return max(failed, key=lambda each: (each.hit_limit, each.group))
 
 
-def cost(chosen: Sequence[Choice]) -> float:
+def total_cost(chosen: Sequence[GroupPlan]) -> float:
     return sum(choice.cost for choice in chosen)
 
 
-def crowding(sites: Sequence[Site]) -> float:
+def crowding_cost(sites: Sequence[DeployableState]) -> float:
     """Settles a tie between hosts, when spreading."""
-    units = sum(len(site.taken()) for site in sites)
-    return TIE * units / (units + 1)
+    units = sum(len(site.occupants()) for site in sites)
+    return COST_TIE_BREAK * units / (units + 1)
 
 
-def plan(
-    sites: Mapping[str, Site],
-    demands: Sequence[Demand],
+def plan_groups(
+    sites: Mapping[str, DeployableState],
+    demands: Sequence[GroupRequest],
     preference: Preference | None = None,
-    budget: Budget | None = None,
-) -> list[Choice] | Shortfall:
+    budget: StepBudget | None = None,
+) -> list[GroupPlan] | NoFit:
     """One choice for each demand.
 
     Each takes its best place in turn. If one is left without, a search rearranges them all, so
@@ -156,23 +166,23 @@ def plan(
     found = _in_turn(sites, demands, preference)
     if isinstance(found, list) or sum(len(demand.requests) for demand in demands) == 1:
         return found
-    budget = budget or Budget(MAX_STEPS)
+    budget = budget or StepBudget(MAX_STEPS)
     try:
-        assigner = Assigner(sites, demands, budget)
+        assigner = ExactSearch(sites, demands, budget)
         names = assigner.assign(len(demands))
     except OutOfSteps:
-        return Shortfall(found.demand, {n: _unsure(r) for n, r in found.refusals.items()}, True)
+        return NoFit(found.group, {n: _unsure(r) for n, r in found.refusals.items()}, True)
     kept = max(0, budget.steps - OPTIONAL_STEPS)
     budget.steps -= kept
     if names:
         names = _improved(sites, demands, preference, assigner, names, budget)
     else:
-        names = _longest_start(assigner, found.demand, len(demands))
+        names = _longest_start(assigner, found.group, len(demands))
     budget.steps += kept
     return _in_turn(sites, demands, preference, assigner.place(names)) if names else found
 
 
-def _longest_start(assigner: Assigner, fitting: int, too_many: int) -> list[str]:
+def _longest_start(assigner: ExactSearch, fitting: int, too_many: int) -> list[str]:
     """Deployables for the most leading demands that fit together, if that is over `fitting`.
 
     The demand after them is the one to blame.
@@ -195,26 +205,26 @@ def _unsure(refusal: Refusal) -> Refusal:
 
 
 def _in_turn(
-    sites: Mapping[str, Site],
-    demands: Sequence[Demand],
+    sites: Mapping[str, DeployableState],
+    demands: Sequence[GroupRequest],
     preference: Preference | None,
-    given: Sequence[Placed] = (),
-) -> list[Choice] | Shortfall:
+    given: Sequence[PlacedGroup] = (),
+) -> list[GroupPlan] | NoFit:
     """Give each demand the best of the places that those before it left, or the one `given`."""
-    current, chosen = dict(sites), list[Choice]()
+    current, chosen = dict(sites), list[GroupPlan]()
     known: dict[str, dict[Request, list[Place] | Refusal]] = defaultdict(dict)
     for number, demand in enumerate(demands):
         if number < len(given):
-            best: Choice | dict[str, Refusal] = rank(current, [given[number]], preference)[0]
+            best: GroupPlan | dict[str, Refusal] = rank(current, [given[number]], preference)[0]
         else:
             request = demand.requests[0]
-            for name in demand.among:
+            for name in demand.deployables:
                 if request not in known[name]:
                     known[name][request] = _first_places(current[name], request)
-            firsts = {name: known[name][request] for name in demand.among}
+            firsts = {name: known[name][request] for name in demand.deployables}
             best = _best_choice(current, demand, firsts, preference)
-        if not isinstance(best, Choice):
-            return Shortfall(number, best)
+        if not isinstance(best, GroupPlan):
+            return NoFit(number, best)
         known.pop(best.deployable, None)
         chosen.append(best)
         if len(chosen) < len(demands):
@@ -224,18 +234,18 @@ def _in_turn(
 
 
 def _improved(
-    sites: Mapping[str, Site],
-    demands: Sequence[Demand],
+    sites: Mapping[str, DeployableState],
+    demands: Sequence[GroupRequest],
     preference: Preference | None,
-    assigner: Assigner,
+    assigner: ExactSearch,
     names: list[str],
-    budget: Budget,
+    budget: StepBudget,
 ) -> list[str]:
     """Move each demand in turn to the best deployable that leaves room for those after it."""
     with suppress(OutOfSteps):
         for number, demand in enumerate(demands):
             loaded, options = {}, []
-            for name in demand.among if len(demand.among) > 1 else ():
+            for name in demand.deployables if len(demand.deployables) > 1 else ():
                 numbers = [*(n for n in range(number) if names[n] == name), number]
                 if assigner.fits(name, numbers):
                     places = assigner.arrange(name, numbers)
@@ -252,31 +262,35 @@ def _improved(
     return names
 
 
-def _near(preference: Preference | None, site: Site) -> Preference | None:
+def _near(preference: Preference | None, site: DeployableState) -> Preference | None:
     if preference is None or site.numa_node is None:
         return preference
-    return replace(preference, near=preference.near | {site.numa_node})
+    return replace(preference, numa_nodes=preference.numa_nodes | {site.numa_node})
 
 
-def _holding(site: Site, groups: Sequence[Sequence[Place]]) -> Site:
+def _holding(site: DeployableState, groups: Sequence[Sequence[Place]]) -> DeployableState:
     return replace(site, held=site.held + _planned([place for each in groups for place in each]))
 
 
-def _first_places(site: Site, request: Request) -> list[Place] | Refusal:
+def _first_places(site: DeployableState, request: Request) -> list[Place] | Refusal:
     """The best place for a group's first unit, in each offer that could serve it."""
     if site.closed:
-        wrong = matching(site.deployable, request)
+        wrong = matching_offers(site.deployable, request)
         return wrong if isinstance(wrong, Refusal) else Refusal(Cause.CLOSED, site.closed)
-    found = choices(site.deployable, site.held, request)
-    return found if isinstance(found, Refusal) else [roomiest(site, site.held, p) for p in found]
+    found = best_places(site.deployable, site.held, request)
+    return (
+        found
+        if isinstance(found, Refusal)
+        else [least_blocking_place(site, site.held, p) for p in found]
+    )
 
 
 def _best_choice(
-    sites: Mapping[str, Site],
-    demand: Demand,
+    sites: Mapping[str, DeployableState],
+    demand: GroupRequest,
     firsts: Mapping[str, list[Place] | Refusal],
     preference: Preference | None,
-) -> Choice | dict[str, Refusal]:
+) -> GroupPlan | dict[str, Refusal]:
     """The best deployable that takes the whole group, or else why each one refuses it.
 
     A group ranks by its first unit, so the others are placed only where that is next best.
@@ -288,11 +302,11 @@ def _best_choice(
         if not isinstance(places, Refusal):
             return replace(choice, places=places)
         refusals.setdefault(choice.deployable, places)
-    return {name: refusals[name] for name in demand.among}
+    return {name: refusals[name] for name in demand.deployables}
 
 
 def _completed(
-    site: Site, places: tuple[Place, ...], requests: Sequence[Request]
+    site: DeployableState, places: tuple[Place, ...], requests: Sequence[Request]
 ) -> tuple[Place, ...] | Refusal:
     """The places of all a group's units, given those of the first."""
     held = site.held + _planned(places)
@@ -301,14 +315,14 @@ def _completed(
         if isinstance(found, Refusal):
             full = found.cause is Cause.FULL
             return _too_small(site, len(places), len(requests)) if full else found
-        places = (*places, roomiest(site, held, found))
+        places = (*places, least_blocking_place(site, held, found))
         held += _planned(places[-1:])
     return places
 
 
-def _too_small(site: Site, room: int, amount: int) -> Refusal:
+def _too_small(site: DeployableState, room: int, amount: int) -> Refusal:
     planned = [each for each in site.held if each.tenure is Tenure.PLANNED]
-    beside = f" beside {describe(site.deployable, planned)}" if planned else ""
+    beside = f" beside {describe_holdings(site.deployable, planned)}" if planned else ""
     return Refusal(
         Cause.FULL,
         f"it has room for {room} of the group's {amount} units{beside}, "

@@ -7,14 +7,14 @@ _NAMED = re.compile(r"""(the container of )?(?<!\w)'[^'"]*' \(pid [0-9]+\)""")
 _PROC_PATH = re.compile(r"/proc/[0-9]+(/task/[0-9]+)?")
 
 
-def named(command: str, pid: int, *, by_container: bool = False) -> str:
+def describe(command: str, pid: int, *, by_container: bool = False) -> str:
     """The form that `anonymous` finds: 'dcgm-exporter' (pid 812)."""
     # A process chooses its own name, quotes and control characters included.
     name = "".join(c if c.isprintable() and c not in "'\"" else "?" for c in command[:32])
     return f"{'the container of ' if by_container else ''}'{name}' (pid {pid})"
 
 
-def anonymous(text: str) -> str:
+def redact(text: str) -> str:
     """The text, which may be JSON, without any process's name or pid."""
     if "(pid " in text:  # Far quicker than the pattern, on a long reply.
         text = _NAMED.sub(lambda m: "a container" if m[1] else "a process of the host", text)

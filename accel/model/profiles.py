@@ -14,7 +14,7 @@ from accel.model.hardware import Image
 MAX_GROUPS = 64
 MAX_GROUP_KEYS = 64
 MAX_UNITS = 256
-OFFER_PROFILES = "accel-offer-"
+OFFER_PROFILE_PREFIX = "accel-offer-"
 """Starts the names of those that accel makes for bindings that name an offer."""
 
 STANDARD_CLASSES = (
@@ -26,7 +26,7 @@ STANDARD_CLASSES = (
 CUSTOM_NAME = re.compile(r"CUSTOM_[A-Z0-9_]{1,248}")
 IMAGE_KEYS = ("bitstream_id", "bitstream_name", "function_id", "function_name")
 ATTACH_TARGET = "accel:attach_target"
-HEADS = (
+DISPLAY_HEADS_HINT = (
     "display heads come with a vGPU's type, and are no amount; "
     'ask for "resources:VGPU" with a trait such as "trait:CUSTOM_VGPU_HEADS_4"'
 )
@@ -168,7 +168,7 @@ def _parse_group(group: Mapping[str, str], where: str) -> Group:
 
 def _amount(resource_class: str, value: str, field: str) -> int:
     if resource_class == os_resource_classes.VGPU_DISPLAY_HEAD:
-        raise Invalid(f"{field}: {HEADS}.")
+        raise Invalid(f"{field}: {DISPLAY_HEADS_HINT}.")
     if resource_class not in STANDARD_CLASSES and not CUSTOM_NAME.fullmatch(resource_class):
         raise Invalid(
             f"{field}: a resource class is {', '.join(STANDARD_CLASSES)}, "

@@ -14,27 +14,27 @@ from accel.model.hardware import Holding, Offer, Place, Position
 from accel.model.listing import KUBERNETES
 
 if TYPE_CHECKING:
-    from accel.model.planning import Site
+    from accel.model.planning import DeployableState
 
-PROGRAMS = 64
-OTHER_NODE = 32
-DISPLACES = 16
-UNKNOWN_NODE = 8
-WAITS = 4
-IDLE = 2
+COST_PROGRAMMING = 64
+COST_OTHER_NODE = 32
+COST_DISPLACING = 16
+COST_UNKNOWN_NODE = 8
+COST_CLEANING = 4
+COST_IDLE = 2
 """When packing. When spreading, it is the card in use that costs this."""
-SETS_UP = 1
-TIE = 0.1
+COST_MINOR_DISRUPTION = 1
+COST_TIE_BREAK = 0.1
 """Less than this only settles a tie."""
-ROOMY = 8
+MAX_COUNTED_FREE = 8
 """Cards with this many free units, or more, count as equally empty."""
 
 
-class Setup(IntEnum):
+class Disruption(IntEnum):
     """What it disturbs to serve an offer from a deployable."""
 
     NONE = 0
-    SOME = 1
+    MINOR = 1
     """A blank region is programmed, or an idle card's units are taken from Nova."""
     DISPLACING = 2
     """A bitstream is overwritten, or a scheduler loses what it was offered."""
@@ -43,22 +43,22 @@ class Setup(IntEnum):
 @dataclass(frozen=True)
 class Preference:
     spread: bool = False
-    near: frozenset[int] = frozenset()
+    numa_nodes: frozenset[int] = frozenset()
     """The NUMA nodes that the instance is on."""
 
 
 @dataclass(frozen=True)
-class Choice:
+class GroupPlan:
     deployable: str
     places: tuple[Place, ...]
     cost: float
 
 
 def rank(
-    sites: Mapping[str, "Site"],
+    sites: Mapping[str, "DeployableState"],
     options: Iterable[tuple[str, tuple[Place, ...]]],
     preference: Preference | None,
-) -> list[Choice]:
+) -> list[GroupPlan]:
     """Each option is a deployable, and the places there of one group's units. The best is first.
 
     With no preference the deployable is a given, and how full it is does not count.
@@ -69,79 +69,81 @@ def rank(
         site, shape, first = sites[name], sites[name].deployable, places[0]
         offer = shape.offer(first.offer)
         assert offer is not None
-        change = setup(site, offer, first.image.digest if first.image else None)
-        cost: float = setup_cost(change, loads_image=first.image is not None)
-        cost += WAITS * (fit.obstacle(shape, site.held, first) is not None)
+        change = disruption_of(site, offer, first.image.digest if first.image else None)
+        cost: float = disruption_cost(change, loads_image=first.image is not None)
+        cost += COST_CLEANING * (fit.find_conflict(shape, site.held, first) is not None)
         if preference:
             # Once for each deployable, so that its driver's order of offers stands.
             if name not in loads:
                 loads[name] = _load(site, offer, first, preference.spread)
-            cost += loads[name] + _distance(site.numa_node, preference.near)
-        ranked.append(Choice(name, places, cost))
+            cost += loads[name] + _distance(site.numa_node, preference.numa_nodes)
+        ranked.append(GroupPlan(name, places, cost))
     return sorted(ranked, key=lambda choice: choice.cost)
 
 
 def score(cost: float, best: float) -> float:
     """1 for the best, about a half for one programming more, and never 0."""
-    return PROGRAMS / (PROGRAMS + cost - best)
+    return COST_PROGRAMMING / (COST_PROGRAMMING + cost - best)
 
 
-def setup(site: "Site", offer: Offer, digest: str | None) -> Setup:
+def disruption_of(site: "DeployableState", offer: Offer, digest: str | None) -> Disruption:
     """`digest` is that of the bitstream to be loaded, if there is one."""
-    listing, runs = site.listing, site.runs()
+    listing, runs = site.assignment, site.effective_digest()
     if offer.interface and runs is not None:
-        return Setup.NONE if runs == digest else Setup.DISPLACING
+        return Disruption.NONE if runs == digest else Disruption.DISPLACING
     # Kubernetes may have granted a unit already, and accel cannot ask it.
     if listing.scheduler == KUBERNETES:
-        return Setup.DISPLACING
+        return Disruption.DISPLACING
     if offer.interface:
-        return Setup.SOME
-    if listing.scheduler is None or site.taken():
-        return Setup.NONE
-    return Setup.SOME if is_on_offer(site, offer) else Setup.DISPLACING
+        return Disruption.MINOR
+    if listing.scheduler is None or site.occupants():
+        return Disruption.NONE
+    return Disruption.MINOR if is_on_offer(site, offer) else Disruption.DISPLACING
 
 
-def is_on_offer(site: "Site", offer: Offer) -> bool:
+def is_on_offer(site: "DeployableState", offer: Offer) -> bool:
     """Whether the deployable's scheduler is shown the offer's mode."""
-    shown = site.deployable.offer(site.listing.offer or "")
-    return shown is not None and shown.mode == offer.mode and not site.listing.draining
+    shown = site.deployable.offer(site.assignment.offer or "")
+    return shown is not None and shown.mode == offer.mode and not site.assignment.draining
 
 
-def setup_cost(change: Setup, *, loads_image: bool) -> int:
-    return (0, SETS_UP, DISPLACES)[change] + PROGRAMS * bool(loads_image and change)
+def disruption_cost(change: Disruption, *, loads_image: bool) -> int:
+    return (0, COST_MINOR_DISRUPTION, COST_DISPLACING)[change] + COST_PROGRAMMING * bool(
+        loads_image and change
+    )
 
 
-def load_cost(free: int | None, spread: bool) -> float:
+def fullness_cost(free: int | None, spread: bool) -> float:
     """`free` is None for an idle deployable, which can still become anything."""
     if free is None:
-        return 0 if spread else IDLE
-    emptiness = min(free, ROOMY) / (ROOMY + 1)
-    return IDLE + 1 - emptiness if spread else emptiness
+        return 0 if spread else COST_IDLE
+    emptiness = min(free, MAX_COUNTED_FREE) / (MAX_COUNTED_FREE + 1)
+    return COST_IDLE + 1 - emptiness if spread else emptiness
 
 
-def roomiest(site: "Site", held: Sequence[Holding], place: Place) -> Place:
+def least_blocking_place(site: "DeployableState", held: Sequence[Holding], place: Place) -> Place:
     """The place moved to the position, of those as good, that leaves the most room."""
     shape = site.deployable
     offer = shape.offer(place.offer)
     if offer is None or not _competes(site, place):
         return place
     # A place that has to wait for a cleaning was given only because no other is free.
-    waits = fit.obstacle(shape, held, place) is not None
-    taken = [*(fit.lasting(held) if waits else held), *shape.foreign]
+    waits = fit.find_conflict(shape, held, place) is not None
+    taken = [*(fit.without_cleaning(held) if waits else held), *shape.foreign]
     losses = _losses(site, place, taken)
     best = min(losses, key=lambda position: (losses[position], position != place.position))
     return replace(place, position=best)
 
 
-def by_room(site: "Site", places: Sequence[Place]) -> list[Place]:
+def sort_by_blocking(site: "DeployableState", places: Sequence[Place]) -> list[Place]:
     """Sort the free places of one offer: first the one that leaves the most room."""
     if not places or not _competes(site, places[0]):
         return list(places)
-    losses = _losses(site, places[0], site.taken())
+    losses = _losses(site, places[0], site.occupants())
     return sorted(places, key=lambda place: losses[place.position] if place.position else (0, 0))
 
 
-def _competes(site: "Site", place: Place) -> bool:
+def _competes(site: "DeployableState", place: Place) -> bool:
     """Whether it matters to another offer which position the place has."""
     offers = site.deployable.offers
     rivals = (o for o in offers if o.name != place.offer and o.mode == place.mode and o.positions)
@@ -149,7 +151,7 @@ def _competes(site: "Site", place: Place) -> bool:
 
 
 def _losses(
-    site: "Site", place: Place, taken: Sequence[Holding]
+    site: "DeployableState", place: Place, taken: Sequence[Holding]
 ) -> dict[Position, tuple[int, int]]:
     """For each free position of its offer, the free positions that taking it would block.
 
@@ -179,18 +181,18 @@ def _cells(position: Position) -> Sequence[str]:
     return position.cells or [position.name]
 
 
-def _load(site: "Site", offer: Offer, place: Place, spread: bool) -> float:
-    taken = site.taken()
+def _load(site: "DeployableState", offer: Offer, place: Place, spread: bool) -> float:
+    taken = site.occupants()
     if not taken:
-        return load_cost(None, spread)
-    cost = load_cost(fit.room(site.deployable, site.held, offer), spread)
+        return fullness_cost(None, spread)
+    cost = fullness_cost(fit.free_units(site.deployable, site.held, offer), spread)
     if place.position and not spread and _competes(site, place):
         _, cells = _losses(site, place, taken)[place.position]
-        cost += TIE * cells / (cells + ROOMY)
+        cost += COST_TIE_BREAK * cells / (cells + MAX_COUNTED_FREE)
     return cost
 
 
 def _distance(node: int | None, near: frozenset[int]) -> int:
     if not near or node in near:
         return 0
-    return UNKNOWN_NODE if node is None else OTHER_NODE
+    return COST_UNKNOWN_NODE if node is None else COST_OTHER_NODE

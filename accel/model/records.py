@@ -9,7 +9,7 @@ from accel.model.boots import Contender
 from accel.model.drives import StorageRecord
 from accel.model.handles import Handle
 from accel.model.hardware import Image, Place, Skipped
-from accel.model.planning import Site
+from accel.model.planning import DeployableState
 from accel.model.providers import Publication
 from accel.model.states import ArqState, VanState
 
@@ -196,7 +196,7 @@ class DeployableRecord(Record):
     address: str
     driver: str
     product_name: str | None
-    site: Site
+    state: DeployableState
     loaded: Image | None
     publication: Publication
     attributes: Sequence[AttributeRecord]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from accel.model.room_graph import Node, Room, RoomGraph, Units
-from accel.model.searching import Budget
+from accel.model.searching import StepBudget
 
 UNPLACED = 10_000.0
 """The cost of leaving a group out. It outweighs that of all the deployables."""
@@ -27,7 +27,7 @@ class Pattern(NamedTuple):
     groups: tuple[Units, ...]
 
 
-class Limit(NamedTuple):
+class ModeLimit(NamedTuple):
     """On how many of the deployables that have several nodes may start from one of this mode."""
 
     mode: str
@@ -48,8 +48,8 @@ def solve(
     rooms: Mapping[Room, int],
     wanted: Mapping[Units, int],
     hints: Iterable[Pattern],
-    budget: Budget,
-    limits: Sequence[Limit] = (),
+    budget: StepBudget,
+    limits: Sequence[ModeLimit] = (),
 ) -> dict[Pattern, float] | None:
     """How many deployables to fill in each way, or None if the groups cannot fit.
 
@@ -115,7 +115,11 @@ class _Knapsack:
     """Finds the most valuable groups that fit together, for all nodes at once."""
 
     def __init__(
-        self, graph: RoomGraph, rooms: Iterable[Room], wanted: Mapping[Units, int], budget: Budget
+        self,
+        graph: RoomGraph,
+        rooms: Iterable[Room],
+        wanted: Mapping[Units, int],
+        budget: StepBudget,
     ) -> None:
         self._wanted, self._budget = wanted, budget
         self._edges: list[list[tuple[Node, Node]]] = []
@@ -154,7 +158,9 @@ class _Knapsack:
 class _Simplex:
     """The revised simplex method. It starts from one unit column for each row."""
 
-    def __init__(self, start: Sequence[Column], totals: Sequence[float], budget: Budget) -> None:
+    def __init__(
+        self, start: Sequence[Column], totals: Sequence[float], budget: StepBudget
+    ) -> None:
         self._budget = budget
         self.basis, self.columns, self.amounts = list(start), list(start), list(totals)
         self.prices = [each.cost for each in start]

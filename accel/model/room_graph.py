@@ -7,7 +7,7 @@ that can take just the same units share a node, however they came to that, so th
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from accel.model.searching import Budget
+from accel.model.searching import StepBudget
 
 if TYPE_CHECKING:
     from accel.model.packing import Layouts
@@ -21,7 +21,7 @@ Units = tuple[int, ...]
 
 
 class RoomGraph:
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: StepBudget) -> None:
         self._budget = budget
         self._edges: list[Mapping[int, Room]] = []
         self._nodes: dict[object, Node] = {}

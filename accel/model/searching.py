@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-OPERATIONS = 400
+OPERATIONS_PER_STEP = 400
 """A step is about this many passes through an innermost loop."""
 
 
@@ -11,12 +11,12 @@ class OutOfSteps(Exception):
 
 
 @dataclass
-class Budget:
+class StepBudget:
     """The steps that are left, shared by all the searches for one plan."""
 
     steps: float
 
     def spend(self, operations: int) -> None:
-        self.steps -= operations / OPERATIONS
+        self.steps -= operations / OPERATIONS_PER_STEP
         if self.steps < 0:
             raise OutOfSteps

@@ -12,18 +12,18 @@ PRELOADED = "logic:preloaded"
 """Needed by a bitstream that only describes logic which it expects to find on the card."""
 
 
-def by_uuids(ids: Iterable[uuid.UUID]) -> str:
+def from_uuids(ids: Iterable[uuid.UUID]) -> str:
     return " ".join(sorted(set(map(str, ids))))
 
 
-def by_timestamp(timestamp: int) -> str:
+def from_timestamp(timestamp: int) -> str:
     return f"timestamp:{timestamp}"
 
 
-def by_name(name: str) -> str:
+def from_platform_name(name: str) -> str:
     """Tools disagree on the separators within a name."""
     return f"name:{re.sub(r'[^a-z0-9]', '_', name.lower())}"
 
 
-def serves(offered: str | None, needed: str) -> bool:
+def is_compatible(offered: str | None, needed: str) -> bool:
     return offered is not None and set(needed.split(" ")) <= set(offered.split(" "))

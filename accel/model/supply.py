@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-HOSTS = 2
+MIN_HOSTS = 2
 
 
 @dataclass(frozen=True)
-class Settings:
+class SupplyOptions:
     """The options of the same names."""
 
     spare_units: int = 2
@@ -20,24 +20,24 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Card:
+class NovaDeployable:
     """A deployable. Those with one `menu` have the same types."""
 
     id: int
     host: int
-    menu: str
+    offer_set: str
     types: Mapping[str, int]
     """The units of each, the preferred type first."""
     offer: str | None = None
     """None if it is blank or draining."""
     free: int = 0
     idle: bool = True
-    draining: bool = False
+    retyping: bool = False
     one_mode: bool = False
 
 
 @dataclass(frozen=True)
-class Need:
+class TypeDemand:
     """What a profile's group asks for."""
 
     offers: Collection[tuple[str, str]]
@@ -50,22 +50,22 @@ class Need:
     host: int | None = None
     """The only host that will do. Nothing is kept spare for such a need."""
 
-    def served_by(self, card: Card) -> int:
-        suits = (card.menu, card.offer) in self.offers and self.host in (None, card.host)
+    def requests_served_by(self, card: NovaDeployable) -> int:
+        suits = (card.offer_set, card.offer) in self.offers and self.host in (None, card.host)
         return card.free // self.amount if suits else 0
 
-    def type_on(self, card: Card) -> str | None:
+    def best_type_on(self, card: NovaDeployable) -> str | None:
         if self.host not in (None, card.host):
             return None
         roomy = (name for name, units in card.types.items() if units >= self.amount)
-        return next((name for name in roomy if (card.menu, name) in self.offers), None)
+        return next((name for name in roomy if (card.offer_set, name) in self.offers), None)
 
 
 @dataclass(frozen=True)
-class Plan:
-    moves: Mapping[int, str | None]
+class RetypePlan:
+    changes: Mapping[int, str | None]
     """By card: the type to open a blank one as, or None to drain an open one."""
-    expected: Sequence[Card]
+    expected: Sequence[NovaDeployable]
     """The cards as they are meant to end up. Those that must drain first are `draining`."""
 
 
@@ -79,7 +79,9 @@ class Shortage(IntEnum):
     NONE = 4
 
 
-def plan(cards: Iterable[Card], needs: Sequence[Need], settings: Settings) -> Plan:
+def plan_types(
+    cards: Iterable[NovaDeployable], needs: Sequence[TypeDemand], settings: SupplyOptions
+) -> RetypePlan:
     """Meet the worst shortages first, keep some cards blank, and share out the rest.
 
     `cards` may be a sample, if it has several of each type and state that exists.
@@ -92,13 +94,15 @@ def plan(cards: Iterable[Card], needs: Sequence[Need], settings: Settings) -> Pl
             break
         if not board.relieve(worst):
             short.remove(worst)
-    for menu in dict.fromkeys(card.menu for card in board.cards.values()):
+    for menu in dict.fromkeys(card.offer_set for card in board.cards.values()):
         board.share_out(menu)
-    return Plan(board.moves, list(board.cards.values()))
+    return RetypePlan(board.moves, list(board.cards.values()))
 
 
 class _Board:
-    def __init__(self, cards: Iterable[Card], needs: Sequence[Need], settings: Settings) -> None:
+    def __init__(
+        self, cards: Iterable[NovaDeployable], needs: Sequence[TypeDemand], settings: SupplyOptions
+    ) -> None:
         self.cards = {card.id: card for card in sorted(cards, key=lambda card: card.id)}
         self.moves: dict[int, str | None] = {}
         self._needs, self._settings = needs, settings
@@ -121,37 +125,39 @@ class _Board:
             return Shortage.WAITING if spare < 0 else Shortage.NONE_SPARE
         if spare < self._settings.spare_units + self._needs[need].recent:
             return Shortage.FEW_SPARE
-        return Shortage.ONE_HOST if len(+self._by_host[need]) < HOSTS else Shortage.NONE
+        return Shortage.ONE_HOST if len(+self._by_host[need]) < MIN_HOSTS else Shortage.NONE
 
     def relieve(self, number: int) -> bool:
         """Give a need one more card: a blank one, or one that the others miss less."""
         need, hosts, shortage = self._needs[number], self._by_host[number], self.shortage(number)
         able = [
             card
-            for card in self._movable(lambda card: not need.served_by(card))
-            if need.type_on(card) and not (shortage is Shortage.ONE_HOST and hosts[card.host])
+            for card in self._movable(lambda card: not need.requests_served_by(card))
+            if need.best_type_on(card) and not (shortage is Shortage.ONE_HOST and hosts[card.host])
         ]
         losses = {card.id: self._without(card) for card in able}
         able = [card for card in able if losses[card.id] > shortage]
         if not able:
             return False
-        best = min(able, key=lambda c: (bool(c.offer), c.draining, -losses[c.id], hosts[c.host]))
-        self._turn(best, need.type_on(best))
+        best = min(able, key=lambda c: (bool(c.offer), c.retyping, -losses[c.id], hosts[c.host]))
+        self._turn(best, need.best_type_on(best))
         return True
 
     def share_out(self, menu: str) -> None:
         """Nova may need a particular host, or many units at once, so few cards stay blank."""
-        sample = next(card for card in self.cards.values() if card.menu == menu)
+        sample = next(card for card in self.cards.values() if card.offer_set == menu)
         wanted = list(
-            dict.fromkeys(filter(None, (n.type_on(sample) for n in self._needs if n.host is None)))
+            dict.fromkeys(
+                filter(None, (n.best_type_on(sample) for n in self._needs if n.host is None))
+            )
         )
         if sample.one_mode and not wanted:
-            for card in self._movable(lambda card: card.menu == menu and not card.offer):
+            for card in self._movable(lambda card: card.offer_set == menu and not card.offer):
                 self._turn(card, next(iter(card.types)))
             return
 
-        def idle(offer: str | None) -> list[Card]:
-            return self._movable(lambda card: card.menu == menu and card.offer == offer)
+        def idle(offer: str | None) -> list[NovaDeployable]:
+            return self._movable(lambda card: card.offer_set == menu and card.offer == offer)
 
         def drain_one(offer: str) -> bool:
             spare = [card for card in idle(offer) if self._without(card) is Shortage.NONE]
@@ -160,7 +166,7 @@ class _Board:
                 stock[offer] -= 1
             return bool(spare)
 
-        stock = Counter(c.offer for c in self.cards.values() if c.menu == menu and c.idle)
+        stock = Counter(c.offer for c in self.cards.values() if c.offer_set == menu and c.idle)
         for offer in [name for name in sample.types if stock[name] and name not in wanted]:
             while drain_one(offer):
                 pass
@@ -171,7 +177,7 @@ class _Board:
             if not any(map(drain_one, sorted(wanted, key=lambda name: -stock[name]))):
                 break
         while True:
-            if surplus := sorted(idle(None), key=lambda card: card.draining)[blanks:]:
+            if surplus := sorted(idle(None), key=lambda card: card.retyping)[blanks:]:
                 poorest = min(wanted, key=lambda name: stock[name])
                 self._turn(surplus[0], poorest)
                 stock[poorest] += 1
@@ -181,32 +187,36 @@ class _Board:
             if stock[richest] <= 2 * min(stock[n] for n in wanted) + 2 or not drain_one(richest):
                 return
 
-    def _movable(self, suits: Callable[[Card], bool]) -> list[Card]:
+    def _movable(self, suits: Callable[[NovaDeployable], bool]) -> list[NovaDeployable]:
         """A card that this plan gives a type is left alone, so the plan comes to an end."""
         return [
             card
             for card in self.cards.values()
             if card.idle
-            and not (card.offer and (card.draining or card.id in self.moves))
+            and not (card.offer and (card.retyping or card.id in self.moves))
             and suits(card)
         ]
 
-    def _without(self, card: Card) -> Shortage:
+    def _without(self, card: NovaDeployable) -> Shortage:
         """The worst shortage of those that the card serves, if it were closed."""
-        served = [n for n in self._askers[card.menu, card.offer] if self._needs[n].served_by(card)]
+        served = [
+            n
+            for n in self._askers[card.offer_set, card.offer]
+            if self._needs[n].requests_served_by(card)
+        ]
         self._count(card, -1)
         worst = min(map(self.shortage, served), default=Shortage.NONE)
         self._count(card, 1)
         return worst
 
-    def _turn(self, card: Card, offer: str | None) -> None:
-        if not card.draining:
+    def _turn(self, card: NovaDeployable, offer: str | None) -> None:
+        if not card.retyping:
             self.moves[card.id] = None if card.offer else offer
-        draining, free = card.draining or bool(card.offer), card.types[offer] if offer else 0
+        draining, free = card.retyping or bool(card.offer), card.types[offer] if offer else 0
         self._count(card, -1)
-        self.cards[card.id] = replace(card, offer=offer, free=free, draining=draining)
+        self.cards[card.id] = replace(card, offer=offer, free=free, retyping=draining)
         self._count(self.cards[card.id], 1)
 
-    def _count(self, card: Card, sign: int) -> None:
-        for number in self._askers[card.menu, card.offer]:
-            self._by_host[number][card.host] += sign * self._needs[number].served_by(card)
+    def _count(self, card: NovaDeployable, sign: int) -> None:
+        for number in self._askers[card.offer_set, card.offer]:
+            self._by_host[number][card.host] += sign * self._needs[number].requests_served_by(card)

@@ -12,7 +12,7 @@ from accel.model.fit import Cause
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, inf)
 
 
-class Stage(StrEnum):
+class BindStage(StrEnum):
     CLAIM = "claim"
     """The API finds the bitstreams, chooses the places and stores the claim."""
     WAIT = "wait"
@@ -22,7 +22,7 @@ class Stage(StrEnum):
     """From then until Nova has taken the event."""
 
 
-class Failure(StrEnum):
+class FailureReason(StrEnum):
     """Why a bind that had its claim came to nothing."""
 
     REJECTED = "rejected"
@@ -32,7 +32,7 @@ class Failure(StrEnum):
     TIMEOUT = "timeout"
 
 
-class Refusal(StrEnum):
+class RefusalReason(StrEnum):
     """Why a bind got no claim."""
 
     CLASS = "class"
@@ -46,25 +46,25 @@ class Refusal(StrEnum):
     OTHER = "other"
 
     @classmethod
-    def of(cls, cause: int) -> "Refusal":
+    def of(cls, cause: int) -> "RefusalReason":
         return cls[Cause(cause).name] if cause else cls.OTHER
 
 
-READY = "ready"
+TIME_TO_READY = "ready"
 """The time from a unit's claim until it is ready, which is two of the stages."""
 
 
-class Tally:
+class Counters:
     """Amounts that have yet to be added to the database's totals."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._amounts: dict[str, float] = defaultdict(float)
 
-    def count(self, reason: Failure | Refusal) -> None:
-        self.add({series(reason): 1})
+    def count(self, reason: FailureReason | RefusalReason) -> None:
+        self.add({series_name(reason): 1})
 
-    def time(self, what: str, seconds: float) -> None:
+    def observe(self, what: str, seconds: float) -> None:
         seconds = max(0, seconds)  # Two machines' clocks may have measured it.
         bucket = next(bound for bound in BUCKETS if seconds <= bound)
         self.add({f"{what} {bucket}": 1, f"{what} seconds": seconds})
@@ -80,8 +80,8 @@ class Tally:
         return taken
 
 
-def series(reason: Failure | Refusal) -> str:
-    return f"{'failed' if isinstance(reason, Failure) else 'refused'} {reason}"
+def series_name(reason: FailureReason | RefusalReason) -> str:
+    return f"{'failed' if isinstance(reason, FailureReason) else 'refused'} {reason}"
 
 
 def histogram(totals: Mapping[str, float], what: str) -> tuple[Iterator[float], float]:

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 
 TOLERANCE = 3.0
 """Seconds by which readings of one clock may disagree."""
-SETTLING = 3600.0
+SETTLING_TIME = 3600.0
 """Seconds. After a gap, any shorter age is counted afresh."""
 MAX_GAPS = 32
 LONG_AGO = datetime(1000, 1, 1)
@@ -50,7 +50,7 @@ class Timeline:
         """Whatever is dated before the result is certain to be at least this old."""
         seconds = age.total_seconds()
         # An API may have dated things during a gap, by a clock that no conductor saw.
-        if self.elapsed - self.gaps[-1].at < min(seconds, SETTLING):
+        if self.elapsed - self.gaps[-1].at < min(seconds, SETTLING_TIME):
             return LONG_AGO
         skipped = sum(gap.seconds for gap in self.gaps if self.elapsed - gap.at < seconds)
         return self.read_at - min(age + timedelta(seconds=skipped), self.read_at - LONG_AGO)

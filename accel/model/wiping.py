@@ -9,10 +9,10 @@ from collections.abc import Collection
 from accel.model.handles import TEST_PCI
 from accel.model.hardware import Deployable, Offer, Wiping
 
-UNKNOWN = "(unknown)"
+UNKNOWN_PROJECT = "(unknown)"
 """In place of a project: the region was used by several, or nothing records by which."""
 
-WAIVER = "set [agent] allow_unwiped_fpgas if its tenants may read each other's data"
+WAIVER_ADVICE = "set [agent] allow_unwiped_fpgas if its tenants may read each other's data"
 IMAGE = "name an image that wipes it in [agent] wiping_bitstreams"
 
 CLASSES = ("FPGA", "CUSTOM_PCI")
@@ -43,16 +43,20 @@ def is_exclusive(shape: Deployable) -> bool:
     return shape.wiping is not Wiping.WAIVED and applies_to(shape)
 
 
-def remedy(shape: Deployable) -> str | None:
+def wiping_advice(shape: Deployable) -> str | None:
     """What lets the deployable pass between projects. None if it can already."""
     if shape.wiping is not Wiping.NONE or not applies_to(shape):
         return None
-    return f"{IMAGE}, or {WAIVER}" if any(offer.interface for offer in shape.offers) else WAIVER
+    return (
+        f"{IMAGE}, or {WAIVER_ADVICE}"
+        if any(offer.interface for offer in shape.offers)
+        else WAIVER_ADVICE
+    )
 
 
 def why_not_scheduled(shape: Deployable) -> str | None:
     """Why Nova and Kubernetes are offered none of its free units."""
-    if fix := remedy(shape):
+    if fix := wiping_advice(shape):
         return (
             "nothing wipes its memory between projects, so it is not offered to Nova or "
             f"Kubernetes; {fix}"
@@ -68,15 +72,15 @@ def reserved_for(shape: Deployable, holders: Collection[str], last: str | None) 
     if not is_exclusive(shape):
         return None
     if len(holders) > 1:
-        return UNKNOWN
+        return UNKNOWN_PROJECT
     return next(iter(holders), last if shape.wiping is Wiping.NONE else None)
 
 
-def objection(shape: Deployable, reserved: str | None, project: str | None) -> str | None:
+def why_project_refused(shape: Deployable, reserved: str | None, project: str | None) -> str | None:
     """Why the project may not have a unit. Tenants read this, so it names no project."""
-    if reserved is None or (reserved == (project or "") and reserved != UNKNOWN):
+    if reserved is None or (reserved == (project or "") and reserved != UNKNOWN_PROJECT):
         return None
-    whose = "an unknown project's" if reserved == UNKNOWN else "another project's"
-    if fix := remedy(shape):
+    whose = "an unknown project's" if reserved == UNKNOWN_PROJECT else "another project's"
+    if fix := wiping_advice(shape):
         return f"its memory may hold {whose} data, and nothing wipes it; an operator can {fix}"
     return f"its memory may hold {whose} data until its last unit is released and it is wiped"

@@ -9,9 +9,9 @@ from oslo_log import log
 from accel.bitstreams import directory, rules
 from accel.bitstreams.source import Source, Sources
 from accel.errors import Unavailable
-from accel.model.supply import Settings
+from accel.model.supply import SupplyOptions
 from accel.openstack import glance, service
-from accel.openstack.limits import Limits
+from accel.openstack.limits import KeystoneLimits
 from accel.openstack.nova import Nova
 from accel.openstack.placement import Placement
 from accel.openstack.service import Service
@@ -25,9 +25,9 @@ class Cloud:
     nova: Nova | None
     bitstreams: Source
     publishes_unmanaged: bool = False
-    supply: Settings = field(default_factory=Settings)
+    supply: SupplyOptions = field(default_factory=SupplyOptions)
     oldest_compute_release: int | None = None
-    limits: Limits | None = None
+    limits: KeystoneLimits | None = None
 
     def nova_attaches_mdev(self) -> bool | None:
         """What Nova's API says now. None if it cannot be asked."""
@@ -38,7 +38,7 @@ class Cloud:
             return None
 
 
-def uses_directory(conf: cfg.ConfigOpts) -> bool:
+def uses_bitstream_directory(conf: cfg.ConfigOpts) -> bool:
     filled = _filled(conf)
     # Cyborg's [glance] needs no credentials, so an unchanged file may have them only elsewhere.
     return "glance" not in filled and not (filled and conf.glance.endpoint_override)
@@ -50,9 +50,9 @@ def _filled(conf: cfg.ConfigOpts) -> list[str]:
 
 
 def connect(conf: cfg.ConfigOpts) -> Cloud:
-    filled, demands = _filled(conf), rules.configured(conf)
+    filled, demands = _filled(conf), rules.from_config(conf)
     sources: dict[str, Source] = {}
-    if uses_directory(conf):
+    if uses_bitstream_directory(conf):
         sources[directory.SOURCE] = directory.Directory(Path(conf.bitstreams.directory), demands)
     if filled:
         images = Service(conf, "glance", credentials=filled[0])
@@ -64,7 +64,9 @@ def connect(conf: cfg.ConfigOpts) -> Cloud:
         nova=Nova(Service(conf, "nova")) if "nova" in filled else None,
         bitstreams=Sources(sources),
         publishes_unmanaged=conf.placement.publish_unmanaged,
-        supply=Settings(**{each.name: conf.placement[each.name] for each in fields(Settings)}),
+        supply=SupplyOptions(
+            **{each.name: conf.placement[each.name] for each in fields(SupplyOptions)}
+        ),
         oldest_compute_release=conf.nova.oldest_compute_release,
-        limits=Limits(keystone) if keystone else None,
+        limits=KeystoneLimits(keystone) if keystone else None,
     )

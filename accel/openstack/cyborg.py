@@ -13,13 +13,13 @@ import sqlalchemy as sa
 
 from accel.errors import Invalid
 from accel.model.estate import (
-    Estate,
-    OldArq,
-    OldAttribute,
-    OldDeployable,
-    OldDevice,
-    OldHandle,
-    OldProfile,
+    CyborgArq,
+    CyborgAttribute,
+    CyborgDeployable,
+    CyborgDevice,
+    CyborgHandle,
+    CyborgProfile,
+    CyborgSnapshot,
 )
 from accel.model.handles import MDEV, Handle, PciAddress
 from accel.model.names import same_host
@@ -41,7 +41,7 @@ Row = sa.Row[Any]
 Rows = dict[int, Row]
 
 
-def read(url: str) -> Estate:
+def read_snapshot(url: str) -> CyborgSnapshot:
     return _Reading(*_fetch(url)).estate
 
 
@@ -84,10 +84,10 @@ def _parse(text: str) -> sa.URL:
 class _Reading:
     def __init__(self, *tables: Rows) -> None:
         profiles, self._devices, paths, self._deployables, attributes, self._handles, arqs = tables
-        self.estate = Estate()
+        self.estate = CyborgSnapshot()
         self._attributes = _grouped(attributes, "deployable_id")
         self._handles_of = _grouped(self._handles, "deployable_id")
-        self._taken: dict[int, OldDeployable] = {}
+        self._taken: dict[int, CyborgDeployable] = {}
         self._profiles = {row.id: made for row in profiles.values() if (made := self._profile(row))}
         self.estate.profiles += self._profiles.values()
 
@@ -106,7 +106,7 @@ class _Reading:
             if (row.in_use or self._bound_to(row)) and row.uuid not in owned:
                 self._ownerless(row)
 
-    def _profile(self, row: Row) -> OldProfile | None:
+    def _profile(self, row: Row) -> CyborgProfile | None:
         try:
             listed = json.loads(row.profile_json)["groups"]
             groups = [{key: str(value) for key, value in group.items()} for group in listed]
@@ -126,7 +126,7 @@ class _Reading:
             self.estate.notes.append(
                 f"The description of device profile {row.name} is cut to 255 characters."
             )
-        return OldProfile(
+        return CyborgProfile(
             uuid=row.uuid,
             name=row.name,
             description=description and description[:255],
@@ -141,7 +141,7 @@ class _Reading:
             self.estate.problems.append(f"Device {row.uuid} has no PCI address, and is left out.")
             return
         self._taken |= {part.id: self._deployable(part) for part in parts}
-        device = OldDevice(
+        device = CyborgDevice(
             uuid=row.uuid,
             hostname=row.hostname,
             address=address,
@@ -153,9 +153,9 @@ class _Reading:
         )
         self.estate.devices.append(device)
 
-    def _deployable(self, row: Row) -> OldDeployable:
+    def _deployable(self, row: Row) -> CyborgDeployable:
         attributes = [
-            OldAttribute(
+            CyborgAttribute(
                 uuid=a.uuid,
                 key=a.key,
                 value=a.value,
@@ -172,14 +172,14 @@ class _Reading:
         # Cyborg gives a card one vGPU type, and its profiles count on that.
         mdevs = (_info(h.attach_info) for h in self._handles_of[row.id] if h.attach_type == MDEV)
         if kind := next((info["asked_type"] for info in mdevs if "asked_type" in info), None):
-            pin = OldAttribute(uuid=str(uuid.uuid4()), key="mode", value=kind, from_driver=False)
+            pin = CyborgAttribute(uuid=str(uuid.uuid4()), key="mode", value=kind, from_driver=False)
             attributes.append(pin)
-        return OldDeployable(
+        return CyborgDeployable(
             uuid=row.uuid,
             name=row.name,
             rp_uuid=row.rp_uuid or str(uuid.uuid3(uuid.NAMESPACE_DNS, row.name)),
             attributes=attributes,
-            passing_traits=[a.value for a in attributes if "_FPGA_FUNCTION_ID_" in a.value],
+            function_traits=[a.value for a in attributes if "_FPGA_FUNCTION_ID_" in a.value],
         )
 
     def _arq(self, row: Row) -> None:
@@ -191,7 +191,7 @@ class _Reading:
             return
         group = profile.groups[row.device_profile_group_id]
         classes = [key.removeprefix("resources:") for key in group if key.startswith("resources:")]
-        arq = OldArq(
+        arq = CyborgArq(
             uuid=row.uuid,
             state=ArqState.UNBOUND if row.state == ArqState.UNBOUND else ArqState.INITIAL,
             profile_uuid=profile.uuid,
@@ -220,7 +220,7 @@ class _Reading:
                 )
         self.estate.arqs.append(arq)
 
-    def _with_handle(self, arq: OldArq, row: Row) -> OldArq:
+    def _with_handle(self, arq: CyborgArq, row: Row) -> CyborgArq:
         held = self._handles.get(row.attach_handle_id)
         handle = held and self._handle(held)
         if row.state != ArqState.BOUND:
@@ -238,7 +238,7 @@ class _Reading:
         )
         return replace(arq, state=ArqState.BIND_FAILED, fault=fault)
 
-    def _is_where(self, arq: OldArq, held: Row) -> bool:
+    def _is_where(self, arq: CyborgArq, held: Row) -> bool:
         device = self._devices[self._deployables[held.deployable_id].device_id]
         on_provider = arq.rp_uuid == self._taken[held.deployable_id].rp_uuid
         return on_provider and same_host(arq.hostname or "", device.hostname)
@@ -257,11 +257,11 @@ class _Reading:
     def _bound_to(self, handle: Row) -> list[Row]:
         return [arq for arq in self._owners[handle.id] if arq.state == ArqState.BOUND]
 
-    def _handle(self, row: Row) -> OldHandle | None:
+    def _handle(self, row: Row) -> CyborgHandle | None:
         info, deployable = _info(row.attach_info), self._taken.get(row.deployable_id)
         if deployable is None or not info.keys() >= set(PciAddress._fields):
             return None
-        return OldHandle(
+        return CyborgHandle(
             uuid=row.uuid, rp_uuid=deployable.rp_uuid, handle=Handle(row.attach_type, info)
         )
 

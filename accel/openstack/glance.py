@@ -13,7 +13,13 @@ import requests
 
 from accel.bitstreams import formats, signatures
 from accel.bitstreams.rules import Rules
-from accel.bitstreams.source import ALGORITHMS, PIECE, Listed, one_per_interface, plain_id
+from accel.bitstreams.source import (
+    ALGORITHMS,
+    CHUNK_SIZE,
+    ListedBitstream,
+    normalize_id,
+    one_per_interface,
+)
 from accel.errors import Forbidden, Invalid, NotFound, Unavailable
 from accel.model.hardware import Image
 from accel.model.profiles import ImageQuery
@@ -62,9 +68,9 @@ class Glance:
 
     def read(self, image: Image) -> Iterator[bytes]:
         with self._download(image.id, None, {}) as reply:
-            yield from ranges.pieces(reply, image.id, PIECE)
+            yield from ranges.iter_chunks(reply, image.id, CHUNK_SIZE)
 
-    def listing(self, after: str | None, caller: Caller) -> Iterator[Listed]:
+    def listing(self, after: str | None, caller: Caller) -> Iterator[ListedBitstream]:
         """Only an accel: property tells a bitstream from a disk image without a download."""
         params = {"sort_key": "id", "sort_dir": "asc"}
         if after:
@@ -75,7 +81,7 @@ class Glance:
             params["marker"] = after
         for record in self._records(params, caller):
             if any(name.startswith("accel:") for name in record):
-                item = Listed(SOURCE, record["id"], record["id"], record.get("name"))
+                item = ListedBitstream(SOURCE, record["id"], record["id"], record.get("name"))
                 try:
                     item = replace(item, image=self._describe(record, caller))
                 except Invalid as error:
@@ -135,10 +141,12 @@ class Glance:
         remote = ranges.RangedFile(partial(self._download, name, caller), size, name)
         with io.BufferedReader(remote, ranges.BLOCK) as file:
             image = formats.read_header(file, name, size, digest)
-        image = replace(image, signature=signatures.select(record.get(SIGNATURE), name, digest))
+        image = replace(
+            image, signature=signatures.select_signature(record.get(SIGNATURE), name, digest)
+        )
         self._rules.check_signature(image)
         claimed = record.get("accel:function_id")
-        if claimed and plain_id(claimed) != plain_id(image.function_id):
+        if claimed and normalize_id(claimed) != normalize_id(image.function_id):
             raise Invalid(
                 f"Image {name} has accel:function_id {claimed!r}, but holds {image.function_id}."
             )

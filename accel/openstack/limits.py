@@ -18,12 +18,12 @@ UNLIMITED = 2**31 - 1
 RECHECK_SECONDS = 60
 
 
-class Limits:
+class KeystoneLimits:
     def __init__(self, keystone: Service) -> None:
         self._keystone = keystone
         self._recheck_at: dict[str, float] = {}
 
-    def allow(self, classes: Collection[str]) -> None:
+    def register_unlimited(self, classes: Collection[str]) -> None:
         """Register the classes as unlimited, wherever Nova has limits. Existing limits stay.
 
         It never fails: under any other quota configuration, the boot does not need it.

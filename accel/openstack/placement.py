@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel.errors import Conflict
-from accel.model.audit import SeenProvider
+from accel.model.audit import ObservedProvider
 from accel.model.providers import Inventory
 from accel.openstack.service import Service
 
@@ -17,7 +17,7 @@ Records = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Listed:
+class ProviderSummary:
     uuid: str
     name: str
     generation: int
@@ -37,7 +37,7 @@ class Placement:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    def providers(self, **filters: str) -> list[Listed]:
+    def providers(self, **filters: str) -> list[ProviderSummary]:
         found = self._call("GET", "/resource_providers", _listed, params=filters)
         return list(found["resource_providers"])
 
@@ -45,7 +45,7 @@ class Placement:
         body = {"uuid": uuid, "name": name, "parent_provider_uuid": parent}
         self._call("POST", "/resource_providers", json=body)
 
-    def move(self, provider: Listed, parent: str) -> None:
+    def set_parent(self, provider: ProviderSummary, parent: str) -> None:
         body = {"name": provider.name, "parent_provider_uuid": parent}
         self._call("PUT", f"/resource_providers/{provider.uuid}", json=body)
 
@@ -90,11 +90,11 @@ class Placement:
         found = self._call("GET", f"/resource_providers/{uuid}/allocations")["allocations"]
         return {consumer: each["resources"] for consumer, each in found.items()}
 
-    def look_at(self, uuid: str) -> SeenProvider | None:
+    def observe_provider(self, uuid: str) -> ObservedProvider | None:
         if not self.providers(uuid=uuid):
             return None
         shown = self.inventories(uuid)
-        return SeenProvider(
+        return ObservedProvider(
             {name: Inventory(each["total"], each["reserved"]) for name, each in shown.items()},
             self.traits(uuid)[0],
             # The classes that accel adds to a group count the same units again.
@@ -133,7 +133,9 @@ def _listed(part: dict[str, Any]) -> Any:
     """Applied while the reply is parsed, as its links would take far more memory than the rest."""
     if "parent_provider_uuid" not in part:
         return part
-    return Listed(part["uuid"], part["name"], part["generation"], part["parent_provider_uuid"])
+    return ProviderSummary(
+        part["uuid"], part["name"], part["generation"], part["parent_provider_uuid"]
+    )
 
 
 def _record(inventory: Inventory) -> dict[str, float]:

@@ -68,14 +68,14 @@ class RangedFile(io.RawIOBase):
             return
         partial = reply.status_code == 206
         self._start, self._end = (self._position, end) if partial else (0, self._size)
-        self._pieces, self._piece = pieces(reply, self._name, BLOCK), b""
+        self._pieces, self._piece = iter_chunks(reply, self._name, BLOCK), b""
 
     def _hang_up(self) -> None:
         if self._reply is not None:
             self._reply.close()
 
 
-def pieces(reply: requests.Response, name: str, size: int) -> Iterator[bytes]:
+def iter_chunks(reply: requests.Response, name: str, size: int) -> Iterator[bytes]:
     if reply.status_code not in (200, 206):
         raise Unavailable(f"Glance answered {reply.status_code} for the data of image {name}.")
     try:

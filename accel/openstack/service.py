@@ -9,8 +9,8 @@ import requests
 from keystoneauth1 import adapter, exceptions, identity, loading
 from oslo_config import cfg
 
-from accel.conf.loading import bad_option, check
-from accel.errors import Unavailable, one_line
+from accel.conf.loading import bad_option, check_values
+from accel.errors import Unavailable, escape_unprintable
 
 TIMEOUT = 15
 SERVICE_TYPES = {"placement": "placement", "nova": "compute", "glance": "image"}
@@ -36,18 +36,18 @@ def register_options(conf: cfg.ConfigOpts) -> None:
     for section, options in list_opts():
         conf.register_opts(options, section)
         loading.register_auth_conf_options(conf, section)  # It follows auth_section.
-    check(conf)
+    check_values(conf)
 
 
 def has_credentials(conf: cfg.ConfigOpts, section: str) -> bool:
     return bool(conf[section].auth_type or conf[section].auth_section)
 
 
-def checked(
+def check_status(
     reply: requests.Response, service: str, call: str, accepted: Collection[int]
 ) -> requests.Response:
     if reply.status_code >= 300 and reply.status_code not in accepted:
-        said = one_line(" ".join(reply.text[:300].split()))
+        said = escape_unprintable(" ".join(reply.text[:300].split()))
         raise Unavailable(f"{service} answered {reply.status_code} to {call}: {said}")
     return reply
 
@@ -119,7 +119,7 @@ class Service:
             )
         except (exceptions.ClientException, requests.RequestException) as error:
             raise Unavailable(f"{self.name} is not available: {error}") from error
-        return checked(reply, self.name, f"{method} {path}", accepted)
+        return check_status(reply, self.name, f"{method} {path}", accepted)
 
     def json(self, reply: requests.Response, hook: Callable[[Any], Any] | None = None) -> Any:
         try:

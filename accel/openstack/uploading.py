@@ -8,10 +8,10 @@ from typing import Any
 import requests
 from keystoneauth1 import adapter, exceptions
 
-from accel.bitstreams.local import Candidate
+from accel.bitstreams.local import CheckedFile
 from accel.errors import Conflict, Unavailable
 from accel.openstack.glance import SIGNATURE
-from accel.openstack.service import checked
+from accel.openstack.service import check_status
 
 UPLOAD_TIMEOUT = 600  # Glance answers only when its store has everything.
 
@@ -20,16 +20,16 @@ UPLOAD_TIMEOUT = 600  # Glance answers only when its store has everything.
 class _Body:
     """It has a length, and can be sent again after a token has expired."""
 
-    new: Candidate
+    new: CheckedFile
 
     def __len__(self) -> int:
         return self.new.image.size
 
     def __iter__(self) -> Iterator[bytes]:
-        return self.new.pieces("Uploading")
+        return self.new.read_chunks("Uploading")
 
 
-def add(glance: adapter.Adapter, new: Candidate, *, public: bool) -> tuple[str, bool]:
+def upload(glance: adapter.Adapter, new: CheckedFile, *, public: bool) -> tuple[str, bool]:
     """The image's id, and whether it is new. If it is not, it gets the properties."""
     image = new.image
     fields = {
@@ -67,7 +67,7 @@ def add(glance: adapter.Adapter, new: Candidate, *, public: bool) -> tuple[str, 
     return image_id, True
 
 
-def _same_image(glance: adapter.Adapter, new: Candidate) -> str | None:
+def _same_image(glance: adapter.Adapter, new: CheckedFile) -> str | None:
     """Glance lets names repeat, but a profile that uses the name would then be ambiguous."""
     params = {"name": new.image.id, "owner": glance.get_project_id(), "visibility": "all"}
     found = _call(glance, "GET", "/v2/images", params=params).json()["images"]
@@ -89,4 +89,4 @@ def _call(
         reply: requests.Response = glance.request(path, method, raise_exc=False, **options)
     except exceptions.ClientException as error:
         raise Unavailable(f"Glance is not available: {error}") from error
-    return checked(reply, "Glance", f"{method} {path}", accepted)
+    return check_status(reply, "Glance", f"{method} {path}", accepted)

@@ -15,9 +15,9 @@ from accel.conf import loading
 from accel.errors import Unavailable
 from accel.model.messages import Heartbeat, ToAgent, ToConductor, Wake
 from accel.rpc import rabbit, transports, wire
-from accel.rpc.mailbox import Mailbox, survive
+from accel.rpc.mailbox import SendQueue, run_logging_errors
 from accel.rpc.status import ListenerStatus
-from accel.rpc.wakes import Wakes
+from accel.rpc.wakes import WakeBatcher
 
 EXCHANGE = "accel"
 CONDUCTOR = "accel-conductor"
@@ -25,7 +25,7 @@ ROUTINE = "accel-conductor-routine"
 """A queue of their own keeps a flood of heartbeats and first reports out of a bind's way."""
 AGENT = "accel-agent"
 MAX_HOST_NAME = rabbit.MAX_NAME - len(f"{AGENT}.")
-STOP_PATIENCE = 8
+STOP_TIMEOUT = 8
 
 
 def check_agent_name(conf: cfg.ConfigOpts) -> None:
@@ -37,15 +37,15 @@ def check_agent_name(conf: cfg.ConfigOpts) -> None:
         raise loading.bad_option(conf, "DEFAULT", "host", why)
 
 
-class AmqpPost:
+class AmqpTransport:
     """It connects in the background, so a service starts whether or not the broker is up."""
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         self._conf = conf
         self._client = messaging.get_rpc_client(self._transport(), _target(CONDUCTOR))
         self._statuses = {topic: ListenerStatus(topic) for topic in (AGENT, CONDUCTOR, ROUTINE)}
-        self._outgoing = Mailbox("outgoing messages")
-        self._wakes = Wakes(lambda wake: self._send(self._client, wake))
+        self._outgoing = SendQueue("outgoing messages")
+        self._wakes = WakeBatcher(lambda wake: self._send(self._client, wake))
 
     def to_conductor(self, message: ToConductor) -> None:
         if self._statuses[AGENT].failing:
@@ -87,14 +87,14 @@ class AmqpPost:
                     server.stop()
                     server.wait()
 
-        thread = threading.Thread(target=survive, args=[serve], name=topic, daemon=True)
+        thread = threading.Thread(target=run_logging_errors, args=[serve], name=topic, daemon=True)
         thread.start()
         try:
             yield
         finally:
             stop.set()
             if started.is_set():
-                thread.join(STOP_PATIENCE)  # It waits for ever if the broker is away.
+                thread.join(STOP_TIMEOUT)  # It waits for ever if the broker is away.
 
     def close(self) -> None:
         self._wakes.close()
@@ -131,7 +131,7 @@ class _Endpoint:
         self._receive = receive
 
     def deliver(self, _context: object, kind: str, body: object) -> None:
-        survive(lambda: self._receive(wire.decode(kind, body)))
+        run_logging_errors(lambda: self._receive(wire.decode(kind, body)))
 
 
 def _target(topic: str, server: str | None = None) -> Any:

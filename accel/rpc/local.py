@@ -7,14 +7,14 @@ from typing import Any
 
 from accel.model.messages import ToAgent, ToConductor
 from accel.rpc import wire
-from accel.rpc.mailbox import Mailbox
+from accel.rpc.mailbox import SendQueue
 
 
-class LocalPost:
+class LocalTransport:
     def __init__(self) -> None:
         self.conductor: Callable[[ToConductor], None] | None = None
         self.agents: dict[str, Callable[[ToAgent], None]] = {}
-        self._mailbox = Mailbox("messages")
+        self._mailbox = SendQueue("messages")
 
     def to_conductor(self, message: ToConductor) -> None:
         self._deliver(self.conductor, message)
@@ -22,7 +22,7 @@ class LocalPost:
     def to_agent(self, host: str, message: ToAgent) -> None:
         self._deliver(self.agents.get(host), message)
 
-    def drain(self) -> None:
+    def wait_until_idle(self) -> None:
         """Wait until what has been sent so far has been handled."""
         done = threading.Event()
         self._mailbox.put(done.set)

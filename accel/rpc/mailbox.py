@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from oslo_log import log
 
-from accel.errors import AccelError, one_line
+from accel.errors import AccelError, escape_unprintable
 
 LOG = log.getLogger(__name__)
 CAPACITY = 10_000
 
 
-class Mailbox:
+class SendQueue:
     """What does not fit, or fails, is dropped: every message is sent again if it matters."""
 
     def __init__(self, name: str) -> None:
@@ -32,14 +32,14 @@ class Mailbox:
 
     def _work(self) -> None:
         while job := self._jobs.get():
-            survive(job)
+            run_logging_errors(job)
 
 
-def survive(step: Callable[[], object]) -> None:
+def run_logging_errors(step: Callable[[], object]) -> None:
     """Run a step of a service that must outlive its failure."""
     try:
         step()
     except AccelError as error:
-        LOG.warning("%s", one_line(str(error)))
+        LOG.warning("%s", escape_unprintable(str(error)))
     except Exception:
         LOG.exception("A step failed")

@@ -10,11 +10,11 @@ from accel.conf import loading
 from accel.errors import Unavailable
 
 SECTION = "oslo_messaging_notifications"
-TROUBLES = ("failed", "lost", "quarantined", "missing", "faulty", "silent", "cloned")
+ERROR_EVENTS = ("failed", "lost", "quarantined", "missing", "faulty", "silent", "cloned")
 Notify = Callable[[Mapping[str, Any]], None]
 
 
-def notifier(conf: cfg.ConfigOpts) -> Notify | None:
+def make_notifier(conf: cfg.ConfigOpts) -> Notify | None:
     """None if no driver is configured."""
     if not loading.has_section(conf, SECTION):
         return None
@@ -45,7 +45,7 @@ def notifier(conf: cfg.ConfigOpts) -> Notify | None:
     def notify(payload: Mapping[str, Any]) -> None:
         """Raises Unavailable if the broker did not take it."""
         failures.clear()
-        send = made.error if payload["event"].endswith(TROUBLES) else made.info
+        send = made.error if payload["event"].endswith(ERROR_EVENTS) else made.info
         send({"request_id": payload["request_id"]}, f"accel.{payload['event']}", payload)
         if failures:
             raise Unavailable(f"The broker did not take a notification: {failures[0]}")

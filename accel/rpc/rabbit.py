@@ -42,7 +42,7 @@ class Subscription:
     status: ListenerStatus
 
 
-def adapt(transport: Any, subscription: Subscription | None) -> None:
+def patch_driver(transport: Any, subscription: Subscription | None) -> None:
     if isinstance(transport._driver, impl_rabbit.RabbitDriver):
         transport._driver._connection_pool.connection_cls = partial(_Connection, subscription)
 

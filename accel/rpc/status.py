@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from oslo_log import log
 
-from accel.errors import one_line
+from accel.errors import escape_unprintable
 
 LOG = log.getLogger(__name__)
 REMINDER_INTERVAL = 60
@@ -29,7 +29,7 @@ class ListenerStatus:
         return self._cause is not None
 
     def failed(self, error: BaseException) -> None:
-        cause = one_line(str(error)) or type(error).__name__
+        cause = escape_unprintable(str(error)) or type(error).__name__
         # The name of an agent's queue differs at each attempt.
         kind = re.sub(r"[0-9a-f]{32}", "", cause)
         if kind != self._cause or time.monotonic() >= self._remind_at:

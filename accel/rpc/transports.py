@@ -48,7 +48,7 @@ def load(
     if SECTION in conf:
         for name, value in RABBIT_DEFAULTS.items():
             conf.set_default(name, value, SECTION)
-    loading.check(conf)
+    loading.check_values(conf)
     if SECTION in conf and (method := conf[SECTION].kombu_compression):
         try:
             compression.get_encoder(method)
@@ -57,7 +57,7 @@ def load(
             raise loading.bad_option(conf, SECTION, "kombu_compression", why) from None
     if TRACING in conf and conf[TRACING].tracing_enabled and not try_import("opentelemetry"):
         raise loading.missing_library(conf, TRACING, "tracing_enabled", "opentelemetry")
-    rabbit.adapt(transport, subscription)
+    rabbit.patch_driver(transport, subscription)
     return transport
 
 

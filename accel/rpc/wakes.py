@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from accel.model.messages import Wake
-from accel.rpc.mailbox import survive
+from accel.rpc.mailbox import run_logging_errors
 
 HOLD = 0.25
 """Seconds for which a wake that is not urgent waits for one that is."""
@@ -14,7 +14,7 @@ REST = 8
 """After a message it rests this many times as long as the sending took, up to HOLD."""
 
 
-class Wakes:
+class WakeBatcher:
     def __init__(self, send: Callable[[Wake], None]) -> None:
         self._send = send
         self._changed = threading.Condition()
@@ -47,5 +47,5 @@ class Wakes:
             if not wake.deployables:
                 return
             began = time.monotonic()
-            survive(partial(self._send, wake))
+            run_logging_errors(partial(self._send, wake))
             time.sleep(min(HOLD, REST * (time.monotonic() - began)))

@@ -43,5 +43,5 @@ def install_alveo_example(directory: Path) -> None:
 
 def _install(path: Path, data: bytes) -> None:
     if not path.exists():
-        with files.replacing(path, mode=files.READABLE) as file:
+        with files.atomic_write(path, mode=files.READABLE) as file:
             file.write(data)

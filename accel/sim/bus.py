@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
 
-from accel.sim.tree import Tree, WouldBlock, error
+from accel.sim.tree import Tree, WouldBlock, os_error
 
 DRIVERS = "/sys/bus/pci/drivers"
 VFIO = "vfio-pci"
@@ -127,13 +127,13 @@ class Bus:
         def change(value: str) -> None:
             count = int(value)
             if count > total:
-                raise error(errno.ERANGE)
+                raise os_error(errno.ERANGE)
             if count == len(card.vfs):
                 return
             if card.driver is None or card.on_vfio():
-                raise error(errno.ENOENT)
+                raise os_error(errno.ENOENT)
             if count and card.vfs:
-                raise error(errno.EBUSY)
+                raise os_error(errno.EBUSY)
             check(count)
             self.set_vfs(card, total if count and card.enables_every_vf() else count)
 
@@ -173,7 +173,7 @@ class Bus:
     def _probe(self, address: str) -> None:
         """Like the kernel's, it succeeds whether or not a driver takes the function."""
         if address not in self._functions:
-            raise error(errno.ENODEV)
+            raise os_error(errno.ENODEV)
         function, card = self._functions[address]
         driver = function.override or card.own_driver(function)
         is_bridge = self.tree.exists(f"{card.directory(function)}/secondary_bus_number")
@@ -183,7 +183,7 @@ class Bus:
 
     def _unbind(self, driver: str, address: str) -> None:
         if address not in self._functions or self._functions[address][0].driver != driver:
-            raise error(errno.ENODEV)
+            raise os_error(errno.ENODEV)
         function, card = self._functions[address]
         group = self.tree.links[f"{card.directory(function)}/iommu_group"].rpartition("/")[2]
         self.wait_for([address, f"/dev/vfio/{group}"] if function.on_vfio() else [address])

@@ -19,7 +19,7 @@ from accel.drivers.tools import TOOLS
 from accel.sim.bus import VFIO
 from accel.sim.machine import Machine
 from accel.sim.nvml import SimulatedNvml
-from accel.sim.tree import Tree, WouldBlock, error
+from accel.sim.tree import Tree, WouldBlock, os_error
 
 POLL = 0.02
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class SimulatedHost(FullHost):
             self._suffer(path)
         text = self._view().tree.file(path).text
         if isinstance(text, int):
-            raise error(text, path)
+            raise os_error(text, path)
         return text
 
     def names(self, path: str) -> list[str]:
@@ -86,7 +86,7 @@ class SimulatedHost(FullHost):
         def store(tree: Tree) -> None:
             write = tree.file(path).write
             if write is None:
-                raise error(errno.EACCES, path)
+                raise os_error(errno.EACCES, path)
             write(value)
 
         self._call(path, store)
@@ -108,7 +108,7 @@ class SimulatedHost(FullHost):
     def ioctl(self, node: str, request: int, argument: int | None = None) -> None:
         def call(tree: Tree) -> None:
             if request not in tree.node(node).ioctls:
-                raise error(errno.EINVAL, node)
+                raise os_error(errno.EINVAL, node)
             tree.node(node).ioctls[request](argument)
 
         self._call(node, call)
@@ -121,7 +121,7 @@ class SimulatedHost(FullHost):
         def call(tree: Tree) -> None:
             program = tree.node(node).reconfigure
             if program is None:
-                raise error(errno.EINVAL, node)
+                raise os_error(errno.EINVAL, node)
             program(port, head)
 
         self._call(node, call)
@@ -153,9 +153,9 @@ class SimulatedHost(FullHost):
     def run(self, name: str, arguments: Sequence[str], timeout: float = 60) -> Output:
         # The real helper's limits hold here too.
         if name not in TOOLS or not TOOLS[name].allows(arguments):
-            raise error(errno.EPERM, name)
+            raise os_error(errno.EPERM, name)
         if not self.has_tool(name):
-            raise error(errno.ENOENT, name)
+            raise os_error(errno.ENOENT, name)
         if name == "modprobe":
             with self.machine() as machine:
                 machine.vfio_loaded |= "vfio" in arguments[0]
@@ -183,7 +183,7 @@ class SimulatedHost(FullHost):
             faults = self._view().machine.faults
             fault = next((f for glob, f in faults.items() if fnmatch.fnmatch(path, glob)), None)
             if fault == "fail":
-                raise error(errno.EIO, path)
+                raise os_error(errno.EIO, path)
             if fault != "hang":
                 return fault
             time.sleep(POLL)

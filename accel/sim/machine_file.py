@@ -40,7 +40,7 @@ def read(path: Path) -> tuple[Machine, str]:
         machine = TypeAdapter(Machine).validate_json(text, strict=True, extra="forbid")
         _check(machine)
     except ValueError as error:
-        why = jsonfile.cause(error).rstrip(".")
+        why = jsonfile.describe_error(error).rstrip(".")
         raise Invalid(f"The machine file {path} is refused: {why}.") from error
     return machine, hashlib.sha256(text.encode()).hexdigest()
 
@@ -57,7 +57,7 @@ def _normal(data: Any, key: str = "", depth: int = 0) -> Any:
         return data
     data = data.strip()
     if key == "address" or ADDRESS.fullmatch(data):
-        return pci.normal_address(data)
+        return pci.normalize_address(data)
     return data.lower().removeprefix("0x") if key in ID_DIGITS else data
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from accel.sim.bus import Bus
-from accel.sim.tree import error
+from accel.sim.tree import os_error
 
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\n?", re.IGNORECASE)
 
 
 @dataclass(kw_only=True)
-class Parent:
+class MdevParent:
     mdevs: dict[str, str] = field(default_factory=dict)
     """Each one's type, by UUID."""
     removing: list[str] = field(default_factory=list)
@@ -45,12 +45,12 @@ class Parent:
 
     def _create(self, bus: Bus, kind: str, available: bool, value: str) -> None:
         if not UUID.fullmatch(value):
-            raise error(errno.EINVAL)
+            raise os_error(errno.EINVAL)
         name = value.strip().lower()
         if name in bus.tree.waiting or bus.tree.exists(f"/sys/bus/mdev/devices/{name}"):
-            raise error(errno.EEXIST)
+            raise os_error(errno.EEXIST)
         if not available:
-            raise error(errno.ENOSPC)
+            raise os_error(errno.ENOSPC)
         self.mdevs[name] = kind
 
     def _remove(self, mdev: str, value: str) -> None:

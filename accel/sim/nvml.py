@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from accel.drivers.nvidia.port import Layout, LogEntry, Nvml, Status
-from accel.sim.tree import Tree, error
+from accel.drivers.nvidia.port import GpuStatus, MigLayout, Nvml, XidEntry
+from accel.sim.tree import Tree, os_error
 
 
 @dataclass
@@ -20,10 +20,10 @@ class SimulatedNvml(Nvml):
     def is_installed(self) -> bool:
         return "nvidia-smi" in self.look(f"nvml/{self.address}/is_installed").tools
 
-    def status(self) -> Status:
+    def status(self) -> GpuStatus:
         return self._card(self.look(f"nvml/{self.address}/status")).status()
 
-    def layout(self) -> Layout:
+    def layout(self) -> MigLayout:
         return self._card(self.look(f"nvml/{self.address}/layout")).layout()
 
     def set_mig(self, on: bool) -> None:
@@ -35,7 +35,7 @@ class SimulatedNvml(Nvml):
     def make_nodes(self, paths: Sequence[str]) -> None:
         self._card(self.look(f"nvml/{self.address}/make_nodes")).make_nodes(paths)
 
-    def kernel_log(self, as_root: bool) -> tuple[LogEntry, ...]:
+    def kernel_log(self, as_root: bool) -> tuple[XidEntry, ...]:
         return self._card(self.look(f"nvml/{self.address}/kernel_log")).kernel_log(as_root)
 
     def log_reset(self) -> None:
@@ -58,5 +58,5 @@ class SimulatedNvml(Nvml):
 
     def _card(self, tree: Tree) -> Nvml:
         if self.address not in tree.nvml:
-            raise error(errno.EIO, self.address)
+            raise os_error(errno.EIO, self.address)
         return tree.nvml[self.address]

@@ -16,7 +16,7 @@ class WouldBlock(Exception):
     """The kernel would wait here for a user of the device to let go."""
 
 
-def error(number: int, path: str | None = None) -> OSError:
+def os_error(number: int, path: str | None = None) -> OSError:
     return OSError(number, os.strerror(number), path)
 
 
@@ -103,9 +103,9 @@ class Tree:
     def file(self, path: str) -> File:
         if file := self.files.get(self.resolve(path)):
             return file
-        raise error(errno.ENOENT, path)
+        raise os_error(errno.ENOENT, path)
 
     def node(self, path: str) -> Node:
         if node := self.nodes.get(path):
             return node
-        raise error(errno.ENOENT, path)
+        raise os_error(errno.ENOENT, path)

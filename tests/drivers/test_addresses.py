@@ -1,6 +1,6 @@
 import pytest
 
-from accel.drivers.pci import normal_address
+from accel.drivers.pci import normalize_address
 
 
 @pytest.mark.parametrize(
@@ -15,10 +15,10 @@ from accel.drivers.pci import normal_address
     ],
 )
 def test_an_address_is_taken_as_people_type_it(typed):
-    assert normal_address(typed) == "0000:3b:00.1"
+    assert normalize_address(typed) == "0000:3b:00.1"
 
 
 @pytest.mark.parametrize("typed", ["", "3b", "3b:00", "3b:20.0", "3b:00.8", "100:00.0", "3g:00.0"])
 def test_what_is_no_address_is_named(typed):
     with pytest.raises(ValueError, match="not a PCI address"):
-        normal_address(typed)
+        normalize_address(typed)

@@ -48,7 +48,7 @@ class TestAlveo(Conformance):
 
 def test_a_card_is_one_device_under_cyborgs_names(tmp_path):
     driver = bench_of(tmp_path).driver
-    ((_, device),), skipped = discovery.survey({"xilinx_fpga_driver": driver})
+    ((_, device),), skipped = discovery.discover_devices({"xilinx_fpga_driver": driver})
     (part,) = device.deployables
     assert (device.model, part.name, driver.parts(CARD), skipped) == (
         "U250",
@@ -75,7 +75,7 @@ def test_a_card_is_one_device_under_cyborgs_names(tmp_path):
     ],
 )
 def test_a_card_that_cannot_be_offered_is_skipped_with_the_reason(tmp_path, card, says):
-    devices, (skipped,) = discovery.survey({"alveo": bench_of(tmp_path, **card).driver})
+    devices, (skipped,) = discovery.discover_devices({"alveo": bench_of(tmp_path, **card).driver})
     assert (devices, skipped.address) == ([], CARD)
     assert says in skipped.reason
 

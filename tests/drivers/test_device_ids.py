@@ -35,7 +35,7 @@ def test_the_vf_of_a_card_is_offered_and_binds(tmp_path, model):
     host = SimulatedHost(tmp_path / "m.json", Machine(plain=[card]))
     driver = load_driver(name, host, tmp_path, "")
 
-    devices, _ = discovery.survey({name: driver})
+    devices, _ = discovery.discover_devices({name: driver})
 
     offers = [o for _, device in devices for part in device.deployables for o in part.offers]
     assert [(o.resource_class, p.name) for o in offers for p in o.positions] == [

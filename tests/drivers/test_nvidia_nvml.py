@@ -7,7 +7,7 @@ import pytest
 
 from accel.drivers.linux import LinuxHost
 from accel.drivers.nvidia import nvml
-from accel.drivers.nvidia.port import CONTROL_NODES, Profile, Status
+from accel.drivers.nvidia.port import CONTROL_NODES, GpuStatus, MigProfile
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.machine import Machine
 from tests.support import libnvml
@@ -37,7 +37,7 @@ def test_the_status_has_the_product_the_types_and_the_hosts_use(port, library, m
     change(library, interface="vfio", types=BACKED, processes=1, mig=mig, in_guest=True)
     status = port.status()
     assert status.uuid.startswith("GPU-")
-    assert status._replace(uuid="") == Status(
+    assert status._replace(uuid="") == GpuStatus(
         BACKED,
         mig=mig,
         processes=processes,
@@ -87,7 +87,7 @@ def test_an_instance_is_made_once_at_its_place_and_removed(port, library, half_m
     layout = port.layout()
     [made] = layout.instances
     assert (made[:4], made.uuid[:4], made.nodes) == ((5, 9, 4, 4), "MIG-", (*own, *CONTROL_NODES))
-    assert Profile(20, "1g.5gb+me", 1, 1, tuple(range(7)), 4864, 1, 0, 1, 1) in layout.profiles
+    assert MigProfile(20, "1g.5gb+me", 1, 1, tuple(range(7)), 4864, 1, 0, 1, 1) in layout.profiles
     assert library.computes == {105: 12}
     with pytest.raises(OSError, match="cannot start at slice 2"):
         port.create(9, 2)

@@ -44,7 +44,7 @@ def make(tmp_path):
 
 
 def survey(driver):
-    devices, skipped = discovery.survey({"driver": driver})
+    devices, skipped = discovery.discover_devices({"driver": driver})
     offers = (o for _, device in devices for part in device.deployables for o in part.offers)
     return {p.name: o for o in offers for p in o.positions}, " ".join(s.reason for s in skipped)
 

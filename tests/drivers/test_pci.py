@@ -7,12 +7,12 @@ import pytest
 
 from accel.agent import discovery
 from accel.drivers import InUse, Unit, pci
-from accel.drivers.host import Holder, describe
+from accel.drivers.host import Holder, describe_holders
 from accel.drivers.linux import LinuxHost
 from accel.errors import BadConfiguration
 from accel.sim.bus import Function
 from accel.sim.cards.gpu import Gpu
-from accel.sim.cards.nvidia import NvidiaGpu, Slot
+from accel.sim.cards.nvidia import NvidiaGpu, VgpuSlot
 from accel.sim.cards.nvme import Drive
 from accel.sim.cards.plain import PlainCard
 from accel.sim.host import SimulatedHost
@@ -50,7 +50,7 @@ def run(driver, *processes):
 
 def survey(driver):
     """The addresses that are open to binds, and the reasons for the others."""
-    devices, skipped = discovery.survey({"driver": driver})
+    devices, skipped = discovery.discover_devices({"driver": driver})
     parts = (part for _, device in devices for part in device.deployables if not part.closed)
     offered = [p.name for part in parts for offer in part.offers for p in offer.positions]
     return offered, " ".join(each.reason for each in skipped)
@@ -135,7 +135,7 @@ def test_a_driverless_member_goes_to_no_other_owner_and_does_not_leak(make, tmp_
     ascend = PlainCard(address=B, vendor="19e5", product="d100", driver=None, group="g")
     driver = make(PlainCard(address=A, group="g"), ascend)
     rival = load_driver("huawei_ascend_driver", driver.host, tmp_path)
-    devices, _ = discovery.survey({"pci": driver, "ascend": rival})
+    devices, _ = discovery.discover_devices({"pci": driver, "ascend": rival})
     assert [device.address for _, device in devices] == [A]
 
     unit = unit_of(driver, A)
@@ -183,7 +183,7 @@ def test_in_a_copy_of_sysfs_only_an_enabled_function_counts_as_open(tmp_path, en
 def test_a_function_lies_below_its_root_complex_and_bridges(make):
     host = make(PlainCard(address=A, pci_path=("pci0000:3a", LOW))).host
     assert host.resolve(f"{pci.DEVICES}/{A}") == f"/sys/devices/pci0000:3a/{LOW}/{A}"
-    assert pci.Function(host, LOW).unassignable() == f"{LOW} is a bridge"
+    assert pci.Function(host, LOW).why_unassignable() == f"{LOW} is a bridge"
 
 
 @pytest.mark.parametrize(
@@ -237,7 +237,10 @@ def test_a_bind_outwaits_whoever_probes_a_drive_that_it_showed_to_the_host(make,
 
 def test_holders_are_named_briefly_and_as_text():
     many = [Holder(pid, "a\n\x1b[2J", node) for pid in range(1, 100) for node in ("x", "y")]
-    assert describe(many) == ", ".join(f"'a??[2J' (pid {n})" for n in (1, 2, 3, 4)) + " and 95 more"
+    assert (
+        describe_holders(many)
+        == ", ".join(f"'a??[2J' (pid {n})" for n in (1, 2, 3, 4)) + " and 95 more"
+    )
 
 
 def test_a_function_is_not_released_while_a_container_has_its_group(make):
@@ -286,7 +289,7 @@ VF = "0000:3b:00.4"
 
 
 def with_vgpu():
-    vfs, slots = [Function(address=VF, driver="nvidia")], {VF: Slot(current=746)}
+    vfs, slots = [Function(address=VF, driver="nvidia")], {VF: VgpuSlot(current=746)}
     return [NvidiaGpu(address=A, interface="vfio", vfs=vfs, slots=slots)]
 
 

@@ -39,16 +39,16 @@ def survey(directory, config, host=None, **system):
     """The capacity of each open deployable, and the reasons for what is not offered."""
     name = "cpu_pool_driver" if "cpu_pools" in config else "host_device_driver"
     host = host or SimulatedHost(directory / "machine.json", Machine(system=System(**system)))
-    found, skipped = discovery.survey({name: load_driver(name, host, directory, config)})
+    found, skipped = discovery.discover_devices({name: load_driver(name, host, directory, config)})
     parts = [part for _, device in found for part in device.deployables if not part.closed]
-    totals = {part.name.removeprefix("one_"): fit.capacity(part, *part.offers) for part in parts}
+    totals = {part.name.removeprefix("one_"): fit.total_units(part, *part.offers) for part in parts}
     return totals, sorted({each.reason for each in skipped})
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.frozensets(st.integers(0, 40)))
 def test_a_list_of_cpus_is_read_as_it_was_written(numbers):
-    assert cpus.parse(cpus.text(numbers)) == numbers
+    assert cpus.parse(cpus.to_text(numbers)) == numbers
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from importlib import import_module
 import pytest
 
 from accel import hypervisor
-from accel.cli.exits import Status
+from accel.cli.exits import ExitStatus
 from accel.client import BindError
 from accel.drivers import Handle
 from accel.ledger import tallies
@@ -81,7 +81,7 @@ def test_a_plain_pgpu_is_told_to_add_the_key_and_only_an_admin_who_holds_the_car
         for text in (refused.fault, explained["summary"]):
             assert "add accel:attach_target=container" in text
             assert ("dcgm-exporter" in text) == is_admin
-    tallies.store(rig.ledger)
+    tallies.flush_counters(rig.ledger)
     seen = scrape(rig.api)
     assert seen["accel_bind_refusals_total"]["form"] == 2
     assert seen["accel_capacity_units"] == {"PGPU container": 1}
@@ -211,7 +211,7 @@ def test_bind_and_explain_take_handle_types(start):
         served, f"explain {profile} --handle-type PCI --handle-type MDEV"
     )
     bind = f"bind {profile} --instance {new_uuid()} --handle-type"
-    assert "takes only PCI" in accel(served, f"{bind} PCI", Status.REFUSED)
+    assert "takes only PCI" in accel(served, f"{bind} PCI", ExitStatus.REFUSED)
     assert "is Bound" in accel(served, f"{bind} DEVICE_NODE")
     for bad in ([], "PCI", [""], ["PCI"] * 17):
         refused = served.api.try_bind(device_profile_name=profile, handle_types=bad)

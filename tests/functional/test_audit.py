@@ -33,13 +33,13 @@ def test_a_sound_site_has_no_drift_and_says_what_it_could_not_see(site):
 
 
 def test_a_look_audits_each_host_once(site, monkeypatch):
-    audited, books = [], auditing.books
+    audited, books = [], auditing.read_snapshot
 
     def noting(tx, hosts, **options):
         audited.extend(host.name for host in hosts)
         return books(tx, hosts, **options)
 
-    monkeypatch.setattr(auditing, "books", noting)
+    monkeypatch.setattr(auditing, "read_snapshot", noting)
     for only, hosts in ((None, ["one", "two"]), ("one", ["one"]), ("two", ["two"])):
         audited.clear()
         assert audit(site, only=only).hosts == audited == hosts

@@ -186,13 +186,13 @@ def test_the_list_is_paged_and_says_why_a_file_is_unusable(rig, api, key):
 def test_a_header_is_read_from_glance_whatever_its_store_does_with_ranges(open_rig, tmp_path):
     file = stored(tmp_path / "vadd.xclbin", xclbins.build("vadd", body=bytes(1 << 20)))
     with closing(GlanceStandIn(tmp_path)) as glance, open_rig(glance.config, hosts=()) as rig:
-        with local.opened(file, lambda pieces, *_: pieces) as found:
-            new = local.examine(found, None, Rules())
+        with local.open_file(file, lambda pieces, *_: pieces) as found:
+            new = local.check_file(found, None, Rules())
             glance.full = True
             with pytest.raises(Unavailable, match="media is full"):
-                uploading.add(glance.adapter(), new, public=True)
+                uploading.upload(glance.adapter(), new, public=True)
             glance.full = False
-            image, _ = uploading.add(glance.adapter(), new, public=True)
+            image, _ = uploading.upload(glance.adapter(), new, public=True)
 
         for glance.ranges, requests in {"honoured": 2, "ignored": 1, "refused": 2}.items():
             glance.downloads.clear()

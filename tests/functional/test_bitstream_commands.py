@@ -144,8 +144,8 @@ def add_with_mishap(file, mishap, add):
             mishap(file)
         yield from pieces
 
-    with local.opened(file, progress) as found:
-        add(local.examine(found, None, Rules()))
+    with local.open_file(file, progress) as found:
+        add(local.check_file(found, None, Rules()))
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,9 @@ def test_a_failed_add_leaves_nothing_in_either_store(tmp_path, store, mishap, er
     assert not contents(store)
 
     with closing(GlanceStandIn(tmp_path)) as glance, pytest.raises(error):
-        add_with_mishap(file, mishap, lambda new: uploading.add(glance.adapter(), new, public=True))
+        add_with_mishap(
+            file, mishap, lambda new: uploading.upload(glance.adapter(), new, public=True)
+        )
     assert not glance.records
 
 
@@ -225,11 +227,11 @@ TEXT = signatures.sign(KEY, [DIGEST])
 )
 def test_no_damage_makes_a_signature_absent_or_another_one_valid(at, damage, cut):
     try:
-        found = signatures.select(TEXT[:at] + damage + TEXT[at + cut :], "aes", DIGEST)
+        found = signatures.select_signature(TEXT[:at] + damage + TEXT[at + cut :], "aes", DIGEST)
     except Invalid:
         return
     assert found
-    if signatures.made_by(KEY.public_key(), DIGEST, found):
+    if signatures.is_signed_by(KEY.public_key(), DIGEST, found):
         assert base64.b64decode(found) == KEY.sign(bytes.fromhex(DIGEST))
 
 

@@ -162,11 +162,11 @@ def test_a_drivers_secret_options_are_left_out(config, tmp_path, monkeypatch):
 
 
 def redacted(*calls, host="gpu17"):
-    return redaction.redacted(file.Capture([], list(calls)), [host]).calls
+    return redaction.redact(file.Capture([], list(calls)), [host]).calls
 
 
 def reading(path, text):
-    return file.Call("read", [path], text)
+    return file.RecordedCall("read", [path], text)
 
 
 @pytest.mark.parametrize(
@@ -199,10 +199,10 @@ def test_a_value_has_one_stand_in_wherever_it_appears():
     identity = json.dumps({"sn": "S6CKNT0W412345   ", "subnqn": "nqn:S6CKNT0W412345", "oacs": 10})
     serial, tool, names, address, flags = redacted(
         reading("/sys/x/serial", "S6CKNT0W412345"),
-        file.Call(
+        file.RecordedCall(
             "run", ["nvme", []], ports.to_data(Output(0, identity, "S6CKNT0W412345 is slow"))
         ),
-        file.Call("names", ["/sys/class/net"], ["enxb83fd24a1c90"]),
+        file.RecordedCall("names", ["/sys/class/net"], ["enxb83fd24a1c90"]),
         reading("/sys/class/net/enxb83fd24a1c90/address", "B8:3F:D2:4A:1C:90"),
         reading("/sys/class/net/enxb83fd24a1c90/flags", "0x1003"),
     )
@@ -215,10 +215,10 @@ def test_a_value_has_one_stand_in_wherever_it_appears():
 
 
 def test_a_host_that_is_named_like_its_hardware_leaves_the_hardware_as_it_is():
-    error = file.Error(["OSError"], "sudo: unable to resolve host nvidia")
+    error = file.RecordedError(["OSError"], "sudo: unable to resolve host nvidia")
     link, failed = redacted(
-        file.Call("link", ["/sys/bus/pci/drivers/nvidia/module"], "nvidia"),
-        file.Call("kubelet_cpus", ["/srv/nvidia/kubelet"], error=error),
+        file.RecordedCall("link", ["/sys/bus/pci/drivers/nvidia/module"], "nvidia"),
+        file.RecordedCall("kubelet_cpus", ["/srv/nvidia/kubelet"], error=error),
         host="nvidia.example.org",
     )
     assert (link.arguments, link.result) == (["/sys/bus/pci/drivers/nvidia/module"], "nvidia")
@@ -255,7 +255,7 @@ def test_an_error_is_replayed_with_its_class_and_its_reason(error, tmp_path):
     with pytest.raises(Exception, match=r".") as raised:
         replaying.Replay(file.read(tmp_path / "capture.json")).host.holders(("/dev/nvidia0",))
 
-    assert discovery.explain(raised.value) == discovery.explain(error)
+    assert discovery.describe_error(raised.value) == discovery.describe_error(error)
     assert type(raised.value).__name__ == type(error).__name__
 
 
@@ -266,8 +266,8 @@ def test_what_nvmls_own_module_answers_is_replayed(tmp_path, monkeypatch):
     conf, path = new_conf(), tmp_path / "capture.json"
     recorder = recording.Recorder(real, conf)
     drivers = plugins.load(["nvidia_gpu_driver"], recorder.host, conf)
-    discovery.survey(drivers)
-    file.write(path, redaction.redacted(recorder.capture(drivers), []))
+    discovery.discover_devices(drivers)
+    file.write(path, redaction.redact(recorder.capture(drivers), []))
 
     done = discover("--replay", path)
 
@@ -280,7 +280,7 @@ def test_what_nvmls_own_module_answers_is_replayed(tmp_path, monkeypatch):
 
 def test_only_methods_that_change_nothing_are_recorded():
     """A new method that returns a value belongs either here, or in `ports.CHANGING`."""
-    assert {name for name, method in ports.methods().items() if not method.changes} == {
+    assert {name for name, method in ports.list_methods().items() if not method.changes} == {
         *("boot_id", "can_probe", "character_device", "exists", "has_tool", "holders", "is_open"),
         *("kubelet_cpus", "link", "names", "pci_name", "read", "resolve", "run", "vfio_aliases"),
         *("nvml", "nvml.is_installed", "nvml.kernel_log", "nvml.layout", "nvml.status"),
@@ -314,10 +314,10 @@ def test_a_machine_that_changes_during_a_capture_is_seen_in_one_state(tmp_path):
     real, conf = SimulatedHost(tmp_path / "machine.json", cards()), new_conf()
     recorder = recording.Recorder(real, conf)
     drivers = plugins.load(["mdev_driver"], recorder.host, conf)
-    first = discovery.survey(drivers)
+    first = discovery.discover_devices(drivers)
     with real.machine() as machine:
         machine.gpus[0].mdevs = {MDEVS[0]: "simgpu-small"}
-    assert discovery.survey(drivers) == first
+    assert discovery.discover_devices(drivers) == first
 
 
 def test_what_a_capture_lacks_is_taken_as_absent_and_named(capture):
@@ -342,9 +342,9 @@ def test_records_may_have_gained_or_lost_fields():
     holder = {"pid": 7, "command": "Xorg", "node": "/dev/nvidia0", "user": "gdm"}
     kind = {"id": 1, "name": "L40S-12Q", "framebuffer_mb": 12288, "limit": 4, "licence": "vWS"}
     calls = [
-        file.Call("holders", [["/dev/nvidia0"]], [holder]),
-        file.Call("nvml", [H100], True),
-        file.Call("nvml.status", [H100], {"mig": True, "temperature": 40, "types": [kind]}),
+        file.RecordedCall("holders", [["/dev/nvidia0"]], [holder]),
+        file.RecordedCall("nvml", [H100], True),
+        file.RecordedCall("nvml.status", [H100], {"mig": True, "temperature": 40, "types": [kind]}),
     ]
     replay = replaying.Replay(file.Capture([], calls))
 

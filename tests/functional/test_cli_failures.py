@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from webob import Response
 
-from accel.cli.exits import Status
+from accel.cli.exits import ExitStatus
 from tests.support.api import new_uuid, vgpu
 from tests.support.commands import invoke, leaves
 from tests.support.guests import Served
@@ -182,7 +182,7 @@ def test_keystones_library_adds_nothing_to_the_message(nowhere):
 
 def test_the_manual_lists_each_status():
     table = re.findall(r"^\| (\d+) \|", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)
-    assert list(map(int, table)) == [0, *Status]
+    assert list(map(int, table)) == [0, *ExitStatus]
 
 
 def test_a_refusal_a_failure_and_a_busy_service_end_differently(rig, hardware):

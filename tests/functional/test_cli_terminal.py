@@ -154,7 +154,7 @@ def test_names_come_from_the_service_unless_the_shell_would_act_on_them(served, 
 
 def test_completion_is_silent_with_a_service_that_is_absent_or_hangs(monkeypatch):
     assert completed("bind ", {}) == []
-    monkeypatch.setattr(completion, "PATIENCE", 0.1)
+    monkeypatch.setattr(completion, "TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         assert completed("bind ", {"ACCEL_URL": f"http://127.0.0.1:{deaf.getsockname()[1]}"}) == []
         asking, _ = deaf.accept()

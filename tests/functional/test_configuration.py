@@ -136,16 +136,16 @@ def test_the_examples_are_read_in_full_even_with_their_suggestions(example, tmp_
         loading.parse(conf, [f"--config-file={each}"], search=False)
         if example.name not in ("cluster.conf", "openstack.conf"):  # A controller has no agent.
             assert plugins.load_enabled(LinuxHost(tmp_path), conf)
-        assert proofreading.remarks(conf) == []
+        assert proofreading.check_files(conf) == []
 
 
 def test_the_example_policy_names_only_rules_that_exist():
     conf = loading.new()
     loading.parse(conf, [f"--config-file={ROOT}/etc/examples/cluster.conf"])
 
-    made = policy.enforcer(conf)
+    made = policy.load_enforcer(conf)
 
-    assert (len(made.file_rules), policy.unused_rules(made)) == (2, [])
+    assert (len(made.file_rules), policy.unused_rule_warnings(made)) == (2, [])
 
 
 def test_the_openstack_agents_example_fetches_from_glance_alone():
@@ -154,7 +154,11 @@ def test_the_openstack_agents_example_fetches_from_glance_alone():
 
     others = cloud.connect(conf)
 
-    assert (others.placement, others.nova, cloud.uses_directory(conf)) == (None, None, False)
+    assert (others.placement, others.nova, cloud.uses_bitstream_directory(conf)) == (
+        None,
+        None,
+        False,
+    )
 
 
 def test_the_openstack_example_shares_one_set_of_credentials():
@@ -162,6 +166,6 @@ def test_the_openstack_example_shares_one_set_of_credentials():
     loading.parse(conf, [f"--config-file={ROOT}/etc/examples/openstack.conf"])
 
     others = cloud.connect(conf)
-    auth.Keystone(conf).protect(None, [])
+    auth.KeystoneAuth(conf).protect(None, [])
 
     assert None not in (others.placement, others.nova)

@@ -13,7 +13,7 @@ from webob import Request
 from accel.agent import plugins
 from accel.api import auth, policy
 from accel.cmd import proofreading
-from accel.cmd.vocabulary import Vocabulary
+from accel.cmd.vocabulary import KnownOptions
 from accel.conf import ini, loading, options
 from accel.drivers.linux import LinuxHost
 from accel.errors import BadConfiguration
@@ -102,7 +102,7 @@ def load(tmp_path):
 @pytest.fixture
 def remarks(load, tmp_path):
     def texts(*contents):
-        found = proofreading.remarks(load(*contents))
+        found = proofreading.check_files(load(*contents))
         return [each.text.replace(f"{tmp_path}/", "") for each in found if each.is_mistake]
 
     return texts
@@ -145,7 +145,7 @@ def test_a_file_means_the_same_however_it_was_saved(load, tmp_path, form):
     assert list(drivers) == ["mdev_driver", "fake_driver"]
     assert (conf.state_path, conf.mdev.types) == ("/srv/my accel", ["mtty-1", "mtty-2"])
     assert (conf.api.port, conf.api.auth_strategy) == (7000, "noauth")
-    assert proofreading.remarks(conf) == []
+    assert proofreading.check_files(conf) == []
 
 
 @pytest.mark.parametrize(
@@ -255,7 +255,7 @@ def test_a_third_partys_option_may_have_capitals(load):
 
     assert (conf.theirs.maxVFs, conf.theirs.name) == (["2", "3"], "a")
     with patch.object(options, "list_opts", lambda: [("theirs", [option, cfg.StrOpt("name")])]):
-        assert proofreading.remarks(conf) == []
+        assert proofreading.check_files(conf) == []
 
 
 def test_a_misspelt_driver_stops_an_agent(load, tmp_path):
@@ -268,7 +268,7 @@ def test_a_later_file_may_override_an_earlier_one(remarks):
 
 
 def test_cyborgs_file_gets_one_notice_and_no_warning(load):
-    (notice,) = proofreading.remarks(load(CYBORG))
+    (notice,) = proofreading.check_files(load(CYBORG))
 
     assert not notice.is_mistake
     assert re.findall(r"\] (\w+)", notice.text) == [
@@ -281,7 +281,7 @@ def test_cyborgs_file_gets_one_notice_and_no_warning(load):
 
 
 def test_every_option_of_the_sample_is_known():
-    words, section = Vocabulary([]), None
+    words, section = KnownOptions([]), None
     sample = (ROOT / "etc/accel.conf.sample").read_text()
     for heading, name in re.findall(r"(?m)^\[(.*)\]|^#(\w+) =", sample):
         section = heading or section
@@ -298,7 +298,7 @@ def test_a_directory_that_was_found_by_itself_is_proofread_and_read_again(tmp_pa
 
     for each in (conf, loading.read_again(conf)):
         assert (each.api.port, each.api.threads) == (2, 5)
-        assert "more.conf:4" in proofreading.remarks(each)[0].text
+        assert "more.conf:4" in proofreading.check_files(each)[0].text
 
 
 def test_an_agents_own_file_imports_no_other_services_libraries():
@@ -351,16 +351,19 @@ def test_a_token_and_a_policy_are_read_as_saved_or_refused(load, tmp_path, encod
     conf = load(f"[api]\ntoken_file = {tmp_path}/token")
 
     if encoding == "utf-16":
-        for reader, name in {auth.Token: "token_file", policy.enforcer: "policy.yaml"}.items():
+        for reader, name in {
+            auth.TokenAuth: "token_file",
+            policy.load_enforcer: "policy.yaml",
+        }.items():
             with pytest.raises(BadConfiguration, match=f"{name}.*(utf|UTF)-8"):
                 reader(conf)
     else:
-        assert auth.Token(conf).identify(Request.blank("/", headers={"X-Auth-Token": "s3cret"}))
-        assert str(policy.enforcer(conf).rules["cyborg:arq:create"]) == "!"
+        assert auth.TokenAuth(conf).identify(Request.blank("/", headers={"X-Auth-Token": "s3cret"}))
+        assert str(policy.load_enforcer(conf).rules["cyborg:arq:create"]) == "!"
 
 
 @pytest.mark.parametrize("value", ["!!bool foo", "!!timestamp foo", "!!int ''"])
 def test_a_policy_whose_yaml_tag_does_not_suit_its_value_is_refused(load, tmp_path, value):
     (tmp_path / "policy.yaml").write_text(f"x: {value}")
     with pytest.raises(BadConfiguration, match=r"policy\.yaml is not a mapping of rule names"):
-        policy.enforcer(load(""))
+        policy.load_enforcer(load(""))

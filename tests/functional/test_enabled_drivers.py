@@ -8,7 +8,7 @@ from oslo_config import cfg
 
 from accel.cmd import agent, embedded, nova_checks
 from accel.errors import BadConfiguration
-from accel.rpc.local import LocalPost
+from accel.rpc.local import LocalTransport
 from accel.sim import machine
 from accel.sim.host import SimulatedHost
 from tests.support.processes import run
@@ -40,7 +40,7 @@ def configure(tmp_path, monkeypatch):
 )
 def test_the_agent_stops_and_names_the_drivers_that_see_cards(configure, cards, advice):
     with ExitStack() as stack, pytest.raises(BadConfiguration) as raised:
-        agent.build(configure(cards=cards), stack, LocalPost())
+        agent.build(configure(cards=cards), stack, LocalTransport())
 
     assert "[agent] enabled_drivers" in str(raised.value)
     assert advice in str(raised.value)
@@ -71,4 +71,4 @@ def test_the_upgrade_check_names_hosts_with_fake_fpgas(open_rig, drivers, code, 
 def test_the_upgrade_check_leaves_out_no_host_whose_agent_would_not_start():
     drivers = {f"host-{number:02}": ["fake_driver"] for number in range(30)}
 
-    assert f"check {', '.join(drivers)}." in nova_checks.fake_devices(drivers).details
+    assert f"check {', '.join(drivers)}." in nova_checks.check_fake_devices(drivers).details

@@ -32,7 +32,7 @@ def no_room(pid=0, beyond=0):
 @contextmanager
 def full(directory, monkeypatch):
     """Only there, because the simulated cards and the database are files too."""
-    replacing = files.replacing
+    replacing = files.atomic_write
 
     @contextmanager
     def limited(path):
@@ -40,7 +40,7 @@ def full(directory, monkeypatch):
             yield file
 
     with monkeypatch.context() as patch:
-        patch.setattr(files, "replacing", limited)
+        patch.setattr(files, "atomic_write", limited)
         yield
 
 

@@ -106,9 +106,9 @@ class Dongle(Driver):
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     extra = {"edu_driver": runpy.run_path(str(EXAMPLE))["EduDriver"], "dongle_driver": Dongle}
-    names, load = plugins.installed(), plugins.driver_class
-    monkeypatch.setattr(plugins, "installed", lambda: [*names, *extra])
-    monkeypatch.setattr(plugins, "driver_class", lambda name: extra.get(name) or load(name))
+    names, load = plugins.list_installed(), plugins.load_class
+    monkeypatch.setattr(plugins, "list_installed", lambda: [*names, *extra])
+    monkeypatch.setattr(plugins, "load_class", lambda name: extra.get(name) or load(name))
     monkeypatch.setattr(Dongle, "calls", [])
 
     def started(machine, config=""):

@@ -132,7 +132,7 @@ def test_a_slow_bind_is_taken_up_again_and_a_failed_one_begun_afresh(site, monke
 
     with monkeypatch.context() as patch:
         patch.setattr(site.rig, "settle", lambda: None)
-        patch.setattr("accel.kube.dra.LONGEST_WAIT", 0.1)
+        patch.setattr("accel.kube.dra.PREPARE_TIMEOUT", 0.1)
         assert "Still preparing" in plugin.prepare(claim)["error"]
     (started,) = site.client.bindings()
     site.rig.settle()
@@ -249,7 +249,7 @@ def test_each_allocate_gives_a_clean_unit_and_never_one_that_is_still_open(site,
     kubelet.start_container(VGPU, *ids)
     (second,) = kubelet.allocate(VGPU, ids[0])["envs"].values()
     assert set(mdevs(site)) == {second, *units[1:]} != set(units)
-    monkeypatch.setattr(tenancy, "PATIENCE", 0.1)
+    monkeypatch.setattr(tenancy, "ALLOCATE_TIMEOUT", 0.1)
     with hardware.held(units[1]):
         with pytest.raises(KubeError, match="still open"):
             kubelet.allocate(VGPU, ids[1])

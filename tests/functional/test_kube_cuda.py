@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from accel import hypervisor
-from accel.client.supplying import Demand, SupplyClient
+from accel.client.supplying import SupplyClient, SupplyDemand
 from accel.hypervisor import HypervisorError
 from accel.kube import tenancy
 from accel.kube.errors import KubeError
@@ -170,7 +170,7 @@ def test_a_plain_pgpu_is_still_a_card_on_vfio(open_site):
     plugin = Plugin(site, "one", f"{VFIO}=PGPU")
     assert (plugin.kubelet.devices(VFIO), len(plugin.advertised("container"))) == ({}, 1)
     with SupplyClient(site.url) as client:
-        (answer,) = client.supply("one", [Demand(key="vm", resource_class="PGPU")]).demands
+        (answer,) = client.supply("one", [SupplyDemand(key="vm", resource_class="PGPU")]).demands
     assert answer.state == "refused"
 
 

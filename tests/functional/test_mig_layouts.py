@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from accel.drivers.nvidia.port import Profile
+from accel.drivers.nvidia.port import MigProfile
 from accel.sim.machine import Machine
 from tests.support.api import ARQS, bind_patch, new_uuid
 from tests.support.nvidia import CARD, mig_card
@@ -15,11 +15,11 @@ from tests.support.rig import Rig
 BALANCED = {"1G_5GB": 2, "2G_10GB": 1, "3G_20GB": 1}
 """NVIDIA's `all-balanced` layout of an A100. It fits only with the 3g instance on slices 4 to 7."""
 PROFILES = (
-    Profile(19, "1g.5gb", 7, 1, tuple(range(7))),
-    Profile(14, "2g.10gb", 3, 2, (0, 2, 4)),
-    Profile(9, "3g.20gb", 2, 4, (0, 4)),
-    Profile(5, "4g.20gb", 1, 4, (0,)),
-    Profile(0, "7g.40gb", 1, 8, (0,)),
+    MigProfile(19, "1g.5gb", 7, 1, tuple(range(7))),
+    MigProfile(14, "2g.10gb", 3, 2, (0, 2, 4)),
+    MigProfile(9, "3g.20gb", 2, 4, (0, 4)),
+    MigProfile(5, "4g.20gb", 1, 4, (0,)),
+    MigProfile(0, "7g.40gb", 1, 8, (0,)),
 )
 
 

@@ -9,7 +9,7 @@ from accel.drivers import DriverError, Handle, InUse, Unit, Unsuitable, mdev_han
 from accel.drivers.nvidia.port import VgpuType
 from accel.errors import Invalid
 from accel.sim.bus import Function
-from accel.sim.cards.nvidia import FIRST_VF, TYPES, Slot
+from accel.sim.cards.nvidia import FIRST_VF, TYPES, VgpuSlot
 from accel.sim.cards.plain import PlainCard
 from tests.support import nvidia
 from tests.support.api import new_uuid
@@ -127,9 +127,9 @@ def test_a_card_that_another_has_a_part_of_is_neither_offered_nor_taken_whole(be
         if holder == "vf":
             card.vfs[0].driver = "vfio-pci"
         elif holder == "mdev":
-            card.slots[VF0] = Slot(mdevs={new_uuid(): "nvidia-746"})
+            card.slots[VF0] = VgpuSlot(mdevs={new_uuid(): "nvidia-746"})
         elif holder == "vfio":
-            card.slots[VF0] = Slot(current=746)
+            card.slots[VF0] = VgpuSlot(current=746)
         card.processes = int(holder == "process")
     if holder == "mig":
         host.nvml(CARD).create(9, 0)
@@ -178,7 +178,9 @@ def test_32_vfs_offer_the_24_that_fit(bench, interface, has_nvml):
 @pytest.mark.parametrize("interface", ["mdev-vf", "vfio"])
 def test_a_foreign_vgpu_survives_and_counts(running, interface):
     card = with_vfs(vgpu_card(interface))
-    theirs = Slot(current=754) if interface == "vfio" else Slot(mdevs={new_uuid(): "nvidia-754"})
+    theirs = (
+        VgpuSlot(current=754) if interface == "vfio" else VgpuSlot(mdevs={new_uuid(): "nvidia-754"})
+    )
     card.slots[VF0] = theirs
     with running(card) as rig:
         assert rig.api.free(CARD) == {"nvidia-746": 3, "nvidia-754": 3, "nvidia-747": 0}
@@ -376,7 +378,7 @@ def test_a_vgpu_is_not_left_on_anothers_mig_instance(bench):
 def test_a_passing_nvml_client_does_not_keep_the_vfs_off(bench):
     cards = bench(vgpu_card("vfio", lock_refusals=1))
     cards.driver.prepare(CARD, first_unit(cards, "nvidia-746"))
-    assert cards.snapshot().nvidia[0].slots == {VF0: Slot(current=746)}
+    assert cards.snapshot().nvidia[0].slots == {VF0: VgpuSlot(current=746)}
 
 
 def test_a_late_release_spares_the_vfs_next_vgpu(bench):

@@ -110,7 +110,7 @@ def test_a_stored_place_that_names_no_engines_takes_them_all_the_same(tmp_path):
     unit = replace(unit, place=replace(unit.place, draws={"mig-1g.6gb+me": 1}))
     cards.driver.prepare(CARD, unit)
     [part] = cards.driver.inspect(CARD, [unit], None).deployables
-    room = {o.name: fit.room(part, [Holding(unit.uuid, unit.place)], o) for o in part.offers}
+    room = {o.name: fit.free_units(part, [Holding(unit.uuid, unit.place)], o) for o in part.offers}
     assert (room["mig-2g.12gb+me"], room["mig-2g.12gb"]) == (0, 1)
 
 

@@ -50,7 +50,7 @@ def test_it_is_valid_and_describes_every_route(document):
     ],
 )
 def test_it_names_the_credentials_of_the_strategy(strategy, headers):
-    made = openapi.document(ROUTES, strategy)
+    made = openapi.build_document(ROUTES, strategy)
     assert [list(way) for way in made["security"]] == headers
     assert made["paths"]["/healthcheck"]["get"]["security"] == []
     assert "security" not in made["paths"]["/v2/devices"]["get"]

@@ -67,7 +67,7 @@ class Round:
         # A request that waits lets the rig's time pass, and so the agents work.
         clock = SimpleNamespace(monotonic=lambda: rig.seconds, sleep=self._sleep)
         monkeypatch.setattr(call, "time", clock)
-        monkeypatch.setattr("accel.api.watch.Watch.until_one_ends", lambda *_: self._sleep(0))
+        monkeypatch.setattr("accel.api.watch.BindPoller.until_one_ends", lambda *_: self._sleep(0))
         self.rows = ledger.rows(rig)
 
     def _sleep(self, _seconds):

@@ -162,7 +162,7 @@ def test_an_idle_drive_counts_its_writes_and_is_erased_only_by_its_serial(
 ):
     entry = json.dumps({"address": DISK, "clear_action": action})
     driver = make("nvme_driver", f"[nvme]\ndevice_spec = {entry}\n")
-    before = driver.peek(DISK)
+    before = driver.read_if_live(DISK)
     lab.write(b"secret" * 100_000)
     assert driver.read(DISK).writes > before.writes
     with pytest.raises(Replaced):
@@ -176,7 +176,7 @@ def test_an_idle_drive_counts_its_writes_and_is_erased_only_by_its_serial(
     sh("modprobe", "vfio-pci")
     lab.move(DISK, "vfio-pci")
     try:
-        assert (driver.peek(DISK), driver.read(DISK)) == (None, erased)
+        assert (driver.read_if_live(DISK), driver.read(DISK)) == (None, erased)
         assert lab.driver_of(DISK) == "vfio-pci"
     finally:
         lab.move(DISK, None)
@@ -221,7 +221,7 @@ def test_a_shared_group_goes_to_vfio_together_and_comes_back_with_its_last_unit(
 
 def test_discovery_says_why_a_group_is_not_offered(lab, make):
     def reasons(config):
-        devices, skipped = discovery.survey({"pci_driver": make("pci_driver", config)})
+        devices, skipped = discovery.discover_devices({"pci_driver": make("pci_driver", config)})
         assert not devices
         return " ".join(each.reason for each in skipped)
 

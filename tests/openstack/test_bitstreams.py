@@ -65,7 +65,7 @@ def test_add_sets_the_properties_and_leaves_no_second_image(cloud, tmp_path, key
         member.project_id,
     )
     assert (image["accel:function_id"], image["accel:function_name"]) == (function_id(name), name)
-    assert image["accel:signature"].split() == signatures.beside(file).split()
+    assert image["accel:signature"].split() == signatures.read_signature_file(file).split()
 
 
 def test_an_upload_that_is_interrupted_leaves_no_image(cloud, tmp_path, name, monkeypatch):
@@ -84,7 +84,7 @@ def test_an_upload_that_is_interrupted_leaves_no_image(cloud, tmp_path, name, mo
 def test_only_the_signed_file_reaches_the_card(cloud, accel, tmp_path, key, name):
     data, hardware = build(name, body=b"logic"), accel.hardware["compute1"]
     file = stored(tmp_path / f"{name}.gbs", data, key)
-    signed = {"accel:signature": signatures.beside(file)}
+    signed = {"accel:signature": signatures.read_signature_file(file)}
     region = accel.api.deployable(f"compute1_{PAC}")["uuid"]
     for says, (bad, properties) in {
         "not the file that was signed": (data[:-1] + b"d", signed),

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from accel.drivers import trait
-from accel.drivers.pci import normal_address
+from accel.drivers.pci import normalize_address
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.cards.nvidia_models import MODELS
 from accel.sim.machine import Machine
@@ -32,7 +32,7 @@ def captured(name):
     for gpu in ElementTree.parse(sample(f"nvidia/nvidia-smi-{name}.xml")).iter("gpu"):
         product = gpu.findtext("pci/pci_device_id")[:4].lower()
         card = NvidiaGpu(
-            address=normal_address(gpu.get("id")),
+            address=normalize_address(gpu.get("id")),
             model=next(model for model, each in MODELS.items() if each["product"] == product),
             name=gpu.findtext("product_name"),
             memory_mb=int(gpu.findtext("fb_memory_usage/total").split()[0]),

@@ -32,7 +32,7 @@ def test_messages_that_nobody_takes_expire(tmp_path):
         queue.declare()
         stack.callback(queue.delete)
 
-        stack.enter_context(closing(amqp.AmqpPost(conf))).to_agent(host, Resync(1))
+        stack.enter_context(closing(amqp.AmqpTransport(conf))).to_agent(host, Resync(1))
 
         eventually(lambda: queue.queue_declare(passive=True).message_count == 1)
         eventually(lambda: queue.queue_declare(passive=True).message_count == 0)
@@ -45,7 +45,7 @@ def test_a_broker_that_refuses_is_complained_of_once_for_each_cause(monkeypatch,
     server = Mock(**{"start.side_effect": [OSError("a"), OSError("a"), OSError("b"), None]})
     monkeypatch.setattr(amqp.messaging, "get_rpc_server", lambda *_: server)
 
-    with closing(amqp.AmqpPost(conf)) as post, post.listening(amqp.AGENT, print):
+    with closing(amqp.AmqpTransport(conf)) as post, post.listening(amqp.AGENT, print):
         eventually(lambda: server.start.call_count == 4)
 
     assert [line[-1] for line in caplog.messages if "Cannot listen" in line] == ["a", "b"]

@@ -115,7 +115,7 @@ def configured(tmp_path, url, more="", host="one"):
 
 def listen(stack, conf, topic):
     received = queue.Queue()
-    post = stack.enter_context(closing(amqp.AmqpPost(conf)))
+    post = stack.enter_context(closing(amqp.AmqpTransport(conf)))
     stack.enter_context(post.listening(topic, received.put))
     return post, received
 
@@ -329,10 +329,10 @@ def test_a_notification_that_the_broker_does_not_take_is_kept(old, tmp_path):
     refusing = old.url.replace("accel:", "nobody:")
     config = f"[oslo_messaging_notifications]\ndriver = messagingv2\ntransport_url = {refusing}\n"
     with closing(Rig(tmp_path, config=config)) as rig:
-        rig.ledger.write(lambda tx: tx.note("host.drained"))
+        rig.ledger.write(lambda tx: tx.record_event("host.drained"))
 
         with suppress(Unavailable):
-            courier.notify_listeners(rig.ledger, notifications.notifier(rig.conf("one")))
+            courier.send_notifications(rig.ledger, notifications.make_notifier(rig.conf("one")))
 
         with rig.ledger.database.reading() as connection:
             assert len(connection.execute(tables.notifications.select()).all()) == 1

@@ -25,7 +25,7 @@ def test_a_frozen_transaction_loses_its_locks_and_stores_nothing(server, tmp_pat
 
         def freeze(tx):
             tx.lock_hosts([1])
-            tx.note("frozen")
+            tx.record_event("frozen")
             tx.flush()
             rig.bind(vgpu("simgpu-small"))
 
@@ -55,7 +55,7 @@ def test_a_service_listens_although_its_first_connection_broke(monkeypatch):
         with suppress(queue.Empty):
             return received.get(timeout=0.5)
 
-    with closing(amqp.AmqpPost(conf)) as post, post.listening(amqp.AGENT, received.put):
+    with closing(amqp.AmqpTransport(conf)) as post, post.listening(amqp.AGENT, received.put):
         assert eventually(heard) == Resync(7)
     assert not failures
 
@@ -70,13 +70,13 @@ def test_a_commit_is_the_last_call_and_a_failure_leaves_no_transaction(
         monkeypatch.setattr(dialect, "do_rollback", lambda each: rollbacks.append(real(each)))
 
         def fail(tx):
-            tx.note("failed")
+            tx.record_event("failed")
             tx.flush()
             raise LookupError
 
         with pytest.raises(LookupError):
             rig.ledger.write(fail)
-        rig.ledger.write(lambda tx: tx.note("kept"))
+        rig.ledger.write(lambda tx: tx.record_event("kept"))
 
         assert len(rollbacks) == 1
         assert [each["event"] for each in rig.api.all("history")] == ["kept"]

@@ -38,13 +38,13 @@ def locked(rig):
 def test_a_claim_locks_the_host_that_came_back_after_it_found_none(rig, monkeypatch):
     (arq,), gpu = rig.api.arqs(SMALL), rig.api.deployable(GPU)
     forget(rig)
-    seen, claim = [], accounts.Account.claim
+    seen, claim = [], accounts.StoredDeployable.claim
 
     def watched(*arguments, **options):
         seen.append(locked(rig))
         return claim(*arguments, **options)
 
-    monkeypatch.setattr(accounts.Account, "claim", watched)
+    monkeypatch.setattr(accounts.StoredDeployable, "claim", watched)
     with before_statement(rig, 1, rig.start_agent, locks=()):
         rig.api.expect(202, "PATCH", ARQS, {arq: bind_patch(gpu, new_uuid())})
 

@@ -13,7 +13,7 @@ from accel.bitstreams.cache import Cache
 from accel.model.states import HOLDS_PLACE
 from accel.sim.host import SimulatedHost, View
 from accel.sim.machine import Machine
-from accel.sim.tree import WouldBlock, error
+from accel.sim.tree import WouldBlock, os_error
 from tests.simulation.cards import DRIVERS
 from tests.simulation.scheduler import Violation
 
@@ -92,7 +92,7 @@ class Port(SimulatedHost):
 
     def _suffer(self, path):
         if self._host.troubles and self._host.strikes(UNREADABLE, path):
-            raise error(errno.EIO, path)
+            raise os_error(errno.EIO, path)
 
     def _call(self, path, operation, honest=False):
         host, scheduler = self._host, self._host.scheduler
@@ -102,7 +102,7 @@ class Port(SimulatedHost):
             until = scheduler.seconds + scheduler.pick((1, 5, 30, 130, 300))
             scheduler.wait(lambda: scheduler.seconds >= until or host.world.calm)
         if host.strikes(FAILS, path):
-            raise error(errno.EIO, path)
+            raise os_error(errno.EIO, path)
         if not honest and host.strikes(IGNORED, path):
             return None
         scheduler.note(f"    {host.name}: {path}")
@@ -116,7 +116,7 @@ class Port(SimulatedHost):
         except WouldBlock:
             raise Violation(1, f"{path} on {host.name} pulls at something that is open") from None
         if host.strikes(FAILS_LATE, path):
-            raise error(errno.EIO, path)
+            raise os_error(errno.EIO, path)
         scheduler.pause()
         return result
 
@@ -129,7 +129,7 @@ class CrashableJournal(Journal):
     def save(self, record):
         self._host.scheduler.pause()
         if self._host.strikes(DISK_FULL, record.address):
-            raise error(errno.ENOSPC)
+            raise os_error(errno.ENOSPC)
         super().save(record)
         self._host.scheduler.pause()
 
@@ -208,4 +208,4 @@ class Host:
 
 
 def _refuse(path, _value):
-    raise error(errno.EACCES, path)
+    raise os_error(errno.EACCES, path)

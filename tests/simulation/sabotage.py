@@ -6,10 +6,10 @@ from unittest.mock import patch
 
 from accel.agent import orders
 from accel.agent.drives import DriveTracker
-from accel.agent.reconciler import Reconciler, sealed
+from accel.agent.reconciler import Reconciler, with_digest
 from accel.agent.reporter import Reporter
 from accel.drivers import identity, mdev, pci
-from accel.drivers.intel_fpga.card import Card
+from accel.drivers.intel_fpga.card import DflCard
 from accel.drivers.passthrough.nvme import ErasingDriver
 from accel.ledger import clock
 from accel.ledger.transaction import Transaction
@@ -24,7 +24,7 @@ def _nothing(*_arguments):
     pass
 
 
-def _accept_any_generation(book, order, *rest, accept=orders.accept, **options):
+def _accept_any_generation(book, order, *rest, accept=orders.accept_order, **options):
     book.generation = min(book.generation, order.generation)
     return accept(book, order, *rest, **options)
 
@@ -48,7 +48,7 @@ SAFEGUARDS = {
     "read-back": [(mdev.Parent, "create", _create_without_looking)],
     "cleaning": [
         (pci.Function, "reset", _nothing),
-        (Card, "reset_port", _nothing),
+        (DflCard, "reset_port", _nothing),
         (ErasingDriver, "erase", _nothing),
     ],
     "withholding": [
@@ -58,7 +58,7 @@ SAFEGUARDS = {
     "erase-ticket": [(DriveTracker, "accept", _erase_whatever_was_ordered)],
     "erase-confirmation": [(DriveTracker, "must_wait", _nothing)],
     "identity": [(identity, "difference", _nothing)],
-    "losses": [(Reconciler, "report_unfinished", lambda _self, last, why: sealed(last, why))],
+    "losses": [(Reconciler, "report_unfinished", lambda _self, last, why: with_digest(last, why))],
     "boot-id": [(Reporter, "is_for_this_boot", lambda _self, _order: True)],
     "elapsed-time": [(clock, "cutoff", lambda tx, age: tx.now - age)],
     "clock-repair": [(clock, "_move", _nothing)],

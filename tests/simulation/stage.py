@@ -113,8 +113,8 @@ class Stage(ExitStack):
             regions.copy_blanks([f"{images}/{n}.gbs"], self.directory / n, wipes=n == "wipe")
             for n in ("blank", "wipe")
         )
-        self.blanks = [regions.Blanks(each, waived=True) for each in ({}, blank)]
-        self.blanks += [regions.Blanks(each) for each in ({}, blank, wipe, wipe)]
+        self.blanks = [regions.BlankSettings(each, waived=True) for each in ({}, blank)]
+        self.blanks += [regions.BlankSettings(each) for each in ({}, blank, wipe, wipe)]
 
         self.ledger = ledger = open_ledger(conf, self, self, upgrade=True)
         ledger.database = self.database = InterleavedDatabase(ledger.database.engine)
@@ -122,7 +122,7 @@ class Stage(ExitStack):
         self.database.scheduler = self.scheduler
         ledger.clock = lambda: datetime(2030, 1, 1) + timedelta(seconds=self.scheduler.seconds)
         self.conductor = Conductor(ledger, self, timedelta(seconds=conf.bind_timeout))
-        self.duties = conductor.duties(conf, ledger)
+        self.duties = conductor.periodic_tasks(conf, ledger)
         others = replace(cloud.connect(conf), bitstreams=self.bitstreams)
         self.api = Api(make_app(conf, ledger, others))
 

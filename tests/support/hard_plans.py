@@ -6,7 +6,7 @@ from dataclasses import replace
 from accel.drivers.nvidia import offers
 from accel.model import fit
 from accel.model.hardware import Deployable, Holding, Tenure
-from accel.model.planning import Site
+from accel.model.planning import DeployableState
 from accel.model.profiles import MAX_GROUPS, MAX_UNITS, Request
 from accel.sim.cards.nvidia_models import MODELS
 
@@ -16,11 +16,11 @@ CARDS = 16
 def card(name):
     model = MODELS[name]
     product, profiles, types = model["product"], model.get("profiles", ()), model.get("types", ())
-    found = [offers.mig_nodes(product, each) for each in profiles]
+    found = [offers.mig_instance(product, each) for each in profiles]
     found += [offers.time_sliced(product, each, "MDEV", range(32)) for each in types]
     counters = offers.mig_counters(profiles) | {offers.size_mode(t): t.limit for t in types}
     return Deployable(
-        name=name, offers=(offers.whole(product), *found), counters={**counters, "whole": 1}
+        name=name, offers=(offers.whole_card(product), *found), counters={**counters, "whole": 1}
     )
 
 
@@ -67,7 +67,7 @@ def case(mix, seed):
                 if labels and chance.random() < 0.4:
                     request = replace(request, required=(*request.required, chance.choice(labels)))
                 groups.append([request] * len(units))
-        sites[f"card{number:02}"] = Site(shape, tuple(held), numa_node=number % 2)
+        sites[f"card{number:02}"] = DeployableState(shape, tuple(held), numa_node=number % 2)
     chance.shuffle(groups)
     return sites, groups, _enlarged(groups, chance)
 
@@ -80,7 +80,7 @@ def _triples(seed):
         room = chance.randint(12, 19) if seed % 2 else 16
         room = min(room, MAX_UNITS - sum(map(len, groups)) - 12 * (CARDS - 1 - number))
         held = tuple(Holding("", offer.at(each), Tenure.OWNED) for each in offer.positions[room:])
-        sites[f"card{number:02}"] = Site(shape, held, numa_node=number % 2)
+        sites[f"card{number:02}"] = DeployableState(shape, held, numa_node=number % 2)
         sizes = [chance.randint(room // 4, room // 2 - 1) for _ in range(2)]
         groups += [[_request(offer, vague=False)] * n for n in (*sizes, room - sum(sizes))]
     chance.shuffle(groups)
@@ -94,10 +94,10 @@ def _request(offer, *, vague):
 
 
 def _free(shape, held, offer):
-    if fit.obstacle(shape, held, offer.at()):
+    if fit.find_conflict(shape, held, offer.at()):
         return []
-    used = fit.cells_of(each.place for each in held)
-    return [p for p in fit.places_of(offer, None) if used.isdisjoint(fit.cells_of([p]))]
+    used = fit.occupied_cells(each.place for each in held)
+    return [p for p in fit.all_places(offer, None) if used.isdisjoint(fit.occupied_cells([p]))]
 
 
 def _enlarged(groups, chance):

@@ -33,7 +33,7 @@ def peaks(directory, store, size):
     with (
         closing(GlanceStandIn(directory)) as glance,
         closing(Rig(directory, config=config + glance.config * (store == "glance"))) as rig,
-        mock.patch("accel.client.environment.glance", glance.adapter),
+        mock.patch("accel.client.environment.glance_adapter", glance.adapter),
     ):
         rig.start_agent()
         region, profile = rig.api.deployable(PAC)["uuid"], rig.api.profile(function("large"))

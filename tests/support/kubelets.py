@@ -10,9 +10,9 @@ from pathlib import Path
 
 from accel.client.supplying import SupplyClient
 from accel.kube import protocol
-from accel.kube.cluster import Cluster
+from accel.kube.cluster import K8sClient
 from accel.kube.node import Node
-from accel.kube.settings import Resource, Settings
+from accel.kube.settings import PluginResource, Settings
 from tests.support import kube
 from tests.support.api import new_uuid
 from tests.support.guests import Served
@@ -162,7 +162,7 @@ class Plugin:
         settings = Settings(
             node=self.name,
             host=self.name,
-            resources=tuple(map(Resource.parse, resources)),
+            resources=tuple(map(PluginResource.parse, resources)),
             kubelet_dir=self.directory,
             cdi_dir=self.cdi,
             sysfs=self.sysfs,
@@ -171,7 +171,7 @@ class Plugin:
             clock=lambda: self.site.seconds,
         )
         client = self._stack.enter_context(SupplyClient(self.site.url))
-        cluster = self._stack.enter_context(closing(Cluster(self.name, self.kubeconfig)))
+        cluster = self._stack.enter_context(closing(K8sClient(self.name, self.kubeconfig)))
         self.node = Node(settings, client, cluster, self._stack)
         self.step()
 

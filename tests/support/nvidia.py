@@ -78,7 +78,7 @@ def shape(bench, address=CARD):
 
 def free(bench, address=CARD):
     part = shape(bench, address)
-    return {offer.name: fit.room(part, (), offer) for offer in part.offers}
+    return {offer.name: fit.free_units(part, (), offer) for offer in part.offers}
 
 
 def first_unit(bench, name):

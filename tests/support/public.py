@@ -11,7 +11,7 @@ import click
 from accel import errors
 from accel.api import openapi, policy
 from accel.api.app import ROUTES
-from accel.cli.exits import Status
+from accel.cli.exits import ExitStatus
 from tests.support.processes import ROOT, run
 
 MODULES = ("accel.client", "accel.drivers", "accel.drivers.conformance", "accel.hypervisor")
@@ -70,7 +70,7 @@ def commands():
                 yield from _click(script.name, main)
     yield from _argparse("accel-manage")
     yield from _argparse("accel-status")
-    yield from (f"exit {status.value} {status.name}" for status in Status)
+    yield from (f"exit {status.value} {status.name}" for status in ExitStatus)
 
 
 def _click(path, command):
@@ -119,7 +119,7 @@ def packaging():
 
 
 def routes():
-    document = openapi.document(ROUTES, "token")
+    document = openapi.build_document(ROUTES, "token")
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             route = f"{method.upper()} {path}"

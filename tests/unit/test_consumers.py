@@ -44,7 +44,7 @@ EVERY = card(
     ],
 )
 def test_a_request_matches_only_what_its_consumer_can_use(asked, served):
-    assert [each.name for each, _ in fit.matching(EVERY, asked)] == served.split()
+    assert [each.name for each, _ in fit.matching_offers(EVERY, asked)] == served.split()
 
 
 @pytest.mark.parametrize(
@@ -77,29 +77,37 @@ def test_a_request_matches_only_what_its_consumer_can_use(asked, served):
     ],
 )
 def test_a_refusal_names_what_rules_the_offers_out(offers, asked, reason):
-    refusal = fit.matching(card(*offers), asked)
+    refusal = fit.matching_offers(card(*offers), asked)
     assert refusal.cause is Cause.FORM
     assert reason in refusal.reason
 
 
 def test_the_drivers_reason_goes_only_with_requests_that_the_missing_offer_would_serve():
     held = card(not_offered=(NotOffered(WHOLE, "held by pid 7"),))
-    assert fit.matching(held, request()).text(for_admin=True) == (
+    assert fit.matching_offers(held, request()).text(for_admin=True) == (
         "its offer whole is unavailable (held by pid 7)"
     )
-    assert "pid 7" not in fit.matching(held, request()).text(for_admin=False)
+    assert "pid 7" not in fit.matching_offers(held, request()).text(for_admin=False)
     for other in (request("container"), request(trait="CUSTOM_A100")):
-        assert fit.matching(held, other).text(for_admin=True) == "it offers nothing, not PGPU"
-    assert not fit.matching(held.pinned(["container"]), request()).detail
-    assert fit.matching(held.with_traits(["CUSTOM_RACK"]), request(trait="CUSTOM_RACK")).detail
+        assert (
+            fit.matching_offers(held, other).text(for_admin=True) == "it offers nothing, not PGPU"
+        )
+    assert not fit.matching_offers(held.pinned(["container"]), request()).detail
+    assert fit.matching_offers(
+        held.with_traits(["CUSTOM_RACK"]), request(trait="CUSTOM_RACK")
+    ).detail
 
     any_type = card(not_offered=(NotOffered(replace(WHOLE, traits=()), "its types are hidden"),))
-    assert fit.matching(any_type, request(trait="CUSTOM_A100")).detail == "its types are hidden"
+    assert (
+        fit.matching_offers(any_type, request(trait="CUSTOM_A100")).detail == "its types are hidden"
+    )
 
 
 def test_nova_is_shown_no_offer_for_containers_whatever_its_handle():
     def usable(*offers):
-        shape, left_out = providers.usable(card(*offers), "0000:41:00.0", unmanaged_too=True)
+        shape, left_out = providers.usable_by_nova(
+            card(*offers), "0000:41:00.0", unmanaged_too=True
+        )
         return [each.name for each in shape.offers], left_out
 
     assert usable(WHOLE, CONTAINER) == (["whole"], {})

@@ -5,9 +5,9 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accel.model.fit import Cause, Refusal, capacity, fit, room
+from accel.model.fit import Cause, Refusal, fit, free_units, total_units
 from accel.model.hardware import Deployable, Holding, Offer, Position, Tenure
-from accel.model.planning import Demand, Shortfall, Site, plan
+from accel.model.planning import DeployableState, GroupRequest, NoFit, plan_groups
 from accel.model.profiles import Request
 
 
@@ -46,7 +46,7 @@ def holding(*names, tenure=Tenure.OWNED):
 
 
 def test_capacity_of_an_idle_card():
-    assert [capacity(CARD, each) for each in CARD.offers] == [7, 3, 2, 1, 1]
+    assert [total_units(CARD, each) for each in CARD.offers] == [7, 3, 2, 1, 1]
 
 
 def test_a_position_can_be_taken_though_the_counter_has_room():
@@ -74,7 +74,7 @@ def test_no_order_of_claims_and_releases_overfills_a_card(steps):
             del held[step : step + 1]
             continue
         place = fit(CARD, held, ask(step))
-        assert isinstance(place, Refusal) == (room(CARD, held, CARD.offer(step)) == 0)
+        assert isinstance(place, Refusal) == (free_units(CARD, held, CARD.offer(step)) == 0)
         if not isinstance(place, Refusal):
             held.append(Holding(step, place, Tenure.OWNED))
         cells = [each.place.position.cells for each in held if each.place.position]
@@ -84,9 +84,9 @@ def test_no_order_of_claims_and_releases_overfills_a_card(steps):
 
 
 def test_a_request_that_cannot_fit_is_not_tried_in_every_order():
-    sites = {f"card{n}": Site(CARD) for n in range(16)}
+    sites = {f"card{n}": DeployableState(CARD) for n in range(16)}
 
-    found = plan(sites, [Demand([ask("whole")], list(sites))] * 17)
+    found = plan_groups(sites, [GroupRequest([ask("whole")], list(sites))] * 17)
 
-    assert isinstance(found, Shortfall)
-    assert (found.demand, len(found.refusals)) == (16, 16)
+    assert isinstance(found, NoFit)
+    assert (found.group, len(found.refusals)) == (16, 16)

@@ -10,7 +10,7 @@ import pytest
 
 from accel import codec
 from accel.agent import journal
-from accel.agent.journal import Book, DeviceRecord, Entry, Journal
+from accel.agent.journal import DeployableJournal, DeviceJournal, Journal, UnitRecord
 from accel.errors import BadConfiguration
 from accel.model import messages as m
 from accel.model.drives import Drive, PendingErase, StorageOrder, StorageReport
@@ -39,8 +39,10 @@ SHAPE = Deployable(
 DEVICE = Device(address=ADDRESS, type="FPGA", vendor="0x8086", model="OFS", deployables=(SHAPE,))
 UNITS = (m.UnitReport(UNIT, Outcome.LOST, "the host rebooted"),)
 STATE = m.DeployableReport(name=NAME, generation=7, units=UNITS, loaded=IMAGE)
-BOOK = Book(7, {"van": Entry(UNIT, Outcome.READY, inherited=IMAGE)}, IMAGE, True, ["function"])
-RECORD = DeviceRecord(ADDRESS, boot_id="boot", driver="fpga", device=DEVICE, books={NAME: BOOK})
+BOOK = DeployableJournal(
+    7, {"van": UnitRecord(UNIT, Outcome.READY, inherited=IMAGE)}, IMAGE, True, ["function"]
+)
+RECORD = DeviceJournal(ADDRESS, boot_id="boot", driver="fpga", device=DEVICE, books={NAME: BOOK})
 DRIVE = RECORD.drives[ADDRESS] = Drive(ADDRESS, "SERIAL", 12, "erasure")
 STORAGE = StorageReport(
     drives=(DRIVE,),
@@ -117,7 +119,7 @@ def test_a_message_of_an_earlier_or_a_later_release_is_read(kind):
 
 
 def test_a_kind_of_message_from_a_later_release_costs_one_line_in_the_log(caplog):
-    mailbox.survive(lambda: wire.decode("InventedLater", {}))
+    mailbox.run_logging_errors(lambda: wire.decode("InventedLater", {}))
 
     (line,) = caplog.records
     assert (line.levelname, line.exc_info) == ("WARNING", None)

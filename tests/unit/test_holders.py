@@ -83,7 +83,7 @@ def test_a_scan_that_stalls_is_reported_and_not_started_again_until_it_ends(monk
 
     with monkeypatch.context() as patch:
         patch.setattr(holders, "TIMEOUT", 0)
-        patch.setattr(scan.Scan, "run", stalling)
+        patch.setattr(scan.HolderScan, "run", stalling)
         for _ in range(2):
             with pytest.raises(TimeoutError, match="did not answer"):
                 host.holders([NODE])

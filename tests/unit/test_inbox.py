@@ -5,7 +5,7 @@ import pytest
 
 from accel.conductor import inbox as inboxes
 from accel.model.messages import Heartbeat, Report, Wake
-from accel.rpc.wakes import Wakes
+from accel.rpc.wakes import WakeBatcher
 from tests.support.api import eventually
 
 
@@ -45,7 +45,7 @@ def inbox(conductor):
 
 def handled(conductor, inbox):
     conductor.go_on.set()
-    inbox.drain()
+    inbox.wait_until_idle()
     return conductor.handled[1:]
 
 
@@ -80,7 +80,7 @@ def test_wakes_go_together_and_none_is_left_behind():
         go_on.wait()
         sent.append(wake.deployables)
 
-    with closing(Wakes(send)) as wakes:
+    with closing(WakeBatcher(send)) as wakes:
         wakes.put(Wake((1,), urgent=False))
         busy.wait()
         for wake in (Wake((3,)), Wake((2, 3), urgent=False)):

@@ -3,9 +3,9 @@ import re
 import pytest
 
 from accel.client import Offer
-from accel.client.supplying import Supplied
+from accel.client.supplying import SupplyDeployable
 from accel.kube import pods, selectors
-from accel.kube.stock import Kind
+from accel.kube.stock import DeviceGroup
 from tests.support import kube
 
 NODE = {
@@ -24,7 +24,7 @@ def kind(name="nvidia-231", traits=("CUSTOM_VGPU_2Q",)):
         total=2,
         free=2,
     )
-    card = Supplied(
+    card = SupplyDeployable(
         uuid="",
         name=f"host_{name}",
         address="0000:3b:00.0",
@@ -36,17 +36,19 @@ def kind(name="nvidia-231", traits=("CUSTOM_VGPU_2Q",)):
         offers=[offer],
         possible=[offer],
     )
-    return Kind(card, offer, "", True)
+    return DeviceGroup(card, offer, "", True)
 
 
 def test_a_pod_asks_for_what_the_scheduler_counts():
     def asks(main, *inits):
         listed = [kube.container(limits={"a/b": n}) | more for n, more in inits]
-        return pods.asks(kube.pod("p", limits={"a/b": main}, initContainers=listed), "a/b")
+        return pods.requested_units(
+            kube.pod("p", limits={"a/b": main}, initContainers=listed), "a/b"
+        )
 
     sidecar = {"restartPolicy": "Always"}
     assert [asks(2, (1, {})), asks(1, (1, sidecar)), asks(1, (1, sidecar), (3, {}))] == [2, 2, 4]
-    assert (asks("1k"), pods.asks(kube.pod("p"), "a/b")) == (1000, 0)
+    assert (asks("1k"), pods.requested_units(kube.pod("p"), "a/b")) == (1000, 0)
     assert asks("1e30") > 10**9
 
 
@@ -92,14 +94,14 @@ def test_taints_and_cordons():
     ],
 )
 def test_selectors(expression, holds):
-    assert bool(selectors.select([{"cel": {"expression": expression}}], [kind()])) == holds
+    assert bool(selectors.matching_groups([{"cel": {"expression": expression}}], [kind()])) == holds
 
 
 @pytest.mark.parametrize("name", ["GRID T4/2Q", "1g.5gb", "é" * 255, "x" * 255])
 def test_names_and_attributes_keep_to_kubernetes_limits(name):
     long = kind(name, ["CUSTOM_1G", *(f"CUSTOM_{'A' * 40}_{n}" for n in range(40))])
-    assert re.fullmatch(r"[a-z0-9][-a-z0-9]{0,57}", long.stem)
-    assert long.stem != kind(f"{name}!").stem
+    assert re.fullmatch(r"[a-z0-9][-a-z0-9]{0,57}", long.name)
+    assert long.name != kind(f"{name}!").name
     attributes = long.attributes()
     assert len(attributes) == 32
     for key, value in attributes.items():

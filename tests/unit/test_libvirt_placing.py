@@ -55,19 +55,19 @@ def test_addresses_survive_a_rebuild_in_any_order_and_nothing_is_renumbered(seed
     original = random_domain(chance)
     topology, stored = Topology(original), []
     for _ in range(chance.randint(1, 8)):
-        place = placing.cold(topology, stored, chance.choice([None, None, 0, 1]))
+        place = placing.choose_for_cold_plug(topology, stored, chance.choice([None, None, 0, 1]))
         assert all(place > other for other in stored if other.expander == place.expander)
         stored.append(Address.parse(str(place)))
-        placing.add_spares(topology, stored, place.expander, 2)
+        placing.add_spare_ports(topology, stored, place.expander, 2)
         topology = with_device(topology, place)
     assert seen(topology) == {place.pci for place in stored}
     assert Topology(original).buses.items() <= topology.buses.items()
-    assert placing.hot(topology, stored, stored[-1].node).node == stored[-1].node
+    assert placing.choose_for_hot_plug(topology, stored, stored[-1].node).node == stored[-1].node
 
     kept = chance.sample(stored, chance.randint(1, len(stored)))
     topology = Topology(original)
     for place in kept:
-        again = placing.settled(topology, place, running=False)
+        again = placing.reuse_address(topology, place, running=False)
         assert again.node == place.node
         topology = with_device(topology, again)
     assert seen(topology) == {place.pci for place in kept}
@@ -76,18 +76,18 @@ def test_addresses_survive_a_rebuild_in_any_order_and_nothing_is_renumbered(seed
 def test_no_port_is_added_ahead_of_a_bridge_in_the_last_slot():
     topology = Topology(domain(controller(1, "dmi-to-pci-bridge", at(0, 0x1E))))
     with pytest.raises(HypervisorError, match="without renumbering its buses"):
-        placing.cold(topology, (), None)
+        placing.choose_for_cold_plug(topology, (), None)
 
 
 def test_a_port_that_cannot_hot_plug_is_passed_over():
     fixed = controller(1, "pcie-root-port", at(0, 2) + "<target hotplug='off'/>")
     topology = Topology(domain(fixed, controller(2, "pcie-root-port", at(0, 3))))
-    assert str(placing.hot(topology, (), None)) == "0000:02:00.0"
+    assert str(placing.choose_for_hot_plug(topology, (), None)) == "0000:02:00.0"
 
 
 def test_an_address_that_another_machine_type_gave_is_refused():
     with pytest.raises(HypervisorError, match="give it the machine type"):
-        placing.settled(
+        placing.reuse_address(
             Topology(domain(root="pci-root")), Address.parse("0000:05:00.0"), running=False
         )
 

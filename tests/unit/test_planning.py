@@ -9,10 +9,10 @@ import pytest
 
 from accel.model import fit, planning
 from accel.model.hardware import Deployable, Holding, Image, Offer, Position, Tenure
-from accel.model.planning import Demand, Shortfall, Site, plan
+from accel.model.planning import DeployableState, GroupRequest, NoFit, plan_groups
 from accel.model.profiles import Request
 from accel.model.ranking import Preference
-from accel.model.searching import Budget
+from accel.model.searching import StepBudget
 from tests.support import hard_plans
 
 offer = functools.partial(Offer, resource_class="UNIT", handle_type="PCI")
@@ -50,11 +50,11 @@ def ask(*traits, **fields):
 
 
 def anywhere(sites, groups):
-    return [Demand(group, list(sites)) for group in groups]
+    return [GroupRequest(group, list(sites)) for group in groups]
 
 
 def cards(count, shape=H100):
-    return {f"card{n}": Site(shape) for n in range(count)}
+    return {f"card{n}": DeployableState(shape) for n in range(count)}
 
 
 def owned(places):
@@ -62,11 +62,11 @@ def owned(places):
 
 
 def free_places(site, request):
-    matches = fit.matching(site.deployable, request)
+    matches = fit.matching_offers(site.deployable, request)
     for match, image in [] if site.closed or isinstance(matches, fit.Refusal) else matches:
         for position in match.positions[: image.contexts if match.per_context else None] or [None]:
             place = match.at(position, image, request.owner)
-            if not fit.obstacle(site.deployable, fit.lasting(site.held), place):
+            if not fit.find_conflict(site.deployable, fit.without_cleaning(site.held), place):
                 yield place
 
 
@@ -84,7 +84,7 @@ def fits_by_brute_force(sites, demands):
         return rest(sites[name], requests)
 
     def assign(loads, left):
-        for name in left[0].among if left else ():
+        for name in left[0].deployables if left else ():
             load = (*loads[name], *left[0].requests)
             if fits_on(name, load) and assign({**loads, name: load}, left[1:]):
                 return True
@@ -99,7 +99,7 @@ def check(sites, demands, chosen):
     sites = dict(sites)
     for demand, choice in zip(demands, chosen, strict=True):
         name = choice.deployable
-        assert name in demand.among
+        assert name in demand.deployables
         for request, place in zip(demand.requests, choice.places, strict=True):
             assert place in free_places(sites[name], request)
             sites[name] = taking(sites[name], place)
@@ -130,7 +130,7 @@ def random_site(chance):
         for each in chance.sample(offers, chance.choice([0, 0, 1, 2]))
     ]
     foreign = tuple(each for each in taken if each.tenure is Tenure.FOREIGN)
-    return Site(
+    return DeployableState(
         Deployable(name="card", offers=offers, counters=counters, foreign=foreign),
         tuple(each for each in taken if each not in foreign),
         closed="it is disabled" if chance.random() < 0.05 else None,
@@ -145,7 +145,7 @@ def random_demand(chance, names):
         return ask(*traits, images=images, owner=chance.choice("iiij"))
 
     among = names if chance.random() < 0.8 else [chance.choice(names)]
-    return Demand([request() for _ in range(chance.choice([1, 1, 2]))], among)
+    return GroupRequest([request() for _ in range(chance.choice([1, 1, 2]))], among)
 
 
 def any_hardware(chance):
@@ -182,7 +182,7 @@ def cards_with_modes(chance):
     sites = cards(chance.randint(2, 4), Deployable(name="card", offers=offers, counters=sizes))
     for name in chance.sample(list(sites), chance.randint(0, len(sites))):
         unlike = {counter: chance.randint(2, 6) for counter in sizes}
-        sites[name] = Site(replace(sites[name].deployable, counters=unlike))
+        sites[name] = DeployableState(replace(sites[name].deployable, counters=unlike))
     if chance.random() < 0.5:
         sites["card0"] = taking(sites["card0"], chance.choice(offers).at())
     kinds = [ask(*chance.choice(["a", "a", "b", "c", ""])) for _ in range(len(sites) + 2)]
@@ -195,14 +195,16 @@ def test_it_places_exactly_what_brute_force_can_and_blames_the_first_group_too_m
     for _ in range(250):
         sites, demands = case(chance)
 
-        found = plan(sites, demands, chance.choice([None, Preference(), Preference(spread=True)]))
+        found = plan_groups(
+            sites, demands, chance.choice([None, Preference(), Preference(spread=True)])
+        )
 
         outcomes.append(isinstance(found, list))
-        if isinstance(found, Shortfall):
-            assert fits_by_brute_force(sites, demands[: found.demand])
-            assert not fits_by_brute_force(sites, demands[: found.demand + 1])
-            assert not found.undecided
-            assert found.refusals.keys() == set(demands[found.demand].among)
+        if isinstance(found, NoFit):
+            assert fits_by_brute_force(sites, demands[: found.group])
+            assert not fits_by_brute_force(sites, demands[: found.group + 1])
+            assert not found.hit_limit
+            assert found.refusals.keys() == set(demands[found.group].deployables)
         else:
             check(sites, demands, found)
     assert 40 < sum(outcomes) < 210
@@ -213,7 +215,7 @@ def test_the_order_of_groups_or_of_a_groups_units_does_not_matter(order):
     sites, units = cards(1), [ask(name) for name in order]
     for groups in ([units], [[unit] for unit in units]):
         demands = anywhere(sites, groups)
-        check(sites, demands, plan(sites, demands, Preference()))
+        check(sites, demands, plan_groups(sites, demands, Preference()))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -227,22 +229,22 @@ def test_layouts_that_fill_eight_cards_fit_when_their_units_are_shuffled(seed):
     chance.shuffle(groups)
 
     demands = anywhere(sites, groups)
-    check(sites, demands, plan(sites, demands, Preference()))
+    check(sites, demands, plan_groups(sites, demands, Preference()))
 
 
 def test_a_rearranged_request_still_gets_the_loaded_region_and_the_near_card():
     region = offer(name="r", resource_class="FPGA", interface="shell", positions=(Position("0"),))
-    fpga = Site(Deployable(name="fpga", offers=(region,)))
+    fpga = DeployableState(Deployable(name="fpga", offers=(region,)))
     sites = {
         "blank": fpga,
-        "far": Site(A100, numa_node=0),
-        "loaded": replace(fpga, loaded="wanted"),
-        "near": Site(A100, numa_node=1),
+        "far": DeployableState(A100, numa_node=0),
+        "loaded": replace(fpga, loaded_digest="wanted"),
+        "near": DeployableState(A100, numa_node=1),
     }
     loading = Request("FPGA", images=(Image("id", "wanted", 1, "shell", "function"),))
     demands = anywhere(sites, [[loading], [ask(name) for name in BALANCED]])
 
-    chosen = plan(sites, demands, Preference(near=frozenset([1])))
+    chosen = plan_groups(sites, demands, Preference(numa_nodes=frozenset([1])))
 
     assert [each.deployable for each in chosen] == ["loaded", "near"]
 
@@ -264,9 +266,9 @@ MIXED = [[ask(each.name)] for each in H100.offers]
     ids=["VFs", "any slice", "balanced", "mixed"],
 )
 def test_a_request_that_is_too_large_is_refused_within_the_limit_on_steps(sites, groups, blamed):
-    found = plan(sites, anywhere(sites, groups), Preference())
+    found = plan_groups(sites, anywhere(sites, groups), Preference())
 
-    assert found.demand == blamed
+    assert found.group == blamed
     assert not any(planning.NOT_ALL_TRIED in each.reason for each in found.refusals.values())
 
 
@@ -276,23 +278,29 @@ def test_requests_that_fill_sixteen_cards_are_decided_well_within_the_limit_on_s
         sites, fitting, larger = hard_plans.case(mix, seed)
         demands = anywhere(sites, fitting)
 
-        check(sites, demands, plan(sites, demands, Preference(), Budget(planning.MAX_STEPS / 2)))
-        found = plan(sites, anywhere(sites, larger), Preference(), Budget(planning.MAX_STEPS / 2))
+        check(
+            sites,
+            demands,
+            plan_groups(sites, demands, Preference(), StepBudget(planning.MAX_STEPS / 2)),
+        )
+        found = plan_groups(
+            sites, anywhere(sites, larger), Preference(), StepBudget(planning.MAX_STEPS / 2)
+        )
 
-        assert isinstance(found, list) or not found.undecided
+        assert isinstance(found, list) or not found.hit_limit
 
 
 @pytest.mark.parametrize("fits", [True, False])
 def test_a_large_request_can_be_confined_to_one_numa_node(fits):
-    sites = {f"card{n}": Site(A100, numa_node=int(n < 7)) for n in range(12)}
+    sites = {f"card{n}": DeployableState(A100, numa_node=int(n < 7)) for n in range(12)}
     groups = [[ask(name)] for name in BALANCED * 7 + ("1g",) * (not fits)]
 
-    found = planning.best_plan(sites, groups, Preference(), one_node=True)
+    found = planning.plan_host(sites, groups, Preference(), one_node=True)
 
     if fits:
         assert {sites[each.deployable].numa_node for each in found} == {1}
     else:
-        assert (found.demand, found.undecided) == (28, False)
+        assert (found.group, found.hit_limit) == (28, False)
 
 
 def test_a_refusal_says_so_if_the_search_ran_out_of_steps(monkeypatch):
@@ -301,20 +309,20 @@ def test_a_refusal_says_so_if_the_search_ran_out_of_steps(monkeypatch):
     outcomes = set()
     for steps in range(0, 800, 100):
         monkeypatch.setattr(planning, "MAX_STEPS", steps)
-        found = plan(sites, demands, Preference())
+        found = plan_groups(sites, demands, Preference())
         outcomes.add(type(found))
-        if isinstance(found, Shortfall):
+        if isinstance(found, NoFit):
             assert all(planning.NOT_ALL_TRIED in each.reason for each in found.refusals.values())
         else:
             check(sites, demands, found)
-    assert outcomes == {Shortfall, list}
+    assert outcomes == {NoFit, list}
 
 
 def test_a_single_bind_takes_the_position_that_keeps_most_layouts_possible():
     places = [each.at(position) for each in A100.offers for position in each.positions]
 
     def site_of(taken):
-        return Site(A100, owned(places[n] for n in taken))
+        return DeployableState(A100, owned(places[n] for n in taken))
 
     @functools.cache
     def free(taken):
@@ -331,6 +339,8 @@ def test_a_single_bind_takes_the_position_that_keeps_most_layouts_possible():
             kept = {n: len(layouts(taken | {n})) for n in free(taken)}
             kept = {n: count for n, count in kept.items() if places[n].offer == each.name}
             if kept:
-                (choice,) = plan({"": site_of(taken)}, [Demand([ask(each.name)], [""])])
+                (choice,) = plan_groups(
+                    {"": site_of(taken)}, [GroupRequest([ask(each.name)], [""])]
+                )
                 assert kept[places.index(choice.places[0])] == max(kept.values())
         states = {taken | {n} for taken in states for n in free(taken)}

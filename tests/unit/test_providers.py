@@ -1,9 +1,9 @@
 import pytest
 
 from accel.model.hardware import Deployable, Holding, Offer, Place, Tenure
-from accel.model.listing import NOVA, Listing
-from accel.model.planning import Site
-from accel.model.providers import Inventory, provider, usable
+from accel.model.listing import NOVA, SchedulerAssignment
+from accel.model.planning import DeployableState
+from accel.model.providers import Inventory, build_provider, usable_by_nova
 
 
 @pytest.mark.parametrize(
@@ -19,12 +19,14 @@ def test_what_nova_would_mishandle_is_left_out_with_the_reason(address, terms, s
     offer = Offer(name="only", resource_class="VGPU", draws={"units": 1}, **terms)
     card = Deployable(name="card", offers=(offer,), counters={"units": 2})
 
-    shape, left_out = usable(card, address, unmanaged_too=False)
+    shape, left_out = usable_by_nova(card, address, unmanaged_too=False)
 
-    shown = provider(Site(shape, listing=Listing(NOVA, "only")), [], {})
+    shown = build_provider(
+        DeployableState(shape, assignment=SchedulerAssignment(NOVA, "only")), [], {}
+    )
     assert (shown.inventories, shown.traits) == ({}, ())
     assert says in left_out["only"]
-    assert bool(usable(card, address, unmanaged_too=True)[0].offers) == offer.unmanaged
+    assert bool(usable_by_nova(card, address, unmanaged_too=True)[0].offers) == offer.unmanaged
 
 
 def test_a_unit_of_another_class_is_not_counted_as_used():
@@ -32,6 +34,8 @@ def test_a_unit_of_another_class_is_not_counted_as_used():
     card = Deployable(name="card", offers=(part,), counters={"parts": 4})
     held = (Holding("van", Place("whole", mode="whole"), Tenure.OWNED),)
 
-    shown = provider(Site(card, held, listing=Listing(NOVA, "part")), ["PGPU"], {})
+    shown = build_provider(
+        DeployableState(card, held, assignment=SchedulerAssignment(NOVA, "part")), ["PGPU"], {}
+    )
 
     assert shown.inventories["VGPU"] == Inventory(total=4, reserved=4)

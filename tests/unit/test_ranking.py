@@ -5,23 +5,23 @@ import random
 from dataclasses import replace
 
 from accel.drivers.nvidia import offers
-from accel.drivers.nvidia.port import Profile
+from accel.drivers.nvidia.port import MigProfile
 from accel.model import fit
 from accel.model.hardware import Deployable, Holding, Image, Offer, Position, Tenure
-from accel.model.listing import KUBERNETES, NOVA, Listing
-from accel.model.planning import Site, best_plan
+from accel.model.listing import KUBERNETES, NOVA, SchedulerAssignment
+from accel.model.planning import DeployableState, plan_host
 from accel.model.profiles import Request
 from accel.model.ranking import Preference
 
 PROFILES = (
-    Profile(19, "1g", 7, 1, tuple(range(7))),
-    Profile(14, "2g", 3, 2, (0, 2, 4)),
-    Profile(9, "3g", 2, 4, (0, 4)),
-    Profile(5, "4g", 1, 4, (0,)),
+    MigProfile(19, "1g", 7, 1, tuple(range(7))),
+    MigProfile(14, "2g", 3, 2, (0, 2, 4)),
+    MigProfile(9, "3g", 2, 4, (0, 4)),
+    MigProfile(5, "4g", 1, 4, (0,)),
 )
 A100 = Deployable(
     name="a100",
-    offers=tuple(offers.mig_nodes("20f1", each) for each in PROFILES),
+    offers=tuple(offers.mig_instance("20f1", each) for each in PROFILES),
     counters={"mig-1g": 7, "mig-2g": 3, "mig-3g": 2, "mig-4g": 1},
 )
 REGION = Deployable(
@@ -48,18 +48,18 @@ def mig(name):
 
 def ones_at(*starts):
     offer = A100.offers[0]
-    places = (offer.at(offers.slices(start, 1)) for start in starts)
-    return Site(A100, tuple(Holding("", place, Tenure.OWNED) for place in places))
+    places = (offer.at(offers.slice_position(start, 1)) for start in starts)
+    return DeployableState(A100, tuple(Holding("", place, Tenure.OWNED) for place in places))
 
 
 def choose(sites, *groups, **preference):
-    return best_plan(sites, groups, Preference(**preference))
+    return plan_host(sites, groups, Preference(**preference))
 
 
 def card(resource_class, node, units=4, used=0):
     offer = Offer(name="unit", resource_class=resource_class, handle_type="PCI", draws={"n": 1})
     shape = Deployable(name="card", offers=(offer,), counters={"n": units})
-    return Site(shape, (Holding("", offer.at(), Tenure.OWNED),) * used, numa_node=node)
+    return DeployableState(shape, (Holding("", offer.at(), Tenure.OWNED),) * used, numa_node=node)
 
 
 def test_a_mig_slice_goes_beside_the_one_in_use_and_leaves_the_other_half_whole():
@@ -72,13 +72,13 @@ def test_a_mig_slice_goes_beside_the_one_in_use_and_leaves_the_other_half_whole(
 def test_no_mig_position_would_have_left_more_room():
     def room_after(site, place):
         held = (*site.held, Holding("", place, Tenure.OWNED))
-        return sum(fit.room(A100, held, o) * len(o.positions[0].cells) for o in A100.offers)
+        return sum(fit.free_units(A100, held, o) * len(o.positions[0].cells) for o in A100.offers)
 
     for count in range(4):
         for site in (ones_at(*starts) for starts in itertools.combinations(range(7), count)):
             for offer in A100.offers[:2]:
                 places = map(offer.at, offer.positions)
-                free = [each for each in places if not fit.obstacle(A100, site.held, each)]
+                free = [each for each in places if not fit.find_conflict(A100, site.held, each)]
                 if free:
                     (choice,) = choose({"a": site}, [mig(offer.name[-2:])])
                     most = max(room_after(site, each) for each in free)
@@ -107,12 +107,12 @@ def test_an_idle_card_is_taken_from_no_scheduler_if_it_can_be_helped():
     large = replace(small, name="large", resource_class="CUSTOM_LARGE", mode="l")
     shape = Deployable(name="card", offers=(small, large), counters={"s": 1})
     listings = {
-        "a": Listing(KUBERNETES, "small"),
-        "b": Listing(NOVA, "large"),
-        "c": Listing(NOVA, "small"),
-        "d": Listing(),
+        "a": SchedulerAssignment(KUBERNETES, "small"),
+        "b": SchedulerAssignment(NOVA, "large"),
+        "c": SchedulerAssignment(NOVA, "small"),
+        "d": SchedulerAssignment(),
     }
-    sites = {name: Site(shape, listing=listing) for name, listing in listings.items()}
+    sites = {name: DeployableState(shape, assignment=listing) for name, listing in listings.items()}
 
     chosen = choose(sites, *[[Request("VGPU")]] * 2)
     assert [each.deployable for each in chosen] == ["d", "c"]
@@ -129,16 +129,16 @@ def test_one_numa_node_outranks_packing_and_a_device_without_one_goes_with_any()
     groups = [[Request(each)] for each in ("CUSTOM_KVM", "VGPU", "CUSTOM_CORES")]
 
     for one_node in (False, True):
-        chosen = best_plan(sites, groups, Preference(), one_node=one_node)
+        chosen = plan_host(sites, groups, Preference(), one_node=one_node)
         assert [each.deployable for each in chosen] == ["kvm", "gpu1", "cores1"]
 
 
 def test_a_loaded_bitstream_outranks_the_numa_node_and_a_blank_region_one_to_overwrite():
-    region = Site(REGION, numa_node=0)
+    region = DeployableState(REGION, numa_node=0)
     sites = {
-        "a": replace(region, loaded="other"),
+        "a": replace(region, loaded_digest="other"),
         "b": region,
-        "c": replace(region, loaded="wanted", numa_node=1),
+        "c": replace(region, loaded_digest="wanted", numa_node=1),
     }
     group = loading("wanted")
 
@@ -151,14 +151,14 @@ def test_ranking_needs_at_most_a_fifth_of_first_fits_programmings():
 
     def programmings(pick):
         chance, busy, count = random.Random(1), [], 0
-        sites = {f"{n:02}": Site(REGION) for n in range(32)}
+        sites = {f"{n:02}": DeployableState(REGION) for n in range(32)}
         for _ in range(1000):
             if len(busy) == 16:
                 busy.pop(chance.randrange(16))
             (digest,) = chance.choices("abcdefgh", [1 / rank for rank in range(1, 9)])
             name = pick({n: site for n, site in sites.items() if n not in busy}, loading(digest))
-            count += sites[name].loaded != digest
-            sites[name] = Site(REGION, loaded=digest)
+            count += sites[name].loaded_digest != digest
+            sites[name] = DeployableState(REGION, loaded_digest=digest)
             busy.append(name)
         return count
 

@@ -16,7 +16,7 @@ LIMIT_MB = 16
 
 
 @dataclass(frozen=True)
-class Error:
+class RecordedError:
     classes: list[str]
     """The names of the exception's class and of its bases, in that order."""
     message: str
@@ -25,24 +25,24 @@ class Error:
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     method: str
     arguments: list[Any]
     result: Any = None
-    error: Error | None = None
+    error: RecordedError | None = None
 
 
 @dataclass(frozen=True)
 class Capture:
     drivers: list[str]
-    calls: list[Call]
+    calls: list[RecordedCall]
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The drivers' options that were set, by section."""
     version: str = ""
     """Of the accel that made it."""
 
 
-def key(method: str, arguments: list[Any]) -> str:
+def call_key(method: str, arguments: list[Any]) -> str:
     """What identifies a call, in a form that a person can read."""
     return f"{method}({json.dumps(arguments)[1:-1]})"
 
@@ -60,7 +60,7 @@ def write(path: Path, capture: Capture) -> None:
     if path.exists() and not path.is_file():
         raise Invalid(f"{path} was not written: it is not a regular file.")
     try:
-        with files.replacing(path.resolve(), mode=files.READABLE) as file:
+        with files.atomic_write(path.resolve(), mode=files.READABLE) as file:
             file.write(text.encode())
     except OSError as error:
         raise Invalid(f"{path} was not written: {error.strerror}.") from error
@@ -79,25 +79,27 @@ def read(path: Path) -> Capture:
         capture = codec.load(Capture, data)
         _check(capture.calls)
     except ValueError as error:
-        raise refused(path, jsonfile.cause(error)) from error
+        raise refusal_error(path, jsonfile.describe_error(error)) from error
     return capture
 
 
-def refused(path: Path, why: str) -> Invalid:
+def refusal_error(path: Path, why: str) -> Invalid:
     return Invalid(f"The capture {path} is refused: {why.rstrip('.')}.")
 
 
-def _check(calls: list[Call]) -> None:
+def _check(calls: list[RecordedCall]) -> None:
     seen = set()
     for number, call in enumerate(calls):
-        name = key(call.method, call.arguments)
+        name = call_key(call.method, call.arguments)
         if name in seen:
             raise ValueError(f"calls[{number}] repeats {name:.200}")
         seen.add(name)
-        method = ports.methods().get(call.method)
+        method = ports.list_methods().get(call.method)
         if method and not call.error:
             try:
                 method.load(call.result)
             except ValueError as error:
-                why = f"calls[{number}], the result of {name:.200}: {jsonfile.cause(error)}"
+                why = (
+                    f"calls[{number}], the result of {name:.200}: {jsonfile.describe_error(error)}"
+                )
                 raise ValueError(why) from error

@@ -26,7 +26,7 @@ DERIVED = {"glob", "read_optional"}
 
 
 @dataclass(frozen=True)
-class Method:
+class PortMethod:
     name: str
     """Such as `read`, or `nvml.status` for a method of the port that `nvml` returns."""
     function: Callable[..., Any]
@@ -65,10 +65,10 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Request:
+class PortCall:
     """One call of a port's method."""
 
-    method: Method
+    method: PortMethod
     arguments: list[Any]
     """As JSON data, after those of the call that returned the port."""
     invoke: Callable[[Any], Any]
@@ -78,24 +78,24 @@ class Request:
 
 
 @functools.cache
-def methods(port: type = FullHost, prefix: str = "") -> dict[str, Method]:
+def list_methods(port: type = FullHost, prefix: str = "") -> dict[str, PortMethod]:
     """The port's methods, and those of the ports that it returns, by name."""
     found = {}
     for name, function in inspect.getmembers(port, inspect.isfunction):
         if not name.startswith("_") and prefix + name not in DERIVED:
-            method = Method(prefix + name, function, get_type_hints(function)["return"])
+            method = PortMethod(prefix + name, function, get_type_hints(function)["return"])
             found[method.name] = method
             if method.port:
-                found |= methods(method.port, f"{method.name}.")
+                found |= list_methods(method.port, f"{method.name}.")
     return found
 
 
-def read_only(answer: Callable[[Request], Any], parent: Request | None = None) -> Any:
+def read_only_proxy(answer: Callable[[PortCall], Any], parent: PortCall | None = None) -> Any:
     """The host port, or the port that `parent` returns. It refuses every change."""
     port = (parent and parent.method.port) or FullHost
     prefix, earlier = (f"{parent.method.name}.", parent.arguments) if parent else ("", [])
 
-    def implement(method: Method) -> Callable[..., Any]:
+    def implement(method: PortMethod) -> Callable[..., Any]:
         signature = inspect.signature(method.function)
 
         def call(self: object, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +105,7 @@ def read_only(answer: Callable[[Request], Any], parent: Request | None = None) -
                 raise PermissionError(errno.EPERM, f"a capture does not allow {method.name}")
             body = functools.partial(method.function, self, *args, **kwargs)
             return answer(
-                Request(
+                PortCall(
                     method,
                     [*earlier, *own],
                     lambda target: getattr(target, method.attribute)(*args, **kwargs),
@@ -115,7 +115,7 @@ def read_only(answer: Callable[[Request], Any], parent: Request | None = None) -
 
         return call
 
-    own = (each for each in methods().values() if each.name == prefix + each.attribute)
+    own = (each for each in list_methods().values() if each.name == prefix + each.attribute)
     return type(port.__name__, (port,), {each.attribute: implement(each) for each in own})()
 
 

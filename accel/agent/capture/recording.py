@@ -8,7 +8,7 @@ from typing import Any
 from oslo_config import cfg
 
 from accel.agent.capture import ports, replaying
-from accel.agent.capture.file import Call, Capture, Error, key
+from accel.agent.capture.file import Capture, RecordedCall, RecordedError, call_key
 from accel.conf import loading
 from accel.drivers import Driver
 from accel.drivers.full_host import FullHost
@@ -19,8 +19,8 @@ class Recorder:
 
     def __init__(self, real: FullHost, conf: cfg.ConfigOpts) -> None:
         self._conf = conf
-        self._calls: dict[str, Call] = {}
-        self.host: FullHost = ports.read_only(partial(self._answer, real))
+        self._calls: dict[str, RecordedCall] = {}
+        self.host: FullHost = ports.read_only_proxy(partial(self._answer, real))
         # It decides which questions drivers ask, so a later version may need it.
         self.host.can_probe()
 
@@ -33,7 +33,7 @@ class Recorder:
             if option.secret
         }
         options: dict[str, dict[str, Any]] = {}
-        of_drivers = _registered(self._conf) - _registered(replaying.Options({}))
+        of_drivers = _registered(self._conf) - _registered(replaying.CapturedOptions({}))
         for section, name in sorted(of_drivers - secret):
             group = None if section == "DEFAULT" else section
             source = self._conf.get_location(name, group)
@@ -43,21 +43,23 @@ class Recorder:
                 options.setdefault(section, {})[name] = value
         return Capture(list(drivers), [*self._calls.values()], options, metadata.version("accel"))
 
-    def _answer(self, real: object, request: ports.Request) -> Any:
+    def _answer(self, real: object, request: ports.PortCall) -> Any:
         """A repeated call gets the first answer, so that discovery sees what a replay will."""
         method = request.method
-        name = key(method.name, request.arguments)
+        name = call_key(method.name, request.arguments)
         if name in self._calls and not method.port:
-            return replaying.outcome(method, self._calls[name])
+            return replaying.replay_call(method, self._calls[name])
         try:
             result = request.invoke(real)
         except Exception as error:
-            self._calls[name] = Call(method.name, request.arguments, error=_described(error))
+            self._calls[name] = RecordedCall(
+                method.name, request.arguments, error=_described(error)
+            )
             raise
         data = result is not None if method.port else ports.to_data(result)
-        self._calls[name] = Call(method.name, request.arguments, data)
+        self._calls[name] = RecordedCall(method.name, request.arguments, data)
         if method.port and result is not None:
-            return ports.read_only(partial(self._answer, result), request)
+            return ports.read_only_proxy(partial(self._answer, result), request)
         return result
 
 
@@ -71,8 +73,10 @@ def _registered(conf: cfg.ConfigOpts) -> set[tuple[str, str]]:
     return found
 
 
-def _described(error: Exception) -> Error:
+def _described(error: Exception) -> RecordedError:
     classes = [each.__name__ for each in type(error).__mro__[:-3]] or ["Exception"]
     if isinstance(error, OSError) and error.strerror:
-        return Error(classes, error.strerror, error.errno, error.filename and str(error.filename))
-    return Error(classes, str(error))
+        return RecordedError(
+            classes, error.strerror, error.errno, error.filename and str(error.filename)
+        )
+    return RecordedError(classes, str(error))

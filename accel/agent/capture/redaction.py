@@ -32,7 +32,7 @@ FREE_TEXT = ("message", "stderr", "command")
 KERNEL_PATHS = ("/sys/", "/dev/", "/proc/")
 
 
-def redacted(capture: Capture, host_names: Iterable[str]) -> Capture:
+def redact(capture: Capture, host_names: Iterable[str]) -> Capture:
     data = ports.to_data(capture)
     serials: dict[str, str] = {}
 

@@ -11,7 +11,7 @@ from oslo_config import cfg
 
 from accel import drivers
 from accel.agent.capture import ports
-from accel.agent.capture.file import Call, Capture, Error, key
+from accel.agent.capture.file import Capture, RecordedCall, RecordedError, call_key
 from accel.agent.capture.redaction import HOST_NAME
 from accel.conf import loading
 from accel.drivers.full_host import FullHost
@@ -30,32 +30,32 @@ class Replay:
     """Give the drivers `host` and `conf`."""
 
     def __init__(self, capture: Capture) -> None:
-        self._calls = {key(call.method, call.arguments): call for call in capture.calls}
-        self.host: FullHost = ports.read_only(self._answer)
-        self.conf: cfg.ConfigOpts = Options(capture.options)
+        self._calls = {call_key(call.method, call.arguments): call for call in capture.calls}
+        self.host: FullHost = ports.read_only_proxy(self._answer)
+        self.conf: cfg.ConfigOpts = CapturedOptions(capture.options)
         self.missing: dict[str, None] = {}
         """The calls that drivers made and the capture lacks, in order."""
 
-    def _answer(self, request: ports.Request) -> Any:
+    def _answer(self, request: ports.PortCall) -> Any:
         method = request.method
-        name = key(method.name, request.arguments)
+        name = call_key(method.name, request.arguments)
         if name not in self._calls:
             self.missing[name] = None
             return _absent(request)
-        result = outcome(method, self._calls[name])
+        result = replay_call(method, self._calls[name])
         if method.port:
-            return ports.read_only(self._answer, request) if result else None
+            return ports.read_only_proxy(self._answer, request) if result else None
         return result
 
 
-def outcome(method: ports.Method, call: Call) -> Any:
+def replay_call(method: ports.PortMethod, call: RecordedCall) -> Any:
     """Return the call's result, or raise its error."""
     if call.error:
         raise _exception(call.error)
     return method.load(call.result)
 
 
-def _exception(error: Error) -> Exception:
+def _exception(error: RecordedError) -> Exception:
     base = next((ERRORS[name] for name in error.classes if name in ERRORS), Exception)
     if base is OSError and error.errno is not None:
         return OSError(error.errno, error.message, error.filename)
@@ -65,7 +65,7 @@ def _exception(error: Error) -> Exception:
     return made
 
 
-def _absent(request: ports.Request) -> Any:
+def _absent(request: ports.PortCall) -> Any:
     """The answer of a host that does not have what was asked for."""
     if request.method.port:
         return None
@@ -79,7 +79,7 @@ def _absent(request: ports.Request) -> Any:
     raise OSError(errno.ENOENT, "The capture does not have it", subject)
 
 
-class Options(cfg.ConfigOpts):
+class CapturedOptions(cfg.ConfigOpts):
     """Each option that a driver registers gets the captured value as its default.
 
     Some drivers register sections as they are made, so the values cannot be set beforehand.
@@ -117,4 +117,4 @@ def _check_type(section: str, opt: cfg.Opt, value: Any) -> None:
 def _literal(value: Any) -> Any:
     if isinstance(value, list):
         return [_literal(each) for each in value]
-    return loading.literal(value) if isinstance(value, str) else value
+    return loading.escape_dollars(value) if isinstance(value, str) else value

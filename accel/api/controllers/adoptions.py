@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from accel.api import views
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import Body, Name, Uuid
 from accel.api.routing import route
 from accel.errors import Conflict, Invalid, NotFound
@@ -29,7 +29,7 @@ class NewAdoption(Body):
 
 class AdoptionsController:
     @route("POST", "/v2/adoptions", "accel:van:adopt")
-    def create(self, call: Call, body: NewAdoption) -> Json:
+    def create(self, call: RequestContext, body: NewAdoption) -> Json:
         """Give VANs that have no owner to an instance."""
         if len(set(body.van_uuids)) < len(body.van_uuids):
             raise Invalid("van_uuids: a VAN is named twice.")
@@ -47,19 +47,19 @@ class AdoptionsController:
         )
         call.ledger.write(adopting.adopt, adoption)
         adopted = (call.ledger.read(vans.get, uuid) for uuid in body.van_uuids)
-        return {"vans": [views.van(call, van) for van in adopted]}
+        return {"vans": [views.show_van(call, van) for van in adopted]}
 
 
-def _profile(call: Call, body: NewAdoption) -> ProfileRecord:
+def _profile(call: RequestContext, body: NewAdoption) -> ProfileRecord:
     if body.device_profile_name:
         return call.ledger.read(profiles.get, body.device_profile_name)
     if body.scheduler != KUBERNETES:
         raise Invalid("device_profile_name: it is required, unless the scheduler is kubernetes.")
     van = call.ledger.read(vans.get, body.van_uuids[0])
-    return supply_kubernetes.profile_for(call.ledger, van.deployable_uuid, van.place.offer)
+    return supply_kubernetes.ensure_offer_profile(call.ledger, van.deployable_uuid, van.place.offer)
 
 
-def _scheduler(call: Call, body: NewAdoption) -> str | None:
+def _scheduler(call: RequestContext, body: NewAdoption) -> str | None:
     """Placement counts a server's units by its allocations, and the others as reserved.
 
     So the allocations decide whether the instance is Nova's, or a unit would count twice or never.
@@ -67,7 +67,7 @@ def _scheduler(call: Call, body: NewAdoption) -> str | None:
     placement = call.backend.cloud.placement
     if placement is None:
         return body.scheduler
-    providers, granted = call.ledger.read(adopting.providers_of, body.van_uuids), set()
+    providers, granted = call.ledger.read(adopting.list_providers, body.van_uuids), set()
     for provider in providers:
         with suppress(Conflict):  # It is not in Placement.
             if body.instance_uuid in placement.allocations(provider):
@@ -84,7 +84,7 @@ def _scheduler(call: Call, body: NewAdoption) -> str | None:
     return NOVA
 
 
-def _project(call: Call, body: NewAdoption, scheduler: str | None) -> str:
+def _project(call: RequestContext, body: NewAdoption, scheduler: str | None) -> str:
     nova = call.backend.cloud.nova
     server = nova.server(body.instance_uuid) if nova and scheduler != KUBERNETES else None
     if server and scheduler != NOVA and call.backend.cloud.placement:
@@ -101,7 +101,7 @@ def _project(call: Call, body: NewAdoption, scheduler: str | None) -> str:
     raise Invalid("project_id: it is required, unless the instance is a server of Nova's.")
 
 
-def _images(call: Call, profile: ProfileRecord) -> Images:
+def _images(call: RequestContext, profile: ProfileRecord) -> Images:
     """A bitstream that has been deleted since the bind does not prevent the adoption."""
     found: dict[ImageQuery, tuple[Image, ...]] = {}
     for query in {group.image for group in parse_groups(profile.groups) if group.image}:

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from accel.api import instance_projects, nova_guard, policy, versions, views
-from accel.api.call import HURRY, Call, Json
+from accel.api.call import SHOULD_ABORT, Json, RequestContext
 from accel.api.fields import (
     MAX_PAGE,
     Body,
@@ -70,65 +70,67 @@ class DeleteQuery(Query):
 
 class ArqsController:
     @route("GET", "/v2/accelerator_requests", "cyborg:arq:get_all", also=[409, 423, 429])
-    def get_all(self, call: Call, query: ArqQuery) -> Json:
+    def get_all(self, call: RequestContext, query: ArqQuery) -> Json:
         resolved = [ArqState.BOUND, *[ArqState.BIND_FAILED] * (not call.backend.cloud.nova)]
         if query.instance is None:
             page = call.ledger.read(
-                arqs.listed, query.paging(), states=resolved if query.bind_state else None
+                arqs.list_page, query.paging(), states=resolved if query.bind_state else None
             )
         else:
 
             def look() -> Page[ArqRecord]:
-                return call.instance_ledger.read(arqs.listed, query.paging(), query.instance)
+                return call.instance_ledger.read(arqs.list_page, query.paging(), query.instance)
 
             if query.bind_state:
                 page = _after_quick_binds(call, look)
             else:
-                page = nova_guard.look_up(call, query.instance, look)
+                page = nova_guard.list_server_arqs(call, query.instance, look)
             if query.bind_state and any(arq.state not in resolved for arq in page.items):
                 raise Unresolved(f"Instance {query.instance} has requests that are still binding.")
-        return call.listing("arqs", page, views.arq)
+        return call.listing("arqs", page, views.show_arq)
 
     @route("GET", "/v2/accelerator_requests/{uuid}", "cyborg:arq:get_one")
-    def get_one(self, call: Call, uuid: Uuid) -> Json:
-        return views.arq(call, call.ledger.read(arqs.get, [uuid])[0])
+    def get_one(self, call: RequestContext, uuid: Uuid) -> Json:
+        return views.show_arq(call, call.ledger.read(arqs.get, [uuid])[0])
 
     @route("POST", "/v2/accelerator_requests", "cyborg:arq:create", 201)
-    def create(self, call: Call, body: NewArqs) -> Json:
+    def create(self, call: RequestContext, body: NewArqs) -> Json:
         made = call.ledger.write(arqs.create, body.device_profile_name)
-        return {"arqs": [views.arq(call, arq) for arq in made]}
+        return {"arqs": [views.show_arq(call, arq) for arq in made]}
 
     @route("PATCH", "/v2/accelerator_requests", "cyborg:arq:update", 202)
-    def patch(self, call: Call, query: WaitQuery, body: Patch) -> None:
+    def patch(self, call: RequestContext, query: WaitQuery, body: Patch) -> None:
         _patch(call, body, query.wait)
 
     @route("PATCH", "/v2/accelerator_requests/{uuid}", "cyborg:arq:update", 202)
-    def patch_one(self, call: Call, uuid: Uuid, query: WaitQuery, body: Patch) -> None:
+    def patch_one(self, call: RequestContext, uuid: Uuid, query: WaitQuery, body: Patch) -> None:
         """Bind or unbind requests, of which the path names one."""
         if uuid not in body:
             raise Invalid(f"body: it has no operations for {uuid}, which the path names.")
         _patch(call, body, query.wait)
 
     @route("DELETE", "/v2/accelerator_requests", "cyborg:arq:delete", 204)
-    def delete_many(self, call: Call, query: DeleteQuery) -> None:
+    def delete_many(self, call: RequestContext, query: DeleteQuery) -> None:
         if bool(query.arqs) == bool(query.instance):
             raise Invalid("query: give either arqs or instance.")
         if query.force:
             call.authorize(policy.FORCE)
-            call.ledger.write(releases.force, query.arqs, query.instance)
+            call.ledger.write(releases.force_release, query.arqs, query.instance)
         elif query.instance:
             call.require_service_token("Deleting an instance's accelerator requests")
-            instance_projects.delete_requests(call, query.instance)
+            instance_projects.delete_server_arqs(call, query.instance)
         else:
             _delete(call, query.arqs or ())
 
     @route("DELETE", "/v2/accelerator_requests/{uuid}", "cyborg:arq:delete", 204)
-    def delete(self, call: Call, uuid: Uuid) -> None:
+    def delete(self, call: RequestContext, uuid: Uuid) -> None:
         """Delete an accelerator request."""
         _delete(call, [uuid])
 
 
-def _after_quick_binds(call: Call, look: Callable[[], Page[ArqRecord]]) -> Page[ArqRecord]:
+def _after_quick_binds(
+    call: RequestContext, look: Callable[[], Page[ArqRecord]]
+) -> Page[ArqRecord]:
     """A client that gets 423 asks again, which costs more than holding the answer a moment."""
 
     def settled(page: Page[ArqRecord]) -> bool:
@@ -137,13 +139,13 @@ def _after_quick_binds(call: Call, look: Callable[[], Page[ArqRecord]]) -> Page[
         return all((arq.updated_at or arq.created_at) < recently for arq in binding)
 
     # Only the built-in server is known to have threads to spare.
-    seconds = QUICK_BIND.total_seconds() * (HURRY in call.request.environ)
+    seconds = QUICK_BIND.total_seconds() * (SHOULD_ABORT in call.request.environ)
     with suppress(Overloaded, TooManyWaiting):
         return call.wait(seconds, look, settled, arqs=lambda page: page.items)
     return look()
 
 
-def _patch(call: Call, patch: Patch, wait: float) -> None:
+def _patch(call: RequestContext, patch: Patch, wait: float) -> None:
     call.require_service_token("Binding or unbinding")
     verbs = {operation.op for operations in patch.values() for operation in operations}
     if verbs == {"remove"}:
@@ -157,8 +159,8 @@ def _patch(call: Call, patch: Patch, wait: float) -> None:
 
     targets = {uuid: _target(call, uuid, operations) for uuid, operations in patch.items()}
     try:
-        with call.claiming():
-            nova_guard.bind(call, instance_projects.with_projects(call, targets))
+        with call.measure_claim():
+            nova_guard.bind_arqs(call, instance_projects.add_server_projects(call, targets))
     except NoRoom as error:  # Cyborg's status for "no free handle".
         error.status = NotFound.status
         raise
@@ -173,7 +175,7 @@ def _patch(call: Call, patch: Patch, wait: float) -> None:
             raise BindFailed(f"The bind failed: {'; '.join(faults)}.", faults)
 
 
-def _target(call: Call, uuid: str, operations: Sequence[Operation]) -> claims.Target:
+def _target(call: RequestContext, uuid: str, operations: Sequence[Operation]) -> claims.BindTarget:
     values = {operation.path.removeprefix("/"): operation.value for operation in operations}
     if len(values) < len(operations):
         raise Invalid(f"{uuid}: a path occurs twice.")
@@ -195,13 +197,13 @@ def _target(call: Call, uuid: str, operations: Sequence[Operation]) -> claims.Ta
     hostname, provider, instance = map(required, PLACING)
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", hostname):
         raise Invalid(f"/hostname: {hostname!r} is not a host name.")
-    return claims.Target(hostname, provider, instance, values.get("project_id"))
+    return claims.BindTarget(hostname, provider, instance, values.get("project_id"))
 
 
-def _delete(call: Call, uuids: Sequence[str]) -> None:
+def _delete(call: RequestContext, uuids: Sequence[str]) -> None:
     """Nova expects the rest to go even if some are unknown."""
     trusted = call.identity.has_service_token
     deleted = call.ledger.write(releases.delete_arqs, uuids, placed_too=trusted)
     if deleted is None:
         call.require_service_token("Deleting an accelerator request that has an instance")
-    arqs.require(uuids, deleted or ())
+    arqs.require_found(uuids, deleted or ())

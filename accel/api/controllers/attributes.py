@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, GetJsonSchemaHandle
 from pydantic_core import CoreSchema
 
 from accel.api import views
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import MAX_ID, Body, Name, PageQuery, RowId, Text, Uuid, canonical_uuid
 from accel.api.routing import route
 from accel.ledger import attributes
@@ -49,21 +49,23 @@ class AttributeQuery(PageQuery):
 
 class AttributesController:
     @route("GET", "/v2/attributes", "cyborg:attribute:get_all")
-    def get_all(self, call: Call, query: AttributeQuery) -> Json:
-        page = call.ledger.read(attributes.listed, query.paging(), query.deployable_id, query.key)
-        return call.listing("attributes", page, views.attribute)
+    def get_all(self, call: RequestContext, query: AttributeQuery) -> Json:
+        page = call.ledger.read(
+            attributes.list_attributes, query.paging(), query.deployable_id, query.key
+        )
+        return call.listing("attributes", page, views.show_attribute)
 
     @route("GET", "/v2/attributes/{uuid}", "cyborg:attribute:get_one")
-    def get_one(self, call: Call, uuid: Uuid) -> Json:
-        return views.attribute(call, call.ledger.read(attributes.get, uuid))
+    def get_one(self, call: RequestContext, uuid: Uuid) -> Json:
+        return views.show_attribute(call, call.ledger.read(attributes.get, uuid))
 
     @route("POST", "/v2/attributes", "cyborg:attribute:create", 201)
-    def create(self, call: Call, body: NewAttribute) -> Json:
+    def create(self, call: RequestContext, body: NewAttribute) -> Json:
         named = body.deployable_id
         deployable = int(named) if named.isdecimal() else named
         made = call.ledger.write(attributes.create, deployable, body.key, body.value)
-        return views.attribute(call, made)
+        return views.show_attribute(call, made)
 
     @route("DELETE", "/v2/attributes/{uuid}", "cyborg:attribute:delete", 204)
-    def delete(self, call: Call, uuid: Uuid) -> None:
+    def delete(self, call: RequestContext, uuid: Uuid) -> None:
         call.ledger.write(attributes.delete, uuid)

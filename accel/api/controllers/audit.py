@@ -7,14 +7,14 @@ from typing import Annotated
 from pydantic import Field
 
 from accel import codec
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import MAX_PAGE, Body, Name, PageQuery, Text, Uuid
 from accel.api.routing import route
 from accel.errors import Conflict, Invalid, Unavailable
 from accel.ledger import auditing, clock, inventory, publishing
-from accel.ledger.auditing import Books
+from accel.ledger.auditing import AuditSnapshot
 from accel.model import audit
-from accel.model.audit import Finding, Kind, Sighting, Unchecked
+from accel.model.audit import Finding, FindingKind, ObservedHypervisor, UncheckedSource
 from accel.model.records import HostRecord, Page
 from accel.model.states import WANTED
 
@@ -54,29 +54,29 @@ class Options(Body):
 
 class AuditController:
     @route("GET", "/v2/audit", "accel:audit:get", also=[404])
-    def get(self, call: Call, query: AuditQuery) -> Json:
+    def get(self, call: RequestContext, query: AuditQuery) -> Json:
         """Compare the ledger with the hardware, Placement and Nova, for a page of hosts."""
         return _audit(call, query, Options())
 
     @route("POST", "/v2/audit", "accel:audit:run")
-    def run(self, call: Call, query: AuditQuery, body: Options) -> Json:
+    def run(self, call: RequestContext, query: AuditQuery, body: Options) -> Json:
         """Compare it also with one host's guests, or have wrong providers written again."""
         if body.seen and not query.hostname:
             raise Invalid("hostname: guests are those of one host, so name it.")
         return _audit(call, query, body)
 
 
-def _audit(call: Call, query: AuditQuery, options: Options) -> Json:
+def _audit(call: RequestContext, query: AuditQuery, options: Options) -> Json:
     ledger, cloud = call.ledger, call.backend.cloud
     if query.hostname:
         page = Page([ledger.read(inventory.get_host, query.hostname)])
     else:
         page = ledger.read(inventory.list_hosts, query.paging(), None)
         page = Page([host for host in page.items if host.name != query.skip], page.next)
-    books = ledger.read(auditing.books, page.items, unmanaged_too=cloud.publishes_unmanaged)
-    findings = list(audit.hardware(books.vans))
+    books = ledger.read(auditing.read_snapshot, page.items, unmanaged_too=cloud.publishes_unmanaged)
+    findings = list(audit.check_hardware(books.vans))
     unchecked = [
-        Unchecked("hardware", f"the agent of {host.name} is silent")
+        UncheckedSource("hardware", f"the agent of {host.name} is silent")
         for host in page.items
         if not host.alive
     ]
@@ -85,28 +85,28 @@ def _audit(call: Call, query: AuditQuery, options: Options) -> Json:
             for finding in check(call, books):
                 findings.append(finding)  # Those before an outage still hold.
         except (Conflict, Unavailable) as error:
-            unchecked.append(Unchecked(source, str(error)))
+            unchecked.append(UncheckedSource(source, str(error)))
     if options.seen:
         findings += _guests(call, page.items[0], books, options.seen)
     elif page.items:
-        unchecked.append(Unchecked("guests", "only `accel audit` on a host sees its guests"))
+        unchecked.append(UncheckedSource("guests", "only `accel audit` on a host sees its guests"))
     if options.repair:
         _republish(call, books, findings)
     reply = call.listing("findings", Page(findings, page.next), lambda _, each: vars(each))
     return reply | {"hosts": [h.name for h in page.items], "unchecked": list(map(vars, unchecked))}
 
 
-def _placement(call: Call, books: Books) -> Iterator[Finding]:
+def _placement(call: RequestContext, books: AuditSnapshot) -> Iterator[Finding]:
     placement = call.backend.cloud.placement
     if placement is None:
         raise Unavailable("accel is not configured to use it")
     for record in books.deployables:
         vans = [van for van in books.vans if van.deployable_uuid == record.uuid]
-        seen = placement.look_at(record.rp_uuid)
-        yield from audit.placement(record, books.providers[record.id], seen, vans)
+        seen = placement.observe_provider(record.rp_uuid)
+        yield from audit.check_placement(record, books.providers[record.id], seen, vans)
 
 
-def _nova(call: Call, books: Books) -> Iterator[Finding]:
+def _nova(call: RequestContext, books: AuditSnapshot) -> Iterator[Finding]:
     nova = call.backend.cloud.nova
     held = [van for van in books.vans if van.by_nova and van.state in WANTED]
     for instance in dict.fromkeys(van.instance_uuid for van in held):
@@ -114,22 +114,30 @@ def _nova(call: Call, books: Books) -> Iterator[Finding]:
             raise Unavailable("accel is not configured to use it")
         if instance and nova.server(instance) is None:
             why = f"Nova has no server {instance}"
-            yield from (audit.gone(van, why) for van in held if van.instance_uuid == instance)
+            yield from (
+                audit.instance_gone_finding(van, why)
+                for van in held
+                if van.instance_uuid == instance
+            )
 
 
-def _guests(call: Call, host: HostRecord, books: Books, given: Guests) -> list[Finding]:
-    seen = codec.load(Sighting, given.model_dump())
+def _guests(
+    call: RequestContext, host: HostRecord, books: AuditSnapshot, given: Guests
+) -> list[Finding]:
+    seen = codec.load(ObservedHypervisor, given.model_dump())
     young = call.ledger.read(clock.cutoff, timedelta(seconds=call.backend.bind_timeout))
     # Nova knows better whether its servers exist: it undefines a domain to reboot it.
     own = [van for van in books.vans if not (van.by_nova and call.backend.cloud.nova)]
     own = [van for van in own if van.instance_uuid not in books.moving]
     return [
-        *audit.guests(host.name, seen, books.vans, books.deployables, books.moving),
-        *audit.deserted(seen, own, young),
+        *audit.check_guests(host.name, seen, books.vans, books.deployables, books.moving),
+        *audit.check_guests_exist(seen, own, young),
     ]
 
 
-def _republish(call: Call, books: Books, findings: Sequence[Finding]) -> None:
-    wrong = {each.deployable_name for each in findings if each.kind is Kind.PROVIDER}
+def _republish(call: RequestContext, books: AuditSnapshot, findings: Sequence[Finding]) -> None:
+    wrong = {each.deployable_name for each in findings if each.kind is FindingKind.PROVIDER}
     if wrong:
-        call.ledger.write(publishing.distrust, [d.id for d in books.deployables if d.name in wrong])
+        call.ledger.write(
+            publishing.force_resync, [d.id for d in books.deployables if d.name in wrong]
+        )

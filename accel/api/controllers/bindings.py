@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from accel.api import instance_projects, nova_supply, views
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import Body, HandleTypes, Name, PageQuery, Query, Text, Uuid, Wait, WaitQuery
 from accel.api.routing import route
 from accel.errors import BindFailed, Invalid, NotFound
 from accel.ledger import bindings, profiles, releases, supply_kubernetes
 from accel.ledger.transaction import Ledger
-from accel.model.planning import Wish
+from accel.model.planning import BindRequest
 from accel.model.profiles import Request, parse_groups
 from accel.model.records import BindingRecord, ProfileRecord
 from accel.model.states import ArqState
@@ -51,50 +51,52 @@ class DeleteQuery(Query):
 
 class BindingsController:
     @route("POST", "/v2/bindings", "accel:binding:create", 201)
-    def create(self, call: Call, query: WaitQuery, body: NewBinding) -> Json:
-        call.answers_tenant = bool(body.scheduler)  # It ends up in a pod's events.
+    def create(self, call: RequestContext, query: WaitQuery, body: NewBinding) -> Json:
+        call.reply_reaches_tenant = bool(body.scheduler)  # It ends up in a pod's events.
         profile = _profile(call, body)
         uuid = body.uuid or str(uuids.uuid4())
         new = bindings.NewBinding(uuid, body.instance_uuid, profile, body.replaces)
-        if not (body.uuid and call.ledger.read(bindings.exists, new)):
-            with call.claiming():
+        if not (body.uuid and call.ledger.read(bindings.is_repeat, new)):
+            with call.measure_claim():
                 _claim(call, new, body)
-        call.subject = new.uuid
+        call.created_uuid = new.uuid
         binding = _await(call, new.uuid, query.wait)
         if binding.state is ArqState.BIND_FAILED:
             raise BindFailed(f"Binding {new.uuid} failed: {binding.fault}.", [str(binding.fault)])
         if binding.state is not ArqState.BOUND:
             call.status = 202
-        return views.binding(call, binding)
+        return views.show_binding(call, binding)
 
     @route("GET", "/v2/bindings", "accel:binding:get_all")
-    def get_all(self, call: Call, query: BindingQuery) -> Json:
+    def get_all(self, call: RequestContext, query: BindingQuery) -> Json:
         page = call.wait(
             query.wait,
             lambda: call.ledger.read(
-                bindings.listed, query.paging(), query.instance, query.hostname
+                bindings.list_page, query.paging(), query.instance, query.hostname
             ),
             lambda page: all(map(_settled, page.items)),
         )
-        return call.listing("bindings", page, views.binding)
+        return call.listing("bindings", page, views.show_binding)
 
     @route("GET", "/v2/bindings/{uuid}", "accel:binding:get_one")
-    def get_one(self, call: Call, uuid: Uuid, query: WaitQuery) -> Json:
-        return views.binding(call, _await(call, uuid, query.wait))
+    def get_one(self, call: RequestContext, uuid: Uuid, query: WaitQuery) -> Json:
+        return views.show_binding(call, _await(call, uuid, query.wait))
 
     @route("DELETE", "/v2/bindings", "accel:binding:delete", 204)
-    def delete_many(self, call: Call, query: DeleteQuery) -> None:
-        call.ledger.write(releases.delete_instance, query.instance, bindings_only=True)
+    def delete_many(self, call: RequestContext, query: DeleteQuery) -> None:
+        call.ledger.write(releases.delete_instance_arqs, query.instance, bindings_only=True)
 
     @route("DELETE", "/v2/bindings/{uuid}", "accel:binding:delete", 204)
-    def delete(self, call: Call, uuid: Uuid) -> None:
+    def delete(self, call: RequestContext, uuid: Uuid) -> None:
         call.ledger.write(releases.delete_binding, uuid)
 
 
-def _claim(call: Call, new: bindings.NewBinding, body: NewBinding) -> None:
+def _claim(call: RequestContext, new: bindings.NewBinding, body: NewBinding) -> None:
     if not (body.scheduler or body.replaces):
-        new = replace(new, servers_project=instance_projects.of_server(call, new.instance_uuid))
-    anywhere = Wish(
+        new = replace(
+            new, servers_project=instance_projects.project_from_nova(call, new.instance_uuid)
+        )
+    anywhere = BindRequest(
         new.profile.name,
         _requests(call, new, body),
         hostname=body.hostname,
@@ -104,36 +106,38 @@ def _claim(call: Call, new: bindings.NewBinding, body: NewBinding) -> None:
     wishes = _by_preference(_narrowed(anywhere, body), body)
 
     def create(ledger: Ledger) -> None:
-        if call.answers_tenant:  # An admin's refusals quote drivers and operators.
+        if call.reply_reaches_tenant:  # An admin's refusals quote drivers and operators.
             ledger = ledger.on_behalf_of(replace(ledger.caller, sees_all=False))
         bindings.create(ledger, new, wishes)
 
-    nova_supply.sparing_claims(call, create)
+    nova_supply.claim_around_allocations(call, create)
 
 
-def _requests(call: Call, new: bindings.NewBinding, body: NewBinding) -> list[list[Request]]:
+def _requests(
+    call: RequestContext, new: bindings.NewBinding, body: NewBinding
+) -> list[list[Request]]:
     """Whoever may make a claim may name a profile, and must not get accel-kube's own rights."""
     groups, types = parse_groups(new.profile.groups), body.handle_types or ()
     public_only = bool(body.scheduler) and not body.private_bitstreams
     try:
-        return call.requests(groups, new.instance_uuid, types, public_only=public_only)
+        return call.unit_requests(groups, new.instance_uuid, types, public_only=public_only)
     except NotFound as error:
         if not public_only:
             raise
         raise NotFound(f"{error} {PUBLIC_ONLY}") from error
 
 
-def _profile(call: Call, body: NewBinding) -> ProfileRecord:
+def _profile(call: RequestContext, body: NewBinding) -> ProfileRecord:
     if (body.offer or body.scheduler) and not body.deployable_uuid:
         raise Invalid("deployable_uuid: a binding that names an offer or a scheduler needs it.")
     if body.device_profile_name:
         return call.ledger.read(profiles.get, body.device_profile_name)
     if not (body.offer and body.deployable_uuid):
         raise Invalid("device_profile_name: it is required, unless the binding names an offer.")
-    return supply_kubernetes.profile_for(call.ledger, body.deployable_uuid, body.offer)
+    return supply_kubernetes.ensure_offer_profile(call.ledger, body.deployable_uuid, body.offer)
 
 
-def _narrowed(wish: Wish, body: NewBinding) -> Wish:
+def _narrowed(wish: BindRequest, body: NewBinding) -> BindRequest:
     if not (body.offer or body.scheduler):
         return wish
     groups = [
@@ -142,15 +146,15 @@ def _narrowed(wish: Wish, body: NewBinding) -> Wish:
     return replace(wish, groups=groups)
 
 
-def _by_preference(anywhere: Wish, body: NewBinding) -> list[Wish]:
-    one_node = replace(anywhere, one_node=True)
+def _by_preference(anywhere: BindRequest, body: NewBinding) -> list[BindRequest]:
+    one_node = replace(anywhere, same_numa_node=True)
     named = [] if body.numa_node is None else [replace(anywhere, numa_node=body.numa_node)]
     if body.numa_policy == "preferred":
         return [*named, one_node, anywhere]
     return named or [one_node if body.numa_policy else anywhere]
 
 
-def _await(call: Call, uuid: str, seconds: float) -> BindingRecord:
+def _await(call: RequestContext, uuid: str, seconds: float) -> BindingRecord:
     return call.wait(
         seconds, lambda: call.ledger.read(bindings.get, uuid), _settled, arqs=lambda b: b.arqs
     )

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from accel.api import views
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import PageQuery
 from accel.api.routing import route
 from accel.model.records import Page
@@ -21,9 +21,9 @@ class BitstreamQuery(PageQuery):
 
 class BitstreamsController:
     @route("GET", "/v2/bitstreams", "accel:bitstream:get_all")
-    def get_all(self, call: Call, query: BitstreamQuery) -> Json:
+    def get_all(self, call: RequestContext, query: BitstreamQuery) -> Json:
         limit = min(query.limit, LONGEST_PAGE)
-        found = call.backend.cloud.bitstreams.listing(query.marker, call.credentials())
+        found = call.backend.cloud.bitstreams.listing(query.marker, call.forwarded_credentials())
         items = list(islice(found, limit + 1))
         page = Page(items[:limit], items[-2].marker if len(items) > limit else None)
-        return call.listing("bitstreams", page, views.listed_bitstream)
+        return call.listing("bitstreams", page, views.show_bitstream)

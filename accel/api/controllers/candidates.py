@@ -4,15 +4,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import Body, CommaSeparated, HandleTypes, Name, Query, Uuid
 from accel.api.routing import route
 from accel.errors import Conflict, Invalid, NotFound
 from accel.ledger import candidates, profiles
-from accel.ledger.candidates import Explanation
-from accel.ledger.choosing import Prospect
+from accel.ledger.candidates import ProfileExplanation
+from accel.ledger.choosing import HostCandidate
 from accel.model import ranking
-from accel.model.planning import Wish
+from accel.model.planning import BindRequest
 from accel.model.profiles import MAX_GROUPS, parse_groups
 from accel.model.providers import NOVA_HANDLES
 
@@ -40,28 +40,28 @@ class Allocations(Body):
 
 class CandidatesController:
     @route("GET", "/v2/candidates", "accel:candidate:get_all", also=[404])
-    def get_all(self, call: Call, query: CandidateQuery) -> Json:
+    def get_all(self, call: RequestContext, query: CandidateQuery) -> Json:
         profile = call.ledger.read(profiles.get, query.device_profile_name)
         groups = parse_groups(profile.groups)
         try:
-            requests = call.requests(groups, handle_types=query.handle_types or ())
+            requests = call.unit_requests(groups, handle_types=query.handle_types or ())
         except (NotFound, Invalid, Conflict) as error:  # Its bitstream is missing or unusable.
-            found, summary = Explanation([], [], False), str(error).removesuffix(".")
+            found, summary = ProfileExplanation([], [], False), str(error).removesuffix(".")
         else:
-            wish = Wish(
+            wish = BindRequest(
                 profile.name,
                 requests,
                 query.hostname,
                 query.numa_node,
-                one_node=query.numa_policy is not None,
+                same_numa_node=query.numa_policy is not None,
                 spread=call.backend.spread,
             )
-            found = call.ledger.read(candidates.explain, wish, query.limit)
+            found = call.ledger.read(candidates.explain_request, wish, query.limit)
             summary = _summary(found, wish)
         return {
             "device_profile_name": profile.name,
             "summary": summary,
-            "candidates": [_candidate(each, found.prospects[0].cost) for each in found.prospects],
+            "candidates": [_candidate(each, found.hosts[0].cost) for each in found.hosts],
             "groups": [
                 {**vars(each), "reasons": [vars(reason) for reason in each.reasons]}
                 for each in found.groups
@@ -69,7 +69,7 @@ class CandidatesController:
         }
 
     @route("POST", "/v2/candidates", "accel:candidate:score")
-    def score(self, call: Call, body: Allocations) -> Json:
+    def score(self, call: RequestContext, body: Allocations) -> Json:
         # Scores tell what other tenants have loaded, and how full each card is.
         if not call.allows("accel:candidate:get_all"):
             call.require_service_token("Scoring candidates")
@@ -84,26 +84,32 @@ class CandidatesController:
                 )
         if len(groups) * len(body.allocations) > MAX_PROVIDERS:
             raise Invalid(f"allocations: they may name {MAX_PROVIDERS} providers in all.")
-        requests = call.requests(groups, handle_types=NOVA_HANDLES)
+        requests = call.unit_requests(groups, handle_types=NOVA_HANDLES)
         spread = call.backend.spread
-        return {"scores": call.ledger.read(candidates.score, requests, body.allocations, spread)}
+        return {
+            "scores": call.ledger.read(
+                candidates.score_allocations, requests, body.allocations, spread
+            )
+        }
 
 
-def _summary(found: Explanation, wish: Wish) -> str:
+def _summary(found: ProfileExplanation, wish: BindRequest) -> str:
     stuck = [each for each in found.groups if not each.room]
     parts = [
         f"group {each.group}: " * (len(wish.groups) > 1) + reason.message
         for each in stuck or found.groups
         for reason in each.reasons
     ]
-    if not found.prospects and not stuck:
+    if not found.hosts and not stuck:
         hosts = "none of the hosts that were tried" if found.gave_up else "no host"
-        parts.insert(0, f"{hosts} has room for all its groups{' on one NUMA node' * wish.one_node}")
+        parts.insert(
+            0, f"{hosts} has room for all its groups{' on one NUMA node' * wish.same_numa_node}"
+        )
     return "; ".join(parts[: candidates.MAX_REASONS])
 
 
-def _candidate(prospect: Prospect, best: float) -> Json:
-    named = {account.row.name: account for account in prospect.accounts}
+def _candidate(prospect: HostCandidate, best: float) -> Json:
+    named = {account.row.name: account for account in prospect.deployables}
     units = [
         {
             "group": group,
@@ -116,12 +122,14 @@ def _candidate(prospect: Prospect, best: float) -> Json:
             "driver_name": account.row.driver.removesuffix("_driver"),
             "handle_type": offer and offer.handle_type,
             "position": place.position.name if place.position else None,
-            "programs": bool(place.image and place.image.digest != account.site().runs()),
+            "programs": bool(
+                place.image and place.image.digest != account.state().effective_digest()
+            ),
         }
-        for group, choice in enumerate(prospect.choices)
+        for group, choice in enumerate(prospect.plans)
         for account in [named[choice.deployable]]
         for place in choice.places
-        for offer in [account.shape.offer(place.offer)]
+        for offer in [account.spec.offer(place.offer)]
     ]
     score = round(ranking.score(prospect.cost, best), 4)
-    return {"hostname": prospect.accounts[0].row.hostname, "score": score, "units": units}
+    return {"hostname": prospect.deployables[0].row.hostname, "score": score, "units": units}

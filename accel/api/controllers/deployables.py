@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from accel.api import nova_supply, views
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import Body, FilterQuery, Name, Text, Uuid
 from accel.api.routing import route
 from accel.errors import BindFailed
@@ -35,37 +35,37 @@ Patch = Annotated[list[Program], Field(min_length=1, max_length=1)]
 
 class DeployablesController:
     @route("GET", "/v2/deployables", "cyborg:deployable:get_all")
-    def get_all(self, call: Call, query: DeployableQuery) -> Json:
+    def get_all(self, call: RequestContext, query: DeployableQuery) -> Json:
         page = call.ledger.read(inventory.list_deployables, query.paging(), query.filters())
-        return call.listing("deployables", page, views.deployable)
+        return call.listing("deployables", page, views.show_deployable)
 
     @route("GET", "/v2/deployables/{uuid}", "cyborg:deployable:get_one")
-    def get_one(self, call: Call, uuid: Uuid) -> Json:
-        return views.deployable(call, call.ledger.read(inventory.get_deployable, uuid))
+    def get_one(self, call: RequestContext, uuid: Uuid) -> Json:
+        return views.show_deployable(call, call.ledger.read(inventory.get_deployable, uuid))
 
     @route("GET", "/v2/traits", "cyborg:deployable:get_all")
-    def get_traits(self, call: Call) -> Json:
+    def get_traits(self, call: RequestContext) -> Json:
         """List the resource classes that devices have offered, each with its traits."""
-        return {"traits": call.ledger.read(traits.offered)}
+        return {"traits": call.ledger.read(traits.traits_by_class)}
 
     @route("PATCH", "/v2/deployables/{uuid}/program", "cyborg:deployable:program", also=[202])
-    def program(self, call: Call, uuid: Uuid, body: Patch) -> Json:
+    def program(self, call: RequestContext, uuid: Uuid, body: Patch) -> Json:
         return _program(call, uuid, body)
 
     # openstacksdk repeats the UUID.
     @route(
         "PATCH", "/v2/deployables/{uuid}/program/{again}", "cyborg:deployable:program", also=[202]
     )
-    def program_as_sdk(self, call: Call, uuid: Uuid, again: Text, body: Patch) -> Json:
+    def program_as_sdk(self, call: RequestContext, uuid: Uuid, again: Text, body: Patch) -> Json:
         """Program an idle region, at the path that openstacksdk uses."""
         return _program(call, uuid, body)
 
 
-def _program(call: Call, uuid: str, patch: Patch) -> Json:
+def _program(call: RequestContext, uuid: str, patch: Patch) -> Json:
     call.ledger.read(inventory.get_deployable, uuid)
     images = call.find_image(ImageQuery("bitstream_id", patch[0].value[0].image_uuid))
-    claimed = nova_supply.sparing_claims(
-        call, lambda ledger: ledger.write(programming.program_idle, uuid, images)
+    claimed = nova_supply.claim_around_allocations(
+        call, lambda ledger: ledger.write(programming.program_idle_region, uuid, images)
     )
     van = call.wait(
         call.backend.bind_timeout,
@@ -77,4 +77,4 @@ def _program(call: Call, uuid: str, patch: Patch) -> Json:
     elif van.handle is None:
         why = van.fault or "another request released its VAN meanwhile"
         raise BindFailed(f"Programming failed: {why}.")
-    return views.deployable(call, call.ledger.read(inventory.get_deployable, uuid))
+    return views.show_deployable(call, call.ledger.read(inventory.get_deployable, uuid))

@@ -1,7 +1,7 @@
 """/v2/devices"""
 
 from accel.api import views
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import FilterQuery, Text
 from accel.api.routing import route
 from accel.ledger import drives, forgetting, inventory, maintenance
@@ -19,27 +19,27 @@ class DevicesController:
     """As in Cyborg, a device's `uuid` that is no UUID is 404 rather than 400."""
 
     @route("GET", "/v2/devices", "cyborg:device:get_all")
-    def get_all(self, call: Call, query: DeviceQuery) -> Json:
+    def get_all(self, call: RequestContext, query: DeviceQuery) -> Json:
         page = call.ledger.read(inventory.list_devices, query.paging(), query.filters())
-        return call.listing("devices", page, views.device)
+        return call.listing("devices", page, views.show_device)
 
     @route("GET", "/v2/devices/{uuid}", "cyborg:device:get_one")
-    def get_one(self, call: Call, uuid: Text) -> Json:
-        return views.device(call, call.ledger.read(inventory.get_device, uuid))
+    def get_one(self, call: RequestContext, uuid: Text) -> Json:
+        return views.show_device(call, call.ledger.read(inventory.get_device, uuid))
 
     @route("POST", "/v2/devices/{uuid}/enable", "cyborg:device:enable", 204)
-    def enable(self, call: Call, uuid: Text) -> None:
+    def enable(self, call: RequestContext, uuid: Text) -> None:
         call.ledger.write(maintenance.set_enabled, uuid, True)
 
     @route("POST", "/v2/devices/{uuid}/disable", "cyborg:device:disable", 204)
-    def disable(self, call: Call, uuid: Text) -> None:
+    def disable(self, call: RequestContext, uuid: Text) -> None:
         call.ledger.write(maintenance.set_enabled, uuid, False)
 
     @route("POST", "/v2/devices/{uuid}/clean", "cyborg:device:clean", 202)
-    def clean(self, call: Call, uuid: Text) -> Json:
-        call.ledger.write(drives.request_cleaning, uuid)
-        return views.device(call, call.ledger.read(inventory.get_device, uuid))
+    def clean(self, call: RequestContext, uuid: Text) -> Json:
+        call.ledger.write(drives.request_erase, uuid)
+        return views.show_device(call, call.ledger.read(inventory.get_device, uuid))
 
     @route("DELETE", "/v2/devices/{uuid}", "accel:device:forget", 204)
-    def forget(self, call: Call, uuid: Text) -> None:
+    def forget(self, call: RequestContext, uuid: Text) -> None:
         call.ledger.write(forgetting.forget_device, uuid)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import PageQuery
 from accel.api.fleet_view import FleetView
 from accel.api.routing import route
@@ -19,7 +19,7 @@ class FleetQuery(PageQuery):
 
 class FleetController:
     @route("GET", "/v2/fleet", "accel:fleet:get")
-    def get(self, call: Call, query: FleetQuery) -> Json:
+    def get(self, call: RequestContext, query: FleetQuery) -> Json:
         view = FleetView(call)
-        page = call.ledger.read(fleet.page, query.paging())
+        page = call.ledger.read(fleet.list_hosts, query.paging())
         return call.listing("hosts", page, lambda _, host: view.host(host))

@@ -1,7 +1,7 @@
 """/v2/hosts"""
 
 from accel.api import views
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import Body, PageQuery, Text
 from accel.api.routing import route
 from accel.ledger import boots, forgetting, inventory, maintenance
@@ -21,29 +21,29 @@ class Choice(Body):
 
 class HostsController:
     @route("GET", "/v2/hosts", "accel:host:get_all")
-    def get_all(self, call: Call, query: HostQuery) -> Json:
+    def get_all(self, call: RequestContext, query: HostQuery) -> Json:
         page = call.ledger.read(inventory.list_hosts, query.paging(), query.alive)
-        return call.listing("hosts", page, views.host)
+        return call.listing("hosts", page, views.show_host)
 
     @route("GET", "/v2/hosts/{name}", "accel:host:get_one")
-    def get_one(self, call: Call, name: Text) -> Json:
-        return views.host(call, call.ledger.read(inventory.get_host, name))
+    def get_one(self, call: RequestContext, name: Text) -> Json:
+        return views.show_host(call, call.ledger.read(inventory.get_host, name))
 
     @route("POST", "/v2/hosts/{name}/drain", "accel:host:drain", 204)
-    def drain(self, call: Call, name: Text, body: Drain) -> None:
+    def drain(self, call: RequestContext, name: Text, body: Drain) -> None:
         """Keep new binds off a host."""
         call.ledger.write(maintenance.drain, name, body.reason)
 
     @route("POST", "/v2/hosts/{name}/resume", "accel:host:drain", 204)
-    def resume(self, call: Call, name: Text) -> None:
+    def resume(self, call: RequestContext, name: Text) -> None:
         """Let a drained host take binds again."""
         call.ledger.write(maintenance.resume, name)
 
     @route("POST", "/v2/hosts/{name}/choose", "accel:host:choose", 204)
-    def choose(self, call: Call, name: Text, body: Choice) -> None:
+    def choose(self, call: RequestContext, name: Text, body: Choice) -> None:
         """Of the machines that use a host's name, make the one with this boot id the host."""
-        call.ledger.write(boots.choose, name, body.boot_id)
+        call.ledger.write(boots.choose_boot, name, body.boot_id)
 
     @route("DELETE", "/v2/hosts/{name}", "accel:host:forget", 204)
-    def forget(self, call: Call, name: Text) -> None:
+    def forget(self, call: RequestContext, name: Text) -> None:
         call.ledger.write(forgetting.forget_host, name)

@@ -1,6 +1,6 @@
 """/v2/moves. A move begins with a binding that `replaces` another."""
 
-from accel.api.call import Call
+from accel.api.call import RequestContext
 from accel.api.fields import Uuid
 from accel.api.routing import route
 from accel.ledger import moves
@@ -8,11 +8,11 @@ from accel.ledger import moves
 
 class MovesController:
     @route("POST", "/v2/moves/{uuid}/confirm", "accel:binding:delete", 204)
-    def confirm(self, call: Call, uuid: Uuid) -> None:
+    def confirm(self, call: RequestContext, uuid: Uuid) -> None:
         """End an instance's move by releasing the bindings that have been replaced."""
         call.ledger.write(moves.confirm, uuid)
 
     @route("POST", "/v2/moves/{uuid}/revert", "accel:binding:delete", 204)
-    def revert(self, call: Call, uuid: Uuid) -> None:
+    def revert(self, call: RequestContext, uuid: Uuid) -> None:
         """End an instance's move by releasing the replacements."""
         call.ledger.write(moves.revert, uuid)

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from accel.api import openapi
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.routing import Route, route
 
 
 class OpenApiController:
     def __init__(self, routes: Callable[[], Sequence[Route]]) -> None:
         """The table is asked for late, because this route is in it."""
-        self._document = cache(lambda strategy: openapi.document(routes(), strategy))
+        self._document = cache(lambda strategy: openapi.build_document(routes(), strategy))
 
     @route("GET", "/openapi.json", rule=None)
-    def get(self, call: Call) -> Json:
+    def get(self, call: RequestContext) -> Json:
         """Describe the API."""
         return {**self._document(call.backend.strategy.name), "servers": [{"url": call.base_url}]}

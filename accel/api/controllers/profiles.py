@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from accel.api import nova_supply, views
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import TEXT, Body, PageQuery, Query, Text, Texts, Uuid, documented
 from accel.api.routing import route
 from accel.errors import Invalid
@@ -75,27 +75,29 @@ class DeleteQuery(Query):
 
 class ProfilesController:
     @route("GET", "/v2/device_profiles", "cyborg:device_profile:get_all")
-    def get_all(self, call: Call, query: ProfileQuery) -> Json:
-        page = call.ledger.read(profiles.listed, query.paging(), query.name)
+    def get_all(self, call: RequestContext, query: ProfileQuery) -> Json:
+        page = call.ledger.read(profiles.list_profiles, query.paging(), query.name)
         if query.name and len(query.name) == len(page.items) == 1:
-            page.items[0] = nova_supply.as_fetched(call, page.items[0])
-        return call.listing("device_profiles", page, views.profile)
+            page.items[0] = nova_supply.prepare_profile_for_nova(call, page.items[0])
+        return call.listing("device_profiles", page, views.show_profile)
 
     # Cyborg takes a name only from 2.2 on, though its own client sends one at 2.0.
     @route("GET", "/v2/device_profiles/{key}", "cyborg:device_profile:get_one")
-    def get_one(self, call: Call, key: Text) -> Json:
-        return {"device_profile": views.profile(call, call.ledger.read(profiles.get, key))}
+    def get_one(self, call: RequestContext, key: Text) -> Json:
+        return {"device_profile": views.show_profile(call, call.ledger.read(profiles.get, key))}
 
     @route("POST", "/v2/device_profiles", "cyborg:device_profile:create", 201)
     def create(
-        self, call: Call, body: Annotated[list[NewProfile], Field(min_length=1, max_length=1)]
+        self,
+        call: RequestContext,
+        body: Annotated[list[NewProfile], Field(min_length=1, max_length=1)],
     ) -> Json:
         (new,) = body
         made = call.ledger.write(profiles.create, new.name, new.groups, new.description, new.uuid)
-        return views.profile(call, made)
+        return views.show_profile(call, made)
 
     @route("DELETE", "/v2/device_profiles", "cyborg:device_profile:delete", 204)
-    def delete_many(self, call: Call, query: DeleteQuery) -> None:
+    def delete_many(self, call: RequestContext, query: DeleteQuery) -> None:
         if not query.value:
             raise Invalid(
                 "value: name the device profiles to delete, in the path or as ?value=a,b."
@@ -103,6 +105,6 @@ class ProfilesController:
         call.ledger.write(profiles.delete, query.value)
 
     @route("DELETE", "/v2/device_profiles/{key}", "cyborg:device_profile:delete", 204)
-    def delete(self, call: Call, key: Text) -> None:
+    def delete(self, call: RequestContext, key: Text) -> None:
         """Delete a device profile, by name or UUID."""
         call.ledger.write(profiles.delete, [key])

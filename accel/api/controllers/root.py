@@ -1,14 +1,14 @@
 """Version discovery and the health check, which need no token."""
 
 from accel.api import versions
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.routing import route
 from accel.ledger.transaction import ping
 
 
 class RootController:
     @route("GET", "/", rule=None)
-    def root(self, call: Call) -> Json:
+    def root(self, call: RequestContext) -> Json:
         """List the API's versions."""
         version = _version(call, "v2")
         return {
@@ -19,18 +19,18 @@ class RootController:
         }
 
     @route("GET", "/v2", rule=None)
-    def v2(self, call: Call) -> Json:
+    def v2(self, call: RequestContext) -> Json:
         """Show the range of microversions."""
         return _version(call, "v2.0")
 
     @route("GET", "/healthcheck", rule=None)
-    def healthcheck(self, call: Call) -> Json:
+    def healthcheck(self, call: RequestContext) -> Json:
         """Check that the database answers."""
         call.backend.ledger.read(ping)
         return {"status": "ok"}
 
 
-def _version(call: Call, name: str) -> Json:
+def _version(call: RequestContext, name: str) -> Json:
     return {
         "id": name,
         "status": "CURRENT",

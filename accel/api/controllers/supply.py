@@ -6,12 +6,12 @@ from typing import Annotated
 from pydantic import Field
 
 from accel.api import views
-from accel.api.call import Call, Json
+from accel.api.call import Json, RequestContext
 from accel.api.fields import MAX_ID, MAX_PAGE, Body, Name, Text, Uuid
 from accel.api.routing import route
 from accel.errors import Invalid
 from accel.ledger import supply_kubernetes
-from accel.ledger.supply_kubernetes import Stock, Supplied, Terms
+from accel.ledger.supply_kubernetes import DeployableSupply, KubernetesSupplyOptions, OfferUnits
 from accel.model import lending
 
 MAX_DEMANDS = 100
@@ -38,18 +38,20 @@ class Statement(Body):
 
 class SupplyController:
     @route("PUT", "/v2/supply/{name}", "accel:supply:update")
-    def put(self, call: Call, name: Text, body: Statement) -> Json:
+    def put(self, call: RequestContext, name: Text, body: Statement) -> Json:
         """State what Kubernetes asks of a host, and learn what the host offers it."""
         if len({each.key for each in body.demands}) < len(body.demands):
             raise Invalid("demands: a key occurs twice.")
         if body.retire and body.demands:
             raise Invalid("retire: a node that has gone has no demands.")
-        demands = [lending.Demand(**vars(each)) for each in body.demands]
-        said = lending.Statement(demands, body.withdrawn, body.kept, body.retire)
+        demands = [lending.PodDemand(**vars(each)) for each in body.demands]
+        said = lending.NodeRequest(demands, body.withdrawn, body.kept, body.retire)
         cloud = call.backend.cloud
         hold = timedelta(seconds=cloud.supply.hold_time)
-        terms = Terms(cloud.placement is not None, cloud.publishes_unmanaged, hold)
-        hostname, found, answers = supply_kubernetes.state(call.ledger, name, said, terms)
+        terms = KubernetesSupplyOptions(
+            cloud.placement is not None, cloud.publishes_unmanaged, hold
+        )
+        hostname, found, answers = supply_kubernetes.update_supply(call.ledger, name, said, terms)
         return {
             "hostname": hostname,
             "deployables": list(map(_deployable, found)),
@@ -57,16 +59,21 @@ class SupplyController:
         }
 
 
-def _deployable(record: Supplied) -> Json:
+def _deployable(record: DeployableSupply) -> Json:
     plain = ("uuid", "name", "address", "product_name", "numa_node", "unavailable")
     return {
         **{name: getattr(record, name) for name in plain},
-        **{name: getattr(record.listing, name) for name in ("scheduler", "state", "serial")},
+        **{name: getattr(record.assignment, name) for name in ("scheduler", "state", "serial")},
         "offers": list(map(_offer, record.offers)),
         "possible": list(map(_offer, record.possible)),
     }
 
 
-def _offer(stock: Stock) -> Json:
+def _offer(stock: OfferUnits) -> Json:
     shown = {name: getattr(stock.offer, name) for name in ("traits", "handle_type", "mode")}
-    return {**views.offer_summary(stock.offer), **shown, "total": stock.total, "free": stock.free}
+    return {
+        **views.show_offer_summary(stock.offer),
+        **shown,
+        "total": stock.total,
+        "free": stock.free,
+    }

@@ -18,12 +18,12 @@ TOOL_TIMEOUT = 120  # A card with a processor may take 50 s to come back from a 
 POLL = 0.2
 
 
-class Card:
+class AlveoCard:
     """The management function reaches the flash, so it stays with the host."""
 
     def __init__(self, host: Host, address: str) -> None:
         self.host = host
-        self.first, second = functions(host, address)
+        self.first, second = card_functions(host, address)
         if not self.first.exists():
             raise Missing(f"{address} is not on the PCI bus")
         # Some early shells have the user function first.
@@ -38,18 +38,18 @@ class Card:
         ids = [uuid.UUID(line) for line in self._interface_uuids()]
         timestamp = int(self._rom("timestamp") or 0)
         if timestamp and not ids:
-            return shells.by_timestamp(timestamp)
+            return shells.from_timestamp(timestamp)
         name = self.shell_name()
         if not (ids or name):
             raise Unsuitable("its shell shows no interface UUID, timestamp or name")
-        return f"{shells.by_uuids(ids)} {shells.by_name(name) if name else ''}".strip()
+        return f"{shells.from_uuids(ids)} {shells.from_platform_name(name) if name else ''}".strip()
 
-    def loaded(self) -> list[str]:
+    def loaded_xclbins(self) -> list[str]:
         """The UUIDs of the xclbins that were loaded since xocl took the user function."""
         lines = (self.host.read_optional(f"{self.user.path}/xclbinuuid") or "").split()
         return [str(each) for each in map(uuid.UUID, lines) if each.int]
 
-    def clients(self) -> int:
+    def count_clients(self) -> int:
         """How many processes on the host have a context open. XRT's node is not exclusive."""
         status = self.host.read_optional(f"{self.user.path}/kdsstat") or ""
         found = re.search(r"^contexts:\s*([0-9]+)", status, re.MULTILINE)
@@ -63,7 +63,7 @@ class Card:
         """A reset would kill the card's users without a word."""
         self.management.require_closed()
         self.user.require_unused()
-        if self.clients():
+        if self.count_clients():
             raise InUse(f"{self.user.address} is open in a process on the host")
 
     def require_tool(self, *names: str) -> str:
@@ -122,6 +122,6 @@ class Card:
             return []
 
 
-def functions(host: Host, address: str) -> tuple[pci.Function, pci.Function]:
+def card_functions(host: Host, address: str) -> tuple[pci.Function, pci.Function]:
     slot = address.rpartition(".")[0]
     return pci.Function(host, f"{slot}.0"), pci.Function(host, f"{slot}.1")

@@ -7,7 +7,7 @@ from typing import ClassVar
 from oslo_config import cfg
 
 from accel.drivers import pci
-from accel.drivers.alveo.card import MANAGEMENT_DRIVER, USER_DRIVER, Card, functions
+from accel.drivers.alveo.card import MANAGEMENT_DRIVER, USER_DRIVER, AlveoCard, card_functions
 from accel.drivers.base import Driver, DriverError, Unsuitable, trait
 from accel.drivers.host import Host
 from accel.drivers.passthrough import usage
@@ -40,14 +40,14 @@ class AlveoDriver(Driver):
         return [name for name in names if name.endswith(".0") and _may_be_card(self.host, name)]
 
     def parts(self, address: str) -> Sequence[str]:
-        second = functions(self.host, address)[1]
+        second = card_functions(self.host, address)[1]
         return [second.address] if second.exists() else []
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
-        card = Card(self.host, address)
+        card = AlveoCard(self.host, address)
         if not ours:
             _require_suitable(card)
-        product = card.first.id("device")
+        product = card.first.read_id("device")
         shell = _shell(card, last)
         offer = Offer(
             name="card",
@@ -62,7 +62,7 @@ class AlveoDriver(Driver):
             interface=shell.get("interface"),
         )
         other = None if ours else _other_user(card)
-        model = MODELS.get(card.management.id("device"))
+        model = MODELS.get(card.management.read_id("device"))
         deployable = Deployable(
             name=f"{self.conf.host}_{address}",
             offers=(offer,),
@@ -81,14 +81,14 @@ class AlveoDriver(Driver):
         )
 
     def runs(self, address: str, deployable: str, image: Image) -> bool:
-        return image.function_id in Card(self.host, address).loaded()
+        return image.function_id in AlveoCard(self.host, address).loaded_xclbins()
 
     def load(self, address: str, deployable: str, image: Image, file: Path) -> None:
-        card = Card(self.host, address)
+        card = AlveoCard(self.host, address)
         card.require_idle()
         if image.format != "xclbin":
             raise Unsuitable(f"bitstream {image.id} is a {image.format} file, not an xclbin")
-        if not shells.serves(card.interface(), image.interface):
+        if not shells.is_compatible(card.interface(), image.interface):
             raise Unsuitable(
                 f"bitstream {image.id} is built for interface {image.interface}, "
                 f"but the shell has {card.interface()}"
@@ -98,7 +98,7 @@ class AlveoDriver(Driver):
         _require_loaded(card, image)
 
     def prepare(self, address: str, unit: Unit) -> Handle:
-        card, image = Card(self.host, address), unit.place.image
+        card, image = AlveoCard(self.host, address), unit.place.image
         card.require_idle()
         card.require_tool("xbmgmt")  # Without it the card could not be cleaned afterwards.
         card.user.require_own_group()
@@ -106,7 +106,7 @@ class AlveoDriver(Driver):
         # On VFIO the host cannot see the xclbin, but it was read back on the way there.
         if image and not card.user.on_vfio():
             _require_loaded(card, image)
-        card.user.take_alone()
+        card.user.bind_vfio_alone()
         return pci_handle(
             card.user.address, **({"function_id": image.function_id} if image else {})
         )
@@ -124,24 +124,27 @@ class AlveoDriver(Driver):
         return pci.Function(self.host, function).on_vfio()
 
     def release(self, address: str, unit: Unit) -> None:
-        Card(self.host, address).reset(self.conf.xilinx_fpga.ready_timeout)
+        AlveoCard(self.host, address).reset(self.conf.xilinx_fpga.ready_timeout)
 
 
 def _may_be_card(host: Host, address: str) -> bool:
-    first, second = functions(host, address)
+    first, second = card_functions(host, address)
     if {first.driver(), second.driver()} & {MANAGEMENT_DRIVER, USER_DRIVER}:
         return True
     try:
-        return first.id("vendor") == VENDOR and first.id("device") in (*MODELS, *FACTORY_IMAGES)
+        return first.read_id("vendor") == VENDOR and first.read_id("device") in (
+            *MODELS,
+            *FACTORY_IMAGES,
+        )
     except OSError:
         return False
 
 
-def _require_suitable(card: Card) -> None:
-    management, product = card.management, card.management.id("device")
+def _require_suitable(card: AlveoCard) -> None:
+    management, product = card.management, card.management.read_id("device")
     if not management.exists():
         raise Unsuitable("it has no management function here, so it could not be cleaned")
-    if product in FACTORY_IMAGES or management.number("mfg") or not card.user.exists():
+    if product in FACTORY_IMAGES or management.read_int("mfg") or not card.user.exists():
         raise Unsuitable("it runs no shell with a user function; flash one with xbmgmt")
     if product in TWO_FPGAS:
         raise Unsuitable("it shares its reset with the board's other FPGA")
@@ -158,7 +161,7 @@ def _require_suitable(card: Card) -> None:
         )
 
 
-def _shell(card: Card, last: Device | None) -> dict[str, str]:
+def _shell(card: AlveoCard, last: Device | None) -> dict[str, str]:
     """While a guest has the management function, the shell is as it was last seen."""
     if card.management.driver() == MANAGEMENT_DRIVER:
         return {"shell": card.shell_name(), "interface": card.interface()}
@@ -166,15 +169,15 @@ def _shell(card: Card, last: Device | None) -> dict[str, str]:
     return {key: known[key] for key in ("shell", "interface") if key in known}
 
 
-def _other_user(card: Card) -> str | None:
+def _other_user(card: AlveoCard) -> str | None:
     for function, driver in ((card.management, MANAGEMENT_DRIVER), (card.user, USER_DRIVER)):
         if function.driver() not in (None, driver):
             return function.address
-    return "a process on the host" if card.clients() else None
+    return "a process on the host" if card.count_clients() else None
 
 
-def _require_loaded(card: Card, image: Image) -> None:
-    shown = card.loaded()
+def _require_loaded(card: AlveoCard, image: Image) -> None:
+    shown = card.loaded_xclbins()
     if image.function_id not in shown:
         raise DriverError(
             f"the card shows {', '.join(shown) or 'no xclbin'}, not the {image.function_id} "

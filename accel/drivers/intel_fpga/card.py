@@ -15,12 +15,12 @@ HOST_DRIVER = "dfl-pci"
 OPEN_FPGA_STACK = "bcce"
 FPGACONF_TIMEOUT = 100
 MANAGER = "dfl-fme-mgr.*/fpga_manager/fpga*"
-OUT_OF_TREE = (
+OUT_OF_TREE_REASON = (
     "it is on the out-of-tree intel-fpga driver, so it cannot be bound; use the kernel's DFL"
 )
 
 
-class Card:
+class DflCard:
     """There are two layouts.
 
     Mostly each port is a region, and moves to a VF of its own when it is released.
@@ -33,37 +33,39 @@ class Card:
         self.pf = pci.Function(host, address)
         if not self.pf.exists():
             raise Missing(f"{address} is not on the PCI bus")
-        self.total_vfs = self.pf.number("sriov_totalvfs")
-        self.shared = self.pf.id("device") == OPEN_FPGA_STACK and self.total_vfs > 1
+        self.total_vfs = self.pf.read_int("sriov_totalvfs")
+        self.shared = self.pf.read_id("device") == OPEN_FPGA_STACK and self.total_vfs > 1
         self.out_of_tree = bool(host.glob(self.pf.path, "fpga/intel-fpga-dev.*"))
 
     def require_host_driver(self) -> None:
         if self.out_of_tree:
-            raise Unsuitable(OUT_OF_TREE)
+            raise Unsuitable(OUT_OF_TREE_REASON)
         if self.pf.driver() is None:
             self.pf.bind(HOST_DRIVER)  # A recovery was cut short.
 
-    def fme(self) -> str:
+    def fme_path(self) -> str:
         """The management engine's directory. Its numbers change when the driver is rebound."""
-        for path in features(self.pf, "fme"):
+        for path in feature_paths(self.pf, "fme"):
             return path
         raise Unsuitable(
             f"it shows no management engine; bind it to {HOST_DRIVER}, and load dfl-fme"
         )
 
-    def ports(self) -> int:
-        return int(self.host.read(f"{self.fme()}/ports_num"))
+    def port_count(self) -> int:
+        return int(self.host.read(f"{self.fme_path()}/ports_num"))
 
     def interface(self) -> str:
         """The card's own region has a compat_id too, but only the engine's can be read."""
         if self.out_of_tree:
-            return str(uuid.UUID(self.host.read(f"{self.fme()}/pr/interface_id")))
-        for path in self.host.glob(self.fme(), "dfl-fme-region.*/fpga_region/region*/compat_id"):
+            return str(uuid.UUID(self.host.read(f"{self.fme_path()}/pr/interface_id")))
+        for path in self.host.glob(
+            self.fme_path(), "dfl-fme-region.*/fpga_region/region*/compat_id"
+        ):
             return str(uuid.UUID(self.host.read(path)))
         raise Unsuitable("it shows no region; load dfl-fme-mgr, dfl-fme-br and dfl-fme-region")
 
     def vf_count(self) -> int:
-        return self.total_vfs if self.shared else self.ports()
+        return self.total_vfs if self.shared else self.port_count()
 
     def vf_numbers(self, port: int) -> Sequence[int]:
         return range(self.total_vfs) if self.shared else [port]
@@ -72,7 +74,7 @@ class Card:
         """Those of them that exist."""
         return [vf for vf in map(self.pf.vf, numbers) if vf]
 
-    def function(self, port: int) -> str | None:
+    def function_id(self, port: int) -> str | None:
         """The id of the loaded function, or None while the host cannot see it."""
         path = self._port_path(port)
         try:
@@ -83,14 +85,14 @@ class Card:
                 raise
             return None
 
-    def read_back(self, port: int) -> str:
+    def read_back_function_id(self, port: int) -> str:
         """The id of the loaded function, doing whatever it takes to see it."""
-        if not self.shared and self.function(port) is None:
+        if not self.shared and self.function_id(port) is None:
             for vf in self.vfs([port]):
                 vf.bind(HOST_DRIVER)
-        if self.function(port) is None:
+        if self.function_id(port) is None:
             self.recover(port)
-        function = self.function(port)
+        function = self.function_id(port)
         if function is None:
             raise DriverError(f"port {port} of {self.pf.address} shows no function id")
         return function
@@ -99,13 +101,13 @@ class Card:
         """`owners` are the VFs of whoever asked for it, which may be open."""
         self._require_unused(port, owners)
         try:
-            self.host.reconfigure(_node(self.fme()), port, file, offset)
+            self.host.reconfigure(_node(self.fme_path()), port, file, offset)
         except OSError as error:
             raise self._failed(port, str(error.strerror)) from error
 
     def program_with_clocks(self, port: int, file: Path) -> None:
         """The kernel's call leaves the user clocks as they are, and only OPAE can set them."""
-        if self.ports() > 1:
+        if self.port_count() > 1:
             raise Unsuitable(
                 "the bitstream names user clocks, which fpgaconf cannot set on a card "
                 "with several regions"
@@ -115,13 +117,13 @@ class Card:
                 "the bitstream names user clocks; install OPAE's fpgaconf on the host to set them"
             )
         self._require_unused(port)
-        self.read_back(port)  # fpgaconf opens the port, so the host must have it.
+        self.read_back_function_id(port)  # fpgaconf opens the port, so the host must have it.
         done = self.host.run("fpgaconf", [self.pf.address, str(file)], timeout=FPGACONF_TIMEOUT)
         if done.status:
             raise self._failed(port, done.complaint())
 
     def require_operating(self) -> None:
-        paths = self.host.glob(self.fme(), f"{MANAGER}/state")
+        paths = self.host.glob(self.fme_path(), f"{MANAGER}/state")
         if (states := [self.host.read(path) for path in paths]) != ["operating"]:
             raise DriverError(f"after programming, the engine's state is {', '.join(states)}")
 
@@ -129,10 +131,10 @@ class Card:
         """The kernel would program or reset a region that a guest is using."""
         self.require_closed([self.pf], port)
         others = [number for number in self.vf_numbers(port) if number not in owners]
-        self.require_closed([*self.vfs(others), *siblings(self.pf)])
+        self.require_closed([*self.vfs(others), *sibling_pfs(self.pf)])
 
     def _failed(self, port: int, otherwise: str) -> DriverError:
-        statuses = self.host.glob(self.fme(), f"{MANAGER}/status")
+        statuses = self.host.glob(self.fme_path(), f"{MANAGER}/status")
         said = ", ".join(line for path in statuses for line in self.host.read(path).splitlines())
         # The kernel now counts the port as disabled, though on a VF that does not show.
         # Beside a region in use, the reset in the unit's release has to do.
@@ -143,7 +145,7 @@ class Card:
     def enable_vfs(self) -> None:
         """The kernel takes all the VFs at once, so they stay on from their first use."""
         count = self.vf_count()
-        enabled = self.pf.number("sriov_numvfs")
+        enabled = self.pf.read_int("sriov_numvfs")
         if enabled == count:
             return
         if enabled:
@@ -154,11 +156,11 @@ class Card:
         if not self.shared:
             self.require_closed([self.pf])
             for port in range(count):
-                if self.function(port) is None:
+                if self.function_id(port) is None:
                     self.recover(port)  # A stuck port would take its trouble along to its VF.
             for path in self._port_paths(self.pf):
                 port = int(self.host.read(f"{path}/id"))
-                self.host.ioctl(_node(self.fme()), abi.PORT_RELEASE, port)
+                self.host.ioctl(_node(self.fme_path()), abi.PORT_RELEASE, port)
         self.host.write(f"{self.pf.path}/sriov_numvfs", str(count))
 
     def reset_port(self, port: int) -> None:
@@ -171,9 +173,9 @@ class Card:
     def recover(self, port: int) -> None:
         """Only rebinding the card frees a disabled or driverless port. It removes the VFs."""
         everything = self.vfs(range(self.total_vfs))
-        self.require_closed([self.pf, *everything, *siblings(self.pf)])
+        self.require_closed([self.pf, *everything, *sibling_pfs(self.pf)])
         ours = {vf.address for vf in self.vfs(self.vf_numbers(port))}
-        if any(is_taken(vf) and vf.address not in ours for vf in everything):
+        if any(is_handed_out(vf) and vf.address not in ours for vf in everything):
             raise InUse(f"{self.pf.address} must be rebound, but another of its regions is in use")
         self.pf.unbind()
         self.pf.bind(HOST_DRIVER)
@@ -201,23 +203,25 @@ class Card:
 
     def _port_paths(self, function: pci.Function, port: int | None = None) -> list[str]:
         """A port with no driver has no id, and its node cannot be opened."""
-        ids = {path: self.host.read_optional(f"{path}/id") for path in features(function, "port")}
+        ids = {
+            path: self.host.read_optional(f"{path}/id") for path in feature_paths(function, "port")
+        }
         return [path for path, shown in ids.items() if shown and port in (None, int(shown))]
 
 
-def features(function: pci.Function, kind: str) -> list[str]:
+def feature_paths(function: pci.Function, kind: str) -> list[str]:
     """The directories of a function's engine ("fme") or ports ("port")."""
     patterns = (f"fpga_region/region*/dfl-{kind}.*", f"fpga/intel-fpga-dev.*/intel-fpga-{kind}.*")
     return [path for each in patterns for path in function.host.glob(function.path, each)]
 
 
-def siblings(pf: pci.Function) -> list[pci.Function]:
+def sibling_pfs(pf: pci.Function) -> list[pci.Function]:
     """The card's further PFs, which its region may serve."""
     found = (pci.Function(pf.host, f"{pf.address[:-1]}{number}") for number in range(8))
     return [f for f in found if f.address != pf.address and f.exists() and not f.is_vf()]
 
 
-def is_taken(vf: pci.Function) -> bool:
+def is_handed_out(vf: pci.Function) -> bool:
     return vf.driver() not in (None, HOST_DRIVER, "intel-fpga-pci")
 
 

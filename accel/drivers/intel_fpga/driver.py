@@ -15,13 +15,13 @@ from accel.drivers.full_host import FullHost
 from accel.drivers.intel_fpga.card import (
     HOST_DRIVER,
     OPEN_FPGA_STACK,
-    OUT_OF_TREE,
-    Card,
-    features,
-    is_taken,
-    siblings,
+    OUT_OF_TREE_REASON,
+    DflCard,
+    feature_paths,
+    is_handed_out,
+    sibling_pfs,
 )
-from accel.drivers.intel_fpga.image import names_clocks, require_region_image
+from accel.drivers.intel_fpga.image import require_region_image, sets_user_clocks
 from accel.model.handles import PCI, Handle, PciAddress, pci_handle
 from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Position, Unit
 
@@ -44,7 +44,7 @@ class IntelFpgaDriver(Driver):
         "intel_fpga": [
             cfg.ListOpt(
                 "preprogrammed",
-                item_type=pci.Address(),
+                item_type=pci.AddressType(),
                 default=[],
                 help="The PCI addresses of cards that take no bitstreams. Each of their regions "
                 "offers the function that it shows.",
@@ -58,17 +58,17 @@ class IntelFpgaDriver(Driver):
 
     def parts(self, address: str) -> Sequence[str]:
         pf = pci.Function(self.host, address)
-        return [each.address for each in (*pf.vfs().values(), *siblings(pf))]
+        return [each.address for each in (*pf.vfs().values(), *sibling_pfs(pf))]
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
-        card = Card(self.host, address)
-        ports = card.ports()
+        card = DflCard(self.host, address)
+        ports = card.port_count()
         if not ports:
             raise Unsuitable("it has no region to program")
         if card.total_vfs < ports and not card.out_of_tree:
             # The PF would give a guest the management engine, and with it the flash.
             raise Unsuitable("it has no VF for each region; enable SR-IOV in the firmware")
-        vendor, product = card.pf.id("vendor"), card.pf.id("device")
+        vendor, product = card.pf.read_id("vendor"), card.pf.read_id("device")
         model = MODELS.get((vendor, product), product)
         names = [f"{self.conf.host}_{address}{f'_port{n}' * (ports > 1)}" for n in range(ports)]
         regions = [
@@ -88,34 +88,34 @@ class IntelFpgaDriver(Driver):
         )
 
     def runs(self, address: str, deployable: str, image: Image) -> bool:
-        return self._driven(address).read_back(_port(deployable)) == image.function_id
+        return self._driven(address).read_back_function_id(_port(deployable)) == image.function_id
 
     def load(self, address: str, deployable: str, image: Image, file: Path) -> None:
         card, port = self._taking(address, image, file), _port(deployable)
-        before = card.function(port)
-        if names_clocks(image, file):
+        before = card.function_id(port)
+        if sets_user_clocks(image, file):
             card.program_with_clocks(port, file)
         else:
             card.program(port, file, image.payload_offset)
-        _require_function(card.read_back(port), image, before)
+        _require_function(card.read_back_function_id(port), image, before)
 
     def reload(self, address: str, unit: Unit, image: Image, file: Path) -> None:
         """With the port on a guest's VF, all that the host can read is the engine's verdict."""
         card, port = self._taking(address, image, file), _port(unit.deployable)
-        before = card.function(port)
+        before = card.function_id(port)
         try:
             super().reload(address, unit, image, file)
         except InUse:
-            if names_clocks(image, file) or not self.verify(address, unit):
+            if sets_user_clocks(image, file) or not self.verify(address, unit):
                 raise
             card.program(port, file, image.payload_offset, owners=_vf_numbers(unit))
             card.require_operating()
             if card.shared:
-                _require_function(card.read_back(port), image, before)
+                _require_function(card.read_back_function_id(port), image, before)
 
     def prepare(self, address: str, unit: Unit) -> Handle:
         card, port = self._driven(address), _port(unit.deployable)
-        function = card.read_back(port)
+        function = card.read_back_function_id(port)
         wanted = unit.place.image.function_id if unit.place.image else unit.place.function_id
         if wanted not in (None, function):
             raise DriverError(f"the region no longer shows function {wanted}")
@@ -124,12 +124,12 @@ class IntelFpgaDriver(Driver):
         if vf is None:
             raise DriverError(f"{address} accepted the request for VFs but made none")
         card.require_closed([vf])
-        vf.take_alone()
+        vf.bind_vfio_alone()
         # With its VF on VFIO, the host may no longer see the function.
         return pci_handle(vf.address, function_id=function)
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
-        card, function = Card(self.host, address), str(PciAddress.of(handle.info))
+        card, function = DflCard(self.host, address), str(PciAddress.of(handle.info))
         if not deployable.offers:
             raise DriverError(f"{address} has no region {deployable.name}")
         # On a card without VFs, Cyborg hands out the PF. Its owner gets a VF instead.
@@ -145,18 +145,18 @@ class IntelFpgaDriver(Driver):
 
     def verify(self, address: str, unit: Unit) -> bool:
         assert unit.handle is not None
-        card = Card(self.host, address)
+        card = DflCard(self.host, address)
         vf = card.pf.vf(_vf_numbers(unit)[0])
         recorded = _recorded_function(unit)  # An imported handle has none.
         return (
             vf is not None
             and vf.address == str(PciAddress.of(unit.handle.info))
             and vf.on_vfio()
-            and (recorded is None or card.function(_port(unit.deployable)) in (None, recorded))
+            and (recorded is None or card.function_id(_port(unit.deployable)) in (None, recorded))
         )
 
     def release(self, address: str, unit: Unit) -> None:
-        card, port = Card(self.host, address), _port(unit.deployable)
+        card, port = DflCard(self.host, address), _port(unit.deployable)
         if not card.out_of_tree:
             card.require_host_driver()
         vfs = card.vfs(_vf_numbers(unit))
@@ -167,11 +167,11 @@ class IntelFpgaDriver(Driver):
             vf.unbind()
         if card.out_of_tree:
             return  # An imported unit. The card takes no new one until its driver is changed.
-        card.read_back(port)
-        if not any(map(is_taken, card.vfs(card.vf_numbers(port)))):
+        card.read_back_function_id(port)
+        if not any(map(is_handed_out, card.vfs(card.vf_numbers(port)))):
             card.reset_port(port)
 
-    def _taking(self, address: str, image: Image, file: Path) -> Card:
+    def _taking(self, address: str, image: Image, file: Path) -> DflCard:
         require_region_image(image, file)
         card = self._driven(address)
         # The kernel leaves this check to its caller.
@@ -182,8 +182,8 @@ class IntelFpgaDriver(Driver):
             )
         return card
 
-    def _driven(self, address: str) -> Card:
-        card = Card(self.host, address)
+    def _driven(self, address: str) -> DflCard:
+        card = DflCard(self.host, address)
         card.require_host_driver()
         return card
 
@@ -200,22 +200,22 @@ def _require_function(shown: str, image: Image, before: str | None) -> None:
 
 def _may_be_card(function: pci.Function) -> bool:
     try:
-        known = (function.id("vendor"), function.id("device")) in MODELS
-        has_engine = features(function, "fme")
+        known = (function.read_id("vendor"), function.read_id("device")) in MODELS
+        has_engine = feature_paths(function, "fme")
     except OSError:
         return function.driver() == HOST_DRIVER  # Inspecting it will give the reason.
     # A card's further PFs have the same ids, and no engine.
     return bool(has_engine) or (known and function.address.endswith(".0"))
 
 
-def _region(card: Card, name: str, model: str, ours: Sequence[Unit]) -> Deployable:
+def _region(card: DflCard, name: str, model: str, ours: Sequence[Unit]) -> Deployable:
     port, interface = _port(name), card.interface()
     traits = [
         trait("fpga_intel"),
         trait("fpga_intel", model),
         trait("fpga_region_intel", uuid.UUID(interface).hex),
     ]
-    shown = card.function(port) or next(filter(None, map(_recorded_function, ours)), None)
+    shown = card.function_id(port) or next(filter(None, map(_recorded_function, ours)), None)
     function = uuid.UUID(shown) if shown else None
     loaded = [trait("fpga_function_id_intel", function.hex)] if function and function.int else []
     traits += loaded
@@ -242,8 +242,8 @@ def _region(card: Card, name: str, model: str, ours: Sequence[Unit]) -> Deployab
     )
     others = sorted(set(card.vf_numbers(port)) - {n for unit in ours for n in _vf_numbers(unit)})
     # Programming would harm whoever has a VF, so one foreign VF takes the whole region.
-    foreign = [vf.address for vf in card.vfs(others) if is_taken(vf)]
-    if card.pf.number("sriov_numvfs") not in (0, card.vf_count()):
+    foreign = [vf.address for vf in card.vfs(others) if is_handed_out(vf)]
+    if card.pf.read_int("sriov_numvfs") not in (0, card.vf_count()):
         foreign.append("VFs that accel did not enable")
     return Deployable(
         name=name,
@@ -251,7 +251,7 @@ def _region(card: Card, name: str, model: str, ours: Sequence[Unit]) -> Deployab
         counters={"functions": len(cells)},
         foreign=tuple(Holding(vf, whole.at(whole.positions[0])) for vf in foreign[:1]),
         content_traits=tuple(loaded),
-        closed=OUT_OF_TREE if card.out_of_tree else card.why_held(port),
+        closed=OUT_OF_TREE_REASON if card.out_of_tree else card.why_held(port),
     )
 
 

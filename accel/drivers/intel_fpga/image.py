@@ -30,7 +30,7 @@ def require_region_image(image: Image, file: Path) -> None:
         )
 
 
-def names_clocks(image: Image, file: Path) -> bool:
+def sets_user_clocks(image: Image, file: Path) -> bool:
     with file.open("rb") as data:
         afu = json.loads(data.read(image.payload_offset)[METADATA_OFFSET:])["afu-image"]
     return any(afu.get(name) for name in CLOCKS)

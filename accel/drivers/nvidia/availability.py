@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 from accel.drivers import device_nodes
-from accel.drivers.host import describe
+from accel.drivers.host import describe_holders
 from accel.drivers.nvidia import mig_mode, offers, passthrough
-from accel.drivers.nvidia.card import DRIVER, Card
-from accel.drivers.nvidia.survey import Survey
+from accel.drivers.nvidia.card import DRIVER, NvidiaGpu
+from accel.drivers.nvidia.survey import GpuSnapshot
 from accel.model.handles import DEVICE_NODE
 from accel.model.hardware import Device, NotOffered, Offer, Unit
 
 
-class Availability:
+class OfferAvailability:
     """`reserved` is the reason, if the options keep the card for certain of its parts."""
 
     def __init__(
         self,
-        card: Card,
-        survey: Survey,
+        card: NvidiaGpu,
+        survey: GpuSnapshot,
         ours: Sequence[Unit],
         last: Device | None,
         reserved: str | None,
@@ -27,7 +27,7 @@ class Availability:
         self._status = survey.status
         self._last = last
         self._reserved = reserved
-        self.held_by = describe(survey.holders)
+        self.held_by = describe_holders(survey.holders)
         """The processes that would block an unbind or a reset."""
         if ours and last:  # The holders would be its owners, so the idle card's answer stands.
             self.held_by = last.board_info.get("held_by", "")
@@ -38,11 +38,13 @@ class Availability:
             or device_nodes.why_kernel_holds(card.host, card.pf.path)
         )
 
-    def divide(self, whole: Offer, parts: Sequence[Offer]) -> tuple[list[Offer], list[NotOffered]]:
+    def split_offers(
+        self, whole: Offer, parts: Sequence[Offer]
+    ) -> tuple[list[Offer], list[NotOffered]]:
         """Those that can be offered, and those that cannot."""
         reasons = [
             (whole, self._why_not_whole()),
-            (offers.container(whole), self._why_not_container()),
+            (offers.container_card(whole), self._why_not_container()),
             *((part, self._why_not_part(part)) for part in parts),
         ]
         if self._survey.hides_mig():
@@ -58,8 +60,8 @@ class Availability:
             self._reserved
             or self._why_held
             or ("other software is using it" if others else None)
-            or passthrough.why_not(self._card, self._status)
-            or mig_mode.why_guests_mode_would_stay(self._card)
+            or passthrough.why_not_possible(self._card, self._status)
+            or mig_mode.why_cannot_clear(self._card)
             or self._why_not_in_mode(mig=False)
         )
 
@@ -78,7 +80,7 @@ class Availability:
             return "its device nodes are known only to NVML, which a copy of sysfs lacks"
         if status.types:
             return "NVIDIA's vGPU host driver runs no CUDA; use the data center driver"
-        if users := describe(self._survey.users):
+        if users := describe_holders(self._survey.users):
             return (
                 f"it is held by {users}; stop that, or, if it only monitors the card from "
                 "the host or a privileged container, add its name to [gpu_devices] monitors"

@@ -10,7 +10,7 @@ from accel.drivers.base import DriverError, InUse
 from accel.drivers.full_host import FullHost
 from accel.drivers.host import Holder
 from accel.drivers.nvidia import vgpu
-from accel.drivers.nvidia.port import Layout, Nvml, Status
+from accel.drivers.nvidia.port import GpuStatus, MigLayout, Nvml
 
 VENDOR = "10de"
 DRIVER = "nvidia"
@@ -19,7 +19,7 @@ GA100 = ("208", "209", "20a", "20b", "20c", "20d", "20e", "20f")
 ATTEMPTS, PAUSE = 20, 0.25
 
 
-class Card:
+class NvidiaGpu:
     def __init__(self, host: FullHost, address: str) -> None:
         self.host = host
         self.address = address
@@ -31,7 +31,7 @@ class Card:
 
     def is_gpu(self) -> bool:
         pf = self.pf
-        if pf.id("vendor") == VENDOR and pf.id("class").startswith(pci.DISPLAY_CLASS):
+        if pf.read_id("vendor") == VENDOR and pf.read_id("class").startswith(pci.DISPLAY_CLASS):
             return not pf.is_vf()
         return self.is_lone_vf()
 
@@ -43,26 +43,28 @@ class Card:
         """The GPU, then its audio and USB functions. VFs in the slot have the GPU's class."""
         slot = self.address.rpartition(".")[0]
         others = (pci.Function(self.host, f"{slot}.{number}") for number in range(8))
-        siblings = (f for f in others if f.address != self.address and f.id("vendor") == VENDOR)
-        return [self.pf, *(f for f in siblings if f.id("class")[:2] != pci.DISPLAY_CLASS)]
+        siblings = (
+            f for f in others if f.address != self.address and f.read_id("vendor") == VENDOR
+        )
+        return [self.pf, *(f for f in siblings if f.read_id("class")[:2] != pci.DISPLAY_CLASS)]
 
     def vf_addresses(self) -> dict[int, str]:
         """Where the VFs are, or will be once they are enabled."""
         if vfs := self.pf.vfs():
             return {number: vf.address for number, vf in vfs.items()}
-        return dict(enumerate(self.pf.planned_vfs(self.pf.number("sriov_totalvfs"))))
+        return dict(enumerate(self.pf.planned_vf_addresses(self.pf.read_int("sriov_totalvfs"))))
 
-    def carriers(self) -> dict[int | None, vgpu.Carrier]:
+    def vgpu_parents(self) -> dict[int | None, vgpu.VgpuParent]:
         """By VF number. None stands for the card's own function."""
         functions: dict[int | None, pci.Function] = {None: self.pf}
         functions.update(self.pf.vfs().items())
-        return {key: found for key, f in functions.items() if (found := vgpu.carrier(f))}
+        return {key: found for key, f in functions.items() if (found := vgpu.find_parent(f))}
 
-    def carrier(self, vf: int | None) -> vgpu.Carrier | None:
+    def vgpu_parent(self, vf: int | None) -> vgpu.VgpuParent | None:
         function = self.pf if vf is None else self.pf.vf(vf)
-        return vgpu.carrier(function) if function else None
+        return vgpu.find_parent(function) if function else None
 
-    def taken_vfs(self) -> dict[int, str]:
+    def foreign_vfs(self) -> dict[int, str]:
         """The VFs that other software has moved to another driver."""
         vfs = self.pf.vfs().items()
         return {number: vf.address for number, vf in vfs if vf.driver() not in (None, DRIVER)}
@@ -84,19 +86,19 @@ class Card:
             raise DriverError(f"{self.address} is not on the {DRIVER} driver")
         return nvml
 
-    def status(self) -> Status | None:
+    def status(self) -> GpuStatus | None:
         """None if NVML should be asked but is not installed."""
         nvml = self.host.nvml(self.address) if self.pf.driver() == DRIVER else None
         try:
-            return nvml.status() if nvml else Status()
+            return nvml.status() if nvml else GpuStatus()
         except OSError as error:
             if error.errno != errno.ENOSYS:
                 raise
             return None
 
-    def layout(self) -> Layout:
+    def layout(self) -> MigLayout:
         status = self.status()
-        return self.nvml().layout() if status and status.mig else Layout()
+        return self.nvml().layout() if status and status.mig else MigLayout()
 
     def holders(self) -> list[Holder]:
         """Who has the nodes of any of its functions."""
@@ -116,13 +118,13 @@ class Card:
 
     def is_ampere(self) -> bool:
         """An A100 or A30. Its MIG mode changes only with a reset, and outlasts resets."""
-        return self.pf.id("device").startswith(GA100)
+        return self.pf.read_id("device").startswith(GA100)
 
     def require_idle(self, purpose: str) -> None:
         status = self.status()
         users = {
-            "a vGPU": any(each.live() for each in self.carriers().values()),
-            "a VF on another driver": self.taken_vfs(),
+            "a vGPU": any(each.live() for each in self.vgpu_parents().values()),
+            "a VF on another driver": self.foreign_vfs(),
             "a MIG instance": self.layout().instances,
             "a process of the host": status and status.processes,
         }
@@ -149,10 +151,10 @@ class Card:
             if self.pf.vfs():
                 raise DriverError(f"sriov-manage succeeded, but {self.address} still has VFs")
 
-    def await_carrier(self, vf: int | None) -> vgpu.Carrier:
+    def wait_for_vgpu_parent(self, vf: int | None) -> vgpu.VgpuParent:
         """NVIDIA's daemon registers the types a moment after a function appears."""
         for _ in range(ATTEMPTS):
-            if found := self.carrier(vf):
+            if found := self.vgpu_parent(vf):
                 return found
             time.sleep(PAUSE)
         raise DriverError(f"{self.address} shows no vGPU types; is NVIDIA's vGPU manager running?")
@@ -169,7 +171,7 @@ class Card:
 
 
 @contextmanager
-def refusing(why: str) -> Iterator[None]:
+def busy_as_in_use(why: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -8,9 +8,9 @@ from itertools import count
 from oslo_log import log
 
 from accel.drivers.base import DriverError, InUse
-from accel.drivers.host import Holder, describe
-from accel.drivers.nvidia.card import DRIVER, Card
-from accel.drivers.nvidia.port import Status
+from accel.drivers.host import Holder, describe_holders
+from accel.drivers.nvidia.card import DRIVER, NvidiaGpu
+from accel.drivers.nvidia.port import GpuStatus
 
 LOG = log.getLogger(__name__)
 COMMAND_LENGTH = 15
@@ -22,25 +22,27 @@ ATTEMPTS_FOR_OTHERS, ATTEMPTS_FOR_OURS = 5, 120
 LOCK_ATTEMPTS = 5
 
 
-def lasting(card: Card, status: Status | None) -> list[Holder]:
+def lasting_holders(card: NvidiaGpu, status: GpuStatus | None) -> list[Holder]:
     """The holders that `closed` cannot remove."""
-    return other_than(card.holders(), ["nvidia-persistenced"] if has_persistence(status) else [])
+    return without_programs(
+        card.holders(), ["nvidia-persistenced"] if has_persistence(status) else []
+    )
 
 
-def other_than(holders: Iterable[Holder], programs: Collection[str]) -> list[Holder]:
+def without_programs(holders: Iterable[Holder], programs: Collection[str]) -> list[Holder]:
     """Leave out accel itself, and these programs of the host."""
     names = {name[:COMMAND_LENGTH] for name in programs}
     # A tenant can give its processes any name, but cannot take them out of its container.
     return [h for h in holders if not h.ours and (h.confined or h.command not in names)]
 
 
-def has_persistence(status: Status | None) -> bool:
+def has_persistence(status: GpuStatus | None) -> bool:
     """The vGPU host driver always shows the mode, and does not let it be changed."""
     return bool(status and status.persistent and not status.types)
 
 
 @contextmanager
-def closed(card: Card) -> Iterator[None]:
+def all_closed(card: NvidiaGpu) -> Iterator[None]:
     """Turn persistence off and wait until nobody has the card open, or raise InUse.
 
     Persistence is turned on again afterwards, if the card is still on NVIDIA's driver.
@@ -57,7 +59,7 @@ def closed(card: Card) -> Iterator[None]:
             restore_persistence(card)
 
 
-def restore_persistence(card: Card) -> None:
+def restore_persistence(card: NvidiaGpu) -> None:
     """A failure is only logged: without the mode a card works, but programs start slower."""
     try:
         if card.pf.driver() == DRIVER and not card.nvml().status().persistent:
@@ -71,7 +73,7 @@ def restore_persistence(card: Card) -> None:
 
 
 @contextmanager
-def unbind_lock(card: Card) -> Iterator[None]:
+def unbind_lock(card: NvidiaGpu) -> Iterator[None]:
     """Keep new clients out until the card has left NVIDIA's driver. Do not ask NVML within it."""
     nvml = card.nvml() if card.pf.driver() == DRIVER else None
     _wait(card, None)  # Every call to NVML has opened the card again.
@@ -87,20 +89,20 @@ def unbind_lock(card: Card) -> Iterator[None]:
         unlock(card)
 
 
-def unlock(card: Card) -> None:
+def unlock(card: NvidiaGpu) -> None:
     if card.is_locked():
         card.nvml().unlock()
         if card.is_locked():
             raise DriverError(f"{card.address} kept its unbind lock")
 
 
-def _wait(card: Card, status: Status | None) -> None:
+def _wait(card: NvidiaGpu, status: GpuStatus | None) -> None:
     """With a status, wait for the lasting holders alone. Without, wait for all."""
     for attempt in count(1):
-        holders = lasting(card, status) if status else card.holders()
+        holders = lasting_holders(card, status) if status else card.holders()
         if not holders:
             return
         only_ours = all(each.ours for each in holders)
         if attempt >= (ATTEMPTS_FOR_OURS if only_ours else ATTEMPTS_FOR_OTHERS):
-            raise InUse(f"{card.address} is held by {describe(holders)}")
+            raise InUse(f"{card.address} is held by {describe_holders(holders)}")
         time.sleep(PAUSE)

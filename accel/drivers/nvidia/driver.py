@@ -11,16 +11,16 @@ from accel.drivers import mdev, pci
 from accel.drivers.base import Driver, DriverError, Missing, Unsuitable
 from accel.drivers.full_host import FullHost
 from accel.drivers.nvidia import health, offers, units
-from accel.drivers.nvidia.availability import Availability
-from accel.drivers.nvidia.card import VENDOR, Card
+from accel.drivers.nvidia.availability import OfferAvailability
+from accel.drivers.nvidia.card import VENDOR, NvidiaGpu
 from accel.drivers.nvidia.passthrough import handback_mode
-from accel.drivers.nvidia.port import Status
-from accel.drivers.nvidia.survey import Survey
+from accel.drivers.nvidia.port import GpuStatus
+from accel.drivers.nvidia.survey import GpuSnapshot
 from accel.errors import Invalid
 from accel.model.handles import MDEV, PCI, Handle, PciAddress
 from accel.model.hardware import Deployable, Device, Offer, Place, Unit
 
-ADDRESSES = cfg.ListOpt("device_addresses", default=[], item_type=pci.Address())
+DEVICE_ADDRESSES_OPTION = cfg.ListOpt("device_addresses", default=[], item_type=pci.AddressType())
 MONITORS = [
     "dcgm-exporter",
     "nv-fabricmanager",
@@ -67,30 +67,32 @@ class NvidiaGpuDriver(Driver):
 
     def scan(self) -> Sequence[str]:
         names = {*self.host.names(pci.DEVICES), *self.host.names(mdev.PARENTS)}
-        return sorted(n for n in names if PciAddress.parse(n) and Card(self.host, n).is_gpu())
+        return sorted(n for n in names if PciAddress.parse(n) and NvidiaGpu(self.host, n).is_gpu())
 
     def parts(self, address: str) -> Sequence[str]:
-        card = Card(self.host, address)
+        card = NvidiaGpu(self.host, address)
         return [each.address for each in (*card.functions()[1:], *card.pf.vfs().values())]
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
-        card = Card(self.host, address)
+        card = NvidiaGpu(self.host, address)
         if not card.is_gpu():
             raise Missing(f"there is no NVIDIA GPU at {address} now")
         if card.is_locked():
             return self._locked(card, last)
         monitors = self.conf.gpu_devices.monitors
-        survey = Survey(card, last.deployables[0] if last else None, ours, monitors)
-        foreign, status = survey.foreign(), survey.status or Status()
+        survey = GpuSnapshot(card, last.deployables[0] if last else None, ours, monitors)
+        foreign, status = survey.foreign(), survey.status or GpuStatus()
         # Off NVIDIA's driver, a card tells neither its name nor its memory.
         known = last if last and last.model == survey.product else None
         name = status.name or (known and known.product_name)
         name = name or self.host.pci_name(VENDOR, survey.product) or ""
         memory_mb = status.memory_mb or (known.memory_mb if known else None)
-        whole = offers.whole(survey.product, name, memory_mb, handback_mode(card, status, ours))
-        parts, reserved = self._configured(card, survey.parts)
-        availability = Availability(card, survey, ours, known, reserved)
-        offered, not_offered = availability.divide(whole, parts)
+        whole = offers.whole_card(
+            survey.product, name, memory_mb, handback_mode(card, status, ours)
+        )
+        parts, reserved = self._configured(card, survey.partition_offers)
+        availability = OfferAvailability(card, survey, ours, known, reserved)
+        offered, not_offered = availability.split_offers(whole, parts)
         reasons = {_reason_key(each.offer): each.reason for each in not_offered}
         if not (offered or ours or foreign or last):
             raise Unsuitable(_why_nothing(reasons))
@@ -111,7 +113,7 @@ class NvidiaGpuDriver(Driver):
             counters={**drawn, **survey.counters},
             foreign=tuple(foreign),
             not_offered=tuple(not_offered),
-            closed=health.fault(card, status, xid),
+            closed=health.why_unhealthy(card, status, xid),
         )
         return Device(
             address=address,
@@ -126,41 +128,45 @@ class NvidiaGpuDriver(Driver):
         )
 
     def prepare(self, address: str, unit: Unit) -> Handle:
-        card = Card(self.host, address)
+        card = NvidiaGpu(self.host, address)
         if unit.handle is None:  # The ledger chose the card from an older report.
             health.require_healthy(card)
-        return units.of(card, unit, self.conf.gpu_devices.monitors).prepare()
+        return units.handler_for(card, unit, self.conf.gpu_devices.monitors).prepare()
 
     def verify(self, address: str, unit: Unit) -> bool:
-        return units.of(Card(self.host, address), unit, self.conf.gpu_devices.monitors).verify()
+        return units.handler_for(
+            NvidiaGpu(self.host, address), unit, self.conf.gpu_devices.monitors
+        ).verify()
 
     def release(self, address: str, unit: Unit) -> None:
-        units.of(Card(self.host, address), unit, self.conf.gpu_devices.monitors).release()
+        units.handler_for(
+            NvidiaGpu(self.host, address), unit, self.conf.gpu_devices.monitors
+        ).release()
 
     def outlasts_reboot(self, address: str, unit: Unit) -> bool:
         """Of a card's parts, only an mdev has our name, under which libvirt may restart it."""
-        carriers = Card(self.host, address).carriers().values()
+        carriers = NvidiaGpu(self.host, address).vgpu_parents().values()
         return unit.place.offer == offers.WHOLE or any(unit.uuid in c.live() for c in carriers)
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         if handle.type not in (PCI, MDEV):
             raise DriverError(f"it is a {handle.type} handle, which does not say where it lies")
-        card, where = Card(self.host, address), str(PciAddress.of(handle.info))
-        survey = Survey(card, deployable)
+        card, where = NvidiaGpu(self.host, address), str(PciAddress.of(handle.info))
+        survey = GpuSnapshot(card, deployable)
         if handle.type == PCI and where == address:
-            return offers.whole(survey.product).at()
+            return offers.whole_card(survey.product).at()
         vf = next((n for n, each in card.vf_addresses().items() if each == where), None)
         if where != address and vf is None:
             raise DriverError(f"{where} is neither {address} nor one of its VFs")
-        carrier = card.carrier(vf)
+        carrier = card.vgpu_parent(vf)
         live = carrier.live() if carrier else {}
         kind = handle.info["asked_type"] if handle.type == MDEV else live.get(where)
-        offer = next((each for each in survey.parts if each.name == kind), None)
+        offer = next((each for each in survey.partition_offers if each.name == kind), None)
         if offer is None or offer.mode == offers.MIG:
             raise DriverError(f"{kind or 'what it carries'} is not a time-sliced type of {where}")
         return offer.at(None if vf is None else offers.vf_position(vf))
 
-    def _locked(self, card: Card, last: Device | None) -> Device:
+    def _locked(self, card: NvidiaGpu, last: Device | None) -> Device:
         """The card as last seen, closed. It must be described, or no release could unlock it."""
         why = f"its unbind lock is held; unless it is being unbound, write 0 to {card.lock_file}"
         bare = Deployable(name=f"{self.conf.host}_{card.address}", offers=())
@@ -168,7 +174,7 @@ class NvidiaGpuDriver(Driver):
             address=card.address,
             type="GPU",
             vendor=VENDOR,
-            model=card.pf.id("device"),
+            model=card.pf.read_id("device"),
             deployables=(bare,),
         )
         return replace(device, deployables=(replace(device.deployables[0], closed=why),))
@@ -178,7 +184,7 @@ class NvidiaGpuDriver(Driver):
         pins = {}
         for kind in filter(None, self.conf.gpu_devices.enabled_vgpu_types):
             section = f"vgpu_{kind}"
-            self.conf.register_opt(ADDRESSES, section)
+            self.conf.register_opt(DEVICE_ADDRESSES_OPTION, section)
             try:
                 pins[kind] = self.conf[section].device_addresses
             except cfg.ConfigFileValueError as error:
@@ -186,7 +192,9 @@ class NvidiaGpuDriver(Driver):
                 raise Invalid(f"[{section}] device_addresses: {cause}") from error
         return pins
 
-    def _configured(self, card: Card, parts: Sequence[Offer]) -> tuple[list[Offer], str | None]:
+    def _configured(
+        self, card: NvidiaGpu, parts: Sequence[Offer]
+    ) -> tuple[list[Offer], str | None]:
         """The offers that the options allow, and the reason if they rule out the whole card."""
         pins, vfs = self._pins(), card.vf_addresses()
         own = {card.address, *vfs.values()}
@@ -195,8 +203,8 @@ class NvidiaGpuDriver(Driver):
         chosen: dict[str, Offer] = {}
         for kind, listed in wanted.items():
             allowed = {None, *(n for n in vfs if vfs[n] in listed or card.address in listed)}
-            for offer in (each for each in parts if offers.answers_to(each, kind)):
-                positions = tuple(p for p in offer.positions if offers.vf_of(p) in allowed)
+            for offer in (each for each in parts if offers.matches_name(each, kind)):
+                positions = tuple(p for p in offer.positions if offers.vf_number(p) in allowed)
                 if positions or not offer.positions:
                     chosen.setdefault(offer.name, replace(offer, positions=positions))
         if chosen or pinned:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from accel.drivers.base import DriverError, InUse
 from accel.drivers.nvidia import clients
-from accel.drivers.nvidia.card import DRIVER, Card
-from accel.drivers.nvidia.port import LogEntry, Status
+from accel.drivers.nvidia.card import DRIVER, NvidiaGpu
+from accel.drivers.nvidia.port import GpuStatus, XidEntry
 
 APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
 """A program's own errors, after which the card is well. NVIDIA's DRA driver ignores the same."""
@@ -13,14 +13,14 @@ RECOVERY_ACTION_XID = 154
 """It announces each change of the recovery action, also to none. NVML gives the action itself."""
 
 
-def last_critical_xid(card: Card, known: Mapping[str, str]) -> dict[str, str]:
+def last_critical_xid(card: NvidiaGpu, known: Mapping[str, str]) -> dict[str, str]:
     """The card's latest critical Xid since its last reset, as entries for `board_info`.
 
     `known` is the previous `board_info`, which remembers an Xid that the log has overwritten.
     """
     boot, _, sequence = known.get("xid_logged", "").partition("/")
     same_boot = boot and boot == card.host.boot_id()
-    entries = [LogEntry(int(sequence), int(known["xid"]))] if same_boot else []
+    entries = [XidEntry(int(sequence), int(known["xid"]))] if same_boot else []
     info = {}
     if card.pf.driver() == DRIVER and (nvml := card.host.nvml(card.address)):
         try:
@@ -34,7 +34,7 @@ def last_critical_xid(card: Card, known: Mapping[str, str]) -> dict[str, str]:
     return info
 
 
-def fault(card: Card, status: Status, xid: Mapping[str, str]) -> str | None:
+def why_unhealthy(card: NvidiaGpu, status: GpuStatus, xid: Mapping[str, str]) -> str | None:
     """Why the card must take no new units, with the remedy."""
     if status.remapping_failed:
         return "it has faulty memory that it could not remap; replace the card"
@@ -53,18 +53,18 @@ def fault(card: Card, status: Status, xid: Mapping[str, str]) -> str | None:
     return f"{found}; {remedy}" if found else None
 
 
-def require_healthy(card: Card) -> None:
-    if why := fault(card, card.status() or Status(), last_critical_xid(card, {})):
+def require_healthy(card: NvidiaGpu) -> None:
+    if why := why_unhealthy(card, card.status() or GpuStatus(), last_critical_xid(card, {})):
         raise InUse(f"{card.address} is withheld: {why}")
 
 
-def reset(card: Card) -> None:
+def reset(card: NvidiaGpu) -> None:
     """Reset an idle card, and check that this has ended its faults."""
     nvml = card.nvml()
     card.require_idle("be reset")
-    with clients.closed(card):
+    with clients.all_closed(card):
         card.disable_vfs()
         card.nvidia_smi("--gpu-reset")
     nvml.log_reset()
-    if why := fault(card, nvml.status(), last_critical_xid(card, {})):
+    if why := why_unhealthy(card, nvml.status(), last_critical_xid(card, {})):
         raise DriverError(f"{card.address} was reset, but {why.partition(';')[0]}")

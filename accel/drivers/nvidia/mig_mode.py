@@ -4,13 +4,13 @@ from contextlib import nullcontext
 
 from accel.drivers.base import DriverError
 from accel.drivers.nvidia import clients
-from accel.drivers.nvidia.card import DRIVER, Card, refusing
+from accel.drivers.nvidia.card import DRIVER, NvidiaGpu, busy_as_in_use
 
 ADMIN_TOOL = "nvidia_gpu_tools.py"
 """From NVIDIA's gpu-admin-tools. It needs no kernel driver."""
 
 
-def change(card: Card, *, on: bool) -> None:
+def set_mode(card: NvidiaGpu, *, on: bool) -> None:
     status = card.status()
     if on == bool(status and status.mig):
         if status and status.mig_pending:  # It would change under its owner at the next reset.
@@ -20,13 +20,13 @@ def change(card: Card, *, on: bool) -> None:
     card.disable_vfs()  # They count as clients, which block the change.
     nvml = card.nvml()
     with (
-        clients.closed(card) if card.is_ampere() else nullcontext(),
-        refusing(f"the MIG mode of {card.address} cannot change while it has clients"),
+        clients.all_closed(card) if card.is_ampere() else nullcontext(),
+        busy_as_in_use(f"the MIG mode of {card.address} cannot change while it has clients"),
     ):
         try:
             nvml.set_mig(on)
             if nvml.status().mig_pending and card.is_ampere():
-                with clients.closed(card):
+                with clients.all_closed(card):
                     card.nvidia_smi("--gpu-reset")
         finally:
             if (after := nvml.status()).mig_pending:
@@ -35,7 +35,7 @@ def change(card: Card, *, on: bool) -> None:
         raise DriverError(f"{card.address} accepted a change of MIG mode but did not make it")
 
 
-def why_guests_mode_would_stay(card: Card) -> str | None:
+def why_cannot_clear(card: NvidiaGpu) -> str | None:
     """A guest can turn MIG on in an Ampere card, and no reset turns it off."""
     nvml = card.host.nvml(card.address)
     # A copy of sysfs has no NVML port, and does not show what is installed.
@@ -49,7 +49,7 @@ def why_guests_mode_would_stay(card: Card) -> str | None:
     )
 
 
-def clear_without_driver(card: Card) -> bool:
+def clear_without_driver(card: NvidiaGpu) -> bool:
     """Turn the mode off with NVIDIA's admin tool and a reset. False if that cannot be used."""
     if card.pf.driver() == DRIVER or not (card.host.has_tool(ADMIN_TOOL) and card.pf.can_reset()):
         return False
@@ -60,17 +60,17 @@ def clear_without_driver(card: Card) -> bool:
     return True
 
 
-def clear_with_driver(card: Card) -> None:
+def clear_with_driver(card: NvidiaGpu) -> None:
     """Turn the mode off. This leaves the card on NVIDIA's driver."""
-    if why := why_guests_mode_would_stay(card):
+    if why := why_cannot_clear(card):
         raise DriverError(f"{card.address} cannot be cleaned: {why}")
     card.pf.bind(DRIVER)
     # A guest's instances end with the reset. Any that are there now are other software's.
     if not card.nvml().layout().instances:
-        change(card, on=False)
+        set_mode(card, on=False)
 
 
-def _admin_tool(card: Card, command: str) -> str:
+def _admin_tool(card: NvidiaGpu, command: str) -> str:
     done = card.host.run(ADMIN_TOOL, ["--gpu-bdf", card.address, command])
     if done.status:
         raise DriverError(f"{ADMIN_TOOL} {command} failed on {card.address}: {done.complaint()}")

@@ -12,13 +12,13 @@ from accel.drivers import privileged, tools
 from accel.drivers.nvidia import kernel_log, nodes
 from accel.drivers.nvidia.port import (
     CONTROL_NODES,
-    Instance,
-    Layout,
-    LogEntry,
+    GpuStatus,
+    MigInstance,
+    MigLayout,
+    MigProfile,
     Nvml,
-    Profile,
-    Status,
     VgpuType,
+    XidEntry,
 )
 
 NO_PROFILE = 0xFFFFFFFF
@@ -34,17 +34,19 @@ class LibraryNvml(Nvml):
     def is_installed(self) -> bool:
         return importlib.util.find_spec("pynvml") is not None
 
-    def status(self) -> Status:
+    def status(self) -> GpuStatus:
         with _session(self._address) as (nv, card):
             mode = _optional(nv, nv.nvmlDeviceGetMigMode, card)
             if not (mode and mode[0]):
                 return _status(nv, card)
         types, *others = read_status(self._address)
-        return Status(tuple(map(VgpuType._make, types)), *others)
+        return GpuStatus(tuple(map(VgpuType._make, types)), *others)
 
-    def layout(self) -> Layout:
+    def layout(self) -> MigLayout:
         profiles, instances = read_layout(self._address)
-        return Layout(tuple(map(Profile._make, profiles)), tuple(map(Instance._make, instances)))
+        return MigLayout(
+            tuple(map(MigProfile._make, profiles)), tuple(map(MigInstance._make, instances))
+        )
 
     def set_mig(self, on: bool) -> None:
         set_mig(self._address, on)
@@ -55,9 +57,9 @@ class LibraryNvml(Nvml):
     def make_nodes(self, paths: Sequence[str]) -> None:
         nodes.make(list(paths))
 
-    def kernel_log(self, as_root: bool) -> tuple[LogEntry, ...]:
+    def kernel_log(self, as_root: bool) -> tuple[XidEntry, ...]:
         read = kernel_log.read_as_root if as_root else kernel_log.read
-        return tuple(map(LogEntry._make, read(self._address)))
+        return tuple(map(XidEntry._make, read(self._address)))
 
     def log_reset(self) -> None:
         kernel_log.record_reset(self._address)
@@ -97,10 +99,10 @@ def read_layout(address: str) -> tuple[list[tuple[Any, ...]], list[tuple[Any, ..
                 limit, size = info.instanceCount, places[0].size
                 engines = info.decoderCount, info.encoderCount, info.jpegCount, info.ofaCount
                 memory = info.memorySizeMB
-                profiles.append(Profile(info.id, name, limit, size, starts, memory, *engines))
+                profiles.append(MigProfile(info.id, name, limit, size, starts, memory, *engines))
             for _, made in _instances(nv, card, info) if on else ():
                 place, device = made.placement, devices.get(made.id, ("", ()))
-                instances.append(Instance(made.id, info.id, place.start, place.size, *device))
+                instances.append(MigInstance(made.id, info.id, place.start, place.size, *device))
         return [tuple(each) for each in profiles], [tuple(each) for each in instances]
 
 
@@ -196,7 +198,7 @@ def _optional(nv: Any, call: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def _status(nv: Any, card: Any) -> Status:
+def _status(nv: Any, card: Any) -> GpuStatus:
     def ask(call: Callable[..., Any], *arguments: object) -> Any:
         return _optional(nv, call, card, *arguments)
 
@@ -211,7 +213,7 @@ def _status(nv: Any, card: Any) -> Status:
     # Drivers before R565 have no such field.
     fields = ask(nv.nvmlDeviceGetFieldValues, [nv.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION]) or ()
     action = next((f.value.uiVal for f in fields if f.nvmlReturn == nv.NVML_SUCCESS), None)
-    return Status(
+    return GpuStatus(
         types=tuple(_vgpu_type(nv, card, k) for k in ask(nv.nvmlDeviceGetSupportedVgpus) or ()),
         mig=None if mig is None else bool(mig),
         processes=len({process.pid for process in processes}),

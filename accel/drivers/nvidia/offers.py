@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from accel.drivers import mdev
 from accel.drivers.base import trait
-from accel.drivers.nvidia.port import Profile, VgpuType
+from accel.drivers.nvidia.port import MigProfile, VgpuType
 from accel.drivers.nvidia.vgpu import PREFIX
 from accel.model.handles import DEVICE_NODE, PCI
 from accel.model.hardware import Offer, Place, Position
@@ -22,7 +22,9 @@ ENGINES = ("decoders", "encoders", "jpeg_engines", "ofa_engines")
 ANY_MIG = Offer(name=MIG, resource_class="CUSTOM_MIG", handle_type=DEVICE_NODE)
 
 
-def whole(product: str, name: str = "", memory_mb: int | None = None, mode: str = WHOLE) -> Offer:
+def whole_card(
+    product: str, name: str = "", memory_mb: int | None = None, mode: str = WHOLE
+) -> Offer:
     """The card on a VFIO driver, for a VM."""
     return Offer(
         name=WHOLE,
@@ -36,7 +38,7 @@ def whole(product: str, name: str = "", memory_mb: int | None = None, mode: str 
     )
 
 
-def container(for_vm: Offer) -> Offer:
+def container_card(for_vm: Offer) -> Offer:
     """The same card on NVIDIA's driver, for CUDA in a container."""
     return replace(
         for_vm, name=CONTAINER, handle_type=DEVICE_NODE, mode=CONTAINER, for_container=True
@@ -48,15 +50,19 @@ def time_sliced(product: str, kind: VgpuType, handle_type: str, vfs: Iterable[in
     return _vgpu(product, kind, handle_type, mode, {mode: 1}, tuple(map(vf_position, vfs)))
 
 
-def mig_backed(product: str, kind: VgpuType, handle_type: str, profile: Profile, vfs: int) -> Offer:
+def mig_backed(
+    product: str, kind: VgpuType, handle_type: str, profile: MigProfile, vfs: int
+) -> Offer:
     """Each takes the VF that is numbered like its first slice, so one position covers both."""
     positions = tuple(
-        slices(start, profile.size, f"vf{start}") for start in _starts(profile) if start < vfs
+        slice_position(start, profile.size, f"vf{start}")
+        for start in _starts(profile)
+        if start < vfs
     )
     return _vgpu(product, kind, handle_type, MIG, mig_draws(profile), positions)
 
 
-def mig_nodes(product: str, profile: Profile) -> Offer:
+def mig_instance(product: str, profile: MigProfile) -> Offer:
     name = mig_name(profile)
     # A trait has no signs, so `-me` (no media engines) would read the same as `+me`.
     words = name.replace("-me", "-no-me")
@@ -67,18 +73,18 @@ def mig_nodes(product: str, profile: Profile) -> Offer:
         traits=(OWNER, trait(words), trait("nvidia", product, words)),
         mode=MIG,
         draws=mig_draws(profile),
-        positions=tuple(slices(start, profile.size) for start in _starts(profile)),
+        positions=tuple(slice_position(start, profile.size) for start in _starts(profile)),
         display_name=profile.name,
         memory_mb=profile.memory_mb,
     )
 
 
-def mig_draws(profile: Profile) -> dict[str, int]:
+def mig_draws(profile: MigProfile) -> dict[str, int]:
     engines = {kind: getattr(profile, kind) for kind in ENGINES}
     return {mig_name(profile): 1, **{kind: count for kind, count in engines.items() if count}}
 
 
-def mig_counters(profiles: Sequence[Profile]) -> dict[str, int]:
+def mig_counters(profiles: Sequence[MigProfile]) -> dict[str, int]:
     """NVML gives no totals of engines. A card has as many as any one profile can fill it with."""
     counters: dict[str, int] = {}
     for profile in profiles:
@@ -95,7 +101,7 @@ def size_mode(kind: VgpuType) -> str:
     return f"{kind.framebuffer_mb}M"
 
 
-def mig_name(profile: Profile) -> str:
+def mig_name(profile: MigProfile) -> str:
     return f"{MIG}-{profile.name}"
 
 
@@ -103,16 +109,16 @@ def vf_position(number: int) -> Position:
     return Position(f"vf{number}")
 
 
-def slices(start: int, size: int, *more: str) -> Position:
+def slice_position(start: int, size: int, *more: str) -> Position:
     cells = (f"slice{number}" for number in range(start, start + size))
     return Position(f"slices{start}-{start + size - 1}", (*cells, *more))
 
 
-def vf_of(position: Position | None) -> int | None:
+def vf_number(position: Position | None) -> int | None:
     return _first(position, "vf")
 
 
-def start_of(place: Place) -> int | None:
+def first_slice(place: Place) -> int | None:
     return _first(place.position, "slice")
 
 
@@ -120,7 +126,7 @@ def is_vgpu(place: Place) -> bool:
     return place.offer.startswith(PREFIX)
 
 
-def answers_to(offer: Offer, text: str) -> bool:
+def matches_name(offer: Offer, text: str) -> bool:
     """Whether an operator's word for a type, be it an id or a name, means this offer."""
     by_id = offer.name in (f"{prefix}{text.lower()}" for prefix in ("", PREFIX, f"{MIG}-"))
     names = {trait("mdev_name", prefix, text) for prefix in ("", "nvidia", "grid")}
@@ -140,7 +146,7 @@ def _vgpu(
     # Cyborg takes the name's second word, which tells types apart only if it is also the last.
     words = kind.name.split()[1:]
     named = [trait("nvidia", product, *words[:n]) for n in (1, None)] if product and words else []
-    traits = mdev.traits(name, kind.name, kind.heads, kind.framebuffer_mb)
+    traits = mdev.type_traits(name, kind.name, kind.heads, kind.framebuffer_mb)
     return Offer(
         name=name,
         resource_class="VGPU",
@@ -155,7 +161,7 @@ def _vgpu(
     )
 
 
-def _starts(profile: Profile) -> list[int]:
+def _starts(profile: MigProfile) -> list[int]:
     """Last first: the widest profiles can start only at slice 0."""
     return sorted(profile.starts, reverse=True)
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from accel.drivers import device_nodes
 from accel.drivers.base import DriverError, InUse, Missing
 from accel.drivers.nvidia import clients, mig_mode, offers
-from accel.drivers.nvidia.card import DRIVER, VENDOR, Card
-from accel.drivers.nvidia.port import Status
+from accel.drivers.nvidia.card import DRIVER, VENDOR, NvidiaGpu
+from accel.drivers.nvidia.port import GpuStatus
 from accel.model.handles import Handle, pci_handle
 from accel.model.hardware import Unit
 
 
-class Passthrough:
+class PassthroughUnit:
     """The guest gets the GPU alone, but VFIO needs its siblings off their host drivers too."""
 
-    def __init__(self, card: Card, unit: Unit) -> None:
+    def __init__(self, card: NvidiaGpu, unit: Unit) -> None:
         self._card = card
         self._mode = unit.place.mode
         self._was_handed_out = unit.handle is not None
@@ -25,19 +25,19 @@ class Passthrough:
         if not self.verify():
             clients.unlock(card)  # The agent may have died holding it.
             # A restore is for the same owner, whose own MIG mode does no harm.
-            unclean = None if self._was_handed_out else mig_mode.why_guests_mode_would_stay(card)
-            if why := why_not(card, card.status()) or unclean:
+            unclean = None if self._was_handed_out else mig_mode.why_cannot_clear(card)
+            if why := why_not_possible(card, card.status()) or unclean:
                 raise InUse(f"{card.address} cannot be passed through: {why}")
             card.require_idle("be passed through")
-            with clients.closed(card):
-                mig_mode.change(card, on=False)  # On Ampere it would last into the guest.
+            with clients.all_closed(card):
+                mig_mode.set_mode(card, on=False)  # On Ampere it would last into the guest.
                 card.disable_vfs()
                 with clients.unbind_lock(card):
                     self._move_to_vfio()
         elif not self._was_handed_out:
             card.pf.require_closed()
             self._move_to_vfio()  # It may need a variant of the driver that it was found on.
-        return pci_handle(card.address, product_id=card.pf.id("device"))
+        return pci_handle(card.address, product_id=card.pf.read_id("device"))
 
     def verify(self) -> bool:
         self._require_same_card()
@@ -59,7 +59,7 @@ class Passthrough:
             mig_mode.clear_with_driver(card)
             # The override is left by this attempt, or an earlier one, that had to move the card.
             if card.host.read(f"{card.pf.path}/driver_override") == DRIVER:
-                with clients.closed(card), clients.unbind_lock(card):
+                with clients.all_closed(card), clients.unbind_lock(card):
                     card.pf.unbind()
                 self._hand_back()
 
@@ -94,13 +94,13 @@ class Passthrough:
     def _require_same_card(self) -> None:
         """After a reboot, another card may have the address."""
         pf = self._card.pf
-        vendor, product = pf.id("vendor"), pf.id("device")
+        vendor, product = pf.read_id("vendor"), pf.read_id("device")
         if vendor != VENDOR or self._product not in (None, product):
             found = f"{vendor}:{product}" if vendor else "nothing"
             raise Missing(f"{pf.address} now holds {found}, not the GPU that was bound")
 
 
-def handback_mode(card: Card, status: Status, ours: Sequence[Unit]) -> str:
+def handback_mode(card: NvidiaGpu, status: GpuStatus, ours: Sequence[Unit]) -> str:
     """The mode of the `whole` offer, which records the state that a release restores."""
     for unit in ours:
         if unit.place.offer == offers.WHOLE:
@@ -110,7 +110,7 @@ def handback_mode(card: Card, status: Status, ours: Sequence[Unit]) -> str:
     return offers.WHOLE_PERSISTENT if clients.has_persistence(status) else offers.WHOLE
 
 
-def why_not(card: Card, status: Status | None) -> str | None:
+def why_not_possible(card: NvidiaGpu, status: GpuStatus | None) -> str | None:
     """What keeps the card from passthrough even when nobody is using it."""
     if why := _why_group_is_unusable(card) or device_nodes.why_kernel_holds(
         card.host, card.pf.path
@@ -121,14 +121,14 @@ def why_not(card: Card, status: Status | None) -> str | None:
     if status is None:
         return "only NVML can tell whether the host is using it; install accel[nvidia]"
     outputs = card.host.glob(card.pf.path, "drm/card*/card*/enabled")
-    if status.display or card.pf.number("boot_vga") or "enabled" in map(card.host.read, outputs):
+    if status.display or card.pf.read_int("boot_vga") or "enabled" in map(card.host.read, outputs):
         return "it drives the host's display; move that to another card"
     if clients.has_persistence(status) and not card.host.has_tool("nvidia-smi"):
         return "its persistence mode can be turned off only by nvidia-smi; install that"
     return None
 
 
-def _why_group_is_unusable(card: Card) -> str | None:
+def _why_group_is_unusable(card: NvidiaGpu) -> str | None:
     if card.host.link(f"{card.pf.path}/iommu_group") is None:
         return "it has no IOMMU group; enable the IOMMU"
     functions = card.functions()

@@ -19,7 +19,7 @@ class VgpuType(NamedTuple):
     """The id of the MIG profile behind it, unless it is time-sliced."""
 
 
-class Status(NamedTuple):
+class GpuStatus(NamedTuple):
     types: tuple[VgpuType, ...] = ()
     mig: bool | None = None
     """Whether MIG mode is on; None if the card has none."""
@@ -43,7 +43,7 @@ class Status(NamedTuple):
     """Faulty memory could not be replaced with spare rows."""
 
 
-class LogEntry(NamedTuple):
+class XidEntry(NamedTuple):
     """What the kernel's log says of a card."""
 
     sequence: int
@@ -51,7 +51,7 @@ class LogEntry(NamedTuple):
     """The number of the driver's error report. None records a reset by accel."""
 
 
-class Profile(NamedTuple):
+class MigProfile(NamedTuple):
     id: int
     name: str
     limit: int
@@ -65,7 +65,7 @@ class Profile(NamedTuple):
     ofa_engines: int = 0
 
 
-class Instance(NamedTuple):
+class MigInstance(NamedTuple):
     """A GPU instance. Until it has a compute instance, it has no UUID and no nodes."""
 
     id: int
@@ -77,10 +77,10 @@ class Instance(NamedTuple):
     """What a container needs, beginning with the node that is this instance's alone."""
 
 
-class Layout(NamedTuple):
-    profiles: tuple[Profile, ...] = ()
+class MigLayout(NamedTuple):
+    profiles: tuple[MigProfile, ...] = ()
     """Some cards show none while MIG mode is off."""
-    instances: tuple[Instance, ...] = ()
+    instances: tuple[MigInstance, ...] = ()
 
 
 class Nvml(ABC):
@@ -91,10 +91,10 @@ class Nvml(ABC):
         """The only call that also works for a card that is not on NVIDIA's driver."""
 
     @abstractmethod
-    def status(self) -> Status: ...
+    def status(self) -> GpuStatus: ...
 
     @abstractmethod
-    def layout(self) -> Layout: ...
+    def layout(self) -> MigLayout: ...
 
     @abstractmethod
     def set_mig(self, on: bool) -> None:
@@ -109,7 +109,7 @@ class Nvml(ABC):
         """Create those of NVIDIA's device nodes that are missing."""
 
     @abstractmethod
-    def kernel_log(self, as_root: bool) -> tuple[LogEntry, ...]:
+    def kernel_log(self, as_root: bool) -> tuple[XidEntry, ...]:
         """The card's entries that are still in the log, oldest first."""
 
     @abstractmethod

@@ -7,22 +7,22 @@ from dataclasses import replace
 from accel.drivers.base import DriverError
 from accel.drivers.host import Holder
 from accel.drivers.nvidia import clients, offers
-from accel.drivers.nvidia.card import Card
+from accel.drivers.nvidia.card import NvidiaGpu
 from accel.drivers.nvidia.offers import CONTAINER, MIG, WHOLE
-from accel.drivers.nvidia.port import Layout, Status, VgpuType
-from accel.drivers.nvidia.vgpu import PREFIX, MdevCarrier
+from accel.drivers.nvidia.port import GpuStatus, MigLayout, VgpuType
+from accel.drivers.nvidia.vgpu import PREFIX, MdevParent
 from accel.model.handles import MDEV, PCI
 from accel.model.hardware import Deployable, Holding, Offer, Place, Unit
 
 VFIO_VARIANT = "/sys/module/vfio_pci_core/holders/nvidia_vgpu_vfio"
 
 
-class Survey:
+class GpuSnapshot:
     """`parts` holds the offers of every vGPU type and MIG profile, whatever the options say."""
 
     def __init__(
         self,
-        card: Card,
+        card: NvidiaGpu,
         last: Deployable | None,
         ours: Sequence[Unit] = (),
         monitors: Collection[str] = (),
@@ -35,7 +35,7 @@ class Survey:
         """Those that would block an unbind. A card that has units of ours is not examined."""
         self.why_holders_unknown: str | None = None
         try:
-            self.holders = [] if ours else clients.lasting(card, self.status)
+            self.holders = [] if ours else clients.lasting_holders(card, self.status)
         except DriverError as error:
             self.why_holders_unknown = str(error)
         # `accel discover` opens no VFIO group, but may see who has it.
@@ -48,18 +48,18 @@ class Survey:
         self.is_away = self._ours_whole or self._theirs_whole or card.pf.driver() is None
         """It has left its driver for now, and is expected back."""
         self._last = last or Deployable(name="", offers=())
-        self.product = card.pf.id("device")
-        self._status = self.status or Status()
-        self._layout = Layout() if self._status.mig is None else card.nvml().layout()
-        self._carriers = card.carriers()
+        self.product = card.pf.read_id("device")
+        self._status = self.status or GpuStatus()
+        self._layout = MigLayout() if self._status.mig is None else card.nvml().layout()
+        self._carriers = card.vgpu_parents()
         self._live = {vf: carrier.live() for vf, carrier in self._carriers.items()}
         self._unseen: list[Holding] = []
         self.counters = {**self._last.counters, WHOLE: 1}
         self.counters.update(dict(self._mig_counters()))
-        self.parts = self._with_hidden(self._shown())
+        self.partition_offers = self._with_hidden(self._shown())
         runs_cuda = self._status.uuid and not self._status.types
         on_gpu = (h for h in self.holders if runs_cuda and not h.node.startswith("/dev/snd/"))
-        self.users = clients.other_than(on_gpu, monitors)
+        self.users = clients.without_programs(on_gpu, monitors)
         """Those of the holders that may run programs on the card."""
 
     def foreign(self) -> list[Holding]:
@@ -67,7 +67,7 @@ class Survey:
         held = [*self._vgpus(self._ours), *self._instances(self._ours), *self._unseen]
         held += [
             Holding(address, Place("VF", "VF", position=offers.vf_position(number)))
-            for number, address in card.taken_vfs().items()
+            for number, address in card.foreign_vfs().items()
         ]
         # Each running vGPU shows as a process too.
         tenants = any(self._live.values()) or any(u.place.offer == CONTAINER for u in self._ours)
@@ -76,11 +76,13 @@ class Survey:
             held.append(Holding(card.address, Place("process of the host", "host")))
         if self._theirs_whole:
             mode = offers.WHOLE_ON_VARIANT if card.is_on_variant() else WHOLE
-            held.append(Holding(card.address, offers.whole(self.product, mode=mode).at()))
+            held.append(Holding(card.address, offers.whole_card(self.product, mode=mode).at()))
         return held
 
     def hides_mig(self) -> bool:
-        return self._status.mig is False and not any(each.mode == MIG for each in self.parts)
+        return self._status.mig is False and not any(
+            each.mode == MIG for each in self.partition_offers
+        )
 
     def _mig_counters(self) -> Counter[str]:
         """Less the engines of those of our instances whose stored place does not name them."""
@@ -94,7 +96,7 @@ class Survey:
     def _shown(self) -> list[Offer]:
         types, profiles = self._types(), {each.id: each for each in self._layout.profiles}
         if not types:  # The vGPU host driver runs no CUDA, so it is one or the other.
-            return [offers.mig_nodes(self.product, each) for each in profiles.values()]
+            return [offers.mig_instance(self.product, each) for each in profiles.values()]
         handle_type = self._handle_type()
         vfs = [] if None in self._carriers else list(self._card.vf_addresses())
         sliced = [kind for kind in types if kind.profile is None and kind.limit]
@@ -130,7 +132,7 @@ class Survey:
         modes = {f"{PREFIX}{kind.id}": offers.size_mode(kind) for kind in types}
         live = Counter(modes.get(k) for each in self._live.values() for k in each.values())
         own = self._carriers.get(None)
-        if isinstance(own, MdevCarrier):
+        if isinstance(own, MdevParent):
             shown = sorted(own.available().items(), key=lambda item: item[1])
             free = {modes[kind]: count for kind, count in shown if count and kind in modes}
             if not live and len(free) == 1 < len(limits):
@@ -174,9 +176,9 @@ class Survey:
         return [*self._last.offers, *known]
 
     def _vgpus(self, ours: Sequence[Unit]) -> Iterator[Holding]:
-        known = {offer.name: offer for offer in self.parts}
+        known = {offer.name: offer for offer in self.partition_offers}
         for vf, live in self._live.items():
-            here = (unit for unit in ours if offers.vf_of(unit.place.position) == vf)
+            here = (unit for unit in ours if offers.vf_number(unit.place.position) == vf)
             mine = {(self._carriers[vf].name(unit.uuid), unit.place.offer) for unit in here}
             uuids = {unit.uuid for unit in ours}
             position = None if vf is None else offers.vf_position(vf)
@@ -190,11 +192,11 @@ class Survey:
 
     def _instances(self, ours: Sequence[Unit]) -> Iterator[Holding]:
         profiles = {each.id: each for each in self._layout.profiles}
-        mine = {(offers.mig_name_of(unit.place), offers.start_of(unit.place)) for unit in ours}
+        mine = {(offers.mig_name_of(unit.place), offers.first_slice(unit.place)) for unit in ours}
         for each in self._layout.instances:
             profile = profiles.get(each.profile)
             name = offers.mig_name(profile) if profile else MIG
             if (name, each.start) not in mine:
                 draws = offers.mig_draws(profile) if profile else {}
-                place = Place(name, MIG, draws, offers.slices(each.start, each.size))
+                place = Place(name, MIG, draws, offers.slice_position(each.start, each.size))
                 yield Holding(each.uuid or f"GPU instance {each.id}", place)

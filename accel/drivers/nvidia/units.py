@@ -5,17 +5,17 @@ from collections.abc import Collection, Sequence
 from accel.drivers import device_nodes, mdevctl
 from accel.drivers.base import DriverError, InUse
 from accel.drivers.nvidia import clients, mig_mode, offers
-from accel.drivers.nvidia.card import DRIVER, Card, refusing
-from accel.drivers.nvidia.passthrough import Passthrough
-from accel.drivers.nvidia.port import CONTROL_NODES, Instance
+from accel.drivers.nvidia.card import DRIVER, NvidiaGpu, busy_as_in_use
+from accel.drivers.nvidia.passthrough import PassthroughUnit
+from accel.drivers.nvidia.port import CONTROL_NODES, MigInstance
 from accel.model.handles import DEVICE_NODE, Handle
 from accel.model.hardware import Unit
 
 
-class ContainerGpu:
+class ContainerUnit:
     """A whole card that stays on NVIDIA's driver. Its handle names the card's device nodes."""
 
-    def __init__(self, card: Card, unit: Unit, monitors: Collection[str]) -> None:
+    def __init__(self, card: NvidiaGpu, unit: Unit, monitors: Collection[str]) -> None:
         self._card = card
         self._unit = unit
         self._monitors = monitors
@@ -26,7 +26,7 @@ class ContainerGpu:
         if self._unit.handle is None:  # Later, the processes on it are its owner's.
             card.require_idle("be given to a container")
             _require_no_users(card, self._own_nodes(), self._monitors, card.address)
-        mig_mode.change(card, on=False)
+        mig_mode.set_mode(card, on=False)
         nodes = self._own_nodes()
         card.nvml().make_nodes([nodes[0], *CONTROL_NODES])
         return self._handle()
@@ -51,19 +51,19 @@ class ContainerGpu:
         return _node_handle([*self._own_nodes(), *CONTROL_NODES], self._card.nvml().status().uuid)
 
 
-class MigInstance:
+class MigUnit:
     """It has no name of ours, so it is known by its profile and its first slice."""
 
-    def __init__(self, card: Card, unit: Unit, monitors: Collection[str] = ()) -> None:
+    def __init__(self, card: NvidiaGpu, unit: Unit, monitors: Collection[str] = ()) -> None:
         self._card = card
         self._unit = unit
         self._monitors = monitors
-        self._start = offers.start_of(unit.place) or 0
+        self._start = offers.first_slice(unit.place) or 0
         self._name = offers.mig_name_of(unit.place) or ""
 
     def prepare(self) -> Handle:
         _take_back(self._card)
-        mig_mode.change(self._card, on=True)
+        mig_mode.set_mode(self._card, on=True)
         instance = self.make()
         self._card.nvml().make_nodes(instance.nodes)
         return self._handle(instance)
@@ -80,12 +80,12 @@ class MigInstance:
             own = [node for node in nodes if node.startswith("/dev/nvidia-caps/")]
             _require_no_users(self._card, own, self._monitors, what)
         if found := self.find():
-            with refusing(f"{what} is still in use"):
+            with busy_as_in_use(f"{what} is still in use"):
                 self._card.nvml().destroy(found.id)
             if self.find():
                 raise DriverError(f"MIG instance {found.id} is still there after its removal")
 
-    def make(self) -> Instance:
+    def make(self) -> MigInstance:
         card = self._card
         profile = next(
             (p for p in card.layout().profiles if offers.mig_name(p) == self._name), None
@@ -100,7 +100,7 @@ class MigInstance:
             )
         return found
 
-    def find(self) -> Instance | None:
+    def find(self) -> MigInstance | None:
         if self._card.pf.driver() != DRIVER:  # Instances go with the driver.
             return None
         layout = self._card.nvml().layout()
@@ -108,26 +108,26 @@ class MigInstance:
         here = (each for each in layout.instances if each.start == self._start)
         return next((each for each in here if each.profile in ids), None)
 
-    def _handle(self, instance: Instance) -> Handle:
+    def _handle(self, instance: MigInstance) -> Handle:
         graphics = self._card.drm_nodes() if "+gfx" in self._name else []
         return _node_handle([*instance.nodes, *graphics], instance.uuid)
 
 
-class Vgpu:
-    def __init__(self, card: Card, unit: Unit) -> None:
+class VgpuUnit:
+    def __init__(self, card: NvidiaGpu, unit: Unit) -> None:
         self._card = card
         self._kind, self._uuid = unit.place.offer, unit.uuid
-        self._vf = offers.vf_of(unit.place.position)
-        self._backing = MigInstance(card, unit) if unit.place.mode == offers.MIG else None
+        self._vf = offers.vf_number(unit.place.position)
+        self._backing = MigUnit(card, unit) if unit.place.mode == offers.MIG else None
 
     def prepare(self) -> Handle:
         """Each step would undo the later ones, hence the order."""
         card = self._card
         _take_back(card)
-        mig_mode.change(card, on=self._backing is not None)
+        mig_mode.set_mode(card, on=self._backing is not None)
         if self._vf is not None:
             card.enable_vfs()
-        carrier = card.await_carrier(self._vf)
+        carrier = card.wait_for_vgpu_parent(self._vf)
         instance = self._backing.make() if self._backing else None
         handle = carrier.create(self._kind, self._uuid)
         # NVIDIA's driver picks among the idle instances of the profile, whoever made them.
@@ -139,13 +139,13 @@ class Vgpu:
         return handle
 
     def verify(self) -> bool:
-        carrier = self._card.carrier(self._vf)
+        carrier = self._card.vgpu_parent(self._vf)
         if carrier is None or carrier.live().get(carrier.name(self._uuid)) != self._kind:
             return False
         return self._backing is None or self._backing.find() is not None
 
     def release(self) -> None:
-        if carrier := self._card.carrier(self._vf):
+        if carrier := self._card.vgpu_parent(self._vf):
             carrier.remove(self._kind, self._uuid)
         # Even with no carrier, as after a reboot, which disables the VFs.
         mdevctl.undefine(self._card.host, self._uuid)
@@ -153,32 +153,32 @@ class Vgpu:
             self._backing.release()
 
 
-def of(
-    card: Card, unit: Unit, monitors: Collection[str]
-) -> Passthrough | ContainerGpu | MigInstance | Vgpu:
+def handler_for(
+    card: NvidiaGpu, unit: Unit, monitors: Collection[str]
+) -> PassthroughUnit | ContainerUnit | MigUnit | VgpuUnit:
     """`monitors` names the programs that may keep a card open from one container to the next."""
     if unit.place.offer == offers.WHOLE:
-        return Passthrough(card, unit)
+        return PassthroughUnit(card, unit)
     if unit.place.offer == offers.CONTAINER:
-        return ContainerGpu(card, unit, monitors)
-    return Vgpu(card, unit) if offers.is_vgpu(unit.place) else MigInstance(card, unit, monitors)
+        return ContainerUnit(card, unit, monitors)
+    return VgpuUnit(card, unit) if offers.is_vgpu(unit.place) else MigUnit(card, unit, monitors)
 
 
-def _take_back(card: Card) -> None:
+def _take_back(card: NvidiaGpu) -> None:
     """The probe after a passthrough may have left it with no driver, and gives no sign of that."""
     if card.pf.exists() and card.pf.driver() is None:
         card.pf.probe()
 
 
 def _require_no_users(
-    card: Card, nodes: Sequence[str], monitors: Collection[str], what: str
+    card: NvidiaGpu, nodes: Sequence[str], monitors: Collection[str], what: str
 ) -> None:
     try:
-        holders = device_nodes.holders(card.host, nodes, what)
+        holders = device_nodes.find_holders(card.host, nodes, what)
     except DriverError as error:
         raise InUse(str(error)) from error
-    if users := clients.other_than(holders, monitors):
-        raise InUse(device_nodes.held(what, users))
+    if users := clients.without_programs(holders, monitors):
+        raise InUse(device_nodes.held_message(what, users))
 
 
 def _node_handle(nodes: Sequence[str], uuid: str) -> Handle:

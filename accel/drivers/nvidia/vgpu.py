@@ -16,7 +16,7 @@ ID_FIRST = re.compile(r"(?P<id>[0-9]+)\s*:\s*(?P<name>.+)")
 NAME_FIRST = re.compile(r"(?P<name>.+-[0-9]+[A-Z]\w*)\s+(?P<id>[0-9]+)")
 
 
-class MdevCarrier:
+class MdevParent:
     """A PF with many mdevs, or a VF with one."""
 
     handle_type = MDEV
@@ -55,7 +55,7 @@ class MdevCarrier:
         return _instance(self.function, f"{uuid}/nvidia")
 
 
-class VfioCarrier:
+class VfioParent:
     """A VF that is itself the vGPU. It stays on the nvidia driver."""
 
     handle_type = PCI
@@ -119,15 +119,15 @@ class VfioCarrier:
         return found
 
 
-Carrier = MdevCarrier | VfioCarrier
+VgpuParent = MdevParent | VfioParent
 
 
-def carrier(function: pci.Function) -> Carrier | None:
+def find_parent(function: pci.Function) -> VgpuParent | None:
     host, path = function.host, function.path
     if host.exists(f"{path}/nvidia/creatable_vgpu_types"):
-        return VfioCarrier(function)
+        return VfioParent(function)
     if host.exists(f"{path}/mdev_supported_types") or mdev.Parent(host, path).mdevs():
-        return MdevCarrier(function)
+        return MdevParent(function)
     return None
 
 

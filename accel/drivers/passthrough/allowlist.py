@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from oslo_config import types
 from oslo_utils import strutils
 
-from accel.drivers.passthrough.functions import Candidate
+from accel.drivers.passthrough.functions import PciCandidate
 
 SELECTORS = ("address", "devname", "vendor_id", "product_id")
 TAGS = ("physical_network", "managed", "keep_data")
@@ -19,7 +19,7 @@ WIDTHS = {"domain": 4, "bus": 2, "slot": 2, "function": 1}
 
 
 @dataclass(frozen=True)
-class Entry:
+class AllowlistEntry:
     vendor: str | None
     product: str | None
     address: tuple[re.Pattern[str], ...]
@@ -31,7 +31,7 @@ class Entry:
     managed: bool
     keep_data: bool
 
-    def matches(self, candidate: Candidate) -> bool:
+    def matches(self, candidate: PciCandidate) -> bool:
         places = [candidate.address, *([candidate.pf] if candidate.pf and self.names_one else [])]
         return (
             self.vendor in (None, candidate.vendor)
@@ -48,7 +48,7 @@ class Entry:
         return all(map(re.Pattern.match, self.address, re.split("[:.]", address)))
 
 
-class Spec(types.MultiString):
+class AllowlistType(types.MultiString):
     """The type of an option that holds an allow-list."""
 
     def __call__(self, value: object) -> str:
@@ -56,11 +56,11 @@ class Spec(types.MultiString):
         return str(value)
 
 
-def first_match(lines: Iterable[str], candidate: Candidate) -> Entry | None:
+def first_match(lines: Iterable[str], candidate: PciCandidate) -> AllowlistEntry | None:
     return next((each for line in lines for each in parse(line) if each.matches(candidate)), None)
 
 
-def parse(line: str) -> list[Entry]:
+def parse(line: str) -> list[AllowlistEntry]:
     try:
         data = json.loads(line) if line.strip() else []
     except (ValueError, RecursionError) as error:
@@ -71,7 +71,7 @@ def parse(line: str) -> list[Entry]:
     return [_entry(item) for item in items]
 
 
-def _entry(item: Mapping[str, object]) -> Entry:
+def _entry(item: Mapping[str, object]) -> AllowlistEntry:
     tags = {key: value for key, value in item.items() if key not in SELECTORS}
     # Nova takes any other key for a tag, so that a misspelt one opens every device to guests.
     for key in (key for key in tags if key not in KNOWN_TAGS):
@@ -90,7 +90,7 @@ def _entry(item: Mapping[str, object]) -> Entry:
         compiled = tuple(map(re.compile, patterns))
     except (re.error, OverflowError) as error:
         raise ValueError(f"address {address} has a bad regular expression: {error}") from None
-    return Entry(
+    return AllowlistEntry(
         vendor=_hex("vendor_id", item.get("vendor_id", "*"), 0xFFFF, 4),
         product=_hex("product_id", item.get("product_id", "*"), 0xFFFF, 4),
         address=compiled,

@@ -11,8 +11,8 @@ from accel.drivers import pci
 from accel.drivers.base import Declined, Driver, DriverError, Missing, Unsuitable
 from accel.drivers.full_host import FullHost
 from accel.drivers.passthrough import functions, handover, options, usage
-from accel.drivers.passthrough.functions import Candidate
-from accel.drivers.passthrough.places import ON_NETWORK, AsFound, address_of, require_ids
+from accel.drivers.passthrough.functions import PciCandidate
+from accel.drivers.passthrough.places import ON_NETWORK, GroupOrigin, address_of, require_same_ids
 from accel.drivers.storage import StorageDriver
 from accel.model.drives import STORAGE_CLASSES
 from accel.model.handles import PCI, Handle, PciAddress, pci_handle
@@ -20,7 +20,7 @@ from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Posi
 
 
 @dataclass(frozen=True)
-class Terms:
+class OfferSpec:
     """What a function is offered as."""
 
     resource_class: str
@@ -44,35 +44,37 @@ class PassthroughDriver(Driver):
     """What `terms` goes by, as reasons name it."""
 
     @abstractmethod
-    def terms(self, candidate: Candidate) -> Terms | None:
+    def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:
         """None if the function is not this driver's to offer."""
 
-    def has_vfs(self, card: Candidate) -> bool:
+    def offers_vfs(self, card: PciCandidate) -> bool:
         """Whether its VFs, if it has any, are offered as its deployables."""
         return False
 
-    def objection(self, candidate: Candidate) -> str | None:
+    def why_refused(self, candidate: PciCandidate) -> str | None:
         """A reason of the driver's own not to offer a function that it has terms for."""
         return None
 
-    def admit(self, function: pci.Function, unit: Unit) -> Mapping[str, str]:
+    def check_before_bind(self, function: pci.Function, unit: Unit) -> Mapping[str, str]:
         """Refuse a function that is about to be taken, or give details for its handle."""
         return {}
 
-    def recognize(self, function: pci.Function, unit: Unit) -> None:
+    def require_same_device(self, function: pci.Function, unit: Unit) -> None:
         """Refuse a function that shows itself not to be the unit's. It changes nothing."""
-        require_ids(function.address, f"{function.id('vendor')}:{function.id('device')}", unit)
+        require_same_ids(
+            function.address, f"{function.read_id('vendor')}:{function.read_id('device')}", unit
+        )
 
     def erase(self, function: pci.Function, handle: Handle) -> None:
         """Remove what a reset leaves. It may bind a host driver to do so."""
 
-    def type_of(self, card: Candidate) -> str:
+    def type_of(self, card: PciCandidate) -> str:
         return self.device_type
 
     def scan(self) -> Sequence[str]:
-        found = [Candidate.at(self.host, name) for name in self.host.names(pci.DEVICES)]
-        cards = {each.address for each in found if self.has_vfs(each)}
-        listed = {each.address for each in found if each.pf not in cards and self.terms(each)}
+        found = [PciCandidate.at(self.host, name) for name in self.host.names(pci.DEVICES)]
+        cards = {each.address for each in found if self.offers_vfs(each)}
+        listed = {each.address for each in found if each.pf not in cards and self.offer_spec(each)}
         firsts = {self._first_of_group(address, listed) for address in listed}
         with_vfs = (
             address
@@ -82,13 +84,13 @@ class PassthroughDriver(Driver):
         return sorted({*firsts, *with_vfs})
 
     def parts(self, address: str) -> Sequence[str]:
-        card = Candidate.at(self.host, address)
+        card = PciCandidate.at(self.host, address)
         if vfs := self._vfs(card):
             return [each.address for each in vfs]
         return [each for each in card.function.group() if each != address]
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
-        card = Candidate.at(self.host, address)
+        card = PciCandidate.at(self.host, address)
         if not card.function.exists():
             raise Missing(f"{address} is not on the bus")
         held = {unit.deployable: unit for unit in ours}
@@ -125,7 +127,7 @@ class PassthroughDriver(Driver):
             vendor=self.vendor_prefix + card.vendor,
             model=card.product,
             numa_node=pci.numa_node(self.host, card.function.path),
-            board_info={"product_id": card.product, "class": card.kind, **notes},
+            board_info={"product_id": card.product, "class": card.pci_class, **notes},
             deployables=tuple(found[name] for name in sorted(found)),
         )
 
@@ -133,15 +135,15 @@ class PassthroughDriver(Driver):
         card, function = pci.Function(self.host, address), pci.Function(self.host, address_of(unit))
         known = unit.handle.details if unit.handle else {}
         if not function.exists() and function.address != address:
-            if card.number("sriov_totalvfs"):
-                (vf,) = functions.planned_vfs(Candidate.at(self.host, address), 1)
-                require_ids(function.address, f"{vf.vendor}:{vf.product}", unit)
+            if card.read_int("sriov_totalvfs"):
+                (vf,) = functions.planned_vfs(PciCandidate.at(self.host, address), 1)
+                require_same_ids(function.address, f"{vf.vendor}:{vf.product}", unit)
             handover.enable_vfs(
                 card, int(known.get("num_vfs") or options.num_vfs(self.conf, address))
             )
         if not function.exists():
             raise DriverError(f"{function.address} is not on the bus")
-        self.recognize(function, unit)
+        self.require_same_device(function, unit)
         if self.host.link(f"{function.path}/iommu_group") is None:
             raise DriverError(f"{function.address} has no IOMMU group; enable the IOMMU")
 
@@ -156,16 +158,18 @@ class PassthroughDriver(Driver):
                 f"{function.address} shares its IOMMU group with {', '.join(strangers)}"
             )
         # Its offer may be from before an upgrade or a reload.
-        if not unit.handle and (why := self._unerased(Candidate.at(self.host, function.address))):
+        if not unit.handle and (
+            why := self._unerased(PciCandidate.at(self.host, function.address))
+        ):
             raise Unsuitable(why)
-        details = {**self.admit(function, unit), "iommu_group": " ".join(members)}
-        found = AsFound.of(unit)
-        handover.take(function, found)
+        details = {**self.check_before_bind(function, unit), "iommu_group": " ".join(members)}
+        found = GroupOrigin.of(unit)
+        handover.move_to_vfio(function, found)
 
         if function.address in found.unmanaged:
             details["managed"] = "no"
         if self.host.link(f"{function.path}/physfn") == address:
-            details["num_vfs"] = str(card.number("sriov_numvfs"))
+            details["num_vfs"] = str(card.read_int("sriov_numvfs"))
         handle = pci_handle(function.address, **details)
         network = unit.place.offer.partition(ON_NETWORK)[2]
         if unit.handle:
@@ -176,23 +180,23 @@ class PassthroughDriver(Driver):
     def verify(self, address: str, unit: Unit) -> bool:
         function = pci.Function(self.host, address_of(unit))
         if function.exists():
-            self.recognize(function, unit)
-        return handover.is_taken(function, AsFound.of(unit))
+            self.require_same_device(function, unit)
+        return handover.is_ready_for_guest(function, GroupOrigin.of(unit))
 
     def release(self, address: str, unit: Unit) -> None:
         function = pci.Function(self.host, address_of(unit))
         if not function.exists():
-            if pci.Function(self.host, address).number("sriov_totalvfs"):
+            if pci.Function(self.host, address).read_int("sriov_totalvfs"):
                 return  # It is a VF that is not enabled, and so holds nothing.
             raise Missing(f"{function.address} is not on the bus")
-        self.recognize(function, unit)
+        self.require_same_device(function, unit)
         handover.require_closed(function)
         # Without a handle nobody has had it, and what it holds is still the operator's.
         if unit.handle:
-            handover.require_spare(function)
-            handover.reset(function, AsFound.of(unit))
+            handover.require_unused_by_host(function)
+            handover.reset(function, GroupOrigin.of(unit))
             self.erase(function, unit.handle)
-        handover.give_back(function, AsFound.of(unit))
+        handover.return_to_host(function, GroupOrigin.of(unit))
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         if handle.type != PCI:
@@ -211,26 +215,26 @@ class PassthroughDriver(Driver):
             return address  # Inspecting it will give the reason.
         return min(each for each in members if each in listed or functions.same_slot(each, address))
 
-    def _vfs(self, card: Candidate) -> list[Candidate]:
-        if not self.has_vfs(card):
+    def _vfs(self, card: PciCandidate) -> list[PciCandidate]:
+        if not self.offers_vfs(card):
             return []
         if enabled := card.function.vfs():
-            return [Candidate.at(self.host, vf.address) for vf in enabled.values()]
+            return [PciCandidate.at(self.host, vf.address) for vf in enabled.values()]
         count = min(
-            options.num_vfs(self.conf, card.address), card.function.number("sriov_totalvfs")
+            options.num_vfs(self.conf, card.address), card.function.read_int("sriov_totalvfs")
         )
         return functions.planned_vfs(card, count) if count else []
 
-    def _groups(self, candidates: Sequence[Candidate]) -> list[list[Candidate]]:
+    def _groups(self, candidates: Sequence[PciCandidate]) -> list[list[PciCandidate]]:
         known = {each.address: each for each in candidates}
         groups = sorted({tuple(each.function.group()) for each in candidates})
-        return [[known.get(a) or Candidate.at(self.host, a) for a in group] for group in groups]
+        return [[known.get(a) or PciCandidate.at(self.host, a) for a in group] for group in groups]
 
     def _deployable(
-        self, name: str, members: Sequence[Candidate], notes: dict[str, str], *, is_ours: bool
+        self, name: str, members: Sequence[PciCandidate], notes: dict[str, str], *, is_ours: bool
     ) -> Deployable:
         """Raises Unsuitable if nothing of the group is offered. `notes` go into `board_info`."""
-        if why := members[0].function.unassignable():
+        if why := members[0].function.why_unassignable():
             raise Unsuitable(why)
         terms = self._terms_of_group(members)
         listed = [each for each in members if each.address in terms]
@@ -243,7 +247,7 @@ class PassthroughDriver(Driver):
             # Whoever has the group can open all of its members that are on VFIO.
             if not is_ours and each.function.on_vfio() and (why := self._unerased(each)):
                 raise Unsuitable(why)
-        use = next(filter(None, (usage.host_use(each.function) for each in members)), None)
+        use = next(filter(None, (usage.why_host_needs(each.function) for each in members)), None)
         if use and not is_ours:
             raise Unsuitable(use)
         notes.update({f"skipped {address}": why for address, why in refused.items()})
@@ -252,7 +256,7 @@ class PassthroughDriver(Driver):
         if any(its.keep_data for its in terms.values()):
             notes["keep_data"] = "yes"
 
-        found = AsFound(
+        found = GroupOrigin(
             prebound=[each.address for each in members if each.function.on_vfio()],
             companions=[each.address for each in members if each.address not in terms],
             unmanaged=[address for address, its in terms.items() if not its.managed],
@@ -280,16 +284,16 @@ class PassthroughDriver(Driver):
                 positions=(*offer.positions, Position(each.address)),
                 traits=tuple(trait for trait in offer.traits if trait in its.traits),
             )
-        taken = not is_ours and any(usage.is_open(each.function) for each in members)
+        taken = not is_ours and any(usage.is_open_in_guest(each.function) for each in members)
         foreign = (Holding(p.name, o.at(p)) for o in offers.values() for p in o.positions if taken)
         held = None if is_ours else usage.why_held(self.host, (m.function for m in members))
         return Deployable(
             name=name, offers=tuple(offers.values()), foreign=tuple(foreign), closed=held
         )
 
-    def _terms_of_group(self, members: Sequence[Candidate]) -> dict[str, Terms]:
+    def _terms_of_group(self, members: Sequence[PciCandidate]) -> dict[str, OfferSpec]:
         """By address. It leaves out companions: unlisted members that are in nobody's way."""
-        terms = {each.address: its for each in members if (its := self.terms(each))}
+        terms = {each.address: its for each in members if (its := self.offer_spec(each))}
         if not terms:
             raise Declined(f"{members[0].address} is not in {self.allow_list}")
         unlisted = [
@@ -312,11 +316,11 @@ class PassthroughDriver(Driver):
             raise Unsuitable(f"{addresses} share an IOMMU group, but are not VFs of one PF")
         return terms
 
-    def _unerased(self, candidate: Candidate) -> str | None:
+    def _unerased(self, candidate: PciCandidate) -> str | None:
         """Why a function would hand one owner's data to the next."""
-        if not candidate.kind.startswith(STORAGE_CLASSES):
+        if not candidate.pci_class.startswith(STORAGE_CLASSES):
             return None
-        terms = self.terms(candidate)
+        terms = self.offer_spec(candidate)
         if terms and (terms.keep_data or isinstance(self, StorageDriver)):
             return None
         return (
@@ -324,7 +328,7 @@ class PassthroughDriver(Driver):
             'owners; list it in [nvme] device_spec, or in [pci] device_spec with "keep_data": "yes"'
         )
 
-    def _objection(self, candidate: Candidate) -> str | None:
+    def _objection(self, candidate: PciCandidate) -> str | None:
         address, function = candidate.address, candidate.function
         # A VF that is yet to be enabled will have a reset, as SR-IOV demands.
         planned = not function.exists()
@@ -334,7 +338,7 @@ class PassthroughDriver(Driver):
         if planned:
             wanted, total = (
                 options.num_vfs(self.conf, present.address),
-                present.number("sriov_totalvfs"),
+                present.read_int("sriov_totalvfs"),
             )
             if wanted > total:
                 return f"[pci] num_vfs asks for {wanted} VFs, but {present.address} has {total}"
@@ -346,4 +350,4 @@ class PassthroughDriver(Driver):
             self.conf.pci.allow_without_reset
         ):
             return f"{address} cannot be reset between owners; see [pci] allow_without_reset"
-        return self.objection(candidate)
+        return self.why_refused(candidate)

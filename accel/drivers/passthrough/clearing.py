@@ -10,7 +10,7 @@ TAGS = ("clear_action", "clear_strategy")
 OACS_FORMAT = 1 << 1
 
 
-class Method(StrEnum):
+class EraseMethod(StrEnum):
     """Strongest first."""
 
     CRYPTO = "sanitize by crypto erase"
@@ -20,25 +20,25 @@ class Method(StrEnum):
     ZERO = "writing zeroes"
 
 
-SANICAP = {Method.CRYPTO: 0b001, Method.BLOCK: 0b010, Method.OVERWRITE: 0b100}
+SANICAP = {EraseMethod.CRYPTO: 0b001, EraseMethod.BLOCK: 0b010, EraseMethod.OVERWRITE: 0b100}
 METHODS = {
-    ("auto", "auto"): tuple(Method),
-    ("auto", "crypto"): (Method.CRYPTO,),
-    ("auto", "block"): (Method.BLOCK, Method.ZERO),
-    ("sanitize", "auto"): (Method.CRYPTO, Method.BLOCK),
-    ("sanitize", "crypto"): (Method.CRYPTO,),
-    ("sanitize", "block"): (Method.BLOCK,),
-    ("zero", "auto"): (Method.ZERO,),
-    ("zero", "block"): (Method.ZERO,),
+    ("auto", "auto"): tuple(EraseMethod),
+    ("auto", "crypto"): (EraseMethod.CRYPTO,),
+    ("auto", "block"): (EraseMethod.BLOCK, EraseMethod.ZERO),
+    ("sanitize", "auto"): (EraseMethod.CRYPTO, EraseMethod.BLOCK),
+    ("sanitize", "crypto"): (EraseMethod.CRYPTO,),
+    ("sanitize", "block"): (EraseMethod.BLOCK,),
+    ("zero", "auto"): (EraseMethod.ZERO,),
+    ("zero", "block"): (EraseMethod.ZERO,),
 }
 
 
-class Policy(NamedTuple):
+class ErasePolicy(NamedTuple):
     clear_action: str = "auto"
     clear_strategy: str = "auto"
 
     @classmethod
-    def of(cls, entry: allowlist.Entry) -> "Policy":
+    def of(cls, entry: allowlist.AllowlistEntry) -> "ErasePolicy":
         """Raises ValueError if the entry's tags are not valid."""
         policy = cls(*((entry.tag(key) or "auto").lower() for key in TAGS))
         for key, value, known in zip(TAGS, policy, zip(*METHODS, strict=True), strict=True):
@@ -49,14 +49,14 @@ class Policy(NamedTuple):
             raise ValueError("clear_action zero cannot go with clear_strategy crypto")
         return policy
 
-    def choose(self, identity: Mapping[str, Any]) -> Method | None:
+    def choose_method(self, identity: Mapping[str, Any]) -> EraseMethod | None:
         """The strongest method that it allows and that the controller's identity shows."""
         able = {method for method, bit in SANICAP.items() if identity["sanicap"] & bit}
         if identity["oacs"] & OACS_FORMAT:
-            able.add(Method.FORMAT)
-        return next((each for each in METHODS[self] if each in (*able, Method.ZERO)), None)
+            able.add(EraseMethod.FORMAT)
+        return next((each for each in METHODS[self] if each in (*able, EraseMethod.ZERO)), None)
 
-    def unmet(self, address: str) -> str:
+    def unmet_message(self, address: str) -> str:
         return (
             f"{address} cannot {' or '.join(METHODS[self])}, which clear_action "
             f"{self.clear_action} with clear_strategy {self.clear_strategy} requires"

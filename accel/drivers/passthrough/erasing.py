@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, TypeVar
 from accel.drivers import pci
 from accel.drivers.base import DriverError, Replaced
 from accel.drivers.passthrough import handover, usage
-from accel.drivers.passthrough.clearing import Method, Policy
-from accel.drivers.storage import Reading
+from accel.drivers.passthrough.clearing import EraseMethod, ErasePolicy
+from accel.drivers.storage import DriveReading
 
 T = TypeVar("T")
 HOST_DRIVER = "nvme"
 STARTUP = 60
 """Seconds for the kernel to bring a controller or its namespaces up."""
 SANITIZE_ACTIONS = {
-    Method.CRYPTO: ["--sanact=4"],
-    Method.BLOCK: ["--sanact=2"],
-    Method.OVERWRITE: ["--sanact=3", "--owpass=1"],  # The default is 16 passes.
+    EraseMethod.CRYPTO: ["--sanact=4"],
+    EraseMethod.BLOCK: ["--sanact=2"],
+    EraseMethod.OVERWRITE: ["--sanact=3", "--owpass=1"],  # The default is 16 passes.
 }
 NAMES_IN_3 = {
     "id-ctrl": "id ctrl",
@@ -42,7 +42,7 @@ class SanitizeLog(NamedTuple):
     """Nothing has been written since the last sanitize."""
 
 
-def sharing(function: pci.Function) -> str | None:
+def why_media_shared(function: pci.Function) -> str | None:
     """An erase reaches the whole subsystem, which may have other controllers."""
     host = function.host
     own = host.names(f"{function.path}/nvme")
@@ -60,14 +60,14 @@ def live_controller(function: pci.Function) -> str | None:
     )
 
 
-def serial(function: pci.Function) -> str | None:
+def read_serial(function: pci.Function) -> str | None:
     """The host sees it only while its own driver has the controller."""
     controller = live_controller(function)
     return controller and function.host.read(f"{function.path}/nvme/{controller}/serial").strip()
 
 
 def require_serial(function: pci.Function, expected: str | None) -> None:
-    found = serial(function)
+    found = read_serial(function)
     if expected and found is not None and found != expected:
         raise Replaced(
             f"{function.address} is now the drive with serial {found!r}, "
@@ -75,9 +75,9 @@ def require_serial(function: pci.Function, expected: str | None) -> None:
         )
 
 
-class Erasure:
+class DriveEraser:
     def __init__(
-        self, function: pci.Function, timeout: float, policy: Policy, *, may_share: bool
+        self, function: pci.Function, timeout: float, policy: ErasePolicy, *, may_share: bool
     ) -> None:
         self._policy, self._may_share = policy, may_share
         self._function, self._host, self._timeout = function, function.host, timeout
@@ -93,43 +93,43 @@ class Erasure:
             "starting its controller", lambda: live_controller(self._function), STARTUP
         )
 
-    def objection(self) -> str | None:
+    def why_not_erasable(self) -> str | None:
         """Why it cannot be erased as asked, or not alone. The controller must be live.
 
         sysfs shows no controller that a guest or another host has, so the drive is asked too.
         """
-        if shared := sharing(self._function):
+        if shared := why_media_shared(self._function):
             return shared
         if not self._may_share and self._identity["cmic"] & CMIC_SHARED:
             return (
                 f"{self._function.address} may share its media with another port or controller; "
                 "see [nvme] allow_shared_media"
             )
-        method = self._policy.choose(self._identity)
+        method = self._policy.choose_method(self._identity)
         if method is None:
-            return self._policy.unmet(self._function.address)
-        if method is Method.ZERO and not self._host.has_tool("blkdiscard"):
+            return self._policy.unmet_message(self._function.address)
+        if method is EraseMethod.ZERO and not self._host.has_tool("blkdiscard"):
             return (
                 f"writing zeroes to {self._function.address} needs blkdiscard; install util-linux"
             )
         return None
 
-    def reading(self) -> Reading:
+    def read_drive(self) -> DriveReading:
         """The controller must be live."""
-        found = serial(self._function)
+        found = read_serial(self._function)
         if found is None:
             raise DriverError(f"the controller of {self._function.address} is not live")
-        return Reading(found, int(self._json("smart-log")["host_write_commands"]))
+        return DriveReading(found, int(self._json("smart-log")["host_write_commands"]))
 
     def run(self, expected_serial: str | None) -> None:
         self.start()
         require_serial(self._function, expected_serial)
-        if why := self.objection():
+        if why := self.why_not_erasable():
             raise DriverError(f"it cannot be erased: {why}")
-        method = self._policy.choose(self._identity)
+        method = self._policy.choose_method(self._identity)
         if method in SANITIZE_ACTIONS:
             self._sanitize(SANITIZE_ACTIONS[method])
-        elif method is Method.FORMAT:
+        elif method is EraseMethod.FORMAT:
             erases_all = bool(self._identity["fna"] & FNA_ERASES_ALL)
             self._erase_namespaces(self._format, "formatted", erases_all=erases_all)
         else:
@@ -140,7 +140,7 @@ class Erasure:
         log = self._wait("sanitizing", self._finished)
         if log.status in SUCCEEDED and log.unwritten:
             return
-        handover.require_spare(self._function)
+        handover.require_unused_by_host(self._function)
         self._nvme("sanitize", *action)
         ran = self._log().status == RUNNING
         log = self._wait("sanitizing", self._finished)
@@ -161,7 +161,7 @@ class Erasure:
         disks = self._disks()
         before = {number: self._first_block(disks[number]) for number in attached}
         for number in sorted(attached):
-            handover.require_spare(self._function)
+            handover.require_unused_by_host(self._function)
             erase(number, disks[number], max(1.0, self._deadline - time.monotonic()))
             if len(set(before[number])) > 1 and self._first_block(disks[number]) == before[number]:
                 raise DriverError(f"{disks[number]} still has its data after it was {verb}")

@@ -11,21 +11,21 @@ QAT_PRODUCTS = ("0435", "19e2", "37c8", "4940", "4942", "4944", "4946", "4948")
 
 
 @dataclass(frozen=True)
-class Candidate:
+class PciCandidate:
     """A function that might be offered. A VF need not have been enabled yet."""
 
     host: Host
     address: str
     vendor: str
     product: str
-    kind: str
+    pci_class: str
     """Its PCI class."""
     pf: str | None
 
     @classmethod
-    def at(cls, host: Host, address: str) -> "Candidate":
+    def at(cls, host: Host, address: str) -> "PciCandidate":
         function = pci.Function(host, address)
-        vendor, product, kind = map(function.id, ("vendor", "device", "class"))
+        vendor, product, kind = map(function.read_id, ("vendor", "device", "class"))
         return cls(host, address, vendor, product, kind, host.link(f"{function.path}/physfn"))
 
     @property
@@ -46,9 +46,11 @@ def same_slot(one: str, other: str) -> bool:
     return one.rpartition(".")[0] == other.rpartition(".")[0]
 
 
-def planned_vfs(card: Candidate, count: int) -> list[Candidate]:
+def planned_vfs(card: PciCandidate, count: int) -> list[PciCandidate]:
     """The VFs that enabling so many will make."""
     host, pf = card.host, card.function
     product = f"{int(host.read(f'{pf.path}/sriov_vf_device'), 16):04x}"
-    addresses = pf.planned_vfs(count)
-    return [Candidate(host, a, card.vendor, product, card.kind, card.address) for a in addresses]
+    addresses = pf.planned_vf_addresses(count)
+    return [
+        PciCandidate(host, a, card.vendor, product, card.pci_class, card.address) for a in addresses
+    ]

@@ -9,8 +9,8 @@ from oslo_config import cfg
 from accel.drivers import pci
 from accel.drivers.base import trait
 from accel.drivers.passthrough import allowlist, erasing, options
-from accel.drivers.passthrough.base import PassthroughDriver, Terms
-from accel.drivers.passthrough.functions import Candidate
+from accel.drivers.passthrough.base import OfferSpec, PassthroughDriver
+from accel.drivers.passthrough.functions import PciCandidate
 from accel.model.hardware import Device, Unit
 
 VENDORS = {
@@ -28,7 +28,7 @@ class PciDriver(PassthroughDriver):
         "pci": [
             cfg.MultiOpt(
                 "device_spec",
-                item_type=allowlist.Spec(),
+                item_type=allowlist.AllowlistType(),
                 default=[],
                 help="The functions that pci_driver offers, in the syntax of Nova's option: a "
                 "JSON object, or a list of them, with address, devname, vendor_id, product_id, "
@@ -37,7 +37,7 @@ class PciDriver(PassthroughDriver):
             ),
             cfg.MultiOpt(
                 "passthrough_whitelist",
-                item_type=allowlist.Spec(),
+                item_type=allowlist.AllowlistType(),
                 default=[],
                 help="Cyborg's name for device_spec. The entries of both count.",
             ),
@@ -47,7 +47,7 @@ class PciDriver(PassthroughDriver):
     device_type = "PCI"
     allow_list = "[pci] device_spec"
 
-    def terms(self, candidate: Candidate) -> Terms | None:
+    def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:
         lines = [*self.conf.pci.device_spec, *self.conf.pci.passthrough_whitelist]
         entry = allowlist.first_match(lines, candidate)
         if entry is None:
@@ -57,18 +57,20 @@ class PciDriver(PassthroughDriver):
         traits += [trait("pci", VENDORS[candidate.vendor])] if candidate.vendor in VENDORS else []
         traits += [trait(network)] if network else []
         ignored = tuple(tag for tag in entry.tags if tag not in allowlist.TAGS)
-        return Terms("CUSTOM_PCI", tuple(traits), network, entry.managed, ignored, entry.keep_data)
+        return OfferSpec(
+            "CUSTOM_PCI", tuple(traits), network, entry.managed, ignored, entry.keep_data
+        )
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
         """An NVMe drive that keeps its data must not be taken for another of its model."""
         device = super().inspect(address, ours, last)
-        if serial := erasing.serial(pci.Function(self.host, address)):
+        if serial := erasing.read_serial(pci.Function(self.host, address)):
             return replace(device, board_info={**device.board_info, "hardware_id": serial})
         return device
 
-    def has_vfs(self, card: Candidate) -> bool:
+    def offers_vfs(self, card: PciCandidate) -> bool:
         """VFs that others enable are devices of their own, as they are in Cyborg."""
         return bool(options.num_vfs(self.conf, card.address))
 
-    def type_of(self, card: Candidate) -> str:
-        return "GPU" if card.kind.startswith(pci.DISPLAY_CLASS) else self.device_type
+    def type_of(self, card: PciCandidate) -> str:
+        return "GPU" if card.pci_class.startswith(pci.DISPLAY_CLASS) else self.device_type

@@ -9,12 +9,12 @@ from accel.drivers import pci
 from accel.drivers.base import DriverError, InUse
 from accel.drivers.passthrough import usage
 from accel.drivers.passthrough.functions import same_slot
-from accel.drivers.passthrough.places import AsFound
+from accel.drivers.passthrough.places import GroupOrigin
 
 
 def enable_vfs(pf: pci.Function, count: int) -> None:
     """VFs that are there already may be anybody's, so their number is never changed."""
-    if not count or pf.number("sriov_numvfs"):
+    if not count or pf.read_int("sriov_numvfs"):
         return
     if pf.driver() is None or pf.on_vfio():
         raise DriverError(f"{pf.address} needs its host driver to enable VFs")
@@ -26,17 +26,19 @@ def is_companion(member: pci.Function, listed: str) -> bool:
 
     The guest can open a member that is on VFIO, so that must be part of the same card.
     """
-    return member.driver() in pci.NO_DMA or (member.on_vfio() and same_slot(member.address, listed))
+    return member.driver() in pci.NO_DMA_DRIVERS or (
+        member.on_vfio() and same_slot(member.address, listed)
+    )
 
 
-def is_taken(function: pci.Function, found: AsFound) -> bool:
+def is_ready_for_guest(function: pci.Function, found: GroupOrigin) -> bool:
     def is_ready(address: str) -> bool:
         return address in found.unmanaged or pci.Function(function.host, address).on_vfio()
 
     return function.exists() and all(map(is_ready, (function.address, *function.group_blockers())))
 
 
-def take(function: pci.Function, found: AsFound) -> None:
+def move_to_vfio(function: pci.Function, found: GroupOrigin) -> None:
     members = _members(function)
     movable = [each for each in members if found.may_move(each.address)]
     listed = [each.address for each in members if each.address not in found.companions]
@@ -44,11 +46,11 @@ def take(function: pci.Function, found: AsFound) -> None:
         other = pci.Function(function.host, address)
         if address not in listed and not any(is_companion(other, each) for each in listed):
             raise InUse(f"{address} is in its IOMMU group, unlisted, and on {other.driver()}")
-    if is_taken(function, found):
+    if is_ready_for_guest(function, found):
         return
     # All are checked before any is moved, so that a refusal changes nothing.
     for member in members:
-        require_spare(member)
+        require_unused_by_host(member)
     hosted = [each for each in movable if not each.on_vfio()]
     for member in hosted:
         member.require_unused()
@@ -57,12 +59,12 @@ def take(function: pci.Function, found: AsFound) -> None:
             member.unbind()
     if function.address in (each.address for each in hosted):
         function.bind_vfio()
-    if not is_taken(function, found):
+    if not is_ready_for_guest(function, found):
         raise DriverError(f"a host driver has taken a function in the group of {function.address}")
 
 
-def require_spare(function: pci.Function) -> None:
-    if use := usage.host_use(function):
+def require_unused_by_host(function: pci.Function) -> None:
+    if use := usage.why_host_needs(function):
         raise InUse(use)
 
 
@@ -72,7 +74,7 @@ def require_closed(function: pci.Function) -> None:
         pci.require_closed(function.host, function.path, function.address)
 
 
-def reset(function: pci.Function, found: AsFound) -> None:
+def reset(function: pci.Function, found: GroupOrigin) -> None:
     # Few host drivers survive a reset that they did not ask for.
     if function.address in found.unmanaged:
         if function.driver() and not function.is_vfio_device():
@@ -83,7 +85,7 @@ def reset(function: pci.Function, found: AsFound) -> None:
         function.reset()
 
 
-def give_back(function: pci.Function, found: AsFound) -> None:
+def return_to_host(function: pci.Function, found: GroupOrigin) -> None:
     """Leave the group as it was found, once no other member is handed out."""
     movable = [each for each in _members(function) if found.may_move(each.address)]
     others = [each for each in movable if each.address != function.address]

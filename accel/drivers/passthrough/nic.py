@@ -8,13 +8,13 @@ from accel.drivers import pci
 from accel.drivers.base import trait
 from accel.drivers.host import Host
 from accel.drivers.passthrough import options
-from accel.drivers.passthrough.base import Terms
-from accel.drivers.passthrough.functions import Candidate
+from accel.drivers.passthrough.base import OfferSpec
+from accel.drivers.passthrough.functions import PciCandidate
 from accel.drivers.passthrough.vendors import SriovDriver
 from accel.errors import Invalid
 
 
-class InterfaceMapping(types.String):
+class InterfaceMappingType(types.String):
     def __call__(self, value: object) -> str:
         text = str(super().__call__(value))
         name, _, interfaces = text.partition(":")
@@ -24,9 +24,9 @@ class InterfaceMapping(types.String):
 
 
 TYPE_OPTIONS = [
-    cfg.ListOpt("physical_device_mappings", item_type=InterfaceMapping(), default=[]),
-    cfg.ListOpt("function_device_mappings", item_type=InterfaceMapping(), default=[]),
-    cfg.ListOpt("device_addresses", item_type=pci.Address(), default=[]),
+    cfg.ListOpt("physical_device_mappings", item_type=InterfaceMappingType(), default=[]),
+    cfg.ListOpt("function_device_mappings", item_type=InterfaceMappingType(), default=[]),
+    cfg.ListOpt("device_addresses", item_type=pci.AddressType(), default=[]),
 ]
 
 
@@ -61,23 +61,23 @@ class IntelNicDriver(SriovDriver):
                 except cfg.ConfigFileValueError as error:
                     raise Invalid(f"[{section}] {option.dest}: {error.__context__}") from error
 
-    def terms(self, candidate: Candidate) -> Terms | None:
+    def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:
         listed = self._values("device_addresses")
         allowed = not listed or candidate.address in listed or candidate.pf in listed
-        if not (allowed and self.knows(candidate)):
+        if not (allowed and self.is_supported(candidate)):
             return None
         network = self._mapped("physical_device_mappings", candidate)
         names = (
             "vf" if candidate.pf else "pf",
             self._mapped("function_device_mappings", candidate),
         )
-        return Terms("CUSTOM_NIC", tuple(trait(n) for n in (*names, network) if n), network)
+        return OfferSpec("CUSTOM_NIC", tuple(trait(n) for n in (*names, network) if n), network)
 
     def _values(self, option: str) -> list[str]:
         sections = filter(None, self.conf.nic_devices.enabled_nic_types)
         return [value for section in sections for value in self.conf[section][option]]
 
-    def _mapped(self, option: str, candidate: Candidate) -> str | None:
+    def _mapped(self, option: str, candidate: PciCandidate) -> str | None:
         """The name that its PF's interface has in a mapping."""
         own = self.host.names(f"{pci.DEVICES}/{candidate.pf or candidate.address}/net")
         for mapping in self._values(option):

@@ -11,9 +11,9 @@ from oslo_config import cfg
 from accel.drivers import pci
 from accel.drivers.base import InUse, Unsuitable, trait
 from accel.drivers.passthrough import allowlist, clearing, erasing, handover, options, usage
-from accel.drivers.passthrough.base import PassthroughDriver, Terms
-from accel.drivers.passthrough.functions import Candidate
-from accel.drivers.storage import Reading, StorageDriver
+from accel.drivers.passthrough.base import OfferSpec, PassthroughDriver
+from accel.drivers.passthrough.functions import PciCandidate
+from accel.drivers.storage import DriveReading, StorageDriver
 from accel.model.handles import Handle
 from accel.model.hardware import Device, Unit
 
@@ -29,17 +29,17 @@ CLEANUP_TIMEOUT = cfg.IntOpt(
 )
 ALLOW_SHARED_MEDIA = cfg.ListOpt(
     "allow_shared_media",
-    item_type=pci.Address(),
+    item_type=pci.AddressType(),
     default=[],
     help="Controllers to offer and erase although their drive says that it may have other ports "
     "or controllers. An erase destroys the data of whoever uses those.",
 )
 
 
-class NvmeSpec(allowlist.Spec):
+class NvmeAllowlistType(allowlist.AllowlistType):
     def __call__(self, value: object) -> str:
         for entry in allowlist.parse(str(value)):
-            clearing.Policy.of(entry)
+            clearing.ErasePolicy.of(entry)
             if entry.keep_data:
                 raise ValueError("nvme_driver always erases; keep_data is for [pci] device_spec")
         return str(value)
@@ -48,73 +48,73 @@ class NvmeSpec(allowlist.Spec):
 class ErasingDriver(PassthroughDriver, StorageDriver):
     options: ClassVar = {"pci": options.SHARED, "nvme": [CLEANUP_TIMEOUT, ALLOW_SHARED_MEDIA]}
 
-    def objection(self, candidate: Candidate) -> str | None:
-        if (terms := self.terms(candidate)) and not terms.managed:
+    def why_refused(self, candidate: PciCandidate) -> str | None:
+        if (terms := self.offer_spec(candidate)) and not terms.managed:
             return "erasing it needs the nvme driver, which managed=no forbids; remove that tag"
         if candidate.pf:
             return f"{candidate.address} is a VF, and erasing it would reach its PF's other users"
         if self.host.can_probe() and not self.host.has_tool("nvme"):
             return "it could not be erased between owners; install nvme-cli"
         if self.host.can_probe() and erasing.live_controller(candidate.function):
-            return self._erasure(candidate.function).objection()
-        return erasing.sharing(candidate.function)
+            return self._erasure(candidate.function).why_not_erasable()
+        return erasing.why_media_shared(candidate.function)
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
         device = super().inspect(address, ours, last)
         info = {**device.board_info, **self.policy(address)._asdict()}
-        if serial := erasing.serial(pci.Function(self.host, address)):
+        if serial := erasing.read_serial(pci.Function(self.host, address)):
             info["serial"] = serial
         return replace(device, board_info=info)
 
     def cleaning_time(self) -> float:
         return float(self.conf.nvme.cleanup_timeout)
 
-    def recognize(self, function: pci.Function, unit: Unit) -> None:
-        super().recognize(function, unit)
+    def require_same_device(self, function: pci.Function, unit: Unit) -> None:
+        super().require_same_device(function, unit)
         erasing.require_serial(function, unit.handle.details.get("serial") if unit.handle else None)
 
-    def admit(self, function: pci.Function, unit: Unit) -> Mapping[str, str]:
+    def check_before_bind(self, function: pci.Function, unit: Unit) -> Mapping[str, str]:
         """A drive says which it is only to the host's driver, so that gets it for a moment."""
         serial = unit.handle.details.get("serial") if unit.handle else None
         try:
             handover.require_closed(function)
         except InUse:  # A guest has it already.
             return {"serial": serial} if serial else {}
-        handover.require_spare(function)
+        handover.require_unused_by_host(function)
         with self._on_host_driver(function) as erasure:
             erasing.require_serial(function, serial)
-            serial = erasing.serial(function)
-            if not unit.handle and (why := erasure.objection()):
+            serial = erasing.read_serial(function)
+            if not unit.handle and (why := erasure.why_not_erasable()):
                 raise Unsuitable(f"it could not be erased between owners: {why}")
         return {"serial": serial} if serial else {}
 
     def erase(self, function: pci.Function, handle: Handle) -> None:
         self._erasure(function).run(handle.details.get("serial"))
 
-    def peek(self, drive: str) -> Reading | None:
+    def read_if_live(self, drive: str) -> DriveReading | None:
         function = pci.Function(self.host, drive)
-        return self._erasure(function).reading() if erasing.live_controller(function) else None
+        return self._erasure(function).read_drive() if erasing.live_controller(function) else None
 
-    def read(self, drive: str) -> Reading:
+    def read(self, drive: str) -> DriveReading:
         function = pci.Function(self.host, drive)
         handover.require_closed(function)
         with self._on_host_driver(function) as erasure:
-            return erasure.reading()
+            return erasure.read_drive()
 
-    def erase_idle(self, drive: str, serial: str) -> Reading:
+    def erase_idle(self, drive: str, serial: str) -> DriveReading:
         function = pci.Function(self.host, drive)
         handover.require_closed(function)
-        handover.require_spare(function)
+        handover.require_unused_by_host(function)
         function.require_unused()
         with self._on_host_driver(function) as erasure:
             erasure.run(serial)
-            return erasure.reading()
+            return erasure.read_drive()
 
-    def policy(self, address: str) -> clearing.Policy:
-        return clearing.Policy()
+    def policy(self, address: str) -> clearing.ErasePolicy:
+        return clearing.ErasePolicy()
 
     @contextmanager
-    def _on_host_driver(self, function: pci.Function) -> Iterator[erasing.Erasure]:
+    def _on_host_driver(self, function: pci.Function) -> Iterator[erasing.DriveEraser]:
         """Afterwards the function is on the driver that it was found on."""
         before, erasure = function.driver(), self._erasure(function)
         try:
@@ -128,10 +128,10 @@ class ErasingDriver(PassthroughDriver, StorageDriver):
             else:
                 function.unbind()
 
-    def _erasure(self, function: pci.Function) -> erasing.Erasure:
+    def _erasure(self, function: pci.Function) -> erasing.DriveEraser:
         may_share = function.address in self.conf.nvme.allow_shared_media
         policy = self.policy(function.address)
-        return erasing.Erasure(function, self.cleaning_time(), policy, may_share=may_share)
+        return erasing.DriveEraser(function, self.cleaning_time(), policy, may_share=may_share)
 
 
 def _await_probes(function: pci.Function) -> None:
@@ -147,7 +147,7 @@ class NvmeDriver(ErasingDriver):
         "nvme": [
             cfg.MultiOpt(
                 "device_spec",
-                item_type=NvmeSpec(),
+                item_type=NvmeAllowlistType(),
                 default=[],
                 help="The controllers that nvme_driver offers, and erases after each owner, in "
                 "the syntax of [pci] device_spec. An entry may also have clear_action (auto, "
@@ -160,28 +160,30 @@ class NvmeDriver(ErasingDriver):
     device_type = "NVME"
     allow_list = "[nvme] device_spec"
 
-    def terms(self, candidate: Candidate) -> Terms | None:
+    def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:
         listed = allowlist.first_match(self.conf.nvme.device_spec, candidate)
-        if not (listed and candidate.kind.startswith(NVME_CLASS)):
+        if not (listed and candidate.pci_class.startswith(NVME_CLASS)):
             return None
-        return Terms(
+        return OfferSpec(
             trait("nvme", candidate.vendor, candidate.product),
             ("OWNER_CYBORG",),
             managed=listed.managed,
             ignored_tags=tuple(t for t in listed.tags if t not in ("managed", *clearing.TAGS)),
         )
 
-    def policy(self, address: str) -> clearing.Policy:
-        listed = allowlist.first_match(self.conf.nvme.device_spec, Candidate.at(self.host, address))
-        return clearing.Policy.of(listed) if listed else clearing.Policy()
+    def policy(self, address: str) -> clearing.ErasePolicy:
+        listed = allowlist.first_match(
+            self.conf.nvme.device_spec, PciCandidate.at(self.host, address)
+        )
+        return clearing.ErasePolicy.of(listed) if listed else clearing.ErasePolicy()
 
 
 class InspurSsdDriver(ErasingDriver):
     device_type = "SSD"
 
-    def terms(self, candidate: Candidate) -> Terms | None:
-        if candidate.vendor != "1bd4" or not candidate.kind.startswith(NVME_CLASS):
+    def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:
+        if candidate.vendor != "1bd4" or not candidate.pci_class.startswith(NVME_CLASS):
             return None
-        return Terms(
+        return OfferSpec(
             "CUSTOM_SSD", (trait("ssd_inspur"), trait("ssd_product_id", candidate.product))
         )

@@ -15,7 +15,7 @@ ON_NETWORK = " on "
 PREBOUND, COMPANIONS, UNMANAGED = "prebound ", " beside ", " unmanaged "
 
 
-class AsFound(NamedTuple):
+class GroupOrigin(NamedTuple):
     """The members of an IOMMU group that are not simply moved to VFIO and back."""
 
     prebound: Sequence[str] = ()
@@ -45,7 +45,7 @@ def address_of(unit: Unit) -> str:
     return unit.place.position.name
 
 
-def require_ids(address: str, found: str, unit: Unit) -> None:
+def require_same_ids(address: str, found: str, unit: Unit) -> None:
     """An address can pass to another device, when cards are swapped or buses renumbered."""
     offered = unit.place.offer.partition(ON_NETWORK)[0]
     if found != offered:

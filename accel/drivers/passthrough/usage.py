@@ -10,7 +10,7 @@ BLOCK, NET = "/sys/class/block", "/sys/class/net"
 IFF_UP = 1
 
 
-def is_open(function: pci.Function) -> bool:
+def is_open_in_guest(function: pci.Function) -> bool:
     """Whether a guest has it, for discovery.
 
     VFIO enables a function only while it is open, so an idle group's node is not probed: that
@@ -32,7 +32,7 @@ def why_held(host: Host, functions: Iterable[pci.Function]) -> str | None:
     return device_nodes.why_held(host, {n: each.address for each in hosted for n in each.nodes()})
 
 
-def host_use(function: pci.Function, *, vfs_count: bool = True) -> str | None:
+def why_host_needs(function: pci.Function, *, vfs_count: bool = True) -> str | None:
     """Why the function must not be taken from its host driver."""
     host, path = function.host, function.path
     if function.on_vfio() or not function.exists():

@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from accel.drivers.base import trait
-from accel.drivers.passthrough.base import PassthroughDriver, Terms
-from accel.drivers.passthrough.functions import QAT_PRODUCTS, QAT_VENDOR, Candidate
+from accel.drivers.passthrough.base import OfferSpec, PassthroughDriver
+from accel.drivers.passthrough.functions import QAT_PRODUCTS, QAT_VENDOR, PciCandidate
 
 ACCELERATOR_CLASS = "1200"
 DENY_LIST_OFF = "/sys/module/vfio_pci/parameters/disable_denylist"
@@ -17,11 +17,13 @@ class SriovDriver(PassthroughDriver):
     products: ClassVar[tuple[str, ...]]
     """The PFs' device ids."""
 
-    def has_vfs(self, card: Candidate) -> bool:
+    def offers_vfs(self, card: PciCandidate) -> bool:
         return card.vendor == self.vendor and card.product in self.products and card.pf is None
 
-    def knows(self, candidate: Candidate) -> bool:
-        return self.has_vfs(Candidate.at(self.host, candidate.pf) if candidate.pf else candidate)
+    def is_supported(self, candidate: PciCandidate) -> bool:
+        return self.offers_vfs(
+            PciCandidate.at(self.host, candidate.pf) if candidate.pf else candidate
+        )
 
 
 class QatDriver(SriovDriver):
@@ -31,10 +33,10 @@ class QatDriver(SriovDriver):
     """DH895xCC, C3xxx and C62x are not safe with untrusted guests, so vfio-pci refuses them."""
     products = QAT_PRODUCTS
 
-    def terms(self, candidate: Candidate) -> Terms | None:
-        return Terms("CUSTOM_QAT") if self.knows(candidate) else None
+    def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:
+        return OfferSpec("CUSTOM_QAT") if self.is_supported(candidate) else None
 
-    def objection(self, candidate: Candidate) -> str | None:
+    def why_refused(self, candidate: PciCandidate) -> str | None:
         denied = candidate.product in self.denied and not candidate.function.on_vfio()
         if denied and self.host.read_optional(DENY_LIST_OFF) == "N":
             return f"vfio-pci refuses 8086:{candidate.product} unless it has disable_denylist=1"
@@ -60,11 +62,11 @@ class MxGpuDriver(SriovDriver):
         "75a8",  # MI350P
     )
 
-    def terms(self, candidate: Candidate) -> Terms | None:
+    def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:
         traits = ("OWNER_CYBORG", trait("amd_mxgpu"), trait("amd", candidate.product))
-        return Terms("VGPU", traits) if self.knows(candidate) else None
+        return OfferSpec("VGPU", traits) if self.is_supported(candidate) else None
 
-    def objection(self, candidate: Candidate) -> str | None:
+    def why_refused(self, candidate: PciCandidate) -> str | None:
         if candidate.pf and candidate.function.exists():
             return None
         return "it has no VFs; AMD's gim module enables them when it is loaded"
@@ -74,18 +76,20 @@ class AscendDriver(PassthroughDriver):
     device_type = "AICHIP"
     products = ("d100", "d500", "d801", "d802", "d803", "d806")
 
-    def terms(self, candidate: Candidate) -> Terms | None:
+    def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:
         if candidate.vendor != "19e5" or candidate.product not in self.products:
             return None
         traits = (trait("aichip_huawei"), trait("aichip_product_id", candidate.product))
-        return Terms("CUSTOM_AICHIP", traits)
+        return OfferSpec("CUSTOM_AICHIP", traits)
 
 
 class InspurFpgaDriver(PassthroughDriver):
     device_type = "FPGA"
 
-    def terms(self, candidate: Candidate) -> Terms | None:
+    def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:
         # Inspur's SSDs have the same vendor id.
-        if candidate.vendor != "1bd4" or not candidate.kind.startswith(ACCELERATOR_CLASS):
+        if candidate.vendor != "1bd4" or not candidate.pci_class.startswith(ACCELERATOR_CLASS):
             return None
-        return Terms("FPGA", (trait("fpga_inspur"), trait("fpga_product_id", candidate.product)))
+        return OfferSpec(
+            "FPGA", (trait("fpga_inspur"), trait("fpga_product_id", candidate.product))
+        )

@@ -11,7 +11,7 @@ from accel.model import cpus as cpu_lists
 PF_KTHREAD = 0x00200000
 
 
-def pinned(cpus: Collection[int], within: Collection[int]) -> list[Holder]:
+def find_pinned(cpus: Collection[int], within: Collection[int]) -> list[Holder]:
     """See `FullHost.pinned_processes`. A thread that may run on every CPU is not pinned."""
     found = []
     online = cpu_lists.parse(Path("/sys/devices/system/cpu/online").read_text().strip())

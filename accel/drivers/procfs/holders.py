@@ -12,7 +12,7 @@ from typing import Any
 
 from accel.drivers import privileged
 from accel.drivers.host import Holder
-from accel.drivers.procfs.scan import Scan
+from accel.drivers.procfs.scan import HolderScan
 from accel.drivers.procfs.syscalls import DeviceNumber, cached_stat
 
 NODE = re.compile(r"(?=.{,255}$)/dev(/[^/.\0][^/\0]*)+")
@@ -20,7 +20,7 @@ MOST_NODES = 10_000
 NVIDIA_MAJOR = 195
 TIMEOUT = 30
 
-_overdue: dict[threading.Thread, Scan] = {}
+_overdue: dict[threading.Thread, HolderScan] = {}
 
 
 @privileged.context.entrypoint
@@ -28,12 +28,12 @@ def of_every_process(nodes: list[str], agent: int) -> list[tuple[Any, ...]]:
     """Each holder's fields. `agent` is the pid to report as ours."""
     if not isinstance(nodes, list | tuple) or len(nodes) > MOST_NODES:
         raise privileged.refusal(f"looking for anything but a list of up to {MOST_NODES} nodes")
-    return [astuple(each) for each in _in_time(Scan(_numbers(nodes), agent, strict=True))]
+    return [astuple(each) for each in _in_time(HolderScan(_numbers(nodes), agent, strict=True))]
 
 
 def of_visible_processes(nodes: Sequence[str]) -> list[Holder]:
     """Without the helper, and so only among the processes that this user may examine."""
-    return _in_time(Scan(_numbers(nodes), os.getpid(), strict=False))
+    return _in_time(HolderScan(_numbers(nodes), os.getpid(), strict=False))
 
 
 def _numbers(nodes: Sequence[str]) -> dict[DeviceNumber, str]:
@@ -54,7 +54,7 @@ def _numbers(nodes: Sequence[str]) -> dict[DeviceNumber, str]:
     return found
 
 
-def _in_time(scan: Scan) -> list[Holder]:
+def _in_time(scan: HolderScan) -> list[Holder]:
     """A process that is stuck in the kernel with its memory locked stalls whoever reads its maps.
 
     Such a read cannot be cancelled, so no further scan starts until it has returned.
@@ -80,5 +80,5 @@ def _in_time(scan: Scan) -> list[Holder]:
     return result.result()
 
 
-def _stalled(scan: Scan) -> TimeoutError:
+def _stalled(scan: HolderScan) -> TimeoutError:
     return TimeoutError(errno.ETIMEDOUT, f"/proc/{scan.pid} did not answer in {TIMEOUT} s")

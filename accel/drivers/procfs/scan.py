@@ -20,7 +20,7 @@ ENDED = (errno.ENOENT, errno.ESRCH, errno.EINVAL)
 MAPPING = re.compile(rb"^0*(\w+)-0*(\w+) ...(.) \w+ (\S+ [0-9]+) +(/.*)", re.MULTILINE)
 
 
-class Scan:
+class HolderScan:
     """Devices are matched by number, because a container has its own nodes, under any name."""
 
     def __init__(self, wanted: Mapping[DeviceNumber, str], agent: int, *, strict: bool) -> None:

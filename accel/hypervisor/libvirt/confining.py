@@ -6,45 +6,50 @@ from xml.etree.ElementTree import Element
 
 from accel.hypervisor.base import HypervisorError
 from accel.hypervisor.libvirt import pinning
-from accel.hypervisor.libvirt.connection import explained
+from accel.hypervisor.libvirt.connection import translate_errors
 from accel.hypervisor.libvirt.domain import Domain
-from accel.hypervisor.libvirt.pinning import Mark
+from accel.hypervisor.libvirt.pinning import CpuMark
 from accel.model import cpus
 
 
-def give(domain: Domain, mark: Mark) -> None:
+def pin_van(domain: Domain, mark: CpuMark) -> None:
     """The mark comes first and goes last, so that no pin of ours is ever taken for another's."""
     sides = list(_sides(domain))
     for _, xml in sides:
         _require_no_own_pins(domain, xml)
-    fresh = not any(mark.van_uuid in pinning.marks(xml) for _, xml in sides)
+    fresh = not any(mark.van_uuid in pinning.read_marks(xml) for _, xml in sides)
     try:
         for live, xml in sides:
-            if pinning.marks(xml).get(mark.van_uuid) != mark:
+            if pinning.read_marks(xml).get(mark.van_uuid) != mark:
                 domain.mark(mark.van_uuid, mark, live=live)
         for live, xml in _sides(domain):
-            _pin(domain, xml, pinning.wanted(xml), live=live)
-        if not all(mark.van_uuid in pinning.in_force(xml) for _, xml in _sides(domain)):
+            _pin(domain, xml, pinning.wanted_pins(xml), live=live)
+        if not all(mark.van_uuid in pinning.applied_marks(xml) for _, xml in _sides(domain)):
             raise HypervisorError(
-                f"Domain {domain.name!r} does not show {cpus.named(mark.cpus)} as pinned; "
+                f"Domain {domain.name!r} does not show {cpus.describe(mark.cpus)} as pinned; "
                 "if it was being started, stopped or changed just then, attach again."
             )
     except BaseException:
         # The first error is the one to report.
-        with suppress(HypervisorError), explained("undo the pinning"):
+        with suppress(HypervisorError), translate_errors("undo the pinning"):
             if fresh:
-                take(domain, mark.van_uuid)
+                unpin_van(domain, mark.van_uuid)
         raise
 
 
-def take(domain: Domain, van_uuid: str) -> None:
+def unpin_van(domain: Domain, van_uuid: str) -> None:
     for live, xml in _sides(domain):
-        if van_uuid not in pinning.marks(xml):
+        if van_uuid not in pinning.read_marks(xml):
             continue
-        if rest := pinning.wanted(xml, without=van_uuid):
+        if rest := pinning.wanted_pins(xml, without=van_uuid):
             _pin(domain, xml, rest, live=live)
         elif live:
-            _pin(domain, xml, dict.fromkeys(pinning.pins(xml), domain.default_cpus(xml)), live=True)
+            _pin(
+                domain,
+                xml,
+                dict.fromkeys(pinning.read_pins(xml), domain.default_cpus(xml)),
+                live=True,
+            )
         else:
             domain.unpin_definition()
         domain.mark(van_uuid, None, live=live)
@@ -57,7 +62,7 @@ def _sides(domain: Domain) -> Iterator[tuple[bool, Element]]:
 
 
 def _pin(domain: Domain, xml: Element, wanted: pinning.Pins, *, live: bool) -> None:
-    now = pinning.pins(xml)
+    now = pinning.read_pins(xml)
     for thread, allowed in wanted.items():
         if now.get(thread) != allowed:
             domain.pin(thread, allowed, live=live)
@@ -65,7 +70,9 @@ def _pin(domain: Domain, xml: Element, wanted: pinning.Pins, *, live: bool) -> N
 
 def _require_no_own_pins(domain: Domain, xml: Element) -> None:
     """A running domain cannot lose a pin, so one that allows every CPU is none."""
-    if not pinning.marks(xml) and set(pinning.pins(xml).values()) - {domain.default_cpus(xml)}:
+    if not pinning.read_marks(xml) and set(pinning.read_pins(xml).values()) - {
+        domain.default_cpus(xml)
+    }:
         raise HypervisorError(
             f"Domain {domain.name!r} has pins of its own in <cputune>; remove them, or if they "
             "were rendered, add the <metadata> that came with them."

@@ -8,7 +8,7 @@ from typing import Any
 from accel.hypervisor.base import HypervisorError, UnknownGuest
 
 
-def bindings() -> Any:
+def import_libvirt() -> Any:
     try:
         import libvirt
     except ImportError as error:
@@ -19,8 +19,8 @@ def bindings() -> Any:
 
 
 @contextmanager
-def explained(what: str, remedy: str = "see libvirtd's log") -> Iterator[None]:
-    libvirt = bindings()
+def translate_errors(what: str, remedy: str = "see libvirtd's log") -> Iterator[None]:
+    libvirt = import_libvirt()
     try:
         yield
     except libvirt.libvirtError as error:
@@ -35,9 +35,9 @@ class Connection:
         self._open: Any = None
 
     def get(self) -> Any:
-        libvirt = bindings()
+        libvirt = import_libvirt()
         remedy = "check the URI, that libvirtd runs, and that this user may reach it"
-        with explained(f"connect to {self._uri or 'its default URI'}", remedy):
+        with translate_errors(f"connect to {self._uri or 'its default URI'}", remedy):
             if self._open is not None and not self._open.isAlive():
                 self.close()
             if self._open is None:
@@ -49,9 +49,9 @@ class Connection:
     def domain(self, name: str) -> Any:
         host, what = self.get(), f"look up {name!r}"
         # ValueError is for text that is no UUID, or that C cannot hold.
-        with suppress(UnknownGuest, ValueError), explained(what):
+        with suppress(UnknownGuest, ValueError), translate_errors(what):
             return host.lookupByName(name)
-        with suppress(UnknownGuest, ValueError), explained(what):
+        with suppress(UnknownGuest, ValueError), translate_errors(what):
             return host.lookupByUUIDString(str(uuid.UUID(name)))
         raise UnknownGuest(
             f"libvirt has no domain {name!r} at {self._uri or 'its default URI'}; "
@@ -60,6 +60,6 @@ class Connection:
 
     def close(self) -> None:
         if self._open is not None:
-            with suppress(bindings().libvirtError):
+            with suppress(import_libvirt().libvirtError):
                 self._open.close()
             self._open = None

@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element
 
 from accel.hypervisor.base import HypervisorError, UnknownGuest
 from accel.hypervisor.libvirt import elements, pinning
-from accel.hypervisor.libvirt.connection import bindings, explained
+from accel.hypervisor.libvirt.connection import import_libvirt, translate_errors
 from accel.hypervisor.libvirt.topology import Topology
 from accel.model import cpus
 
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.2
 class Domain:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
-        self._libvirt = bindings()
+        self._libvirt = import_libvirt()
         self.name: str = handle.name()
         self.uuid: str = handle.UUIDString()
 
@@ -49,16 +49,18 @@ class Domain:
 
     def define(self, device: Element) -> None:
         self._handle.attachDeviceFlags(
-            elements.text(device), self._libvirt.VIR_DOMAIN_AFFECT_CONFIG
+            elements.to_xml(device), self._libvirt.VIR_DOMAIN_AFFECT_CONFIG
         )
 
     def undefine(self, device: Element) -> None:
         self._handle.detachDeviceFlags(
-            elements.text(device), self._libvirt.VIR_DOMAIN_AFFECT_CONFIG
+            elements.to_xml(device), self._libvirt.VIR_DOMAIN_AFFECT_CONFIG
         )
 
     def plug(self, device: Element) -> None:
-        self._handle.attachDeviceFlags(elements.text(device), self._libvirt.VIR_DOMAIN_AFFECT_LIVE)
+        self._handle.attachDeviceFlags(
+            elements.to_xml(device), self._libvirt.VIR_DOMAIN_AFFECT_LIVE
+        )
 
     def unplug(self, source: str, device: Element, seconds: int) -> bool:
         """libvirt only passes the request on. The XML changes once the guest has agreed."""
@@ -77,9 +79,9 @@ class Domain:
             time.sleep(_POLL_SECONDS)
         return True
 
-    def mark(self, van_uuid: str, mark: pinning.Mark | None, *, live: bool) -> None:
+    def mark(self, van_uuid: str, mark: pinning.CpuMark | None, *, live: bool) -> None:
         """With no mark, remove the VAN's."""
-        xml = mark and elements.text(Element("cpus", mark.attributes()))
+        xml = mark and elements.to_xml(Element("cpus", mark.attributes()))
         kind, prefix = self._libvirt.VIR_DOMAIN_METADATA_ELEMENT, mark and pinning.PREFIX
         self._handle.setMetadata(kind, xml, prefix, pinning.NAMESPACE + van_uuid, self._side(live))
 
@@ -93,7 +95,7 @@ class Domain:
 
     def unpin_definition(self) -> None:
         """libvirt has no call that removes a pin."""
-        self._handle.connect().defineXML(pinning.unpinned(self._definition()))
+        self._handle.connect().defineXML(pinning.remove_pins(self._definition()))
 
     def default_cpus(self, xml: Element) -> frozenset[int]:
         """Where a thread runs that is not pinned."""
@@ -108,20 +110,20 @@ class Domain:
 
     def _holds(self, source: str) -> bool:
         # A transient domain that stops is gone.
-        with suppress(UnknownGuest), explained(f"read domain {self.name!r}"):
+        with suppress(UnknownGuest), translate_errors(f"read domain {self.name!r}"):
             return source in self._plugged()
         return False
 
     @contextmanager
     def restoring(self, sources: Collection[str]) -> Iterator[None]:
         """After a failure, put back the definition. `sources` are the devices being changed."""
-        with explained(f"read domain {self.name!r}", "connect with leave to change it"):
+        with translate_errors(f"read domain {self.name!r}", "connect with leave to change it"):
             before, plugged = self._definition(), self._plugged()
         try:
             yield
         except BaseException:
             # The first error is the one to report.
-            with suppress(HypervisorError), explained("restore the definition"):
+            with suppress(HypervisorError), translate_errors("restore the definition"):
                 now = self._definition()
                 # Not over another's edit, and not out of step with what runs.
                 if (

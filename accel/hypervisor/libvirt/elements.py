@@ -9,7 +9,7 @@ from accel.hypervisor import vfio
 from accel.hypervisor.libvirt.address import Address
 from accel.model.handles import MDEV, PciAddress
 
-MARK = "ua-accel-"
+ALIAS_PREFIX = "ua-accel-"
 _PARTS = ("domain", "bus", "slot", "function")
 
 
@@ -27,7 +27,7 @@ def hostdev(van: Van, address: Address | None, settings: Mapping[str, str]) -> E
         origin = {name: f"0x{part}" for name, part in parts}
     element = Element("hostdev", {"mode": "subsystem", **kind})
     SubElement(SubElement(element, "source"), "address", origin)
-    SubElement(element, "alias", name=MARK + van.uuid)
+    SubElement(element, "alias", name=ALIAS_PREFIX + van.uuid)
     if address:
         element.append(pci_address(address.index, address.slot, address.function))
     return element
@@ -67,6 +67,6 @@ def alias(device: Element) -> str:
     return "" if found is None else found.get("name", "")
 
 
-def text(element: Element) -> str:
+def to_xml(element: Element) -> str:
     ElementTree.indent(element)
     return ElementTree.tostring(element, encoding="unicode").strip()

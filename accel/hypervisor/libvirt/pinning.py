@@ -18,7 +18,7 @@ from accel.model.handles import is_shared
 
 # libvirt edits metadata by namespace, so each VAN has its own, and no edit can lose another's.
 NAMESPACE, PREFIX = "urn:accel:van:", "accel"
-ADDRESS = "cpus"
+ADDRESS_PREFIX = "cpus"
 
 
 class Thread(NamedTuple):
@@ -33,7 +33,7 @@ EMULATOR = Thread("emulator")
 
 
 @dataclass(frozen=True)
-class Mark:
+class CpuMark:
     van_uuid: str
     slot: int
     cpus: frozenset[int]
@@ -45,14 +45,14 @@ class Mark:
 
     @property
     def address(self) -> str:
-        return f"{ADDRESS}{self.slot}"
+        return f"{ADDRESS_PREFIX}{self.slot}"
 
     def attributes(self) -> dict[str, str]:
         shared = "yes" if self.shared else "no"
-        return {"slot": str(self.slot), "cpuset": cpus.text(self.cpus), "shared": shared}
+        return {"slot": str(self.slot), "cpuset": cpus.to_text(self.cpus), "shared": shared}
 
 
-def marks(domain: Element) -> dict[str, Mark]:
+def read_marks(domain: Element) -> dict[str, CpuMark]:
     found = {}
     for each in domain.iterfind("metadata/*"):
         if named := re.fullmatch(rf"\{{{NAMESPACE}(.+)\}}cpus", each.tag):
@@ -63,11 +63,11 @@ def marks(domain: Element) -> dict[str, Mark]:
                     f"Domain {domain.findtext('name')!r} has a damaged mark of VAN {named[1]}; "
                     "remove that from its <metadata>, and attach again."
                 ) from None
-            found[named[1]] = Mark(named[1], slot, listed, each.get("shared") == "yes")
+            found[named[1]] = CpuMark(named[1], slot, listed, each.get("shared") == "yes")
     return found
 
 
-def pins(domain: Element) -> Pins:
+def read_pins(domain: Element) -> Pins:
     return {
         Thread(kind, int(each.get(kind, 0))): cpus.parse(each.get("cpuset", ""))
         for kind in ("vcpu", "emulator", "iothread")
@@ -75,15 +75,15 @@ def pins(domain: Element) -> Pins:
     }
 
 
-def wanted(domain: Element, without: str = "") -> Pins:
+def wanted_pins(domain: Element, without: str = "") -> Pins:
     """What its marks call for."""
-    held = [mark for uuid, mark in marks(domain).items() if uuid != without]
+    held = [mark for uuid, mark in read_marks(domain).items() if uuid != without]
     numbers = [int(each.attrib["id"]) for each in domain.iterfind("iothreadids/iothread")]
     numbers = numbers or list(range(1, int(domain.findtext("iothreads", "0")) + 1))
-    return layout(held, int(domain.findtext("vcpu", "1")), numbers)
+    return plan_pins(held, int(domain.findtext("vcpu", "1")), numbers)
 
 
-def layout(held: Iterable[Mark], vcpus: int, iothreads: Iterable[int] = ()) -> Pins:
+def plan_pins(held: Iterable[CpuMark], vcpus: int, iothreads: Iterable[int] = ()) -> Pins:
     """With enough exclusive CPUs each vCPU has its own, and QEMU's other threads the rest."""
     ordered = sorted(held, key=lambda mark: (mark.slot, mark.van_uuid))
     every = frozenset(cpu for mark in ordered for cpu in mark.cpus)
@@ -97,15 +97,15 @@ def layout(held: Iterable[Mark], vcpus: int, iothreads: Iterable[int] = ()) -> P
     return {**{Thread("vcpu", n): each for n, each in enumerate(sets)}, **others}
 
 
-def in_force(domain: Element) -> dict[str, Mark]:
+def applied_marks(domain: Element) -> dict[str, CpuMark]:
     """Its marks, unless someone has changed the pinning since."""
-    found = marks(domain)
-    return found if found and wanted(domain).items() <= pins(domain).items() else {}
+    found = read_marks(domain)
+    return found if found and wanted_pins(domain).items() <= read_pins(domain).items() else {}
 
 
 def render(vans: Iterable[Van], vcpus: int) -> list[Element]:
     """With 0 for `vcpus`, there is one for each exclusive CPU."""
-    held = [Mark.of(van) for van in vans]
+    held = [CpuMark.of(van) for van in vans]
     if not held:
         return []
     if not (vcpus := vcpus or sum(len(mark.cpus) for mark in held if not mark.shared)):
@@ -114,19 +114,19 @@ def render(vans: Iterable[Van], vcpus: int) -> list[Element]:
     for mark in held:
         namespace = {f"xmlns:{PREFIX}": NAMESPACE + mark.van_uuid}
         SubElement(metadata, f"{PREFIX}:cpus", {**namespace, **mark.attributes()})
-    for thread, listed in layout(held, vcpus).items():
+    for thread, listed in plan_pins(held, vcpus).items():
         number = {} if thread == EMULATOR else {thread.kind: str(thread.number)}
-        SubElement(cputune, f"{thread.kind}pin", {**number, "cpuset": cpus.text(listed)})
+        SubElement(cputune, f"{thread.kind}pin", {**number, "cpuset": cpus.to_text(listed)})
     return [metadata, cputune]
 
 
-def unpinned(xml: str) -> str:
+def remove_pins(xml: str) -> str:
     """A definition, as libvirt writes it, with no pins and otherwise the very same text."""
 
     def rest(found: re.Match[str]) -> str:
         cputune = ElementTree.fromstring(found[0])
         cputune[:] = [each for each in cputune if not each.tag.endswith("pin")]
-        return elements.text(cputune)
+        return elements.to_xml(cputune)
 
     # Only within <metadata> is there markup that libvirt did not write.
     head, end, tail = xml.rpartition("</metadata>")

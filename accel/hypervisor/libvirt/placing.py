@@ -12,7 +12,7 @@ from accel.hypervisor.libvirt.topology import PORTS, Topology
 HEADROOM = 2
 
 
-def settled(topology: Topology, address: Address, *, running: bool) -> Address:
+def reuse_address(topology: Topology, address: Address, *, running: bool) -> Address:
     """That same address, as this domain's controllers give it."""
     if not running:
         if address.expander:
@@ -34,7 +34,9 @@ def settled(topology: Topology, address: Address, *, running: bool) -> Address:
     return bus.address(address.slot, address.function)
 
 
-def hot(topology: Topology, reserved: Collection[Address], node: int | None) -> Address:
+def choose_for_hot_plug(
+    topology: Topology, reserved: Collection[Address], node: int | None
+) -> Address:
     near = [] if node is None else topology.expanders(node)
     for root in (*near, 0):
         if free := _free(topology, root, reserved):
@@ -42,7 +44,9 @@ def hot(topology: Topology, reserved: Collection[Address], node: int | None) -> 
     raise _full(topology, "stop it and attach again, which adds ports and spares")
 
 
-def cold(topology: Topology, reserved: Collection[Address], node: int | None) -> Address:
+def choose_for_cold_plug(
+    topology: Topology, reserved: Collection[Address], node: int | None
+) -> Address:
     root = 0 if node is None or not topology.express else _expander(topology, node)
     skip = 0 if root or _ours(topology, root, reserved) else HEADROOM
     while True:
@@ -57,7 +61,7 @@ def cold(topology: Topology, reserved: Collection[Address], node: int | None) ->
     raise _full(topology, remedy + (", or set numa=off" if root else ""))
 
 
-def add_spares(topology: Topology, taken: Collection[Address], root: int, count: int) -> None:
+def add_spare_ports(topology: Topology, taken: Collection[Address], root: int, count: int) -> None:
     """Ports cannot be hot-plugged, so those for later devices have to be there from the start."""
     for each in sorted({0, root}):
         while len(_after_ours(topology, each, _free(topology, each, taken), taken)) < count:

@@ -9,7 +9,7 @@ from accel.hypervisor import vfio
 from accel.hypervisor.base import Guest, GuestDevice, Hypervisor, HypervisorError, UnknownGuest
 from accel.hypervisor.libvirt import confining, elements, pinning, placing
 from accel.hypervisor.libvirt.address import Address
-from accel.hypervisor.libvirt.connection import Connection, explained
+from accel.hypervisor.libvirt.connection import Connection, translate_errors
 from accel.hypervisor.libvirt.domain import Domain
 from accel.hypervisor.libvirt.topology import Topology
 from accel.model.handles import CPUSET, MDEV, PCI
@@ -47,13 +47,13 @@ class Libvirt(Hypervisor):
             if van not in sets
         )
         tuning = pinning.render(sets, int(self.settings.get("vcpus", 0)))
-        return "\n".join(map(elements.text, (*tuning, *hostdevs)))
+        return "\n".join(map(elements.to_xml, (*tuning, *hostdevs)))
 
     def guest(self, name: str) -> Guest:
         return _describe(Domain(self._host.domain(name)))
 
     def guests(self) -> list[Guest]:
-        with explained("list its domains"):
+        with translate_errors("list its domains"):
             handles = self._host.get().listAllDomains(0)
         found = []
         for handle in handles:
@@ -63,14 +63,14 @@ class Libvirt(Hypervisor):
 
     def attach(self, guest: str, van: Van, address: str | None, reserved: Collection[str]) -> str:
         if van.type == CPUSET:
-            return self._pin(guest, pinning.Mark.of(van))
+            return self._pin(guest, pinning.CpuMark.of(van))
         source = self.source(van)
         vfio.require_pci(van)
         wanted, others = _place(address), set(filter(None, map(_place, reserved)))
         domain = self._domain_for(guest, source)
         what = f"attach VAN {van.uuid} to domain {domain.name!r}"
         remedy = "mend that and attach again (`accel audit` shows who holds a device)"
-        with explained(what, remedy), domain.restoring({source}):
+        with translate_errors(what, remedy), domain.restoring({source}):
             if live := domain.live():
                 self._hot_plug(domain, live, van, wanted, others)
             elif saved := domain.saved():
@@ -86,12 +86,12 @@ class Libvirt(Hypervisor):
                 )
         return str(found)
 
-    def _pin(self, guest: str, mark: pinning.Mark) -> str:
+    def _pin(self, guest: str, mark: pinning.CpuMark) -> str:
         domain = self._domain_for(guest, mark.van_uuid)
-        with explained(f"pin domain {domain.name!r} to the CPUs of VAN {mark.van_uuid}"):
+        with translate_errors(f"pin domain {domain.name!r} to the CPUs of VAN {mark.van_uuid}"):
             if not domain.live() and (saved := domain.saved()):
                 _require_saved_with(saved, mark.van_uuid)
-            confining.give(domain, mark)
+            confining.pin_van(domain, mark)
         return mark.address
 
     def _cold_plug(
@@ -105,11 +105,11 @@ class Libvirt(Hypervisor):
         if self.source(van) in defined.devices:
             return
         if wanted:
-            place = placing.settled(defined, wanted, running=False)
+            place = placing.reuse_address(defined, wanted, running=False)
         else:
-            place = placing.cold(defined, reserved, self._node(defined, van))
+            place = placing.choose_for_cold_plug(defined, reserved, self._node(defined, van))
         spares = int(self.settings.get("spare_ports", 4))
-        placing.add_spares(defined, {place, *reserved}, place.expander, spares)
+        placing.add_spare_ports(defined, {place, *reserved}, place.expander, spares)
         self._define(domain, defined, van, place)
 
     def _hot_plug(
@@ -124,7 +124,7 @@ class Libvirt(Hypervisor):
         if source in live.devices:
             place = _address(live, source)
         elif wanted := (defined and _address(defined, source)) or wanted:
-            place = placing.settled(live, wanted, running=True)
+            place = placing.reuse_address(live, wanted, running=True)
         else:
             # The definition may have devices that wait for the next start.
             pending = {
@@ -133,10 +133,10 @@ class Libvirt(Hypervisor):
                 for address in live.free(root)
                 if defined and defined.occupant(address) is not None
             }
-            place = placing.hot(live, reserved | pending, self._node(live, van))
+            place = placing.choose_for_hot_plug(live, reserved | pending, self._node(live, van))
         # The definition first: that can be taken back without the guest's consent.
         if place and defined and source not in defined.devices:
-            self._define(domain, defined, van, placing.settled(defined, place, running=False))
+            self._define(domain, defined, van, placing.reuse_address(defined, place, running=False))
         if source not in live.devices:
             domain.plug(elements.hostdev(van, place, self.settings))
 
@@ -151,21 +151,21 @@ class Libvirt(Hypervisor):
         source, seconds = self.source(van), int(self.settings.get("timeout", 60))
         domain = self._domain_for(guest, source)
         what = f"detach VAN {van.uuid} from domain {domain.name!r}"
-        with suppress(UnknownGuest), explained(what, "stop the domain, and detach again"):
+        with suppress(UnknownGuest), translate_errors(what, "stop the domain, and detach again"):
             if live := domain.live():
                 if source in live.devices:
                     # A request cannot be withdrawn, so none is made that cannot be answered.
                     if domain.paused():
-                        raise vfio.paused(domain.name, van)
+                        raise vfio.guest_paused_error(domain.name, van)
                     if not domain.unplug(source, live.devices[source], seconds):
-                        raise vfio.kept(domain.name, van, seconds)
+                        raise vfio.unplug_timeout_error(domain.name, van, seconds)
             elif (saved := domain.saved()) and _has(saved, source):
                 raise HypervisorError(
                     f"Domain {domain.name!r} was saved with VAN {van.uuid}, and needs it to "
                     "resume; start it and detach again, or run `virsh managedsave-remove`."
                 )
             if van.type == CPUSET:
-                confining.take(domain, van.uuid)
+                confining.unpin_van(domain, van.uuid)
             elif (defined := domain.defined()) and source in defined.devices:
                 domain.undefine(defined.devices[source])
 
@@ -185,11 +185,11 @@ class Libvirt(Hypervisor):
         return domain
 
     def location(self) -> str:
-        with explained("tell its URI"):
+        with translate_errors("tell its URI"):
             return str(self._host.get().getURI())
 
     def hostname(self) -> str:
-        with explained("tell its host's name"):
+        with translate_errors("tell its host's name"):
             return str(self._host.get().getHostname())
 
     def close(self) -> None:
@@ -198,11 +198,15 @@ class Libvirt(Hypervisor):
 
 def _place(address: str | None) -> Address | None:
     """A slot that was last a CPU set's has no place on a bus."""
-    return Address.parse(address) if address and not address.startswith(pinning.ADDRESS) else None
+    return (
+        Address.parse(address)
+        if address and not address.startswith(pinning.ADDRESS_PREFIX)
+        else None
+    )
 
 
 def _has(topology: Topology, source: str) -> bool:
-    return source in topology.devices or source in pinning.marks(topology.domain)
+    return source in topology.devices or source in pinning.read_marks(topology.domain)
 
 
 def _require_saved_with(saved: Topology, source: str) -> None:
@@ -226,14 +230,18 @@ def _in_force(domain: Domain) -> tuple[Topology | None, bool]:
 
 
 def _describe(domain: Domain) -> Guest:
-    with explained(f"read domain {domain.name!r}"):
+    with translate_errors(f"read domain {domain.name!r}"):
         topology, running = _in_force(domain)
     devices = []
     for source, device in topology.devices.items() if topology else ():
         address, alias = _address(topology, source), elements.alias(device)
-        mark = alias.removeprefix(elements.MARK) if alias.startswith(elements.MARK) else None
+        mark = (
+            alias.removeprefix(elements.ALIAS_PREFIX)
+            if alias.startswith(elements.ALIAS_PREFIX)
+            else None
+        )
         shown = str(address) if address else None
         devices.append(GuestDevice(source, address=shown, van_uuid=mark))
-    for uuid, pinned in pinning.in_force(topology.domain).items() if topology else ():
+    for uuid, pinned in pinning.applied_marks(topology.domain).items() if topology else ():
         devices.append(GuestDevice(uuid, address=pinned.address, van_uuid=uuid))
     return Guest(domain.name, instance_uuid=domain.uuid, running=running, devices=tuple(devices))

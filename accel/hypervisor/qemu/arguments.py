@@ -10,7 +10,7 @@ from accel.hypervisor import vfio
 from accel.hypervisor.base import HypervisorError
 from accel.model.handles import MDEV
 
-MARK = "accel-"
+ID_PREFIX = "accel-"
 PC_BUS = "pci.0"
 _PORT = "accel.port"
 # QEMU fills the root bus from the bottom, and q35's chipset has the top.
@@ -48,7 +48,7 @@ class Address(NamedTuple):
         return f"{self.bus}/{self.addr}"
 
 
-def device(van: Van, address: Address, settings: Mapping[str, str]) -> dict[str, str]:
+def device_properties(van: Van, address: Address, settings: Mapping[str, str]) -> dict[str, str]:
     source = vfio.source(van)
     vfio.require_pci(van)
     if van.type == MDEV:
@@ -60,10 +60,10 @@ def device(van: Van, address: Address, settings: Mapping[str, str]) -> dict[str,
     else:
         origin = {"host": source}
     where = {"bus": address.bus, "addr": address.addr}
-    return {"driver": vfio.VFIO_PCI, "id": MARK + van.uuid, **origin, **where}
+    return {"driver": vfio.VFIO_PCI, "id": ID_PREFIX + van.uuid, **origin, **where}
 
 
-def ports(addresses: Iterable[Address]) -> list[dict[str, str]]:
+def root_ports(addresses: Iterable[Address]) -> list[dict[str, str]]:
     """Whole slots of eight from the first, so that no bus's number depends on which are in use."""
     ours = [re.fullmatch(rf"{re.escape(_PORT)}([0-9]{{1,2}})", each.bus) for each in addresses]
     last = max((int(found[1]) for found in ours if found), default=0)

@@ -10,13 +10,13 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from accel.hypervisor.qemu.arguments import PC_BUS, Address
-from accel.hypervisor.qemu.monitor import Monitor, Refused
+from accel.hypervisor.qemu.monitor import Monitor, QmpCommandError
 
 _PORTS = ("pcie-root-port", "ioh3420", "xio3130-downstream")
 
 
 @dataclass(frozen=True)
-class Device:
+class VfioDevice:
     path: str
     address: Address
 
@@ -25,7 +25,7 @@ class Device:
         return PurePosixPath(self.path).name
 
 
-class Machine:
+class QemuMachine:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._kinds = {
@@ -38,10 +38,10 @@ class Machine:
     def kind(self) -> str:
         return "pc" if self._get("/machine", "type").startswith("pc-i440fx") else "q35"
 
-    def host_devices(self) -> dict[str, Device]:
+    def host_devices(self) -> dict[str, VfioDevice]:
         """By the host's name. QEMU fills in `sysfsdev` for one that was given by `host`."""
         return {
-            PurePosixPath(origin).name.lower(): Device(path, address)
+            PurePosixPath(origin).name.lower(): VfioDevice(path, address)
             for path, kind in self._kinds.items()
             if kind.startswith("vfio-pci")
             and (origin := self._get(path, "sysfsdev"))
@@ -80,5 +80,5 @@ class Machine:
         """None for what this QEMU lacks, or for a device that has just gone."""
         try:
             return self._monitor.call(command, arguments)
-        except Refused:
+        except QmpCommandError:
             return None

@@ -10,7 +10,7 @@ from typing import Any
 from accel.hypervisor.base import HypervisorError, UnknownGuest
 
 
-class Refused(HypervisorError):
+class QmpCommandError(HypervisorError):
     """QEMU answered a command with an error."""
 
     def __init__(self, kind: str, reason: str) -> None:
@@ -68,7 +68,7 @@ class Monitor:
         try:
             return self._run(start, self._seconds)
         except self._qmp.ExecuteError as error:
-            raise Refused(error.error_class, str(error)) from error
+            raise QmpCommandError(error.error_class, str(error)) from error
         except TimeoutError:
             raise HypervisorError(
                 f"QEMU at {where} did not answer in {self._seconds} s. A QMP socket serves one "

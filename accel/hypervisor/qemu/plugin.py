@@ -11,9 +11,9 @@ from accel.client import Van
 from accel.hypervisor import vfio
 from accel.hypervisor.base import Guest, GuestDevice, Hypervisor, HypervisorError, UnknownGuest
 from accel.hypervisor.qemu import arguments
-from accel.hypervisor.qemu.arguments import MARK, Address
-from accel.hypervisor.qemu.machine import Machine
-from accel.hypervisor.qemu.monitor import Monitor, Refused
+from accel.hypervisor.qemu.arguments import ID_PREFIX, Address
+from accel.hypervisor.qemu.machine import QemuMachine
+from accel.hypervisor.qemu.monitor import Monitor, QmpCommandError
 from accel.model.handles import MDEV, PCI
 
 
@@ -38,8 +38,10 @@ class Qemu(Hypervisor):
         for van in vans:
             if van.uuid not in places:
                 places[van.uuid] = _unsettled(van, machine, places.values())
-        ports = arguments.ports(places.values()) if machine == "q35" else []
-        devices = [arguments.device(van, places[van.uuid], self.settings) for van in vans]
+        ports = arguments.root_ports(places.values()) if machine == "q35" else []
+        devices = [
+            arguments.device_properties(van, places[van.uuid], self.settings) for van in vans
+        ]
         return arguments.command_line([*ports, *devices])
 
     def guest(self, name: str) -> Guest:
@@ -49,9 +51,11 @@ class Qemu(Hypervisor):
                 GuestDevice(
                     source,
                     address=str(device.address),
-                    van_uuid=device.id.removeprefix(MARK) if device.id.startswith(MARK) else None,
+                    van_uuid=device.id.removeprefix(ID_PREFIX)
+                    if device.id.startswith(ID_PREFIX)
+                    else None,
                 )
-                for source, device in Machine(monitor).host_devices().items()
+                for source, device in QemuMachine(monitor).host_devices().items()
             )
         given = str(instance) if instance.int else None  # Without -uuid, it is all zeros.
         return Guest(str(self._path(name)), instance_uuid=given, running=True, devices=devices)
@@ -73,33 +77,33 @@ class Qemu(Hypervisor):
     def attach(self, guest: str, van: Van, address: str | None, reserved: Collection[str]) -> str:
         source = self.source(van)
         with self._monitor(guest) as monitor:
-            machine = Machine(monitor)
+            machine = QemuMachine(monitor)
             if held := machine.host_devices().get(source):
                 return str(held.address)
             place = _choose(guest, machine, van, address, reserved)
             try:
-                monitor.call("device_add", arguments.device(van, place, self.settings))
-            except Refused as error:
+                monitor.call("device_add", arguments.device_properties(van, place, self.settings))
+            except QmpCommandError as error:
                 raise HypervisorError(
                     f"QEMU could not attach VAN {van.uuid} to guest {guest!r}: {error.reason}; "
                     "mend that and attach again (`accel audit` shows who holds a device)."
                 ) from error
-            if held := Machine(monitor).host_devices().get(source):
+            if held := QemuMachine(monitor).host_devices().get(source):
                 return str(held.address)
         raise HypervisorError(f"Guest {guest!r} ejected VAN {van.uuid} at once; see its log.")
 
     def detach(self, guest: str, van: Van) -> None:
         source = self.source(van)
         with self._monitor(guest) as monitor:
-            held = Machine(monitor).host_devices().get(source)
+            held = QemuMachine(monitor).host_devices().get(source)
             if held is None:
                 return
             # A request cannot be withdrawn, so none is made that cannot be answered.
             if not monitor.call("query-status")["running"]:
-                raise vfio.paused(guest, van)
+                raise vfio.guest_paused_error(guest, van)
             try:
                 monitor.call("device_del", {"id": held.path})
-            except Refused as error:
+            except QmpCommandError as error:
                 # An earlier request may be pending, or have been answered just now.
                 if error.kind != "DeviceNotFound" and "process of unplug" not in error.reason:
                     raise HypervisorError(
@@ -108,7 +112,7 @@ class Qemu(Hypervisor):
                     ) from error
             seconds = int(self.settings.get("timeout", 60))
             if not monitor.deleted(held.path, seconds):
-                raise vfio.kept(guest, van, seconds)
+                raise vfio.unplug_timeout_error(guest, van, seconds)
 
     def _monitor(self, guest: str) -> AbstractContextManager[Monitor]:
         return Monitor.open(self._path(guest), int(self.settings.get("qmp_timeout", 30)))
@@ -132,7 +136,7 @@ def _unsettled(van: Van, machine: str, taken: Collection[Address]) -> Address:
 
 
 def _choose(
-    guest: str, machine: Machine, van: Van, address: str | None, reserved: Collection[str]
+    guest: str, machine: QemuMachine, van: Van, address: str | None, reserved: Collection[str]
 ) -> Address:
     free = machine.free()
     if address:

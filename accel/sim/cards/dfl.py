@@ -11,7 +11,7 @@ from accel.bitstreams import gbs
 from accel.drivers import Output
 from accel.drivers.intel_fpga import abi
 from accel.sim.bus import Bus, Card, Function
-from accel.sim.tree import Node, error
+from accel.sim.tree import Node, os_error
 
 INTERFACE = "11111111-2222-3333-4444-555555555555"
 BLANK = str(uuid.UUID(int=0))
@@ -63,7 +63,7 @@ class Fpga(Card, Region):
 
         def check_vfs(count: int) -> None:
             if count and not shared and count != sum(each.released for each in regions):
-                raise error(errno.EINVAL)
+                raise os_error(errno.EINVAL)
 
         path = bus.add(self, self, "8086", pf_id, "120000")
         vf_paths = bus.add_vfs(self, self.total_vfs, ("8086", vf_id, "120000"), check_vfs)
@@ -95,9 +95,9 @@ class Fpga(Card, Region):
 
         def release(port: int | None) -> None:
             if port is None or not 0 <= port < len(regions):
-                raise error(errno.ENODEV)
+                raise os_error(errno.ENODEV)
             if regions[port].released or nodes.get(port) in bus.opened:
-                raise error(errno.EBUSY)
+                raise os_error(errno.EBUSY)
             regions[port].released = True
 
         node = f"/dev/dfl-fme.{number}"
@@ -147,11 +147,11 @@ class Fpga(Card, Region):
     def _reconfigure(self, port: int, head: bytes) -> None:
         """A simulated payload starts with its interface's UUID and its function's."""
         if not 0 <= port < len(self.regions()):
-            raise error(errno.EINVAL)
+            raise os_error(errno.EINVAL)
         region, status, self.fail_next = self.regions()[port], self.fail_next, None
         if status == SILENT:
             self.status, region.stuck = "", True
-            raise error(errno.ETIMEDOUT)
+            raise os_error(errno.ETIMEDOUT)
         if len(head) < 32:
             status = "reconfig CRC error"
         elif head[:16] != uuid.UUID(self.interface).bytes:
@@ -160,7 +160,7 @@ class Fpga(Card, Region):
         self.status = status or ""
         if status:
             region.function, region.stuck = BLANK, True
-            raise error(errno.EIO)
+            raise os_error(errno.EIO)
         region.function = str(uuid.UUID(bytes=head[16:32]))
 
     def _fpgaconf(self, arguments: Sequence[str], *, free: bool) -> Output | None:

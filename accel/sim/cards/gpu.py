@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from accel.sim.bus import Bus, Card, Function
-from accel.sim.mdevs import Parent
+from accel.sim.mdevs import MdevParent
 
 
 @dataclass
@@ -29,7 +29,7 @@ def _types() -> dict[str, GpuType]:
 
 
 @dataclass(kw_only=True)
-class Gpu(Card, Parent):
+class Gpu(Card, MdevParent):
     drivers = ("simgpu",)
 
     driver: str | None = "simgpu"

@@ -8,12 +8,12 @@ from typing import Literal
 
 from accel.drivers import Output
 from accel.drivers.host import Holder
-from accel.drivers.nvidia.port import Instance, Profile, VgpuType
+from accel.drivers.nvidia.port import MigInstance, MigProfile, VgpuType
 from accel.sim.bus import VFIO, Bus, Card, Function
 from accel.sim.cards.nvidia_models import MODELS
-from accel.sim.cards.nvidia_software import Software
-from accel.sim.mdevs import Parent
-from accel.sim.tree import WouldBlock, error
+from accel.sim.cards.nvidia_software import NvidiaSoftware
+from accel.sim.mdevs import MdevParent
+from accel.sim.tree import WouldBlock, os_error
 
 DRIVER = "nvidia"
 FIRST_VF = 4
@@ -23,15 +23,15 @@ TYPES = (
     VgpuType(754, "NVIDIA A2-4C", 4096, 4, 1),
 )
 PROFILES = (
-    Profile(19, "1g.5gb", 7, 1, tuple(range(7))),
-    Profile(20, "1g.5gb+me", 1, 1, tuple(range(7))),
-    Profile(9, "3g.20gb", 2, 4, (0, 4)),
-    Profile(5, "4g.20gb", 1, 4, (0,)),
+    MigProfile(19, "1g.5gb", 7, 1, tuple(range(7))),
+    MigProfile(20, "1g.5gb+me", 1, 1, tuple(range(7))),
+    MigProfile(9, "3g.20gb", 2, 4, (0, 4)),
+    MigProfile(5, "4g.20gb", 1, 4, (0,)),
 )
 
 
 @dataclass(kw_only=True)
-class Slot(Parent):
+class VgpuSlot(MdevParent):
     """What the PF or one VF carries."""
 
     current: int = 0
@@ -68,8 +68,8 @@ class NvidiaGpu(Card):
     types: tuple[VgpuType, ...] = TYPES
     total_vfs: int = 6
     audio: Function | None = None
-    slots: dict[str, Slot] = field(default_factory=dict)
-    profiles: tuple[Profile, ...] = ()
+    slots: dict[str, VgpuSlot] = field(default_factory=dict)
+    profiles: tuple[MigProfile, ...] = ()
     mig: bool = False
     mig_pending: bool = False
     """The next reset changes the mode."""
@@ -79,7 +79,7 @@ class NvidiaGpu(Card):
     """NVML itself resets an idle Ampere card to change its mode, as nvml.h says that it may."""
     in_guest: bool = False
     """The machine is a VM, where the card cannot be reset."""
-    instances: list[Instance] = field(default_factory=list)
+    instances: list[MigInstance] = field(default_factory=list)
     processes: int = 0
     boot_vga: bool = False
     persistent: bool = False
@@ -115,7 +115,7 @@ class NvidiaGpu(Card):
 
     def show(self, bus: Bus) -> None:
         ids = "10de", self.product, "030200"
-        path, software = bus.add(self, self, *ids), Software(self, bus)
+        path, software = bus.add(self, self, *ids), NvidiaSoftware(self, bus)
         if self.name:
             bus.tree.pci_names["10de", self.product] = self.name
         if self.has_nvml and self.has_module:
@@ -149,7 +149,7 @@ class NvidiaGpu(Card):
         if function is self and self.driver == DRIVER:
             # The driver's removal waits for every open node, whether or not it runs anything.
             is_old = [int(number) for number in self.version.split(".")] < [580, 105]
-            if Software(self, bus).has_clients() or (self.drm and self.modeset and is_old):
+            if NvidiaSoftware(self, bus).has_clients() or (self.drm and self.modeset and is_old):
                 raise WouldBlock
             self._drop_vfs(bus, 0)
             self.persistent = self.persistence_daemon = self.locked = False
@@ -184,7 +184,7 @@ class NvidiaGpu(Card):
     def vgpus(self) -> list[int]:
         return [kind for slot in self.slots.values() for kind in slot.kinds()]
 
-    def _show_driver(self, bus: Bus, path: str, software: Software) -> None:
+    def _show_driver(self, bus: Bus, path: str, software: NvidiaSoftware) -> None:
         tree, minor = bus.tree, self.minor_number(bus)
         tree.nvml[self.address] = software
         information = f"Model: \t\t {self.name}\nDevice Minor: \t {minor}"
@@ -208,11 +208,11 @@ class NvidiaGpu(Card):
     def _type(self, number: int) -> VgpuType:
         return next(kind for kind in self.types if kind.id == number)
 
-    def _idle_instances(self, kind: VgpuType) -> list[Instance]:
+    def _idle_instances(self, kind: VgpuType) -> list[MigInstance]:
         used = {slot.instance for slot in self.slots.values()}
         return [i for i in self.instances if i.profile == kind.profile and i.id not in used]
 
-    def _available(self, slot: Slot, kind: VgpuType) -> int:
+    def _available(self, slot: VgpuSlot, kind: VgpuType) -> int:
         live = self.vgpus()
         if self.mig or kind.profile is not None:
             room = len(self._idle_instances(kind))
@@ -222,7 +222,7 @@ class NvidiaGpu(Card):
         return room if self.interface == "mdev-pf" else min(room, 1 - len(slot.kinds()))
 
     def _show_mdevs(self, bus: Bus, address: str, path: str) -> None:
-        slot = self.slots.setdefault(address, Slot())
+        slot = self.slots.setdefault(address, VgpuSlot())
         types = {
             f"nvidia-{kind.id}": {
                 "name": kind.name,
@@ -235,14 +235,14 @@ class NvidiaGpu(Card):
         slot.show_mdevs(bus, path, types)
 
     def _show_vfio(self, bus: Bus, address: str, path: str) -> None:
-        slot, tree = self.slots.setdefault(address, Slot()), bus.tree
+        slot, tree = self.slots.setdefault(address, VgpuSlot()), bus.tree
         creatable = {kind.id: kind.name for kind in self.types if self._available(slot, kind)}
 
         def change(value: str) -> None:
             if address in bus.opened:
-                raise error(errno.EPERM)
+                raise os_error(errno.EPERM)
             if int(value) and int(value) not in creatable:
-                raise error(errno.EIO)
+                raise os_error(errno.EIO)
             slot.current = int(value)
 
         rows = [
@@ -258,7 +258,7 @@ class NvidiaGpu(Card):
         flag, address = arguments
         if address != self.address:
             return None
-        if not Software(self, bus).lock_for_unbind():
+        if not NvidiaSoftware(self, bus).lock_for_unbind():
             return Output(1, f"Cannot obtain unbindLock for {address}")
         self.locked = False
         self._drop_vfs(bus, self.total_vfs if flag == "-e" else 0)
@@ -272,4 +272,4 @@ class NvidiaGpu(Card):
 
 
 def _refuse(count: int) -> None:
-    raise error(errno.ENOENT)  # Only sriov-manage can change the number of VFs.
+    raise os_error(errno.ENOENT)  # Only sriov-manage can change the number of VFs.

@@ -6,7 +6,7 @@ The memory of a MIG profile varies with the driver's version, so those figures a
 from collections.abc import Mapping
 from typing import Any
 
-from accel.drivers.nvidia.port import Profile, VgpuType
+from accel.drivers.nvidia.port import MigProfile, VgpuType
 
 # The size in memory slices, and the first slices, of each shape on cards with seven compute slices.
 ONE, ONE_WIDE, TWO = (1, tuple(range(7))), (2, (0, 2, 4, 6)), (2, (0, 2, 4))
@@ -15,53 +15,53 @@ THREE, FOUR, SEVEN = (4, (0, 4)), (4, (0,)), (8, (0,))
 QUARTER, HALF, ALL = (1, (0, 1, 2, 3)), (2, (0, 2)), (4, (0,))
 
 
-def _a100(names: str, memory: tuple[int, int, int, int]) -> tuple[Profile, ...]:
+def _a100(names: str, memory: tuple[int, int, int, int]) -> tuple[MigProfile, ...]:
     """Five decoders, one JPEG engine and one OFA engine."""
     small, double, half, full = names.split()
     return (
-        Profile(19, f"1g.{small}", 7, *ONE, memory[0]),
-        Profile(20, f"1g.{small}+me", 1, *ONE, memory[0], 1, 0, 1, 1),
-        Profile(15, f"1g.{double}", 4, *ONE_WIDE, memory[1], 1),
-        Profile(14, f"2g.{double}", 3, *TWO, memory[1], 1),
-        Profile(9, f"3g.{half}", 2, *THREE, memory[2], 2),
-        Profile(5, f"4g.{half}", 1, *FOUR, memory[2], 2),
-        Profile(0, f"7g.{full}", 1, *SEVEN, memory[3], 5, 0, 1, 1),
+        MigProfile(19, f"1g.{small}", 7, *ONE, memory[0]),
+        MigProfile(20, f"1g.{small}+me", 1, *ONE, memory[0], 1, 0, 1, 1),
+        MigProfile(15, f"1g.{double}", 4, *ONE_WIDE, memory[1], 1),
+        MigProfile(14, f"2g.{double}", 3, *TWO, memory[1], 1),
+        MigProfile(9, f"3g.{half}", 2, *THREE, memory[2], 2),
+        MigProfile(5, f"4g.{half}", 1, *FOUR, memory[2], 2),
+        MigProfile(0, f"7g.{full}", 1, *SEVEN, memory[3], 5, 0, 1, 1),
     )
 
 
-def _hopper(names: str, memory: tuple[int, int, int, int]) -> tuple[Profile, ...]:
+def _hopper(names: str, memory: tuple[int, int, int, int]) -> tuple[MigProfile, ...]:
     """A decoder and a JPEG engine for each compute slice, and one OFA engine. Blackwell too."""
     small, double, half, full = names.split()
     return (
-        Profile(19, f"1g.{small}", 7, *ONE, memory[0], 1, 0, 1),
-        Profile(20, f"1g.{small}+me", 1, *ONE, memory[0], 1, 0, 1, 1),
-        Profile(15, f"1g.{double}", 4, *ONE_WIDE, memory[1], 1, 0, 1),
-        Profile(14, f"2g.{double}", 3, *TWO, memory[1], 2, 0, 2),
-        Profile(9, f"3g.{half}", 2, *THREE, memory[2], 3, 0, 3),
-        Profile(5, f"4g.{half}", 1, *FOUR, memory[2], 4, 0, 4),
-        Profile(0, f"7g.{full}", 1, *SEVEN, memory[3], 7, 0, 7, 1),
+        MigProfile(19, f"1g.{small}", 7, *ONE, memory[0], 1, 0, 1),
+        MigProfile(20, f"1g.{small}+me", 1, *ONE, memory[0], 1, 0, 1, 1),
+        MigProfile(15, f"1g.{double}", 4, *ONE_WIDE, memory[1], 1, 0, 1),
+        MigProfile(14, f"2g.{double}", 3, *TWO, memory[1], 2, 0, 2),
+        MigProfile(9, f"3g.{half}", 2, *THREE, memory[2], 3, 0, 3),
+        MigProfile(5, f"4g.{half}", 1, *FOUR, memory[2], 4, 0, 4),
+        MigProfile(0, f"7g.{full}", 1, *SEVEN, memory[3], 7, 0, 7, 1),
     )
 
 
 _A30 = (
-    Profile(14, "1g.6gb", 4, *QUARTER, 5836),
-    Profile(21, "1g.6gb+me", 1, *QUARTER, 5836, 1, 0, 1, 1),
-    Profile(5, "2g.12gb", 2, *HALF, 11672, 2),
-    Profile(6, "2g.12gb+me", 1, *HALF, 11672, 2, 0, 1, 1),
-    Profile(0, "4g.24gb", 1, *ALL, 23344, 4, 0, 1, 1),
+    MigProfile(14, "1g.6gb", 4, *QUARTER, 5836),
+    MigProfile(21, "1g.6gb+me", 1, *QUARTER, 5836, 1, 0, 1, 1),
+    MigProfile(5, "2g.12gb", 2, *HALF, 11672, 2),
+    MigProfile(6, "2g.12gb+me", 1, *HALF, 11672, 2, 0, 1, 1),
+    MigProfile(0, "4g.24gb", 1, *ALL, 23344, 4, 0, 1, 1),
 )
 _RTX_PRO_6000 = (
-    Profile(14, "1g.24gb", 4, *QUARTER, 24192, 1, 1, 1),
-    Profile(21, "1g.24gb+me", 1, *QUARTER, 24192, 1, 1, 1, 1),
-    Profile(47, "1g.24gb+gfx", 4, *QUARTER, 24192, 1, 1, 1),
-    Profile(65, "1g.24gb+me.all", 1, *QUARTER, 24192, 4, 4, 4, 1),
-    Profile(67, "1g.24gb-me", 4, *QUARTER, 24192),
-    Profile(5, "2g.48gb", 2, *HALF, 48512, 2, 2, 2),
-    Profile(35, "2g.48gb+gfx", 2, *HALF, 48512, 2, 2, 2),
-    Profile(64, "2g.48gb+me.all", 1, *HALF, 48512, 4, 4, 4, 1),
-    Profile(66, "2g.48gb-me", 2, *HALF, 48512),
-    Profile(0, "4g.96gb", 1, *ALL, 97408, 4, 4, 4, 1),
-    Profile(32, "4g.96gb+gfx", 1, *ALL, 97408, 4, 4, 4, 1),
+    MigProfile(14, "1g.24gb", 4, *QUARTER, 24192, 1, 1, 1),
+    MigProfile(21, "1g.24gb+me", 1, *QUARTER, 24192, 1, 1, 1, 1),
+    MigProfile(47, "1g.24gb+gfx", 4, *QUARTER, 24192, 1, 1, 1),
+    MigProfile(65, "1g.24gb+me.all", 1, *QUARTER, 24192, 4, 4, 4, 1),
+    MigProfile(67, "1g.24gb-me", 4, *QUARTER, 24192),
+    MigProfile(5, "2g.48gb", 2, *HALF, 48512, 2, 2, 2),
+    MigProfile(35, "2g.48gb+gfx", 2, *HALF, 48512, 2, 2, 2),
+    MigProfile(64, "2g.48gb+me.all", 1, *HALF, 48512, 4, 4, 4, 1),
+    MigProfile(66, "2g.48gb-me", 2, *HALF, 48512),
+    MigProfile(0, "4g.96gb", 1, *ALL, 97408, 4, 4, 4, 1),
+    MigProfile(32, "4g.96gb+gfx", 1, *ALL, 97408, 4, 4, 4, 1),
 )
 _L40S = tuple(
     VgpuType(number, f"NVIDIA L40S-{size}Q", size * 1024, min(48 // size, 32), 4)

@@ -7,16 +7,23 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from accel.drivers import Output
-from accel.drivers.nvidia.port import CONTROL_NODES, Instance, Layout, LogEntry, Nvml, Status
+from accel.drivers.nvidia.port import (
+    CONTROL_NODES,
+    GpuStatus,
+    MigInstance,
+    MigLayout,
+    Nvml,
+    XidEntry,
+)
 from accel.sim.bus import Bus
-from accel.sim.tree import error
+from accel.sim.tree import os_error
 
 if TYPE_CHECKING:
     from accel.sim.cards.nvidia import NvidiaGpu
 
 
 @dataclass
-class Software(Nvml):
+class NvidiaSoftware(Nvml):
     card: "NvidiaGpu"
     bus: Bus
 
@@ -32,13 +39,13 @@ class Software(Nvml):
     def is_installed(self) -> bool:
         return self.card.has_nvml
 
-    def status(self) -> Status:
+    def status(self) -> GpuStatus:
         card = self.card
         if not card.has_nvml:
-            raise error(errno.ENOSYS)
+            raise os_error(errno.ENOSYS)
         if card.locked:
-            raise error(errno.EIO)
-        return Status(
+            raise os_error(errno.EIO)
+        return GpuStatus(
             types=card.types if card.interface else (),
             mig=card.mig if card.profiles else None,
             processes=card.processes,
@@ -53,16 +60,18 @@ class Software(Nvml):
             needs_reset=card.needs_reset,
         )
 
-    def layout(self) -> Layout:
+    def layout(self) -> MigLayout:
         card = self.card
-        return Layout(() if card.ampere and not card.mig else card.profiles, tuple(card.instances))
+        return MigLayout(
+            () if card.ampere and not card.mig else card.profiles, tuple(card.instances)
+        )
 
     def set_mig(self, on: bool) -> None:
         card = self.card
         if not card.profiles:
-            raise error(errno.EIO)
+            raise os_error(errno.EIO)
         if on != card.mig and (card.instances or card.vfs or card.processes):
-            raise error(errno.EBUSY)
+            raise os_error(errno.EBUSY)
         if not card.ampere:
             card.mig = on
             return
@@ -77,8 +86,8 @@ class Software(Nvml):
     def make_nodes(self, paths: Sequence[str]) -> None:
         """A simulated machine has no /dev."""
 
-    def kernel_log(self, as_root: bool) -> tuple[LogEntry, ...]:
-        return tuple(map(LogEntry._make, enumerate(self.card.xids)))[self.card.xids_overwritten :]
+    def kernel_log(self, as_root: bool) -> tuple[XidEntry, ...]:
+        return tuple(map(XidEntry._make, enumerate(self.card.xids)))[self.card.xids_overwritten :]
 
     def log_reset(self) -> None:
         self.card.xids.append(None)
@@ -88,7 +97,7 @@ class Software(Nvml):
         profiles = {each.id: each for each in card.profiles}
         known = profiles.get(profile)
         if not card.mig or known is None or start not in known.starts:
-            raise error(errno.EINVAL)
+            raise os_error(errno.EINVAL)
         others = [each for each in card.instances if (each.profile, each.start) != (profile, start)]
         made = [known, *(profiles[each.profile] for each in others)]
         # The profile that fills the card has all of its media engines.
@@ -98,23 +107,23 @@ class Software(Nvml):
         )
         overlaps = any(-each.size < each.start - start < known.size for each in others)
         if made.count(known) > known.limit or lacks_engines or overlaps:
-            raise error(errno.EIO)
+            raise os_error(errno.EIO)
         # As on real cards, the ids follow from the place.
         number, gpu = start + 1, card.minor_number(self.bus)
         place = f"{card.serial or card.address}/{profile}/{start}"
         name = f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, place)}"
         caps = (f"/dev/nvidia-caps/nvidia-cap{gpu * 135 + number * 9 + n}" for n in (4, 3))
         nodes = *caps, f"/dev/nvidia{gpu}", *CONTROL_NODES
-        card.instances = [*others, Instance(number, profile, start, known.size, name, nodes)]
+        card.instances = [*others, MigInstance(number, profile, start, known.size, name, nodes)]
 
     def destroy(self, instance: int) -> None:
         card = self.card
         found = next((each for each in card.instances if each.id == instance), None)
         if found is None:
-            raise error(errno.EIO)
+            raise os_error(errno.EIO)
         backs = any(slot.instance == instance for slot in card.slots.values())
         if backs or any(node in self.bus.opened for node in found.nodes[:1]):
-            raise error(errno.EBUSY)
+            raise os_error(errno.EBUSY)
         card.instances.remove(found)
 
     def lock_for_unbind(self) -> bool:

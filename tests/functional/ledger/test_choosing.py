@@ -130,7 +130,7 @@ def test_a_host_takes_binds_as_soon_as_it_is_heard_from_again(rig, api):
 def test_the_stock_is_always_what_it_would_be_if_made_afresh(rig, api, hardware):
     def restock(tx):
         for account in accounts.load(tx, tables.deployables.c.id > 0):
-            stock.rewrite(tx, account.row, account.site())
+            stock.rebuild_deployable(tx, account.row, account.state())
 
     def check():
         def lines():

@@ -237,7 +237,7 @@ def test_notifications_are_neither_dropped_nor_held_back(rig, wrong, error):
     rig.advance(10, step=10)
     rig.run("outbox")
 
-    sent = rig.ledger.write(outbox.take_notifications).values()
+    sent = rig.ledger.write(outbox.lease_notifications).values()
     assert sum(each["event"] == "van.bound" for each in sent) == 2
 
 

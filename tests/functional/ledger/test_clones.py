@@ -291,7 +291,7 @@ def test_heartbeats_that_are_taken_together_are_told_apart(rig, api, machines, f
         clone = machines.boot(copy_of=first)
         for _ in range(6):
             rig.advance(3, step=3)
-            inbox.drain()
+            inbox.wait_until_idle()
     rig.conductor = direct
 
     assert makers(rig, first, clone) == [first]

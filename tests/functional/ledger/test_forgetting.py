@@ -303,7 +303,7 @@ def test_a_provider_that_is_made_just_after_it_was_found_absent_goes_too(cloud):
 
     def overtake(_method, _path):
         placement.before = usual
-        rig.ledger.write(retiring.abandon, job)
+        rig.ledger.write(retiring.abandon_job, job)
 
     usual, placement.before = placement.before, overtake
     rig.run("sweep")

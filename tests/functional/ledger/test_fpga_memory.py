@@ -231,7 +231,7 @@ def test_the_agent_refuses_what_a_restored_ledger_allows(rig):
 def rewrite_stock(rig):
     def rewrite(tx):
         for account in accounts.load(tx, tables.deployables.c.id > 0):
-            stock.rewrite(tx, account.row, account.site())
+            stock.rebuild_deployable(tx, account.row, account.state())
 
     rig.ledger.write(rewrite)
 

@@ -131,7 +131,7 @@ def test_the_outbox_stays_bounded_while_its_sender_is_blocked(open_rig, monkeypa
             broker.wait()
             sent.append(payload["subject"])
 
-        sender = threading.Thread(target=courier.notify_listeners, args=(rig.ledger, send))
+        sender = threading.Thread(target=courier.send_notifications, args=(rig.ledger, send))
         sender.start()
         try:
             assert blocked.wait(60)

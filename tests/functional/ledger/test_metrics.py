@@ -13,7 +13,7 @@ from accel.db import database
 from accel.errors import Unavailable, Unconfirmed
 from accel.ledger import outbox, tallies
 from accel.model.messages import Apply, Heartbeat, Report
-from accel.model.tally import Failure, Tally
+from accel.model.tally import Counters, FailureReason
 from accel.sim import bitstreams
 from accel.sim.cards.gpu import Gpu, GpuType
 from accel.sim.machine import Machine
@@ -32,7 +32,7 @@ FAILURES, REFUSALS = "accel_bind_failures_total", "accel_bind_refusals_total"
 
 
 def stored(rig):
-    tallies.store(rig.ledger)
+    tallies.flush_counters(rig.ledger)
     return scrape(rig.api)
 
 
@@ -144,10 +144,12 @@ def test_the_wait_for_nova_is_a_backlog_and_then_a_stage(open_rig):
     with closing(StandIn(others)) as server, open_rig(server.section("nova")) as rig:
         boot(rig)
         rig.advance(3)
-        waiting, events = scrape(rig.api), rig.ledger.read(outbox.due_events)
+        waiting, events = scrape(rig.api), rig.ledger.read(outbox.due_nova_events)
         rig.run("events")
         # A second conductor had read the event too.
-        rig.ledger.write(outbox.settle, events, rig.ledger.host_timeout, delivered=True)
+        rig.ledger.write(
+            outbox.record_nova_delivery, events, rig.ledger.host_timeout, delivered=True
+        )
         seen = stored(rig)
 
     assert above_zero(waiting["accel_backlog_oldest_seconds"]) == {"nova": 3}
@@ -238,12 +240,12 @@ def test_a_transaction_that_starts_again_counts_once(rig):
     races = [database.Raced()]
 
     def work(tx):
-        tx.tally.count(Failure.LOST)
+        tx.counters.count(FailureReason.LOST)
         if races:
             raise races.pop()
 
     rig.ledger.write(work)
-    rig.ledger.rehearse(work)
+    rig.ledger.dry_run(work)
     assert above_zero(stored(rig)[FAILURES]) == {"lost": 1}
 
 
@@ -256,18 +258,18 @@ def test_an_outage_neither_loses_a_count_nor_doubles_it(rig, error):
 
     rig.api.try_bind(vgpu("absent"))
     with patch.object(database, "_commit", commit), suppress(error):
-        tallies.store(rig.ledger)
+        tallies.flush_counters(rig.ledger)
     assert above_zero(stored(rig)[REFUSALS]) == {"traits": 1}
 
 
 @pytest.mark.short
 def test_processes_that_store_at_once_lose_nothing(rig):
     def process(number):
-        ledger = replace(rig.ledger, tally=Tally())
+        ledger = replace(rig.ledger, counters=Counters())
         for _ in range(10):
-            for reason in sorted(Failure, reverse=number % 2):
-                ledger.tally.count(reason)
-            tallies.store(ledger)
+            for reason in sorted(FailureReason, reverse=number % 2):
+                ledger.counters.count(reason)
+            tallies.flush_counters(ledger)
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(process, range(6)))

@@ -13,7 +13,7 @@ def test_the_migrations_give_the_tables_that_the_code_expects(rig):
         schema.VERSION.drop(connection)
     schema.upgrade(rig.ledger.database, "head")
 
-    assert schema.version(rig.ledger.database) == schema.KNOWN[-1]
+    assert schema.current_version(rig.ledger.database) == schema.KNOWN_VERSIONS[-1]
     with rig.ledger.database.reading() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": "accel_version"})
         assert compare_metadata(context, tables.metadata) == []

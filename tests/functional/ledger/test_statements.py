@@ -96,7 +96,7 @@ def test_heartbeats_that_come_together_share_two_statements(rig):
     rig.sent.clear()
 
     with rig.statements() as seen:
-        assert rig.conductor.hear(beats, ()) == []
+        assert rig.conductor.receive_heartbeats(beats, ()) == []
 
     assert len(seen) == 2
     assert not any(isinstance(message, Resync) for message in rig.sent)
@@ -109,7 +109,7 @@ def test_of_many_heartbeats_only_those_with_news_get_a_report_asked_for(rig):
     rig.sent.clear()
     beats = [Heartbeat("one", "changed"), Heartbeat("new", ""), Heartbeat("backlogged", "")]
 
-    assert rig.conductor.hear(beats, ["backlogged"]) == []
+    assert rig.conductor.receive_heartbeats(beats, ["backlogged"]) == []
 
     assert [host for host, _ in rig.messages] == ["one", "new"]
     assert [message.serial > 0 for message in rig.sent] == [True, False]
