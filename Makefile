@@ -59,8 +59,8 @@ test-services: .venv/.test
 # The oldest libraries that setup.cfg allows. The short form has the tests that lean most on them.
 LOWEST := $(LABS)/lowest
 LOWEST_SHORT := $(patsubst %,tests/services/test_%.py,brokers tls token_cache units) \
-    tests/functional/test_kube.py \
-    $(patsubst %,tests/functional/ledger/test_%.py,bindings policy schema)
+    tests/functional/kube/test_node.py \
+    $(patsubst %,tests/functional/ledger/%.py,allocation/test_bindings api/test_policy test_schema)
 # The sample file has options that only newer libraries know.
 LOWEST_PYTEST := $(LOWEST)/bin/python -m pytest -k 'not (generated_samples or of_the_sample)'
 test-lowest: $(LOWEST)/installed
@@ -128,7 +128,7 @@ test-kube: .venv/.test
 # Starts a Placement of its own. SEED selects other requests.
 replay: .venv/.test
 	$(OPENSTACK_LAB) install $(LABS)/openstack
-	$(BIN)/python -m benchmarks.replay $(LABS)/openstack --seed $(SEED)
+	$(BIN)/python -m benchmarks.nova_replay $(LABS)/openstack --seed $(SEED)
 
 # Needs ACCEL_SAMPLES, a folder of public captures and bitstreams.
 test-samples: .venv/.test

@@ -8,7 +8,8 @@ import os
 from contextlib import ExitStack
 from wsgiref.types import WSGIApplication
 
-from accel.cmd import api, running
+from accel.cmd import api
+from accel.cmd.service import launcher
 from accel.conf import loading
 from accel.db import database
 
@@ -18,7 +19,7 @@ def _load() -> WSGIApplication:
     database.register_options(conf)
     file = os.environ.get("ACCEL_CONFIG_FILE")
     loading.parse(conf, ["--config-file", file] if file else [])
-    running.start_logging(conf)
+    launcher.start_logging(conf)
     stack = ExitStack()
     atexit.register(stack.close)
     return api.connected_application(conf, stack)

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks import choosing, cycles, starting
+from benchmarks import cycles, host_search, startup
 from benchmarks.deployments import Accel, Cyborg
 from benchmarks.fleet import Fleet
-from benchmarks.site import Infrastructure
+from benchmarks.infrastructure import Infrastructure
 
 PARTS = ("start", "cycles", "lookup", "choosing", "fleet")
 
@@ -27,8 +27,8 @@ def spread(values, unit=""):
 
 def run_start(options):
     for what, measure in {
-        "accel --help": starting.help_seconds,
-        "accel serve, until it answers": starting.serve_seconds,
+        "accel --help": startup.help_seconds,
+        "accel serve, until it answers": startup.serve_seconds,
     }.items():
         measure()  # For the bytecode.
         say(what, spread((measure() for _ in range(options.rounds)), " s"))
@@ -97,10 +97,10 @@ def cyborgs_report(site, count=50):
 def run_choosing(site, options):
     with ExitStack() as stack:
         small, large = (
-            choosing.Fleet(stack, site.database("bench_accel", f"_{size}"), size, "half full")
+            host_search.Fleet(stack, site.database("bench_accel", f"_{size}"), size, "half full")
             for size in (10, options.hosts)
         )
-        cases = list(choosing.fleet.PROFILES)
+        cases = list(host_search.fleet.PROFILES)
         times = {}
         for case in cases:
             pairs = [(small.bind(case), large.bind(case)) for _ in range(3 * options.rounds)]

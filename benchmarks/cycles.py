@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass
 from statistics import median
 
-from benchmarks import usage
-from benchmarks.site import must_run
+from benchmarks import resource_usage
+from benchmarks.infrastructure import must_run
 from tests.support.api import ARQS, bind_patch, new_uuid
 from tests.support.processes import ROOT
 from tools.arqload import Client
@@ -33,7 +33,7 @@ def one_round(deployment, clients, seconds, *options):
     site = deployment.site
 
     def used():
-        servers = usage.cpu(site.mariadb) + usage.cpu(site.rabbitmq)
+        servers = resource_usage.cpu(site.mariadb) + resource_usage.cpu(site.rabbitmq)
         return deployment.cpu() * 1000, servers * 1000, deployment.statements(), site.events()
 
     before = used()

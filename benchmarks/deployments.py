@@ -1,7 +1,7 @@
 """accel and Cyborg, each as two API workers, a conductor and two agents with the fake driver."""
 
-from benchmarks import usage
-from benchmarks.site import HERE, must_run
+from benchmarks import resource_usage
+from benchmarks.infrastructure import HERE, must_run
 from tests.chaos.servers import lasting_port
 from tests.support.api import Api, eventually
 from tests.support.processes import BIN
@@ -57,10 +57,10 @@ class Deployment:
 
     def cpu(self, *names):
         """Seconds so far, of these services or of all."""
-        return sum(usage.cpu(self.services[name]) for name in names or self.services)
+        return sum(resource_usage.cpu(self.services[name]) for name in names or self.services)
 
     def megabytes(self, name):
-        return usage.peak_megabytes(self.services[name])
+        return resource_usage.peak_megabytes(self.services[name])
 
     def statements(self):
         return self.site.statements(self.account)

@@ -7,8 +7,8 @@ import statistics
 import sys
 import time
 
-from accel.model import planning
-from accel.model.ranking import Preference
+from accel.model.scheduling import planner
+from accel.model.scheduling.ranking import Preference
 from tests.support import hard_plans
 
 
@@ -22,7 +22,7 @@ def main() -> None:
             sites, fitting, larger = hard_plans.case(mix, seed)
             for groups in (fitting, larger):
                 began = time.process_time()
-                found = planning.plan_host(sites, groups, Preference())
+                found = planner.plan_host(sites, groups, Preference())
                 seconds.append(time.process_time() - began)
                 sizes.append(len(groups))
                 outcomes.append(0 if isinstance(found, list) else 2 if found.hit_limit else 1)

@@ -9,18 +9,18 @@ from pathlib import Path
 from oslo_log import log
 
 from accel.agent import discovery
+from accel.agent.blank_bitstreams import BlankSettings
+from accel.agent.device_queue import DeviceQueue
 from accel.agent.journal import DeviceJournal, Journal
-from accel.agent.lane import DeviceQueue
-from accel.agent.moved_fpgas import MovedFpgas
-from accel.agent.reconciler import Reconciler
-from accel.agent.regions import BlankSettings
+from accel.agent.reconcile.device import DeviceContext, JournalError
+from accel.agent.reconcile.moved_drives import MovedDrives
+from accel.agent.reconcile.moved_fpgas import MovedFpgas
+from accel.agent.reconcile.reconciler import Reconciler
 from accel.agent.reporter import Reporter
-from accel.agent.tending import DeviceContext, JournalError
-from accel.agent.whereabouts import MovedDrives
 from accel.bitstreams.cache import Cache
 from accel.drivers import Driver, DriverError
 from accel.errors import AccelError
-from accel.model import validation
+from accel.model import device_validation
 from accel.model.hardware import Image, Skipped
 from accel.model.messages import Acknowledge, Apply, DeviceReport, Probe, Resync, ToAgent, Unknown
 
@@ -286,5 +286,5 @@ class Agent:
 def _explain_failed_pass(error: Exception) -> str:
     if isinstance(error, JournalError):
         return discovery.describe_error(error)
-    what = validation.to_storable_text(f"{type(error).__name__}: {error}")
+    what = device_validation.to_storable_text(f"{type(error).__name__}: {error}")
     return f"the agent met an unexpected error ({what}); its log has the traceback"

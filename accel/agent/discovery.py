@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from accel import codec
 from accel.agent import pci_details
 from accel.drivers import Declined, Driver, DriverError
-from accel.model import validation
+from accel.model import device_validation
 from accel.model.handles import PCI, Handle, PciAddress
 from accel.model.hardware import Device, Skipped, Unit
 
@@ -28,7 +28,7 @@ def describe_error(error: Exception) -> str:
     else:
         LOG.error("A driver failed unexpectedly", exc_info=error)
         why = f"{type(error).__name__}: {error}"
-    return validation.to_storable_text(why or type(error).__name__)
+    return device_validation.to_storable_text(why or type(error).__name__)
 
 
 def require_type(kind: type[T], answer: object, what: str) -> T:
@@ -77,7 +77,7 @@ def scan(
             blind = blind or name
             continue
         for address in addresses:
-            if flaw := validation.find_name_error("the address", address):
+            if flaw := device_validation.find_name_error("the address", address):
                 skipped.append(
                     Skipped(name, ascii(address)[:60], str(malformed_error("scan", flaw)))
                 )
@@ -105,9 +105,11 @@ def inspect(driver: Driver, address: str, ours: Sequence[Unit], last: Device | N
     device = require_type(Device, driver.inspect(address, ours, last), "description")
     if device.address != address:
         raise malformed_error("description", f"it has the address {device.address!r}")
-    if flaw := validation.find_device_error(device):
+    if flaw := device_validation.find_device_error(device):
         raise malformed_error("description", flaw)
-    return pci_details.with_pci_details(driver.host, validation.without_malformed_offers(device))
+    return pci_details.with_pci_details(
+        driver.host, device_validation.without_malformed_offers(device)
+    )
 
 
 def choose_driver(

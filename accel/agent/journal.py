@@ -10,7 +10,7 @@ from oslo_log import log
 
 from accel import codec, files
 from accel.errors import BadConfiguration
-from accel.model.drives import Drive
+from accel.model.devices.drives import Drive
 from accel.model.hardware import UNLOCATED, Device, Identity, Image, Unit
 from accel.model.states import Outcome
 

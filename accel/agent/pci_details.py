@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import dropwhile
 
 from accel.drivers import Host
-from accel.drivers.full_host import FullHost
+from accel.drivers.contract.full_host import FullHost
 from accel.model.hardware import Device
 
 # A domain that Intel's VMD makes has five digits.

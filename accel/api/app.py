@@ -6,7 +6,7 @@ from oslo_config import cfg
 from oslo_middleware import http_proxy_to_wsgi, request_id
 
 from accel.api import auth, bearer, policy
-from accel.api.call import Backend
+from accel.api.context import Backend
 from accel.api.controllers import (
     adoptions,
     arqs,
@@ -28,11 +28,11 @@ from accel.api.controllers import (
     ui,
     vans,
 )
-from accel.api.routing import Application, Route, routes_of
+from accel.api.http.routing import Application, Route, routes_of
+from accel.api.long_poll import BindPoller
 from accel.api.waiters import WaitSlots
-from accel.api.watch import BindPoller
 from accel.conf import loading
-from accel.ledger.arqs import find_unresolved
+from accel.ledger.allocation.arqs import find_unresolved
 from accel.ledger.transaction import Ledger
 from accel.openstack.cloud import Cloud
 

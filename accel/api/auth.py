@@ -14,7 +14,7 @@ from oslo_config import cfg
 from oslo_context.context import RequestContext
 from oslo_log import log
 
-from accel.api import hooks, token_cache
+from accel.api import error_replies, keystone_cache
 from accel.conf import loading
 from accel.errors import Invalid, Unauthorized, Unavailable
 from accel.openstack.service import TIMEOUT
@@ -102,7 +102,7 @@ class KeystoneAuth:
         for _, options in auth_token.list_opts():
             conf.register_opts(options, "keystone_authtoken")
         conf.set_default("http_connect_timeout", TIMEOUT, "keystone_authtoken")
-        token_cache.enforce_tls(conf)
+        keystone_cache.enforce_tls(conf)
         try:
             guarded = auth_token.AuthProtocol(app, {"oslo_config_config": conf})
         except (AuthPluginException, ImportError) as error:
@@ -116,7 +116,7 @@ class KeystoneAuth:
             option = "memcache_tls_enabled"
             raise loading.bad_option(conf, "keystone_authtoken", option, why) from error
         loading.check_values(conf)
-        token_cache.check_loads(conf, guarded)
+        keystone_cache.check_loads(conf, guarded)
         if not (conf.keystone_authtoken.auth_type or conf.keystone_authtoken.auth_section):
             why = "it is not set; fill in the section, or choose another [api] auth_strategy"
             raise loading.bad_option(conf, "keystone_authtoken", "auth_type", why)
@@ -128,7 +128,7 @@ class KeystoneAuth:
             except SSLError as error:
                 LOG.error("Keystone is not trusted; see [keystone_authtoken] cafile: %s", error)
                 why = "accel cannot make a trusted connection to Keystone; its log has the cause."
-                return hooks.error_response(Unavailable(why))(environ, start)  # type: ignore[no-any-return]
+                return error_replies.error_response(Unavailable(why))(environ, start)  # type: ignore[no-any-return]
 
         return application
 

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from datetime import UTC
 
 from accel.api import policy, views
-from accel.api.call import Json, RequestContext
-from accel.api.fields import UUID
-from accel.model import audit, fit, labels, wiping
-from accel.model.fleet import MappedCard, MappedDeployable, MappedHost, MappedVan
+from accel.api.context import Json, RequestContext
+from accel.api.request_fields import UUID
+from accel.model import offer_names
+from accel.model.devices import fpga_wiping
 from accel.model.hardware import Place
+from accel.model.reporting import audit
+from accel.model.reporting.fleet import MappedCard, MappedDeployable, MappedHost, MappedVan
+from accel.model.scheduling import fit
 from accel.model.states import WANTED, is_unowned
 
 NO_BINDS = "it takes no binds"
@@ -70,8 +73,8 @@ class FleetView:
         offers = [
             {
                 **views.show_offer_summary(offer),
-                "label": labels.label(offer),
-                "short_label": labels.short_label(offer, product),
+                "label": offer_names.label(offer),
+                "short_label": offer_names.short_label(offer, product),
                 "total": fit.total_units(shape, offer),
                 "free": 0 if site.closed else fit.free_units(shape, site.held, offer),
             }
@@ -108,11 +111,14 @@ class FleetView:
             shape = part.site.deployable
             if shape.closed:
                 yield _problem("closed", self._discreet(shape.closed))
-            elif part.site.reserved_for == wiping.UNKNOWN_PROJECT and not part.site.occupants():
+            elif (
+                part.site.reserved_for == fpga_wiping.UNKNOWN_PROJECT and not part.site.occupants()
+            ):
                 yield _problem(
-                    "closed", str(wiping.why_project_refused(shape, wiping.UNKNOWN_PROJECT, None))
+                    "closed",
+                    str(fpga_wiping.why_project_refused(shape, fpga_wiping.UNKNOWN_PROJECT, None)),
                 )
-            elif part.site.assignment.scheduler and (why := wiping.why_not_scheduled(shape)):
+            elif part.site.assignment.scheduler and (why := fpga_wiping.why_not_scheduled(shape)):
                 yield _problem("unpublished", why)
             if part.placement_fault:
                 yield _problem("unpublished", self._discreet(part.placement_fault))
@@ -120,7 +126,7 @@ class FleetView:
                 yield _problem("foreign", fit.describe_holdings(shape, shape.foreign))
             yield from self._stuck(part)
         offers = (offer for part in card.deployables for offer in part.site.deployable.offers)
-        names = {offer.name: labels.label(offer) for offer in offers}
+        names = {offer.name: offer_names.label(offer) for offer in offers}
         for van in filter(self._may_see, card.failures):
             name = names.get(van.place.offer, van.place.offer)
             yield _problem("failed", _reason(van, f"a bind of {name} failed"), van)
@@ -128,10 +134,10 @@ class FleetView:
     def _stuck(self, part: MappedDeployable) -> Iterator[Json]:
         for van in part.vans:
             if is_unowned(van.state, van.instance_uuid) and self._sees_all:
-                name = labels.label_by_id(part.site.deployable, van.place.offer)
+                name = offer_names.label_by_id(part.site.deployable, van.place.offer)
                 yield _problem("unowned", f"{name} {audit.describe_unowned(van.uuid)}", van)
             if van.state in audit.HARDWARE_PROBLEMS:
-                name = labels.label_by_id(part.site.deployable, van.place.offer)
+                name = offer_names.label_by_id(part.site.deployable, van.place.offer)
                 what = f"{name} {audit.HARDWARE_PROBLEMS[van.state][1]}"
                 if self._may_see(van):
                     yield _problem(van.state.lower(), _reason(van, what), van)

@@ -9,7 +9,7 @@ from wsgiref.types import WSGIApplication, WSGIEnvironment
 import webob
 from tornado import httputil
 
-from accel.api.hooks import error_response, log_internal_error
+from accel.api.error_replies import error_response, log_internal_error
 from accel.errors import Invalid, TooLarge
 
 MAX_HEADERS = 64 * 1024

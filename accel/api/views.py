@@ -4,13 +4,12 @@ import json
 from dataclasses import asdict
 from datetime import datetime
 
-from accel.api import policy, versions
-from accel.api.call import Json, RequestContext
+from accel.api import microversions, policy
+from accel.api.context import Json, RequestContext
 from accel.bitstreams.source import ListedBitstream
-from accel.model import fit, wiping
-from accel.model.drives import StorageRecord
+from accel.model.devices import fpga_wiping
+from accel.model.devices.drives import StorageRecord
 from accel.model.hardware import Image, Offer
-from accel.model.providers import ProviderContents, Publication
 from accel.model.records import (
     ArqRecord,
     AttributeRecord,
@@ -23,7 +22,9 @@ from accel.model.records import (
     Record,
     VanRecord,
 )
+from accel.model.scheduling import fit
 from accel.model.states import ArqState
+from accel.model.supply.placement_inventory import ProviderContents, Publication
 
 
 def show_profile(call: RequestContext, record: ProfileRecord) -> Json:
@@ -78,7 +79,7 @@ def show_device(call: RequestContext, record: DeviceRecord) -> Json:
         "cleaning": bool(storage and storage.cleaning),
         "cleaning_fault": storage and storage.fault,
     }
-    if call.version >= versions.DEVICE_STATUS:
+    if call.version >= microversions.DEVICE_STATUS:
         shown["status"] = "enabled" if record.enabled else "maintaining"
     return _framed(call, "devices", record, shown)
 
@@ -137,13 +138,13 @@ def show_deployable(call: RequestContext, record: DeployableRecord) -> Json:
 def _wiping(call: RequestContext, record: DeployableRecord) -> Json | None:
     """Only an admin learns which project an FPGA is reserved for."""
     shape, project = record.state.deployable, record.state.reserved_for
-    if not wiping.applies_to(shape):
+    if not fpga_wiping.applies_to(shape):
         return None
     return {
         "mode": shape.wiping,
         "reserved": project is not None,
         "project_id": project if call.allows(policy.ALL_PROJECTS) else None,
-        "remedy": wiping.why_not_scheduled(shape),
+        "remedy": fpga_wiping.why_not_scheduled(shape),
     }
 
 

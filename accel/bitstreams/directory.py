@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from accel.bitstreams import formats, index, signatures
+from accel.bitstreams import directory_index, formats, signatures
 from accel.bitstreams.rules import Rules
 from accel.bitstreams.source import CHUNK_SIZE, ListedBitstream, one_per_interface
 from accel.errors import Invalid, NotFound
@@ -21,7 +21,7 @@ class Directory:
     """A name is only ever compared with the listing, so none can lead outside."""
 
     def __init__(self, path: Path, rules: Rules | None = None) -> None:
-        self._index = index.Index(path)
+        self._index = directory_index.Index(path)
         self._rules = rules or Rules()
 
     def find(self, query: ImageQuery, caller: object = None) -> tuple[Image, ...]:
@@ -80,9 +80,9 @@ class Directory:
 
 def _describe(path: Path, *, digest: bool = False) -> Image:
     try:
-        return _read(path, index.file_version(path.stat()), digest)
+        return _read(path, directory_index.file_version(path.stat()), digest)
     except OSError as error:
-        raise index.unreadable_error(path, error) from error
+        raise directory_index.unreadable_error(path, error) from error
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from accel.bitstreams import devicetree
 from accel.errors import Invalid
-from accel.model import shells
+from accel.model.devices import fpga_interfaces
 from accel.model.hardware import Image
 
 MAGIC = b"xclbin2\0"
@@ -49,18 +49,18 @@ class _Contents:
     def needs(self) -> str:
         """XRT reports success for a flat or logic-free file, and programs nothing."""
         programs = self.mode != FLAT and any(kind in LOGIC for kind, _, _ in self.sections)
-        return self.shell() if programs else f"{self.shell()} {shells.PRELOADED}"
+        return self.shell() if programs else f"{self.shell()} {fpga_interfaces.PRELOADED}"
 
     def shell(self) -> str:
         """The most exact name that the file has for the shell that it was built for."""
         if self.partition_interfaces:
-            return shells.from_uuids(self.partition_interfaces)
+            return fpga_interfaces.from_uuids(self.partition_interfaces)
         # Before 2023 the header's interface field held the id of a ROM, which has a timestamp.
         if self.timestamp:
-            return shells.from_timestamp(self.timestamp)
+            return fpga_interfaces.from_timestamp(self.timestamp)
         if self.interface.int:
-            return shells.from_uuids([self.interface])
-        return shells.from_platform_name(self.vbnv) if self.vbnv else "unknown"
+            return fpga_interfaces.from_uuids([self.interface])
+        return fpga_interfaces.from_platform_name(self.vbnv) if self.vbnv else "unknown"
 
 
 def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> Image:

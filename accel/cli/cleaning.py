@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from accel.cli import completion, options
-from accel.cli.exits import CommandError, ExitStatus
+from accel.cli.exit_status import CommandError, ExitStatus
 from accel.cli.output import connect, format_option, print_json, say
 
 if TYPE_CHECKING:

@@ -24,11 +24,11 @@ def option(meaning: str) -> Decorator:
 
 
 def load(files: Sequence[str]) -> "cfg.ConfigOpts":
-    from accel.cmd import proofreading
+    from accel.cmd.service import config_check
     from accel.conf import loading
 
     conf = loading.new()
     loading.parse(conf, [f"--config-file={file}" for file in files], search=False)
-    mistakes = (each for each in proofreading.check_files(conf) if each.is_mistake)
+    mistakes = (each for each in config_check.check_files(conf) if each.is_mistake)
     say(*(f"Warning: {each.text}" for each in mistakes), err=True)
     return conf

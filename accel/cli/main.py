@@ -6,53 +6,53 @@ from typing import Any
 
 import click
 
-from accel.cli import (
+from accel.cli import completion
+from accel.cli.commands import (
+    attach,
     audit,
-    bindings,
-    bitstreams,
-    completion,
-    devices,
+    bind,
+    bitstream,
+    device,
     discover,
     explain,
     fleet,
-    guests,
     history,
-    hosts,
-    profiles,
+    host,
+    profile,
     reset_gpu,
-    service,
+    serve,
     simulate,
-    vans,
+    van,
 )
-from accel.cli.exits import ExitStatus, as_command_error
+from accel.cli.exit_status import ExitStatus, as_command_error
 from accel.cli.output import printable, say
 
 SECTIONS: dict[str, list[click.Command]] = {
     "Start": [
-        service.demo,
-        service.serve,
+        serve.demo,
+        serve.serve,
         simulate.simulate,
         discover.discover,
         completion.completion,
     ],
     "Run the fleet": [
         fleet.fleet,
-        hosts.host,
-        devices.device,
+        host.host,
+        device.device,
         reset_gpu.reset_gpu,
         history.history,
         audit.audit,
     ],
     "Bind accelerators": [
-        profiles.profile,
-        bitstreams.bitstream,
+        profile.profile,
+        bitstream.bitstream,
         explain.explain,
-        bindings.bind,
-        bindings.release,
-        bindings.binding,
-        vans.van,
+        bind.bind,
+        bind.release,
+        bind.binding,
+        van.van,
     ],
-    "Give them to guests": [guests.attach, guests.detach, guests.render],
+    "Give them to guests": [attach.attach, attach.detach, attach.render],
 }
 
 

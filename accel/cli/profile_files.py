@@ -12,10 +12,10 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from yaml.reader import ReaderError
 
-from accel.cli.drafts import Pair, ProfileDraft
-from accel.cli.spelling import nearest
+from accel.cli.profile_drafts import Pair, ProfileDraft
 from accel.errors import Invalid
 from accel.model.profiles import MAX_GROUP_KEYS, MAX_GROUPS
+from accel.spelling import nearest
 
 MAX_BYTES = 256 * 1024
 MAX_PROFILES = 200

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from accel.cli.spelling import CUSTOM, nearest
+from accel.spelling import CUSTOM, nearest
 
 if TYPE_CHECKING:
     from accel.client import Client, Host

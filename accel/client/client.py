@@ -7,7 +7,7 @@ from typing import Any, Self
 from uuid import uuid4
 
 from accel import codec
-from accel.client import environment, retrying
+from accel.client import environment, retries
 from accel.client.errors import BindError
 from accel.client.fleet import HostMap
 from accel.client.transport import Transport
@@ -136,7 +136,7 @@ class Client:
         left = deadline - time.monotonic()
         if "state" not in reply or (reply["state"] == "BindStarted" and left > 0):
             made = self._api.load(str, reply.get("uuid"))
-            with retrying.after_stored_write(f"Binding {made}"):
+            with retries.after_stored_write(f"Binding {made}"):
                 binding = self.binding(made, wait=left)
         else:
             binding = self._api.load(Binding, reply)
@@ -324,7 +324,7 @@ class Client:
         """
         deadline = time.monotonic() + wait
         reply = self._api.send("POST", ["devices", uuid, "clean"])
-        with retrying.after_stored_write(f"The order to erase device {uuid}"):
+        with retries.after_stored_write(f"The order to erase device {uuid}"):
             device = self._api.load(Device, reply)
             while device.cleaning and time.monotonic() < deadline:
                 time.sleep(0.5)
@@ -383,7 +383,7 @@ class Client:
     ) -> Van:
         deadline = time.monotonic() + wait
         reply = self._api.send("POST", ["vans", uuid, verb], body, wait=wait)
-        with retrying.after_stored_write(change):
+        with retries.after_stored_write(change):
             van = self._api.load(Van, reply) if "state" in reply else self.van(uuid)
             while busy(van) and time.monotonic() < deadline:
                 time.sleep(0.2)

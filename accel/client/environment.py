@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from accel import trust
+from accel import ca_bundle as trust
 from accel.client.errors import ApiError, ClientError, Unreachable
 
 Credentials = Callable[[], Mapping[str, str]]

@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl, quote, urlsplit
 
 import requests
 
-from accel import codec, trust
-from accel.client import environment, retrying
+from accel import ca_bundle, codec
+from accel.client import environment, retries
 from accel.client.errors import ApiError, BindError, ClientError, Unreachable
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class Transport:
             raise ClientError(f"The service's URL must start with http:// or https://: {url!r}")
         self.credentials = environment.token_credentials(token)
         self.session = requests.Session()
-        self.session.verify = trust.for_requests() or True
+        self.session.verify = ca_bundle.for_requests() or True
         self._timeout = timeout
 
     def all(self, kind: type[T], name: str, key: str | None = None, **query: Any) -> list[T]:
@@ -64,9 +64,9 @@ class Transport:
         while (reply := self._request(method, path, body, wait, query)).status_code >= 300:
             errors.append(_error(reply))
             wait = max(0, waits_until - time.monotonic())
-            pause = retrying.retry_delay(errors[-1], reply.headers, wait, repeatable=repeatable)
+            pause = retries.retry_delay(errors[-1], reply.headers, wait, repeatable=repeatable)
             if pause is None or time.monotonic() + pause > waits_until + self._timeout:
-                raise retrying.error_to_raise(errors)
+                raise retries.error_to_raise(errors)
             time.sleep(pause)
             wait = max(0, wait - pause)
         try:

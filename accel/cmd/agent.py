@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING
 from oslo_config import cfg
 from oslo_log import log
 
-from accel.agent import boots, plugins, regions
+from accel.agent import blank_bitstreams, boot_id_file, driver_loader
 from accel.agent.agent import Agent, Timing
 from accel.agent.journal import Journal
 from accel.agent.reporter import Reporter
 from accel.bitstreams import rules
 from accel.bitstreams.cache import Cache
-from accel.cmd import proofreading, running, timers
+from accel.cmd.service import config_check, launcher, periodic
 from accel.conf import loading
-from accel.drivers.full_host import FullHost
+from accel.drivers.contract.full_host import FullHost
 from accel.errors import AccelError
 from accel.model.messages import MessageTransport
 from accel.openstack import cloud
 
 if TYPE_CHECKING:
-    from accel.cmd.simulation import Simulation
+    from accel.cmd.service.simulation import Simulation
 
 LOG = log.getLogger(__name__)
 TICK = 0.25
@@ -41,7 +41,7 @@ def simulated_machine(conf: cfg.ConfigOpts) -> "Simulation | None":
     """It changes nothing, so call it early to refuse a machine before any file is made."""
     if not (conf.agent.simulate or conf.agent.simulated_machine):
         return None
-    from accel.cmd import simulation
+    from accel.cmd.service import simulation
 
     return simulation.configured(conf, state_directory(conf))
 
@@ -58,7 +58,7 @@ def build(
     simulated = simulated_machine(conf)
     directory = _claim_directory(conf, stack)
     host = simulated.start(conf, directory) if simulated else _real_host()
-    drivers = plugins.load_enabled(host, conf, default_drivers)
+    drivers = driver_loader.load_enabled(host, conf, default_drivers)
     source = cloud.connect(conf).bitstreams
     reporter = Reporter(
         post,
@@ -69,7 +69,7 @@ def build(
         clock=clock,
         # Above the last run's, unless the clock went back; the conductor corrects that.
         serial=time.time_ns() // 1000,
-        previous_boot_id=boots.record_boot(directory / "boots", host.boot_id()),
+        previous_boot_id=boot_id_file.record_boot(directory / "boots", host.boot_id()),
     )
     stack.callback(reporter.announce_stop)
     agent = Agent(
@@ -85,17 +85,17 @@ def build(
         Timing(conf.periodic_interval, conf.agent.operation_timeout),
         clock,
         spawn or _spawn,
-        regions.load_configured(conf, directory),
+        blank_bitstreams.load_configured(conf, directory),
     )
 
     def reload() -> None:
         try:
             fresh = loading.read_again(conf)
-            proofreading.log_notices(fresh)
+            config_check.log_notices(fresh)
             fresh.set_override("host", conf.host)
             if simulated:
                 simulated.configure(fresh)
-            agent.set_drivers(plugins.load_enabled(host, fresh, default_drivers))
+            agent.set_drivers(driver_loader.load_enabled(host, fresh, default_drivers))
         except AccelError as error:
             LOG.error("The drivers keep their old options: %s", error)
         else:
@@ -121,7 +121,7 @@ def start(
             time.sleep(0.02)
 
     stack.callback(finish)
-    timers.run_periodically(stack, "agent", TICK, agent.tick)
+    periodic.run_periodically(stack, "agent", TICK, agent.tick)
     if listening:
         stack.enter_context(listening)
     while not agent.is_restored():
@@ -167,4 +167,4 @@ def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> Callable[[], None]:
 
 
 def main() -> None:
-    running.run("accel-agent", _start)
+    launcher.run("accel-agent", _start)

@@ -7,9 +7,9 @@ from oslo_config import cfg
 from oslo_log import log
 
 from accel.api.app import make_app
-from accel.api.server import Server
-from accel.cmd import running
-from accel.cmd.storage import open_ledger, store_counters_periodically
+from accel.api.http.server import Server
+from accel.cmd.service import launcher
+from accel.cmd.service.ledger_setup import open_ledger, store_counters_periodically
 from accel.db import database
 from accel.ledger.transaction import Ledger
 from accel.openstack import cloud
@@ -36,7 +36,7 @@ def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> None:
 
 
 def main() -> None:
-    running.run(
+    launcher.run(
         "accel-api",
         _start,
         register=database.register_options,

@@ -9,12 +9,13 @@ from functools import partial
 from oslo_config import cfg
 from oslo_log import log
 
-from accel.cmd import running, timers
-from accel.cmd.storage import open_ledger, store_counters_periodically
-from accel.conductor import courier, janitor, nova_release
+from accel.cmd.service import launcher, periodic
+from accel.cmd.service.ledger_setup import open_ledger, store_counters_periodically
+from accel.conductor import nova_version_check, outbox_sender
+from accel.conductor import periodic_tasks as janitor
 from accel.conductor.conductor import Conductor
 from accel.conductor.inbox import Inbox
-from accel.conductor.publisher import PlacementSync
+from accel.conductor.placement_sync import PlacementSync
 from accel.db import database
 from accel.ledger.transaction import Ledger
 from accel.model.messages import MessageTransport
@@ -48,13 +49,13 @@ def periodic_tasks(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, PeriodicTa
             ledger,
             others.placement,
             others.supply,
-            partial(nova_release.check_nova_version, ledger, others),
+            partial(nova_version_check.check_nova_version, ledger, others),
             unmanaged_too=others.publishes_unmanaged,
         )
         found |= {"sweep": (period, publisher.sweep), "publish": (TICK, publisher.publish)}
     if others.nova:
         expiry = timedelta(seconds=conf.nova.event_expiry)
-        found["events"] = TICK, partial(courier.send_nova_events, ledger, others.nova, expiry)
+        found["events"] = TICK, partial(outbox_sender.send_nova_events, ledger, others.nova, expiry)
     if others.nova and others.placement and conf.nova.orphan_grace:
         grace = timedelta(seconds=conf.nova.orphan_grace)
         found["orphans"] = (
@@ -62,7 +63,7 @@ def periodic_tasks(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, PeriodicTa
             janitor.OrphanCleaner(ledger, others.nova, others.placement, grace).check_next_batch,
         )
     if notify := notifications.make_notifier(conf):
-        found["notifications"] = TICK, partial(courier.send_notifications, ledger, notify)
+        found["notifications"] = TICK, partial(outbox_sender.send_notifications, ledger, notify)
     return found
 
 
@@ -74,7 +75,7 @@ def start(conf: cfg.ConfigOpts, stack: ExitStack, ledger: Ledger, post: MessageT
         "dispatch": (TICK, conductor.tick),
         **periodic_tasks(conf, ledger),
     }.items():
-        timers.run_periodically(
+        periodic.run_periodically(
             stack, name, seconds, step, sooner=news if name == "events" else None
         )
     return stack.enter_context(closing(Inbox(conductor, THREADS)))
@@ -93,4 +94,4 @@ def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> None:
 
 
 def main() -> None:
-    running.run("accel-conductor", _start, register=database.register_options)
+    launcher.run("accel-conductor", _start, register=database.register_options)

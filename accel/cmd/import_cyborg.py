@@ -9,11 +9,12 @@ from pathlib import Path
 import sqlalchemy as sa
 from oslo_config import cfg
 
-from accel.cmd.storage import open_ledger
+from accel.cmd.service.ledger_setup import open_ledger
 from accel.conf import loading
 from accel.db import database, schema
-from accel.ledger import importing, transaction
-from accel.openstack import cyborg
+from accel.ledger import transaction
+from accel.ledger.admin import cyborg_import
+from accel.openstack import cyborg_database
 
 INCONSISTENT = 3
 
@@ -21,7 +22,7 @@ INCONSISTENT = 3
 def run(conf: cfg.ConfigOpts) -> None:
     # The summary says it all, and the ledger would log a line for each record.
     logging.getLogger(transaction.__name__).setLevel(logging.WARNING)
-    estate, dry = cyborg.read_snapshot(conf.command.source), conf.command.dry_run
+    estate, dry = cyborg_database.read_snapshot(conf.command.source), conf.command.dry_run
     with ExitStack() as stack:
         if dry and not _has_tables(conf):
             # A rehearsal must not even create the tables.
@@ -31,7 +32,7 @@ def run(conf: cfg.ConfigOpts) -> None:
             )
             schema.upgrade(database.connect(conf))
         ledger = open_ledger(conf, stack, None, upgrade=not dry)
-        summary = (ledger.dry_run if dry else ledger.write)(importing.import_snapshot, estate)
+        summary = (ledger.dry_run if dry else ledger.write)(cyborg_import.import_snapshot, estate)
 
     verb = "would be imported" if dry else "imported"
     for kind in {**summary.new, **summary.earlier}:

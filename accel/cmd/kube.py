@@ -93,10 +93,10 @@ def _run(
     retire: bool,
     **others: Any,
 ) -> None:
-    from accel.client.supplying import SupplyClient
-    from accel.kube.cluster import K8sClient
+    from accel.client.kube_supply import SupplyClient
+    from accel.kube.checkpoint import KUBERNETES
     from accel.kube.errors import LOG
-    from accel.kube.leases import KUBERNETES
+    from accel.kube.k8s_client import K8sClient
     from accel.kube.node import Node
     from accel.kube.settings import PluginResource, Settings
 

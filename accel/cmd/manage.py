@@ -6,8 +6,9 @@ from typing import Any
 
 from oslo_config import cfg
 
-from accel.cmd import import_cyborg, running
-from accel.cmd.storage import open_ledger
+from accel.cmd import import_cyborg
+from accel.cmd.service import launcher
+from accel.cmd.service.ledger_setup import open_ledger
 from accel.conf import loading
 from accel.db import database, schema
 
@@ -41,7 +42,7 @@ def main() -> None:
     database.register_options(conf)
     conf.register_cli_opt(cfg.SubCommandOpt("command", title="Commands", handler=_add_commands))
     conf.set_default("use_stderr", True)  # Scripts read what it prints.
-    with running.exit_on_error("accel-manage"):
+    with launcher.exit_on_error("accel-manage"):
         loading.parse(conf, sys.argv[1:])
-        running.start_logging(conf)
+        launcher.start_logging(conf)
         conf.command.run(conf)

@@ -4,17 +4,17 @@ from collections.abc import Collection, Mapping, Sequence
 
 from oslo_upgradecheck.upgradecheck import Code, Result
 
-from accel.agent.plugins import FAKE_DRIVER
-from accel.model import nova_release
+from accel.agent.driver_loader import FAKE_DRIVER
 from accel.model.handles import MDEV
 from accel.model.records import DeployableRecord
+from accel.model.supply import nova_mdev_support
 
 
 def check_mdev_support(
     deployables: Sequence[DeployableRecord], attaches: bool | None, oldest_compute: int | None
 ) -> Result:
     """`attaches` is what Nova's API says, or None if [nova] has no credentials."""
-    refusal = nova_release.mdev_refusal(attaches, oldest_compute)
+    refusal = nova_mdev_support.mdev_refusal(attaches, oldest_compute)
     if not refusal:
         assumed = (
             " If a compute node is older than 34, set [nova] oldest_compute_release."

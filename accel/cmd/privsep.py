@@ -16,8 +16,8 @@ from oslo_config import cfg
 from oslo_privsep import comm, daemon
 
 from accel.drivers import privileged
+from accel.drivers.host_access.procfs import holders
 from accel.drivers.nvidia import kernel_log, nodes, nvml
-from accel.drivers.procfs import holders
 
 CALLS = frozenset(
     f"{module.__name__}.{name}"

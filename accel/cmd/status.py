@@ -10,16 +10,20 @@ from oslo_config import cfg
 from oslo_upgradecheck import upgradecheck
 from oslo_upgradecheck.upgradecheck import Code, Result
 
-from accel.agent import plugins
+from accel.agent import driver_loader
 from accel.api import policy
-from accel.cmd import nova_checks, proofreading
-from accel.cmd.storage import open_ledger
+from accel.cmd import nova_checks
+from accel.cmd.service import config_check
+from accel.cmd.service.ledger_setup import open_ledger
 from accel.conf import loading
 from accel.db import database
 from accel.errors import AccelError, Invalid
-from accel.ledger import binding_upgrade, drive_upgrade, host_drivers, inventory
+from accel.ledger.allocation import upgrade_checks
+from accel.ledger.inventory import queries
+from accel.ledger.reporting import host_drivers
+from accel.ledger.reporting import upgrade_checks as drive_upgrade
 from accel.ledger.transaction import Transaction
-from accel.model import wiping
+from accel.model.devices import fpga_wiping
 from accel.model.records import DeployableRecord, Paging
 from accel.openstack import cloud
 
@@ -56,7 +60,7 @@ class Checks(upgradecheck.UpgradeCommands):
         def pages(stack: ExitStack) -> Iterator[DeployableRecord]:
             ledger, paging = open_ledger(self._conf, stack, None), Paging(500)
             while True:
-                page = ledger.read(inventory.list_deployables, paging, {})
+                page = ledger.read(queries.list_deployables, paging, {})
                 yield from page.items
                 if page.next is None:
                     return
@@ -66,7 +70,7 @@ class Checks(upgradecheck.UpgradeCommands):
             return list(pages(stack))
 
     def _configuration(self) -> Result:
-        remarks = proofreading.check_files(self._conf)
+        remarks = config_check.check_files(self._conf)
         code = Code.WARNING if any(each.is_mistake for each in remarks) else Code.SUCCESS
         return Result(code, " ".join(each.text for each in remarks) or None)
 
@@ -77,9 +81,9 @@ class Checks(upgradecheck.UpgradeCommands):
         return _warn_of(closed, f"{len(self._deployables)} deployables take binds.")
 
     def _broker(self) -> Result:
-        from accel.rpc import amqp, transports
+        from accel.rpc import amqp, oslo_transport
 
-        failures = [f"TLS to {each}" for each in transports.tls_failures(self._conf)]
+        failures = [f"TLS to {each}" for each in oslo_transport.tls_failures(self._conf)]
         if failures:
             advice = "Name the broker as its certificate does, and its authority in ssl_ca_file."
             return Result(Code.FAILURE, f"{'; '.join(failures)}. {advice}")
@@ -91,7 +95,7 @@ class Checks(upgradecheck.UpgradeCommands):
     def _drivers(self) -> Result:
         enabled = list(filter(None, self._conf.agent.enabled_drivers or ()))
         for name in enabled:
-            plugins.load_class(name)
+            driver_loader.load_class(name)
         return nova_checks.check_fake_devices(self._read(host_drivers.drivers_by_host), enabled)
 
     def _drives(self) -> Result:
@@ -99,15 +103,15 @@ class Checks(upgradecheck.UpgradeCommands):
 
     def _fpga_memory(self) -> Result:
         shapes = (each.state.deployable for each in self._deployables)
-        unwiped = [shape.name for shape in shapes if wiping.wiping_advice(shape)]
+        unwiped = [shape.name for shape in shapes if fpga_wiping.wiping_advice(shape)]
         if not unwiped:
             return Result(Code.SUCCESS)
         return Result(
             Code.WARNING,
             "Nothing wipes the memory of these FPGAs, so each goes only to the project that last "
             "used it, and is not offered to Nova or Kubernetes. Their units in use stay: "
-            f"{', '.join(unwiped)}. Upgrade their agents, and {wiping.IMAGE}, or "
-            f"{wiping.WAIVER_ADVICE}. With an image alone, each server or pod takes a whole region.",
+            f"{', '.join(unwiped)}. Upgrade their agents, and {fpga_wiping.IMAGE}, or "
+            f"{fpga_wiping.WAIVER_ADVICE}. With an image alone, each server or pod takes a whole region.",
         )
 
     def _policy(self) -> Result:
@@ -122,7 +126,7 @@ class Checks(upgradecheck.UpgradeCommands):
         )
 
     def _bindings(self) -> Result:
-        return _warn_of_all(self._read(binding_upgrade.list_warnings))
+        return _warn_of_all(self._read(upgrade_checks.list_warnings))
 
     def _placement(self) -> Result:
         placement = cloud.connect(self._conf).placement

@@ -5,7 +5,8 @@ from datetime import timedelta
 
 from oslo_log import log
 
-from accel.ledger import clock, heartbeats, orders, reports
+from accel.ledger import clock_jumps
+from accel.ledger.sync import heartbeats, orders, reports
 from accel.ledger.transaction import Ledger
 from accel.model.messages import Heartbeat, MessageTransport, Report, Resync, ToConductor, Wake
 
@@ -55,7 +56,7 @@ class Conductor:
 
     def tick(self) -> None:
         """Make up for lost messages, and end the binds that have taken too long."""
-        clock.check_clock(self._ledger)
+        clock_jumps.check_clock(self._ledger)
         for deployable, van in self._ledger.read(orders.overdue_binds, self._bind_timeout):
             self._ledger.write(orders.fail_overdue_bind, deployable, van, self._bind_timeout)
         if due := self._ledger.read(orders.due_for_resend):

@@ -11,7 +11,7 @@ from oslo_log import log
 
 from accel.conductor.conductor import Conductor
 from accel.model.messages import Heartbeat, Report, ToConductor, Wake
-from accel.rpc.mailbox import run_logging_errors
+from accel.rpc.send_queue import run_logging_errors
 
 LOG = log.getLogger(__name__)
 STOP_TIMEOUT = 15

@@ -3,7 +3,7 @@
 from oslo_log import log
 
 from accel.errors import Conflict
-from accel.ledger import retiring
+from accel.ledger.supply import retired_providers
 from accel.ledger.transaction import Ledger
 from accel.openstack.placement import Placement
 
@@ -11,9 +11,11 @@ LOG = log.getLogger(__name__)
 
 
 def remove_providers(ledger: Ledger, placement: Placement) -> None:
-    for each in ledger.read(retiring.list_due):
+    for each in ledger.read(retired_providers.list_due):
         ledger.write(
-            retiring.record_removal, each, done=each.returned or _remove(placement, each.rp_uuid)
+            retired_providers.record_removal,
+            each,
+            done=each.returned or _remove(placement, each.rp_uuid),
         )
 
 

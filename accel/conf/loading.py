@@ -8,7 +8,7 @@ from pathlib import Path
 from oslo_config import cfg
 from oslo_log import log
 
-from accel import trust
+from accel import ca_bundle
 from accel.conf import ini, options
 from accel.errors import BadConfiguration
 
@@ -55,7 +55,7 @@ def parse(conf: cfg.ConfigOpts, argv: Sequence[str], *, search: bool = True) -> 
         raise BadConfiguration(str(error)) from error
     _check_secrets(conf)
     check_values(conf)
-    if bundle := trust.for_requests():
+    if bundle := ca_bundle.for_requests():
         # Only the environment reaches every session, keystonemiddleware's among them.
         os.environ["REQUESTS_CA_BUNDLE"] = bundle
     if conf.host_timeout < 2 * conf.heartbeat_interval:

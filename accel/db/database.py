@@ -16,7 +16,7 @@ from oslo_db.sqlalchemy import exc_filters
 from oslo_log import log
 
 from accel.conf.loading import bad_option, missing_library
-from accel.db import drivers
+from accel.db import tls
 from accel.errors import AccelError, Unavailable, Unconfirmed
 
 LOG = log.getLogger(__name__)
@@ -137,7 +137,7 @@ def connect(conf: cfg.ConfigOpts) -> Database:
     if re.match(r"[^/]*//[^:/]*:[^@]*@[^?]*@", conf.database.connection):
         raise bad_option(conf, "database", "connection", "write an @ in the password as %40")
     try:
-        url = drivers.with_default_driver(sa.make_url(conf.database.connection))
+        url = tls.with_default_driver(sa.make_url(conf.database.connection))
         sqlite = url.get_backend_name() == "sqlite"
         engine = _sqlite_engine(url) if sqlite else _server_engine(url, conf.database)
         engine.connect().close()
@@ -186,7 +186,7 @@ def _server_engine(url: sa.URL, settings: Any) -> sa.Engine:
         # Closing a connection ends its transaction. The pool's own rollback would cost a round
         # trip after each commit, and log a traceback if the server went away just then.
         arguments |= {"pool_reset_on_return": None, "pool_pre_ping": False, "pool_use_lifo": True}
-        engine = drivers.create_engine(url, **arguments)
+        engine = tls.create_engine(url, **arguments)
         _ping_after_idling(engine)
         if url.get_backend_name() in ("mysql", "mariadb"):
             sa.event.listen(engine, "connect", _lock_newest_rows)

@@ -141,7 +141,7 @@ kinds = _table(
     sa.Column("offer", JSON, nullable=False),
 )
 
-# An index for finding hosts, which `accel.ledger.stock` describes. It never decides a claim.
+# An index for finding hosts, which `accel.ledger.capacity_index` describes. It never decides a claim.
 stock = _table(
     "stock",
     sa.Column("deployable_id", ID, sa.ForeignKey("accel_deployables.id"), nullable=False),

@@ -1,6 +1,6 @@
 """What a driver is written against. The names in `__all__` are public."""
 
-from accel.drivers.base import (
+from accel.drivers.contract.driver import (
     Declined,
     Driver,
     DriverError,
@@ -10,7 +10,7 @@ from accel.drivers.base import (
     Unsuitable,
     trait,
 )
-from accel.drivers.host import Holder, Host, Output
+from accel.drivers.contract.host import Holder, Host, Output
 from accel.model.handles import Handle, mdev_handle, pci_handle
 from accel.model.hardware import (
     Deployable,

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from oslo_config import cfg
 
-from accel.drivers import identity
-from accel.drivers.base import Driver, InUse
-from accel.model import fit, validation
+from accel.drivers.contract.driver import Driver, InUse
+from accel.drivers.host_access import identity
+from accel.model import device_validation
 from accel.model.handles import MDEV, PciAddress, is_shared
 from accel.model.hardware import (
     Deployable,
@@ -27,6 +27,7 @@ from accel.model.hardware import (
     Unit,
 )
 from accel.model.profiles import CUSTOM_NAME, STANDARD_CLASSES, Request
+from accel.model.scheduling import fit
 
 __all__ = ["Bench", "Conformance"]
 
@@ -159,8 +160,8 @@ class Conformance:
 
     def test_offers_are_what_placement_and_fit_can_take(self, bench: Bench) -> None:
         offers, device = _Owner(bench).offers(), _Owner(bench).inspect()
-        assert validation.find_device_error(device) is None
-        assert validation.without_malformed_offers(device) == device
+        assert device_validation.find_device_error(device) is None
+        assert device_validation.without_malformed_offers(device) == device
         assert len({(part.name, offer.name) for part, offer in offers}) == len(offers)
         for part, offer in offers:
             assert offer.resource_class in STANDARD_CLASSES or CUSTOM_NAME.fullmatch(

@@ -5,12 +5,13 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from accel.drivers import device_nodes, kubelet, pci_ids, privileged, tools
-from accel.drivers.full_host import FullHost
-from accel.drivers.host import Holder, Output
+from accel.drivers import privileged
+from accel.drivers.contract.full_host import FullHost
+from accel.drivers.contract.host import Holder, Output
+from accel.drivers.contract.nvml import Nvml
+from accel.drivers.host_access import device_nodes, kubelet, pci_ids, tools
+from accel.drivers.host_access.procfs import affinity, holders
 from accel.drivers.nvidia.nvml import LibraryNvml
-from accel.drivers.nvidia.port import Nvml
-from accel.drivers.procfs import affinity, holders
 
 
 class LinuxHost(FullHost):

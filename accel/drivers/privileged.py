@@ -21,10 +21,10 @@ from typing import IO
 from oslo_config import cfg
 from oslo_privsep import capabilities, priv_context
 
-from accel.drivers import device_nodes, kubelet, mdev, pci, tools
-from accel.drivers.base import InUse
+from accel.drivers.contract.driver import InUse
+from accel.drivers.generic import mdev
+from accel.drivers.host_access import device_nodes, kubelet, pci, tools, usage
 from accel.drivers.intel_fpga import abi
-from accel.drivers.passthrough import usage
 
 context = priv_context.PrivContext(
     "accel",

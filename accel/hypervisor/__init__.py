@@ -1,6 +1,5 @@
 """The instance end: turns VANs into a hypervisor's terms. The names in `__all__` are public."""
 
-from accel.hypervisor.auditing import audit
 from accel.hypervisor.base import (
     Guest,
     GuestDevice,
@@ -9,6 +8,7 @@ from accel.hypervisor.base import (
     UnknownGuest,
     load,
 )
+from accel.hypervisor.guest_audit import audit
 from accel.hypervisor.instance import Instance
 
 __all__ = [

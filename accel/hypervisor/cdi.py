@@ -16,7 +16,7 @@ from accel.hypervisor import cdi_spec, cpuset_hook, node_hook, vfio
 from accel.hypervisor.base import Guest, GuestDevice, Hypervisor, HypervisorError
 from accel.hypervisor.cdi_spec import Edits
 from accel.hypervisor.nvidia_toolkit import DriverEdits, Toolkit, gpu_uuid
-from accel.model import cpus
+from accel.model.devices import cpuset
 from accel.model.handles import CPUSET, DEVICE_NODE, MDEV, PCI, is_shared
 
 VENDOR = "accel.local"
@@ -208,7 +208,7 @@ def _specification(guest: str, devices: Mapping[str, Edits], common: Edits) -> s
     parts = [{"env": edits["env"]} if sets[at] else edits for at, edits in devices.items()]
     if any(sets.values()):  # One hook does what those of all the CPU sets would.
         parts.append(
-            {"hooks": [cpuset_hook.hook(cpus.to_text(cpus.parse(",".join(sets.values()))))]}
+            {"hooks": [cpuset_hook.hook(cpuset.to_text(cpuset.parse(",".join(sets.values()))))]}
         )
     named = {**devices, "all": cdi_spec.merge_edits(parts)}
     return json.dumps(cdi_spec.build_spec(f"{VENDOR}/{guest}", named, common), indent=2)

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from accel.client import ApiError, Binding, Client, Van
+from accel.hypervisor.attachments import Attacher
 from accel.hypervisor.base import Hypervisor, HypervisorError
-from accel.hypervisor.plugging import Attacher
-from accel.hypervisor.undoing import UndoSteps, rollback_on_error
+from accel.hypervisor.rollback import UndoSteps, rollback_on_error
 from accel.model import marks
-from accel.model.names import same_host
+from accel.model.hostnames import same_host
 
 WAIT = 300
 STILL_HELD = "What was bound meanwhile is still held"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from accel.client import ClientError
 from accel.errors import escape_unprintable
 from accel.hypervisor import HypervisorError
-from accel.model import processes
+from accel.model import process_names
 
 
 def _on_one_line(record: logging.LogRecord) -> bool:
@@ -29,7 +29,7 @@ EXPECTED_ERRORS = (KubeError, ClientError, HypervisorError, OSError)
 
 def message_for_tenant(error: Exception) -> str:
     """For a pod's events. accel-kube may have an admin's token, to which processes are named."""
-    return processes.redact(str(error))
+    return process_names.redact(str(error))
 
 
 class FailureLog:

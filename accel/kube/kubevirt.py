@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 
 from accel.client import Offer
-from accel.kube.cluster import K8sClient, K8sObject, dig
 from accel.kube.errors import LOG
+from accel.kube.k8s_client import K8sClient, K8sObject, dig
 from accel.kube.settings import Settings
 from accel.model.handles import MDEV
 

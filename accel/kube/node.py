@@ -4,20 +4,20 @@ import fcntl
 from contextlib import ExitStack
 
 from accel.client import ClientError, Van
-from accel.client.supplying import SupplyClient
-from accel.kube import slices
-from accel.kube.cluster import K8sClient
-from accel.kube.demand import PendingPods
-from accel.kube.dra import DraDriver
-from accel.kube.drains import RetypeResponder, Serials
-from accel.kube.edits import CdiFiles
+from accel.client.kube_supply import SupplyClient
+from accel.kube.cdi_files import CdiFiles
+from accel.kube.checkpoint import Checkpoint, PreparedDevice
+from accel.kube.demand.pending_pods import PendingPods
+from accel.kube.demand.retypes import RetypeResponder, Serials
+from accel.kube.device_plugin.allocations import PluginAllocations
+from accel.kube.device_plugin.server import DevicePlugin
+from accel.kube.dra import slices
+from accel.kube.dra.driver import DraDriver
 from accel.kube.errors import FailureLog, KubeError
+from accel.kube.inventory import NodeInventory
+from accel.kube.k8s_client import K8sClient
 from accel.kube.kubevirt import KubeVirtCheck
-from accel.kube.leases import Checkpoint, PreparedDevice
-from accel.kube.plugin import DevicePlugin
 from accel.kube.settings import Settings
-from accel.kube.stock import NodeInventory
-from accel.kube.tenancy import PluginAllocations
 
 
 class Node:

@@ -1,10 +1,10 @@
 """What DRA and the device plugin share."""
 
-from accel.kube.cluster import K8sClient
-from accel.kube.edits import CdiFiles
-from accel.kube.leases import Checkpoint
+from accel.kube.cdi_files import CdiFiles
+from accel.kube.checkpoint import Checkpoint
+from accel.kube.inventory import NodeInventory
+from accel.kube.k8s_client import K8sClient
 from accel.kube.settings import Settings
-from accel.kube.stock import NodeInventory
 
 
 class Route:

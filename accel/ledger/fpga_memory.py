@@ -3,10 +3,10 @@
 import sqlalchemy as sa
 
 from accel.db.tables import deployables, history, vans
-from accel.ledger import accounts, stock
-from accel.ledger.accounts import VAN_COLUMNS, StoredDeployable, Van
+from accel.ledger import capacity_index, deployable_store
+from accel.ledger.deployable_store import VAN_COLUMNS, StoredDeployable, Van
 from accel.ledger.transaction import Ledger, Transaction
-from accel.model import wiping
+from accel.model.devices import fpga_wiping
 from accel.model.messages import DeployableReport
 from accel.model.states import Step
 
@@ -19,14 +19,14 @@ def record_last_project(
     tx: Transaction, account: StoredDeployable, report: DeployableReport
 ) -> None:
     """Take the agent's word if it has one. An older agent, or one without a journal, has none."""
-    if not wiping.applies_to(account.spec):
+    if not fpga_wiping.applies_to(account.spec):
         return
     if report.wiped or report.last_project is not None:
         account.last_project = report.last_project
     elif account.last_project is None:
         # The agent has had orders that this ledger lacks: it was restored, or forgot the host.
         if report.generation > account.row.generation:
-            account.last_project = wiping.UNKNOWN_PROJECT
+            account.last_project = fpga_wiping.UNKNOWN_PROJECT
         if not account.row.shape.offers and (last := _last_in_history(tx, account)) is not None:
             account.last_project = last
 
@@ -44,13 +44,13 @@ def _unexamined(tx: Transaction) -> list[int]:
 
 def _examine_batch(tx: Transaction) -> None:
     chosen = deployables.c.id.in_(_unexamined(tx))
-    for account in accounts.lock(tx, chosen):
-        is_fpga = wiping.applies_to(account.spec)
+    for account in deployable_store.lock(tx, chosen):
+        is_fpga = fpga_wiping.applies_to(account.spec)
         account.last_project = _last_user(tx, account) if is_fpga else None
         account.save()
-        stock.rebuild_deployable(tx, account.row, account.state())
+        capacity_index.rebuild_deployable(tx, account.row, account.state())
     # Placement must stop showing those that nothing wipes.
-    tx.execute(deployables.update().where(chosen).values(accounts.publish_values(tx)))
+    tx.execute(deployables.update().where(chosen).values(deployable_store.publish_values(tx)))
 
 
 def _last_user(tx: Transaction, account: StoredDeployable) -> str | None:
@@ -66,7 +66,7 @@ def _last_user(tx: Transaction, account: StoredDeployable) -> str | None:
         return last
     # A claim and its release each raise the generation, so a higher one means pruned records.
     claims = len({van.claimed_at for van in known})
-    return wiping.UNKNOWN_PROJECT if account.generation > 2 * claims else None
+    return fpga_wiping.UNKNOWN_PROJECT if account.generation > 2 * claims else None
 
 
 def _last_in_history(tx: Transaction, account: StoredDeployable) -> str | None:

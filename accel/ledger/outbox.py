@@ -12,10 +12,10 @@ from typing import Any
 import sqlalchemy as sa
 
 from accel.db.tables import arqs, notifications
-from accel.ledger import clock
+from accel.ledger import clock_jumps
 from accel.ledger.transaction import Condition, Transaction
+from accel.model.reporting.counters import BindStage
 from accel.model.states import ArqState
-from accel.model.tally import BindStage
 
 BATCH = 100
 FIRST_REPEAT = timedelta(seconds=1)
@@ -61,7 +61,7 @@ def has_due_notifications(tx: Transaction) -> bool:
 
 
 def notification_expired(tx: Transaction) -> Condition:
-    return notifications.c.created_at < clock.cutoff(tx, NOTIFICATION_EXPIRY)
+    return notifications.c.created_at < clock_jumps.cutoff(tx, NOTIFICATION_EXPIRY)
 
 
 def due_nova_events(tx: Transaction) -> list[BindEvent]:
@@ -92,7 +92,7 @@ def record_nova_delivery(
         ours = tx.execute(ACKNOWLEDGE, {"vans": list(done)}).rowcount
         for each in list(done.values())[len(done) - ours :]:
             tx.counters.observe(BindStage.NOVA, (tx.now - each.ended_at).total_seconds())
-    too_old = clock.cutoff(tx, expiry)
+    too_old = clock_jumps.cutoff(tx, expiry)
     changes = [
         {
             "arq": each.arq_id,

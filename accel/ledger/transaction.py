@@ -13,14 +13,14 @@ from oslo_log import log
 from sqlalchemy.sql import operators, visitors
 
 from accel.db import tables
-from accel.db.clock import utc_now
 from accel.db.database import Database
+from accel.db.server_clock import utc_now
 from accel.model.messages import MessageTransport, Wake
 from accel.model.records import Caller
-from accel.model.tally import Counters
+from accel.model.reporting.counters import Counters
 
 if TYPE_CHECKING:
-    from accel.ledger.accounts import StoredDeployable
+    from accel.ledger.deployable_store import StoredDeployable
 
 LOG = log.getLogger(__name__)
 P = ParamSpec("P")
@@ -54,7 +54,7 @@ class ClockReading:
 
 @dataclass
 class Timekeeping:
-    """What one process remembers for `accel.ledger.clock`."""
+    """What one process remembers for `accel.ledger.clock_jumps`."""
 
     uptime: Callable[[], float] = time.monotonic
     """Seconds, by a clock that cannot be set."""

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from accel.errors import Conflict
-from accel.model import consumers
 from accel.model.hardware import Image, Offer, Unit
 from accel.model.profiles import ImageQuery, Request
+from accel.model.scheduling import consumers
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class Offer:
     positions: tuple[Position, ...] = ()
     """If there are any, each unit needs one to itself."""
     interface: str | None = None
-    """The interface of the bitstreams that it can load; see `accel.model.shells`."""
+    """The interface of the bitstreams that it can load; see `accel.model.devices.fpga_interfaces`."""
     per_context: bool = False
     """Each unit is one context of a bitstream: the first position serves the first, and so on."""
     one_owner: bool = False
@@ -138,7 +138,7 @@ class Holding:
 
 
 class Wiping(StrEnum):
-    """What the operator has chosen for an FPGA's memory; see `accel.model.wiping`."""
+    """What the operator has chosen for an FPGA's memory; see `accel.model.devices.fpga_wiping`."""
 
     NONE = "none"
     IMAGE = "image"

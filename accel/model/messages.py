@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from accel.model.drives import StorageOrder, StorageReport
+from accel.model.devices.drives import StorageOrder, StorageReport
 from accel.model.hardware import Device, Image, Skipped, Unit
 from accel.model.states import Outcome
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Generic, TypeVar
 
-from accel.model.boots import Contender
-from accel.model.drives import StorageRecord
+from accel.model.clone_detection import Contender
+from accel.model.devices.drives import StorageRecord
 from accel.model.handles import Handle
 from accel.model.hardware import Image, Place, Skipped
-from accel.model.planning import DeployableState
-from accel.model.providers import Publication
+from accel.model.scheduling.planner import DeployableState
 from accel.model.states import ArqState, VanState
+from accel.model.supply.placement_inventory import Publication
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from oslo_log import log
 from accel.bitstreams import directory, rules
 from accel.bitstreams.source import Source, Sources
 from accel.errors import Unavailable
-from accel.model.supply import SupplyOptions
+from accel.model.supply.nova_policy import SupplyOptions
 from accel.openstack import glance, service
-from accel.openstack.limits import KeystoneLimits
+from accel.openstack.keystone_limits import KeystoneLimits
 from accel.openstack.nova import Nova
 from accel.openstack.placement import Placement
 from accel.openstack.service import Service

@@ -23,7 +23,7 @@ from accel.bitstreams.source import (
 from accel.errors import Forbidden, Invalid, NotFound, Unavailable
 from accel.model.hardware import Image
 from accel.model.profiles import ImageQuery
-from accel.openstack import ranges
+from accel.openstack import glance_download
 from accel.openstack.service import Service
 
 SOURCE = "glance"
@@ -68,7 +68,7 @@ class Glance:
 
     def read(self, image: Image) -> Iterator[bytes]:
         with self._download(image.id, None, {}) as reply:
-            yield from ranges.iter_chunks(reply, image.id, CHUNK_SIZE)
+            yield from glance_download.iter_chunks(reply, image.id, CHUNK_SIZE)
 
     def listing(self, after: str | None, caller: Caller) -> Iterator[ListedBitstream]:
         """Only an accel: property tells a bitstream from a disk image without a download."""
@@ -138,8 +138,8 @@ class Glance:
             raise Invalid(f"Image {name} has no SHA-2 checksum in Glance; upload it again.")
         size = record["size"] or 0
         self._rules.check_size(name, size)
-        remote = ranges.RangedFile(partial(self._download, name, caller), size, name)
-        with io.BufferedReader(remote, ranges.BLOCK) as file:
+        remote = glance_download.RangedFile(partial(self._download, name, caller), size, name)
+        with io.BufferedReader(remote, glance_download.BLOCK) as file:
             image = formats.read_header(file, name, size, digest)
         image = replace(
             image, signature=signatures.select_signature(record.get(SIGNATURE), name, digest)
@@ -155,7 +155,7 @@ class Glance:
     def _download(self, name: str, caller: Caller, headers: dict[str, str]) -> requests.Response:
         # With logging on, keystoneauth would read the whole body.
         options = {"headers": headers, "stream": True, "log": False}
-        accepted = (403, 404, *(ranges.RANGE_REFUSED if headers else ()))
+        accepted = (403, 404, *(glance_download.RANGE_REFUSED if headers else ()))
         reply = self._get(f"/v2/images/{name}/file", caller, *accepted, **options)
         if reply.status_code in (403, 404):
             reply.close()

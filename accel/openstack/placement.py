@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel.errors import Conflict
-from accel.model.audit import ObservedProvider
-from accel.model.providers import Inventory
+from accel.model.reporting.audit import ObservedProvider
+from accel.model.supply.placement_inventory import Inventory
 from accel.openstack.service import Service
 
 # The first version in which a provider can be given another parent.

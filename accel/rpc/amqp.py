@@ -14,10 +14,10 @@ from oslo_messaging.transport import RPCTransport
 from accel.conf import loading
 from accel.errors import Unavailable
 from accel.model.messages import Heartbeat, ToAgent, ToConductor, Wake
-from accel.rpc import rabbit, transports, wire
-from accel.rpc.mailbox import SendQueue, run_logging_errors
-from accel.rpc.status import ListenerStatus
-from accel.rpc.wakes import WakeBatcher
+from accel.rpc import oslo_transport, rabbit, wire
+from accel.rpc.listener_status import ListenerStatus
+from accel.rpc.send_queue import SendQueue, run_logging_errors
+from accel.rpc.wake_batcher import WakeBatcher
 
 EXCHANGE = "accel"
 CONDUCTOR = "accel-conductor"
@@ -102,7 +102,7 @@ class AmqpTransport:
 
     def _transport(self, subscription: rabbit.Subscription | None = None) -> Any:
         create = partial(messaging.get_rpc_transport, transport_cls=_Expiring)
-        return transports.load(self._conf, "DEFAULT", create, subscription)
+        return oslo_transport.load(self._conf, "DEFAULT", create, subscription)
 
     def _cast(self, client: Any, message: ToConductor | ToAgent) -> None:
         self._outgoing.put(lambda: self._send(client, message))

@@ -7,7 +7,7 @@ from typing import Any
 
 from accel.model.messages import ToAgent, ToConductor
 from accel.rpc import wire
-from accel.rpc.mailbox import SendQueue
+from accel.rpc.send_queue import SendQueue
 
 
 class LocalTransport:

@@ -20,9 +20,9 @@ def make_notifier(conf: cfg.ConfigOpts) -> Notify | None:
         return None
     import oslo_messaging as messaging
 
-    from accel.rpc import transports
+    from accel.rpc import oslo_transport
 
-    transport = transports.load(conf, SECTION, messaging.get_notification_transport)
+    transport = oslo_transport.load(conf, SECTION, messaging.get_notification_transport)
     made = messaging.Notifier(transport, publisher_id=f"accel-conductor:{conf.host}", retry=-1)
     installed = metadata.entry_points(group="oslo.messaging.notify.drivers").names
     if unknown := sorted(set(conf[SECTION].driver) - installed - {""}):

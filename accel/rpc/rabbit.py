@@ -25,7 +25,7 @@ from kombu.exceptions import OperationalError
 from oslo_messaging import MessageDeliveryFailure, TransportURL
 from oslo_messaging._drivers import common, impl_rabbit
 
-from accel.rpc.status import ListenerStatus
+from accel.rpc.listener_status import ListenerStatus
 
 RETRY_INTERVAL = 2
 MAX_NAME = 255

@@ -7,7 +7,7 @@ from pathlib import Path
 from accel import files
 from accel.bitstreams import gbs
 from accel.sim import xclbins
-from accel.sim.cards.dfl import INTERFACE
+from accel.sim.cards.intel_fpga import INTERFACE
 
 EXAMPLES = {"gzip": 4, "crypto": 4, "inference": 1}
 

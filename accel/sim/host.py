@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from accel import codec
-from accel.drivers import Output, kubelet
-from accel.drivers.full_host import FullHost
-from accel.drivers.host import Holder
-from accel.drivers.nvidia.port import Nvml
-from accel.drivers.tools import TOOLS
-from accel.sim.bus import VFIO
+from accel.drivers import Output
+from accel.drivers.contract.full_host import FullHost
+from accel.drivers.contract.host import Holder
+from accel.drivers.contract.nvml import Nvml
+from accel.drivers.host_access import kubelet
+from accel.drivers.host_access.tools import TOOLS
 from accel.sim.machine import Machine
 from accel.sim.nvml import SimulatedNvml
-from accel.sim.tree import Tree, WouldBlock, os_error
+from accel.sim.pci_bus import VFIO
+from accel.sim.sysfs_tree import Tree, WouldBlock, os_error
 
 POLL = 0.02
 T = TypeVar("T")

@@ -4,16 +4,16 @@ import uuid
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from accel.drivers.host import Holder
-from accel.sim.bus import VFIO, Bus, Card
+from accel.drivers.contract.host import Holder
 from accel.sim.cards.alveo import Alveo
-from accel.sim.cards.dfl import Fpga
-from accel.sim.cards.gpu import Gpu
+from accel.sim.cards.intel_fpga import Fpga
+from accel.sim.cards.mdev_gpu import Gpu
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.cards.nvme import Drive
-from accel.sim.cards.plain import PlainCard
+from accel.sim.cards.plain_pci import PlainCard
+from accel.sim.pci_bus import VFIO, Bus, Card
+from accel.sim.sysfs_tree import Tree
 from accel.sim.system import System
-from accel.sim.tree import Tree
 
 
 @dataclass

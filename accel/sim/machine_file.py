@@ -12,11 +12,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from accel import jsonfile
-from accel.drivers import pci
+from accel.drivers.host_access import pci
 from accel.errors import Invalid
-from accel.sim.bus import Card, Function
 from accel.sim.cards.nvidia import TYPES, NvidiaGpu
 from accel.sim.machine import Machine
+from accel.sim.pci_bus import Card, Function
 
 LIMIT_MB = 1
 MAX_CARDS = 64

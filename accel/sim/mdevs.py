@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from accel.sim.bus import Bus
-from accel.sim.tree import os_error
+from accel.sim.pci_bus import Bus
+from accel.sim.sysfs_tree import os_error
 
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\n?", re.IGNORECASE)
 

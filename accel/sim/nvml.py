@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from accel.drivers.nvidia.port import GpuStatus, MigLayout, Nvml, XidEntry
-from accel.sim.tree import Tree, os_error
+from accel.drivers.contract.nvml import GpuStatus, MigLayout, Nvml, XidEntry
+from accel.sim.sysfs_tree import Tree, os_error
 
 
 @dataclass

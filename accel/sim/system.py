@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from accel.model import cpus
-from accel.sim.tree import Tree
+from accel.model.devices import cpuset
+from accel.sim.sysfs_tree import Tree
 
 SYSTEM = "/sys/devices/system"
 
@@ -30,7 +30,7 @@ class System:
             lists.setdefault(f"node/node{core // self.cores_per_node}/cpulist", []).append(cpu)
             siblings.setdefault(core, []).append(cpu)
             lists[f"cpu/cpu{cpu}/topology/thread_siblings_list"] = siblings[core]
-        tree.attributes(SYSTEM, {name: cpus.to_text(listed) for name, listed in lists.items()})
+        tree.attributes(SYSTEM, {name: cpuset.to_text(listed) for name, listed in lists.items()})
         for path in self.nodes:
             name = path.removeprefix("/dev/")
             tree.add(f"/sys/class/misc/{name.replace('/', '!')}/uevent", f"DEVNAME={name}")

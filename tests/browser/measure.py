@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from accel.api.server import Server
+from accel.api.http.server import Server
 from tests.browser.viewing import chromium
 from tests.support import fleet, showcase
 from tests.support.rig import Rig

@@ -1,6 +1,6 @@
 import pytest
 
-from accel.drivers.pci import normalize_address
+from accel.drivers.host_access.pci import normalize_address
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from accel.agent import discovery
 from accel.drivers import DriverError, InUse, Unit, pci_handle
 from accel.drivers.conformance import Conformance
 from accel.sim import bitstreams
-from accel.sim.bus import Function
 from accel.sim.cards.alveo import NULL, Alveo
 from accel.sim.machine import Machine, Process
+from accel.sim.pci_bus import Function
 from accel.sim.xclbins import INTERFACE, build
 from tests.support.benches import cached, simulated_bench
 

@@ -3,10 +3,10 @@
 import pytest
 
 from accel.agent import discovery
-from accel.sim.bus import Function
-from accel.sim.cards.plain import PlainCard
+from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.host import SimulatedHost
 from accel.sim.machine import Machine
+from accel.sim.pci_bus import Function
 from tests.support.benches import load_driver
 from tests.support.passthrough import bound
 

@@ -5,13 +5,13 @@ import pytest
 
 from accel.drivers import DriverError, InUse
 from accel.drivers.conformance import Conformance
-from accel.drivers.tools import TOOLS
+from accel.drivers.host_access.tools import TOOLS
 from accel.model.handles import pci_handle
 from accel.model.hardware import Unit
 from accel.sim import bitstreams
-from accel.sim.bus import Function
-from accel.sim.cards.dfl import BLANK, SILENT, Fpga, Region
+from accel.sim.cards.intel_fpga import BLANK, SILENT, Fpga, Region
 from accel.sim.machine import Machine, Process
+from accel.sim.pci_bus import Function
 from tests.support.benches import cached, simulated_bench
 from tests.support.hardware import OFS, PAC
 

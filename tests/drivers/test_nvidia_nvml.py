@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
+from accel.drivers.contract.nvml import CONTROL_NODES, GpuStatus, MigProfile
 from accel.drivers.linux import LinuxHost
 from accel.drivers.nvidia import nvml
-from accel.drivers.nvidia.port import CONTROL_NODES, GpuStatus, MigProfile
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.machine import Machine
 from tests.support import libnvml

@@ -1,10 +1,10 @@
 import pytest
 
 from accel.drivers.conformance import Conformance
-from accel.sim.bus import Function
 from accel.sim.cards.nvme import Drive
-from accel.sim.cards.plain import PlainCard
+from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.machine import Machine
+from accel.sim.pci_bus import Function
 from tests.support.benches import simulated_bench
 
 CARD = "0000:3b:00.0"

@@ -10,11 +10,11 @@ from accel.agent import discovery
 from accel.drivers import DriverError, InUse, pci_handle
 from accel.drivers.linux import LinuxHost
 from accel.errors import BadConfiguration, Invalid
-from accel.sim.bus import Function
 from accel.sim.cards.nvme import Drive
-from accel.sim.cards.plain import PlainCard
+from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.host import SimulatedHost
 from accel.sim.machine import Machine
+from accel.sim.pci_bus import Function
 from tests.support.benches import load_driver
 from tests.support.passthrough import bound, unit_of
 

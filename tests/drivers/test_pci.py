@@ -6,17 +6,18 @@ from dataclasses import replace
 import pytest
 
 from accel.agent import discovery
-from accel.drivers import InUse, Unit, pci
-from accel.drivers.host import Holder, describe_holders
+from accel.drivers import InUse, Unit
+from accel.drivers.contract.host import Holder, describe_holders
+from accel.drivers.host_access import pci
 from accel.drivers.linux import LinuxHost
 from accel.errors import BadConfiguration
-from accel.sim.bus import Function
-from accel.sim.cards.gpu import Gpu
+from accel.sim.cards.mdev_gpu import Gpu
 from accel.sim.cards.nvidia import NvidiaGpu, VgpuSlot
 from accel.sim.cards.nvme import Drive
-from accel.sim.cards.plain import PlainCard
+from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.host import SimulatedHost
 from accel.sim.machine import Machine, Process
+from accel.sim.pci_bus import Function
 from tests.support.api import new_uuid
 from tests.support.benches import load_driver
 from tests.support.passthrough import bound, unit_of

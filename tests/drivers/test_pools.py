@@ -13,7 +13,8 @@ from accel.drivers import InUse, Unit
 from accel.drivers.conformance import Conformance
 from accel.drivers.linux import LinuxHost
 from accel.errors import AccelError
-from accel.model import cpus, fit
+from accel.model.devices import cpuset
+from accel.model.scheduling import fit
 from accel.sim.host import SimulatedHost
 from accel.sim.machine import Machine, Process
 from accel.sim.system import System
@@ -48,7 +49,7 @@ def survey(directory, config, host=None, **system):
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.frozensets(st.integers(0, 40)))
 def test_a_list_of_cpus_is_read_as_it_was_written(numbers):
-    assert cpus.parse(cpus.to_text(numbers)) == numbers
+    assert cpuset.parse(cpuset.to_text(numbers)) == numbers
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,7 @@ def test_a_core_is_not_released_while_a_process_is_pinned_to_it(tmp_path):
     part, offer = next((p, o) for p in parts for o in p.offers if o.positions)
     unit = Unit(uuid="unit", deployable=part.name, place=offer.at(offer.positions[0]))
     unit = replace(unit, handle=driver.prepare("cpus-node1", unit))
-    core = sorted(cpus.parse(unit.handle.info["cpus"]))
+    core = sorted(cpuset.parse(unit.handle.info["cpus"]))
     unpinned, guest = Process(7, "sshd", cpus=list(range(16))), Process(8, "qemu", cpus=core[:1])
 
     with driver.host.machine() as machine:

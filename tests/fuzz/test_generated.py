@@ -13,13 +13,13 @@ import pytest
 import requests
 from schemathesis.specs.openapi import checks
 
-from accel.api import call
-from accel.api.server import Server
-from accel.sim.cards.gpu import Gpu
+from accel.api import context
+from accel.api.http.server import Server
+from accel.sim.cards.mdev_gpu import Gpu
 from accel.sim.machine import Machine
 from tests.fuzz import ledger
 from tests.fuzz.cases import Cases
-from tests.fuzz.grafting import GONE, GROUPS, Grafter
+from tests.fuzz.real_names import GONE, GROUPS, Grafter
 from tests.support.api import ADMIN, ARQS
 from tests.support.hardware import GPU
 from tests.support.rig import Rig
@@ -66,8 +66,10 @@ class Round:
         self.chance, self.waited, self.faults = chance, False, []
         # A request that waits lets the rig's time pass, and so the agents work.
         clock = SimpleNamespace(monotonic=lambda: rig.seconds, sleep=self._sleep)
-        monkeypatch.setattr(call, "time", clock)
-        monkeypatch.setattr("accel.api.watch.BindPoller.until_one_ends", lambda *_: self._sleep(0))
+        monkeypatch.setattr(context, "time", clock)
+        monkeypatch.setattr(
+            "accel.api.long_poll.BindPoller.until_one_ends", lambda *_: self._sleep(0)
+        )
         self.rows = ledger.rows(rig)
 
     def _sleep(self, _seconds):

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 from oslo_config import cfg
 
-from accel.drivers import InUse, pci, privileged
+from accel.drivers import InUse, privileged
+from accel.drivers.host_access import pci
+from accel.drivers.host_access.procfs import holders
 from accel.drivers.linux import LinuxHost
-from accel.drivers.procfs import holders
 from tests.kernel.hardware import (
     PCI,
     KernelHardware,

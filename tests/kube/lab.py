@@ -14,8 +14,8 @@ import webob
 import yaml
 
 from accel.sim import toolkit
-from accel.sim.cards.dfl import Fpga
-from accel.sim.cards.gpu import Gpu, GpuType
+from accel.sim.cards.intel_fpga import Fpga
+from accel.sim.cards.mdev_gpu import Gpu, GpuType
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.machine import Machine
 from tests.support import kube

@@ -75,7 +75,7 @@ def test_an_upload_that_is_interrupted_leaves_no_image(cloud, tmp_path, name, mo
             if doing == "Uploading":
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr("accel.cli.bitstreams._progress", progress)
+    monkeypatch.setattr("accel.cli.commands.bitstream._progress", progress)
     file = stored(tmp_path / f"{name}.gbs", build(name, body=bytes(3 << 20)))
     assert "Aborted" in add(cloud.admin, file, status=130)
     assert images(cloud, name) == []

@@ -3,7 +3,7 @@
 import pytest
 
 from accel.api.app import ROUTES
-from tests.functional.ledger.test_policy import expected, send
+from tests.functional.ledger.api.test_policy import expected, send
 from tests.support.api import ARQS, Api, new_uuid
 from tests.support.processes import Serve, free_port
 

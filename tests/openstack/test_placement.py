@@ -7,8 +7,8 @@ import pytest
 
 from accel.errors import Unavailable
 from accel.openstack.service import Service
-from accel.sim.cards.dfl import Fpga, Region
-from accel.sim.cards.gpu import Gpu
+from accel.sim.cards.intel_fpga import Fpga, Region
+from accel.sim.cards.mdev_gpu import Gpu
 from accel.sim.machine import Machine
 from tests.openstack.cloud import CREDENTIALS
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
@@ -215,7 +215,7 @@ def test_whatever_nova_cannot_have_is_reserved(site):
 
 
 def test_a_large_fleet_is_swept_in_turns(site, monkeypatch):
-    monkeypatch.setattr("accel.conductor.publisher.SWEEP", 1)
+    monkeypatch.setattr("accel.conductor.placement_sync.SWEEP", 1)
     root = f"/resource_providers/{site.roots[0]}"
     generation = site.placement.get(root).json()["generation"]
     marked = {"traits": ["COMPUTE_NODE"], "resource_provider_generation": generation}

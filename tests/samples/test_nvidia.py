@@ -1,6 +1,6 @@
 """`accel discover` on public captures of NVIDIA hosts, each of which is a partial tree."""
 
-from tests.functional.test_discover import discover, offers
+from tests.functional.cli.test_discover import discover, offers
 from tests.support.samples import sample, unpacked_sysfs
 
 

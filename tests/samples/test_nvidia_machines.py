@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from accel.drivers import trait
-from accel.drivers.pci import normalize_address
+from accel.drivers.host_access.pci import normalize_address
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.cards.nvidia_models import MODELS
 from accel.sim.machine import Machine

@@ -14,7 +14,7 @@ import pytest
 from amqp import NotFound
 from oslo_messaging._metrics.client import oslo_messaging_metrics
 
-from accel.conductor import courier
+from accel.conductor import outbox_sender
 from accel.conf import loading
 from accel.db import tables
 from accel.errors import Unavailable
@@ -261,7 +261,7 @@ def test_a_refusal_is_reported_apart_from_readiness_and_leaks_nothing(new, stack
     refusal = heard[0] if heard else told("STATUS=")
     assert refusal.startswith("STATUS=Cannot listen")
     assert "ACCESS_REFUSED" in refusal
-    assert "ERROR accel.rpc.status [-] Cannot listen" in agent.log.read_text()
+    assert "ERROR accel.rpc.listener_status [-] Cannot listen" in agent.log.read_text()
 
     def attempts():
         return agent.log.read_text().count("Failed to declare consumer")
@@ -332,7 +332,9 @@ def test_a_notification_that_the_broker_does_not_take_is_kept(old, tmp_path):
         rig.ledger.write(lambda tx: tx.record_event("host.drained"))
 
         with suppress(Unavailable):
-            courier.send_notifications(rig.ledger, notifications.make_notifier(rig.conf("one")))
+            outbox_sender.send_notifications(
+                rig.ledger, notifications.make_notifier(rig.conf("one"))
+            )
 
         with rig.ledger.database.reading() as connection:
             assert len(connection.execute(tables.notifications.select()).all()) == 1

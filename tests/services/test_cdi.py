@@ -10,11 +10,11 @@ import pytest
 
 from accel import hypervisor
 from accel.hypervisor import HypervisorError
-from accel.kube.edits import CdiFiles
+from accel.kube.cdi_files import CdiFiles
 from accel.kube.settings import Settings
 from accel.sim import toolkit
-from accel.sim.cards.dfl import Fpga
-from accel.sim.cards.gpu import Gpu
+from accel.sim.cards.intel_fpga import Fpga
+from accel.sim.cards.mdev_gpu import Gpu
 from accel.sim.machine import Machine
 from tests.support import cdi
 from tests.support.api import function, new_uuid, vgpu

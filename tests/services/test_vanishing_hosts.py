@@ -6,9 +6,11 @@ import pytest
 import sqlalchemy as sa
 
 from accel.db import tables
-from accel.ledger import accounts, forgetting, inventory
+from accel.ledger import deployable_store
+from accel.ledger.admin import removal
+from accel.ledger.inventory import queries
 from accel.model.messages import Report
-from tests.functional.ledger.test_forgetting import SMALL, silence
+from tests.functional.ledger.admin.test_removal import SMALL, silence
 from tests.support.api import ARQS, bind_patch, new_uuid
 from tests.support.hardware import GPU
 from tests.support.interleaving import before_statement
@@ -25,7 +27,7 @@ def rig(server, tmp_path):
 
 
 def forget(rig):
-    rig.ledger.write(forgetting.forget_host, "one")
+    rig.ledger.write(removal.forget_host, "one")
 
 
 def locked(rig):
@@ -38,13 +40,13 @@ def locked(rig):
 def test_a_claim_locks_the_host_that_came_back_after_it_found_none(rig, monkeypatch):
     (arq,), gpu = rig.api.arqs(SMALL), rig.api.deployable(GPU)
     forget(rig)
-    seen, claim = [], accounts.StoredDeployable.claim
+    seen, claim = [], deployable_store.StoredDeployable.claim
 
     def watched(*arguments, **options):
         seen.append(locked(rig))
         return claim(*arguments, **options)
 
-    monkeypatch.setattr(accounts.StoredDeployable, "claim", watched)
+    monkeypatch.setattr(deployable_store.StoredDeployable, "claim", watched)
     with before_statement(rig, 1, rig.start_agent, locks=()):
         rig.api.expect(202, "PATCH", ARQS, {arq: bind_patch(gpu, new_uuid())})
 
@@ -54,12 +56,12 @@ def test_a_claim_locks_the_host_that_came_back_after_it_found_none(rig, monkeypa
 def test_accounts_are_locked_though_their_host_came_back_meanwhile(rig):
     forget(rig)
     with before_statement(rig, 1, rig.start_agent, locks=()):
-        assert rig.ledger.write(lambda tx: accounts.lock(tx, sa.true()) and locked(rig))
+        assert rig.ledger.write(lambda tx: deployable_store.lock(tx, sa.true()) and locked(rig))
 
 
 def test_the_host_that_is_locked_is_the_one_that_is_given(rig):
     with before_statement(rig, 1, lambda: (forget(rig), rig.start_agent())):
-        assert rig.ledger.write(lambda tx: inventory.lock_host(tx, "one") and locked(rig))
+        assert rig.ledger.write(lambda tx: queries.lock_host(tx, "one") and locked(rig))
 
 
 def test_a_first_report_is_recorded_though_its_imported_host_is_forgotten_meanwhile(rig):

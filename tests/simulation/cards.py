@@ -6,13 +6,13 @@ from typing import ClassVar, NamedTuple
 
 from accel.model.handles import MDEV, PCI, PciAddress
 from accel.sim import bitstreams
-from accel.sim.bus import VFIO
-from accel.sim.cards.dfl import Fpga
-from accel.sim.cards.gpu import Gpu, GpuType
+from accel.sim.cards.intel_fpga import Fpga
+from accel.sim.cards.mdev_gpu import Gpu, GpuType
 from accel.sim.cards.nvidia import PROFILES as MIG_PROFILES
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.cards.nvme import Drive
-from accel.sim.cards.plain import PlainCard
+from accel.sim.cards.plain_pci import PlainCard
+from accel.sim.pci_bus import VFIO
 from tests.support.api import function, vgpu
 
 DRIVERS = ["nvidia_gpu_driver", "mdev_driver", "intel_fpga_driver", "nvme_driver", "pci_driver"]

@@ -9,7 +9,7 @@ from accel.agent.agent import Agent, Timing
 from accel.agent.journal import Journal
 from accel.agent.reporter import Reporter
 from accel.bitstreams.cache import Cache
-from accel.model.boots import MAX_STEP
+from accel.model.clone_detection import MAX_STEP
 from accel.model.messages import Wake
 from tests.simulation.cards import DRIVERS
 from tests.simulation.hosts import Hands

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from accel.model.messages import Heartbeat
-from tests.simulation import clocks, clones, hosts, rearranging
+from tests.simulation import card_moves, clocks, clones, hosts
 
 MESSAGES = ("message lost", "message repeated", "message delayed", "message reordered")
 EVENTS = (
@@ -26,7 +26,7 @@ EVENTS = (
     "unowned unit adopted",
     "unowned unit released",
     "journal damaged",
-    *rearranging.EVENTS,
+    *card_moves.EVENTS,
 )
 CONTROL_PLANE = ("api", "conductor-1", "conductor-2")
 

@@ -13,7 +13,7 @@ from accel.bitstreams.cache import Cache
 from accel.model.states import HOLDS_PLACE
 from accel.sim.host import SimulatedHost, View
 from accel.sim.machine import Machine
-from accel.sim.tree import WouldBlock, os_error
+from accel.sim.sysfs_tree import WouldBlock, os_error
 from tests.simulation.cards import DRIVERS
 from tests.simulation.scheduler import Violation
 

@@ -4,17 +4,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
-from accel.agent import orders
-from accel.agent.drives import DriveTracker
-from accel.agent.reconciler import Reconciler, with_digest
+from accel.agent.reconcile import accept
+from accel.agent.reconcile.drive_tracker import DriveTracker
+from accel.agent.reconcile.reconciler import Reconciler, with_digest
 from accel.agent.reporter import Reporter
-from accel.drivers import identity, mdev, pci
+from accel.drivers.generic import mdev
+from accel.drivers.host_access import identity, pci
 from accel.drivers.intel_fpga.card import DflCard
 from accel.drivers.passthrough.nvme import ErasingDriver
-from accel.ledger import clock
+from accel.ledger import clock_jumps
 from accel.ledger.transaction import Transaction
-from accel.model import wiping
-from accel.model.drives import StorageRecord
+from accel.model.devices import fpga_wiping
+from accel.model.devices.drives import StorageRecord
 from accel.model.handles import mdev_handle
 from tests.simulation import cards, hosts
 from tests.simulation.world import Focus
@@ -24,7 +25,7 @@ def _nothing(*_arguments):
     pass
 
 
-def _accept_any_generation(book, order, *rest, accept=orders.accept_order, **options):
+def _accept_any_generation(book, order, *rest, accept=accept.accept_order, **options):
     book.generation = min(book.generation, order.generation)
     return accept(book, order, *rest, **options)
 
@@ -42,8 +43,8 @@ def _erase_whatever_was_ordered(tracker, order, accept=DriveTracker.accept):
 
 
 SAFEGUARDS = {
-    "reservation": [(wiping, "objection", _nothing)],
-    "fence": [(orders, "accept", _accept_any_generation)],
+    "reservation": [(fpga_wiping, "objection", _nothing)],
+    "fence": [(accept, "accept", _accept_any_generation)],
     "in-use-check": [(pci, "require_closed", _nothing)],
     "read-back": [(mdev.Parent, "create", _create_without_looking)],
     "cleaning": [
@@ -60,8 +61,8 @@ SAFEGUARDS = {
     "identity": [(identity, "difference", _nothing)],
     "losses": [(Reconciler, "report_unfinished", lambda _self, last, why: with_digest(last, why))],
     "boot-id": [(Reporter, "is_for_this_boot", lambda _self, _order: True)],
-    "elapsed-time": [(clock, "cutoff", lambda tx, age: tx.now - age)],
-    "clock-repair": [(clock, "_move", _nothing)],
+    "elapsed-time": [(clock_jumps, "cutoff", lambda tx, age: tx.now - age)],
+    "clock-repair": [(clock_jumps, "_move", _nothing)],
     "serialised-claim": [(Transaction, "lock_hosts", _nothing)],
 }
 

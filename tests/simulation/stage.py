@@ -13,11 +13,11 @@ from unittest.mock import patch
 
 from oslo_config import cfg
 
-from accel.agent import plugins, regions
+from accel.agent import blank_bitstreams, driver_loader
 from accel.api.app import make_app
 from accel.bitstreams.directory import Directory
-from accel.cmd import conductor, embedded
-from accel.cmd.storage import open_ledger
+from accel.cmd import all_in_one, conductor
+from accel.cmd.service.ledger_setup import open_ledger
 from accel.conductor.conductor import Conductor
 from accel.openstack import cloud
 from accel.sim import bitstreams
@@ -93,7 +93,7 @@ class Stage(ExitStack):
     def drivers(self, hostname, names, port):
         if hostname not in self._host_confs:
             conf = self._conf(hostname)
-            loaded = plugins.load(cards.DRIVERS, port, conf)
+            loaded = driver_loader.load(cards.DRIVERS, port, conf)
             self._host_confs[hostname] = conf, {name: type(d) for name, d in loaded.items()}
         conf, classes = self._host_confs[hostname]
         return {name: classes[name](port, conf) for name in names}
@@ -110,11 +110,13 @@ class Stage(ExitStack):
             (images / f"{name}.gbs").write_bytes(bitstreams.build(name, contexts))
         self.bitstreams = Bitstreams(images)
         blank, wipe = (
-            regions.copy_blanks([f"{images}/{n}.gbs"], self.directory / n, wipes=n == "wipe")
+            blank_bitstreams.copy_blanks(
+                [f"{images}/{n}.gbs"], self.directory / n, wipes=n == "wipe"
+            )
             for n in ("blank", "wipe")
         )
-        self.blanks = [regions.BlankSettings(each, waived=True) for each in ({}, blank)]
-        self.blanks += [regions.BlankSettings(each) for each in ({}, blank, wipe, wipe)]
+        self.blanks = [blank_bitstreams.BlankSettings(each, waived=True) for each in ({}, blank)]
+        self.blanks += [blank_bitstreams.BlankSettings(each) for each in ({}, blank, wipe, wipe)]
 
         self.ledger = ledger = open_ledger(conf, self, self, upgrade=True)
         ledger.database = self.database = InterleavedDatabase(ledger.database.engine)
@@ -128,7 +130,7 @@ class Stage(ExitStack):
 
     def _conf(self, host):
         conf = cfg.ConfigOpts()
-        embedded.configure(conf, self.directory, [self.directory / "accel.conf"])
+        all_in_one.configure(conf, self.directory, [self.directory / "accel.conf"])
         conf.set_override("host", host)
         return conf
 

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 
-from accel.ledger import ownership as ledger_ownership
+from accel.ledger.allocation import ownership as ledger_ownership
 from accel.model.records import BindingRecord
 from tests.simulation import cards, ownership
 from tests.simulation.runner import run_seed

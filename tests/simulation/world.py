@@ -3,7 +3,8 @@
 from functools import partial
 from typing import NamedTuple
 
-from tests.simulation import cards, settling
+from tests.simulation import cards, convergence
+from tests.simulation.card_moves import Rearranger
 from tests.simulation.clients import Clients
 from tests.simulation.clocks import Clocks
 from tests.simulation.clones import Clones
@@ -12,11 +13,10 @@ from tests.simulation.faults import Faults
 from tests.simulation.fpga_memory import FpgaMemory
 from tests.simulation.hosts import Host
 from tests.simulation.network import Network, describe
-from tests.simulation.operating import Operator
+from tests.simulation.operator_commands import Operator
 from tests.simulation.promises import Promises
-from tests.simulation.rearranging import Rearranger
-from tests.simulation.restoring import Restorer
 from tests.simulation.scheduler import Scheduler
+from tests.simulation.unowned_units import Restorer
 
 STEPS = 100
 """Before the faults stop. Starting up and settling add to them."""
@@ -73,7 +73,7 @@ class World:
             self.calm = True
             self.faults.end()
             self.clocks.set_right()
-            settling.settle(self)
+            convergence.settle(self)
             self.clones.require_shown_until_it_stops()
             self.clocks.require_nothing_wrong()
         finally:
@@ -98,7 +98,7 @@ class World:
                 self.step(partial(self._deliver, ready))
             else:
                 return
-        raise settling.unsettled("the services never run out of work")
+        raise convergence.unsettled("the services never run out of work")
 
     def card_of(self, van):
         """By its offer, since cards change addresses. A host has no two of one kind."""

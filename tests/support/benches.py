@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 
-from accel.agent import plugins
+from accel.agent import driver_loader
 from accel.bitstreams import formats
 from accel.conf import loading
 from accel.drivers.conformance import Bench
@@ -19,7 +19,7 @@ def load_driver(name, host, directory, config=""):
     (directory / "driver.conf").write_text(f"[DEFAULT]\nhost = one\n{config}")
     conf = loading.new()
     loading.parse(conf, [f"--config-file={directory / 'driver.conf'}"], search=False)
-    return plugins.load([name], host, conf)[name]
+    return driver_loader.load([name], host, conf)[name]
 
 
 def cached(directory, *contents):

@@ -3,8 +3,8 @@
 import sqlalchemy as sa
 
 from accel.db.tables import deployables, devices, hosts, stock, vans
-from accel.sim.cards.dfl import Fpga
-from accel.sim.cards.gpu import Gpu, GpuType
+from accel.sim.cards.intel_fpga import Fpga
+from accel.sim.cards.mdev_gpu import Gpu, GpuType
 from accel.sim.machine import Machine
 from tests.support.api import function, new_uuid, vgpu
 

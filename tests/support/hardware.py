@@ -3,8 +3,8 @@
 import uuid
 from contextlib import contextmanager
 
-from accel.sim.cards.dfl import Fpga
-from accel.sim.cards.gpu import Gpu
+from accel.sim.cards.intel_fpga import Fpga
+from accel.sim.cards.mdev_gpu import Gpu
 from accel.sim.host import SimulatedHost
 from accel.sim.machine import Machine
 

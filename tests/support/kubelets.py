@@ -8,9 +8,9 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from accel.client.supplying import SupplyClient
-from accel.kube import protocol
-from accel.kube.cluster import K8sClient
+from accel.client.kube_supply import SupplyClient
+from accel.kube.k8s_client import K8sClient
+from accel.kube.kubelet import rpc
 from accel.kube.node import Node
 from accel.kube.settings import PluginResource, Settings
 from tests.support import kube
@@ -64,10 +64,10 @@ class Kubelet:
         for socket in self.directory.glob("device-plugins/*"):
             socket.unlink()
         self._servers = [
-            protocol.serve(self.directory / folder / "kubelet.sock", {method: handler})
+            rpc.serve(self.directory / folder / "kubelet.sock", {method: handler})
             for folder, method, handler in (
-                ("device-plugins", protocol.REGISTER, self._register),
-                ("pod-resources", protocol.LIST_PODS, lambda *_: {"pods": self.pods}),
+                ("device-plugins", rpc.REGISTER, self._register),
+                ("pod-resources", rpc.LIST_PODS, lambda *_: {"pods": self.pods}),
             )
         ]
 
@@ -83,29 +83,27 @@ class Kubelet:
         )
 
     def call(self, resource, method, request):
-        return protocol.call(self.sockets[resource], method, request, 100)
+        return rpc.call(self.sockets[resource], method, request, 100)
 
     def devices(self, resource):
-        with protocol.connection(self.sockets[resource]) as channel:
-            listed = next(protocol.stub(channel, protocol.LIST_AND_WATCH)({}, timeout=100))
+        with rpc.connection(self.sockets[resource]) as channel:
+            listed = next(rpc.stub(channel, rpc.LIST_AND_WATCH)({}, timeout=100))
         return {each.pop("id"): each for each in listed["devices"]}
 
     def allocate(self, resource, *ids):
-        return self.call(resource, protocol.ALLOCATE, {"containers": [{"ids": ids}]})["containers"][
-            0
-        ]
+        return self.call(resource, rpc.ALLOCATE, {"containers": [{"ids": ids}]})["containers"][0]
 
     def start_container(self, resource, *ids):
-        self.call(resource, protocol.PRE_START, {"ids": ids})
+        self.call(resource, rpc.PRE_START, {"ids": ids})
 
     def claims(self, method, claim, **changed):
         named = {key: claim["metadata"][key] for key in ("namespace", "name", "uid")} | changed
         socket = self.directory / "plugins_registry/accel.local.sock"
-        return protocol.call(socket, method, {"claims": [named]}, 100)["claims"][named["uid"]]
+        return rpc.call(socket, method, {"claims": [named]}, 100)["claims"][named["uid"]]
 
     def _register(self, request, _context):
         socket = self.directory / "device-plugins" / request["endpoint"]
-        assert protocol.call(socket, protocol.GET_OPTIONS, {}) == request["options"]
+        assert rpc.call(socket, rpc.GET_OPTIONS, {}) == request["options"]
         self.sockets[request["resource"]] = socket
         return {}
 
@@ -205,7 +203,7 @@ class Plugin:
         return claim
 
     def prepare(self, claim, **options):
-        return self.kubelet.claims(protocol.PREPARE, claim, **options)
+        return self.kubelet.claims(rpc.PREPARE, claim, **options)
 
     def unprepare(self, claim, **options):
-        return self.kubelet.claims(protocol.UNPREPARE, claim, **options)
+        return self.kubelet.claims(rpc.UNPREPARE, claim, **options)

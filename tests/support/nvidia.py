@@ -3,11 +3,11 @@
 from contextlib import closing, contextmanager
 
 from accel.drivers import Unit
-from accel.drivers.nvidia.port import VgpuType
-from accel.model import fit
-from accel.sim.bus import Function
+from accel.drivers.contract.nvml import VgpuType
+from accel.model.scheduling import fit
 from accel.sim.cards.nvidia import PROFILES, NvidiaGpu
 from accel.sim.machine import Machine
+from accel.sim.pci_bus import Function
 from tests.support.api import new_uuid
 from tests.support.benches import simulated_bench
 from tests.support.rig import Rig

@@ -9,9 +9,10 @@ from importlib import import_module, metadata
 import click
 
 from accel import errors
-from accel.api import openapi, policy
+from accel.api import policy
 from accel.api.app import ROUTES
-from accel.cli.exits import ExitStatus
+from accel.api.http import openapi
+from accel.cli.exit_status import ExitStatus
 from tests.support.processes import ROOT, run
 
 MODULES = ("accel.client", "accel.drivers", "accel.drivers.conformance", "accel.hypervisor")

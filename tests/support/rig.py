@@ -8,8 +8,8 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 from oslo_config import cfg
 
-from accel.cmd import agent, api, conductor, embedded
-from accel.cmd.storage import open_ledger
+from accel.cmd import agent, all_in_one, api, conductor
+from accel.cmd.service.ledger_setup import open_ledger
 from accel.conductor.conductor import Conductor
 from accel.db import tables
 from accel.rpc import wire
@@ -55,7 +55,7 @@ class Rig:
 
     def conf(self, host):
         conf = cfg.ConfigOpts()
-        embedded.configure(conf, self.directory, [self.config], simulate=True)
+        all_in_one.configure(conf, self.directory, [self.config], simulate=True)
         conf.set_override("host", host)
         return conf
 

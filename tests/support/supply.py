@@ -146,7 +146,7 @@ class Nova:
     def conduct_while_waiting(self, monkeypatch):
         """The API's waits then pass on the rig's clock."""
         clock = SimpleNamespace(monotonic=lambda: self.rig.seconds, sleep=lambda _: self.conduct(5))
-        monkeypatch.setattr("accel.api.call.time", clock)
+        monkeypatch.setattr("accel.api.context.time", clock)
 
     def fetch(self, group):
         (profile,) = self.api.all("device_profiles", f"name={self.profile(group)}")

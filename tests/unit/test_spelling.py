@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from accel.cli.spelling import nearest
+from accel.spelling import nearest
 
 DIFFERENT_MODELS = [
     ("NVIDIA_A10", "NVIDIA_A100", "NVIDIA_A10G", "NVIDIA_H100", "NVIDIA_2330", "NVIDIA_2331"),

@@ -15,7 +15,7 @@ from typing import Any, get_args, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 
 from accel import codec, jsonfile
-from accel.drivers.full_host import FullHost
+from accel.drivers.contract.full_host import FullHost
 
 CHANGING = {"nvml.lock_for_unbind"}
 """Methods that change the machine although they return a value. All that return None do."""

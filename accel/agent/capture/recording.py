@@ -11,7 +11,7 @@ from accel.agent.capture import ports, replaying
 from accel.agent.capture.file import Capture, RecordedCall, RecordedError, call_key
 from accel.conf import loading
 from accel.drivers import Driver
-from accel.drivers.full_host import FullHost
+from accel.drivers.contract.full_host import FullHost
 
 
 class Recorder:

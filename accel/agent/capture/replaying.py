@@ -14,7 +14,7 @@ from accel.agent.capture import ports
 from accel.agent.capture.file import Capture, RecordedCall, RecordedError, call_key
 from accel.agent.capture.redaction import HOST_NAME
 from accel.conf import loading
-from accel.drivers.full_host import FullHost
+from accel.drivers.contract.full_host import FullHost
 
 ERRORS: dict[str, type[Exception]] = {
     each.__name__: each

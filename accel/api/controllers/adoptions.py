@@ -7,15 +7,17 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from accel.api import views
-from accel.api.call import Json, RequestContext
-from accel.api.fields import Body, Name, Uuid
-from accel.api.routing import route
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.request_fields import Body, Name, Uuid
 from accel.errors import Conflict, Invalid, NotFound
-from accel.ledger import adopting, profiles, supply_kubernetes, vans
+from accel.ledger.allocation import adoptions, vans
+from accel.ledger.inventory import profiles
+from accel.ledger.supply import kubernetes_supply
 from accel.model.hardware import Image
-from accel.model.listing import KUBERNETES, NOVA
 from accel.model.profiles import MAX_UNITS, ImageQuery, Images, parse_groups
 from accel.model.records import ProfileRecord
+from accel.model.scheduling.assignments import KUBERNETES, NOVA
 
 
 class NewAdoption(Body):
@@ -36,7 +38,7 @@ class AdoptionsController:
         profile, scheduler = _profile(call, body), _scheduler(call, body)
         if scheduler == NOVA and body.binding_uuid:
             raise Invalid("binding_uuid: a server of Nova's has requests, and no binding.")
-        adoption = adopting.Adoption(
+        adoption = adoptions.Adoption(
             van_uuids=body.van_uuids,
             instance_uuid=body.instance_uuid,
             project_id=_project(call, body, scheduler),
@@ -45,7 +47,7 @@ class AdoptionsController:
             scheduler=scheduler,
             binding_uuid=None if scheduler == NOVA else body.binding_uuid or str(uuids.uuid4()),
         )
-        call.ledger.write(adopting.adopt, adoption)
+        call.ledger.write(adoptions.adopt, adoption)
         adopted = (call.ledger.read(vans.get, uuid) for uuid in body.van_uuids)
         return {"vans": [views.show_van(call, van) for van in adopted]}
 
@@ -56,7 +58,7 @@ def _profile(call: RequestContext, body: NewAdoption) -> ProfileRecord:
     if body.scheduler != KUBERNETES:
         raise Invalid("device_profile_name: it is required, unless the scheduler is kubernetes.")
     van = call.ledger.read(vans.get, body.van_uuids[0])
-    return supply_kubernetes.ensure_offer_profile(call.ledger, van.deployable_uuid, van.place.offer)
+    return kubernetes_supply.ensure_offer_profile(call.ledger, van.deployable_uuid, van.place.offer)
 
 
 def _scheduler(call: RequestContext, body: NewAdoption) -> str | None:
@@ -67,7 +69,7 @@ def _scheduler(call: RequestContext, body: NewAdoption) -> str | None:
     placement = call.backend.cloud.placement
     if placement is None:
         return body.scheduler
-    providers, granted = call.ledger.read(adopting.list_providers, body.van_uuids), set()
+    providers, granted = call.ledger.read(adoptions.list_providers, body.van_uuids), set()
     for provider in providers:
         with suppress(Conflict):  # It is not in Placement.
             if body.instance_uuid in placement.allocations(provider):

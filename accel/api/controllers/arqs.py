@@ -8,9 +8,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api import instance_projects, nova_guard, policy, versions, views
-from accel.api.call import SHOULD_ABORT, Json, RequestContext
-from accel.api.fields import (
+from accel.api import microversions, policy, views
+from accel.api.context import SHOULD_ABORT, Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.nova import arq_calls, server_projects
+from accel.api.request_fields import (
     MAX_PAGE,
     Body,
     CommaSeparated,
@@ -22,7 +24,6 @@ from accel.api.fields import (
     WaitQuery,
     canonical_uuid,
 )
-from accel.api.routing import route
 from accel.errors import (
     BindFailed,
     Forbidden,
@@ -34,7 +35,7 @@ from accel.errors import (
     TooManyWaiting,
     Unresolved,
 )
-from accel.ledger import arqs, claims, releases
+from accel.ledger.allocation import arqs, claims, releases
 from accel.model.profiles import MAX_UNITS
 from accel.model.records import ArqRecord, Page
 from accel.model.states import ArqState
@@ -84,7 +85,7 @@ class ArqsController:
             if query.bind_state:
                 page = _after_quick_binds(call, look)
             else:
-                page = nova_guard.list_server_arqs(call, query.instance, look)
+                page = arq_calls.list_server_arqs(call, query.instance, look)
             if query.bind_state and any(arq.state not in resolved for arq in page.items):
                 raise Unresolved(f"Instance {query.instance} has requests that are still binding.")
         return call.listing("arqs", page, views.show_arq)
@@ -118,7 +119,7 @@ class ArqsController:
             call.ledger.write(releases.force_release, query.arqs, query.instance)
         elif query.instance:
             call.require_service_token("Deleting an instance's accelerator requests")
-            instance_projects.delete_server_arqs(call, query.instance)
+            server_projects.delete_server_arqs(call, query.instance)
         else:
             _delete(call, query.arqs or ())
 
@@ -160,7 +161,7 @@ def _patch(call: RequestContext, patch: Patch, wait: float) -> None:
     targets = {uuid: _target(call, uuid, operations) for uuid, operations in patch.items()}
     try:
         with call.measure_claim():
-            nova_guard.bind_arqs(call, instance_projects.add_server_projects(call, targets))
+            arq_calls.bind_arqs(call, server_projects.add_server_projects(call, targets))
     except NoRoom as error:  # Cyborg's status for "no free handle".
         error.status = NotFound.status
         raise
@@ -180,8 +181,8 @@ def _target(call: RequestContext, uuid: str, operations: Sequence[Operation]) ->
     if len(values) < len(operations):
         raise Invalid(f"{uuid}: a path occurs twice.")
     if "project_id" in values:
-        if call.version < versions.PROJECT_IN_PATCH:
-            raise NotAcceptable(f"/project_id needs microversion {versions.PROJECT_IN_PATCH}.")
+        if call.version < microversions.PROJECT_IN_PATCH:
+            raise NotAcceptable(f"/project_id needs microversion {microversions.PROJECT_IN_PATCH}.")
         if not call.allows(policy.ALL_PROJECTS):
             raise Forbidden("/project_id may be set only by an admin.")
 

@@ -6,10 +6,19 @@ from pydantic import AfterValidator, BeforeValidator, Field, GetJsonSchemaHandle
 from pydantic_core import CoreSchema
 
 from accel.api import views
-from accel.api.call import Json, RequestContext
-from accel.api.fields import MAX_ID, Body, Name, PageQuery, RowId, Text, Uuid, canonical_uuid
-from accel.api.routing import route
-from accel.ledger import attributes
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.request_fields import (
+    MAX_ID,
+    Body,
+    Name,
+    PageQuery,
+    RowId,
+    Text,
+    Uuid,
+    canonical_uuid,
+)
+from accel.ledger.inventory import attributes
 
 
 def _id_or_uuid(text: str) -> str:

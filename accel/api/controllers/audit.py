@@ -7,15 +7,18 @@ from typing import Annotated
 from pydantic import Field
 
 from accel import codec
-from accel.api.call import Json, RequestContext
-from accel.api.fields import MAX_PAGE, Body, Name, PageQuery, Text, Uuid
-from accel.api.routing import route
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.request_fields import MAX_PAGE, Body, Name, PageQuery, Text, Uuid
 from accel.errors import Conflict, Invalid, Unavailable
-from accel.ledger import auditing, clock, inventory, publishing
-from accel.ledger.auditing import AuditSnapshot
-from accel.model import audit
-from accel.model.audit import Finding, FindingKind, ObservedHypervisor, UncheckedSource
+from accel.ledger import clock_jumps
+from accel.ledger.inventory import queries
+from accel.ledger.reporting import audit_snapshot
+from accel.ledger.reporting.audit_snapshot import AuditSnapshot
+from accel.ledger.supply import placement_jobs
 from accel.model.records import HostRecord, Page
+from accel.model.reporting import audit
+from accel.model.reporting.audit import Finding, FindingKind, ObservedHypervisor, UncheckedSource
 from accel.model.states import WANTED
 
 # Each deployable costs four calls to Placement.
@@ -69,11 +72,13 @@ class AuditController:
 def _audit(call: RequestContext, query: AuditQuery, options: Options) -> Json:
     ledger, cloud = call.ledger, call.backend.cloud
     if query.hostname:
-        page = Page([ledger.read(inventory.get_host, query.hostname)])
+        page = Page([ledger.read(queries.get_host, query.hostname)])
     else:
-        page = ledger.read(inventory.list_hosts, query.paging(), None)
+        page = ledger.read(queries.list_hosts, query.paging(), None)
         page = Page([host for host in page.items if host.name != query.skip], page.next)
-    books = ledger.read(auditing.read_snapshot, page.items, unmanaged_too=cloud.publishes_unmanaged)
+    books = ledger.read(
+        audit_snapshot.read_snapshot, page.items, unmanaged_too=cloud.publishes_unmanaged
+    )
     findings = list(audit.check_hardware(books.vans))
     unchecked = [
         UncheckedSource("hardware", f"the agent of {host.name} is silent")
@@ -125,7 +130,7 @@ def _guests(
     call: RequestContext, host: HostRecord, books: AuditSnapshot, given: Guests
 ) -> list[Finding]:
     seen = codec.load(ObservedHypervisor, given.model_dump())
-    young = call.ledger.read(clock.cutoff, timedelta(seconds=call.backend.bind_timeout))
+    young = call.ledger.read(clock_jumps.cutoff, timedelta(seconds=call.backend.bind_timeout))
     # Nova knows better whether its servers exist: it undefines a domain to reboot it.
     own = [van for van in books.vans if not (van.by_nova and call.backend.cloud.nova)]
     own = [van for van in own if van.instance_uuid not in books.moving]
@@ -139,5 +144,5 @@ def _republish(call: RequestContext, books: AuditSnapshot, findings: Sequence[Fi
     wrong = {each.deployable_name for each in findings if each.kind is FindingKind.PROVIDER}
     if wrong:
         call.ledger.write(
-            publishing.force_resync, [d.id for d in books.deployables if d.name in wrong]
+            placement_jobs.force_resync, [d.id for d in books.deployables if d.name in wrong]
         )

@@ -6,16 +6,29 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api import instance_projects, nova_supply, views
-from accel.api.call import Json, RequestContext
-from accel.api.fields import Body, HandleTypes, Name, PageQuery, Query, Text, Uuid, Wait, WaitQuery
-from accel.api.routing import route
+from accel.api import views
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.nova import profile_fetch, server_projects
+from accel.api.request_fields import (
+    Body,
+    HandleTypes,
+    Name,
+    PageQuery,
+    Query,
+    Text,
+    Uuid,
+    Wait,
+    WaitQuery,
+)
 from accel.errors import BindFailed, Invalid, NotFound
-from accel.ledger import bindings, profiles, releases, supply_kubernetes
+from accel.ledger.allocation import bindings, releases
+from accel.ledger.inventory import profiles
+from accel.ledger.supply import kubernetes_supply
 from accel.ledger.transaction import Ledger
-from accel.model.planning import BindRequest
 from accel.model.profiles import Request, parse_groups
 from accel.model.records import BindingRecord, ProfileRecord
+from accel.model.scheduling.planner import BindRequest
 from accel.model.states import ArqState
 
 PUBLIC_ONLY = (
@@ -94,7 +107,7 @@ class BindingsController:
 def _claim(call: RequestContext, new: bindings.NewBinding, body: NewBinding) -> None:
     if not (body.scheduler or body.replaces):
         new = replace(
-            new, servers_project=instance_projects.project_from_nova(call, new.instance_uuid)
+            new, servers_project=server_projects.project_from_nova(call, new.instance_uuid)
         )
     anywhere = BindRequest(
         new.profile.name,
@@ -110,7 +123,7 @@ def _claim(call: RequestContext, new: bindings.NewBinding, body: NewBinding) -> 
             ledger = ledger.on_behalf_of(replace(ledger.caller, sees_all=False))
         bindings.create(ledger, new, wishes)
 
-    nova_supply.claim_around_allocations(call, create)
+    profile_fetch.claim_around_allocations(call, create)
 
 
 def _requests(
@@ -134,7 +147,7 @@ def _profile(call: RequestContext, body: NewBinding) -> ProfileRecord:
         return call.ledger.read(profiles.get, body.device_profile_name)
     if not (body.offer and body.deployable_uuid):
         raise Invalid("device_profile_name: it is required, unless the binding names an offer.")
-    return supply_kubernetes.ensure_offer_profile(call.ledger, body.deployable_uuid, body.offer)
+    return kubernetes_supply.ensure_offer_profile(call.ledger, body.deployable_uuid, body.offer)
 
 
 def _narrowed(wish: BindRequest, body: NewBinding) -> BindRequest:

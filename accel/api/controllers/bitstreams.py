@@ -6,9 +6,9 @@ from typing import Annotated
 from pydantic import Field
 
 from accel.api import views
-from accel.api.call import Json, RequestContext
-from accel.api.fields import PageQuery
-from accel.api.routing import route
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.request_fields import PageQuery
 from accel.model.records import Page
 
 # Each item costs a read of its file.

@@ -4,17 +4,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api.call import Json, RequestContext
-from accel.api.fields import Body, CommaSeparated, HandleTypes, Name, Query, Uuid
-from accel.api.routing import route
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.request_fields import Body, CommaSeparated, HandleTypes, Name, Query, Uuid
 from accel.errors import Conflict, Invalid, NotFound
-from accel.ledger import candidates, profiles
-from accel.ledger.candidates import ProfileExplanation
-from accel.ledger.choosing import HostCandidate
-from accel.model import ranking
-from accel.model.planning import BindRequest
+from accel.ledger.inventory import profiles
+from accel.ledger.scheduling import candidates
+from accel.ledger.scheduling.candidates import ProfileExplanation
+from accel.ledger.scheduling.host_search import HostCandidate
 from accel.model.profiles import MAX_GROUPS, parse_groups
-from accel.model.providers import NOVA_HANDLES
+from accel.model.scheduling import ranking
+from accel.model.scheduling.planner import BindRequest
+from accel.model.supply.placement_inventory import NOVA_HANDLES
 
 MAX_HOSTS = 100
 MAX_ALLOCATIONS = 1000

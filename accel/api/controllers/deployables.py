@@ -4,12 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api import nova_supply, views
-from accel.api.call import Json, RequestContext
-from accel.api.fields import Body, FilterQuery, Name, Text, Uuid
-from accel.api.routing import route
+from accel.api import views
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.nova import profile_fetch
+from accel.api.request_fields import Body, FilterQuery, Name, Text, Uuid
 from accel.errors import BindFailed
-from accel.ledger import inventory, programming, traits, vans
+from accel.ledger.allocation import programming, vans
+from accel.ledger.inventory import queries, traits
 from accel.model.profiles import ImageQuery
 from accel.model.states import VanState
 
@@ -36,12 +38,12 @@ Patch = Annotated[list[Program], Field(min_length=1, max_length=1)]
 class DeployablesController:
     @route("GET", "/v2/deployables", "cyborg:deployable:get_all")
     def get_all(self, call: RequestContext, query: DeployableQuery) -> Json:
-        page = call.ledger.read(inventory.list_deployables, query.paging(), query.filters())
+        page = call.ledger.read(queries.list_deployables, query.paging(), query.filters())
         return call.listing("deployables", page, views.show_deployable)
 
     @route("GET", "/v2/deployables/{uuid}", "cyborg:deployable:get_one")
     def get_one(self, call: RequestContext, uuid: Uuid) -> Json:
-        return views.show_deployable(call, call.ledger.read(inventory.get_deployable, uuid))
+        return views.show_deployable(call, call.ledger.read(queries.get_deployable, uuid))
 
     @route("GET", "/v2/traits", "cyborg:deployable:get_all")
     def get_traits(self, call: RequestContext) -> Json:
@@ -62,9 +64,9 @@ class DeployablesController:
 
 
 def _program(call: RequestContext, uuid: str, patch: Patch) -> Json:
-    call.ledger.read(inventory.get_deployable, uuid)
+    call.ledger.read(queries.get_deployable, uuid)
     images = call.find_image(ImageQuery("bitstream_id", patch[0].value[0].image_uuid))
-    claimed = nova_supply.claim_around_allocations(
+    claimed = profile_fetch.claim_around_allocations(
         call, lambda ledger: ledger.write(programming.program_idle_region, uuid, images)
     )
     van = call.wait(
@@ -77,4 +79,4 @@ def _program(call: RequestContext, uuid: str, patch: Patch) -> Json:
     elif van.handle is None:
         why = van.fault or "another request released its VAN meanwhile"
         raise BindFailed(f"Programming failed: {why}.")
-    return views.show_deployable(call, call.ledger.read(inventory.get_deployable, uuid))
+    return views.show_deployable(call, call.ledger.read(queries.get_deployable, uuid))

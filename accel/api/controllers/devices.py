@@ -1,10 +1,12 @@
 """/v2/devices"""
 
 from accel.api import views
-from accel.api.call import Json, RequestContext
-from accel.api.fields import FilterQuery, Text
-from accel.api.routing import route
-from accel.ledger import drives, forgetting, inventory, maintenance
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.request_fields import FilterQuery, Text
+from accel.ledger.admin import removal
+from accel.ledger.inventory import maintenance, queries
+from accel.ledger.sync import drive_erasure
 
 
 class DeviceQuery(FilterQuery):
@@ -20,12 +22,12 @@ class DevicesController:
 
     @route("GET", "/v2/devices", "cyborg:device:get_all")
     def get_all(self, call: RequestContext, query: DeviceQuery) -> Json:
-        page = call.ledger.read(inventory.list_devices, query.paging(), query.filters())
+        page = call.ledger.read(queries.list_devices, query.paging(), query.filters())
         return call.listing("devices", page, views.show_device)
 
     @route("GET", "/v2/devices/{uuid}", "cyborg:device:get_one")
     def get_one(self, call: RequestContext, uuid: Text) -> Json:
-        return views.show_device(call, call.ledger.read(inventory.get_device, uuid))
+        return views.show_device(call, call.ledger.read(queries.get_device, uuid))
 
     @route("POST", "/v2/devices/{uuid}/enable", "cyborg:device:enable", 204)
     def enable(self, call: RequestContext, uuid: Text) -> None:
@@ -37,9 +39,9 @@ class DevicesController:
 
     @route("POST", "/v2/devices/{uuid}/clean", "cyborg:device:clean", 202)
     def clean(self, call: RequestContext, uuid: Text) -> Json:
-        call.ledger.write(drives.request_erase, uuid)
-        return views.show_device(call, call.ledger.read(inventory.get_device, uuid))
+        call.ledger.write(drive_erasure.request_erase, uuid)
+        return views.show_device(call, call.ledger.read(queries.get_device, uuid))
 
     @route("DELETE", "/v2/devices/{uuid}", "accel:device:forget", 204)
     def forget(self, call: RequestContext, uuid: Text) -> None:
-        call.ledger.write(forgetting.forget_device, uuid)
+        call.ledger.write(removal.forget_device, uuid)

@@ -4,11 +4,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from accel.api.call import Json, RequestContext
-from accel.api.fields import PageQuery
+from accel.api.context import Json, RequestContext
 from accel.api.fleet_view import FleetView
-from accel.api.routing import route
-from accel.ledger import fleet
+from accel.api.http.routing import route
+from accel.api.request_fields import PageQuery
+from accel.ledger.reporting import fleet
 
 MAX_HOSTS = 100
 

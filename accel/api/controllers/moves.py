@@ -1,9 +1,9 @@
 """/v2/moves. A move begins with a binding that `replaces` another."""
 
-from accel.api.call import RequestContext
-from accel.api.fields import Uuid
-from accel.api.routing import route
-from accel.ledger import moves
+from accel.api.context import RequestContext
+from accel.api.http.routing import route
+from accel.api.request_fields import Uuid
+from accel.ledger.allocation import moves
 
 
 class MovesController:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from accel.api import openapi
-from accel.api.call import Json, RequestContext
-from accel.api.routing import Route, route
+from accel.api.context import Json, RequestContext
+from accel.api.http import openapi
+from accel.api.http.routing import Route, route
 
 
 class OpenApiController:

@@ -4,12 +4,13 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from accel.api import nova_supply, views
-from accel.api.call import Json, RequestContext
-from accel.api.fields import TEXT, Body, PageQuery, Query, Text, Texts, Uuid, documented
-from accel.api.routing import route
+from accel.api import views
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.nova import profile_fetch
+from accel.api.request_fields import TEXT, Body, PageQuery, Query, Text, Texts, Uuid, documented
 from accel.errors import Invalid
-from accel.ledger import profiles
+from accel.ledger.inventory import profiles
 from accel.model.profiles import (
     CUSTOM_NAME,
     IMAGE_KEYS,
@@ -78,7 +79,7 @@ class ProfilesController:
     def get_all(self, call: RequestContext, query: ProfileQuery) -> Json:
         page = call.ledger.read(profiles.list_profiles, query.paging(), query.name)
         if query.name and len(query.name) == len(page.items) == 1:
-            page.items[0] = nova_supply.prepare_profile_for_nova(call, page.items[0])
+            page.items[0] = profile_fetch.prepare_profile_for_nova(call, page.items[0])
         return call.listing("device_profiles", page, views.show_profile)
 
     # Cyborg takes a name only from 2.2 on, though its own client sends one at 2.0.

@@ -1,8 +1,8 @@
 """Version discovery and the health check, which need no token."""
 
-from accel.api import versions
-from accel.api.call import Json, RequestContext
-from accel.api.routing import route
+from accel.api import microversions
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
 from accel.ledger.transaction import ping
 
 
@@ -34,7 +34,7 @@ def _version(call: RequestContext, name: str) -> Json:
     return {
         "id": name,
         "status": "CURRENT",
-        "min_version": str(versions.MINIMUM),
-        "max_version": str(versions.MAXIMUM),
+        "min_version": str(microversions.MINIMUM),
+        "max_version": str(microversions.MAXIMUM),
         "links": [{"rel": "self", "href": f"{call.base_url}/v2/"}],
     }

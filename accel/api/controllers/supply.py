@@ -6,13 +6,17 @@ from typing import Annotated
 from pydantic import Field
 
 from accel.api import views
-from accel.api.call import Json, RequestContext
-from accel.api.fields import MAX_ID, MAX_PAGE, Body, Name, Text, Uuid
-from accel.api.routing import route
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.request_fields import MAX_ID, MAX_PAGE, Body, Name, Text, Uuid
 from accel.errors import Invalid
-from accel.ledger import supply_kubernetes
-from accel.ledger.supply_kubernetes import DeployableSupply, KubernetesSupplyOptions, OfferUnits
-from accel.model import lending
+from accel.ledger.supply import kubernetes_supply
+from accel.ledger.supply.kubernetes_supply import (
+    DeployableSupply,
+    KubernetesSupplyOptions,
+    OfferUnits,
+)
+from accel.model.supply import kubernetes_policy
 
 MAX_DEMANDS = 100
 
@@ -44,14 +48,14 @@ class SupplyController:
             raise Invalid("demands: a key occurs twice.")
         if body.retire and body.demands:
             raise Invalid("retire: a node that has gone has no demands.")
-        demands = [lending.PodDemand(**vars(each)) for each in body.demands]
-        said = lending.NodeRequest(demands, body.withdrawn, body.kept, body.retire)
+        demands = [kubernetes_policy.PodDemand(**vars(each)) for each in body.demands]
+        said = kubernetes_policy.NodeRequest(demands, body.withdrawn, body.kept, body.retire)
         cloud = call.backend.cloud
         hold = timedelta(seconds=cloud.supply.hold_time)
         terms = KubernetesSupplyOptions(
             cloud.placement is not None, cloud.publishes_unmanaged, hold
         )
-        hostname, found, answers = supply_kubernetes.update_supply(call.ledger, name, said, terms)
+        hostname, found, answers = kubernetes_supply.update_supply(call.ledger, name, said, terms)
         return {
             "hostname": hostname,
             "deployables": list(map(_deployable, found)),

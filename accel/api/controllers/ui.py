@@ -12,8 +12,8 @@ from importlib import resources
 
 import webob
 
-from accel.api.call import RequestContext
-from accel.api.routing import route
+from accel.api.context import RequestContext
+from accel.api.http.routing import route
 
 LINKS = {
     "style": r'<link rel="stylesheet" href="([\w.]+)">',

@@ -5,11 +5,21 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from accel.api import policy, views
-from accel.api.call import Json, RequestContext
-from accel.api.fields import Body, CommaSeparated, Name, PageQuery, Query, Text, Uuid, WaitQuery
-from accel.api.routing import route
+from accel.api.context import Json, RequestContext
+from accel.api.http.routing import route
+from accel.api.request_fields import (
+    Body,
+    CommaSeparated,
+    Name,
+    PageQuery,
+    Query,
+    Text,
+    Uuid,
+    WaitQuery,
+)
 from accel.errors import BindFailed, Invalid, NotFound
-from accel.ledger import attachments, history, programming, quarantine, releases, vans
+from accel.ledger.allocation import attachments, programming, quarantine, releases, vans
+from accel.ledger.reporting import history
 from accel.model.profiles import ImageQuery
 from accel.model.records import Attachment, Paging
 from accel.model.states import LIVE, VanState

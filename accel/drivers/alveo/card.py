@@ -7,10 +7,10 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from accel.drivers import pci
-from accel.drivers.base import DriverError, InUse, Missing, Unsuitable
-from accel.drivers.host import Host
-from accel.model import shells
+from accel.drivers.contract.driver import DriverError, InUse, Missing, Unsuitable
+from accel.drivers.contract.host import Host
+from accel.drivers.host_access import pci
+from accel.model.devices import fpga_interfaces
 
 MANAGEMENT_DRIVER = "xclmgmt"
 USER_DRIVER = "xocl"
@@ -38,11 +38,11 @@ class AlveoCard:
         ids = [uuid.UUID(line) for line in self._interface_uuids()]
         timestamp = int(self._rom("timestamp") or 0)
         if timestamp and not ids:
-            return shells.from_timestamp(timestamp)
+            return fpga_interfaces.from_timestamp(timestamp)
         name = self.shell_name()
         if not (ids or name):
             raise Unsuitable("its shell shows no interface UUID, timestamp or name")
-        return f"{shells.from_uuids(ids)} {shells.from_platform_name(name) if name else ''}".strip()
+        return f"{fpga_interfaces.from_uuids(ids)} {fpga_interfaces.from_platform_name(name) if name else ''}".strip()
 
     def loaded_xclbins(self) -> list[str]:
         """The UUIDs of the xclbins that were loaded since xocl took the user function."""

@@ -6,12 +6,11 @@ from typing import ClassVar
 
 from oslo_config import cfg
 
-from accel.drivers import pci
 from accel.drivers.alveo.card import MANAGEMENT_DRIVER, USER_DRIVER, AlveoCard, card_functions
-from accel.drivers.base import Driver, DriverError, Unsuitable, trait
-from accel.drivers.host import Host
-from accel.drivers.passthrough import usage
-from accel.model import shells
+from accel.drivers.contract.driver import Driver, DriverError, Unsuitable, trait
+from accel.drivers.contract.host import Host
+from accel.drivers.host_access import pci, usage
+from accel.model.devices import fpga_interfaces
 from accel.model.handles import PCI, Handle, PciAddress, pci_handle
 from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Position, Unit
 
@@ -88,7 +87,7 @@ class AlveoDriver(Driver):
         card.require_idle()
         if image.format != "xclbin":
             raise Unsuitable(f"bitstream {image.id} is a {image.format} file, not an xclbin")
-        if not shells.is_compatible(card.interface(), image.interface):
+        if not fpga_interfaces.is_compatible(card.interface(), image.interface):
             raise Unsuitable(
                 f"bitstream {image.id} is built for interface {image.interface}, "
                 f"but the shell has {card.interface()}"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from accel.drivers import device_nodes, pci
-from accel.drivers.base import DriverError, InUse, Missing, Unsuitable
-from accel.drivers.full_host import FullHost
+from accel.drivers.contract.driver import DriverError, InUse, Missing, Unsuitable
+from accel.drivers.contract.full_host import FullHost
+from accel.drivers.host_access import device_nodes, pci
 from accel.drivers.intel_fpga import abi
 
 HOST_DRIVER = "dfl-pci"

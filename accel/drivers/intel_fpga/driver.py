@@ -9,9 +9,9 @@ from typing import ClassVar
 
 from oslo_config import cfg
 
-from accel.drivers import pci
-from accel.drivers.base import Driver, DriverError, InUse, Unsuitable, trait
-from accel.drivers.full_host import FullHost
+from accel.drivers.contract.driver import Driver, DriverError, InUse, Unsuitable, trait
+from accel.drivers.contract.full_host import FullHost
+from accel.drivers.host_access import pci
 from accel.drivers.intel_fpga.card import (
     HOST_DRIVER,
     OPEN_FPGA_STACK,
@@ -21,7 +21,7 @@ from accel.drivers.intel_fpga.card import (
     is_handed_out,
     sibling_pfs,
 )
-from accel.drivers.intel_fpga.image import require_region_image, sets_user_clocks
+from accel.drivers.intel_fpga.gbs_checks import require_region_image, sets_user_clocks
 from accel.model.handles import PCI, Handle, PciAddress, pci_handle
 from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Position, Unit
 

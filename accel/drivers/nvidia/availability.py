@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from accel.drivers import device_nodes
-from accel.drivers.host import describe_holders
+from accel.drivers.contract.host import describe_holders
+from accel.drivers.host_access import device_nodes
 from accel.drivers.nvidia import mig_mode, offers, passthrough
 from accel.drivers.nvidia.card import DRIVER, NvidiaGpu
-from accel.drivers.nvidia.survey import GpuSnapshot
+from accel.drivers.nvidia.discovery import GpuSnapshot
 from accel.model.handles import DEVICE_NODE
 from accel.model.hardware import Device, NotOffered, Offer, Unit
 

@@ -5,12 +5,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from accel.drivers import mdev, pci
-from accel.drivers.base import DriverError, InUse
-from accel.drivers.full_host import FullHost
-from accel.drivers.host import Holder
+from accel.drivers.contract.driver import DriverError, InUse
+from accel.drivers.contract.full_host import FullHost
+from accel.drivers.contract.host import Holder
+from accel.drivers.contract.nvml import GpuStatus, MigLayout, Nvml
+from accel.drivers.generic import mdev
+from accel.drivers.host_access import pci
 from accel.drivers.nvidia import vgpu
-from accel.drivers.nvidia.port import GpuStatus, MigLayout, Nvml
 
 VENDOR = "10de"
 DRIVER = "nvidia"

@@ -7,10 +7,10 @@ from itertools import count
 
 from oslo_log import log
 
-from accel.drivers.base import DriverError, InUse
-from accel.drivers.host import Holder, describe_holders
+from accel.drivers.contract.driver import DriverError, InUse
+from accel.drivers.contract.host import Holder, describe_holders
+from accel.drivers.contract.nvml import GpuStatus
 from accel.drivers.nvidia.card import DRIVER, NvidiaGpu
-from accel.drivers.nvidia.port import GpuStatus
 
 LOG = log.getLogger(__name__)
 COMMAND_LENGTH = 15

@@ -7,15 +7,16 @@ from typing import ClassVar
 
 from oslo_config import cfg
 
-from accel.drivers import mdev, pci
-from accel.drivers.base import Driver, DriverError, Missing, Unsuitable
-from accel.drivers.full_host import FullHost
+from accel.drivers.contract.driver import Driver, DriverError, Missing, Unsuitable
+from accel.drivers.contract.full_host import FullHost
+from accel.drivers.contract.nvml import GpuStatus
+from accel.drivers.generic import mdev
+from accel.drivers.host_access import pci
 from accel.drivers.nvidia import health, offers, units
 from accel.drivers.nvidia.availability import OfferAvailability
 from accel.drivers.nvidia.card import VENDOR, NvidiaGpu
+from accel.drivers.nvidia.discovery import GpuSnapshot
 from accel.drivers.nvidia.passthrough import handback_mode
-from accel.drivers.nvidia.port import GpuStatus
-from accel.drivers.nvidia.survey import GpuSnapshot
 from accel.errors import Invalid
 from accel.model.handles import MDEV, PCI, Handle, PciAddress
 from accel.model.hardware import Deployable, Device, Offer, Place, Unit

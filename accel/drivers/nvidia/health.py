@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from accel.drivers.base import DriverError, InUse
+from accel.drivers.contract.driver import DriverError, InUse
+from accel.drivers.contract.nvml import GpuStatus, XidEntry
 from accel.drivers.nvidia import clients
 from accel.drivers.nvidia.card import DRIVER, NvidiaGpu
-from accel.drivers.nvidia.port import GpuStatus, XidEntry
 
 APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
 """A program's own errors, after which the card is well. NVIDIA's DRA driver ignores the same."""

@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from accel.drivers import privileged, tools
+from accel.drivers import privileged
+from accel.drivers.host_access import tools
 
 KMSG = "/dev/kmsg"
 LONGEST_RECORD = 8192

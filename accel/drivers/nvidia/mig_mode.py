@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 
-from accel.drivers.base import DriverError
+from accel.drivers.contract.driver import DriverError
 from accel.drivers.nvidia import clients
 from accel.drivers.nvidia.card import DRIVER, NvidiaGpu, busy_as_in_use
 

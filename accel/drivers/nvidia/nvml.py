@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from accel.drivers import privileged, tools
-from accel.drivers.nvidia import kernel_log, nodes
-from accel.drivers.nvidia.port import (
+from accel.drivers import privileged
+from accel.drivers.contract.nvml import (
     CONTROL_NODES,
     GpuStatus,
     MigInstance,
@@ -20,6 +19,8 @@ from accel.drivers.nvidia.port import (
     VgpuType,
     XidEntry,
 )
+from accel.drivers.host_access import tools
+from accel.drivers.nvidia import kernel_log, nodes
 
 NO_PROFILE = 0xFFFFFFFF
 # Values of nvmlDeviceGpuRecoveryAction_t. The others concern the traffic between GPUs.

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from accel.drivers import mdev
-from accel.drivers.base import trait
-from accel.drivers.nvidia.port import MigProfile, VgpuType
+from accel.drivers.contract.driver import trait
+from accel.drivers.contract.nvml import MigProfile, VgpuType
+from accel.drivers.generic import mdev
 from accel.drivers.nvidia.vgpu import PREFIX
 from accel.model.handles import DEVICE_NODE, PCI
 from accel.model.hardware import Offer, Place, Position

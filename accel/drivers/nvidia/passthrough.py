@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from accel.drivers import device_nodes
-from accel.drivers.base import DriverError, InUse, Missing
+from accel.drivers.contract.driver import DriverError, InUse, Missing
+from accel.drivers.contract.nvml import GpuStatus
+from accel.drivers.host_access import device_nodes
 from accel.drivers.nvidia import clients, mig_mode, offers
 from accel.drivers.nvidia.card import DRIVER, VENDOR, NvidiaGpu
-from accel.drivers.nvidia.port import GpuStatus
 from accel.model.handles import Handle, pci_handle
 from accel.model.hardware import Unit
 

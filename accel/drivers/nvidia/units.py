@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Sequence
 
-from accel.drivers import device_nodes, mdevctl
-from accel.drivers.base import DriverError, InUse
+from accel.drivers.contract.driver import DriverError, InUse
+from accel.drivers.contract.nvml import CONTROL_NODES, MigInstance
+from accel.drivers.host_access import device_nodes, mdevctl
 from accel.drivers.nvidia import clients, mig_mode, offers
 from accel.drivers.nvidia.card import DRIVER, NvidiaGpu, busy_as_in_use
 from accel.drivers.nvidia.passthrough import PassthroughUnit
-from accel.drivers.nvidia.port import CONTROL_NODES, MigInstance
 from accel.model.handles import DEVICE_NODE, Handle
 from accel.model.hardware import Unit
 

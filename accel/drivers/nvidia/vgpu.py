@@ -3,9 +3,10 @@
 import errno
 import re
 
-from accel.drivers import mdev, pci
-from accel.drivers.base import DriverError
-from accel.drivers.nvidia.port import VgpuType
+from accel.drivers.contract.driver import DriverError
+from accel.drivers.contract.nvml import VgpuType
+from accel.drivers.generic import mdev
+from accel.drivers.host_access import pci
 from accel.model.handles import MDEV, PCI, Handle, pci_handle
 
 PREFIX = "nvidia-"

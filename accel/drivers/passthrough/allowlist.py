@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from oslo_config import types
 from oslo_utils import strutils
 
-from accel.drivers.passthrough.functions import PciCandidate
+from accel.drivers.passthrough.candidates import PciCandidate
 
 SELECTORS = ("address", "devname", "vendor_id", "product_id")
 TAGS = ("physical_network", "managed", "keep_data")

@@ -7,14 +7,14 @@ from typing import ClassVar
 
 from oslo_config import cfg
 
-from accel.drivers import pci
-from accel.drivers.base import Declined, Driver, DriverError, Missing, Unsuitable
-from accel.drivers.full_host import FullHost
-from accel.drivers.passthrough import functions, handover, options, usage
-from accel.drivers.passthrough.functions import PciCandidate
+from accel.drivers.contract.driver import Declined, Driver, DriverError, Missing, Unsuitable
+from accel.drivers.contract.full_host import FullHost
+from accel.drivers.contract.storage import StorageDriver
+from accel.drivers.host_access import pci, usage
+from accel.drivers.passthrough import candidates, options, vfio_groups
+from accel.drivers.passthrough.candidates import PciCandidate
 from accel.drivers.passthrough.places import ON_NETWORK, GroupOrigin, address_of, require_same_ids
-from accel.drivers.storage import StorageDriver
-from accel.model.drives import STORAGE_CLASSES
+from accel.model.devices.drives import STORAGE_CLASSES
 from accel.model.handles import PCI, Handle, PciAddress, pci_handle
 from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Position, Unit
 
@@ -136,9 +136,9 @@ class PassthroughDriver(Driver):
         known = unit.handle.details if unit.handle else {}
         if not function.exists() and function.address != address:
             if card.read_int("sriov_totalvfs"):
-                (vf,) = functions.planned_vfs(PciCandidate.at(self.host, address), 1)
+                (vf,) = candidates.planned_vfs(PciCandidate.at(self.host, address), 1)
                 require_same_ids(function.address, f"{vf.vendor}:{vf.product}", unit)
-            handover.enable_vfs(
+            vfio_groups.enable_vfs(
                 card, int(known.get("num_vfs") or options.num_vfs(self.conf, address))
             )
         if not function.exists():
@@ -164,7 +164,7 @@ class PassthroughDriver(Driver):
             raise Unsuitable(why)
         details = {**self.check_before_bind(function, unit), "iommu_group": " ".join(members)}
         found = GroupOrigin.of(unit)
-        handover.move_to_vfio(function, found)
+        vfio_groups.move_to_vfio(function, found)
 
         if function.address in found.unmanaged:
             details["managed"] = "no"
@@ -181,7 +181,7 @@ class PassthroughDriver(Driver):
         function = pci.Function(self.host, address_of(unit))
         if function.exists():
             self.require_same_device(function, unit)
-        return handover.is_ready_for_guest(function, GroupOrigin.of(unit))
+        return vfio_groups.is_ready_for_guest(function, GroupOrigin.of(unit))
 
     def release(self, address: str, unit: Unit) -> None:
         function = pci.Function(self.host, address_of(unit))
@@ -190,13 +190,13 @@ class PassthroughDriver(Driver):
                 return  # It is a VF that is not enabled, and so holds nothing.
             raise Missing(f"{function.address} is not on the bus")
         self.require_same_device(function, unit)
-        handover.require_closed(function)
+        vfio_groups.require_closed(function)
         # Without a handle nobody has had it, and what it holds is still the operator's.
         if unit.handle:
-            handover.require_unused_by_host(function)
-            handover.reset(function, GroupOrigin.of(unit))
+            vfio_groups.require_unused_by_host(function)
+            vfio_groups.reset(function, GroupOrigin.of(unit))
             self.erase(function, unit.handle)
-        handover.return_to_host(function, GroupOrigin.of(unit))
+        vfio_groups.return_to_host(function, GroupOrigin.of(unit))
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         if handle.type != PCI:
@@ -213,7 +213,9 @@ class PassthroughDriver(Driver):
             members = pci.Function(self.host, address).group()
         except DriverError:
             return address  # Inspecting it will give the reason.
-        return min(each for each in members if each in listed or functions.same_slot(each, address))
+        return min(
+            each for each in members if each in listed or candidates.same_slot(each, address)
+        )
 
     def _vfs(self, card: PciCandidate) -> list[PciCandidate]:
         if not self.offers_vfs(card):
@@ -223,7 +225,7 @@ class PassthroughDriver(Driver):
         count = min(
             options.num_vfs(self.conf, card.address), card.function.read_int("sriov_totalvfs")
         )
-        return functions.planned_vfs(card, count) if count else []
+        return candidates.planned_vfs(card, count) if count else []
 
     def _groups(self, candidates: Sequence[PciCandidate]) -> list[list[PciCandidate]]:
         known = {each.address: each for each in candidates}
@@ -300,7 +302,9 @@ class PassthroughDriver(Driver):
             address
             for address in pci.Function(self.host, next(iter(terms))).group_blockers()
             if address not in terms
-            and not any(handover.is_companion(pci.Function(self.host, address), t) for t in terms)
+            and not any(
+                vfio_groups.is_companion(pci.Function(self.host, address), t) for t in terms
+            )
         ]
         if unlisted:
             raise Unsuitable(

@@ -4,12 +4,12 @@ from typing import ClassVar
 
 from oslo_config import cfg, types
 
-from accel.drivers import pci
-from accel.drivers.base import trait
-from accel.drivers.host import Host
+from accel.drivers.contract.driver import trait
+from accel.drivers.contract.host import Host
+from accel.drivers.host_access import pci
 from accel.drivers.passthrough import options
 from accel.drivers.passthrough.base import OfferSpec
-from accel.drivers.passthrough.functions import PciCandidate
+from accel.drivers.passthrough.candidates import PciCandidate
 from accel.drivers.passthrough.vendors import SriovDriver
 from accel.errors import Invalid
 

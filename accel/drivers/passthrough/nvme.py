@@ -8,12 +8,12 @@ from typing import ClassVar
 
 from oslo_config import cfg
 
-from accel.drivers import pci
-from accel.drivers.base import InUse, Unsuitable, trait
-from accel.drivers.passthrough import allowlist, clearing, erasing, handover, options, usage
+from accel.drivers.contract.driver import InUse, Unsuitable, trait
+from accel.drivers.contract.storage import DriveReading, StorageDriver
+from accel.drivers.host_access import pci, usage
+from accel.drivers.passthrough import allowlist, nvme_erase, nvme_erase_policy, options, vfio_groups
 from accel.drivers.passthrough.base import OfferSpec, PassthroughDriver
-from accel.drivers.passthrough.functions import PciCandidate
-from accel.drivers.storage import DriveReading, StorageDriver
+from accel.drivers.passthrough.candidates import PciCandidate
 from accel.model.handles import Handle
 from accel.model.hardware import Device, Unit
 
@@ -39,7 +39,7 @@ ALLOW_SHARED_MEDIA = cfg.ListOpt(
 class NvmeAllowlistType(allowlist.AllowlistType):
     def __call__(self, value: object) -> str:
         for entry in allowlist.parse(str(value)):
-            clearing.ErasePolicy.of(entry)
+            nvme_erase_policy.ErasePolicy.of(entry)
             if entry.keep_data:
                 raise ValueError("nvme_driver always erases; keep_data is for [pci] device_spec")
         return str(value)
@@ -55,14 +55,14 @@ class ErasingDriver(PassthroughDriver, StorageDriver):
             return f"{candidate.address} is a VF, and erasing it would reach its PF's other users"
         if self.host.can_probe() and not self.host.has_tool("nvme"):
             return "it could not be erased between owners; install nvme-cli"
-        if self.host.can_probe() and erasing.live_controller(candidate.function):
+        if self.host.can_probe() and nvme_erase.live_controller(candidate.function):
             return self._erasure(candidate.function).why_not_erasable()
-        return erasing.why_media_shared(candidate.function)
+        return nvme_erase.why_media_shared(candidate.function)
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
         device = super().inspect(address, ours, last)
         info = {**device.board_info, **self.policy(address)._asdict()}
-        if serial := erasing.read_serial(pci.Function(self.host, address)):
+        if serial := nvme_erase.read_serial(pci.Function(self.host, address)):
             info["serial"] = serial
         return replace(device, board_info=info)
 
@@ -71,19 +71,21 @@ class ErasingDriver(PassthroughDriver, StorageDriver):
 
     def require_same_device(self, function: pci.Function, unit: Unit) -> None:
         super().require_same_device(function, unit)
-        erasing.require_serial(function, unit.handle.details.get("serial") if unit.handle else None)
+        nvme_erase.require_serial(
+            function, unit.handle.details.get("serial") if unit.handle else None
+        )
 
     def check_before_bind(self, function: pci.Function, unit: Unit) -> Mapping[str, str]:
         """A drive says which it is only to the host's driver, so that gets it for a moment."""
         serial = unit.handle.details.get("serial") if unit.handle else None
         try:
-            handover.require_closed(function)
+            vfio_groups.require_closed(function)
         except InUse:  # A guest has it already.
             return {"serial": serial} if serial else {}
-        handover.require_unused_by_host(function)
+        vfio_groups.require_unused_by_host(function)
         with self._on_host_driver(function) as erasure:
-            erasing.require_serial(function, serial)
-            serial = erasing.read_serial(function)
+            nvme_erase.require_serial(function, serial)
+            serial = nvme_erase.read_serial(function)
             if not unit.handle and (why := erasure.why_not_erasable()):
                 raise Unsuitable(f"it could not be erased between owners: {why}")
         return {"serial": serial} if serial else {}
@@ -93,28 +95,30 @@ class ErasingDriver(PassthroughDriver, StorageDriver):
 
     def read_if_live(self, drive: str) -> DriveReading | None:
         function = pci.Function(self.host, drive)
-        return self._erasure(function).read_drive() if erasing.live_controller(function) else None
+        return (
+            self._erasure(function).read_drive() if nvme_erase.live_controller(function) else None
+        )
 
     def read(self, drive: str) -> DriveReading:
         function = pci.Function(self.host, drive)
-        handover.require_closed(function)
+        vfio_groups.require_closed(function)
         with self._on_host_driver(function) as erasure:
             return erasure.read_drive()
 
     def erase_idle(self, drive: str, serial: str) -> DriveReading:
         function = pci.Function(self.host, drive)
-        handover.require_closed(function)
-        handover.require_unused_by_host(function)
+        vfio_groups.require_closed(function)
+        vfio_groups.require_unused_by_host(function)
         function.require_unused()
         with self._on_host_driver(function) as erasure:
             erasure.run(serial)
             return erasure.read_drive()
 
-    def policy(self, address: str) -> clearing.ErasePolicy:
-        return clearing.ErasePolicy()
+    def policy(self, address: str) -> nvme_erase_policy.ErasePolicy:
+        return nvme_erase_policy.ErasePolicy()
 
     @contextmanager
-    def _on_host_driver(self, function: pci.Function) -> Iterator[erasing.DriveEraser]:
+    def _on_host_driver(self, function: pci.Function) -> Iterator[nvme_erase.DriveEraser]:
         """Afterwards the function is on the driver that it was found on."""
         before, erasure = function.driver(), self._erasure(function)
         try:
@@ -128,10 +132,10 @@ class ErasingDriver(PassthroughDriver, StorageDriver):
             else:
                 function.unbind()
 
-    def _erasure(self, function: pci.Function) -> erasing.DriveEraser:
+    def _erasure(self, function: pci.Function) -> nvme_erase.DriveEraser:
         may_share = function.address in self.conf.nvme.allow_shared_media
         policy = self.policy(function.address)
-        return erasing.DriveEraser(function, self.cleaning_time(), policy, may_share=may_share)
+        return nvme_erase.DriveEraser(function, self.cleaning_time(), policy, may_share=may_share)
 
 
 def _await_probes(function: pci.Function) -> None:
@@ -168,14 +172,18 @@ class NvmeDriver(ErasingDriver):
             trait("nvme", candidate.vendor, candidate.product),
             ("OWNER_CYBORG",),
             managed=listed.managed,
-            ignored_tags=tuple(t for t in listed.tags if t not in ("managed", *clearing.TAGS)),
+            ignored_tags=tuple(
+                t for t in listed.tags if t not in ("managed", *nvme_erase_policy.TAGS)
+            ),
         )
 
-    def policy(self, address: str) -> clearing.ErasePolicy:
+    def policy(self, address: str) -> nvme_erase_policy.ErasePolicy:
         listed = allowlist.first_match(
             self.conf.nvme.device_spec, PciCandidate.at(self.host, address)
         )
-        return clearing.ErasePolicy.of(listed) if listed else clearing.ErasePolicy()
+        return (
+            nvme_erase_policy.ErasePolicy.of(listed) if listed else nvme_erase_policy.ErasePolicy()
+        )
 
 
 class InspurSsdDriver(ErasingDriver):

@@ -2,7 +2,7 @@
 
 from oslo_config import cfg, types
 
-from accel.drivers import pci
+from accel.drivers.host_access import pci
 
 
 class VfCountType(types.String):

@@ -8,7 +8,7 @@ says how the IOMMU group was found.
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from accel.drivers.base import DriverError, Replaced
+from accel.drivers.contract.driver import DriverError, Replaced
 from accel.model.hardware import Unit
 
 ON_NETWORK = " on "

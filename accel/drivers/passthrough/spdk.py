@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from oslo_config import cfg
 from oslo_log import log
 
-from accel.drivers.base import Driver, Missing
-from accel.drivers.host import Host
+from accel.drivers.contract.driver import Driver, Missing
+from accel.drivers.contract.host import Host
 from accel.model.handles import Handle
 from accel.model.hardware import Device, Unit
 

@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from accel.drivers.base import trait
+from accel.drivers.contract.driver import trait
 from accel.drivers.passthrough.base import OfferSpec, PassthroughDriver
-from accel.drivers.passthrough.functions import QAT_PRODUCTS, QAT_VENDOR, PciCandidate
+from accel.drivers.passthrough.candidates import QAT_PRODUCTS, QAT_VENDOR, PciCandidate
 
 ACCELERATOR_CLASS = "1200"
 DENY_LIST_OFF = "/sys/module/vfio_pci/parameters/disable_denylist"

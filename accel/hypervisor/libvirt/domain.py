@@ -12,10 +12,10 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from accel.hypervisor.base import HypervisorError, UnknownGuest
-from accel.hypervisor.libvirt import elements, pinning
+from accel.hypervisor.libvirt import cputune_xml, device_xml
 from accel.hypervisor.libvirt.connection import import_libvirt, translate_errors
 from accel.hypervisor.libvirt.topology import Topology
-from accel.model import cpus
+from accel.model.devices import cpuset
 
 _POLL_SECONDS = 0.2
 
@@ -49,24 +49,24 @@ class Domain:
 
     def define(self, device: Element) -> None:
         self._handle.attachDeviceFlags(
-            elements.to_xml(device), self._libvirt.VIR_DOMAIN_AFFECT_CONFIG
+            device_xml.to_xml(device), self._libvirt.VIR_DOMAIN_AFFECT_CONFIG
         )
 
     def undefine(self, device: Element) -> None:
         self._handle.detachDeviceFlags(
-            elements.to_xml(device), self._libvirt.VIR_DOMAIN_AFFECT_CONFIG
+            device_xml.to_xml(device), self._libvirt.VIR_DOMAIN_AFFECT_CONFIG
         )
 
     def plug(self, device: Element) -> None:
         self._handle.attachDeviceFlags(
-            elements.to_xml(device), self._libvirt.VIR_DOMAIN_AFFECT_LIVE
+            device_xml.to_xml(device), self._libvirt.VIR_DOMAIN_AFFECT_LIVE
         )
 
     def unplug(self, source: str, device: Element, seconds: int) -> bool:
         """libvirt only passes the request on. The XML changes once the guest has agreed."""
         try:
             self._handle.detachDeviceAlias(
-                elements.alias(device), self._libvirt.VIR_DOMAIN_AFFECT_LIVE
+                device_xml.alias(device), self._libvirt.VIR_DOMAIN_AFFECT_LIVE
             )
         except self._libvirt.libvirtError as error:
             # QEMU has no error class for a request that repeats an earlier one.
@@ -79,15 +79,17 @@ class Domain:
             time.sleep(_POLL_SECONDS)
         return True
 
-    def mark(self, van_uuid: str, mark: pinning.CpuMark | None, *, live: bool) -> None:
+    def mark(self, van_uuid: str, mark: cputune_xml.CpuMark | None, *, live: bool) -> None:
         """With no mark, remove the VAN's."""
-        xml = mark and elements.to_xml(Element("cpus", mark.attributes()))
-        kind, prefix = self._libvirt.VIR_DOMAIN_METADATA_ELEMENT, mark and pinning.PREFIX
-        self._handle.setMetadata(kind, xml, prefix, pinning.NAMESPACE + van_uuid, self._side(live))
+        xml = mark and device_xml.to_xml(Element("cpus", mark.attributes()))
+        kind, prefix = self._libvirt.VIR_DOMAIN_METADATA_ELEMENT, mark and cputune_xml.PREFIX
+        self._handle.setMetadata(
+            kind, xml, prefix, cputune_xml.NAMESPACE + van_uuid, self._side(live)
+        )
 
-    def pin(self, thread: pinning.Thread, allowed: Collection[int], *, live: bool) -> None:
+    def pin(self, thread: cputune_xml.Thread, allowed: Collection[int], *, live: bool) -> None:
         mask = tuple(cpu in allowed for cpu in range(max(allowed) + 1))
-        if thread == pinning.EMULATOR:
+        if thread == cputune_xml.EMULATOR:
             self._handle.pinEmulator(mask, self._side(live))
         else:
             call = self._handle.pinVcpuFlags if thread.kind == "vcpu" else self._handle.pinIOThread
@@ -95,12 +97,12 @@ class Domain:
 
     def unpin_definition(self) -> None:
         """libvirt has no call that removes a pin."""
-        self._handle.connect().defineXML(pinning.remove_pins(self._definition()))
+        self._handle.connect().defineXML(cputune_xml.remove_pins(self._definition()))
 
     def default_cpus(self, xml: Element) -> frozenset[int]:
         """Where a thread runs that is not pinned."""
         if (vcpu := xml.find("vcpu[@cpuset]")) is not None:
-            return cpus.parse(vcpu.attrib["cpuset"])
+            return cpuset.parse(vcpu.attrib["cpuset"])
         online = self._handle.connect().getCPUMap()[1]
         return frozenset(cpu for cpu, on in enumerate(online) if on)
 
@@ -148,7 +150,7 @@ class Domain:
 def _rest(xml: str, sources: Collection[str]) -> str:
     """All of a definition but those devices and its PCI controllers."""
     domain = ElementTree.fromstring(xml)
-    edited = [device for source, device in elements.host_devices(domain) if source in sources]
+    edited = [device for source, device in device_xml.host_devices(domain) if source in sources]
     for devices in domain.iterfind("devices"):
         for device in (*edited, *devices.findall("controller[@type='pci']")):
             devices.remove(device)

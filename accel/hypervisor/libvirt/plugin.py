@@ -7,7 +7,7 @@ from typing import ClassVar
 from accel.client import Van
 from accel.hypervisor import vfio
 from accel.hypervisor.base import Guest, GuestDevice, Hypervisor, HypervisorError, UnknownGuest
-from accel.hypervisor.libvirt import confining, elements, pinning, placing
+from accel.hypervisor.libvirt import address_allocator, cpu_pinning, cputune_xml, device_xml
 from accel.hypervisor.libvirt.address import Address
 from accel.hypervisor.libvirt.connection import Connection, translate_errors
 from accel.hypervisor.libvirt.domain import Domain
@@ -42,12 +42,12 @@ class Libvirt(Hypervisor):
     def render(self, vans: Sequence[Van], addresses: Mapping[str, str]) -> str:
         sets = [van for van in vans if van.type == CPUSET]
         hostdevs = (
-            elements.hostdev(van, _place(addresses.get(van.uuid)), self.settings)
+            device_xml.hostdev(van, _place(addresses.get(van.uuid)), self.settings)
             for van in vans
             if van not in sets
         )
-        tuning = pinning.render(sets, int(self.settings.get("vcpus", 0)))
-        return "\n".join(map(elements.to_xml, (*tuning, *hostdevs)))
+        tuning = cputune_xml.render(sets, int(self.settings.get("vcpus", 0)))
+        return "\n".join(map(device_xml.to_xml, (*tuning, *hostdevs)))
 
     def guest(self, name: str) -> Guest:
         return _describe(Domain(self._host.domain(name)))
@@ -63,7 +63,7 @@ class Libvirt(Hypervisor):
 
     def attach(self, guest: str, van: Van, address: str | None, reserved: Collection[str]) -> str:
         if van.type == CPUSET:
-            return self._pin(guest, pinning.CpuMark.of(van))
+            return self._pin(guest, cputune_xml.CpuMark.of(van))
         source = self.source(van)
         vfio.require_pci(van)
         wanted, others = _place(address), set(filter(None, map(_place, reserved)))
@@ -86,12 +86,12 @@ class Libvirt(Hypervisor):
                 )
         return str(found)
 
-    def _pin(self, guest: str, mark: pinning.CpuMark) -> str:
+    def _pin(self, guest: str, mark: cputune_xml.CpuMark) -> str:
         domain = self._domain_for(guest, mark.van_uuid)
         with translate_errors(f"pin domain {domain.name!r} to the CPUs of VAN {mark.van_uuid}"):
             if not domain.live() and (saved := domain.saved()):
                 _require_saved_with(saved, mark.van_uuid)
-            confining.pin_van(domain, mark)
+            cpu_pinning.pin_van(domain, mark)
         return mark.address
 
     def _cold_plug(
@@ -105,11 +105,13 @@ class Libvirt(Hypervisor):
         if self.source(van) in defined.devices:
             return
         if wanted:
-            place = placing.reuse_address(defined, wanted, running=False)
+            place = address_allocator.reuse_address(defined, wanted, running=False)
         else:
-            place = placing.choose_for_cold_plug(defined, reserved, self._node(defined, van))
+            place = address_allocator.choose_for_cold_plug(
+                defined, reserved, self._node(defined, van)
+            )
         spares = int(self.settings.get("spare_ports", 4))
-        placing.add_spare_ports(defined, {place, *reserved}, place.expander, spares)
+        address_allocator.add_spare_ports(defined, {place, *reserved}, place.expander, spares)
         self._define(domain, defined, van, place)
 
     def _hot_plug(
@@ -124,7 +126,7 @@ class Libvirt(Hypervisor):
         if source in live.devices:
             place = _address(live, source)
         elif wanted := (defined and _address(defined, source)) or wanted:
-            place = placing.reuse_address(live, wanted, running=True)
+            place = address_allocator.reuse_address(live, wanted, running=True)
         else:
             # The definition may have devices that wait for the next start.
             pending = {
@@ -133,15 +135,19 @@ class Libvirt(Hypervisor):
                 for address in live.free(root)
                 if defined and defined.occupant(address) is not None
             }
-            place = placing.choose_for_hot_plug(live, reserved | pending, self._node(live, van))
+            place = address_allocator.choose_for_hot_plug(
+                live, reserved | pending, self._node(live, van)
+            )
         # The definition first: that can be taken back without the guest's consent.
         if place and defined and source not in defined.devices:
-            self._define(domain, defined, van, placing.reuse_address(defined, place, running=False))
+            self._define(
+                domain, defined, van, address_allocator.reuse_address(defined, place, running=False)
+            )
         if source not in live.devices:
-            domain.plug(elements.hostdev(van, place, self.settings))
+            domain.plug(device_xml.hostdev(van, place, self.settings))
 
     def _define(self, domain: Domain, defined: Topology, van: Van, place: Address) -> None:
-        for element in (*defined.added, elements.hostdev(van, place, self.settings)):
+        for element in (*defined.added, device_xml.hostdev(van, place, self.settings)):
             domain.define(element)
 
     def _node(self, topology: Topology, van: Van) -> int | None:
@@ -165,7 +171,7 @@ class Libvirt(Hypervisor):
                     "resume; start it and detach again, or run `virsh managedsave-remove`."
                 )
             if van.type == CPUSET:
-                confining.unpin_van(domain, van.uuid)
+                cpu_pinning.unpin_van(domain, van.uuid)
             elif (defined := domain.defined()) and source in defined.devices:
                 domain.undefine(defined.devices[source])
 
@@ -200,13 +206,13 @@ def _place(address: str | None) -> Address | None:
     """A slot that was last a CPU set's has no place on a bus."""
     return (
         Address.parse(address)
-        if address and not address.startswith(pinning.ADDRESS_PREFIX)
+        if address and not address.startswith(cputune_xml.ADDRESS_PREFIX)
         else None
     )
 
 
 def _has(topology: Topology, source: str) -> bool:
-    return source in topology.devices or source in pinning.read_marks(topology.domain)
+    return source in topology.devices or source in cputune_xml.read_marks(topology.domain)
 
 
 def _require_saved_with(saved: Topology, source: str) -> None:
@@ -234,14 +240,14 @@ def _describe(domain: Domain) -> Guest:
         topology, running = _in_force(domain)
     devices = []
     for source, device in topology.devices.items() if topology else ():
-        address, alias = _address(topology, source), elements.alias(device)
+        address, alias = _address(topology, source), device_xml.alias(device)
         mark = (
-            alias.removeprefix(elements.ALIAS_PREFIX)
-            if alias.startswith(elements.ALIAS_PREFIX)
+            alias.removeprefix(device_xml.ALIAS_PREFIX)
+            if alias.startswith(device_xml.ALIAS_PREFIX)
             else None
         )
         shown = str(address) if address else None
         devices.append(GuestDevice(source, address=shown, van_uuid=mark))
-    for uuid, pinned in pinning.applied_marks(topology.domain).items() if topology else ():
+    for uuid, pinned in cputune_xml.applied_marks(topology.domain).items() if topology else ():
         devices.append(GuestDevice(uuid, address=pinned.address, van_uuid=uuid))
     return Guest(domain.name, instance_uuid=domain.uuid, running=running, devices=tuple(devices))

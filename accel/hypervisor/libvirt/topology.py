@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from accel.hypervisor.libvirt import elements
+from accel.hypervisor.libvirt import device_xml
 from accel.hypervisor.libvirt.address import Address
-from accel.model import cpus
+from accel.model.devices import cpuset
 
 PORT, EXPANDER = "pcie-root-port", "pcie-expander-bus"
 PORTS = (PORT, "pcie-switch-downstream-port")
@@ -41,12 +41,12 @@ class Topology:
     def __init__(self, xml: str) -> None:
         self.domain = ElementTree.fromstring(xml)
         self.name = self.domain.findtext("name", "")
-        self.devices = dict(elements.host_devices(self.domain))
+        self.devices = dict(device_xml.host_devices(self.domain))
         self.added: list[Element] = []
         self._at = {
             position: device
             for device in self.domain.iterfind("devices/*")
-            if (position := elements.position(device))
+            if (position := device_xml.position(device))
         }
         self._controllers = self.domain.findall("devices/controller[@type='pci']")
         self.buses: dict[int, Bus] = {}
@@ -57,7 +57,7 @@ class Topology:
         return 0 in self.buses and self.buses[0].model == "pcie-root"
 
     def address(self, device: Element) -> Address | None:
-        position = elements.position(device)
+        position = device_xml.position(device)
         for bus in self.buses.values():
             if position and position[0] == bus.index:
                 return bus.address(*position[1:])
@@ -87,7 +87,7 @@ class Topology:
         tied = [
             (len(nodes), int(memnode.get("cellid", "0")))
             for memnode in self.domain.iterfind("numatune/memnode")
-            if host_node in (nodes := cpus.parse(memnode.get("nodeset", "")))
+            if host_node in (nodes := cpuset.parse(memnode.get("nodeset", "")))
         ]
         return min(tied)[1] if tied else None
 
@@ -165,7 +165,7 @@ class Topology:
         index = max(int(each.get("index", "0")) for each in self._controllers) + 1
         controller = Element("controller", type="pci", index=str(index), model=model)
         SubElement(controller, "model", name=device)
-        controller.append(elements.pci_address(*position))
+        controller.append(device_xml.pci_address(*position))
         self._at[position] = controller
         self._controllers.append(controller)
         self.added.append(controller)

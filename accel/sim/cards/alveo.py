@@ -11,7 +11,7 @@ from pathlib import Path
 from accel.bitstreams import xclbin
 from accel.drivers import Output
 from accel.errors import Invalid
-from accel.sim.bus import Bus, Card, Function
+from accel.sim.pci_bus import Bus, Card, Function
 from accel.sim.xclbins import INTERFACE, VBNV
 
 NULL = str(uuid.UUID(int=0))

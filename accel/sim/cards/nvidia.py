@@ -7,13 +7,13 @@ from functools import partial
 from typing import Literal
 
 from accel.drivers import Output
-from accel.drivers.host import Holder
-from accel.drivers.nvidia.port import MigInstance, MigProfile, VgpuType
-from accel.sim.bus import VFIO, Bus, Card, Function
+from accel.drivers.contract.host import Holder
+from accel.drivers.contract.nvml import MigInstance, MigProfile, VgpuType
 from accel.sim.cards.nvidia_models import MODELS
 from accel.sim.cards.nvidia_software import NvidiaSoftware
 from accel.sim.mdevs import MdevParent
-from accel.sim.tree import WouldBlock, os_error
+from accel.sim.pci_bus import VFIO, Bus, Card, Function
+from accel.sim.sysfs_tree import WouldBlock, os_error
 
 DRIVER = "nvidia"
 FIRST_VF = 4

@@ -6,7 +6,7 @@ The memory of a MIG profile varies with the driver's version, so those figures a
 from collections.abc import Mapping
 from typing import Any
 
-from accel.drivers.nvidia.port import MigProfile, VgpuType
+from accel.drivers.contract.nvml import MigProfile, VgpuType
 
 # The size in memory slices, and the first slices, of each shape on cards with seven compute slices.
 ONE, ONE_WIDE, TWO = (1, tuple(range(7))), (2, (0, 2, 4, 6)), (2, (0, 2, 4))

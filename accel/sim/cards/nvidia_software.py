@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from accel.drivers import Output
-from accel.drivers.nvidia.port import (
+from accel.drivers.contract.nvml import (
     CONTROL_NODES,
     GpuStatus,
     MigInstance,
@@ -15,8 +15,8 @@ from accel.drivers.nvidia.port import (
     Nvml,
     XidEntry,
 )
-from accel.sim.bus import Bus
-from accel.sim.tree import os_error
+from accel.sim.pci_bus import Bus
+from accel.sim.sysfs_tree import os_error
 
 if TYPE_CHECKING:
     from accel.sim.cards.nvidia import NvidiaGpu

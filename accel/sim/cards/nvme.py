@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from accel.drivers import Output
-from accel.sim.bus import Bus, Card
-from accel.sim.tree import Node
+from accel.sim.pci_bus import Bus, Card
+from accel.sim.sysfs_tree import Node
 
 INVALID_OPCODE = Output(1, "", "NVMe status: Invalid Command Opcode(0x4001)")
 IN_PROGRESS = Output(1, "", "NVMe status: Sanitize In Progress(0x1d)")

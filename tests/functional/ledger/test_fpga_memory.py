@@ -6,16 +6,16 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from accel.cmd.storage import open_ledger
+from accel.cmd.service.ledger_setup import open_ledger
 from accel.db import tables
-from accel.ledger import accounts, stock
+from accel.ledger import capacity_index, deployable_store
 from accel.sim import bitstreams
 from accel.sim.cards.alveo import Alveo
-from accel.sim.cards.dfl import Fpga
-from accel.sim.cards.plain import PlainCard
+from accel.sim.cards.intel_fpga import Fpga
+from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.machine import Machine
-from tests.functional.ledger.test_choosing import counting
-from tests.functional.ledger.test_supply import CONFIG as WITH_PLACEMENT
+from tests.functional.ledger.scheduling.test_host_search import counting
+from tests.functional.ledger.supply.test_nova_supply import CONFIG as WITH_PLACEMENT
 from tests.functional.ledger.test_upgrades import upgraded  # noqa: F401
 from tests.support import fleet
 from tests.support.api import ADMIN, ARQS, bind_patch, function, new_uuid
@@ -230,8 +230,8 @@ def test_the_agent_refuses_what_a_restored_ledger_allows(rig):
 
 def rewrite_stock(rig):
     def rewrite(tx):
-        for account in accounts.load(tx, tables.deployables.c.id > 0):
-            stock.rebuild_deployable(tx, account.row, account.state())
+        for account in deployable_store.load(tx, tables.deployables.c.id > 0):
+            capacity_index.rebuild_deployable(tx, account.row, account.state())
 
     rig.ledger.write(rewrite)
 

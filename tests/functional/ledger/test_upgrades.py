@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from alembic.script import ScriptDirectory
 from oslo_config import cfg
 
-from accel.cmd import embedded
+from accel.cmd import all_in_one
 from accel.db import database, schema
 from accel.model.messages import Apply
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
@@ -94,7 +94,7 @@ def upgraded(request, tmp_path):
 
     with ExitStack() as stack:
         conf, url = cfg.ConfigOpts(), None
-        embedded.configure(conf, tmp_path)
+        all_in_one.configure(conf, tmp_path)
         if server != "sqlite":
             url = stack.enter_context(scratch_database(server))
             conf.set_override("connection", url, "database")

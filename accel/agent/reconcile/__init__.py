@@ -1,0 +1,1 @@
+"""One pass over one device: accept orders, inspect, release, prepare, and report."""

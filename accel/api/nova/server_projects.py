@@ -1,0 +1,65 @@
+"""Finds the project of a Nova server. Nova's calls name none, and carry the token of whoever
+acts on the server: in an evacuation or an unshelve, that may be an admin of another project.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from oslo_log import log
+
+from accel.api.context import RequestContext
+from accel.errors import Attached, Invalid, Unavailable
+from accel.ledger.allocation import ownership, releases
+from accel.ledger.allocation.claims import BindTarget
+
+LOG = log.getLogger(__name__)
+
+
+def project_from_nova(call: RequestContext, instance: str) -> str | None:
+    """None if Nova has no such server, or cannot be asked. A bind does not fail for that."""
+    nova = call.backend.cloud.nova
+    try:
+        server = nova.server(instance) if nova else None
+    except Unavailable as error:
+        LOG.warning("Cannot ask for the project of instance %s: %s", instance, error)
+        return None
+    return server.project_id if server else None
+
+
+def project_from_nova_or_placement(call: RequestContext, instance: str) -> str | None:
+    """Nova's scheduler has made the server's allocation, so Placement knows its project too."""
+    project, placement = project_from_nova(call, instance), call.backend.cloud.placement
+    try:
+        return project or (placement.consumer(instance).project_id if placement else None)
+    except Unavailable as error:
+        LOG.warning("Cannot ask for the project of instance %s: %s", instance, error)
+        return None
+
+
+def add_server_projects(
+    call: RequestContext, targets: Mapping[str, BindTarget]
+) -> dict[str, BindTarget]:
+    """The targets of a PATCH, each with its server's project if that can be found."""
+    instances = {target.instance_uuid for target in targets.values()}
+    projects = {instance: project_from_nova_or_placement(call, instance) for instance in instances}
+    result = dict(targets)
+    for uuid, target in targets.items():
+        if project := projects[target.instance_uuid]:
+            if target.project_id not in (None, project):
+                raise Invalid(
+                    f"/project_id: server {target.instance_uuid} belongs to project {project}; "
+                    "leave the path out."
+                )
+            result[uuid] = replace(target, project_id=project, is_servers_project=True)
+    return result
+
+
+def delete_server_arqs(call: RequestContext, instance: str) -> None:
+    """Nova does this before an evacuation, which another project's attachment must not stop."""
+    ledger = call.instance_ledger
+    try:
+        ledger.write(releases.delete_instance_arqs, instance)
+    except Attached:
+        if not (project := project_from_nova_or_placement(call, instance)):
+            raise
+        ledger.write(ownership.release_server, instance, project)

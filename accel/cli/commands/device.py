@@ -1,0 +1,216 @@
+"""accel device"""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from accel.cli import completion, options
+from accel.cli.commands.host import print_offers, warn_of_uncleaned
+from accel.cli.exit_status import CommandError, ExitStatus
+from accel.cli.output import connect, format_memory, format_option, print_json, print_table, say
+from accel.cli.suggestions import find_host
+
+if TYPE_CHECKING:
+    from accel.client import Client, Deployable, Device
+
+NOT_OFFERED = "not_offered_"
+SKIPPED = "skipped "
+
+host_argument = click.argument("host", shell_complete=completion.hosts)
+address_argument = click.argument(
+    "address", shell_complete=completion.from_service(lambda c: (d.address for d in c.devices()))
+)
+
+
+@click.group()
+def device() -> None:
+    """Show, disable, erase and forget single cards."""
+
+
+@device.command("list")
+@options.host("Only this host's.")
+@format_option
+def list_(hostname: str | None, form: str) -> None:
+    """List the devices, with their state."""
+    client = connect()
+    hostname = hostname and find_host(client, hostname).name
+    found = client.devices(hostname=hostname)
+    found.sort(key=lambda each: (each.hostname, each.address))
+    if form == "json":
+        print_json(found)
+        return
+    closed = {e.device_uuid: e.closed for e in _deployables(client, hostname) if e.closed}
+    rows = (
+        (
+            *(e.hostname, e.address, e.type, e.product_name or e.model, format_memory(e.memory_mb)),
+            *(e.driver, _state(e, closed=e.uuid in closed), e.fault or closed.get(e.uuid)),
+        )
+        for e in found
+    )
+    headings = ["Host", "Address", "Type", "Model", "Memory", "Driver", "State", "Fault"]
+    print_table(headings, rows, optional=["Memory"])
+
+
+@device.command()
+@host_argument
+@address_argument
+@format_option
+def show(host: str, address: str, form: str) -> None:
+    """Show a device, its offers, and why anything is not offered."""
+    client = connect()
+    found = _find(client, host, address)
+    parts = [e for e in _deployables(client, found.hostname) if e.device_uuid == found.uuid]
+    if form == "json":
+        print_json({**vars(found), "deployables": parts})
+        return
+    facts = {
+        "Product": found.product_name,
+        "Memory": format_memory(found.memory_mb),
+        "State": _state(found, closed=any(each.closed for each in parts)),
+        "Host": found.hostname,
+        "Address": found.address,
+        "PCI path": " > ".join(found.pci_path) or None,
+        "NUMA node": found.numa_node,
+        "Type": found.type,
+        "Vendor": found.vendor,
+        "Model": found.model,
+        "Serial": ", ".join(each.serial for each in found.drives if each.serial) or None,
+        "Driver": found.driver,
+        "UUID": found.uuid,
+    }
+    print_table(["Field", "Value"], (row for row in facts.items() if row[1] is not None))
+    if any(each.offers for each in parts):
+        say("")
+        print_offers(parts)
+    if reasons := list(_reasons(found, parts)):
+        say("", *reasons)
+
+
+@device.command()
+@host_argument
+@address_argument
+def disable(host: str, address: str) -> None:
+    """Keep new binds off a device. It keeps its units."""
+    client = connect()
+    client.disable_device(_find(client, host, address).uuid)
+    say(f"Device {address} of {host} is disabled.")
+
+
+@device.command()
+@host_argument
+@address_argument
+def enable(host: str, address: str) -> None:
+    """Let a disabled device take binds again."""
+    client = connect()
+    found = _find(client, host, address)
+    client.enable_device(found.uuid)
+    but = f", but unusable: {found.fault}" if found.fault else ""
+    say(f"Device {address} of {host} is enabled{but}.")
+
+
+@device.command()
+@host_argument
+@address_argument
+@options.wait(
+    900, f"0 returns at once. If a longer wait runs out, the status is {ExitStatus.IN_PROGRESS}."
+)
+def clean(host: str, address: str, wait: int) -> None:
+    """Erase a drive that is not known to be clean, so that it is offered.
+
+    All of its data is destroyed. A drive that is mounted, open or bound is never erased.
+    """
+    client = connect()
+    found = _find(client, host, address)
+    title = f"Device {address} of {host}"
+    if found.drives and all(each.clean for each in found.drives):
+        say(f"{title} is clean already.")
+        return
+    found = client.clean_device(found.uuid, wait=wait)
+    if found.cleaning:
+        say(f"{title} is being erased; see `accel device show {host} {address}`.")
+        raise click.exceptions.Exit(ExitStatus.IN_PROGRESS if wait else 0)
+    if found.cleaning_fault:
+        raise CommandError(f"{title} was not erased: {found.cleaning_fault}.")
+    say(f"{title} is erased.")
+
+
+@device.command()
+@host_argument
+@address_argument
+def forget(host: str, address: str) -> None:
+    """Remove a device that is gone for good.
+
+    It must be missing, and no instance may hold a unit of it. Its history stays.
+    """
+    client = connect()
+    found = _find(client, host, address)
+    parts = {
+        e.uuid for e in client.deployables(hostname=found.hostname) if e.device_uuid == found.uuid
+    }
+    held = [van for van in client.vans(hostname=found.hostname) if van.deployable_uuid in parts]
+    client.forget_device(found.uuid)
+    say(f"Device {address} of {host} is forgotten.")
+    warn_of_uncleaned(held)
+
+
+def names_card(typed: str, address: str) -> bool:
+    """As lspci does, one may leave out the first PCI domain."""
+    return typed.lower() in (address.lower(), address.removeprefix("0000:"))
+
+
+def _find(client: "Client", host: str, address: str) -> "Device":
+    agent = find_host(client, host)
+    found = client.devices(hostname=agent.name)
+    for each in found:
+        if names_card(address, each.address):
+            return each
+    skipped = [each for each in agent.skipped if names_card(address, each["address"])]
+    if skipped:
+        reasons = (f"{each['driver']} skipped it: {each['reason']}" for each in skipped)
+        raise CommandError(
+            f"Host {host} does not offer {address}.", *reasons, status=ExitStatus.NOT_FOUND
+        )
+    known = ", ".join(each.address for each in found) or "none"
+    raise CommandError(
+        f"Host {host} has no device {address}; it has {known}.", status=ExitStatus.NOT_FOUND
+    )
+
+
+def _deployables(client: "Client", hostname: str | None) -> list["Deployable"]:
+    """Empty for a role that may list devices but not deployables."""
+    from accel.client import ApiError
+
+    try:
+        return client.deployables(hostname=hostname)
+    except ApiError as error:
+        if error.status != 403:
+            raise
+        return []
+
+
+def _reasons(found: "Device", parts: Sequence["Deployable"]) -> Iterator[str]:
+    if found.fault:
+        yield f"Fault: {found.fault}"
+    for each in parts:
+        if each.closed:
+            yield f"{each.name} is closed: {each.closed}"
+        if each.unavailable and each.unavailable != each.closed and not found.fault:
+            yield f"{each.name} takes no binds: {each.unavailable}"
+    board_info = json.loads(found.std_board_info)
+    for absent in (absent for each in parts for absent in each.not_offered):
+        if absent["reason"] not in board_info.values():
+            yield f"Not offered as {absent['name']}: {absent['reason']}"
+    for key, reason in board_info.items():
+        if key.startswith(NOT_OFFERED):
+            form = key.removeprefix(NOT_OFFERED).replace("_", " ").replace("mig", "MIG")
+            yield f"Not offered {form}: {reason}"
+        elif key.startswith(SKIPPED):
+            yield f"Function {key.removeprefix(SKIPPED)} is not offered: {reason}"
+
+
+def _state(found: "Device", *, closed: bool) -> str:
+    health = "closed" if closed else "ok"
+    health = "missing" if found.missing else "faulty" if found.fault else health
+    return health if found.status == "enabled" else f"{health}, disabled"

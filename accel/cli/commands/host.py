@@ -1,0 +1,238 @@
+"""accel host"""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from accel.cli import completion
+from accel.cli.exit_status import CommandError, ExitStatus
+from accel.cli.output import (
+    connect,
+    format_memory,
+    format_option,
+    format_time,
+    format_units,
+    print_json,
+    print_table,
+    print_vans,
+    say,
+)
+from accel.cli.suggestions import find_host, suggest_host
+
+if TYPE_CHECKING:
+    from accel.client import Client, Deployable, Host, Van
+
+POLL = 1
+FOR_EVER = 10**9
+
+name_argument = click.argument("name", shell_complete=completion.hosts)
+
+
+@click.group()
+def host() -> None:
+    """Show, drain and forget hosts."""
+
+
+@host.command("list")
+@format_option
+def list_(form: str) -> None:
+    """List the hosts whose agents have reported."""
+    hosts = sorted(connect().hosts(), key=lambda each: each.name)
+    if form == "json":
+        print_json(hosts)
+    else:
+        rows = ((each.name, _state(each), format_time(each.seen_at)) for each in hosts)
+        print_table(["Host", "State", "Last heard (UTC)"], rows)
+
+
+@host.command()
+@name_argument
+@format_option
+def show(name: str, form: str) -> None:
+    """Show a host's offers, with their traits and free units."""
+    client = connect()
+    found = find_host(client, name)
+    deployables = client.deployables(hostname=found.name)
+    if form == "json":
+        print_json({**vars(found), "deployables": deployables})
+        return
+    say(f"Host {found.name} is {_state(found)}.")
+    _describe_clones(found)
+    print_offers(deployables)
+    notes = [f"{each.name}: {each.unavailable}" for each in deployables if each.unavailable]
+    if len(notes) > 1 and len({each.unavailable for each in deployables}) == 1:
+        notes = [f"No deployable takes binds: {deployables[0].unavailable}"]
+    for each in deployables:
+        if each.wiping and each.wiping["reserved"] and not each.unavailable:
+            project = each.wiping["project_id"] or "that last used it"
+            notes.append(f"{each.name}: until it is wiped, it serves only the project {project}")
+        if each.wiping and each.wiping["remedy"]:
+            notes.append(f"{each.name}: {each.wiping['remedy']}")
+        if each.supply.get("scheduler"):
+            state, offer = each.supply["state"], _offer_name(each, each.supply["offer"])
+            notes.append(f"{each.name}: {state} as {offer} for {each.supply['scheduler']}")
+        if shown := each.placement:
+            notes += [
+                f"{each.name}: {_offer_name(each, o)} is not in Placement: {why}"
+                for o, why in shown["left_out"].items()
+            ]
+            notes += [f"{each.name}: {shown['fault']}"] if shown["fault"] else []
+    notes += [f"{s['driver']} skipped {s['address']}: {s['reason']}" for s in found.skipped]
+    say(*notes, *_unowned(client, found.name))
+
+
+@host.command()
+@name_argument
+@click.option("--reason", metavar="TEXT", help="Shown with the host, and kept in the history.")
+@click.option(
+    "--wait",
+    type=click.IntRange(0, FOR_EVER),
+    is_flag=False,
+    flag_value=FOR_EVER,
+    default=0,
+    metavar="[SECONDS]",
+    help=f"Wait until no guest has a unit there. If time runs out, exit with {ExitStatus.IN_PROGRESS}.",
+)
+@format_option
+def drain(name: str, reason: str | None, wait: int, form: str) -> None:
+    """Keep new binds off a host, and show what it still holds.
+
+    Nothing is moved or released.
+    """
+    client = connect()
+    with suggest_host(client, name):
+        client.drain_host(name, reason)
+    found = client.host(name)
+    held = _await_empty(client, found.name, wait)
+    if form == "json":
+        print_json({**vars(found), "vans": held})
+    elif held:
+        say(f"Host {found.name} is drained, and still holds:")
+        print_vans(held)
+    else:
+        say(f"Host {found.name} is drained, and holds no units.")
+    if wait and _in_use(held):
+        say("The wait ran out, and the host stays drained.", err=True)
+        raise click.exceptions.Exit(ExitStatus.IN_PROGRESS)
+
+
+@host.command()
+@name_argument
+def resume(name: str) -> None:
+    """Let a drained host take binds again."""
+    client = connect()
+    found = find_host(client, name)
+    client.resume_host(name)
+    change = "is no longer drained" if found.drained else "was not drained"
+    say(f"Host {found.name} {change}{'' if found.alive else ', but it is silent'}.")
+
+
+@host.command()
+@name_argument
+@click.argument("boot_id")
+def choose(name: str, boot_id: str) -> None:
+    """Choose which of the machines that use a host's name is the host.
+
+    `accel host show` lists their boot ids. The host's units are made on the chosen machine, and
+    the others keep what they have.
+    """
+    client = connect()
+    found = find_host(client, name)
+    client.choose_host(found.name, boot_id)
+    say(f"Host {found.name} is the machine with boot id {boot_id}.")
+    say("Give any other machine a name of its own, or stop its agent.")
+
+
+@host.command()
+@name_argument
+def forget(name: str) -> None:
+    """Remove a host that is gone for good.
+
+    It must be silent, and no instance may hold a unit there. Its history stays.
+    """
+    client = connect()
+    found = find_host(client, name)
+    held = client.vans(hostname=found.name)
+    client.forget_host(found.name)
+    say(f"Host {found.name} is forgotten.")
+    warn_of_uncleaned(held)
+
+
+def warn_of_uncleaned(held: Sequence["Van"]) -> None:
+    for van in held:
+        say(f"VAN {van.uuid} on {van.deployable_name} was never cleaned.", err=True)
+    if held:
+        say("If that hardware is used anywhere again, erase it first.", err=True)
+
+
+def print_offers(deployables: Sequence["Deployable"], *, traits: bool = True) -> None:
+    """An offer's id is shown beside its name, because attributes and bindings take the id."""
+    from accel.model import offer_names
+
+    headings = ["Deployable", "Product", "Offer", "Id", "Memory", "Class", "Free", "Traits"]
+    rows = (
+        (
+            *(each.name, each.product_name if o is each.offers[0] else ""),
+            *(label, "" if label == o.name else o.name),
+            *(format_memory(o.memory_mb), o.resource_class, f"{o.free} of {o.total}"),
+            o.traits if traits else (),
+        )
+        for each in deployables
+        for o in each.offers
+        for label in [offer_names.short_label(o, each.product_name)]
+    )
+    print_table(headings, rows, optional=["Product", "Id", "Memory", "Traits"])
+
+
+def _unowned(client: "Client", hostname: str) -> list[str]:
+    from accel.model import states
+    from accel.model.reporting import audit
+
+    return [
+        f"{van.deployable_name}: {van.display_name} {audit.describe_unowned(van.uuid)}"
+        for van in client.vans(hostname=hostname)
+        if states.is_unowned(van.state, van.instance_uuid)
+    ]
+
+
+def _offer_name(deployable: "Deployable", offer_id: str | None) -> str | None:
+    names = {offer.name: offer.display_name for offer in deployable.offers}
+    return names.get(offer_id or "") or offer_id
+
+
+def _describe_clones(found: "Host") -> None:
+    if found.clones:
+        say(f"It is the machine with boot id {found.boot_id}. Clones, which get no orders:")
+        rows = ((each["boot_id"], format_time(each["seen_at"])) for each in found.clones)
+        print_table(["Boot id", "Last heard (UTC)"], rows)
+        say(
+            "A machine's boot id is in /proc/sys/kernel/random/boot_id. Rename or stop each clone, "
+            f"or switch with: accel host choose {found.name} BOOT_ID"
+        )
+
+
+def _state(found: "Host") -> str:
+    reason = f" ({found.drain_reason})" if found.drain_reason else ""
+    state = ("alive" if found.alive else "silent") + ", cloned" * bool(found.clones)
+    return state + f", drained{reason}" * found.drained
+
+
+def _await_empty(client: "Client", name: str, seconds: float) -> list["Van"]:
+    deadline, told = time.monotonic() + seconds, 0
+    while True:
+        held, left = client.vans(hostname=name), deadline - time.monotonic()
+        if not (count := _in_use(held)) or left <= 0:
+            return held
+        if not client.host(name).drained:
+            raise CommandError(f"Host {name} has been resumed meanwhile.")
+        if count != told:
+            say(f"Waiting for {format_units(count)} on {name}", err=True)
+            told = count
+        time.sleep(min(POLL, left))
+
+
+def _in_use(held: Sequence["Van"]) -> int:
+    """A quarantine may be the very reason for the drain, so it holds up no wait."""
+    return sum(van.state != "Quarantined" for van in held)

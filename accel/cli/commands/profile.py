@@ -1,0 +1,194 @@
+"""accel profile"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, BinaryIO
+
+import click
+
+from accel.cli import completion, options, profile_drafts
+from accel.cli.exit_status import CommandError
+from accel.cli.output import connect, format_option, print_json, print_table, say
+from accel.cli.profile_drafts import Pair, ProfileDraft
+from accel.cli.suggestions import ProfileSpellChecker, function_warnings, suggest_profile
+
+if TYPE_CHECKING:
+    from accel.client import Client, Profile
+
+
+def _repeatable(
+    flag: str, metavar: str, names: completion.Completer, meaning: str
+) -> options.Decorator:
+    meaning += " May be repeated."
+    return click.option(flag, multiple=True, metavar=metavar, shell_complete=names, help=meaning)
+
+
+@click.group()
+def profile() -> None:
+    """Manage device profiles: named requests for accelerators."""
+
+
+@profile.command()
+@click.argument("name", required=False)
+@click.argument("groups", metavar="[GROUP]...", nargs=-1)
+@_repeatable("--resource", "CLASS[=N]", completion.resource_classes, "N units of a class, or one.")
+@_repeatable("--trait", "NAME[=forbidden]", completion.traits, "A trait to have, or not to have.")
+@options.function("The FPGA function to load. Implies --resource FPGA.")
+@options.bitstream("The bitstream to load. Implies --resource FPGA.")
+@click.option(
+    "--for-container", is_flag=True, help="Take only what a container can use, as CUDA needs."
+)
+@click.option("-f", "--file", type=click.File("rb"), help="YAML or JSON; - is standard input.")
+@click.option("--description", help="What it is for.")
+@format_option
+def create(
+    name: str | None,
+    groups: Sequence[str],
+    resource: Sequence[str],
+    trait: Sequence[str],
+    function: str | None,
+    bitstream: str | None,
+    for_container: bool,
+    file: BinaryIO | None,
+    description: str | None,
+    form: str,
+) -> None:
+    """Create a profile from flags, from groups or from a file.
+
+    The flags make one group. Each GROUP is KEY=VALUE pairs with commas between, or JSON.
+    NAME and --description replace those of a file. --for-container applies to every group.
+
+    \b
+    accel profile create small --resource VGPU --trait CUSTOM_MDEV_MTTY_1
+    accel profile create cuda --resource PGPU --for-container
+    accel profile create gzip --function gzip
+    accel profile create both resources:VGPU=1 resources:FPGA=1,accel:function_name=gzip
+    accel profile create --file profiles.yaml
+    """
+    images = {"function_name": function, "bitstream_id": bitstream}
+    flags = profile_drafts.from_flags(resource, trait, images)
+    if sum(map(bool, (flags, groups, file))) != 1:
+        raise click.UsageError("Give one of: flags such as --resource, GROUP arguments, --file.")
+    wanted = _from_file(file) if file else [_from_arguments(groups, flags)]
+    if len(wanted) > 1 and (name or description):
+        raise click.UsageError("The file has several profiles, so give no NAME or --description.")
+    for draft in wanted:
+        draft.name, draft.description = name or draft.name, description or draft.description
+        if not draft.name:
+            raise click.UsageError(f"{draft.place('')}The profile needs a NAME.")
+        if for_container:
+            draft.set_container_target()
+
+    client = connect()
+    made = _create_all(client, wanted)
+    _print(made if len(made) > 1 else made[0], form)
+    pairs = [pair for draft in wanted for group in draft.groups for pair in group.items()]
+    doubts = (
+        *ProfileSpellChecker(client).doubts(key for key, _ in pairs),
+        *function_warnings(client, (v for key, v in pairs if key == "accel:function_name")),
+    )
+    say(*(f"Warning: {doubt}" for doubt in doubts), err=True)
+
+
+@profile.command("list")
+@format_option
+def list_(form: str) -> None:
+    """List the profiles."""
+    _print(connect().profiles(), form)
+
+
+@profile.command()
+@click.argument("name", shell_complete=completion.profiles)
+@format_option
+def show(name: str, form: str) -> None:
+    """Show a profile, by name or UUID."""
+    client = connect()
+    with suggest_profile(client, name):
+        _print(client.profile(name), form)
+
+
+@profile.command()
+@click.argument(
+    "names", metavar="NAME...", nargs=-1, required=True, shell_complete=completion.profiles
+)
+def delete(names: Sequence[str]) -> None:
+    """Delete profiles that nothing uses."""
+    client = connect()
+    for name in names:
+        with suggest_profile(client, name):
+            client.delete_profile(name)
+
+
+def _from_file(file: BinaryIO) -> list[ProfileDraft]:
+    from accel.cli.profile_files import MAX_BYTES, ProfileFile
+
+    return ProfileFile(getattr(file, "name", "<stdin>")).read(file.read(MAX_BYTES + 1))
+
+
+def _from_arguments(groups: Sequence[str], flags: Sequence[Pair]) -> ProfileDraft:
+    from accel.cli.profile_files import ProfileFile
+
+    draft = ProfileDraft()
+    if flags:
+        draft.add_group(flags)
+    for text in groups:
+        if text.lstrip().startswith(("[", "{")):
+            for each in ProfileFile("GROUP").read(text.encode(errors="surrogateescape")):
+                draft.groups += each.groups
+        else:
+            draft.add_group(_pairs(text))
+    return draft
+
+
+def _pairs(text: str) -> Iterator[Pair]:
+    for pair in filter(str.strip, text.split(",")):
+        key, equals, value = pair.partition("=")
+        if not equals:
+            why = f"{pair.strip()!r} is not KEY=VALUE. For a file, use --file."
+            raise click.BadParameter(why, param_hint="GROUP")
+        yield key, value, ""
+
+
+def _create_all(client: "Client", wanted: Sequence[ProfileDraft]) -> list["Profile"]:
+    """All or none, so that a mended file can be given again."""
+    from accel.client import ClientError
+
+    made: list[Profile] = []
+    try:
+        for draft in wanted:
+            made.append(_create(client, draft))
+    except BaseException as error:
+        with suppress(ClientError):
+            while made:
+                client.delete_profile(made[-1].uuid)
+                made.pop()
+        if made:
+            error.add_note(f"These were created: {', '.join(each.name for each in made)}.")
+        raise
+    return made
+
+
+def _create(client: "Client", draft: ProfileDraft) -> "Profile":
+    from accel.client import ApiError
+
+    try:
+        return client.create_profile(str(draft.name), draft.groups, draft.description)
+    except ApiError as error:
+        if error.code not in ("invalid", "conflict"):
+            raise
+        refusal = str(error).removeprefix("[0].")  # The body is a list of one profile.
+        near = (pair := draft.pair(refusal)) and ProfileSpellChecker(client).correction(*pair)
+        hint = f" Did you mean {near}?" if near else ""
+        raise CommandError(f"{draft.place(refusal)}{refusal}{hint}") from error
+
+
+def _print(found: "Profile | list[Profile]", form: str) -> None:
+    def groups(each: "Profile") -> list[str]:
+        return [",".join(f"{k}={v}" for k, v in group.items()) for group in each.groups]
+
+    if form == "json":
+        print_json(found)
+        return
+    profiles = found if isinstance(found, list) else [found]
+    rows = ((each.name, groups(each), each.description, each.uuid) for each in profiles)
+    print_table(["Name", "Groups", "Description", "UUID"], rows)

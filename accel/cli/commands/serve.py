@@ -1,0 +1,74 @@
+"""accel serve and accel demo"""
+
+import shlex
+import signal
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.option("--simulate", is_flag=True, help="Use simulated cards instead of this machine's.")
+@click.option(
+    "--machine",
+    metavar="NAME",
+    help="The simulated machine: default, hgx-h100, l40s, alveo, or a file. It implies --simulate.",
+)
+@click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="For the database, the journal and the token.  [default: ~/.local/state/accel]",
+)
+@click.option("--port", type=click.IntRange(0, 65535), help="0 picks a free one.  [default: 8666]")
+@click.option("--config-file", "config_files", multiple=True, type=Path, metavar="FILE")
+def serve(
+    simulate: bool,
+    machine: str | None,
+    state_dir: Path | None,
+    port: int | None,
+    config_files: Sequence[Path],
+) -> None:
+    """Run the API, a conductor and an agent in this process, on loopback."""
+    from accel.cmd import all_in_one
+    from accel.cmd.service import launcher
+
+    # isort: split
+    from oslo_config import cfg
+    from oslo_service import systemd
+
+    from accel.client.environment import default_state_dir
+
+    directory = (state_dir or default_state_dir()).absolute()
+    simulate = simulate or machine is not None
+    all_in_one.configure(
+        cfg.CONF, directory, config_files, port=port, simulate=simulate, machine=machine
+    )
+    launcher.start_logging(cfg.CONF)
+    with all_in_one.serve(cfg.CONF) as endpoint, ExitStack() as stack:
+        launcher.reload_on_sighup(stack, endpoint.reload)
+        stop = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        cards = f" with simulated cards ({endpoint.machine})" if endpoint.machine else ""
+        token = shlex.quote(str(directory / "token"))
+        try:
+            (directory / "url").write_text(f"{endpoint.url}\n")
+        except OSError as error:
+            raise click.ClickException(f"{directory}/url cannot be written: {error}") from error
+        click.echo(f"accel is serving at {endpoint.url}{cards}. For clients:")
+        click.echo(f'  export ACCEL_URL={endpoint.url} ACCEL_TOKEN="$(cat {token})"')
+        click.echo(f"The map is at {endpoint.url}/ui and asks for the token: cat {token}")
+        systemd.notify_once()
+        stop.wait()
+        (directory / "url").unlink(missing_ok=True)
+
+
+@click.command()
+def demo() -> None:
+    """Hand out the GPUs of a simulated HGX H100 server, and end."""
+    from accel.cli.demo_steps import run
+
+    run()

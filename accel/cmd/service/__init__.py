@@ -1,0 +1,1 @@
+"""What the services' entry points share."""

@@ -1,0 +1,149 @@
+"""The life of a service's process: its start, its signals and its end."""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from oslo_config import cfg
+from oslo_log import log
+from oslo_utils.importutils import try_import
+
+from accel.cmd.service import config_check, periodic
+from accel.conf import loading
+from accel.errors import AccelError
+
+Start = Callable[[cfg.ConfigOpts, ExitStack], Callable[[], None] | None]
+"""Starts a service, leaves on the stack what stops it, and may return what SIGHUP should do."""
+
+
+@contextmanager
+def exit_on_error(program: str) -> Iterator[None]:
+    try:
+        yield
+    except AccelError as error:
+        sys.exit(f"{program}: {error}")
+
+
+def start_logging(conf: cfg.ConfigOpts, *, may_fork: bool = False) -> None:
+    """The first thing logged is what the files say in vain, which may be why the start fails."""
+    quiet = ["alembic=WARN", "oslo_service.backend=ERROR", "oslo_policy=WARN"]
+    conf.set_default("default_log_levels", [*log.get_default_log_levels(), *quiet])
+    if conf.use_journal and not conf.log_config_append and not try_import("systemd.journal"):
+        raise loading.missing_library(conf, "DEFAULT", "use_journal", "systemd")
+    try:
+        log.setup(conf, "accel")
+    except (log.LogConfigError, ImportError, RuntimeError) as error:
+        option = "log_config_append" if conf.log_config_append else "watch_log_file"
+        raise loading.bad_option(conf, "DEFAULT", option, str(error)) from error
+    except OSError as error:
+        option = "log_file" if conf.log_file else "log_dir"
+        raise loading.bad_option(conf, "DEFAULT", option, str(error)) from error
+    if not may_fork:
+        config_check.log_notices(conf)
+        return
+    # It imports other services' libraries, which would stay in an agent's memory.
+    child = multiprocessing.get_context("fork").Process(
+        target=config_check.log_notices, args=[conf]
+    )
+    child.start()
+    child.join()
+
+
+def reload_on_sighup(stack: ExitStack, reload: Callable[[], None]) -> None:
+    """The work is not done in the handler, which may have interrupted the holder of a lock."""
+    signals: list[int] = []
+
+    def step() -> None:
+        if signals:
+            signals.clear()
+            reload()
+
+    signal.signal(signal.SIGHUP, lambda number, _frame: signals.append(number))
+    periodic.run_periodically(stack, "reload", 0.25, step)
+
+
+def _leave(_number: int, _frame: object) -> None:
+    """Unwind a start, which may be restoring units or waiting for the database.
+
+    It also stops a running service under an older oslo.service, which sets no handlers.
+    """
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit(0)
+
+
+def run(
+    program: str,
+    start: Start,
+    *,
+    register: Callable[[cfg.ConfigOpts], None] = lambda _conf: None,
+    workers: Callable[[cfg.ConfigOpts], int] = lambda _conf: 1,
+) -> None:
+    """Run a service under oslo.service until it is told to stop."""
+    from oslo_service import backend
+
+    backend.init_backend(backend.BackendType.THREADING)
+    from oslo_service import service
+
+    # oslo.privsep reads the global configuration.
+    conf = loading.new(cfg.CONF)
+    register(conf)
+    # The default actions would kill a service that is still starting.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, _leave)
+    signal.signal(signal.SIGINT, _leave)
+    with exit_on_error(program), ExitStack() as stack:
+        loading.parse(conf, sys.argv[1:])
+        start_logging(conf, may_fork=True)
+        count = workers(conf)
+        if count == 1:
+            # With several workers the launcher registers them, in a form that may differ.
+            loading.register(conf, [("DEFAULT", options) for _, options in service.list_opts()])
+            loading.check_values(conf)
+        reload = start(conf, stack)
+        if count > 1:
+            # A rehearsal, so that a mistake stops the command and not each worker in turn.
+            stack.close()
+        _launch(conf, stack, start, count, reload)
+
+
+def _launch(
+    conf: cfg.ConfigOpts,
+    stack: ExitStack,
+    start: Start,
+    count: int,
+    reload: Callable[[], None] | None,
+) -> None:
+    from oslo_service import service, systemd
+
+    stopped = threading.Event()
+    # oslo.service would tell systemd that the service is ready before any worker listens.
+    manager = os.environ.pop("NOTIFY_SOCKET", "") if count > 1 else ""
+
+    class Service(service.ServiceBase):  # type: ignore[misc]
+        def start(self) -> None:
+            if count > 1:
+                start(conf, stack)
+                os.environ["NOTIFY_SOCKET"] = manager
+            gc.freeze()  # What is loaded by now stays.
+            if reload:
+                # oslo.service would end a service that has a terminal, or whose file is now bad.
+                reload_on_sighup(stack, reload)
+            systemd.notify_once()  # Older launchers do not.
+
+        def stop(self, *_graceful: Any) -> None:
+            stack.close()
+            stopped.set()
+
+        def wait(self) -> None:
+            stopped.wait()
+
+        def reset(self) -> None:
+            """oslo.service has already applied the options that can change."""
+
+    service.launch(conf, Service(), count, restart_method="mutate", no_fork=count == 1).wait()

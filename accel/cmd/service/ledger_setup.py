@@ -1,0 +1,54 @@
+"""Opens the ledger for a service."""
+
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
+
+from oslo_config import cfg
+
+from accel.cmd.service import periodic
+from accel.db import database, schema, server_clock, timeouts
+from accel.ledger import fpga_memory
+from accel.ledger.reporting import counters
+from accel.ledger.transaction import Ledger
+from accel.model.messages import MessageTransport
+from accel.rpc import notifications
+from accel.rpc.send_queue import SendQueue
+
+TALLY_INTERVAL = 5
+
+
+def open_ledger(
+    conf: cfg.ConfigOpts, stack: ExitStack, post: MessageTransport | None, *, upgrade: bool = False
+) -> Ledger:
+    opened = database.connect(conf)
+    stack.callback(opened.engine.dispose)
+    if upgrade:
+        schema.upgrade(opened)
+    else:
+        schema.require_current(opened)
+    if post:  # A service, as opposed to a command.
+        timeouts.set_timeouts(opened.engine, conf.database_timeout)
+    ledger = Ledger(
+        opened,
+        post,
+        timedelta(seconds=conf.host_timeout),
+        notifications.make_notifier(conf) is not None,
+    )
+    # Longer than between two heartbeats, and than an agent takes to reconnect to the broker.
+    ledger.takeover_wait = timedelta(seconds=max(1.2 * conf.heartbeat_interval, 5))
+    if opened.engine.dialect.name != "sqlite":
+        ledger.clock = server_clock.ServerClock(opened.engine)
+    if upgrade:
+        fpga_memory.backfill_last_projects(ledger)
+    return ledger
+
+
+def store_counters_periodically(stack: ExitStack, ledger: Ledger) -> None:
+    """Store what the process counts: every few seconds, and once its work has stopped."""
+    store = partial(counters.flush_counters, ledger)
+    # On a thread, so that a database that hangs does not hold up the end.
+    last = SendQueue("last tally")
+    stack.callback(last.close)
+    stack.callback(last.put, store)
+    periodic.run_periodically(stack, "tallies", TALLY_INTERVAL, store)

@@ -1,0 +1,81 @@
+"""Notices silent hosts, and clears away old records and the requests that were left behind."""
+
+from datetime import timedelta
+
+from accel.ledger.admin import retention
+from accel.ledger.allocation import arq_expiry, ownership
+from accel.ledger.supply import assignment_times
+from accel.ledger.transaction import Ledger
+from accel.openstack.nova import Nova
+from accel.openstack.placement import Placement
+
+
+def update_host_liveness(ledger: Ledger) -> None:
+    for host in ledger.read(arq_expiry.list_liveness_changes):
+        ledger.write(arq_expiry.record_liveness, host)
+
+
+def repair_assignment_times(ledger: Ledger, longest: timedelta) -> None:
+    for deployable in ledger.read(assignment_times.list_future_dated, longest):
+        ledger.write(assignment_times.clamp_times, deployable, longest)
+
+
+def expire_requests(ledger: Ledger, age: timedelta) -> None:
+    while ids := ledger.read(arq_expiry.list_expired, age):
+        ledger.write(arq_expiry.delete_expired, ids, age)
+
+
+def delete_old_records(ledger: Ledger, age: timedelta) -> None:
+    for batch in (
+        retention.delete_old_vans,
+        retention.delete_old_guest_addresses,
+        retention.delete_old_history,
+    ):
+        while ledger.write(batch, age):
+            pass
+
+
+def trim_notifications(ledger: Ledger) -> None:
+    """Not the sender's job: that waits for as long as the broker is down."""
+    for batch in (retention.delete_expired_notifications, retention.delete_surplus_notifications):
+        while ledger.write(batch):
+            pass
+
+
+class OrphanCleaner:
+    """Nova does not retry a delete that failed. Each round looks at the next batch of instances."""
+
+    def __init__(self, ledger: Ledger, nova: Nova, placement: Placement, grace: timedelta) -> None:
+        self._ledger = ledger
+        self._nova = nova
+        self._placement = placement
+        self._grace = grace
+        self._after = ""
+
+    def check_next_batch(self) -> None:
+        """A service that does not answer ends the round: nothing is released on a guess."""
+        batch = self._ledger.read(arq_expiry.list_nova_instances, self._after)
+        self._after = batch[-1] if len(batch) == arq_expiry.BATCH else ""
+        present, recorded = [], self._ledger.read(ownership.list_nova_arq_projects, batch)
+        for instance in dict.fromkeys(
+            [*self._ledger.read(arq_expiry.list_orphaned_instances, self._grace), *batch]
+        ):
+            consumer = self._placement.consumer(instance)
+            if consumer.project_id and recorded[instance] - {consumer.project_id}:
+                self._correct_project(instance)
+            if consumer.has_allocations or self._may_need_devices(instance):
+                present.append(instance)
+            else:
+                self._ledger.write(arq_expiry.record_server_gone, instance, self._grace)
+        if present:
+            self._ledger.write(arq_expiry.record_servers_present, present)
+
+    def _correct_project(self, instance: str) -> None:
+        """Earlier releases, and Cyborg, gave an evacuated server's requests the admin's project."""
+        if server := self._nova.server(instance):
+            self._ledger.write(ownership.reassign_nova_arqs, instance, server.project_id)
+
+    def _may_need_devices(self, instance: str) -> bool:
+        """An unshelve that fails leaves its requests behind, and the server on no host."""
+        server = self._nova.server(instance)
+        return server is not None and (server.busy or not server.offloaded)

@@ -1,0 +1,1 @@
+"""The interfaces: what a driver implements, and what it may ask of the host."""

@@ -1,0 +1,1 @@
+"""The drivers that know no vendor and no PCI passthrough: mdevs, CPU pools, host devices, the fake."""

@@ -1,0 +1,1 @@
+"""What pending pods need from this node, and the retypes that make room for them."""

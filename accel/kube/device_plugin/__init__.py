@@ -1,0 +1,1 @@
+"""The device plugin, which serves extended resources."""

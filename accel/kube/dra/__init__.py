@@ -1,0 +1,1 @@
+"""The Dynamic Resource Allocation driver, which serves ResourceClaims."""

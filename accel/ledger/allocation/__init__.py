@@ -1,0 +1,1 @@
+"""Who holds which unit: ARQs, bindings and VANs, from claim to release."""

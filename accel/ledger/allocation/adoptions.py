@@ -1,0 +1,176 @@
+"""Gives VANs that have no owner to an instance. The hardware is not touched."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from accel.db import tables
+from accel.errors import Conflict, Invalid
+from accel.ledger import deployable_store
+from accel.ledger.allocation import arqs, claims, releases, vans
+from accel.ledger.deployable_store import Owner, StoredDeployable, Van
+from accel.ledger.inventory.profiles import get as get_profile
+from accel.ledger.transaction import Transaction
+from accel.model import adoption, marks
+from accel.model.adoption import ExistingUnit, WantedUnit
+from accel.model.hardware import UNLOCATED
+from accel.model.profiles import MAX_UNITS, Images, parse_groups
+from accel.model.records import ProfileRecord
+from accel.model.scheduling.assignments import NOVA
+from accel.model.states import WANTED, ArqState
+
+ARQ = tables.arqs.c
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adoption:
+    van_uuids: Sequence[str]
+    """All the units of the profile."""
+    instance_uuid: str
+    project_id: str
+    profile: ProfileRecord
+    images: Images
+    scheduler: str | None
+    binding_uuid: str | None
+    """None for Nova, which has requests but no bindings."""
+
+
+def adopt(tx: Transaction, new: Adoption) -> None:
+    """Write the requests that a bind of the profile would have left, for the existing units."""
+    held = _lock(tx, new.van_uuids)
+    if all(_is_adopted(van, new) for _, van in held):
+        _require_same_profile(tx, held, new)
+        return  # A repeated call.
+    for account, van in held:
+        _require_adoptable(account, van)
+    get_profile(tx, new.profile.uuid)  # It may have been deleted since it was read.
+    rows = arqs.new_rows(tx, new.profile)
+    if len(rows) != len(held):
+        raise Conflict(
+            f"Profile {new.profile.name} asks for {len(rows)} units, not {len(held)}; "
+            "adopt all the VANs of one bind together."
+        )
+    wanted = _wanted_units(new)
+    order = adoption.match_units([_existing_unit(*each) for each in held], wanted)
+    host = held[0][0].row
+    taken = {row.slot for row in _other_requests(tx, new, host.host_id)}
+    slots = (slot for slot in itertools.count() if slot not in taken)
+    if new.binding_uuid:
+        _add_binding(tx, new, host.hostname)
+        rows[0]["uuid"] = marks.first_arq_uuid(new.binding_uuid, new.instance_uuid)
+    adopted = []
+    for row, each, number in zip(rows, wanted, order, strict=True):
+        account, van = held[number]
+        owner = Owner(row["uuid"], new.instance_uuid, new.project_id)
+        row.update(state=ArqState.BOUND, fault=van.fault, updated_at=tx.now)
+        row.update(project_id=new.project_id, binding_uuid=new.binding_uuid)
+        slot = next(slots)
+        adopted.append(claims.Claim(account, each.request, van.unit.place, owner, slot, row, van))
+    claims.write(tx, adopted, by_nova=new.scheduler == NOVA)
+
+
+def list_providers(tx: Transaction, van_uuids: Sequence[str]) -> list[str]:
+    """The UUIDs of the resource providers that these VANs are on."""
+    query = sa.select(tables.deployables.c.rp_uuid).join(tables.vans).distinct()
+    return list(tx.execute(query.where(tables.vans.c.uuid.in_(van_uuids))).scalars())
+
+
+def _lock(tx: Transaction, uuids: Sequence[str]) -> list[tuple[StoredDeployable, Van]]:
+    records = [vans.get(tx, uuid) for uuid in uuids]
+    if len(hosts := sorted({record.hostname for record in records})) > 1:
+        raise Invalid(f"van_uuids: an instance is on one host, not on {' and '.join(hosts)}.")
+    theirs = tables.deployables.c.uuid.in_({record.deployable_uuid for record in records})
+    locked = deployable_store.lock(tx, theirs)
+    live = {uuid: (account, van) for account in locked for uuid, van in account.vans.items()}
+    for uuid in uuids:
+        if uuid not in live or live[uuid][1].state not in WANTED:
+            raise Conflict(f"VAN {uuid} has been released; bind the profile anew.")
+    return [live[uuid] for uuid in uuids]
+
+
+def _is_adopted(van: Van, new: Adoption) -> bool:
+    return (van.owner.instance_uuid, van.owner.project_id) == (new.instance_uuid, new.project_id)
+
+
+def _require_same_profile(
+    tx: Transaction, held: Sequence[tuple[StoredDeployable, Van]], new: Adoption
+) -> None:
+    theirs = ARQ.uuid.in_([van.owner.arq_uuid for _, van in held])
+    query = sa.select(ARQ.van_uuid, tables.profiles.c.name).join(tables.profiles).where(theirs)
+    for row in tx.execute(query):
+        if row.name != new.profile.name:
+            raise Conflict(
+                f"Instance {new.instance_uuid} already has VAN {row.van_uuid} with profile "
+                f"{row.name}, not {new.profile.name}; a VAN keeps its profile "
+                "until it is released."
+            )
+
+
+def _require_adoptable(account: StoredDeployable, van: Van) -> None:
+    uuid, owner = van.unit.uuid, van.owner.instance_uuid
+    if not van.unowned:
+        whose = f"belongs to instance {owner}" if owner else "is only loading a bitstream"
+        raise Conflict(f"VAN {uuid} {whose}; only a VAN without an owner can be adopted.")
+    if van.unit.place == UNLOCATED:
+        raise Conflict(f"VAN {uuid} was imported, and its agent has not found it on the card.")
+    for other in account.vans.values():
+        if other is not van and other.state in WANTED and other.unit.place.overlaps(van.unit.place):
+            raise Conflict(
+                f"VAN {other.unit.uuid} has the place of VAN {uuid} too; "
+                "try again once its agent has answered, or release one of them."
+            )
+
+
+def _existing_unit(account: StoredDeployable, van: Van) -> ExistingUnit:
+    shape = account.spec.with_traits((*account.overrides.traits, *account.overrides.outside))
+    offer = shape.offer(van.unit.place.offer)
+    return ExistingUnit(van.unit, offer, (offer or van.request).resource_class)
+
+
+def _wanted_units(new: Adoption) -> list[WantedUnit]:
+    by_nova, wanted = new.scheduler == NOVA, []
+    for number, group in enumerate(parse_groups(new.profile.groups)):
+        for name in group.classes():
+            request = group.request(name, new.images, new.instance_uuid)
+            request = replace(request, scheduler=None if by_nova else new.scheduler)
+            wanted.append(WantedUnit(number, request, group.image))
+    return wanted
+
+
+def _other_requests(tx: Transaction, new: Adoption, host_id: int) -> Sequence[sa.Row[Any]]:
+    """The instance's requests that hold units. They must leave room for the new ones."""
+    instance = new.instance_uuid
+    if new.scheduler == NOVA:
+        # Those of a bind that the backup still has would keep the server from starting.
+        failed = (ARQ.state == ArqState.BIND_FAILED) & ARQ.binding_uuid.is_(None)
+        releases.force_delete(tx, (ARQ.instance_uuid == instance) & failed, "arq.orphaned")
+    others = arqs.list_holding_units(tx, [instance])
+    release = f"if they are from before the backup, `accel release --instance {instance} --force`"
+    if any(row.incoming for row in others):
+        raise Conflict(f"Instance {instance} is being moved; confirm or revert the move first.")
+    if others and (new.scheduler == NOVA or others[0].host_id != host_id):
+        raise Conflict(f"Instance {instance} already has units on {others[0].hostname}; {release}.")
+    if len(others) + len(new.van_uuids) > MAX_UNITS:
+        raise Conflict(f"An instance may hold {MAX_UNITS} units, and {instance} has {len(others)}.")
+    return others
+
+
+def _add_binding(tx: Transaction, new: Adoption, hostname: str) -> None:
+    named = sa.select(tables.bindings.c.id).where(tables.bindings.c.uuid == new.binding_uuid)
+    if tx.execute(named).first():
+        raise Conflict(
+            f"binding_uuid: binding {new.binding_uuid} exists; release it, or use another UUID."
+        )
+    binding = {
+        "uuid": new.binding_uuid,
+        "created_at": tx.now,
+        "instance_uuid": new.instance_uuid,
+        "profile_name": new.profile.name,
+        "hostname": hostname,
+        "project_id": new.project_id,
+        "units": len(new.van_uuids),
+    }
+    tx.execute(tables.bindings.insert(), binding)

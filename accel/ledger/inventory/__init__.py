@@ -1,0 +1,1 @@
+"""Hosts, devices, deployables, their attributes, and device profiles."""

@@ -1,0 +1,43 @@
+"""All that the ledger holds of some hosts, for comparing it with the world."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from accel.db import tables
+from accel.ledger.allocation import vans
+from accel.ledger.inventory import queries
+from accel.ledger.supply import nova_retyping, placement_jobs
+from accel.ledger.transaction import Transaction
+from accel.model.records import DeployableRecord, HostRecord, VanRecord
+from accel.model.states import LIVE
+from accel.model.supply.placement_inventory import ProviderContents
+
+
+@dataclass(frozen=True)
+class AuditSnapshot:
+    deployables: Sequence[DeployableRecord]
+    vans: Sequence[VanRecord]
+    providers: Mapping[int, ProviderContents]
+    """What Placement should show, by the deployable's id."""
+    moving: Collection[str]
+    """The instances that are in a move, from or to any host."""
+
+
+def read_snapshot(
+    tx: Transaction, hosts: Sequence[HostRecord], *, unmanaged_too: bool
+) -> AuditSnapshot:
+    theirs = tables.hosts.c.id.in_([host.id for host in hosts])
+    deployables = queries.find_deployables(tx, theirs)
+    moves = sa.select(tables.bindings.c.instance_uuid).where(tables.bindings.c.replaces > "")
+    functions = nova_retyping.list_functions(tx)
+    return AuditSnapshot(
+        deployables,
+        vans.find(tx, theirs & tables.vans.c.state.in_(LIVE)),
+        {
+            d.id: placement_jobs.build_job(tx, tx.accounts[d.id], unmanaged_too, functions).wanted
+            for d in deployables
+        },
+        set(tx.execute(moves).scalars()),
+    )

@@ -1,0 +1,148 @@
+"""Counts of the fleet as it is now. The database does the counting, mostly from indexes."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from accel import codec
+from accel.db.tables import arqs, deployables, devices, hosts, kinds, notifications, stock, vans
+from accel.ledger.capacity_index import OFFER_HASH_RANGE, Closure
+from accel.ledger.transaction import ALIVE, Condition, Transaction
+from accel.model.clone_detection import BootTracker
+from accel.model.states import LIVE, ArqState, VanState
+
+MAX_NAMED = 100
+"""Silent hosts. An outage of the broker silences every one."""
+
+COUNT = sa.func.count().label("number")
+# The first that holds. A host is drained in order to be switched off, so its silence is no news.
+HOST_STATES = {"drained": hosts.c.drained.is_not(None), "silent": ~ALIVE, "up": sa.true()}
+DEVICE_STATES = {
+    "disabled": ~devices.c.enabled,
+    "missing": devices.c.missing,
+    "faulty": devices.c.fault.is_not(None),
+    "ok": sa.true(),
+}
+SILENT = (
+    sa.select(hosts.c.name, hosts.c.seen_at)
+    .where(~ALIVE, hosts.c.drained.is_(None))
+    .order_by(hosts.c.seen_at.desc(), hosts.c.id)
+    .limit(MAX_NAMED)
+)
+SHELVES = sa.select(
+    *stock.c["shelf", "closed"], COUNT, sa.func.sum(stock.c.free).label("free")
+).group_by(stock.c.shelf, stock.c.closed)
+# Only a conductor closes a silent host's stock, and its absence may be the very cause.
+UNNOTICED = SHELVES.where(stock.c.host_id.in_(sa.select(hosts.c.id).where(~ALIVE, ~hosts.c.silent)))
+# A region in use has nothing on its first line. The next has what its bitstream can still serve.
+NEXT = stock.alias()
+SPARE = (
+    sa.select(stock.c.shelf, sa.func.sum(NEXT.c.free).label("free"))
+    .join_from(
+        stock,
+        NEXT,
+        (NEXT.c.deployable_id == stock.c.deployable_id) & (NEXT.c.line == stock.c.line + 1),
+    )
+    .join(hosts, hosts.c.id == stock.c.host_id)
+    .where(stock.c.shelf.in_(sa.bindparam("tags")), stock.c.closed == int(Closure.NO), ALIVE)
+    .group_by(stock.c.shelf)
+)
+VANS = sa.select(vans.c.state, COUNT).where(vans.c.state.in_(LIVE)).group_by(vans.c.state)
+# Since when each has waited, and which do.
+QUEUES: dict[str, tuple[sa.Column[Any], Condition]] = {
+    "binds": (vans.c.created_at, vans.c.state == VanState.PREPARING),
+    "cleanings": (vans.c.updated_at, vans.c.state == VanState.RELEASING),
+    # A failure's event is repeated whether or not Nova has taken it.
+    "nova": (
+        arqs.c.updated_at,
+        arqs.c.event_due_at.is_not(None) & (arqs.c.state == ArqState.BOUND),
+    ),
+    "notifications": (notifications.c.created_at, sa.true()),
+}
+UNPUBLISHED = sa.select(sa.func.count()).where(deployables.c.publish_at.is_not(None))
+
+
+@dataclass
+class Capacity:
+    total: int = 0
+    free: int = 0
+
+
+@dataclass(frozen=True)
+class Backlog:
+    length: int
+    oldest_seconds: float | None = None
+
+
+def capacity_by_offer(tx: Transaction) -> dict[tuple[str, str], Capacity]:
+    """By resource class and offer."""
+    known = {row.tag: row for row in tx.execute(sa.select(kinds)) if "absent" not in row.offer}
+    found: dict[tuple[str, str], Capacity] = defaultdict(Capacity)
+    unnoticed = {(row.shelf, row.closed): row.free for row in tx.execute(UNNOTICED)}
+    for row in tx.execute(SHELVES):
+        # A region's further lines are of no kind, and would count its units again.
+        if kind := known.get(row.shelf % OFFER_HASH_RANGE):
+            each = found[kind.resource_class, kind.offer["name"]]
+            each.total += row.number * kind.most
+            if row.closed == Closure.NO:
+                each.free += max(0, int(row.free - unnoticed.get((row.shelf, row.closed), 0)))
+    regions = [tag for tag, kind in known.items() if kind.offer["interface"]]
+    for row in tx.execute(SPARE, {"tags": regions}):
+        kind = known[row.shelf]
+        found[kind.resource_class, kind.offer["name"]].free += int(row.free)
+    return found
+
+
+def hosts_by_state(tx: Transaction) -> dict[str, int]:
+    return _by_state(tx, HOST_STATES)
+
+
+def devices_by_state(tx: Transaction) -> dict[str, int]:
+    return _by_state(tx, DEVICE_STATES)
+
+
+def vans_by_state(tx: Transaction) -> dict[str, int]:
+    return _counts(tx, VANS, LIVE)
+
+
+def silent_hosts(tx: Transaction) -> dict[str, float]:
+    """The seconds since each of the hosts that were last to fall silent was heard from."""
+    return {row.name: _age(tx, row.seen_at) for row in tx.execute(SILENT)}
+
+
+def clones_by_host(tx: Transaction) -> dict[str, int]:
+    """The number of other machines that use a host's name, for the hosts that have any."""
+    rows = tx.execute(sa.select(hosts.c.name, hosts.c.boots).where(hosts.c.boots.is_not(None)))
+    counts = ((row.name, len(codec.load(BootTracker, row.boots).clones)) for row in rows)
+    return dict(sorted(each for each in counts if each[1])[:MAX_NAMED])
+
+
+def backlogs(tx: Transaction, *, placement: bool, nova: bool) -> dict[str, Backlog]:
+    """Work for a service that is not configured is marked all the same, and never done."""
+    found = {}
+    for name, (since, waiting) in QUEUES.items():
+        if nova or name != "nova":
+            query = sa.select(COUNT, sa.func.min(since).label("oldest")).where(waiting)
+            row = tx.execute(query).one()
+            found[name] = Backlog(row.number, _age(tx, row.oldest or tx.now))
+    if placement:
+        found["placement"] = Backlog(tx.execute(UNPUBLISHED).scalar_one())
+    return found
+
+
+def _by_state(tx: Transaction, states: dict[str, Condition]) -> dict[str, int]:
+    state = sa.case(*((holds, name) for name, holds in states.items())).label("state")
+    named = sa.select(state).subquery().c.state
+    return _counts(tx, sa.select(named, COUNT).group_by(named), states)
+
+
+def _counts(tx: Transaction, query: sa.Executable, states: Iterable[str]) -> dict[str, int]:
+    return dict.fromkeys(states, 0) | {row.state: row.number for row in tx.execute(query)}
+
+
+def _age(tx: Transaction, since: datetime) -> float:
+    return max(0, (tx.now - since).total_seconds())

@@ -1,0 +1,1 @@
+"""The transactions that offer deployables to Nova, through Placement, and to Kubernetes."""

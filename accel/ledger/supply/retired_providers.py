@@ -1,0 +1,76 @@
+"""The providers of forgotten deployables, which Placement has yet to let go of."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import sqlalchemy as sa
+
+from accel import codec
+from accel.db.tables import deployables, retired
+from accel.ledger.supply import placement_jobs
+from accel.ledger.transaction import Transaction
+from accel.model.supply.placement_inventory import Publication
+
+BATCH = 200
+PAUSE = timedelta(seconds=30)
+RETURNED = sa.exists().where(deployables.c.rp_uuid == retired.c.rp_uuid).label("returned")
+
+
+@dataclass(frozen=True)
+class RetiredProvider:
+    id: int
+    """A provider that is retired again gets another, so an earlier turn cannot settle it."""
+    rp_uuid: str
+    returned: bool
+    """Its deployable has come back, and needs it again."""
+
+
+def retire(tx: Transaction, providers: Mapping[str, Collection[str]]) -> None:
+    """Each comes with the traits that accel may have set on it."""
+    if providers:
+        these = retired.c.rp_uuid.in_(list(providers))
+        earlier = {row.rp_uuid: row.traits for row in tx.execute(sa.select(retired).where(these))}
+        tx.execute(retired.delete().where(these))
+        rows = [
+            {"rp_uuid": each, "due_at": tx.now, "traits": sorted({*own, *earlier.get(each, ())})}
+            for each, own in providers.items()
+        ]
+        tx.execute(retired.insert(), rows)
+
+
+def inherited_publication(tx: Transaction, provider: str) -> Any:
+    """A new deployable's publication. Old traits of accel's must not pass for an operator's."""
+    query = sa.select(retired.c.traits).where(retired.c.rp_uuid == provider)
+    traits = tx.execute(query).scalar()
+    return codec.dump(Publication(own_traits=tuple(traits))) if traits else {}
+
+
+def list_due(tx: Transaction) -> list[RetiredProvider]:
+    query = sa.select(retired.c.id, retired.c.rp_uuid, RETURNED).where(retired.c.due_at <= tx.now)
+    rows = tx.execute(query.order_by(retired.c.due_at).limit(BATCH))
+    return [RetiredProvider(row.id, row.rp_uuid, bool(row.returned)) for row in rows]
+
+
+def record_removal(tx: Transaction, provider: RetiredProvider, *, done: bool) -> None:
+    this = retired.c.id == provider.id
+    again = retired.update().where(this).values(due_at=tx.now + PAUSE)
+    tx.execute(retired.delete().where(this) if done else again)
+    # It may have come back while its provider was being removed.
+    query = sa.select(deployables.c.id).where(deployables.c.rp_uuid == provider.rp_uuid)
+    if returned := tx.execute(query).scalars().all():
+        placement_jobs.force_resync(tx, returned)
+
+
+def abandon_job(tx: Transaction, job: placement_jobs.PublishJob) -> None:
+    if not retire_if_forgotten(tx, job):
+        placement_jobs.force_resync(tx, [job.id])
+
+
+def retire_if_forgotten(tx: Transaction, job: placement_jobs.PublishJob) -> bool:
+    """An unfinished job may have made the provider of what has been forgotten since."""
+    if tx.execute(sa.select(deployables.c.id).where(deployables.c.id == job.id)).first():
+        return False
+    retire(tx, {job.rp_uuid: job.publication.own_traits})
+    return True

@@ -1,0 +1,1 @@
+"""Rules for particular kinds of device: CPU pools, drives and FPGAs."""

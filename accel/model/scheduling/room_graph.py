@@ -1,0 +1,76 @@
+"""The room that deployables have left, as a graph that hides their offers and positions.
+
+A node stands for all that can still be added to a deployable. An edge adds one unit. Deployables
+that can take just the same units share a node, however they came to that, so the graph is small.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from accel.model.scheduling.search_budget import StepBudget
+
+if TYPE_CHECKING:
+    from accel.model.scheduling.packing import Layouts
+
+Node = int
+"""An edge always leads to a lower number."""
+Room = tuple[Node, ...]
+"""The nodes at any of which a deployable may be, such as one for each mode of an idle card."""
+Units = tuple[int, ...]
+"""The label of each unit of a group, in ascending order."""
+
+
+class RoomGraph:
+    def __init__(self, budget: StepBudget) -> None:
+        self._budget = budget
+        self._edges: list[Mapping[int, Room]] = []
+        self._nodes: dict[object, Node] = {}
+        self._after: dict[tuple[Node, Units], Room] = {}
+        self._modes: dict[Node, str] = {}
+
+    def add(self, layouts: "Layouts", types: Mapping[int, int]) -> Node:
+        """The node of one mode of a deployable. `types` has its packer's type for each label."""
+        served = {label: layouts.serving[t] for label, t in types.items() if t in layouts.serving}
+        self._budget.spend(len(layouts.counts) * (8 * len(layouts.increments) + 10))
+        nodes: dict[int, Node] = {}
+        seen: dict[tuple[Node | None, ...], Node] = {}
+        for counts in sorted(layouts.counts, reverse=True):
+            fuller = tuple([nodes.get(counts + each) for each in layouts.increments])
+            if fuller not in seen:
+                self._budget.spend(20 * len(served))
+                ways = ((label, [fuller[n] for n in sizes]) for label, sizes in served.items())
+                seen[fuller] = self._node({label: _room(found) for label, found in ways})
+            nodes[counts] = seen[fuller]
+        self._modes.setdefault(nodes[0], layouts.mode)
+        return nodes[0]
+
+    def mode(self, room: Room, node: Node) -> str | None:
+        """The mode that an idle deployable takes by starting from the node, if it has a choice."""
+        return self._modes.get(node) if len(room) > 1 else None
+
+    def after(self, room: Room, units: Units) -> Room:
+        """What is left once the units have been added. It is empty if they do not fit."""
+        if len(room) == 1:
+            return self._follow(room[0], units)
+        return _room(each for node in room for each in self._follow(node, units))
+
+    def _follow(self, node: Node, units: Units) -> Room:
+        if len(units) == 1:
+            return self._edges[node].get(units[0], ())
+        if (found := self._after.get((node, units))) is None:
+            half = len(units) // 2
+            middle = self._follow(node, units[:half])
+            self._budget.spend(20 + 15 * len(middle))
+            found = self._after[node, units] = self.after(middle, units[half:])
+        return found
+
+    def _node(self, edges: Mapping[int, Room]) -> Node:
+        edges = {label: room for label, room in edges.items() if room}
+        node = self._nodes.setdefault(frozenset(edges.items()), len(self._edges))
+        if node == len(self._edges):
+            self._edges.append(edges)
+        return node
+
+
+def _room(nodes: Iterable[Node | None]) -> Room:
+    return tuple(sorted({node for node in nodes if node is not None}))

@@ -1,0 +1,1 @@
+"""What Nova and Kubernetes are offered. Pure functions, with no I/O."""

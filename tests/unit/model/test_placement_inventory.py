@@ -1,0 +1,41 @@
+import pytest
+
+from accel.model.hardware import Deployable, Holding, Offer, Place, Tenure
+from accel.model.scheduling.assignments import NOVA, SchedulerAssignment
+from accel.model.scheduling.planner import DeployableState
+from accel.model.supply.placement_inventory import Inventory, build_provider, usable_by_nova
+
+
+@pytest.mark.parametrize(
+    ("address", "terms", "says"),
+    [
+        ("0000:06:00.0", {"handle_type": "DEVICE_NODE"}, "would skip its DEVICE_NODE handle"),
+        ("0000:06:00.0", {"handle_type": "CPUSET"}, "would skip its CPUSET handle"),
+        ("0000:06:00.0", {"handle_type": "PCI", "unmanaged": True}, "publish_unmanaged"),
+        ("mtty", {"handle_type": "MDEV"}, "only if its parent is a PCI device"),
+    ],
+)
+def test_what_nova_would_mishandle_is_left_out_with_the_reason(address, terms, says):
+    offer = Offer(name="only", resource_class="VGPU", draws={"units": 1}, **terms)
+    card = Deployable(name="card", offers=(offer,), counters={"units": 2})
+
+    shape, left_out = usable_by_nova(card, address, unmanaged_too=False)
+
+    shown = build_provider(
+        DeployableState(shape, assignment=SchedulerAssignment(NOVA, "only")), [], {}
+    )
+    assert (shown.inventories, shown.traits) == ({}, ())
+    assert says in left_out["only"]
+    assert bool(usable_by_nova(card, address, unmanaged_too=True)[0].offers) == offer.unmanaged
+
+
+def test_a_unit_of_another_class_is_not_counted_as_used():
+    part = Offer(name="part", resource_class="VGPU", handle_type="PCI", draws={"parts": 1})
+    card = Deployable(name="card", offers=(part,), counters={"parts": 4})
+    held = (Holding("van", Place("whole", mode="whole"), Tenure.OWNED),)
+
+    shown = build_provider(
+        DeployableState(card, held, assignment=SchedulerAssignment(NOVA, "part")), ["PGPU"], {}
+    )
+
+    assert shown.inventories["VGPU"] == Inventory(total=4, reserved=4)
