@@ -28,16 +28,16 @@ class ReplyHook(PecanHook):  # type: ignore[misc]
             response = _error(error.code, error.title.lower().replace(" ", "_"), error.detail)
             response.allow = error.allow
             return response
-        if isinstance(error, UnicodeDecodeError) and "call" not in state.request.context:
+        if isinstance(error, UnicodeDecodeError) and "ctx" not in state.request.context:
             error = Invalid("The path or the query is not UTF-8.")
         known = error if isinstance(error, AccelError) else log_internal_error(error)
-        call = state.request.context.get("call")
-        return error_response(known, call.redact_processes if call else str)
+        ctx = state.request.context.get("ctx")
+        return error_response(known, ctx.redact_processes if ctx else str)
 
     def after(self, state: Any) -> None:
-        call, environ = state.request.context.get("call"), state.request.environ
+        ctx, environ = state.request.context.get("ctx"), state.request.environ
         state.response.headers.update(
-            microversions.response_headers(call.version if call else microversions.MINIMUM)
+            microversions.response_headers(ctx.version if ctx else microversions.MINIMUM)
         )
         if state.response.status_int == 202:
             state.response.headers.update(RETRY)

@@ -19,10 +19,10 @@ NO_BINDS = "it takes no binds"
 
 
 class FleetView:
-    def __init__(self, call: RequestContext) -> None:
-        self._sees_vans = call.allows("accel:van:get_all")
-        self._sees_all = self._sees_vans and call.allows(policy.ALL_PROJECTS)
-        self._project = call.identity.project_id
+    def __init__(self, ctx: RequestContext) -> None:
+        self._sees_vans = ctx.allows("accel:van:get_all")
+        self._sees_all = self._sees_vans and ctx.allows(policy.ALL_PROJECTS)
+        self._project = ctx.identity.project_id
 
     def host(self, host: MappedHost) -> Json:
         seen_at = host.seen_at.replace(tzinfo=UTC).isoformat(timespec="seconds")

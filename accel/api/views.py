@@ -27,21 +27,21 @@ from accel.model.states import ArqState
 from accel.model.supply.placement_inventory import ProviderContents, Publication
 
 
-def show_profile(call: RequestContext, record: ProfileRecord) -> Json:
+def show_profile(ctx: RequestContext, record: ProfileRecord) -> Json:
     shown = {"name": record.name, "description": record.description, "groups": record.groups}
-    return _framed(call, "device_profiles", record, shown)
+    return _framed(ctx, "device_profiles", record, shown)
 
 
-def shown_arq_state(call: RequestContext, record: ArqRecord) -> ArqState:
+def shown_arq_state(ctx: RequestContext, record: ArqRecord) -> ArqState:
     """Nova takes BindFailed for a success, and would start the server without its device."""
-    hidden = record.state is ArqState.BIND_FAILED and call.backend.cloud.nova
+    hidden = record.state is ArqState.BIND_FAILED and ctx.backend.cloud.nova
     return ArqState.BIND_STARTED if hidden else record.state
 
 
-def show_arq(call: RequestContext, record: ArqRecord) -> Json:
+def show_arq(ctx: RequestContext, record: ArqRecord) -> Json:
     handle = record.handle if record.state is ArqState.BOUND else None
     shown = {
-        "state": shown_arq_state(call, record),
+        "state": shown_arq_state(ctx, record),
         "device_profile_name": record.profile_name,
         "device_profile_group_id": record.group_id,
         "hostname": record.hostname,
@@ -54,10 +54,10 @@ def show_arq(call: RequestContext, record: ArqRecord) -> Json:
         "binding_uuid": record.binding_uuid,
         "fault": record.fault,
     }
-    return _framed(call, "accelerator_requests", record, shown)
+    return _framed(ctx, "accelerator_requests", record, shown)
 
 
-def show_device(call: RequestContext, record: DeviceRecord) -> Json:
+def show_device(ctx: RequestContext, record: DeviceRecord) -> Json:
     storage = record.storage
     shown: Json = {
         "type": record.type,
@@ -79,9 +79,9 @@ def show_device(call: RequestContext, record: DeviceRecord) -> Json:
         "cleaning": bool(storage and storage.cleaning),
         "cleaning_fault": storage and storage.fault,
     }
-    if call.version >= microversions.DEVICE_STATUS:
+    if ctx.version >= microversions.DEVICE_STATUS:
         shown["status"] = "enabled" if record.enabled else "maintaining"
-    return _framed(call, "devices", record, shown)
+    return _framed(ctx, "devices", record, shown)
 
 
 def _drives(storage: StorageRecord) -> list[Json]:
@@ -91,11 +91,11 @@ def _drives(storage: StorageRecord) -> list[Json]:
     ]
 
 
-def show_deployable(call: RequestContext, record: DeployableRecord) -> Json:
+def show_deployable(ctx: RequestContext, record: DeployableRecord) -> Json:
     shape, held = record.state.deployable, record.state.held
     current = fit.current_offer(shape, held)
     loaded = record.loaded
-    if loaded and not loaded.public and not call.allows(policy.ALL_PROJECTS):
+    if loaded and not loaded.public and not ctx.allows(policy.ALL_PROJECTS):
         loaded = None
     offers = [
         {
@@ -128,14 +128,14 @@ def show_deployable(call: RequestContext, record: DeployableRecord) -> Json:
         "foreign": [{"name": each.name, "offer": each.place.offer} for each in shape.foreign],
         "unavailable": record.state.closed,
         "closed": shape.closed,
-        "wiping": _wiping(call, record),
+        "wiping": _wiping(ctx, record),
         "placement": _placement(record.publication),
         "supply": {n: getattr(record.state.assignment, n) for n in ("state", "scheduler", "offer")},
     }
-    return _framed(call, "deployables", record, shown)
+    return _framed(ctx, "deployables", record, shown)
 
 
-def _wiping(call: RequestContext, record: DeployableRecord) -> Json | None:
+def _wiping(ctx: RequestContext, record: DeployableRecord) -> Json | None:
     """Only an admin learns which project an FPGA is reserved for."""
     shape, project = record.state.deployable, record.state.reserved_for
     if not fpga_wiping.applies_to(shape):
@@ -143,7 +143,7 @@ def _wiping(call: RequestContext, record: DeployableRecord) -> Json | None:
     return {
         "mode": shape.wiping,
         "reserved": project is not None,
-        "project_id": project if call.allows(policy.ALL_PROJECTS) else None,
+        "project_id": project if ctx.allows(policy.ALL_PROJECTS) else None,
         "remedy": fpga_wiping.why_not_scheduled(shape),
     }
 
@@ -159,12 +159,12 @@ def show_offer_summary(offer: Offer) -> Json:
     }
 
 
-def show_attribute(call: RequestContext, record: AttributeRecord) -> Json:
+def show_attribute(ctx: RequestContext, record: AttributeRecord) -> Json:
     shown = {"deployable_id": record.deployable_id, "key": record.key, "value": record.value}
-    return _framed(call, "attributes", record, shown)
+    return _framed(ctx, "attributes", record, shown)
 
 
-def show_van(call: RequestContext, record: VanRecord) -> Json:
+def show_van(ctx: RequestContext, record: VanRecord) -> Json:
     handle, place = record.handle, record.place
     shown = {
         "state": record.state,
@@ -193,10 +193,10 @@ def show_van(call: RequestContext, record: VanRecord) -> Json:
         "retrying": record.retrying,
         "fault": record.fault,
     }
-    return _framed(call, "vans", record, shown)
+    return _framed(ctx, "vans", record, shown)
 
 
-def show_binding(call: RequestContext, record: BindingRecord) -> Json:
+def show_binding(ctx: RequestContext, record: BindingRecord) -> Json:
     shown = {
         "state": record.state,
         "instance_uuid": record.instance_uuid,
@@ -205,13 +205,13 @@ def show_binding(call: RequestContext, record: BindingRecord) -> Json:
         "project_id": record.project_id,
         "fault": record.fault,
         "replaces": record.replaces,
-        "arqs": [show_arq(call, each) for each in record.arqs],
-        "vans": [show_van(call, each) for each in record.vans],
+        "arqs": [show_arq(ctx, each) for each in record.arqs],
+        "vans": [show_van(ctx, each) for each in record.vans],
     }
-    return _framed(call, "bindings", record, shown)
+    return _framed(ctx, "bindings", record, shown)
 
 
-def show_host(call: RequestContext, record: HostRecord) -> Json:
+def show_host(ctx: RequestContext, record: HostRecord) -> Json:
     return {
         "name": record.name,
         "node": record.node,
@@ -223,11 +223,11 @@ def show_host(call: RequestContext, record: HostRecord) -> Json:
         "clones": [{"boot_id": c.boot_id, "seen_at": _time(c.seen_at)} for c in record.clones],
         "skipped": [vars(each) for each in record.skipped],
         "created_at": _time(record.created_at),
-        "links": _links(call, "hosts", record.name),
+        "links": _links(ctx, "hosts", record.name),
     }
 
 
-def show_event(_call: RequestContext, record: EventRecord) -> Json:
+def show_event(_ctx: RequestContext, record: EventRecord) -> Json:
     return {**vars(record), "created_at": _time(record.created_at)}
 
 
@@ -237,7 +237,7 @@ def _placement(publication: Publication) -> Json | None:
     return {**asdict(publication.shown or ProviderContents()), "fault": publication.fault}
 
 
-def show_bitstream(_call: RequestContext, item: ListedBitstream) -> Json:
+def show_bitstream(_ctx: RequestContext, item: ListedBitstream) -> Json:
     read = ("format", "size", "digest", "interface", "function_id", "function_name", "contexts")
     return {
         "id": item.id,
@@ -253,18 +253,18 @@ def _bitstream(image: Image) -> Json:
     return {name: getattr(image, name) for name in ("id", "digest", "function_id", "function_name")}
 
 
-def _framed(call: RequestContext, collection: str, record: Record, shown: Json) -> Json:
+def _framed(ctx: RequestContext, collection: str, record: Record, shown: Json) -> Json:
     return {
         "uuid": record.uuid,
         **shown,
         "created_at": _time(record.created_at),
         "updated_at": _time(record.updated_at) if record.updated_at else None,
-        "links": _links(call, collection, record.uuid),
+        "links": _links(ctx, collection, record.uuid),
     }
 
 
-def _links(call: RequestContext, collection: str, key: str) -> list[Json]:
-    return [{"href": f"{call.base_url}/v2/{collection}/{key}", "rel": "self"}]
+def _links(ctx: RequestContext, collection: str, key: str) -> list[Json]:
+    return [{"href": f"{ctx.base_url}/v2/{collection}/{key}", "rel": "self"}]
 
 
 def _time(moment: datetime) -> str:

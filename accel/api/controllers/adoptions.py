@@ -31,45 +31,45 @@ class NewAdoption(Body):
 
 class AdoptionsController:
     @route("POST", "/v2/adoptions", "accel:van:adopt")
-    def create(self, call: RequestContext, body: NewAdoption) -> Json:
+    def create(self, ctx: RequestContext, body: NewAdoption) -> Json:
         """Give VANs that have no owner to an instance."""
         if len(set(body.van_uuids)) < len(body.van_uuids):
             raise Invalid("van_uuids: a VAN is named twice.")
-        profile, scheduler = _profile(call, body), _scheduler(call, body)
+        profile, scheduler = _profile(ctx, body), _scheduler(ctx, body)
         if scheduler == NOVA and body.binding_uuid:
             raise Invalid("binding_uuid: a server of Nova's has requests, and no binding.")
         adoption = adoptions.Adoption(
             van_uuids=body.van_uuids,
             instance_uuid=body.instance_uuid,
-            project_id=_project(call, body, scheduler),
+            project_id=_project(ctx, body, scheduler),
             profile=profile,
-            images=_images(call, profile),
+            images=_images(ctx, profile),
             scheduler=scheduler,
             binding_uuid=None if scheduler == NOVA else body.binding_uuid or str(uuids.uuid4()),
         )
-        call.ledger.write(adoptions.adopt, adoption)
-        adopted = (call.ledger.read(vans.get, uuid) for uuid in body.van_uuids)
-        return {"vans": [views.show_van(call, van) for van in adopted]}
+        ctx.ledger.write(adoptions.adopt, adoption)
+        adopted = (ctx.ledger.read(vans.get, uuid) for uuid in body.van_uuids)
+        return {"vans": [views.show_van(ctx, van) for van in adopted]}
 
 
-def _profile(call: RequestContext, body: NewAdoption) -> ProfileRecord:
+def _profile(ctx: RequestContext, body: NewAdoption) -> ProfileRecord:
     if body.device_profile_name:
-        return call.ledger.read(profiles.get, body.device_profile_name)
+        return ctx.ledger.read(profiles.get, body.device_profile_name)
     if body.scheduler != KUBERNETES:
         raise Invalid("device_profile_name: it is required, unless the scheduler is kubernetes.")
-    van = call.ledger.read(vans.get, body.van_uuids[0])
-    return kubernetes_supply.ensure_offer_profile(call.ledger, van.deployable_uuid, van.place.offer)
+    van = ctx.ledger.read(vans.get, body.van_uuids[0])
+    return kubernetes_supply.ensure_offer_profile(ctx.ledger, van.deployable_uuid, van.place.offer)
 
 
-def _scheduler(call: RequestContext, body: NewAdoption) -> str | None:
+def _scheduler(ctx: RequestContext, body: NewAdoption) -> str | None:
     """Placement counts a server's units by its allocations, and the others as reserved.
 
     So the allocations decide whether the instance is Nova's, or a unit would count twice or never.
     """
-    placement = call.backend.cloud.placement
+    placement = ctx.backend.cloud.placement
     if placement is None:
         return body.scheduler
-    providers, granted = call.ledger.read(adoptions.list_providers, body.van_uuids), set()
+    providers, granted = ctx.ledger.read(adoptions.list_providers, body.van_uuids), set()
     for provider in providers:
         with suppress(Conflict):  # It is not in Placement.
             if body.instance_uuid in placement.allocations(provider):
@@ -86,10 +86,10 @@ def _scheduler(call: RequestContext, body: NewAdoption) -> str | None:
     return NOVA
 
 
-def _project(call: RequestContext, body: NewAdoption, scheduler: str | None) -> str:
-    nova = call.backend.cloud.nova
+def _project(ctx: RequestContext, body: NewAdoption, scheduler: str | None) -> str:
+    nova = ctx.backend.cloud.nova
     server = nova.server(body.instance_uuid) if nova and scheduler != KUBERNETES else None
-    if server and scheduler != NOVA and call.backend.cloud.placement:
+    if server and scheduler != NOVA and ctx.backend.cloud.placement:
         raise Conflict(
             f"Server {body.instance_uuid} has no allocation where these VANs are; "
             "`accel audit` names the servers that have."
@@ -103,11 +103,11 @@ def _project(call: RequestContext, body: NewAdoption, scheduler: str | None) -> 
     raise Invalid("project_id: it is required, unless the instance is a server of Nova's.")
 
 
-def _images(call: RequestContext, profile: ProfileRecord) -> Images:
+def _images(ctx: RequestContext, profile: ProfileRecord) -> Images:
     """A bitstream that has been deleted since the bind does not prevent the adoption."""
     found: dict[ImageQuery, tuple[Image, ...]] = {}
     for query in {group.image for group in parse_groups(profile.groups) if group.image}:
         found[query] = ()
         with suppress(NotFound):
-            found[query] = call.find_image(query)
+            found[query] = ctx.find_image(query)
     return found

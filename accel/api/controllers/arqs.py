@@ -71,104 +71,102 @@ class DeleteQuery(Query):
 
 class ArqsController:
     @route("GET", "/v2/accelerator_requests", "cyborg:arq:get_all", also=[409, 423, 429])
-    def get_all(self, call: RequestContext, query: ArqQuery) -> Json:
-        resolved = [ArqState.BOUND, *[ArqState.BIND_FAILED] * (not call.backend.cloud.nova)]
+    def get_all(self, ctx: RequestContext, query: ArqQuery) -> Json:
+        resolved = [ArqState.BOUND, *[ArqState.BIND_FAILED] * (not ctx.backend.cloud.nova)]
         if query.instance is None:
-            page = call.ledger.read(
+            page = ctx.ledger.read(
                 arqs.list_page, query.paging(), states=resolved if query.bind_state else None
             )
         else:
 
             def look() -> Page[ArqRecord]:
-                return call.instance_ledger.read(arqs.list_page, query.paging(), query.instance)
+                return ctx.instance_ledger.read(arqs.list_page, query.paging(), query.instance)
 
             if query.bind_state:
-                page = _after_quick_binds(call, look)
+                page = _after_quick_binds(ctx, look)
             else:
-                page = arq_calls.list_server_arqs(call, query.instance, look)
+                page = arq_calls.list_server_arqs(ctx, query.instance, look)
             if query.bind_state and any(arq.state not in resolved for arq in page.items):
                 raise Unresolved(f"Instance {query.instance} has requests that are still binding.")
-        return call.listing("arqs", page, views.show_arq)
+        return ctx.listing("arqs", page, views.show_arq)
 
     @route("GET", "/v2/accelerator_requests/{uuid}", "cyborg:arq:get_one")
-    def get_one(self, call: RequestContext, uuid: Uuid) -> Json:
-        return views.show_arq(call, call.ledger.read(arqs.get, [uuid])[0])
+    def get_one(self, ctx: RequestContext, uuid: Uuid) -> Json:
+        return views.show_arq(ctx, ctx.ledger.read(arqs.get, [uuid])[0])
 
     @route("POST", "/v2/accelerator_requests", "cyborg:arq:create", 201)
-    def create(self, call: RequestContext, body: NewArqs) -> Json:
-        made = call.ledger.write(arqs.create, body.device_profile_name)
-        return {"arqs": [views.show_arq(call, arq) for arq in made]}
+    def create(self, ctx: RequestContext, body: NewArqs) -> Json:
+        made = ctx.ledger.write(arqs.create, body.device_profile_name)
+        return {"arqs": [views.show_arq(ctx, arq) for arq in made]}
 
     @route("PATCH", "/v2/accelerator_requests", "cyborg:arq:update", 202)
-    def patch(self, call: RequestContext, query: WaitQuery, body: Patch) -> None:
-        _patch(call, body, query.wait)
+    def patch(self, ctx: RequestContext, query: WaitQuery, body: Patch) -> None:
+        _patch(ctx, body, query.wait)
 
     @route("PATCH", "/v2/accelerator_requests/{uuid}", "cyborg:arq:update", 202)
-    def patch_one(self, call: RequestContext, uuid: Uuid, query: WaitQuery, body: Patch) -> None:
+    def patch_one(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery, body: Patch) -> None:
         """Bind or unbind requests, of which the path names one."""
         if uuid not in body:
             raise Invalid(f"body: it has no operations for {uuid}, which the path names.")
-        _patch(call, body, query.wait)
+        _patch(ctx, body, query.wait)
 
     @route("DELETE", "/v2/accelerator_requests", "cyborg:arq:delete", 204)
-    def delete_many(self, call: RequestContext, query: DeleteQuery) -> None:
+    def delete_many(self, ctx: RequestContext, query: DeleteQuery) -> None:
         if bool(query.arqs) == bool(query.instance):
             raise Invalid("query: give either arqs or instance.")
         if query.force:
-            call.authorize(policy.FORCE)
-            call.ledger.write(releases.force_release, query.arqs, query.instance)
+            ctx.authorize(policy.FORCE)
+            ctx.ledger.write(releases.force_release, query.arqs, query.instance)
         elif query.instance:
-            call.require_service_token("Deleting an instance's accelerator requests")
-            server_projects.delete_server_arqs(call, query.instance)
+            ctx.require_service_token("Deleting an instance's accelerator requests")
+            server_projects.delete_server_arqs(ctx, query.instance)
         else:
-            _delete(call, query.arqs or ())
+            _delete(ctx, query.arqs or ())
 
     @route("DELETE", "/v2/accelerator_requests/{uuid}", "cyborg:arq:delete", 204)
-    def delete(self, call: RequestContext, uuid: Uuid) -> None:
+    def delete(self, ctx: RequestContext, uuid: Uuid) -> None:
         """Delete an accelerator request."""
-        _delete(call, [uuid])
+        _delete(ctx, [uuid])
 
 
-def _after_quick_binds(
-    call: RequestContext, look: Callable[[], Page[ArqRecord]]
-) -> Page[ArqRecord]:
+def _after_quick_binds(ctx: RequestContext, look: Callable[[], Page[ArqRecord]]) -> Page[ArqRecord]:
     """A client that gets 423 asks again, which costs more than holding the answer a moment."""
 
     def settled(page: Page[ArqRecord]) -> bool:
         binding = (arq for arq in page.items if arq.state is ArqState.BIND_STARTED)
-        recently = call.backend.ledger.clock() - QUICK_BIND
+        recently = ctx.backend.ledger.clock() - QUICK_BIND
         return all((arq.updated_at or arq.created_at) < recently for arq in binding)
 
     # Only the built-in server is known to have threads to spare.
-    seconds = QUICK_BIND.total_seconds() * (SHOULD_ABORT in call.request.environ)
+    seconds = QUICK_BIND.total_seconds() * (SHOULD_ABORT in ctx.request.environ)
     with suppress(Overloaded, TooManyWaiting):
-        return call.wait(seconds, look, settled, arqs=lambda page: page.items)
+        return ctx.wait(seconds, look, settled, arqs=lambda page: page.items)
     return look()
 
 
-def _patch(call: RequestContext, patch: Patch, wait: float) -> None:
-    call.require_service_token("Binding or unbinding")
+def _patch(ctx: RequestContext, patch: Patch, wait: float) -> None:
+    ctx.require_service_token("Binding or unbinding")
     verbs = {operation.op for operations in patch.values() for operation in operations}
     if verbs == {"remove"}:
         for uuid, operations in patch.items():
             if not {operation.path[1:] for operation in operations} >= set(PLACING):
                 raise Invalid(f"{uuid}: unbinding removes /{', /'.join(PLACING)} together.")
-        call.ledger.write(releases.unbind, list(patch))
+        ctx.ledger.write(releases.unbind, list(patch))
         return
     if verbs != {"add"}:
         raise Invalid("op: one PATCH either binds (add) or unbinds (remove), not both.")
 
-    targets = {uuid: _target(call, uuid, operations) for uuid, operations in patch.items()}
+    targets = {uuid: _target(ctx, uuid, operations) for uuid, operations in patch.items()}
     try:
-        with call.measure_claim():
-            arq_calls.bind_arqs(call, server_projects.add_server_projects(call, targets))
+        with ctx.measure_claim():
+            arq_calls.bind_arqs(ctx, server_projects.add_server_projects(ctx, targets))
     except NoRoom as error:  # Cyborg's status for "no free handle".
         error.status = NotFound.status
         raise
     if wait:
-        seen = call.wait(
+        seen = ctx.wait(
             wait,
-            lambda: call.instance_ledger.read(arqs.get, list(targets)),
+            lambda: ctx.instance_ledger.read(arqs.get, list(targets)),
             lambda found: all(arq.state is not ArqState.BIND_STARTED for arq in found),
             arqs=list,
         )
@@ -176,14 +174,14 @@ def _patch(call: RequestContext, patch: Patch, wait: float) -> None:
             raise BindFailed(f"The bind failed: {'; '.join(faults)}.", faults)
 
 
-def _target(call: RequestContext, uuid: str, operations: Sequence[Operation]) -> claims.BindTarget:
+def _target(ctx: RequestContext, uuid: str, operations: Sequence[Operation]) -> claims.BindTarget:
     values = {operation.path.removeprefix("/"): operation.value for operation in operations}
     if len(values) < len(operations):
         raise Invalid(f"{uuid}: a path occurs twice.")
     if "project_id" in values:
-        if call.version < microversions.PROJECT_IN_PATCH:
+        if ctx.version < microversions.PROJECT_IN_PATCH:
             raise NotAcceptable(f"/project_id needs microversion {microversions.PROJECT_IN_PATCH}.")
-        if not call.allows(policy.ALL_PROJECTS):
+        if not ctx.allows(policy.ALL_PROJECTS):
             raise Forbidden("/project_id may be set only by an admin.")
 
     def required(name: str) -> str:
@@ -201,10 +199,10 @@ def _target(call: RequestContext, uuid: str, operations: Sequence[Operation]) ->
     return claims.BindTarget(hostname, provider, instance, values.get("project_id"))
 
 
-def _delete(call: RequestContext, uuids: Sequence[str]) -> None:
+def _delete(ctx: RequestContext, uuids: Sequence[str]) -> None:
     """Nova expects the rest to go even if some are unknown."""
-    trusted = call.identity.has_service_token
-    deleted = call.ledger.write(releases.delete_arqs, uuids, placed_too=trusted)
+    trusted = ctx.identity.has_service_token
+    deleted = ctx.ledger.write(releases.delete_arqs, uuids, placed_too=trusted)
     if deleted is None:
-        call.require_service_token("Deleting an accelerator request that has an instance")
+        ctx.require_service_token("Deleting an accelerator request that has an instance")
     arqs.require_found(uuids, deleted or ())

@@ -58,23 +58,23 @@ class AttributeQuery(PageQuery):
 
 class AttributesController:
     @route("GET", "/v2/attributes", "cyborg:attribute:get_all")
-    def get_all(self, call: RequestContext, query: AttributeQuery) -> Json:
-        page = call.ledger.read(
+    def get_all(self, ctx: RequestContext, query: AttributeQuery) -> Json:
+        page = ctx.ledger.read(
             attributes.list_attributes, query.paging(), query.deployable_id, query.key
         )
-        return call.listing("attributes", page, views.show_attribute)
+        return ctx.listing("attributes", page, views.show_attribute)
 
     @route("GET", "/v2/attributes/{uuid}", "cyborg:attribute:get_one")
-    def get_one(self, call: RequestContext, uuid: Uuid) -> Json:
-        return views.show_attribute(call, call.ledger.read(attributes.get, uuid))
+    def get_one(self, ctx: RequestContext, uuid: Uuid) -> Json:
+        return views.show_attribute(ctx, ctx.ledger.read(attributes.get, uuid))
 
     @route("POST", "/v2/attributes", "cyborg:attribute:create", 201)
-    def create(self, call: RequestContext, body: NewAttribute) -> Json:
+    def create(self, ctx: RequestContext, body: NewAttribute) -> Json:
         named = body.deployable_id
         deployable = int(named) if named.isdecimal() else named
-        made = call.ledger.write(attributes.create, deployable, body.key, body.value)
-        return views.show_attribute(call, made)
+        made = ctx.ledger.write(attributes.create, deployable, body.key, body.value)
+        return views.show_attribute(ctx, made)
 
     @route("DELETE", "/v2/attributes/{uuid}", "cyborg:attribute:delete", 204)
-    def delete(self, call: RequestContext, uuid: Uuid) -> None:
-        call.ledger.write(attributes.delete, uuid)
+    def delete(self, ctx: RequestContext, uuid: Uuid) -> None:
+        ctx.ledger.write(attributes.delete, uuid)

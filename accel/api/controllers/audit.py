@@ -57,20 +57,20 @@ class Options(Body):
 
 class AuditController:
     @route("GET", "/v2/audit", "accel:audit:get", also=[404])
-    def get(self, call: RequestContext, query: AuditQuery) -> Json:
+    def get(self, ctx: RequestContext, query: AuditQuery) -> Json:
         """Compare the ledger with the hardware, Placement and Nova, for a page of hosts."""
-        return _audit(call, query, Options())
+        return _audit(ctx, query, Options())
 
     @route("POST", "/v2/audit", "accel:audit:run")
-    def run(self, call: RequestContext, query: AuditQuery, body: Options) -> Json:
+    def run(self, ctx: RequestContext, query: AuditQuery, body: Options) -> Json:
         """Compare it also with one host's guests, or have wrong providers written again."""
         if body.seen and not query.hostname:
             raise Invalid("hostname: guests are those of one host, so name it.")
-        return _audit(call, query, body)
+        return _audit(ctx, query, body)
 
 
-def _audit(call: RequestContext, query: AuditQuery, options: Options) -> Json:
-    ledger, cloud = call.ledger, call.backend.cloud
+def _audit(ctx: RequestContext, query: AuditQuery, options: Options) -> Json:
+    ledger, cloud = ctx.ledger, ctx.backend.cloud
     if query.hostname:
         page = Page([ledger.read(queries.get_host, query.hostname)])
     else:
@@ -87,22 +87,22 @@ def _audit(call: RequestContext, query: AuditQuery, options: Options) -> Json:
     ]
     for source, check in {"placement": _placement, "nova": _nova}.items():
         try:
-            for finding in check(call, books):
+            for finding in check(ctx, books):
                 findings.append(finding)  # Those before an outage still hold.
         except (Conflict, Unavailable) as error:
             unchecked.append(UncheckedSource(source, str(error)))
     if options.seen:
-        findings += _guests(call, page.items[0], books, options.seen)
+        findings += _guests(ctx, page.items[0], books, options.seen)
     elif page.items:
         unchecked.append(UncheckedSource("guests", "only `accel audit` on a host sees its guests"))
     if options.repair:
-        _republish(call, books, findings)
-    reply = call.listing("findings", Page(findings, page.next), lambda _, each: vars(each))
+        _republish(ctx, books, findings)
+    reply = ctx.listing("findings", Page(findings, page.next), lambda _, each: vars(each))
     return reply | {"hosts": [h.name for h in page.items], "unchecked": list(map(vars, unchecked))}
 
 
-def _placement(call: RequestContext, books: AuditSnapshot) -> Iterator[Finding]:
-    placement = call.backend.cloud.placement
+def _placement(ctx: RequestContext, books: AuditSnapshot) -> Iterator[Finding]:
+    placement = ctx.backend.cloud.placement
     if placement is None:
         raise Unavailable("accel is not configured to use it")
     for record in books.deployables:
@@ -111,8 +111,8 @@ def _placement(call: RequestContext, books: AuditSnapshot) -> Iterator[Finding]:
         yield from audit.check_placement(record, books.providers[record.id], seen, vans)
 
 
-def _nova(call: RequestContext, books: AuditSnapshot) -> Iterator[Finding]:
-    nova = call.backend.cloud.nova
+def _nova(ctx: RequestContext, books: AuditSnapshot) -> Iterator[Finding]:
+    nova = ctx.backend.cloud.nova
     held = [van for van in books.vans if van.by_nova and van.state in WANTED]
     for instance in dict.fromkeys(van.instance_uuid for van in held):
         if nova is None:
@@ -127,12 +127,12 @@ def _nova(call: RequestContext, books: AuditSnapshot) -> Iterator[Finding]:
 
 
 def _guests(
-    call: RequestContext, host: HostRecord, books: AuditSnapshot, given: Guests
+    ctx: RequestContext, host: HostRecord, books: AuditSnapshot, given: Guests
 ) -> list[Finding]:
     seen = codec.load(ObservedHypervisor, given.model_dump())
-    young = call.ledger.read(clock_jumps.cutoff, timedelta(seconds=call.backend.bind_timeout))
+    young = ctx.ledger.read(clock_jumps.cutoff, timedelta(seconds=ctx.backend.bind_timeout))
     # Nova knows better whether its servers exist: it undefines a domain to reboot it.
-    own = [van for van in books.vans if not (van.by_nova and call.backend.cloud.nova)]
+    own = [van for van in books.vans if not (van.by_nova and ctx.backend.cloud.nova)]
     own = [van for van in own if van.instance_uuid not in books.moving]
     return [
         *audit.check_guests(host.name, seen, books.vans, books.deployables, books.moving),
@@ -140,9 +140,9 @@ def _guests(
     ]
 
 
-def _republish(call: RequestContext, books: AuditSnapshot, findings: Sequence[Finding]) -> None:
+def _republish(ctx: RequestContext, books: AuditSnapshot, findings: Sequence[Finding]) -> None:
     wrong = {each.deployable_name for each in findings if each.kind is FindingKind.PROVIDER}
     if wrong:
-        call.ledger.write(
+        ctx.ledger.write(
             placement_jobs.force_resync, [d.id for d in books.deployables if d.name in wrong]
         )

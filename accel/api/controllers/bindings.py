@@ -64,90 +64,90 @@ class DeleteQuery(Query):
 
 class BindingsController:
     @route("POST", "/v2/bindings", "accel:binding:create", 201)
-    def create(self, call: RequestContext, query: WaitQuery, body: NewBinding) -> Json:
-        call.reply_reaches_tenant = bool(body.scheduler)  # It ends up in a pod's events.
-        profile = _profile(call, body)
+    def create(self, ctx: RequestContext, query: WaitQuery, body: NewBinding) -> Json:
+        ctx.reply_reaches_tenant = bool(body.scheduler)  # It ends up in a pod's events.
+        profile = _profile(ctx, body)
         uuid = body.uuid or str(uuids.uuid4())
         new = bindings.NewBinding(uuid, body.instance_uuid, profile, body.replaces)
-        if not (body.uuid and call.ledger.read(bindings.is_repeat, new)):
-            with call.measure_claim():
-                _claim(call, new, body)
-        call.created_uuid = new.uuid
-        binding = _await(call, new.uuid, query.wait)
+        if not (body.uuid and ctx.ledger.read(bindings.is_repeat, new)):
+            with ctx.measure_claim():
+                _claim(ctx, new, body)
+        ctx.created_uuid = new.uuid
+        binding = _await(ctx, new.uuid, query.wait)
         if binding.state is ArqState.BIND_FAILED:
             raise BindFailed(f"Binding {new.uuid} failed: {binding.fault}.", [str(binding.fault)])
         if binding.state is not ArqState.BOUND:
-            call.status = 202
-        return views.show_binding(call, binding)
+            ctx.status = 202
+        return views.show_binding(ctx, binding)
 
     @route("GET", "/v2/bindings", "accel:binding:get_all")
-    def get_all(self, call: RequestContext, query: BindingQuery) -> Json:
-        page = call.wait(
+    def get_all(self, ctx: RequestContext, query: BindingQuery) -> Json:
+        page = ctx.wait(
             query.wait,
-            lambda: call.ledger.read(
+            lambda: ctx.ledger.read(
                 bindings.list_page, query.paging(), query.instance, query.hostname
             ),
             lambda page: all(map(_settled, page.items)),
         )
-        return call.listing("bindings", page, views.show_binding)
+        return ctx.listing("bindings", page, views.show_binding)
 
     @route("GET", "/v2/bindings/{uuid}", "accel:binding:get_one")
-    def get_one(self, call: RequestContext, uuid: Uuid, query: WaitQuery) -> Json:
-        return views.show_binding(call, _await(call, uuid, query.wait))
+    def get_one(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery) -> Json:
+        return views.show_binding(ctx, _await(ctx, uuid, query.wait))
 
     @route("DELETE", "/v2/bindings", "accel:binding:delete", 204)
-    def delete_many(self, call: RequestContext, query: DeleteQuery) -> None:
-        call.ledger.write(releases.delete_instance_arqs, query.instance, bindings_only=True)
+    def delete_many(self, ctx: RequestContext, query: DeleteQuery) -> None:
+        ctx.ledger.write(releases.delete_instance_arqs, query.instance, bindings_only=True)
 
     @route("DELETE", "/v2/bindings/{uuid}", "accel:binding:delete", 204)
-    def delete(self, call: RequestContext, uuid: Uuid) -> None:
-        call.ledger.write(releases.delete_binding, uuid)
+    def delete(self, ctx: RequestContext, uuid: Uuid) -> None:
+        ctx.ledger.write(releases.delete_binding, uuid)
 
 
-def _claim(call: RequestContext, new: bindings.NewBinding, body: NewBinding) -> None:
+def _claim(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding) -> None:
     if not (body.scheduler or body.replaces):
         new = replace(
-            new, servers_project=server_projects.project_from_nova(call, new.instance_uuid)
+            new, servers_project=server_projects.project_from_nova(ctx, new.instance_uuid)
         )
     anywhere = BindRequest(
         new.profile.name,
-        _requests(call, new, body),
+        _requests(ctx, new, body),
         hostname=body.hostname,
         deployable_uuid=body.deployable_uuid,
-        spread=call.backend.spread,
+        spread=ctx.backend.spread,
     )
     wishes = _by_preference(_narrowed(anywhere, body), body)
 
     def create(ledger: Ledger) -> None:
-        if call.reply_reaches_tenant:  # An admin's refusals quote drivers and operators.
+        if ctx.reply_reaches_tenant:  # An admin's refusals quote drivers and operators.
             ledger = ledger.on_behalf_of(replace(ledger.caller, sees_all=False))
         bindings.create(ledger, new, wishes)
 
-    profile_fetch.claim_around_allocations(call, create)
+    profile_fetch.claim_around_allocations(ctx, create)
 
 
 def _requests(
-    call: RequestContext, new: bindings.NewBinding, body: NewBinding
+    ctx: RequestContext, new: bindings.NewBinding, body: NewBinding
 ) -> list[list[Request]]:
     """Whoever may make a claim may name a profile, and must not get accel-kube's own rights."""
     groups, types = parse_groups(new.profile.groups), body.handle_types or ()
     public_only = bool(body.scheduler) and not body.private_bitstreams
     try:
-        return call.unit_requests(groups, new.instance_uuid, types, public_only=public_only)
+        return ctx.unit_requests(groups, new.instance_uuid, types, public_only=public_only)
     except NotFound as error:
         if not public_only:
             raise
         raise NotFound(f"{error} {PUBLIC_ONLY}") from error
 
 
-def _profile(call: RequestContext, body: NewBinding) -> ProfileRecord:
+def _profile(ctx: RequestContext, body: NewBinding) -> ProfileRecord:
     if (body.offer or body.scheduler) and not body.deployable_uuid:
         raise Invalid("deployable_uuid: a binding that names an offer or a scheduler needs it.")
     if body.device_profile_name:
-        return call.ledger.read(profiles.get, body.device_profile_name)
+        return ctx.ledger.read(profiles.get, body.device_profile_name)
     if not (body.offer and body.deployable_uuid):
         raise Invalid("device_profile_name: it is required, unless the binding names an offer.")
-    return kubernetes_supply.ensure_offer_profile(call.ledger, body.deployable_uuid, body.offer)
+    return kubernetes_supply.ensure_offer_profile(ctx.ledger, body.deployable_uuid, body.offer)
 
 
 def _narrowed(wish: BindRequest, body: NewBinding) -> BindRequest:
@@ -167,9 +167,9 @@ def _by_preference(anywhere: BindRequest, body: NewBinding) -> list[BindRequest]
     return named or [one_node if body.numa_policy else anywhere]
 
 
-def _await(call: RequestContext, uuid: str, seconds: float) -> BindingRecord:
-    return call.wait(
-        seconds, lambda: call.ledger.read(bindings.get, uuid), _settled, arqs=lambda b: b.arqs
+def _await(ctx: RequestContext, uuid: str, seconds: float) -> BindingRecord:
+    return ctx.wait(
+        seconds, lambda: ctx.ledger.read(bindings.get, uuid), _settled, arqs=lambda b: b.arqs
     )
 
 

@@ -21,9 +21,9 @@ class BitstreamQuery(PageQuery):
 
 class BitstreamsController:
     @route("GET", "/v2/bitstreams", "accel:bitstream:get_all")
-    def get_all(self, call: RequestContext, query: BitstreamQuery) -> Json:
+    def get_all(self, ctx: RequestContext, query: BitstreamQuery) -> Json:
         limit = min(query.limit, LONGEST_PAGE)
-        found = call.backend.cloud.bitstreams.listing(query.marker, call.forwarded_credentials())
+        found = ctx.backend.cloud.bitstreams.listing(query.marker, ctx.forwarded_credentials())
         items = list(islice(found, limit + 1))
         page = Page(items[:limit], items[-2].marker if len(items) > limit else None)
-        return call.listing("bitstreams", page, views.show_bitstream)
+        return ctx.listing("bitstreams", page, views.show_bitstream)

@@ -41,11 +41,11 @@ class Allocations(Body):
 
 class CandidatesController:
     @route("GET", "/v2/candidates", "accel:candidate:get_all", also=[404])
-    def get_all(self, call: RequestContext, query: CandidateQuery) -> Json:
-        profile = call.ledger.read(profiles.get, query.device_profile_name)
+    def get_all(self, ctx: RequestContext, query: CandidateQuery) -> Json:
+        profile = ctx.ledger.read(profiles.get, query.device_profile_name)
         groups = parse_groups(profile.groups)
         try:
-            requests = call.unit_requests(groups, handle_types=query.handle_types or ())
+            requests = ctx.unit_requests(groups, handle_types=query.handle_types or ())
         except (NotFound, Invalid, Conflict) as error:  # Its bitstream is missing or unusable.
             found, summary = ProfileExplanation([], [], False), str(error).removesuffix(".")
         else:
@@ -55,9 +55,9 @@ class CandidatesController:
                 query.hostname,
                 query.numa_node,
                 same_numa_node=query.numa_policy is not None,
-                spread=call.backend.spread,
+                spread=ctx.backend.spread,
             )
-            found = call.ledger.read(candidates.explain_request, wish, query.limit)
+            found = ctx.ledger.read(candidates.explain_request, wish, query.limit)
             summary = _summary(found, wish)
         return {
             "device_profile_name": profile.name,
@@ -70,12 +70,12 @@ class CandidatesController:
         }
 
     @route("POST", "/v2/candidates", "accel:candidate:score")
-    def score(self, call: RequestContext, body: Allocations) -> Json:
+    def score(self, ctx: RequestContext, body: Allocations) -> Json:
         # Scores tell what other tenants have loaded, and how full each card is.
-        if not call.allows("accel:candidate:get_all"):
-            call.require_service_token("Scoring candidates")
+        if not ctx.allows("accel:candidate:get_all"):
+            ctx.require_service_token("Scoring candidates")
         names = body.device_profile_names
-        found = {name: call.ledger.read(profiles.get, name) for name in dict.fromkeys(names)}
+        found = {name: ctx.ledger.read(profiles.get, name) for name in dict.fromkeys(names)}
         groups = [group for name in names for group in parse_groups(found[name].groups)]
         for number, allocation in enumerate(body.allocations):
             if len(allocation) != len(groups):
@@ -85,10 +85,10 @@ class CandidatesController:
                 )
         if len(groups) * len(body.allocations) > MAX_PROVIDERS:
             raise Invalid(f"allocations: they may name {MAX_PROVIDERS} providers in all.")
-        requests = call.unit_requests(groups, handle_types=NOVA_HANDLES)
-        spread = call.backend.spread
+        requests = ctx.unit_requests(groups, handle_types=NOVA_HANDLES)
+        spread = ctx.backend.spread
         return {
-            "scores": call.ledger.read(
+            "scores": ctx.ledger.read(
                 candidates.score_allocations, requests, body.allocations, spread
             )
         }

@@ -37,46 +37,46 @@ Patch = Annotated[list[Program], Field(min_length=1, max_length=1)]
 
 class DeployablesController:
     @route("GET", "/v2/deployables", "cyborg:deployable:get_all")
-    def get_all(self, call: RequestContext, query: DeployableQuery) -> Json:
-        page = call.ledger.read(queries.list_deployables, query.paging(), query.filters())
-        return call.listing("deployables", page, views.show_deployable)
+    def get_all(self, ctx: RequestContext, query: DeployableQuery) -> Json:
+        page = ctx.ledger.read(queries.list_deployables, query.paging(), query.filters())
+        return ctx.listing("deployables", page, views.show_deployable)
 
     @route("GET", "/v2/deployables/{uuid}", "cyborg:deployable:get_one")
-    def get_one(self, call: RequestContext, uuid: Uuid) -> Json:
-        return views.show_deployable(call, call.ledger.read(queries.get_deployable, uuid))
+    def get_one(self, ctx: RequestContext, uuid: Uuid) -> Json:
+        return views.show_deployable(ctx, ctx.ledger.read(queries.get_deployable, uuid))
 
     @route("GET", "/v2/traits", "cyborg:deployable:get_all")
-    def get_traits(self, call: RequestContext) -> Json:
+    def get_traits(self, ctx: RequestContext) -> Json:
         """List the resource classes that devices have offered, each with its traits."""
-        return {"traits": call.ledger.read(traits.traits_by_class)}
+        return {"traits": ctx.ledger.read(traits.traits_by_class)}
 
     @route("PATCH", "/v2/deployables/{uuid}/program", "cyborg:deployable:program", also=[202])
-    def program(self, call: RequestContext, uuid: Uuid, body: Patch) -> Json:
-        return _program(call, uuid, body)
+    def program(self, ctx: RequestContext, uuid: Uuid, body: Patch) -> Json:
+        return _program(ctx, uuid, body)
 
     # openstacksdk repeats the UUID.
     @route(
         "PATCH", "/v2/deployables/{uuid}/program/{again}", "cyborg:deployable:program", also=[202]
     )
-    def program_as_sdk(self, call: RequestContext, uuid: Uuid, again: Text, body: Patch) -> Json:
+    def program_as_sdk(self, ctx: RequestContext, uuid: Uuid, again: Text, body: Patch) -> Json:
         """Program an idle region, at the path that openstacksdk uses."""
-        return _program(call, uuid, body)
+        return _program(ctx, uuid, body)
 
 
-def _program(call: RequestContext, uuid: str, patch: Patch) -> Json:
-    call.ledger.read(queries.get_deployable, uuid)
-    images = call.find_image(ImageQuery("bitstream_id", patch[0].value[0].image_uuid))
+def _program(ctx: RequestContext, uuid: str, patch: Patch) -> Json:
+    ctx.ledger.read(queries.get_deployable, uuid)
+    images = ctx.find_image(ImageQuery("bitstream_id", patch[0].value[0].image_uuid))
     claimed = profile_fetch.claim_around_allocations(
-        call, lambda ledger: ledger.write(programming.program_idle_region, uuid, images)
+        ctx, lambda ledger: ledger.write(programming.program_idle_region, uuid, images)
     )
-    van = call.wait(
-        call.backend.bind_timeout,
-        lambda: call.ledger.read(vans.get, claimed),
+    van = ctx.wait(
+        ctx.backend.bind_timeout,
+        lambda: ctx.ledger.read(vans.get, claimed),
         lambda van: van.state is not VanState.PREPARING,
     )
     if van.state is VanState.PREPARING:
-        call.status = 202
+        ctx.status = 202
     elif van.handle is None:
         why = van.fault or "another request released its VAN meanwhile"
         raise BindFailed(f"Programming failed: {why}.")
-    return views.show_deployable(call, call.ledger.read(queries.get_deployable, uuid))
+    return views.show_deployable(ctx, ctx.ledger.read(queries.get_deployable, uuid))

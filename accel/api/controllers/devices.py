@@ -21,27 +21,27 @@ class DevicesController:
     """As in Cyborg, a device's `uuid` that is no UUID is 404 rather than 400."""
 
     @route("GET", "/v2/devices", "cyborg:device:get_all")
-    def get_all(self, call: RequestContext, query: DeviceQuery) -> Json:
-        page = call.ledger.read(queries.list_devices, query.paging(), query.filters())
-        return call.listing("devices", page, views.show_device)
+    def get_all(self, ctx: RequestContext, query: DeviceQuery) -> Json:
+        page = ctx.ledger.read(queries.list_devices, query.paging(), query.filters())
+        return ctx.listing("devices", page, views.show_device)
 
     @route("GET", "/v2/devices/{uuid}", "cyborg:device:get_one")
-    def get_one(self, call: RequestContext, uuid: Text) -> Json:
-        return views.show_device(call, call.ledger.read(queries.get_device, uuid))
+    def get_one(self, ctx: RequestContext, uuid: Text) -> Json:
+        return views.show_device(ctx, ctx.ledger.read(queries.get_device, uuid))
 
     @route("POST", "/v2/devices/{uuid}/enable", "cyborg:device:enable", 204)
-    def enable(self, call: RequestContext, uuid: Text) -> None:
-        call.ledger.write(maintenance.set_enabled, uuid, True)
+    def enable(self, ctx: RequestContext, uuid: Text) -> None:
+        ctx.ledger.write(maintenance.set_enabled, uuid, True)
 
     @route("POST", "/v2/devices/{uuid}/disable", "cyborg:device:disable", 204)
-    def disable(self, call: RequestContext, uuid: Text) -> None:
-        call.ledger.write(maintenance.set_enabled, uuid, False)
+    def disable(self, ctx: RequestContext, uuid: Text) -> None:
+        ctx.ledger.write(maintenance.set_enabled, uuid, False)
 
     @route("POST", "/v2/devices/{uuid}/clean", "cyborg:device:clean", 202)
-    def clean(self, call: RequestContext, uuid: Text) -> Json:
-        call.ledger.write(drive_erasure.request_erase, uuid)
-        return views.show_device(call, call.ledger.read(queries.get_device, uuid))
+    def clean(self, ctx: RequestContext, uuid: Text) -> Json:
+        ctx.ledger.write(drive_erasure.request_erase, uuid)
+        return views.show_device(ctx, ctx.ledger.read(queries.get_device, uuid))
 
     @route("DELETE", "/v2/devices/{uuid}", "accel:device:forget", 204)
-    def forget(self, call: RequestContext, uuid: Text) -> None:
-        call.ledger.write(removal.forget_device, uuid)
+    def forget(self, ctx: RequestContext, uuid: Text) -> None:
+        ctx.ledger.write(removal.forget_device, uuid)

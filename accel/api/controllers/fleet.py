@@ -19,7 +19,7 @@ class FleetQuery(PageQuery):
 
 class FleetController:
     @route("GET", "/v2/fleet", "accel:fleet:get")
-    def get(self, call: RequestContext, query: FleetQuery) -> Json:
-        view = FleetView(call)
-        page = call.ledger.read(fleet.list_hosts, query.paging())
-        return call.listing("hosts", page, lambda _, host: view.host(host))
+    def get(self, ctx: RequestContext, query: FleetQuery) -> Json:
+        view = FleetView(ctx)
+        page = ctx.ledger.read(fleet.list_hosts, query.paging())
+        return ctx.listing("hosts", page, lambda _, host: view.host(host))

@@ -8,8 +8,8 @@ from accel.api.http.routing import route
 
 class MetricsController:
     @route("GET", "/metrics", "accel:metrics:get", media="text/plain")
-    def get(self, call: RequestContext) -> webob.Response:
+    def get(self, ctx: RequestContext) -> webob.Response:
         from accel.api import prometheus  # Prometheus's library would slow every start.
 
-        body = call.backend.ledger.read(prometheus.render, call.backend.cloud)
+        body = ctx.backend.ledger.read(prometheus.render, ctx.backend.cloud)
         return webob.Response(body, content_type=prometheus.CONTENT_TYPE)

@@ -8,11 +8,11 @@ from accel.ledger.allocation import moves
 
 class MovesController:
     @route("POST", "/v2/moves/{uuid}/confirm", "accel:binding:delete", 204)
-    def confirm(self, call: RequestContext, uuid: Uuid) -> None:
+    def confirm(self, ctx: RequestContext, uuid: Uuid) -> None:
         """End an instance's move by releasing the bindings that have been replaced."""
-        call.ledger.write(moves.confirm, uuid)
+        ctx.ledger.write(moves.confirm, uuid)
 
     @route("POST", "/v2/moves/{uuid}/revert", "accel:binding:delete", 204)
-    def revert(self, call: RequestContext, uuid: Uuid) -> None:
+    def revert(self, ctx: RequestContext, uuid: Uuid) -> None:
         """End an instance's move by releasing the replacements."""
-        call.ledger.write(moves.revert, uuid)
+        ctx.ledger.write(moves.revert, uuid)

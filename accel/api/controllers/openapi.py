@@ -14,6 +14,6 @@ class OpenApiController:
         self._document = cache(lambda strategy: openapi.build_document(routes(), strategy))
 
     @route("GET", "/openapi.json", rule=None)
-    def get(self, call: RequestContext) -> Json:
+    def get(self, ctx: RequestContext) -> Json:
         """Describe the API."""
-        return {**self._document(call.backend.strategy.name), "servers": [{"url": call.base_url}]}
+        return {**self._document(ctx.backend.strategy.name), "servers": [{"url": ctx.base_url}]}

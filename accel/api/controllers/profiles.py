@@ -76,36 +76,36 @@ class DeleteQuery(Query):
 
 class ProfilesController:
     @route("GET", "/v2/device_profiles", "cyborg:device_profile:get_all")
-    def get_all(self, call: RequestContext, query: ProfileQuery) -> Json:
-        page = call.ledger.read(profiles.list_profiles, query.paging(), query.name)
+    def get_all(self, ctx: RequestContext, query: ProfileQuery) -> Json:
+        page = ctx.ledger.read(profiles.list_profiles, query.paging(), query.name)
         if query.name and len(query.name) == len(page.items) == 1:
-            page.items[0] = profile_fetch.prepare_profile_for_nova(call, page.items[0])
-        return call.listing("device_profiles", page, views.show_profile)
+            page.items[0] = profile_fetch.prepare_profile_for_nova(ctx, page.items[0])
+        return ctx.listing("device_profiles", page, views.show_profile)
 
     # Cyborg takes a name only from 2.2 on, though its own client sends one at 2.0.
     @route("GET", "/v2/device_profiles/{key}", "cyborg:device_profile:get_one")
-    def get_one(self, call: RequestContext, key: Text) -> Json:
-        return {"device_profile": views.show_profile(call, call.ledger.read(profiles.get, key))}
+    def get_one(self, ctx: RequestContext, key: Text) -> Json:
+        return {"device_profile": views.show_profile(ctx, ctx.ledger.read(profiles.get, key))}
 
     @route("POST", "/v2/device_profiles", "cyborg:device_profile:create", 201)
     def create(
         self,
-        call: RequestContext,
+        ctx: RequestContext,
         body: Annotated[list[NewProfile], Field(min_length=1, max_length=1)],
     ) -> Json:
         (new,) = body
-        made = call.ledger.write(profiles.create, new.name, new.groups, new.description, new.uuid)
-        return views.show_profile(call, made)
+        made = ctx.ledger.write(profiles.create, new.name, new.groups, new.description, new.uuid)
+        return views.show_profile(ctx, made)
 
     @route("DELETE", "/v2/device_profiles", "cyborg:device_profile:delete", 204)
-    def delete_many(self, call: RequestContext, query: DeleteQuery) -> None:
+    def delete_many(self, ctx: RequestContext, query: DeleteQuery) -> None:
         if not query.value:
             raise Invalid(
                 "value: name the device profiles to delete, in the path or as ?value=a,b."
             )
-        call.ledger.write(profiles.delete, query.value)
+        ctx.ledger.write(profiles.delete, query.value)
 
     @route("DELETE", "/v2/device_profiles/{key}", "cyborg:device_profile:delete", 204)
-    def delete(self, call: RequestContext, key: Text) -> None:
+    def delete(self, ctx: RequestContext, key: Text) -> None:
         """Delete a device profile, by name or UUID."""
-        call.ledger.write(profiles.delete, [key])
+        ctx.ledger.write(profiles.delete, [key])

@@ -8,9 +8,9 @@ from accel.ledger.transaction import ping
 
 class RootController:
     @route("GET", "/", rule=None)
-    def root(self, call: RequestContext) -> Json:
+    def root(self, ctx: RequestContext) -> Json:
         """List the API's versions."""
-        version = _version(call, "v2")
+        version = _version(ctx, "v2")
         return {
             "name": "OpenStack Accelerator API",
             "description": "accel manages accelerators from discovery to release.",
@@ -19,22 +19,22 @@ class RootController:
         }
 
     @route("GET", "/v2", rule=None)
-    def v2(self, call: RequestContext) -> Json:
+    def v2(self, ctx: RequestContext) -> Json:
         """Show the range of microversions."""
-        return _version(call, "v2.0")
+        return _version(ctx, "v2.0")
 
     @route("GET", "/healthcheck", rule=None)
-    def healthcheck(self, call: RequestContext) -> Json:
+    def healthcheck(self, ctx: RequestContext) -> Json:
         """Check that the database answers."""
-        call.backend.ledger.read(ping)
+        ctx.backend.ledger.read(ping)
         return {"status": "ok"}
 
 
-def _version(call: RequestContext, name: str) -> Json:
+def _version(ctx: RequestContext, name: str) -> Json:
     return {
         "id": name,
         "status": "CURRENT",
         "min_version": str(microversions.MINIMUM),
         "max_version": str(microversions.MAXIMUM),
-        "links": [{"rel": "self", "href": f"{call.base_url}/v2/"}],
+        "links": [{"rel": "self", "href": f"{ctx.base_url}/v2/"}],
     }

@@ -42,7 +42,7 @@ class Statement(Body):
 
 class SupplyController:
     @route("PUT", "/v2/supply/{name}", "accel:supply:update")
-    def put(self, call: RequestContext, name: Text, body: Statement) -> Json:
+    def put(self, ctx: RequestContext, name: Text, body: Statement) -> Json:
         """State what Kubernetes asks of a host, and learn what the host offers it."""
         if len({each.key for each in body.demands}) < len(body.demands):
             raise Invalid("demands: a key occurs twice.")
@@ -50,12 +50,12 @@ class SupplyController:
             raise Invalid("retire: a node that has gone has no demands.")
         demands = [kubernetes_policy.PodDemand(**vars(each)) for each in body.demands]
         said = kubernetes_policy.NodeRequest(demands, body.withdrawn, body.kept, body.retire)
-        cloud = call.backend.cloud
+        cloud = ctx.backend.cloud
         hold = timedelta(seconds=cloud.supply.hold_time)
         terms = KubernetesSupplyOptions(
             cloud.placement is not None, cloud.publishes_unmanaged, hold
         )
-        hostname, found, answers = kubernetes_supply.update_supply(call.ledger, name, said, terms)
+        hostname, found, answers = kubernetes_supply.update_supply(ctx.ledger, name, said, terms)
         return {
             "hostname": hostname,
             "deployables": list(map(_deployable, found)),

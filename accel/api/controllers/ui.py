@@ -32,7 +32,7 @@ POLICY = (
 
 class UiController:
     @route("GET", "/ui", rule=None, media="text/html")
-    def page(self, call: RequestContext) -> webob.Response:
+    def page(self, ctx: RequestContext) -> webob.Response:
         """Serve the page that draws the fleet. It holds no data, and asks for a token."""
         html, policy = _assembled()
         response = webob.Response(text=html, content_type="text/html", cache_control="no-cache")

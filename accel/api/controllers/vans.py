@@ -61,69 +61,69 @@ class MarkClean(Body):
 
 class VansController:
     @route("GET", "/v2/vans", "accel:van:get_all")
-    def get_all(self, call: RequestContext, query: VanQuery) -> Json:
+    def get_all(self, ctx: RequestContext, query: VanQuery) -> Json:
         states = sorted(set(query.state or ())) or LIVE
-        page = call.ledger.read(
+        page = ctx.ledger.read(
             vans.list_page, query.paging(), states, query.instance, query.hostname
         )
-        return call.listing("vans", page, views.show_van)
+        return ctx.listing("vans", page, views.show_van)
 
     @route("GET", "/v2/vans/{uuid}", "accel:van:get_one")
-    def get_one(self, call: RequestContext, uuid: Uuid) -> Json:
-        return views.show_van(call, call.ledger.read(vans.get, uuid))
+    def get_one(self, ctx: RequestContext, uuid: Uuid) -> Json:
+        return views.show_van(ctx, ctx.ledger.read(vans.get, uuid))
 
     @route("POST", "/v2/vans/{uuid}/program", "accel:van:program")
-    def program(self, call: RequestContext, uuid: Uuid, query: WaitQuery, body: Bitstream) -> Json:
-        call.ledger.read(vans.get, uuid)
+    def program(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery, body: Bitstream) -> Json:
+        ctx.ledger.read(vans.get, uuid)
         (named,) = body.items()
-        call.ledger.write(programming.reprogram_van, uuid, call.find_image(ImageQuery(*named)))
-        van = call.wait(
+        ctx.ledger.write(programming.reprogram_van, uuid, ctx.find_image(ImageQuery(*named)))
+        van = ctx.wait(
             query.wait,
-            lambda: call.ledger.read(vans.get, uuid),
+            lambda: ctx.ledger.read(vans.get, uuid),
             lambda van: van.state is not VanState.PROGRAMMING,
         )
         if van.state is VanState.PROGRAMMING:
-            call.status = 202
+            ctx.status = 202
         elif van.state is not VanState.READY:
             why = van.fault or "another request released it meanwhile"
             raise BindFailed(f"VAN {uuid} is {van.state}: {why}.", [why])
-        return views.show_van(call, van)
+        return views.show_van(ctx, van)
 
     @route("POST", "/v2/vans/{uuid}/clean", "accel:van:clean")
-    def clean(self, call: RequestContext, uuid: Uuid, query: WaitQuery) -> Json:
-        call.ledger.write(quarantine.retry_cleaning, uuid)
-        return _after_cleaning(call, uuid, query.wait)
+    def clean(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery) -> Json:
+        ctx.ledger.write(quarantine.retry_cleaning, uuid)
+        return _after_cleaning(ctx, uuid, query.wait)
 
     @route("POST", "/v2/vans/{uuid}/mark_clean", "accel:van:mark_clean")
     def mark_clean(
-        self, call: RequestContext, uuid: Uuid, query: WaitQuery, body: MarkClean
+        self, ctx: RequestContext, uuid: Uuid, query: WaitQuery, body: MarkClean
     ) -> Json:
-        call.ledger.write(quarantine.mark_clean, uuid, body.reason)
-        return _after_cleaning(call, uuid, query.wait)
+        ctx.ledger.write(quarantine.mark_clean, uuid, body.reason)
+        return _after_cleaning(ctx, uuid, query.wait)
 
     @route("GET", "/v2/vans/{uuid}/attachment", "accel:van:get_one")
-    def get_attachment(self, call: RequestContext, uuid: Uuid) -> Json:
+    def get_attachment(self, ctx: RequestContext, uuid: Uuid) -> Json:
         """Show where a VAN is attached."""
-        if attachment := call.ledger.read(vans.get, uuid).attachment:
+        if attachment := ctx.ledger.read(vans.get, uuid).attachment:
             return vars(attachment)
         raise NotFound(f"VAN {uuid} is not attached.")
 
     @route("PUT", "/v2/vans/{uuid}/attachment", "accel:van:attach", 204)
-    def attach(self, call: RequestContext, uuid: Uuid, body: NewAttachment) -> None:
+    def attach(self, ctx: RequestContext, uuid: Uuid, body: NewAttachment) -> None:
         """Record that a guest has, or is about to have, a VAN."""
-        call.ledger.write(attachments.record, uuid, Attachment(**body.model_dump()))
+        ctx.ledger.write(attachments.record, uuid, Attachment(**body.model_dump()))
 
     @route("DELETE", "/v2/vans/{uuid}/attachment", "accel:van:attach", 204)
-    def detach(self, call: RequestContext, uuid: Uuid, query: DetachQuery) -> None:
+    def detach(self, ctx: RequestContext, uuid: Uuid, query: DetachQuery) -> None:
         """Record that no guest, or not the one named, has a VAN."""
-        call.ledger.write(attachments.clear, uuid, query.hypervisor, query.guest)
+        ctx.ledger.write(attachments.clear, uuid, query.hypervisor, query.guest)
 
     @route("DELETE", "/v2/vans/{uuid}", policy.FORCE, 204)
-    def delete(self, call: RequestContext, uuid: Uuid) -> None:
-        call.ledger.write(releases.force_release_van, uuid)
+    def delete(self, ctx: RequestContext, uuid: Uuid) -> None:
+        ctx.ledger.write(releases.force_release_van, uuid)
 
     @route("GET", "/v2/history", "accel:history:get_all")
-    def get_history(self, call: RequestContext, query: HistoryQuery) -> Json:
+    def get_history(self, ctx: RequestContext, query: HistoryQuery) -> Json:
         if query.marker and not query.marker.isdecimal():
             raise Invalid("marker: in the history, a marker is an event's id.")
         paging = Paging(query.limit, query.marker, descending=query.sort_dir == "desc")
@@ -133,12 +133,12 @@ class VansController:
             "hostname": query.hostname,
             "request_id": query.request_id,
         }
-        page = call.ledger.read(history.list_events, paging, filters)
-        return call.listing("history", page, views.show_event)
+        page = ctx.ledger.read(history.list_events, paging, filters)
+        return ctx.listing("history", page, views.show_event)
 
 
-def _after_cleaning(call: RequestContext, uuid: str, wait: float) -> Json:
-    van = call.wait(wait, lambda: call.ledger.read(vans.get, uuid), lambda van: not van.retrying)
+def _after_cleaning(ctx: RequestContext, uuid: str, wait: float) -> Json:
+    van = ctx.wait(wait, lambda: ctx.ledger.read(vans.get, uuid), lambda van: not van.retrying)
     if van.retrying:
-        call.status = 202
-    return views.show_van(call, van)
+        ctx.status = 202
+    return views.show_van(ctx, van)

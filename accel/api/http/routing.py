@@ -46,19 +46,19 @@ class Route:
     def models(self) -> Mapping[str, TypeAdapter[Any]]:
         """By parameter: `query`, `body`, and those in the path. Not made at the start."""
         return {
-            n: TypeAdapter(hint) for n, hint in self.hints.items() if n not in ("call", "return")
+            n: TypeAdapter(hint) for n, hint in self.hints.items() if n not in ("ctx", "return")
         }
 
-    def arguments(self, call: RequestContext) -> dict[str, Any]:
+    def arguments(self, ctx: RequestContext) -> dict[str, Any]:
         found = {
             name: _validate(self.models[name], value, name, name)
-            for name, value in call.path_values.items()
+            for name, value in ctx.path_values.items()
         }
-        query = _validate(self.models.get("query", NO_QUERY), call.query.mixed(), "", "query")
+        query = _validate(self.models.get("query", NO_QUERY), ctx.query.mixed(), "", "query")
         if "query" in self.models:
             found["query"] = query
         if "body" in self.models:
-            found["body"] = _validate(self.models["body"], _json(call.body), "", "body")
+            found["body"] = _validate(self.models["body"], _json(ctx.body), "", "body")
         return found
 
 
@@ -80,14 +80,14 @@ def route(
         has_reply = hints["return"] is not NoneType
         spec = Route(method, path, rule, hints, status, also, has_reply, media, summary)
 
-        def controller(self: object, call: RequestContext) -> Reply:
+        def controller(self: object, ctx: RequestContext) -> Reply:
             if rule:
-                call.authorize(rule)
-            call.status = status
+                ctx.authorize(rule)
+            ctx.status = status
             try:
-                reply = handler(self, call, **spec.arguments(call))
+                reply = handler(self, ctx, **spec.arguments(ctx))
             except (NotFound, Unavailable) as error:
-                reply = call.accepted_reply(error)
+                reply = ctx.accepted_reply(error)
             return reply if spec.has_reply else None
 
         exposed = pecan.expose("json")(controller)
@@ -129,8 +129,8 @@ class Application(pecan.Pecan):  # type: ignore[misc]
     def route(
         self, request: webob.Request, _root: None, path: str
     ) -> tuple[Any, list[RequestContext]]:
-        call = request.context["call"] = RequestContext(self._backend, request)
-        call.body = _take_body(request)
+        ctx = request.context["ctx"] = RequestContext(self._backend, request)
+        ctx.body = _take_body(request)
         request.pecan["content_type"] = JSON
         path = path.removeprefix("/").rstrip("/")
         for pattern, methods in self._paths.items():
@@ -140,16 +140,16 @@ class Application(pecan.Pecan):  # type: ignore[misc]
                     allowed = ", ".join(sorted(methods))
                     detail = f"This route takes {allowed}, not {request.method}."
                     raise webob.exc.HTTPMethodNotAllowed(detail, headers={"Allow": allowed})
-                call.path_values = found.groupdict()
-                return methods[method], [call]
+                ctx.path_values = found.groupdict()
+                return methods[method], [ctx]
         raise NotFound(f"There is no route {'/' + path!r}.")
 
     def invoke_controller(self, controller: Handler, args: Any, _kwargs: Any, state: Any) -> None:
-        (call,) = args
-        reply = controller(call)
+        (ctx,) = args
+        reply = controller(ctx)
         if not isinstance(reply, webob.Response):
-            body = b"" if reply is None else call.redact_processes(jsonify.encode(reply)).encode()
-            reply = webob.Response(body, call.status, content_type=JSON)
+            body = b"" if reply is None else ctx.redact_processes(jsonify.encode(reply)).encode()
+            reply = webob.Response(body, ctx.status, content_type=JSON)
         state.response = reply
 
 

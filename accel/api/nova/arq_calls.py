@@ -32,20 +32,20 @@ JUST_BOUND = timedelta(minutes=1)
 
 
 def list_server_arqs(
-    call: RequestContext, instance: str, look: Callable[[], Page[ArqRecord]]
+    ctx: RequestContext, instance: str, look: Callable[[], Page[ArqRecord]]
 ) -> Page[ArqRecord]:
     """Answer Nova's question for an instance's requests.
 
     On a start, a reboot or a rebuild Nova attaches whatever it is given, and looks at no state.
     Only an error stops it. While it waits for a bind, an error does what a failed event does.
     """
-    page, cloud = look(), call.backend.cloud
-    if not ((cloud.nova or cloud.placement) and call.identity.has_service_token and _novas(page)):
+    page, cloud = look(), ctx.backend.cloud
+    if not ((cloud.nova or cloud.placement) and ctx.identity.has_service_token and _novas(page)):
         return page
-    doubts = call.ledger.read(nova_start_checks.find_start_risks, instance)
+    doubts = ctx.ledger.read(nova_start_checks.find_start_risks, instance)
     ready = all(arq.state is ArqState.BOUND and not arq.fault for arq in _novas(page))
     # A boot need not wait for Nova. Later, the record of a former host may have been deleted.
-    if ready and not (doubts.moved or doubts.missing) and _is_just_bound(call, page):
+    if ready and not (doubts.moved or doubts.missing) and _is_just_bound(ctx, page):
         return page
     try:
         server = cloud.nova.server(instance) if cloud.nova else None
@@ -53,34 +53,34 @@ def list_server_arqs(
         _require_no_fault(page)
         if doubts.moved or doubts.missing:
             raise
-        return page if ready else _when_bound(call, instance, look)
+        return page if ready else _when_bound(ctx, instance, look)
     if server and server.task.startswith("shelving"):
         return page  # It starts nothing, and the unshelve will bind new devices.
     _require_no_fault(page)
-    if server is None or server.building or _is_arriving(call, instance, server, page, doubts.node):
+    if server is None or server.building or _is_arriving(ctx, instance, server, page, doubts.node):
         return page
     if doubts.missing:
         raise BindFailed(
             f"Server {instance} lacks {doubts.missing} of its accelerator requests; "
             "shelve and unshelve it to bind new ones."
         )
-    return page if ready else _when_bound(call, instance, look)
+    return page if ready else _when_bound(ctx, instance, look)
 
 
-def _is_just_bound(call: RequestContext, page: Page[ArqRecord]) -> bool:
+def _is_just_bound(ctx: RequestContext, page: Page[ArqRecord]) -> bool:
     bound_at = max(arq.updated_at or arq.created_at for arq in _novas(page))
-    return abs(call.ledger.clock() - bound_at) < JUST_BOUND
+    return abs(ctx.ledger.clock() - bound_at) < JUST_BOUND
 
 
 def _is_arriving(
-    call: RequestContext, instance: str, server: Server, page: Page[ArqRecord], node: str | None
+    ctx: RequestContext, instance: str, server: Server, page: Page[ArqRecord], node: str | None
 ) -> bool:
     """Whether the server is being evacuated to the host of its requests.
 
     After a failed evacuation it is still on its old host, where the addresses in its handles
     are those of other devices. That raises.
     """
-    host, nova = _novas(page)[0].hostname, call.backend.cloud.nova
+    host, nova = _novas(page)[0].hostname, ctx.backend.cloud.nova
     if server.offloaded or not (host and server.node):
         return False
     if same_host(host, server.node) or same_host(node or host, server.node):
@@ -94,11 +94,11 @@ def _is_arriving(
 
 
 def _when_bound(
-    call: RequestContext, instance: str, look: Callable[[], Page[ArqRecord]]
+    ctx: RequestContext, instance: str, look: Callable[[], Page[ArqRecord]]
 ) -> Page[ArqRecord]:
     """For a Nova that takes this answer as final: it drops every event while it unshelves."""
     LOG.info("Instance %s is being unshelved or started, so the answer waits for it", instance)
-    page = call.wait(call.backend.bind_timeout, look, _is_resolved, nova=True)
+    page = ctx.wait(ctx.backend.bind_timeout, look, _is_resolved, nova=True)
     _require_no_fault(page)
     if not _is_resolved(page):
         raise Unresolved(f"Instance {instance} has requests that are still binding.")
@@ -111,27 +111,27 @@ def _require_no_fault(page: Page[ArqRecord]) -> None:
             raise BindFailed(f"Accelerator request {arq.uuid} has no device: {arq.fault}.")
 
 
-def bind_arqs(call: RequestContext, targets: Mapping[str, claims.BindTarget]) -> None:
+def bind_arqs(ctx: RequestContext, targets: Mapping[str, claims.BindTarget]) -> None:
     """Nova does not try again after a refusal, so two kinds are looked into first."""
     images: Images = {}
     mends = {LacksTraits: _learn_traits, AlreadyBound: _drop_leftovers}
     # Without Placement there is no Nova, and the caller may be able to use any handle.
-    handle_types: Sequence[str] = NOVA_HANDLES if call.backend.cloud.placement else ()
-    no_mdevs = _mdev_refusal(call) if handle_types else ""
+    handle_types: Sequence[str] = NOVA_HANDLES if ctx.backend.cloud.placement else ()
+    no_mdevs = _mdev_refusal(ctx) if handle_types else ""
     if no_mdevs:
         handle_types = tuple(each for each in handle_types if each != MDEV)
     while True:
         try:
-            call.ledger.write(claims.bind, targets, images, handle_types)
+            ctx.ledger.write(claims.bind, targets, images, handle_types)
             return
         except claims.NeedsImages as need:
-            images = call.find_group_images(
+            images = ctx.find_group_images(
                 need.groups, {each.instance_uuid for each in targets.values()}
             )
         except (AlreadyBound, LacksTraits) as refusal:
             mend = mends.pop(type(refusal), None)
             try:
-                mended = mend is not None and mend(call, targets)
+                mended = mend is not None and mend(ctx, targets)
             except (Conflict, Unavailable) as error:
                 raise type(refusal)(f"{refusal} {error}", refusal.reasons) from error
             if not mended:
@@ -142,36 +142,36 @@ def bind_arqs(call: RequestContext, targets: Mapping[str, claims.BindTarget]) ->
             raise
 
 
-def _mdev_refusal(call: RequestContext) -> str:
-    cloud = call.backend.cloud
-    attaches = call.ledger.read(nova_version.api_attaches_mdev)
+def _mdev_refusal(ctx: RequestContext) -> str:
+    cloud = ctx.backend.cloud
+    attaches = ctx.ledger.read(nova_version.api_attaches_mdev)
     if attaches is None:  # No conductor has had an answer yet.
         attaches = cloud.nova_attaches_mdev()
     return mdev_refusal(attaches, cloud.oldest_compute_release)
 
 
-def _learn_traits(call: RequestContext, targets: Mapping[str, claims.BindTarget]) -> bool:
+def _learn_traits(ctx: RequestContext, targets: Mapping[str, claims.BindTarget]) -> bool:
     """The scheduler may have gone by a trait that was set since the last sweep."""
-    placement = call.backend.cloud.placement
+    placement = ctx.backend.cloud.placement
     if placement:
         for provider in {target.rp_uuid for target in targets.values()}:
-            call.ledger.write(
+            ctx.ledger.write(
                 placement_jobs.record_outside_traits, provider, placement.traits(provider)[0]
             )
     return placement is not None
 
 
-def _drop_leftovers(call: RequestContext, targets: Mapping[str, claims.BindTarget]) -> bool:
+def _drop_leftovers(ctx: RequestContext, targets: Mapping[str, claims.BindTarget]) -> bool:
     """An unshelve that fails leaves its requests bound."""
     instances = {target.instance_uuid for target in targets.values()}
-    offloaded = [instance for instance in instances if _is_offloaded(call, instance)]
+    offloaded = [instance for instance in instances if _is_offloaded(ctx, instance)]
     for instance in offloaded:
-        call.instance_ledger.write(releases.delete_superseded, instance, list(targets))
+        ctx.instance_ledger.write(releases.delete_superseded, instance, list(targets))
     return bool(offloaded)
 
 
-def _is_offloaded(call: RequestContext, instance: str) -> bool:
-    nova = call.backend.cloud.nova
+def _is_offloaded(ctx: RequestContext, instance: str) -> bool:
+    nova = ctx.backend.cloud.nova
     server = nova.server(instance) if nova else None
     return server is not None and server.offloaded
 

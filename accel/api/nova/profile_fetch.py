@@ -23,13 +23,13 @@ LOG = log.getLogger(__name__)
 T = TypeVar("T")
 
 
-def prepare_profile_for_nova(call: RequestContext, profile: ProfileRecord) -> ProfileRecord:
+def prepare_profile_for_nova(ctx: RequestContext, profile: ProfileRecord) -> ProfileRecord:
     """Nova reads a profile just before it schedules, and makes its query from the answer.
 
     So the answer names the classes that providers show, and waits until one has a unit.
     """
-    cloud, ledger = call.backend.cloud, call.ledger
-    if not (cloud.placement and call.identity.has_service_token):
+    cloud, ledger = ctx.backend.cloud, ctx.ledger
+    if not (cloud.placement and ctx.identity.has_service_token):
         return profile
     fleet = ledger.read(nova_offer_index.list_offer_sets)
     groups, wants, functions = list(profile.groups), [], {}
@@ -40,7 +40,7 @@ def prepare_profile_for_nova(call: RequestContext, profile: ProfileRecord) -> Pr
             groups[number] = nova_requests.rewrite_plain_group(groups[number], want, fleet)
             wants.append(want)
         elif any(menu.is_region for menu in fleet.values()):
-            images, function_id = _images(call, group.image), group.image.function_id()
+            images, function_id = _images(ctx, group.image), group.image.function_id()
             request = nova_requests.build_function_request(want, images, function_id, fleet)
             name = placement_inventory.function_class(request)
             groups[number] = nova_requests.rewrite_function_group(groups[number], want, name, fleet)
@@ -69,13 +69,13 @@ def prepare_profile_for_nova(call: RequestContext, profile: ProfileRecord) -> Pr
         return answered and (not new or ledger.read(nova_retyping.regions_are_published, fleet))
 
     with suppress(TooManyWaiting, Overloaded):  # Nova may be lucky without it.
-        call.wait(wait.total_seconds(), is_on_offer, bool)
+        ctx.wait(wait.total_seconds(), is_on_offer, bool)
     return replace(profile, groups=groups)
 
 
-def claim_around_allocations(call: RequestContext, claim: Callable[[Ledger], T]) -> T:
+def claim_around_allocations(ctx: RequestContext, claim: Callable[[Ledger], T]) -> T:
     """Make a claim of accel's own, but not on units that Placement has granted to a server."""
-    placement, ledger = call.backend.cloud.placement, call.ledger
+    placement, ledger = ctx.backend.cloud.placement, ctx.ledger
     if placement is None:
         return claim(ledger)
     granted: dict[str, dict[str, int]] | None = {}
@@ -99,8 +99,8 @@ def claim_around_allocations(call: RequestContext, claim: Callable[[Ledger], T])
             granted = {**(granted or {}), error.args[0]: units}
 
 
-def _images(call: RequestContext, query: ImageQuery) -> tuple[Image, ...] | None:
+def _images(ctx: RequestContext, query: ImageQuery) -> tuple[Image, ...] | None:
     """Nova would not pass an error on, so the bind is left to report it."""
     with suppress(AccelError):
-        return call.find_image(query)
+        return ctx.find_image(query)
     return None

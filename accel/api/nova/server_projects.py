@@ -15,9 +15,9 @@ from accel.ledger.allocation.claims import BindTarget
 LOG = log.getLogger(__name__)
 
 
-def project_from_nova(call: RequestContext, instance: str) -> str | None:
+def project_from_nova(ctx: RequestContext, instance: str) -> str | None:
     """None if Nova has no such server, or cannot be asked. A bind does not fail for that."""
-    nova = call.backend.cloud.nova
+    nova = ctx.backend.cloud.nova
     try:
         server = nova.server(instance) if nova else None
     except Unavailable as error:
@@ -26,9 +26,9 @@ def project_from_nova(call: RequestContext, instance: str) -> str | None:
     return server.project_id if server else None
 
 
-def project_from_nova_or_placement(call: RequestContext, instance: str) -> str | None:
+def project_from_nova_or_placement(ctx: RequestContext, instance: str) -> str | None:
     """Nova's scheduler has made the server's allocation, so Placement knows its project too."""
-    project, placement = project_from_nova(call, instance), call.backend.cloud.placement
+    project, placement = project_from_nova(ctx, instance), ctx.backend.cloud.placement
     try:
         return project or (placement.consumer(instance).project_id if placement else None)
     except Unavailable as error:
@@ -37,11 +37,11 @@ def project_from_nova_or_placement(call: RequestContext, instance: str) -> str |
 
 
 def add_server_projects(
-    call: RequestContext, targets: Mapping[str, BindTarget]
+    ctx: RequestContext, targets: Mapping[str, BindTarget]
 ) -> dict[str, BindTarget]:
     """The targets of a PATCH, each with its server's project if that can be found."""
     instances = {target.instance_uuid for target in targets.values()}
-    projects = {instance: project_from_nova_or_placement(call, instance) for instance in instances}
+    projects = {instance: project_from_nova_or_placement(ctx, instance) for instance in instances}
     result = dict(targets)
     for uuid, target in targets.items():
         if project := projects[target.instance_uuid]:
@@ -54,12 +54,12 @@ def add_server_projects(
     return result
 
 
-def delete_server_arqs(call: RequestContext, instance: str) -> None:
+def delete_server_arqs(ctx: RequestContext, instance: str) -> None:
     """Nova does this before an evacuation, which another project's attachment must not stop."""
-    ledger = call.instance_ledger
+    ledger = ctx.instance_ledger
     try:
         ledger.write(releases.delete_instance_arqs, instance)
     except Attached:
-        if not (project := project_from_nova_or_placement(call, instance)):
+        if not (project := project_from_nova_or_placement(ctx, instance)):
             raise
         ledger.write(ownership.release_server, instance, project)
