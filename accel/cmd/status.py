@@ -18,9 +18,8 @@ from accel.cmd.service.ledger_setup import open_ledger
 from accel.conf import loading
 from accel.db import database
 from accel.errors import AccelError, Invalid
-from accel.ledger.allocation import upgrade_checks
 from accel.ledger.inventory import queries
-from accel.ledger.reporting import host_drivers
+from accel.ledger.reporting import binding_warnings, host_drivers
 from accel.ledger.reporting import upgrade_checks as drive_upgrade
 from accel.ledger.transaction import Transaction
 from accel.model.devices import fpga_wiping
@@ -126,7 +125,7 @@ class Checks(upgradecheck.UpgradeCommands):
         )
 
     def _bindings(self) -> Result:
-        return _warn_of_all(self._read(upgrade_checks.list_warnings))
+        return _warn_of_all(self._read(binding_warnings.list_warnings))
 
     def _placement(self) -> Result:
         placement = cloud.connect(self._conf).placement

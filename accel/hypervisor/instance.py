@@ -10,7 +10,7 @@ from accel.client import ApiError, Binding, Client, Van
 from accel.hypervisor.attachments import Attacher
 from accel.hypervisor.base import Hypervisor, HypervisorError
 from accel.hypervisor.rollback import UndoSteps, rollback_on_error
-from accel.model import marks
+from accel.model import arq_uuids
 from accel.model.hostnames import same_host
 
 WAIT = 300
@@ -214,10 +214,10 @@ class Instance:
         """It skips those that are seen to be spent, each of which would cost a refused bind."""
         spent = {van.arq_uuid for van in self._client.vans(self.uuid, states=["Released"])}
         # A failed binding outlasts its VANs.
-        spent -= {marks.first_arq_uuid(each.uuid, self.uuid) for each in known}
+        spent -= {arq_uuids.first_arq_uuid(each.uuid, self.uuid) for each in known}
         while True:
             uuid = str(uuids.uuid5(self._namespace, f"after {uuid}"))
-            if marks.first_arq_uuid(uuid, self.uuid) not in spent:
+            if arq_uuids.first_arq_uuid(uuid, self.uuid) not in spent:
                 return uuid
 
     def _bind_as(

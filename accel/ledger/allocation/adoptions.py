@@ -14,11 +14,12 @@ from accel.ledger.allocation import arqs, claims, releases, vans
 from accel.ledger.deployable_store import Owner, StoredDeployable, Van
 from accel.ledger.inventory.profiles import get as get_profile
 from accel.ledger.transaction import Transaction
-from accel.model import adoption, marks
-from accel.model.adoption import ExistingUnit, WantedUnit
+from accel.model import arq_uuids
 from accel.model.hardware import UNLOCATED
 from accel.model.profiles import MAX_UNITS, Images, parse_groups
 from accel.model.records import ProfileRecord
+from accel.model.scheduling import adoption
+from accel.model.scheduling.adoption import ExistingUnit, WantedUnit
 from accel.model.scheduling.assignments import NOVA
 from accel.model.states import WANTED, ArqState
 
@@ -60,7 +61,7 @@ def adopt(tx: Transaction, new: Adoption) -> None:
     slots = (slot for slot in itertools.count() if slot not in taken)
     if new.binding_uuid:
         _add_binding(tx, new, host.hostname)
-        rows[0]["uuid"] = marks.first_arq_uuid(new.binding_uuid, new.instance_uuid)
+        rows[0]["uuid"] = arq_uuids.first_arq_uuid(new.binding_uuid, new.instance_uuid)
     adopted = []
     for row, each, number in zip(rows, wanted, order, strict=True):
         account, van = held[number]

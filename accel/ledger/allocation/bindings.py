@@ -20,7 +20,7 @@ from accel.ledger.inventory.profiles import get as get_profile
 from accel.ledger.scheduling import host_search
 from accel.ledger.scheduling.host_search import HostCandidate
 from accel.ledger.transaction import Condition, Ledger, Transaction
-from accel.model import marks
+from accel.model import arq_uuids
 from accel.model.profiles import MAX_UNITS
 from accel.model.records import ArqRecord, BindingRecord, Page, Paging, ProfileRecord
 from accel.model.scheduling import planner
@@ -230,7 +230,7 @@ def _claim(
     inherited = [row.slot for row in replaced if row.slot is not None]
     slots = itertools.chain(inherited, (slot for slot in itertools.count() if slot not in taken))
     rows = arqs.new_rows(tx, new.profile)
-    rows[0]["uuid"] = marks.first_arq_uuid(new.uuid, new.instance_uuid)
+    rows[0]["uuid"] = arq_uuids.first_arq_uuid(new.uuid, new.instance_uuid)
     wanted = []
     for row, (account, request, place) in zip(rows, units, strict=True):
         owner = Owner(row["uuid"], new.instance_uuid, project)
@@ -255,7 +255,7 @@ def _claim(
 
 
 def _was_made(tx: Transaction, new: NewBinding, but: str = "") -> bool:
-    mark = marks.first_arq_uuid(new.uuid, new.instance_uuid)
+    mark = arq_uuids.first_arq_uuid(new.uuid, new.instance_uuid)
     values = {"instance": new.instance_uuid, "mark": mark, "but": but}
     return tx.execute(MARKED, values).first() is not None
 
