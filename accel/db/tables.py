@@ -57,6 +57,8 @@ hosts = _record(
     sa.Column("silent", sa.Boolean, nullable=False),
     # Set while an operator keeps new binds off it: the reason given, which may be empty.
     sa.Column("drained", NAME),
+    # Whether accel drained it because it has a clone, and so may also resume it.
+    sa.Column("drained_for_clone", sa.Boolean, nullable=False, server_default=sa.false()),
     # Set while other boot ids are heard under its name, or its agent has said that it stopped.
     sa.Column("boots", JSON),
 )
@@ -84,6 +86,8 @@ devices = _record(
     sa.Column("storage", JSON),
     # Set once its agent has had to replace a damaged journal; orders repeat it.
     sa.Column("journal_id", UUID),
+    # Whether its fault is that another device has a deployable of the same name.
+    sa.Column("name_clash", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.UniqueConstraint("host_id", "address"),
 )
 
@@ -283,6 +287,17 @@ vans = _record(
     sa.Index(None, "deployable_id", "state"),
     sa.Index(None, "instance_uuid", "state"),
     sa.Index(None, "state", "created_at"),
+)
+
+# The VANs that were not yet clean when their device was forgotten, in case it comes back.
+forgotten_vans = _table(
+    "forgotten_vans",
+    sa.Column("uuid", UUID, nullable=False, unique=True),
+    sa.Column("created_at", TIME, nullable=False),
+    sa.Column("arq_uuid", UUID),
+    sa.Column("instance_uuid", UUID),
+    sa.Column("project_id", NAME),
+    sa.Column("request_id", NAME),
 )
 
 # Where an instance's guest finds its accelerators. It outlives them, for those that follow.

@@ -20,12 +20,12 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Iterator
-from enum import IntEnum
 from typing import Any
 
 import sqlalchemy as sa
 
 from accel.db.tables import deployables, devices, hosts, kinds, stock
+from accel.ledger import availability
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.hardware import Deployable, Offer
 from accel.model.scheduling import fit, ranking
@@ -49,23 +49,9 @@ MATCHED = (
 OURS = stock.c.deployable_id == sa.bindparam("deployable")
 ADD, CHANGE, REMOVE = stock.insert(), stock.update().where(OURS), stock.delete().where(OURS)
 KNOWN = sa.select(kinds.c.tag).where(kinds.c.tag.in_(sa.bindparam("tags")))
-STATES = sa.select(
-    deployables.c.id,
-    devices.c.numa_node,
-    devices.c.enabled,
-    devices.c.fault,
-    hosts.c.silent,
-    hosts.c.drained,
-).select_from(deployables.join(devices).join(hosts))
-
-
-class Closure(IntEnum):
-    NO = 0
-    DISABLED = 1
-    FAULTY = 2
-    SILENT = 3
-    """The conductor sets and clears this a little after the fact."""
-    DRAINED = 4
+STATES = sa.select(deployables.c.id, devices.c.numa_node, *availability.COLUMNS).select_from(
+    deployables.join(devices).join(hosts)
+)
 
 
 def sort_key(setup: Disruption, level: int, tag: int) -> int:
@@ -118,13 +104,7 @@ def copy_device_state(tx: Transaction, where: Condition) -> list[int]:
 
 
 def _copied(row: sa.Row[Any]) -> dict[str, Any]:
-    causes = {
-        Closure.DRAINED: row.drained is not None,
-        Closure.DISABLED: not row.enabled,
-        Closure.FAULTY: row.fault,
-        Closure.SILENT: row.silent,
-    }
-    closed = next((cause for cause, holds in causes.items() if holds), Closure.NO)
+    closed = availability.find_closure(row, silent=row.silent)
     return {"numa_node": row.numa_node, "closed": int(closed)}
 
 

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, cast
 
 import sqlalchemy as sa
 
@@ -18,7 +18,7 @@ from accel.db.database import Raced
 from accel.db.json_columns import parsed
 from accel.db.tables import deployables, devices, hosts, nova, vans
 from accel.errors import escape_unprintable
-from accel.ledger import capacity_index
+from accel.ledger import availability, capacity_index
 from accel.ledger.supply.claim_guard import check_claim, check_project
 from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model.devices import fpga_wiping
@@ -70,13 +70,9 @@ BRIEF_ROWS = sa.select(
     deployables.c.last_project,
     parsed(deployables.c.listing, SchedulerAssignment),
     devices.c.numa_node,
-    devices.c.enabled,
-    devices.c.fault,
     devices.c.host_id,
-    hosts.c.name.label("hostname"),
     hosts.c.node,
-    hosts.c.silent,
-    hosts.c.drained,
+    *availability.COLUMNS,
     ALIVE.label("alive"),
 ).select_from(WITH_DEVICE_AND_HOST)
 ROWS = BRIEF_ROWS.add_columns(
@@ -216,10 +212,7 @@ class StoredDeployable:
 
     def why_unusable(self, alive: bool) -> str | None:
         """What keeps it from serving even the claims that it has taken."""
-        row = self.row
-        if not alive:
-            return f"host {row.hostname} is silent; check its agent and the conductor"
-        return f"its device is unusable: {row.fault}" if row.fault else self.spec.closed
+        return availability.why_unusable(self.row, silent=not alive) or self.spec.closed
 
     def claim(
         self,
@@ -333,16 +326,12 @@ class StoredDeployable:
         return fpga_wiping.reserved_for(shape, holders, self.last_project)
 
     def _closed(self, alive: bool) -> str | None:
-        row = self.row
-        if row.drained is not None:
-            # The operator's words are not for tenants.
-            reason = f" ({row.drained})" if row.drained and self._tx.caller.sees_all else ""
-            return f"host {row.hostname} is drained{reason}; resume it"
-        if not row.enabled:
-            return "its device is disabled; enable it"
-        if alive and row.rp_uuid in self._tx.caller.spoken_for:
-            return "Placement has granted its free units to a server that is yet to be bound"
-        return self.why_unusable(alive)
+        why = availability.why_closed(
+            self.row, silent=not alive, for_admin=self._tx.caller.sees_all
+        )
+        if not why and self.row.rp_uuid in self._tx.caller.spoken_for:
+            return availability.ALLOCATED_IN_PLACEMENT
+        return why or self.spec.closed
 
     def _new_row(self, van: Van) -> dict[str, object]:
         offer = self.spec.offer(van.unit.place.offer)
@@ -402,6 +391,11 @@ def mark_for_publish(tx: Transaction, where: Condition) -> None:
         )
 
 
+def cached(tx: Transaction) -> dict[int, StoredDeployable]:
+    """Return the deployables that this transaction has loaded, by id."""
+    return cast(dict[int, StoredDeployable], tx.deployables)
+
+
 def load(tx: Transaction, where: Condition, **values: object) -> list[StoredDeployable]:
     """In two statements, however many match."""
     return load_from_rows(tx, tx.execute(_rows(where), values).all())
@@ -409,14 +403,14 @@ def load(tx: Transaction, where: Condition, **values: object) -> list[StoredDepl
 
 def load_from_rows(tx: Transaction, rows: Iterable[sa.Row[Any]]) -> list[StoredDeployable]:
     rows = list(rows)
-    held: dict[int, list[Van]] = {row.id: [] for row in rows if row.id not in tx.accounts}
+    held: dict[int, list[Van]] = {row.id: [] for row in rows if row.id not in cached(tx)}
     if held:
         for van in tx.execute(LIVE_VANS, {"ids": list(held)}):
             held[van.deployable_id].append(Van.from_row(van))
     for row in rows:
         if row.id in held:
-            tx.accounts[row.id] = StoredDeployable(tx, row, held[row.id])
-    return [tx.accounts[row.id] for row in rows]
+            cached(tx)[row.id] = StoredDeployable(tx, row, held[row.id])
+    return [cached(tx)[row.id] for row in rows]
 
 
 def lock(tx: Transaction, where: Condition, **values: object) -> list[StoredDeployable]:

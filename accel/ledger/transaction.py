@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import sqlalchemy as sa
 from oslo_log import log
@@ -18,9 +18,6 @@ from accel.db.server_clock import utc_now
 from accel.model.messages import MessageTransport, Wake
 from accel.model.records import Caller
 from accel.model.reporting.counters import Counters
-
-if TYPE_CHECKING:
-    from accel.ledger.deployable_store import StoredDeployable
 
 LOG = log.getLogger(__name__)
 P = ParamSpec("P")
@@ -88,6 +85,14 @@ def _lock_first(query: sa.Select[Any]) -> sa.Select[Any]:
     return sa.select(host.c.id, last.label("last")).where(host.c.id == first).with_for_update()
 
 
+class CachedDeployable(Protocol):
+    """What a transaction needs of a `deployable_store.StoredDeployable`."""
+
+    def save(self) -> None: ...
+
+    def has_waiting_caller(self) -> bool: ...
+
+
 class Transaction:
     def __init__(self, ledger: "Ledger", connection: sa.Connection) -> None:
         self._connection = connection
@@ -100,7 +105,7 @@ class Transaction:
             "sees_all": self.caller.sees_all,
             "callers_project": self.caller.project_id,
         }
-        self.accounts: dict[int, StoredDeployable] = {}
+        self.deployables: dict[int, CachedDeployable] = {}
         self.orders_due: set[int] = set()
         self.nova_event_due = False
         self.counters = Counters()
@@ -149,7 +154,7 @@ class Transaction:
         self._events.append(BLANK_EVENT | known | fields)
 
     def flush(self) -> None:
-        for _, account in sorted(self.accounts.items()):
+        for _, account in sorted(self.deployables.items()):
             account.save()
         if self._events:
             self.execute(ADD_EVENTS, self._events)
@@ -199,9 +204,9 @@ class Ledger:
 
         result, done = self.database.write(attempt)
         if done.orders_due and self.transport:
-            urgent = any(done.accounts[each].has_waiting_caller() for each in done.orders_due)
+            urgent = any(done.deployables[each].has_waiting_caller() for each in done.orders_due)
             self.transport.to_conductor(Wake(tuple(sorted(done.orders_due)), urgent))
-        done.accounts.clear()  # They refer back to it, and would wait for the collector.
+        done.deployables.clear()  # They refer back to it, and would wait for the collector.
         self.counters.add(done.counters.take())
         for event in done.recorded_events:
             # As a repr, so that users' text stays on one line.

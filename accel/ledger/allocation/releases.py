@@ -133,7 +133,7 @@ def _release(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
 
 def _held(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[tuple[StoredDeployable, Van]]:
     holding = [row for row in rows if row.van_uuid]
-    found = {account.row.rp_uuid: account for account in tx.accounts.values()}
+    found = {account.row.rp_uuid: account for account in deployable_store.cached(tx).values()}
     if unread := {row.rp_uuid for row in holding} - found.keys():
         more = deployable_store.load(tx, deployable_store.BY_PROVIDER, providers=list(unread))
         found |= {account.row.rp_uuid: account for account in more}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from accel.db import tables
+from accel.ledger import deployable_store
 from accel.ledger.allocation import vans
 from accel.ledger.inventory import queries
 from accel.ledger.supply import nova_retyping, placement_jobs
@@ -36,7 +37,9 @@ def read_snapshot(
         deployables,
         vans.find(tx, theirs & tables.vans.c.state.in_(LIVE)),
         {
-            d.id: placement_jobs.build_job(tx, tx.accounts[d.id], unmanaged_too, functions).wanted
+            d.id: placement_jobs.build_job(
+                tx, deployable_store.cached(tx)[d.id], unmanaged_too, functions
+            ).wanted
             for d in deployables
         },
         set(tx.execute(moves).scalars()),

@@ -10,7 +10,9 @@ import sqlalchemy as sa
 
 from accel import codec
 from accel.db.tables import arqs, deployables, devices, hosts, kinds, notifications, stock, vans
-from accel.ledger.capacity_index import OFFER_HASH_RANGE, Closure
+from accel.ledger import availability
+from accel.ledger.availability import Closure
+from accel.ledger.capacity_index import OFFER_HASH_RANGE
 from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model.clone_detection import BootTracker
 from accel.model.states import LIVE, ArqState, VanState
@@ -20,16 +22,20 @@ MAX_NAMED = 100
 
 COUNT = sa.func.count().label("number")
 # The first that holds. A host is drained in order to be switched off, so its silence is no news.
-HOST_STATES = {"drained": hosts.c.drained.is_not(None), "silent": ~ALIVE, "up": sa.true()}
+HOST_STATES = {
+    "drained": availability.HOST_DRAINED,
+    "silent": availability.HOST_SILENT,
+    "up": sa.true(),
+}
 DEVICE_STATES = {
-    "disabled": ~devices.c.enabled,
+    "disabled": availability.DEVICE_DISABLED,
     "missing": devices.c.missing,
-    "faulty": devices.c.fault.is_not(None),
+    "faulty": availability.DEVICE_FAULTY,
     "ok": sa.true(),
 }
 SILENT = (
     sa.select(hosts.c.name, hosts.c.seen_at)
-    .where(~ALIVE, hosts.c.drained.is_(None))
+    .where(availability.HOST_SILENT, ~availability.HOST_DRAINED)
     .order_by(hosts.c.seen_at.desc(), hosts.c.id)
     .limit(MAX_NAMED)
 )

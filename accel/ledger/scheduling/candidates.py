@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from accel.db.tables import deployables, hosts, stock
 from accel.ledger import deployable_store
-from accel.ledger.capacity_index import Closure
+from accel.ledger.availability import Closure
 from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.scheduling import host_filter, host_search
 from accel.ledger.scheduling.host_search import HostCandidate

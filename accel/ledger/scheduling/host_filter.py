@@ -10,10 +10,10 @@ import sqlalchemy as sa
 
 from accel import codec
 from accel.db.tables import hosts, kinds, stock
+from accel.ledger.availability import Closure
 from accel.ledger.capacity_index import (
     IDLE_LEVEL,
     OFFER_HASH_RANGE,
-    Closure,
     content_hash,
     project_hash,
     sort_key,

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from accel.db.tables import deployables, devices
 from accel.errors import NotFound, Refused
 from accel.ledger import deployable_store, paging
-from accel.ledger.capacity_index import Closure
+from accel.ledger.availability import Closure
 from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.inventory import queries
 from accel.ledger.scheduling import host_filter

@@ -6,6 +6,7 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 from accel.db.tables import arqs, vans
+from accel.ledger import deployable_store
 from accel.ledger.allocation import releases
 from accel.ledger.deployable_store import Owner, StoredDeployable, Van
 from accel.ledger.transaction import Transaction
@@ -97,5 +98,5 @@ def abandon_bind(tx: Transaction, account: StoredDeployable, van: Van, fault: st
     releases.fail_bind(tx, account, van, FailureReason.TIMEOUT, fault)
     tx.flush()
     tx.execute(vans.delete().where(vans.c.uuid.in_(uuids)))
-    for each in tx.accounts.values():
+    for each in deployable_store.cached(tx).values():
         each.vans = {uuid: kept for uuid, kept in each.vans.items() if uuid not in uuids}

@@ -122,7 +122,9 @@ def _record_device(
     if storage != before:
         _save(tx, device_id, storage)
 
-    for account in (each for each in tx.accounts.values() if each.row.device_id == device_id):
+    for account in (
+        each for each in deployable_store.cached(tx).values() if each.row.device_id == device_id
+    ):
         if not (account.spec.closed or news.fault):
             account.spec = replace(account.spec, closed=_why_closed(storage, host, address))
         if set(lapsed) - set(before.lapsed if before else ()):
