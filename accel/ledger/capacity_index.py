@@ -29,8 +29,8 @@ from accel.ledger import availability
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.hardware import Deployable, Offer
 from accel.model.scheduling import fit, ranking
-from accel.model.scheduling.planner import DeployableState
 from accel.model.scheduling.ranking import MAX_COUNTED_FREE, Disruption
+from accel.model.scheduling.state import DeployableState
 
 OFFER_HASH_RANGE = 2**48
 IDLE_LEVEL = MAX_COUNTED_FREE + 1

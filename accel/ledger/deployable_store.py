@@ -26,7 +26,7 @@ from accel.model.hardware import Deployable, Holding, Image, Place, Unit, Wiping
 from accel.model.profiles import Request
 from accel.model.records import Attachment
 from accel.model.scheduling.assignments import BLANK, NOVA, SchedulerAssignment
-from accel.model.scheduling.planner import DeployableState
+from accel.model.scheduling.state import DeployableState
 from accel.model.states import LIVE, TENURE, WANTED, VanState, is_unowned
 from accel.model.supply.placement_inventory import Publication
 

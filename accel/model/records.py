@@ -9,7 +9,7 @@ from accel.model.clone_detection import Contender
 from accel.model.devices.drives import StorageRecord
 from accel.model.handles import Handle
 from accel.model.hardware import Image, Place, Skipped
-from accel.model.scheduling.planner import DeployableState
+from accel.model.scheduling.state import DeployableState
 from accel.model.states import ArqState, VanState
 from accel.model.supply.placement_inventory import Publication
 

@@ -7,7 +7,7 @@ from accel.drivers.nvidia import offers
 from accel.model.hardware import Deployable, Holding, Tenure
 from accel.model.profiles import MAX_GROUPS, MAX_UNITS, Request
 from accel.model.scheduling import fit
-from accel.model.scheduling.planner import DeployableState
+from accel.model.scheduling.state import DeployableState
 from accel.sim.cards.nvidia_models import MODELS
 
 CARDS = 16

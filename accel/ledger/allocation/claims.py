@@ -18,7 +18,8 @@ from accel.model.hardware import Place
 from accel.model.hostnames import same_host
 from accel.model.profiles import ATTACH_TARGET, AttachTarget, Group, Images, Request, parse_groups
 from accel.model.scheduling import fit
-from accel.model.scheduling.planner import GroupRequest, NoFit, plan_groups
+from accel.model.scheduling.planner import NoFit, plan_groups
+from accel.model.scheduling.state import GroupRequest
 from accel.model.states import ArqState
 
 NOT_FOR_CONTAINERS = (

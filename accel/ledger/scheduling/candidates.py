@@ -19,8 +19,9 @@ from accel.model.profiles import Request
 from accel.model.scheduling import explanations, planner, ranking
 from accel.model.scheduling.explanations import Reason, ReasonTemplate
 from accel.model.scheduling.fit import Cause
-from accel.model.scheduling.planner import BindRequest, GroupRequest
+from accel.model.scheduling.planner import BindRequest
 from accel.model.scheduling.ranking import Preference
+from accel.model.scheduling.state import GroupRequest
 
 MAX_STATES = 500
 MAX_GROUPS = 8

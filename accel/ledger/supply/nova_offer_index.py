@@ -13,7 +13,7 @@ from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.scheduling import fit
 from accel.model.scheduling.assignments import KUBERNETES, SchedulerAssignment
-from accel.model.scheduling.planner import DeployableState
+from accel.model.scheduling.state import DeployableState
 from accel.model.supply import nova_mdev_support, placement_inventory
 from accel.model.supply.nova_policy import NovaDeployable
 from accel.model.supply.nova_requests import OfferSet, OfferSets

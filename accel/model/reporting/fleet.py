@@ -7,7 +7,7 @@ from datetime import datetime
 from accel.model.clone_detection import Contender
 from accel.model.hardware import Holding, Place
 from accel.model.scheduling import fit
-from accel.model.scheduling.planner import DeployableState
+from accel.model.scheduling.state import DeployableState
 from accel.model.states import VanState
 
 

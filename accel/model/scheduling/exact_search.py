@@ -8,7 +8,6 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from accel.model.hardware import Place
 from accel.model.profiles import Request
@@ -16,9 +15,7 @@ from accel.model.scheduling.branch_and_bound import BranchAndBound
 from accel.model.scheduling.packing import Packer
 from accel.model.scheduling.room_graph import Room, RoomGraph, Units
 from accel.model.scheduling.search_budget import StepBudget
-
-if TYPE_CHECKING:
-    from accel.model.scheduling.planner import DeployableState, GroupRequest
+from accel.model.scheduling.state import DeployableState, GroupRequest
 
 PlacedGroup = tuple[str, tuple[Place, ...]]
 """A group's deployable, and the places of its units."""
@@ -29,8 +26,8 @@ class ExactSearch:
 
     def __init__(
         self,
-        sites: Mapping[str, "DeployableState"],
-        demands: Sequence["GroupRequest"],
+        sites: Mapping[str, DeployableState],
+        demands: Sequence[GroupRequest],
         budget: StepBudget,
     ) -> None:
         self._demands = demands
@@ -105,7 +102,7 @@ class ExactSearch:
         return [placed[number] for number in range(len(names))]
 
 
-def _packers(sites: Mapping[str, "DeployableState"], requests: set[Request]) -> dict[str, Packer]:
+def _packers(sites: Mapping[str, DeployableState], requests: set[Request]) -> dict[str, Packer]:
     """Deployables in the same state share one, and so what it has worked out."""
     states: list[DeployableState] = []
     shared: list[Packer] = []

@@ -8,7 +8,8 @@ from accel.model.hardware import Tenure
 from accel.model.profiles import Request
 from accel.model.scheduling import fit, ranking
 from accel.model.scheduling.fit import Cause, Refusal
-from accel.model.scheduling.planner import DeployableState, GroupRequest, NoFit, plan_groups
+from accel.model.scheduling.planner import NoFit, plan_groups
+from accel.model.scheduling.state import DeployableState, GroupRequest
 
 NOUNS = {"PGPU": "card", "VGPU": "card", "CUSTOM_MIG": "card", "FPGA": "region"}
 SINGULAR = {"are": "is", "have": "has", "lack": "lacks", "run": "runs", "share": "shares"}

@@ -3,15 +3,13 @@
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from accel.model.hardware import Image, Place
 from accel.model.profiles import Request
 from accel.model.scheduling import fit, ranking
 from accel.model.scheduling.search_budget import StepBudget
-
-if TYPE_CHECKING:
-    from accel.model.scheduling.planner import DeployableState
+from accel.model.scheduling.state import DeployableState
 
 Cells = frozenset[str]
 UnitSource = tuple[str, Image | None, str | None]
@@ -59,7 +57,7 @@ class PackingState(NamedTuple):
 class Packer:
     """Requests that the same offers serve are one type of unit. Types are numbered."""
 
-    def __init__(self, site: "DeployableState", requests: Iterable[Request]) -> None:
+    def __init__(self, site: DeployableState, requests: Iterable[Request]) -> None:
         self._site = site
         taken, counters = site.occupants(), site.deployable.counters
         self._counters = list(counters)

@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from accel.model.devices import fpga_wiping
-from accel.model.hardware import Deployable, Holding, Place, Tenure
+from accel.model.hardware import Holding, Place, Tenure
 from accel.model.profiles import Request
-from accel.model.scheduling.assignments import BLANK, SchedulerAssignment
 from accel.model.scheduling.exact_search import ExactSearch, PlacedGroup
 from accel.model.scheduling.fit import (
     Cause,
@@ -17,7 +15,6 @@ from accel.model.scheduling.fit import (
     describe_holdings,
     fit,
     matching_offers,
-    without_cleaning,
 )
 from accel.model.scheduling.ranking import (
     COST_TIE_BREAK,
@@ -27,6 +24,7 @@ from accel.model.scheduling.ranking import (
     rank,
 )
 from accel.model.scheduling.search_budget import OutOfSteps, StepBudget
+from accel.model.scheduling.state import DeployableState, GroupRequest
 
 # Packing is NP-hard, so some request could otherwise take hours. This many take under a second.
 MAX_STEPS = 20_000
@@ -37,56 +35,6 @@ MAX_GROUPS_TO_RETRY = 16
 RANKING_COST = 500
 """The operations that it takes to arrange and rank one unit."""
 NOT_ALL_TRIED = "the request has too many arrangements to try them all, so bind it in parts"
-
-
-@dataclass(frozen=True)
-class DeployableState:
-    """A deployable with what it holds."""
-
-    deployable: Deployable
-    held: tuple[Holding, ...] = ()
-    loaded_digest: str | None = None
-    """The digest of the bitstream that it runs."""
-    closed: str | None = None
-    """Why it takes no new units."""
-    numa_node: int | None = None
-    assignment: SchedulerAssignment = BLANK
-    reserved_for: str | None = None
-    """The only project that it may serve, as that one's data is in its memory."""
-
-    def for_project(self, project: str | None) -> "DeployableState":
-        """Closed, if it is reserved for another."""
-        why = self.closed or fpga_wiping.why_project_refused(
-            self.deployable, self.reserved_for, project
-        )
-        return self if why == self.closed else replace(self, closed=why)
-
-    def for_schedulers(self) -> "DeployableState":
-        """Closed, if it could come to be reserved: a scheduler cannot be told for whom."""
-        why = self.closed or fpga_wiping.why_not_scheduled(self.deployable)
-        return self if why == self.closed else replace(self, closed=why)
-
-    def occupants(self) -> list[Holding]:
-        """What a new claim cannot wait out, whoever holds it."""
-        return [*without_cleaning(self.held), *self.deployable.foreign]
-
-    def required_digest(self) -> str | None:
-        """The digest of the bitstream that its units need."""
-        return next(
-            (each.place.image.digest for each in self.occupants() if each.place.image), None
-        )
-
-    def effective_digest(self) -> str | None:
-        """The digest of the bitstream that it has, or is being given."""
-        return self.required_digest() or self.loaded_digest
-
-
-@dataclass(frozen=True)
-class GroupRequest:
-    """Units that one deployable, out of those named in `among`, must serve together."""
-
-    requests: Sequence[Request]
-    deployables: Sequence[str]
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
 from accel.model.hardware import Holding, Offer, Place, Position
 from accel.model.scheduling import fit
 from accel.model.scheduling.assignments import KUBERNETES
-
-if TYPE_CHECKING:
-    from accel.model.scheduling.planner import DeployableState
+from accel.model.scheduling.state import DeployableState
 
 COST_PROGRAMMING = 64
 COST_OTHER_NODE = 32
@@ -55,7 +52,7 @@ class GroupPlan:
 
 
 def rank(
-    sites: Mapping[str, "DeployableState"],
+    sites: Mapping[str, DeployableState],
     options: Iterable[tuple[str, tuple[Place, ...]]],
     preference: Preference | None,
 ) -> list[GroupPlan]:
@@ -86,7 +83,7 @@ def score(cost: float, best: float) -> float:
     return COST_PROGRAMMING / (COST_PROGRAMMING + cost - best)
 
 
-def disruption_of(site: "DeployableState", offer: Offer, digest: str | None) -> Disruption:
+def disruption_of(site: DeployableState, offer: Offer, digest: str | None) -> Disruption:
     """`digest` is that of the bitstream to be loaded, if there is one."""
     listing, runs = site.assignment, site.effective_digest()
     if offer.interface and runs is not None:
@@ -101,7 +98,7 @@ def disruption_of(site: "DeployableState", offer: Offer, digest: str | None) -> 
     return Disruption.MINOR if is_on_offer(site, offer) else Disruption.DISPLACING
 
 
-def is_on_offer(site: "DeployableState", offer: Offer) -> bool:
+def is_on_offer(site: DeployableState, offer: Offer) -> bool:
     """Whether the deployable's scheduler is shown the offer's mode."""
     shown = site.deployable.offer(site.assignment.offer or "")
     return shown is not None and shown.mode == offer.mode and not site.assignment.draining
@@ -121,7 +118,7 @@ def fullness_cost(free: int | None, spread: bool) -> float:
     return COST_IDLE + 1 - emptiness if spread else emptiness
 
 
-def least_blocking_place(site: "DeployableState", held: Sequence[Holding], place: Place) -> Place:
+def least_blocking_place(site: DeployableState, held: Sequence[Holding], place: Place) -> Place:
     """The place moved to the position, of those as good, that leaves the most room."""
     shape = site.deployable
     offer = shape.offer(place.offer)
@@ -135,7 +132,7 @@ def least_blocking_place(site: "DeployableState", held: Sequence[Holding], place
     return replace(place, position=best)
 
 
-def sort_by_blocking(site: "DeployableState", places: Sequence[Place]) -> list[Place]:
+def sort_by_blocking(site: DeployableState, places: Sequence[Place]) -> list[Place]:
     """Sort the free places of one offer: first the one that leaves the most room."""
     if not places or not _competes(site, places[0]):
         return list(places)
@@ -143,7 +140,7 @@ def sort_by_blocking(site: "DeployableState", places: Sequence[Place]) -> list[P
     return sorted(places, key=lambda place: losses[place.position] if place.position else (0, 0))
 
 
-def _competes(site: "DeployableState", place: Place) -> bool:
+def _competes(site: DeployableState, place: Place) -> bool:
     """Whether it matters to another offer which position the place has."""
     offers = site.deployable.offers
     rivals = (o for o in offers if o.name != place.offer and o.mode == place.mode and o.positions)
@@ -151,7 +148,7 @@ def _competes(site: "DeployableState", place: Place) -> bool:
 
 
 def _losses(
-    site: "DeployableState", place: Place, taken: Sequence[Holding]
+    site: DeployableState, place: Place, taken: Sequence[Holding]
 ) -> dict[Position, tuple[int, int]]:
     """For each free position of its offer, the free positions that taking it would block.
 
@@ -181,7 +178,7 @@ def _cells(position: Position) -> Sequence[str]:
     return position.cells or [position.name]
 
 
-def _load(site: "DeployableState", offer: Offer, place: Place, spread: bool) -> float:
+def _load(site: DeployableState, offer: Offer, place: Place, spread: bool) -> float:
     taken = site.occupants()
     if not taken:
         return fullness_cost(None, spread)

@@ -5,12 +5,9 @@ that can take just the same units share a node, however they came to that, so th
 """
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
+from accel.model.scheduling.packing import Layouts
 from accel.model.scheduling.search_budget import StepBudget
-
-if TYPE_CHECKING:
-    from accel.model.scheduling.packing import Layouts
 
 Node = int
 """An edge always leads to a lower number."""
@@ -28,7 +25,7 @@ class RoomGraph:
         self._after: dict[tuple[Node, Units], Room] = {}
         self._modes: dict[Node, str] = {}
 
-    def add(self, layouts: "Layouts", types: Mapping[int, int]) -> Node:
+    def add(self, layouts: Layouts, types: Mapping[int, int]) -> Node:
         """The node of one mode of a deployable. `types` has its packer's type for each label."""
         served = {label: layouts.serving[t] for label, t in types.items() if t in layouts.serving}
         self._budget.spend(len(layouts.counts) * (8 * len(layouts.increments) + 10))

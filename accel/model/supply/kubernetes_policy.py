@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from accel.model.hardware import Offer
 from accel.model.scheduling import assignments, fit
 from accel.model.scheduling.assignments import KUBERNETES, NOVA, SchedulerAssignment
-from accel.model.scheduling.planner import DeployableState
+from accel.model.scheduling.state import DeployableState
 
 OFFERED, COMING, ELSEWHERE, REFUSED = "offered", "coming", "elsewhere", "refused"
 

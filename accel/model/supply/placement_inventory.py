@@ -11,7 +11,7 @@ from accel.model.hardware import Deployable, Image, Offer
 from accel.model.profiles import Request
 from accel.model.scheduling import assignments, fit
 from accel.model.scheduling.assignments import NOVA, SchedulerAssignment
-from accel.model.scheduling.planner import DeployableState
+from accel.model.scheduling.state import DeployableState
 from accel.model.supply import nova_mdev_support
 
 # A claim from a stale candidate fails if a class has gone, but not if a trait has. So whatever

@@ -2,7 +2,7 @@ import pytest
 
 from accel.model.hardware import Deployable, Holding, Offer, Place, Tenure
 from accel.model.scheduling.assignments import NOVA, SchedulerAssignment
-from accel.model.scheduling.planner import DeployableState
+from accel.model.scheduling.state import DeployableState
 from accel.model.supply.placement_inventory import Inventory, build_provider, usable_by_nova
 
 

@@ -10,9 +10,10 @@ import pytest
 from accel.model.hardware import Deployable, Holding, Image, Offer, Position, Tenure
 from accel.model.profiles import Request
 from accel.model.scheduling import fit, planner
-from accel.model.scheduling.planner import DeployableState, GroupRequest, NoFit, plan_groups
+from accel.model.scheduling.planner import NoFit, plan_groups
 from accel.model.scheduling.ranking import Preference
 from accel.model.scheduling.search_budget import StepBudget
+from accel.model.scheduling.state import DeployableState, GroupRequest
 from tests.support import hard_plans
 
 offer = functools.partial(Offer, resource_class="UNIT", handle_type="PCI")

@@ -10,8 +10,9 @@ from accel.model.hardware import Deployable, Holding, Image, Offer, Position, Te
 from accel.model.profiles import Request
 from accel.model.scheduling import fit
 from accel.model.scheduling.assignments import KUBERNETES, NOVA, SchedulerAssignment
-from accel.model.scheduling.planner import DeployableState, plan_host
+from accel.model.scheduling.planner import plan_host
 from accel.model.scheduling.ranking import Preference
+from accel.model.scheduling.state import DeployableState
 
 PROFILES = (
     MigProfile(19, "1g", 7, 1, tuple(range(7))),

@@ -1,0 +1,64 @@
+"""What the planner is given: the state of each deployable, and the groups of units to place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from accel.model.devices import fpga_wiping
+from accel.model.hardware import Deployable, Holding
+from accel.model.profiles import Request
+from accel.model.scheduling import fit
+from accel.model.scheduling.assignments import BLANK, SchedulerAssignment
+
+
+@dataclass(frozen=True)
+class DeployableState:
+    """A deployable, the units that it holds, and whether it takes more."""
+
+    deployable: Deployable
+    held: tuple[Holding, ...] = ()
+    """The units that the ledger knows. Foreign ones are in `deployable.foreign`."""
+    loaded_digest: str | None = None
+    """The digest of the bitstream that it runs."""
+    closed: str | None = None
+    """Why it takes no new units; None if it does."""
+    numa_node: int | None = None
+    assignment: SchedulerAssignment = BLANK
+    reserved_for: str | None = None
+    """The only project that it may serve, because that project's data is in its memory."""
+
+    def for_project(self, project: str | None) -> "DeployableState":
+        """Return the state as this project sees it: closed, if it is reserved for another."""
+        why = self.closed or fpga_wiping.why_project_refused(
+            self.deployable, self.reserved_for, project
+        )
+        return self if why == self.closed else replace(self, closed=why)
+
+    def for_schedulers(self) -> "DeployableState":
+        """Return the state as Nova and Kubernetes see it.
+
+        An FPGA region whose memory is not wiped is closed to them. Its first use would reserve it
+        for one project, and a scheduler cannot be told so.
+        """
+        why = self.closed or fpga_wiping.why_not_scheduled(self.deployable)
+        return self if why == self.closed else replace(self, closed=why)
+
+    def occupants(self) -> list[Holding]:
+        """Return the units that block a new claim: foreign ones too, but none being cleaned."""
+        return [*fit.without_cleaning(self.held), *self.deployable.foreign]
+
+    def required_digest(self) -> str | None:
+        """Return the digest of the bitstream that its occupants use, which must stay loaded."""
+        images = (each.place.image for each in self.occupants())
+        return next((image.digest for image in images if image), None)
+
+    def effective_digest(self) -> str | None:
+        """Return the digest of the bitstream that it runs, or is being programmed with."""
+        return self.required_digest() or self.loaded_digest
+
+
+@dataclass(frozen=True)
+class GroupRequest:
+    """Units that must all come from one deployable, and the names of those that may serve."""
+
+    requests: Sequence[Request]
+    deployables: Sequence[str]
