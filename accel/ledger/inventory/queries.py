@@ -147,7 +147,7 @@ def _hosts(rows: Sequence[sa.Row[Any]]) -> list[HostRecord]:
 
 
 def _devices(rows: Sequence[sa.Row[Any]]) -> list[DeviceRecord]:
-    internal = ("host_id", "serial", "digest", "storage", "journal_id")
+    internal = ("host_id", "serial", "digest", "storage", "journal_id", "name_clash")
     return [
         DeviceRecord(
             **{name: v for name, v in row._asdict().items() if name not in internal},
