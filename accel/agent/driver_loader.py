@@ -1,12 +1,12 @@
 """Loads drivers through stevedore."""
 
-import difflib
 from collections.abc import Sequence
 from contextlib import suppress
 
 import stevedore
 from oslo_config import cfg
 
+from accel import spelling
 from accel.conf import loading
 from accel.drivers import Driver, Host
 from accel.errors import AccelError, Invalid
@@ -25,8 +25,8 @@ def resolve_name(name: str) -> str:
     """A driver's name as it is installed, given in any letter case."""
     names = {each.lower(): each for each in list_installed()}
     if name.lower() not in names:
-        near = difflib.get_close_matches(name.lower(), names, 1)
-        hint = f"is {near[0]} meant?" if near else f"the drivers are {', '.join(names)}"
+        near = spelling.nearest(name, names, min_similarity=0.6)
+        hint = f"is {near} meant?" if near else f"the drivers are {', '.join(names)}"
         raise Invalid(f"there is no driver named {name!r}; {hint}")
     return names[name.lower()]
 

@@ -1,6 +1,5 @@
 """Who may do what. Rules for Cyborg's routes have Cyborg's names, so its policy files work."""
 
-import difflib
 import functools
 import time
 
@@ -8,6 +7,7 @@ from oslo_config import cfg
 from oslo_log import log
 from oslo_policy import opts, policy
 
+from accel import spelling
 from accel.api.auth import Identity
 from accel.conf import loading
 
@@ -161,7 +161,7 @@ def unused_rule_warnings(made: policy.Enforcer) -> list[str]:
     found = []
     for name in made.file_rules:
         if name not in made.registered_rules and f"rule:{name}" not in words:
-            near = difflib.get_close_matches(name.lower(), made.registered_rules, 1, 0.8)
-            hint = f"; is {near[0]} meant?" if near else "."
+            near = spelling.nearest(name, made.registered_rules, min_similarity=0.8)
+            hint = f"; is {near} meant?" if near else "."
             found.append(f"The rule {name!r} in {made.policy_path} is ignored{hint}")
     return found

@@ -15,7 +15,7 @@ from yaml.reader import ReaderError
 from accel.cli.profile_drafts import Pair, ProfileDraft
 from accel.errors import Invalid
 from accel.model.profiles import MAX_GROUP_KEYS, MAX_GROUPS
-from accel.spelling import nearest
+from accel.spelling import nearest_same_model
 
 MAX_BYTES = 256 * 1024
 MAX_PROFILES = 200
@@ -176,7 +176,7 @@ def _unknown(key: str) -> str:
         return "merge keys (<<) are not read; write the keys out"
     if ":" in key:
         return f"{key!r} is not a field; if it is part of a group, indent it under `groups:`"
-    near = nearest(key, FIELDS + WRAPPERS)
+    near = nearest_same_model(key, FIELDS + WRAPPERS)
     hint = f". Did you mean {near!r}?" if near and near != key else f"; use {', '.join(FIELDS)}"
     return f"unknown field {key!r}{hint}"
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from accel.spelling import CUSTOM, nearest
+from accel.spelling import CUSTOM, nearest_same_model
 
 if TYPE_CHECKING:
     from accel.client import Client, Host
@@ -49,7 +49,7 @@ def _near(name: str | None, names: Callable[[], Iterable[str]]) -> Iterator[None
     except ApiError as error:
         if name and error.code == "not_found" and name in str(error):
             with suppress(ClientError):
-                near = nearest(name, names())
+                near = nearest_same_model(name, names())
                 if near and near != name:
                     error.add_note(f"Did you mean {near}?")
         raise
@@ -64,7 +64,7 @@ def function_warnings(client: "Client", names: Iterable[str]) -> Iterator[str]:
     with suppress(ClientError):
         known = {each.function_name for each in client.bitstreams() if each.function_name}
         for name in wanted:
-            if name not in known and (near := nearest(name, known)):
+            if name not in known and (near := nearest_same_model(name, known)):
                 yield f"no bitstream has the function {name}. Did you mean {near}?"
 
 
@@ -85,19 +85,23 @@ class ProfileSpellChecker:
         from accel.model.profiles import CUSTOM_NAME, IMAGE_KEYS, STANDARD_CLASSES
 
         written, _, name = key.rpartition(":")
-        kind = nearest(written or "accel", ("resources", "trait", "accel"))
+        kind = nearest_same_model(written or "accel", ("resources", "trait", "accel"))
         if kind is None:
             return None
         if kind == "accel":
-            near = nearest(name, (*IMAGE_KEYS, "attach_target"))
+            near = nearest_same_model(name, (*IMAGE_KEYS, "attach_target"))
         elif CUSTOM_NAME.fullmatch(name.upper()):
             near = name.upper()
         else:
             standard = STANDARD_CLASSES if kind == "resources" else ()
-            near = nearest(name, (*standard, *self._offered[kind])) or _as_custom(name)
+            near = nearest_same_model(name, (*standard, *self._offered[kind])) or _as_custom(name)
         if near and f"{kind}:{near}" != key:
             return f"{kind}:{near}"
-        return nearest(value, VERDICTS) if kind == "trait" and value not in VERDICTS else None
+        return (
+            nearest_same_model(value, VERDICTS)
+            if kind == "trait" and value not in VERDICTS
+            else None
+        )
 
     def doubts(self, keys: Iterable[str]) -> Iterator[str]:
         """Valid names that no device has had, though one has had a name much like them."""
@@ -107,12 +111,14 @@ class ProfileSpellChecker:
             kind, _, name = key.partition(":")
             known = self._offered.get(kind, [])
             correct = name in (*known, *STANDARD_CLASSES) or name.startswith(LOADED)
-            if not correct and (near := nearest(name, known)):
+            if not correct and (near := nearest_same_model(name, known)):
                 yield f"no device offers {name}. Did you mean {near}?"
 
 
 def _as_custom(name: str) -> str | None:
     prefix, _, rest = name.upper().partition("_")
     return (
-        f"{CUSTOM}{rest}" if rest and prefix != "CUSTOM" and nearest(prefix, ["CUSTOM"]) else None
+        f"{CUSTOM}{rest}"
+        if rest and prefix != "CUSTOM" and nearest_same_model(prefix, ["CUSTOM"])
+        else None
     )

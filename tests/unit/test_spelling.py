@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from accel.spelling import nearest
+from accel.spelling import nearest, nearest_same_model
 
 DIFFERENT_MODELS = [
     ("NVIDIA_A10", "NVIDIA_A100", "NVIDIA_A10G", "NVIDIA_H100", "NVIDIA_2330", "NVIDIA_2331"),
@@ -25,11 +25,11 @@ DIFFERENT_MODELS = [
 @pytest.mark.parametrize("models", DIFFERENT_MODELS, ids=lambda models: models[0])
 def test_no_model_is_taken_for_another(models):
     pairs = permutations([f"CUSTOM_{each}" for each in models], 2)
-    assert [(typed, other) for typed, other in pairs if nearest(typed, [other])] == []
+    assert [(typed, other) for typed, other in pairs if nearest_same_model(typed, [other])] == []
 
 
 def test_nor_is_a_profile_that_is_named_after_one():
-    assert nearest("train-a100", ["train-h100", "train-a10"]) is None
+    assert nearest_same_model("train-a100", ["train-h100", "train-a10"]) is None
 
 
 @pytest.mark.parametrize(
@@ -52,4 +52,14 @@ def test_nor_is_a_profile_that_is_named_after_one():
 )
 def test_a_typo_gets_its_own_model_among_all_the_others(typed, meant):
     names = {meant, *(each for models in DIFFERENT_MODELS for each in models)}
-    assert nearest(f"CUSTOM_{typed}", [f"CUSTOM_{each}" for each in names]) == f"CUSTOM_{meant}"
+    assert (
+        nearest_same_model(f"CUSTOM_{typed}", [f"CUSTOM_{each}" for each in names])
+        == f"CUSTOM_{meant}"
+    )
+
+
+def test_a_plain_hint_ignores_case_and_may_complete_a_name():
+    assert nearest("defualt", ["DEFAULT", "database"]) == "DEFAULT"
+    assert nearest("SSL_CA", ["ssl_ca_file", "ssl"]) == "ssl_ca_file"
+    assert nearest("colour", ["port", "threads"]) is None
+    assert nearest("port", []) is None

@@ -1,18 +1,18 @@
 """Finds what the configuration files say in vain."""
 
-import difflib
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from oslo_config import cfg, types
 from oslo_log import log
 
+from accel import spelling
 from accel.agent import driver_loader
 from accel.cmd.service.known_options import KnownOptions, is_cyborg_only
 from accel.conf import loading
-from accel.conf.ini import Setting, section_name
+from accel.conf.ini import Setting
 from accel.errors import Invalid
 
 LOG = log.getLogger(__name__)
@@ -75,8 +75,8 @@ def _why_unknown(setting: Setting, words: KnownOptions) -> str:
             return "[gpu_devices] enabled_vgpu_types does not name that type."
         if name.endswith("_device_mappings"):
             return "[nic_devices] enabled_nic_types does not name that section."
-        if near := _nearest(section, words.sections):
-            return f"there is no such section; is [{section_name(near)}] meant?"
+        if near := spelling.nearest(section, words.sections):
+            return f"there is no such section; is [{near}] meant?"
     elif name in credentials and "auth_type" in words.sections[section]:
         return "the section has no auth_type that reads it."
     homes = [f"[{each}]" for each, names in words.sections.items() if name in names]
@@ -84,10 +84,5 @@ def _why_unknown(setting: Setting, words: KnownOptions) -> str:
         return f"it belongs in {' or '.join(homes)}."
     if section not in words.sections:
         return "there is no such section."
-    near = _nearest(name, words.sections[section])
+    near = spelling.nearest(name, words.sections[section])
     return f"there is no such option; is {near} meant?" if near else "there is no such option."
-
-
-def _nearest(word: str, words: Iterable[str]) -> str | None:
-    near = difflib.get_close_matches(word, [each.lower() for each in words], 1, 0.7)
-    return near[0] if near else None

@@ -1,13 +1,12 @@
 """Chooses an agent's simulated machine, and keeps a state directory to the one it began with."""
 
-import difflib
 from dataclasses import dataclass
 from pathlib import Path
 
 from oslo_config import cfg
 from oslo_log import log
 
-from accel import codec, files, jsonfile
+from accel import codec, files, jsonfile, spelling
 from accel.agent import driver_loader
 from accel.conf import loading
 from accel.errors import BadConfiguration, Invalid
@@ -81,9 +80,9 @@ def load(choice: str) -> Simulation:
         return Simulation(Origin(choice.lower()), make())
     path = Path(choice).expanduser()
     if not (path.exists() or path.suffix or "/" in choice):
-        near = difflib.get_close_matches(choice.lower(), named_machines.NAMED, 1, 0.5)
+        near = spelling.nearest(choice, named_machines.NAMED, min_similarity=0.5)
         raise Invalid(
-            f"There is no simulated machine {choice!r}{f'; is {near[0]} meant?' if near else '.'} "
+            f"There is no simulated machine {choice!r}{f'; is {near} meant?' if near else '.'} "
             f"Give one of {', '.join(named_machines.NAMED)}, or the path of a machine file."
         )
     machine, digest = machine_file.read(path)

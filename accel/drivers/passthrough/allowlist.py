@@ -1,6 +1,5 @@
 """Allow-lists in the syntax of Nova's `[pci] device_spec`, which Cyborg shares."""
 
-import difflib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from oslo_config import types
 from oslo_utils import strutils
 
+from accel import spelling
 from accel.drivers.passthrough.candidates import PciCandidate
 
 SELECTORS = ("address", "devname", "vendor_id", "product_id")
@@ -75,8 +75,8 @@ def _entry(item: Mapping[str, object]) -> AllowlistEntry:
     tags = {key: value for key, value in item.items() if key not in SELECTORS}
     # Nova takes any other key for a tag, so that a misspelt one opens every device to guests.
     for key in (key for key in tags if key not in KNOWN_TAGS):
-        if near := difflib.get_close_matches(key.lower(), SELECTORS + KNOWN_TAGS, 1, 0.75):
-            raise ValueError(f"{key!r} is no key; is {near[0]!r} meant?")
+        if near := spelling.nearest(key, SELECTORS + KNOWN_TAGS, min_similarity=0.75):
+            raise ValueError(f"{key!r} is no key; is {near!r} meant?")
     address, devname = item.get("address"), item.get("devname")
     if not any(item.get(key) for key in SELECTORS):
         raise ValueError(f"an entry needs at least one of {', '.join(SELECTORS)}")
