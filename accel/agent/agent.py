@@ -17,6 +17,7 @@ from accel.agent.reconcile.moved_drives import MovedDrives
 from accel.agent.reconcile.moved_fpgas import MovedFpgas
 from accel.agent.reconcile.reconciler import Reconciler
 from accel.agent.reporter import Reporter
+from accel.backoff import Backoff
 from accel.bitstreams.cache import Cache
 from accel.drivers import Driver, DriverError
 from accel.errors import AccelError
@@ -25,6 +26,8 @@ from accel.model.hardware import Image, Skipped
 from accel.model.messages import Acknowledge, Apply, DeviceReport, Probe, Resync, ToAgent, Unknown
 
 LOG = log.getLogger(__name__)
+PASS_RETRY = Backoff(first=1, longest=2**15)
+"""Seconds until a pass that left work unfinished is repeated."""
 
 
 @dataclass(frozen=True)
@@ -199,8 +202,8 @@ class Agent:
             lane.last, lane.images = report, reconciler.images()
             lane.running = lane.hung = False
             lane.passes += 1
-            lane.retries = min(lane.retries + 1, 16) if retry else 0
-            lane.retry_at = self._clock() + 2 ** (lane.retries - 1) if retry else None
+            lane.retries = lane.retries + 1 if retry else 0
+            lane.retry_at = self._clock() + PASS_RETRY.delay(lane.retries - 1) if retry else None
             if orders or (report, reconciler.skipped) != (lane.published, lane.skipped):
                 lane.published, lane.skipped, lane.forgotten = report, reconciler.skipped, False
                 if lane.passes == 1 and not orders:

@@ -12,6 +12,7 @@ import webob
 from accel.api import auth, microversions, policy
 from accel.api.long_poll import BindPoller
 from accel.api.waiters import WaitSlots
+from accel.backoff import Backoff
 from accel.errors import (
     BindFailed,
     Forbidden,
@@ -35,8 +36,7 @@ from accel.openstack.cloud import Cloud
 T = TypeVar("T")
 Json = dict[str, Any]
 
-FIRST_POLL = 0.005
-LAST_POLL = 0.25
+POLL = Backoff(first=0.005, longest=0.25, factor=1.5)
 SHOULD_ABORT = "accel.hurry"
 """The built-in server's test of whether it is stopping, or the client has hung up."""
 
@@ -190,7 +190,7 @@ class RequestContext:
         A write calls this once it has stored its change, and from then on is not refused.
         """
         self._stored = self.request.method not in ("GET", "HEAD")
-        deadline, pause, seen = time.monotonic() + seconds, FIRST_POLL, look()
+        deadline, pauses, seen = time.monotonic() + seconds, POLL.delays(), look()
         if not seconds or done(seen):
             return seen
         hurry = self.request.environ.get(SHOULD_ABORT, bool)
@@ -199,8 +199,7 @@ class RequestContext:
                 if binding := {a.uuid for a in arqs(seen) if a.state is ArqState.BIND_STARTED}:
                     self.backend.watch.wait_for_any(binding, deadline, hurry)
                 else:
-                    time.sleep(max(0, min(pause, deadline - time.monotonic())))
-                    pause = min(pause * 1.5, LAST_POLL)
+                    time.sleep(max(0, min(next(pauses), deadline - time.monotonic())))
                 if done(seen := look()) or time.monotonic() >= deadline:
                     return seen
         if self._stored:

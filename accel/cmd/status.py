@@ -18,7 +18,7 @@ from accel.cmd.service.ledger_setup import open_ledger
 from accel.conf import loading
 from accel.db import database
 from accel.errors import AccelError, Invalid
-from accel.ledger.inventory import queries
+from accel.ledger.inventory import deployables
 from accel.ledger.reporting import binding_warnings, host_drivers
 from accel.ledger.reporting import upgrade_checks as drive_upgrade
 from accel.ledger.transaction import Transaction
@@ -59,7 +59,7 @@ class Checks(upgradecheck.UpgradeCommands):
         def pages(stack: ExitStack) -> Iterator[DeployableRecord]:
             ledger, paging = open_ledger(self._conf, stack, None), Paging(500)
             while True:
-                page = ledger.read(queries.list_deployables, paging, {})
+                page = ledger.read(deployables.list_deployables, paging, {})
                 yield from page.items
                 if page.next is None:
                     return

@@ -22,6 +22,7 @@ from accel.db.tables import (
     retired,
     vans,
 )
+from accel.ledger import delays
 from accel.ledger.transaction import ClockReading, Condition, Ledger, Transaction
 from accel.model.states import ArqState, VanState
 from accel.model.timeline import TOLERANCE, Timeline
@@ -37,13 +38,13 @@ STORED = sa.select(clock.c.timeline)
 # Each column that says when something is next due, with the most that it may rightly lie ahead.
 # A provider's turn may be further off, but an early turn does no harm.
 DUE_TIMES = (
-    (deployables.c.due_at, timedelta(seconds=16)),
-    (deployables.c.publish_at, timedelta(seconds=60)),
-    (arqs.c.event_due_at, timedelta(seconds=30)),
-    (notifications.c.due_at, timedelta(seconds=60)),
-    (retired.c.due_at, timedelta(seconds=30)),
-    (demands.c.expires_at, timedelta(seconds=60)),
-    (fetches.c.expires_at, timedelta(seconds=330)),
+    (deployables.c.due_at, delays.ORDER_RESEND.longest),
+    (deployables.c.publish_at, max(delays.PLACEMENT_RETRY.longest, delays.PLACEMENT_LEASE)),
+    (arqs.c.event_due_at, delays.NOVA_EVENT_RESEND.longest),
+    (notifications.c.due_at, delays.NOTIFICATION_LEASE),
+    (retired.c.due_at, delays.PROVIDER_REMOVAL_RETRY),
+    (demands.c.expires_at, delays.DEMAND_LEASE),
+    (fetches.c.expires_at, delays.MAX_SUPPLY_WAIT + delays.NOVA_SCHEDULING_TIME),
 )
 # Each column from which a wait is counted, with the rows that are waiting. The dates of finished
 # work stay as they are: the clock may as well be wrong now as have been wrong then.

@@ -8,7 +8,7 @@ import functools
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, cast
 
 import sqlalchemy as sa
@@ -18,7 +18,7 @@ from accel.db.database import Raced
 from accel.db.json_columns import parsed
 from accel.db.tables import deployables, devices, hosts, nova, vans
 from accel.errors import escape_unprintable
-from accel.ledger import availability, capacity_index
+from accel.ledger import availability, capacity_index, delays
 from accel.ledger.supply.claim_guard import check_claim, check_project
 from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model.devices import fpga_wiping
@@ -30,7 +30,6 @@ from accel.model.scheduling.state import DeployableState
 from accel.model.states import LIVE, TENURE, WANTED, VanState, is_unowned
 from accel.model.supply.placement_inventory import Publication
 
-FIRST_RESEND_DELAY = timedelta(seconds=2)
 AWAITED = (VanState.PREPARING, VanState.PROGRAMMING)
 
 
@@ -371,7 +370,7 @@ class StoredDeployable:
             values["updated_at"] = self._tx.now
         if values.pop("due", None) is not None or "generation" in values:
             values |= {
-                "due_at": self._tx.now + FIRST_RESEND_DELAY if self.order_due else None,
+                "due_at": self._tx.now + delays.ORDER_RESEND.first if self.order_due else None,
                 "attempts": 0,
             }
         self._tx.execute(REVISE if revised else CHANGE, {"which": self.row.id, **values})

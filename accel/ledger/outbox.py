@@ -12,15 +12,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from accel.db.tables import arqs, notifications
-from accel.ledger import clock_jumps
+from accel.ledger import clock_jumps, delays
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.reporting.counters import BindStage
 from accel.model.states import ArqState
 
 BATCH = 100
-FIRST_REPEAT = timedelta(seconds=1)
-LAST_REPEAT = timedelta(seconds=30)
-NOTIFICATION_LEASE = timedelta(seconds=60)
 NOTIFICATION_EXPIRY = timedelta(days=1)
 
 DUE_EVENTS = (
@@ -107,7 +104,7 @@ def record_nova_delivery(
 
 
 def _pause(event: BindEvent) -> timedelta:
-    return min(max(event.age / 4, FIRST_REPEAT), LAST_REPEAT)
+    return delays.NOVA_EVENT_RESEND.clamp(event.age / 4)
 
 
 def lease_notifications(tx: Transaction) -> dict[int, dict[str, Any]]:
@@ -118,7 +115,7 @@ def lease_notifications(tx: Transaction) -> dict[int, dict[str, Any]]:
     query = query.order_by(notifications.c.id).limit(BATCH).with_for_update()
     taken = {row.id: row.payload for row in tx.execute(query)}
     lease = notifications.update().where(notifications.c.id.in_(taken))
-    tx.execute(lease.values(due_at=tx.now + NOTIFICATION_LEASE))
+    tx.execute(lease.values(due_at=tx.now + delays.NOTIFICATION_LEASE))
     return taken
 
 

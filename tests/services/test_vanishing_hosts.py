@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.ledger import deployable_store
 from accel.ledger.admin import removal
-from accel.ledger.inventory import queries
+from accel.ledger.inventory.hosts import lock_host
 from accel.model.messages import Report
 from tests.functional.ledger.admin.test_removal import SMALL, silence
 from tests.support.api import ARQS, bind_patch, new_uuid
@@ -61,7 +61,7 @@ def test_accounts_are_locked_though_their_host_came_back_meanwhile(rig):
 
 def test_the_host_that_is_locked_is_the_one_that_is_given(rig):
     with before_statement(rig, 1, lambda: (forget(rig), rig.start_agent())):
-        assert rig.ledger.write(lambda tx: queries.lock_host(tx, "one") and locked(rig))
+        assert rig.ledger.write(lambda tx: lock_host(tx, "one") and locked(rig))
 
 
 def test_a_first_report_is_recorded_though_its_imported_host_is_forgotten_meanwhile(rig):

@@ -1,10 +1,10 @@
 """Withholds a device that inspects well and yet fails bind after bind."""
 
 from accel.agent.journal import DeviceJournal
+from accel.backoff import Backoff
 
 LIMIT = 5
-FIRST_REST = 60
-LONGEST_REST = 3600
+REST = Backoff(first=60, longest=3600)
 
 
 class Health:
@@ -26,7 +26,7 @@ class Health:
 
     def fault(self, now: float) -> str | None:
         failures = self._record.failures
-        rest = min(FIRST_REST * 2 ** (len(failures) - LIMIT), LONGEST_REST)
+        rest = REST.delay(len(failures) - LIMIT)
         if len(failures) < LIMIT or now >= self._failed_at + rest:
             return None
         return f"it rests for {rest} s, as bind after bind has failed; the last: {failures[-1]}"

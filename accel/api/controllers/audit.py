@@ -12,7 +12,7 @@ from accel.api.http.routing import route
 from accel.api.request_fields import MAX_PAGE, Body, Name, PageQuery, Text, Uuid
 from accel.errors import Conflict, Invalid, Unavailable
 from accel.ledger import clock_jumps
-from accel.ledger.inventory import queries
+from accel.ledger.inventory import hosts
 from accel.ledger.reporting import audit_snapshot
 from accel.ledger.reporting.audit_snapshot import AuditSnapshot
 from accel.ledger.supply import placement_jobs
@@ -72,9 +72,9 @@ class AuditController:
 def _audit(ctx: RequestContext, query: AuditQuery, options: Options) -> Json:
     ledger, cloud = ctx.ledger, ctx.backend.cloud
     if query.hostname:
-        page = Page([ledger.read(queries.get_host, query.hostname)])
+        page = Page([ledger.read(hosts.get_host, query.hostname)])
     else:
-        page = ledger.read(queries.list_hosts, query.paging(), None)
+        page = ledger.read(hosts.list_hosts, query.paging(), None)
         page = Page([host for host in page.items if host.name != query.skip], page.next)
     books = ledger.read(
         audit_snapshot.read_snapshot, page.items, unmanaged_too=cloud.publishes_unmanaged

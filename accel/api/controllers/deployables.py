@@ -11,7 +11,7 @@ from accel.api.nova import profile_fetch
 from accel.api.request_fields import Body, FilterQuery, Name, Text, Uuid
 from accel.errors import BindFailed
 from accel.ledger.allocation import programming, vans
-from accel.ledger.inventory import queries, traits
+from accel.ledger.inventory import deployables
 from accel.model.profiles import ImageQuery
 from accel.model.states import VanState
 
@@ -38,17 +38,17 @@ Patch = Annotated[list[Program], Field(min_length=1, max_length=1)]
 class DeployablesController:
     @route("GET", "/v2/deployables", "cyborg:deployable:get_all")
     def get_all(self, ctx: RequestContext, query: DeployableQuery) -> Json:
-        page = ctx.ledger.read(queries.list_deployables, query.paging(), query.filters())
+        page = ctx.ledger.read(deployables.list_deployables, query.paging(), query.filters())
         return ctx.listing("deployables", page, views.show_deployable)
 
     @route("GET", "/v2/deployables/{uuid}", "cyborg:deployable:get_one")
     def get_one(self, ctx: RequestContext, uuid: Uuid) -> Json:
-        return views.show_deployable(ctx, ctx.ledger.read(queries.get_deployable, uuid))
+        return views.show_deployable(ctx, ctx.ledger.read(deployables.get_deployable, uuid))
 
     @route("GET", "/v2/traits", "cyborg:deployable:get_all")
     def get_traits(self, ctx: RequestContext) -> Json:
         """List the resource classes that devices have offered, each with its traits."""
-        return {"traits": ctx.ledger.read(traits.traits_by_class)}
+        return {"traits": ctx.ledger.read(deployables.traits_by_class)}
 
     @route("PATCH", "/v2/deployables/{uuid}/program", "cyborg:deployable:program", also=[202])
     def program(self, ctx: RequestContext, uuid: Uuid, body: Patch) -> Json:
@@ -64,7 +64,7 @@ class DeployablesController:
 
 
 def _program(ctx: RequestContext, uuid: str, patch: Patch) -> Json:
-    ctx.ledger.read(queries.get_deployable, uuid)
+    ctx.ledger.read(deployables.get_deployable, uuid)
     images = ctx.find_image(ImageQuery("bitstream_id", patch[0].value[0].image_uuid))
     claimed = profile_fetch.claim_around_allocations(
         ctx, lambda ledger: ledger.write(programming.program_idle_region, uuid, images)
@@ -79,4 +79,4 @@ def _program(ctx: RequestContext, uuid: str, patch: Patch) -> Json:
     elif van.handle is None:
         why = van.fault or "another request released its VAN meanwhile"
         raise BindFailed(f"Programming failed: {why}.")
-    return views.show_deployable(ctx, ctx.ledger.read(queries.get_deployable, uuid))
+    return views.show_deployable(ctx, ctx.ledger.read(deployables.get_deployable, uuid))

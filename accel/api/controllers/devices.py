@@ -5,7 +5,7 @@ from accel.api.context import Json, RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import FilterQuery, Text
 from accel.ledger.admin import removal
-from accel.ledger.inventory import maintenance, queries
+from accel.ledger.inventory import devices
 from accel.ledger.sync import drive_erasure
 
 
@@ -22,25 +22,25 @@ class DevicesController:
 
     @route("GET", "/v2/devices", "cyborg:device:get_all")
     def get_all(self, ctx: RequestContext, query: DeviceQuery) -> Json:
-        page = ctx.ledger.read(queries.list_devices, query.paging(), query.filters())
+        page = ctx.ledger.read(devices.list_devices, query.paging(), query.filters())
         return ctx.listing("devices", page, views.show_device)
 
     @route("GET", "/v2/devices/{uuid}", "cyborg:device:get_one")
     def get_one(self, ctx: RequestContext, uuid: Text) -> Json:
-        return views.show_device(ctx, ctx.ledger.read(queries.get_device, uuid))
+        return views.show_device(ctx, ctx.ledger.read(devices.get_device, uuid))
 
     @route("POST", "/v2/devices/{uuid}/enable", "cyborg:device:enable", 204)
     def enable(self, ctx: RequestContext, uuid: Text) -> None:
-        ctx.ledger.write(maintenance.set_enabled, uuid, True)
+        ctx.ledger.write(devices.set_enabled, uuid, True)
 
     @route("POST", "/v2/devices/{uuid}/disable", "cyborg:device:disable", 204)
     def disable(self, ctx: RequestContext, uuid: Text) -> None:
-        ctx.ledger.write(maintenance.set_enabled, uuid, False)
+        ctx.ledger.write(devices.set_enabled, uuid, False)
 
     @route("POST", "/v2/devices/{uuid}/clean", "cyborg:device:clean", 202)
     def clean(self, ctx: RequestContext, uuid: Text) -> Json:
         ctx.ledger.write(drive_erasure.request_erase, uuid)
-        return views.show_device(ctx, ctx.ledger.read(queries.get_device, uuid))
+        return views.show_device(ctx, ctx.ledger.read(devices.get_device, uuid))
 
     @route("DELETE", "/v2/devices/{uuid}", "accel:device:forget", 204)
     def forget(self, ctx: RequestContext, uuid: Text) -> None:

@@ -5,7 +5,7 @@ from accel.api.context import Json, RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import Body, PageQuery, Text
 from accel.ledger.admin import removal
-from accel.ledger.inventory import maintenance, queries
+from accel.ledger.inventory import hosts
 from accel.ledger.sync import host_clones
 
 
@@ -24,22 +24,22 @@ class Choice(Body):
 class HostsController:
     @route("GET", "/v2/hosts", "accel:host:get_all")
     def get_all(self, ctx: RequestContext, query: HostQuery) -> Json:
-        page = ctx.ledger.read(queries.list_hosts, query.paging(), query.alive)
+        page = ctx.ledger.read(hosts.list_hosts, query.paging(), query.alive)
         return ctx.listing("hosts", page, views.show_host)
 
     @route("GET", "/v2/hosts/{name}", "accel:host:get_one")
     def get_one(self, ctx: RequestContext, name: Text) -> Json:
-        return views.show_host(ctx, ctx.ledger.read(queries.get_host, name))
+        return views.show_host(ctx, ctx.ledger.read(hosts.get_host, name))
 
     @route("POST", "/v2/hosts/{name}/drain", "accel:host:drain", 204)
     def drain(self, ctx: RequestContext, name: Text, body: Drain) -> None:
         """Keep new binds off a host."""
-        ctx.ledger.write(maintenance.drain, name, body.reason)
+        ctx.ledger.write(hosts.drain_host, name, body.reason)
 
     @route("POST", "/v2/hosts/{name}/resume", "accel:host:drain", 204)
     def resume(self, ctx: RequestContext, name: Text) -> None:
         """Let a drained host take binds again."""
-        ctx.ledger.write(maintenance.resume, name)
+        ctx.ledger.write(hosts.resume_host, name)
 
     @route("POST", "/v2/hosts/{name}/choose", "accel:host:choose", 204)
     def choose(self, ctx: RequestContext, name: Text, body: Choice) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
+from accel.backoff import Backoff
 from accel.drivers.contract.driver import DriverError, Replaced
 from accel.drivers.contract.storage import DriveReading
 from accel.drivers.host_access import pci, usage
@@ -239,12 +240,11 @@ class DriveEraser:
         return NAMES_IN_3 if int(major[1]) >= 3 else {}
 
     def _wait(self, what: str, look: Callable[[], T | None], most: float | None = None) -> T:
-        began, pause = time.monotonic(), 0.01
+        began, pauses = time.monotonic(), Backoff(first=0.01, longest=5).delays()
         deadline = began + most if most else self._deadline
         while not (seen := look()):
             if time.monotonic() >= deadline:
                 limit = f"{most:g} s" if most else f"[nvme] cleanup_timeout ({self._timeout:g} s)"
                 raise DriverError(f"{self._function.address}: {what} took more than {limit}")
-            time.sleep(pause)
-            pause = min(2 * pause, 5)
+            time.sleep(next(pauses))
         return seen

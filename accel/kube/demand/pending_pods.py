@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from accel.backoff import Backoff
 from accel.client.kube_supply import SupplyAnswer, SupplyDemand
 from accel.kube.checkpoint import PreparedDevice
 from accel.kube.demand import cel_selectors, pod_fit
@@ -14,7 +15,8 @@ from accel.kube.k8s_client import K8sClient, K8sObject, dig, namespaced_name
 from accel.kube.settings import DRA, DRIVER, Settings
 
 MOST_DEMANDS = 100
-LONGEST_REST = 32
+REST = Backoff(first=2, longest=32)
+"""In grace periods."""
 
 
 class Unfit(Exception):
@@ -30,7 +32,7 @@ class PendingPod:
     stale_at: float = 0
     offered_at: float | None = None
     resting_until: float = 0
-    rest: int = 2
+    rests: int = 0
 
 
 class PendingPods:
@@ -99,8 +101,8 @@ class PendingPods:
                 waiting.offered_at = now
             elif now - waiting.offered_at > 2 * self._settings.grace:
                 LOG.info("Pod %s was offered its devices here, and is still pending", waiting.name)
-                waiting.resting_until = now + waiting.rest * self._settings.grace
-                waiting.offered_at, waiting.rest = None, min(2 * waiting.rest, LONGEST_REST)
+                waiting.resting_until = now + REST.delay(waiting.rests) * self._settings.grace
+                waiting.offered_at, waiting.rests = None, waiting.rests + 1
 
     def _suits(self, pod: K8sObject, node: K8sObject) -> bool:
         ours = [each.name for each in self._settings.resources]

@@ -10,7 +10,8 @@ from accel.db.tables import arqs, demands, deployables, devices, history, hosts,
 from accel.errors import Conflict
 from accel.ledger import deployable_store
 from accel.ledger.deployable_store import Owner, StoredDeployable, Van
-from accel.ledger.inventory import queries
+from accel.ledger.inventory.devices import lock_device
+from accel.ledger.inventory.hosts import lock_host
 from accel.ledger.supply import retired_providers
 from accel.ledger.sync import host_clones
 from accel.ledger.transaction import Condition, Transaction
@@ -24,7 +25,7 @@ MAX_NAMED = 20
 
 
 def forget_host(tx: Transaction, name: str) -> None:
-    host = queries.lock_host(tx, name)
+    host = lock_host(tx, name)
     if host.alive:
         raise Conflict(
             f"Host {host.name} is alive; stop its agent, and wait until the host is silent."
@@ -38,7 +39,7 @@ def forget_host(tx: Transaction, name: str) -> None:
 
 
 def forget_device(tx: Transaction, uuid: str) -> None:
-    device = queries.lock_device(tx, uuid)
+    device = lock_device(tx, uuid)
     title = f"Device {device.address} of {device.hostname}"
     if not device.missing:
         raise Conflict(

@@ -63,7 +63,7 @@ def delete(tx: Transaction, uuid: str) -> None:
 
 
 def get(tx: Transaction, uuid: str) -> AttributeRecord:
-    for record in to_records(
+    for record in _to_records(
         tx.execute(sa.select(attributes).where(attributes.c.uuid == uuid)).all()
     ):
         return record
@@ -74,7 +74,18 @@ def list_attributes(
     tx: Transaction, wanted: Paging, deployable_id: int | None, key: str | None
 ) -> Page[AttributeRecord]:
     chosen = paging.filter_by((attributes.c.deployable_id, deployable_id), (attributes.c.key, key))
-    return paging.read_page(tx, sa.select(attributes).where(chosen), attributes, wanted, to_records)
+    return paging.read_page(
+        tx, sa.select(attributes).where(chosen), attributes, wanted, _to_records
+    )
+
+
+def by_deployable(tx: Transaction, ids: Sequence[int]) -> dict[int, list[AttributeRecord]]:
+    """Return the attributes of these deployables, oldest first, by the deployable's id."""
+    found: dict[int, list[AttributeRecord]] = {each: [] for each in ids}
+    query = sa.select(attributes).where(attributes.c.deployable_id.in_(ids))
+    for record in _to_records(tx.execute(query.order_by(attributes.c.id)).all()):
+        found[record.deployable_id].append(record)
+    return found
 
 
 def load_overrides(tx: Transaction, account: StoredDeployable) -> None:
@@ -94,7 +105,7 @@ def mirror_default_offer(tx: Transaction, account: StoredDeployable, before: Dep
             tx.execute(attributes.insert(), rows)
 
 
-def to_records(rows: Sequence[sa.Row[Any]]) -> list[AttributeRecord]:
+def _to_records(rows: Sequence[sa.Row[Any]]) -> list[AttributeRecord]:
     return [
         AttributeRecord(
             **paging.record_fields(row),

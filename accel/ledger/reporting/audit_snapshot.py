@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.ledger import deployable_store
 from accel.ledger.allocation import vans
-from accel.ledger.inventory import queries
+from accel.ledger.inventory.deployables import find_deployables
 from accel.ledger.supply import nova_retyping, placement_jobs
 from accel.ledger.transaction import Transaction
 from accel.model.records import DeployableRecord, HostRecord, VanRecord
@@ -30,7 +30,7 @@ def read_snapshot(
     tx: Transaction, hosts: Sequence[HostRecord], *, unmanaged_too: bool
 ) -> AuditSnapshot:
     theirs = tables.hosts.c.id.in_([host.id for host in hosts])
-    deployables = queries.find_deployables(tx, theirs)
+    deployables = find_deployables(tx, theirs)
     moves = sa.select(tables.bindings.c.instance_uuid).where(tables.bindings.c.replaces > "")
     functions = nova_retyping.list_functions(tx)
     return AuditSnapshot(

@@ -10,7 +10,7 @@ from accel.errors import NotFound, Refused
 from accel.ledger import deployable_store, paging
 from accel.ledger.availability import Closure
 from accel.ledger.deployable_store import StoredDeployable
-from accel.ledger.inventory import queries
+from accel.ledger.inventory.hosts import get_host
 from accel.ledger.scheduling import host_filter
 from accel.ledger.transaction import Transaction
 from accel.model.scheduling import planner
@@ -171,7 +171,7 @@ def requested_host_id(tx: Transaction, wish: BindRequest) -> int | None:
     found: int | None = None
     if wish.hostname is not None:
         try:
-            found = queries.get_host(tx, wish.hostname).id
+            found = get_host(tx, wish.hostname).id
         except NotFound as error:
             raise NotFound(f"hostname: {error}") from None
     if wish.deployable_uuid is not None:

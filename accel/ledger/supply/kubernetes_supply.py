@@ -9,8 +9,11 @@ import sqlalchemy as sa
 from accel.db.tables import demands, hosts
 from accel.errors import Conflict, NotFound
 from accel.ledger import deployable_store
+from accel.ledger.delays import DEMAND_LEASE
 from accel.ledger.deployable_store import StoredDeployable
-from accel.ledger.inventory import profiles, queries
+from accel.ledger.inventory import profiles
+from accel.ledger.inventory.deployables import get_deployable
+from accel.ledger.inventory.hosts import get_host
 from accel.ledger.supply import nova_offer_index
 from accel.ledger.transaction import Ledger, Transaction
 from accel.model.hardware import Offer
@@ -27,8 +30,6 @@ from accel.model.supply.kubernetes_policy import (
     KubernetesDeployable,
     NodeRequest,
 )
-
-LEASE = timedelta(seconds=60)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def update_supply(
 
 def ensure_offer_profile(ledger: Ledger, deployable: str, name: str) -> ProfileRecord:
     """Every request belongs to a profile, so one that names just an offer gets one made."""
-    offer = ledger.read(queries.get_deployable, deployable).state.deployable.offer(name)
+    offer = ledger.read(get_deployable, deployable).state.deployable.offer(name)
     if offer is None:
         raise NotFound(f"offer: deployable {deployable} has no offer {name!r}.")
     title, group = (
@@ -103,7 +104,7 @@ def _state(
     *,
     writes: bool,
 ) -> tuple[str, list[DeployableSupply], list[DemandAnswer]]:
-    record = queries.get_host(tx, hostname)
+    record = get_host(tx, hostname)
     host = record.id
     if writes:
         tx.lock_hosts([host])
@@ -121,7 +122,9 @@ def _state(
         parts, replace(said, demands=own), tx.now, terms.hold
     )
     won = {answer.key for answer in answers if answer.state != REFUSED}
-    fresh = {name for name in won & held.keys() if held[name].expires_at > tx.now + LEASE / 2}
+    fresh = {
+        name for name in won & held.keys() if held[name].expires_at > tx.now + DEMAND_LEASE / 2
+    }
     gone = [row.id for row in rows if row.name not in lost | fresh]
     changed = {uuid: new for uuid, new in listings.items() if new != found[uuid].assignment}
     if (changed or gone or won - fresh) and not writes:
@@ -132,7 +135,9 @@ def _state(
         tx.execute(demands.delete().where(demands.c.id.in_(gone)))
     for name in sorted(won - fresh):
         # The name is unique, so of the hosts that race for it all but one start over.
-        tx.execute(demands.insert(), {"name": name, "host_id": host, "expires_at": tx.now + LEASE})
+        tx.execute(
+            demands.insert(), {"name": name, "host_id": host, "expires_at": tx.now + DEMAND_LEASE}
+        )
     by_key = {answer.key: answer for answer in answers}
     return (
         record.name,

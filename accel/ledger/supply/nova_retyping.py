@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from accel import codec
 from accel.db.tables import deployables, fetches, functions, profiles, vans
 from accel.errors import Invalid
-from accel.ledger import clock_jumps, deployable_store
+from accel.ledger import clock_jumps, delays, deployable_store
 from accel.ledger.scheduling import host_search
 from accel.ledger.supply import nova_offer_index
 from accel.ledger.transaction import Transaction
@@ -24,8 +24,6 @@ from accel.model.supply import nova_policy, placement_inventory
 from accel.model.supply.nova_policy import SupplyOptions, TypeDemand
 from accel.model.supply.nova_requests import NovaRequest, OfferSets
 
-# From the answer to Nova's fetch of a profile until its bind.
-SCHEDULING_TIME = timedelta(seconds=30)
 # Any tenant can make Nova fetch.
 MAX_PENDING = 64
 MAX_BINDS = 2000
@@ -117,7 +115,7 @@ def add_pending_requests(
         rows = _sample(tx, theirs if want.host is None else {}, [need]).values()
         enough = _published(need, [row for row in rows if row.menu in theirs], menus) > before
         row = {"digest": name, "want": codec.dump(want), "answered": enough}
-        times = {"created_at": tx.now, "expires_at": tx.now + wait + SCHEDULING_TIME}
+        times = {"created_at": tx.now, "expires_at": tx.now + wait + delays.NOVA_SCHEDULING_TIME}
         made = tx.execute(fetches.insert(), row | times).inserted_primary_key
         short += [made[0]] if made and not enough else []
     return short

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from accel import codec
 from accel.db.tables import deployables, hosts
-from accel.ledger import deployable_store
+from accel.ledger import delays, deployable_store
 from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST, StoredDeployable
 from accel.ledger.supply import nova_offer_index, nova_retyping
 from accel.ledger.transaction import Transaction
@@ -23,9 +23,6 @@ from accel.model.supply.nova_requests import OfferSet
 from accel.model.supply.placement_inventory import FunctionRequests, ProviderContents, Publication
 
 BATCH = 20
-LEASE = timedelta(seconds=60)
-FIRST_RETRY = timedelta(seconds=1)
-LAST_RETRY = timedelta(seconds=60)
 # Nova may schedule onto a unit as soon as it has released it; that only works if cleaning is quick.
 SLOW_CLEANING = timedelta(seconds=10)
 
@@ -114,7 +111,7 @@ def take_jobs(
         owned = tuple(sorted({*known.own_traits, *job.wanted.traits}))
         job = replace(job, publication=replace(known, own_traits=owned))
         lease = {"publication": codec.dump(job.publication), "provider_generation": None}
-        _update(tx, job, {**lease, "publish_at": tx.now + LEASE})
+        _update(tx, job, {**lease, "publish_at": tx.now + delays.PLACEMENT_LEASE})
         jobs.append(job)
     nova_offer_index.add_offer_sets(tx, menus)
     return jobs, unsettled
@@ -176,7 +173,7 @@ def retry_jobs(
     for job in jobs:
         failures = min(job.publication.failures + 1, 10)
         publication = codec.dump(replace(job.publication, fault=fault, failures=failures))
-        pause = min(FIRST_RETRY * 2 ** (failures - 1), LAST_RETRY)
+        pause = delays.PLACEMENT_RETRY.delay(failures - 1)
         values = {"publication": publication, "publish_at": tx.now + pause}
         _update(tx, job, {**values, "listed_as": None} if refused and failures > 1 else values)
 

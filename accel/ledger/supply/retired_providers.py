@@ -2,19 +2,18 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
 
 from accel import codec
 from accel.db.tables import deployables, retired
+from accel.ledger import delays
 from accel.ledger.supply import placement_jobs
 from accel.ledger.transaction import Transaction
 from accel.model.supply.placement_inventory import Publication
 
 BATCH = 200
-PAUSE = timedelta(seconds=30)
 RETURNED = sa.exists().where(deployables.c.rp_uuid == retired.c.rp_uuid).label("returned")
 
 
@@ -55,7 +54,7 @@ def list_due(tx: Transaction) -> list[RetiredProvider]:
 
 def record_removal(tx: Transaction, provider: RetiredProvider, *, done: bool) -> None:
     this = retired.c.id == provider.id
-    again = retired.update().where(this).values(due_at=tx.now + PAUSE)
+    again = retired.update().where(this).values(due_at=tx.now + delays.PROVIDER_REMOVAL_RETRY)
     tx.execute(retired.delete().where(this) if done else again)
     # It may have come back while its provider was being removed.
     query = sa.select(deployables.c.id).where(deployables.c.rp_uuid == provider.rp_uuid)

@@ -17,7 +17,7 @@ from accel.errors import Conflict, Invalid, escape_unprintable
 from accel.ledger import deployable_store
 from accel.ledger.allocation import quarantine
 from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST, Recovery, StoredDeployable
-from accel.ledger.inventory import queries
+from accel.ledger.inventory.devices import lock_device
 from accel.ledger.transaction import Transaction
 from accel.model.devices.drives import (
     ERASING_DRIVERS,
@@ -36,7 +36,7 @@ UNANSWERED = "its agent restarted, or the drive changed, before the order was an
 
 
 def request_erase(tx: Transaction, uuid: str) -> None:
-    device = queries.lock_device(tx, uuid)
+    device = lock_device(tx, uuid)
     title, storage = f"Device {device.address} of {device.hostname}", device.storage
     if device.driver not in ERASING_DRIVERS:
         raise Invalid(f"{title} belongs to {device.driver}, which erases no drives.")

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from accel import codec
 from accel.db.tables import deployables, devices, hosts
 from accel.errors import Conflict
-from accel.ledger.inventory import maintenance, queries
+from accel.ledger.inventory.hosts import drain_host, lock_host, resume_host
 from accel.ledger.transaction import Transaction
 from accel.model.clone_detection import BootTimeouts, BootTracker, Contender, MessageOrigin
 from accel.model.messages import Apply, Probe, Resync, StrictApply, ToAgent
@@ -70,7 +70,7 @@ def record_agent_stop(tx: Transaction, host: sa.Row[Any], boot_id: str) -> None:
 
 def choose_boot(tx: Transaction, name: str, boot_id: str) -> None:
     """Make the machine with this boot id the host. The others are clones from now on."""
-    found = queries.lock_host(tx, name)
+    found = lock_host(tx, name)
     host = tx.execute(sa.select(*HOST_COLUMNS).where(hosts.c.id == found.id)).one()
     boots = _load(host)
     chosen = next((each for each in boots.clones if each.boot_id == boot_id), None)
@@ -132,6 +132,6 @@ def _save(tx: Transaction, host: sa.Row[Any], boots: BootTracker) -> None:
     # A host that can be sent no orders must take no binds.
     if boots.blocks_orders and boots.clones:
         if host.drained is None:
-            maintenance.drain(tx, host.name, DRAIN_REASON)
+            drain_host(tx, host.name, DRAIN_REASON)
     elif host.drained == DRAIN_REASON:
-        maintenance.resume(tx, host.name)
+        resume_host(tx, host.name)

@@ -10,9 +10,9 @@ import sqlalchemy as sa
 from accel import codec
 from accel.db.json_columns import parsed
 from accel.db.tables import deployables, devices, hosts, vans
-from accel.ledger import clock_jumps, deployable_store
+from accel.ledger import clock_jumps, delays, deployable_store
 from accel.ledger.allocation import releases
-from accel.ledger.deployable_store import FIRST_RESEND_DELAY, WITH_DEVICE_AND_HOST, Recovery
+from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST, Recovery
 from accel.ledger.sync import backup_recovery, drive_erasure, host_clones
 from accel.ledger.transaction import ALIVE, Transaction
 from accel.model.devices import fpga_wiping
@@ -25,7 +25,6 @@ from accel.model.states import IN_PROGRESS, LEAVING, LIVE, WANTED, VanState
 BATCH = 500
 OUTAGE = timedelta(minutes=1)
 """A bind that is this long overdue is from before an outage, and so perhaps from a backup."""
-LAST_RESEND = timedelta(seconds=16)
 # What an imported device's deployables are called is not known until it has been reported.
 REACHABLE = ALIVE & (devices.c.serial > 0)
 # One statement, so that a generation is never sent with another generation's VANs.
@@ -113,7 +112,7 @@ def schedule_resend(tx: Transaction, attempts: dict[int, int]) -> None:
         {
             "which": which,
             "attempts": count + 1,
-            "due_at": tx.now + min(FIRST_RESEND_DELAY * 2 ** min(count, 8), LAST_RESEND),
+            "due_at": tx.now + delays.ORDER_RESEND.delay(count),
         }
         for which, count in sorted(attempts.items())
     ]
