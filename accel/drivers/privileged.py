@@ -23,8 +23,7 @@ from oslo_privsep import capabilities, priv_context
 
 from accel.drivers.contract.driver import InUse
 from accel.drivers.generic import mdev
-from accel.drivers.host_access import device_nodes, kubelet, pci, tools, usage
-from accel.drivers.intel_fpga import abi
+from accel.drivers.host_access import device_nodes, dfl_abi, kubelet, pci, tools, usage
 
 context = priv_context.PrivContext(
     "accel",
@@ -68,7 +67,7 @@ DISK = re.compile(r"/dev/[a-z][a-z0-9]*")
 DISK_ACCESS = os.O_RDONLY | os.O_NONBLOCK
 NVME_CLASS = Path("/sys/class/nvme")
 FME = re.compile(r"/dev/dfl-fme\.[0-9]+")
-IOCTLS = {abi.PORT_RESET: re.compile(r"/dev/dfl-port\.[0-9]+"), abi.PORT_RELEASE: FME}
+IOCTLS = {dfl_abi.PORT_RESET: re.compile(r"/dev/dfl-port\.[0-9]+"), dfl_abi.PORT_RELEASE: FME}
 
 
 def use_own_helper() -> None:
@@ -212,9 +211,9 @@ def reconfigure(node: str, port: int, file: str, offset: int) -> None:
         open(node, "r+b", buffering=0) as device,
     ):
         address = ctypes.addressof(ctypes.c_char.from_buffer(data, offset))
-        size = struct.calcsize(abi.PORT_PR_ARGUMENT)
-        argument = struct.pack(abi.PORT_PR_ARGUMENT, size, 0, port, len(data) - offset, address)
-        fcntl.ioctl(device, abi.PORT_PR, bytearray(argument))
+        size = struct.calcsize(dfl_abi.PORT_PR_ARGUMENT)
+        argument = struct.pack(dfl_abi.PORT_PR_ARGUMENT, size, 0, port, len(data) - offset, address)
+        fcntl.ioctl(device, dfl_abi.PORT_PR, bytearray(argument))
 
 
 @context.entrypoint

@@ -8,7 +8,7 @@ import pytest
 
 from accel.drivers import DriverError, privileged
 from accel.drivers.conformance import Bench, Conformance
-from accel.drivers.intel_fpga import abi
+from accel.drivers.host_access import dfl_abi
 from accel.drivers.linux import LinuxHost
 from accel.model.hardware import Unit
 from accel.sim import bitstreams
@@ -79,7 +79,7 @@ class TestIntelFpga(Conformance):
                 (CARD_MODEL / "hang").write_text("0")
         else:
             with open(f"/dev/{fme.name}", "r+b", 0) as node:
-                fcntl.ioctl(node, abi.PORT_RELEASE, ctypes.c_int(0))
+                fcntl.ioctl(node, dfl_abi.PORT_RELEASE, ctypes.c_int(0))
                 if state == "assigned":
                     fcntl.ioctl(node, PORT_ASSIGN, ctypes.c_int(0))
 

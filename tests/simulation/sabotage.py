@@ -58,7 +58,7 @@ SAFEGUARDS = {
     ],
     "erase-ticket": [(DriveTracker, "accept", _erase_whatever_was_ordered)],
     "erase-confirmation": [(DriveTracker, "must_wait", _nothing)],
-    "identity": [(identity, "difference", _nothing)],
+    "identity": [(identity, "why_different", _nothing)],
     "losses": [(Reconciler, "report_unfinished", lambda _self, last, why: with_digest(last, why))],
     "boot-id": [(Reporter, "is_for_this_boot", lambda _self, _order: True)],
     "elapsed-time": [(clock_jumps, "cutoff", lambda tx, age: tx.now - age)],

@@ -16,14 +16,14 @@ def reset_gpu(address: str) -> None:
     from accel.drivers import DriverError, linux, privileged
     from accel.drivers.host_access import pci
     from accel.drivers.nvidia import health
-    from accel.drivers.nvidia.card import NvidiaGpu
+    from accel.drivers.nvidia.card import NvidiaCard
 
     try:
         address = pci.normalize_address(address)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="ADDRESS") from error
     privileged.use_own_helper()
-    card = NvidiaGpu(linux.LinuxHost(), address)
+    card = NvidiaCard(linux.LinuxHost(), address)
     try:
         if not card.is_gpu():
             raise CommandError(

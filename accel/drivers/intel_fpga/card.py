@@ -8,8 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from accel.drivers.contract.driver import DriverError, InUse, Missing, Unsuitable
 from accel.drivers.contract.full_host import FullHost
-from accel.drivers.host_access import device_nodes, pci
-from accel.drivers.intel_fpga import abi
+from accel.drivers.host_access import device_nodes, dfl_abi, pci
 
 HOST_DRIVER = "dfl-pci"
 OPEN_FPGA_STACK = "bcce"
@@ -160,7 +159,7 @@ class DflCard:
                     self.recover(port)  # A stuck port would take its trouble along to its VF.
             for path in self._port_paths(self.pf):
                 port = int(self.host.read(f"{path}/id"))
-                self.host.ioctl(_node(self.fme_path()), abi.PORT_RELEASE, port)
+                self.host.ioctl(_node(self.fme_path()), dfl_abi.PORT_RELEASE, port)
         self.host.write(f"{self.pf.path}/sriov_numvfs", str(count))
 
     def reset_port(self, port: int) -> None:
@@ -168,7 +167,7 @@ class DflCard:
         if path is None:
             raise DriverError(f"port {port} of {self.pf.address} cannot be reached to reset it")
         self._require_unused(port)
-        self.host.ioctl(_node(path), abi.PORT_RESET)
+        self.host.ioctl(_node(path), dfl_abi.PORT_RESET)
 
     def recover(self, port: int) -> None:
         """Only rebinding the card frees a disabled or driverless port. It removes the VFs."""

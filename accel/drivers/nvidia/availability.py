@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from accel.drivers.contract.host import describe_holders
 from accel.drivers.host_access import device_nodes
 from accel.drivers.nvidia import mig_mode, offers, passthrough
-from accel.drivers.nvidia.card import DRIVER, NvidiaGpu
+from accel.drivers.nvidia.card import DRIVER, NvidiaCard
 from accel.drivers.nvidia.discovery import GpuSnapshot
 from accel.model.handles import DEVICE_NODE
 from accel.model.hardware import Device, NotOffered, Offer, Unit
@@ -16,7 +16,7 @@ class OfferAvailability:
 
     def __init__(
         self,
-        card: NvidiaGpu,
+        card: NvidiaCard,
         survey: GpuSnapshot,
         ours: Sequence[Unit],
         last: Device | None,

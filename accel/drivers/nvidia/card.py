@@ -20,7 +20,7 @@ GA100 = ("208", "209", "20a", "20b", "20c", "20d", "20e", "20f")
 ATTEMPTS, PAUSE = 20, 0.25
 
 
-class NvidiaGpu:
+class NvidiaCard:
     def __init__(self, host: FullHost, address: str) -> None:
         self.host = host
         self.address = address

@@ -10,7 +10,7 @@ from oslo_log import log
 from accel.drivers.contract.driver import DriverError, InUse
 from accel.drivers.contract.host import Holder, describe_holders
 from accel.drivers.contract.nvml import GpuStatus
-from accel.drivers.nvidia.card import DRIVER, NvidiaGpu
+from accel.drivers.nvidia.card import DRIVER, NvidiaCard
 
 LOG = log.getLogger(__name__)
 COMMAND_LENGTH = 15
@@ -22,7 +22,7 @@ ATTEMPTS_FOR_OTHERS, ATTEMPTS_FOR_OURS = 5, 120
 LOCK_ATTEMPTS = 5
 
 
-def lasting_holders(card: NvidiaGpu, status: GpuStatus | None) -> list[Holder]:
+def lasting_holders(card: NvidiaCard, status: GpuStatus | None) -> list[Holder]:
     """The holders that `closed` cannot remove."""
     return without_programs(
         card.holders(), ["nvidia-persistenced"] if has_persistence(status) else []
@@ -42,7 +42,7 @@ def has_persistence(status: GpuStatus | None) -> bool:
 
 
 @contextmanager
-def all_closed(card: NvidiaGpu) -> Iterator[None]:
+def all_closed(card: NvidiaCard) -> Iterator[None]:
     """Turn persistence off and wait until nobody has the card open, or raise InUse.
 
     Persistence is turned on again afterwards, if the card is still on NVIDIA's driver.
@@ -59,7 +59,7 @@ def all_closed(card: NvidiaGpu) -> Iterator[None]:
             restore_persistence(card)
 
 
-def restore_persistence(card: NvidiaGpu) -> None:
+def restore_persistence(card: NvidiaCard) -> None:
     """A failure is only logged: without the mode a card works, but programs start slower."""
     try:
         if card.pf.driver() == DRIVER and not card.nvml().status().persistent:
@@ -73,7 +73,7 @@ def restore_persistence(card: NvidiaGpu) -> None:
 
 
 @contextmanager
-def unbind_lock(card: NvidiaGpu) -> Iterator[None]:
+def unbind_lock(card: NvidiaCard) -> Iterator[None]:
     """Keep new clients out until the card has left NVIDIA's driver. Do not ask NVML within it."""
     nvml = card.nvml() if card.pf.driver() == DRIVER else None
     _wait(card, None)  # Every call to NVML has opened the card again.
@@ -89,14 +89,14 @@ def unbind_lock(card: NvidiaGpu) -> Iterator[None]:
         unlock(card)
 
 
-def unlock(card: NvidiaGpu) -> None:
+def unlock(card: NvidiaCard) -> None:
     if card.is_locked():
         card.nvml().unlock()
         if card.is_locked():
             raise DriverError(f"{card.address} kept its unbind lock")
 
 
-def _wait(card: NvidiaGpu, status: GpuStatus | None) -> None:
+def _wait(card: NvidiaCard, status: GpuStatus | None) -> None:
     """With a status, wait for the lasting holders alone. Without, wait for all."""
     for attempt in count(1):
         holders = lasting_holders(card, status) if status else card.holders()

@@ -8,7 +8,7 @@ from accel.drivers.contract.driver import DriverError
 from accel.drivers.contract.host import Holder
 from accel.drivers.contract.nvml import GpuStatus, MigLayout, VgpuType
 from accel.drivers.nvidia import clients, offers
-from accel.drivers.nvidia.card import NvidiaGpu
+from accel.drivers.nvidia.card import NvidiaCard
 from accel.drivers.nvidia.offers import CONTAINER, MIG, WHOLE
 from accel.drivers.nvidia.vgpu import PREFIX, MdevParent
 from accel.model.handles import MDEV, PCI
@@ -22,7 +22,7 @@ class GpuSnapshot:
 
     def __init__(
         self,
-        card: NvidiaGpu,
+        card: NvidiaCard,
         last: Deployable | None,
         ours: Sequence[Unit] = (),
         monitors: Collection[str] = (),

@@ -14,7 +14,7 @@ from accel.drivers.generic import mdev
 from accel.drivers.host_access import pci
 from accel.drivers.nvidia import health, offers, units
 from accel.drivers.nvidia.availability import OfferAvailability
-from accel.drivers.nvidia.card import VENDOR, NvidiaGpu
+from accel.drivers.nvidia.card import VENDOR, NvidiaCard
 from accel.drivers.nvidia.discovery import GpuSnapshot
 from accel.drivers.nvidia.passthrough import handback_mode
 from accel.errors import Invalid
@@ -68,14 +68,14 @@ class NvidiaGpuDriver(Driver):
 
     def scan(self) -> Sequence[str]:
         names = {*self.host.names(pci.DEVICES), *self.host.names(mdev.PARENTS)}
-        return sorted(n for n in names if PciAddress.parse(n) and NvidiaGpu(self.host, n).is_gpu())
+        return sorted(n for n in names if PciAddress.parse(n) and NvidiaCard(self.host, n).is_gpu())
 
     def parts(self, address: str) -> Sequence[str]:
-        card = NvidiaGpu(self.host, address)
+        card = NvidiaCard(self.host, address)
         return [each.address for each in (*card.functions()[1:], *card.pf.vfs().values())]
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
-        card = NvidiaGpu(self.host, address)
+        card = NvidiaCard(self.host, address)
         if not card.is_gpu():
             raise Missing(f"there is no NVIDIA GPU at {address} now")
         if card.is_locked():
@@ -129,30 +129,30 @@ class NvidiaGpuDriver(Driver):
         )
 
     def prepare(self, address: str, unit: Unit) -> Handle:
-        card = NvidiaGpu(self.host, address)
+        card = NvidiaCard(self.host, address)
         if unit.handle is None:  # The ledger chose the card from an older report.
             health.require_healthy(card)
         return units.handler_for(card, unit, self.conf.gpu_devices.monitors).prepare()
 
     def verify(self, address: str, unit: Unit) -> bool:
         return units.handler_for(
-            NvidiaGpu(self.host, address), unit, self.conf.gpu_devices.monitors
+            NvidiaCard(self.host, address), unit, self.conf.gpu_devices.monitors
         ).verify()
 
     def release(self, address: str, unit: Unit) -> None:
         units.handler_for(
-            NvidiaGpu(self.host, address), unit, self.conf.gpu_devices.monitors
+            NvidiaCard(self.host, address), unit, self.conf.gpu_devices.monitors
         ).release()
 
     def outlasts_reboot(self, address: str, unit: Unit) -> bool:
         """Of a card's parts, only an mdev has our name, under which libvirt may restart it."""
-        carriers = NvidiaGpu(self.host, address).vgpu_parents().values()
+        carriers = NvidiaCard(self.host, address).vgpu_parents().values()
         return unit.place.offer == offers.WHOLE or any(unit.uuid in c.live() for c in carriers)
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         if handle.type not in (PCI, MDEV):
             raise DriverError(f"it is a {handle.type} handle, which does not say where it lies")
-        card, where = NvidiaGpu(self.host, address), str(PciAddress.of(handle.info))
+        card, where = NvidiaCard(self.host, address), str(PciAddress.of(handle.info))
         survey = GpuSnapshot(card, deployable)
         if handle.type == PCI and where == address:
             return offers.whole_card(survey.product).at()
@@ -167,7 +167,7 @@ class NvidiaGpuDriver(Driver):
             raise DriverError(f"{kind or 'what it carries'} is not a time-sliced type of {where}")
         return offer.at(None if vf is None else offers.vf_position(vf))
 
-    def _locked(self, card: NvidiaGpu, last: Device | None) -> Device:
+    def _locked(self, card: NvidiaCard, last: Device | None) -> Device:
         """The card as last seen, closed. It must be described, or no release could unlock it."""
         why = f"its unbind lock is held; unless it is being unbound, write 0 to {card.lock_file}"
         bare = Deployable(name=f"{self.conf.host}_{card.address}", offers=())
@@ -194,7 +194,7 @@ class NvidiaGpuDriver(Driver):
         return pins
 
     def _configured(
-        self, card: NvidiaGpu, parts: Sequence[Offer]
+        self, card: NvidiaCard, parts: Sequence[Offer]
     ) -> tuple[list[Offer], str | None]:
         """The offers that the options allow, and the reason if they rule out the whole card."""
         pins, vfs = self._pins(), card.vf_addresses()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from accel.drivers.contract.driver import DriverError, InUse
 from accel.drivers.contract.nvml import GpuStatus, XidEntry
 from accel.drivers.nvidia import clients
-from accel.drivers.nvidia.card import DRIVER, NvidiaGpu
+from accel.drivers.nvidia.card import DRIVER, NvidiaCard
 
 APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
 """A program's own errors, after which the card is well. NVIDIA's DRA driver ignores the same."""
@@ -13,7 +13,7 @@ RECOVERY_ACTION_XID = 154
 """It announces each change of the recovery action, also to none. NVML gives the action itself."""
 
 
-def last_critical_xid(card: NvidiaGpu, known: Mapping[str, str]) -> dict[str, str]:
+def last_critical_xid(card: NvidiaCard, known: Mapping[str, str]) -> dict[str, str]:
     """The card's latest critical Xid since its last reset, as entries for `board_info`.
 
     `known` is the previous `board_info`, which remembers an Xid that the log has overwritten.
@@ -34,7 +34,7 @@ def last_critical_xid(card: NvidiaGpu, known: Mapping[str, str]) -> dict[str, st
     return info
 
 
-def why_unhealthy(card: NvidiaGpu, status: GpuStatus, xid: Mapping[str, str]) -> str | None:
+def why_unhealthy(card: NvidiaCard, status: GpuStatus, xid: Mapping[str, str]) -> str | None:
     """Why the card must take no new units, with the remedy."""
     if status.remapping_failed:
         return "it has faulty memory that it could not remap; replace the card"
@@ -53,12 +53,12 @@ def why_unhealthy(card: NvidiaGpu, status: GpuStatus, xid: Mapping[str, str]) ->
     return f"{found}; {remedy}" if found else None
 
 
-def require_healthy(card: NvidiaGpu) -> None:
+def require_healthy(card: NvidiaCard) -> None:
     if why := why_unhealthy(card, card.status() or GpuStatus(), last_critical_xid(card, {})):
         raise InUse(f"{card.address} is withheld: {why}")
 
 
-def reset(card: NvidiaGpu) -> None:
+def reset(card: NvidiaCard) -> None:
     """Reset an idle card, and check that this has ended its faults."""
     nvml = card.nvml()
     card.require_idle("be reset")

@@ -4,13 +4,13 @@ from contextlib import nullcontext
 
 from accel.drivers.contract.driver import DriverError
 from accel.drivers.nvidia import clients
-from accel.drivers.nvidia.card import DRIVER, NvidiaGpu, busy_as_in_use
+from accel.drivers.nvidia.card import DRIVER, NvidiaCard, busy_as_in_use
 
 ADMIN_TOOL = "nvidia_gpu_tools.py"
 """From NVIDIA's gpu-admin-tools. It needs no kernel driver."""
 
 
-def set_mode(card: NvidiaGpu, *, on: bool) -> None:
+def set_mode(card: NvidiaCard, *, on: bool) -> None:
     status = card.status()
     if on == bool(status and status.mig):
         if status and status.mig_pending:  # It would change under its owner at the next reset.
@@ -35,7 +35,7 @@ def set_mode(card: NvidiaGpu, *, on: bool) -> None:
         raise DriverError(f"{card.address} accepted a change of MIG mode but did not make it")
 
 
-def why_cannot_clear(card: NvidiaGpu) -> str | None:
+def why_cannot_clear(card: NvidiaCard) -> str | None:
     """A guest can turn MIG on in an Ampere card, and no reset turns it off."""
     nvml = card.host.nvml(card.address)
     # A copy of sysfs has no NVML port, and does not show what is installed.
@@ -49,7 +49,7 @@ def why_cannot_clear(card: NvidiaGpu) -> str | None:
     )
 
 
-def clear_without_driver(card: NvidiaGpu) -> bool:
+def clear_without_driver(card: NvidiaCard) -> bool:
     """Turn the mode off with NVIDIA's admin tool and a reset. False if that cannot be used."""
     if card.pf.driver() == DRIVER or not (card.host.has_tool(ADMIN_TOOL) and card.pf.can_reset()):
         return False
@@ -60,7 +60,7 @@ def clear_without_driver(card: NvidiaGpu) -> bool:
     return True
 
 
-def clear_with_driver(card: NvidiaGpu) -> None:
+def clear_with_driver(card: NvidiaCard) -> None:
     """Turn the mode off. This leaves the card on NVIDIA's driver."""
     if why := why_cannot_clear(card):
         raise DriverError(f"{card.address} cannot be cleaned: {why}")
@@ -70,7 +70,7 @@ def clear_with_driver(card: NvidiaGpu) -> None:
         set_mode(card, on=False)
 
 
-def _admin_tool(card: NvidiaGpu, command: str) -> str:
+def _admin_tool(card: NvidiaCard, command: str) -> str:
     done = card.host.run(ADMIN_TOOL, ["--gpu-bdf", card.address, command])
     if done.status:
         raise DriverError(f"{ADMIN_TOOL} {command} failed on {card.address}: {done.complaint()}")

@@ -6,7 +6,7 @@ from accel.drivers.contract.driver import DriverError, InUse, Missing
 from accel.drivers.contract.nvml import GpuStatus
 from accel.drivers.host_access import device_nodes
 from accel.drivers.nvidia import clients, mig_mode, offers
-from accel.drivers.nvidia.card import DRIVER, VENDOR, NvidiaGpu
+from accel.drivers.nvidia.card import DRIVER, VENDOR, NvidiaCard
 from accel.model.handles import Handle, pci_handle
 from accel.model.hardware import Unit
 
@@ -14,7 +14,7 @@ from accel.model.hardware import Unit
 class PassthroughUnit:
     """The guest gets the GPU alone, but VFIO needs its siblings off their host drivers too."""
 
-    def __init__(self, card: NvidiaGpu, unit: Unit) -> None:
+    def __init__(self, card: NvidiaCard, unit: Unit) -> None:
         self._card = card
         self._mode = unit.place.mode
         self._was_handed_out = unit.handle is not None
@@ -100,7 +100,7 @@ class PassthroughUnit:
             raise Missing(f"{pf.address} now holds {found}, not the GPU that was bound")
 
 
-def handback_mode(card: NvidiaGpu, status: GpuStatus, ours: Sequence[Unit]) -> str:
+def handback_mode(card: NvidiaCard, status: GpuStatus, ours: Sequence[Unit]) -> str:
     """The mode of the `whole` offer, which records the state that a release restores."""
     for unit in ours:
         if unit.place.offer == offers.WHOLE:
@@ -110,7 +110,7 @@ def handback_mode(card: NvidiaGpu, status: GpuStatus, ours: Sequence[Unit]) -> s
     return offers.WHOLE_PERSISTENT if clients.has_persistence(status) else offers.WHOLE
 
 
-def why_not_possible(card: NvidiaGpu, status: GpuStatus | None) -> str | None:
+def why_not_possible(card: NvidiaCard, status: GpuStatus | None) -> str | None:
     """What keeps the card from passthrough even when nobody is using it."""
     if why := _why_group_is_unusable(card) or device_nodes.why_kernel_holds(
         card.host, card.pf.path
@@ -128,7 +128,7 @@ def why_not_possible(card: NvidiaGpu, status: GpuStatus | None) -> str | None:
     return None
 
 
-def _why_group_is_unusable(card: NvidiaGpu) -> str | None:
+def _why_group_is_unusable(card: NvidiaCard) -> str | None:
     if card.host.link(f"{card.pf.path}/iommu_group") is None:
         return "it has no IOMMU group; enable the IOMMU"
     functions = card.functions()

@@ -6,7 +6,7 @@ from accel.drivers.contract.driver import DriverError, InUse
 from accel.drivers.contract.nvml import CONTROL_NODES, MigInstance
 from accel.drivers.host_access import device_nodes, mdevctl
 from accel.drivers.nvidia import clients, mig_mode, offers
-from accel.drivers.nvidia.card import DRIVER, NvidiaGpu, busy_as_in_use
+from accel.drivers.nvidia.card import DRIVER, NvidiaCard, busy_as_in_use
 from accel.drivers.nvidia.passthrough import PassthroughUnit
 from accel.model.handles import DEVICE_NODE, Handle
 from accel.model.hardware import Unit
@@ -15,7 +15,7 @@ from accel.model.hardware import Unit
 class ContainerUnit:
     """A whole card that stays on NVIDIA's driver. Its handle names the card's device nodes."""
 
-    def __init__(self, card: NvidiaGpu, unit: Unit, monitors: Collection[str]) -> None:
+    def __init__(self, card: NvidiaCard, unit: Unit, monitors: Collection[str]) -> None:
         self._card = card
         self._unit = unit
         self._monitors = monitors
@@ -54,7 +54,7 @@ class ContainerUnit:
 class MigUnit:
     """It has no name of ours, so it is known by its profile and its first slice."""
 
-    def __init__(self, card: NvidiaGpu, unit: Unit, monitors: Collection[str] = ()) -> None:
+    def __init__(self, card: NvidiaCard, unit: Unit, monitors: Collection[str] = ()) -> None:
         self._card = card
         self._unit = unit
         self._monitors = monitors
@@ -114,7 +114,7 @@ class MigUnit:
 
 
 class VgpuUnit:
-    def __init__(self, card: NvidiaGpu, unit: Unit) -> None:
+    def __init__(self, card: NvidiaCard, unit: Unit) -> None:
         self._card = card
         self._kind, self._uuid = unit.place.offer, unit.uuid
         self._vf = offers.vf_number(unit.place.position)
@@ -154,7 +154,7 @@ class VgpuUnit:
 
 
 def handler_for(
-    card: NvidiaGpu, unit: Unit, monitors: Collection[str]
+    card: NvidiaCard, unit: Unit, monitors: Collection[str]
 ) -> PassthroughUnit | ContainerUnit | MigUnit | VgpuUnit:
     """`monitors` names the programs that may keep a card open from one container to the next."""
     if unit.place.offer == offers.WHOLE:
@@ -164,14 +164,14 @@ def handler_for(
     return VgpuUnit(card, unit) if offers.is_vgpu(unit.place) else MigUnit(card, unit, monitors)
 
 
-def _take_back(card: NvidiaGpu) -> None:
+def _take_back(card: NvidiaCard) -> None:
     """The probe after a passthrough may have left it with no driver, and gives no sign of that."""
     if card.pf.exists() and card.pf.driver() is None:
         card.pf.probe()
 
 
 def _require_no_users(
-    card: NvidiaGpu, nodes: Sequence[str], monitors: Collection[str], what: str
+    card: NvidiaCard, nodes: Sequence[str], monitors: Collection[str], what: str
 ) -> None:
     try:
         holders = device_nodes.find_holders(card.host, nodes, what)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from accel.bitstreams import gbs
 from accel.drivers import Output
-from accel.drivers.intel_fpga import abi
+from accel.drivers.host_access import dfl_abi
 from accel.sim.pci_bus import Bus, Card, Function
 from accel.sim.sysfs_tree import Node, os_error
 
@@ -103,7 +103,7 @@ class Fpga(Card, Region):
         node = f"/dev/dfl-fme.{number}"
         tree.device(outer)
         tree.device(fme, node)
-        tree.nodes[node] = Node([node], {abi.PORT_RELEASE: release}, self._reconfigure)
+        tree.nodes[node] = Node([node], {dfl_abi.PORT_RELEASE: release}, self._reconfigure)
         if self.opae:
             free = 0 in nodes and nodes[0] not in bus.opened
             tree.tools["fpgaconf"].append(lambda arguments: self._fpgaconf(arguments, free=free))
@@ -135,7 +135,7 @@ class Fpga(Card, Region):
         def reset(_argument: int | None) -> None:
             region.port_resets += 1
 
-        bus.tree.nodes[node] = Node([node], {abi.PORT_RESET: reset})
+        bus.tree.nodes[node] = Node([node], {dfl_abi.PORT_RESET: reset})
         return node
 
     def _show_out_of_tree(self, bus: Bus, path: str, number: int) -> None:

@@ -12,7 +12,7 @@ from oslo_privsep import comm
 
 from accel.cmd import privsep
 from accel.drivers import InUse, privileged
-from accel.drivers.intel_fpga import abi
+from accel.drivers.host_access import dfl_abi
 from accel.drivers.linux import LinuxHost
 from tests.support.hardware import GPU
 from tests.support.processes import ROOT
@@ -32,7 +32,7 @@ def test_only_accels_own_attributes_nodes_and_modules_are_allowed(tmp_path):
         (privileged.write, str(file), "x"),
         (privileged.write, f"/sys/devices/../..{file}", "x"),
         (privileged.is_open, str(file)),
-        (privileged.ioctl, str(file), abi.PORT_RESET, None),
+        (privileged.ioctl, str(file), dfl_abi.PORT_RESET, None),
         (privileged.reconfigure, str(file), 0, str(file), 0),
         (privileged.run, "modprobe", ["no-such-module"], 1),
         (privileged.run, "true", [], 1),
