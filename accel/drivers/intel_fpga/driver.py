@@ -22,6 +22,7 @@ from accel.drivers.intel_fpga.card import (
     sibling_pfs,
 )
 from accel.drivers.intel_fpga.gbs_checks import require_region_image, sets_user_clocks
+from accel.drivers.intel_fpga.profile_rules import WHOLE_REGION
 from accel.model.handles import PCI, Handle, PciAddress, pci_handle
 from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Position, Unit
 
@@ -35,7 +36,6 @@ MODELS = {
     ("1c2c", "1000"): "N5010",
     ("1c2c", "1001"): "N5011",
 }
-WHOLE_REGION = trait("fpga_whole_region")
 
 
 class IntelFpgaDriver(Driver):

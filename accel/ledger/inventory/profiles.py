@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from accel.db.tables import arqs, profiles
+from accel.drivers.profile_rules import DRIVER_RULES
 from accel.errors import Conflict, NotFound
 from accel.ledger import paging
 from accel.ledger.scheduling import host_filter
@@ -29,7 +30,7 @@ def create(
     uuid: str | None = None,
 ) -> ProfileRecord:
     profile_checks.require_satisfiable(
-        parse_groups(groups), partial(host_filter.was_ever_offered, tx)
+        parse_groups(groups), DRIVER_RULES, partial(host_filter.was_ever_offered, tx)
     )
     uuid = uuid or str(uuids.uuid4())
     if taken := _matching(tx, [name, uuid]):
