@@ -13,7 +13,7 @@ from accel.drivers.contract.storage import StorageDriver
 from accel.drivers.host_access import pci, usage
 from accel.drivers.passthrough import candidates, options, vfio_groups
 from accel.drivers.passthrough.candidates import PciCandidate
-from accel.drivers.passthrough.places import ON_NETWORK, GroupOrigin, address_of, require_same_ids
+from accel.drivers.passthrough.places import GroupOrigin, OfferName, address_of, require_same_ids
 from accel.model.devices.drives import STORAGE_CLASSES
 from accel.model.handles import PCI, Handle, PciAddress, pci_handle
 from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Position, Unit
@@ -171,7 +171,7 @@ class PassthroughDriver(Driver):
         if self.host.link(f"{function.path}/physfn") == address:
             details["num_vfs"] = str(card.read_int("sriov_numvfs"))
         handle = pci_handle(function.address, **details)
-        network = unit.place.offer.partition(ON_NETWORK)[2]
+        network = OfferName.of(unit).physical_network
         if unit.handle:
             network = unit.handle.info.get("physical_network", network)
         info = {**handle.info, "physical_network": network} if network else handle.info
@@ -258,40 +258,52 @@ class PassthroughDriver(Driver):
         if any(its.keep_data for its in terms.values()):
             notes["keep_data"] = "yes"
 
-        found = GroupOrigin(
+        origin = GroupOrigin(
             prebound=[each.address for each in members if each.function.on_vfio()],
             companions=[each.address for each in members if each.address not in terms],
             unmanaged=[address for address, its in terms.items() if not its.managed],
         )
-        offers: dict[str, Offer] = {}
-        for each in listed:
-            its = terms[each.address]
-            if each.address in refused:
-                continue
-            network = f"{ON_NETWORK}{its.physical_network}" if its.physical_network else ""
-            title = f"{each.vendor}:{each.product}{network}"
-            product = self.host.pci_name(each.vendor, each.product)
-            offer = offers.get(title) or Offer(
-                name=title,
-                resource_class=its.resource_class,
+        offered = [(each, terms[each.address]) for each in listed if each.address not in refused]
+        offers = self._build_offers(offered, origin, one_owner=len(members) > 1)
+        if is_ours:
+            return Deployable(name=name, offers=offers)
+        foreign = []
+        if any(usage.is_open_in_guest(each.function) for each in members):
+            foreign = [Holding(p.name, offer.at(p)) for offer in offers for p in offer.positions]
+        held = usage.why_held(self.host, (each.function for each in members))
+        return Deployable(name=name, offers=offers, foreign=tuple(foreign), closed=held)
+
+    def _build_offers(
+        self,
+        functions: Sequence[tuple[PciCandidate, OfferSpec]],
+        origin: GroupOrigin,
+        *,
+        one_owner: bool,
+    ) -> tuple[Offer, ...]:
+        """Return one offer for each product and physical network among a group's functions.
+
+        An offer has a position for each of its functions, and the traits that they all share.
+        """
+        offers: dict[OfferName, Offer] = {}
+        for function, spec in functions:
+            name = OfferName(f"{function.vendor}:{function.product}", spec.physical_network or "")
+            product = self.host.pci_name(function.vendor, function.product)
+            offer = offers.get(name) or Offer(
+                name=name.encode(),
+                resource_class=spec.resource_class,
                 handle_type=PCI,
-                traits=its.traits,
-                mode=found.mode(),
-                one_owner=len(members) > 1,
-                unmanaged=bool(found.unmanaged),
-                display_name=product + network if product else "",
+                traits=spec.traits,
+                mode=origin.encode(),
+                one_owner=one_owner,
+                unmanaged=bool(origin.unmanaged),
+                display_name=name.with_network(product) if product else "",
             )
-            offers[title] = replace(
+            offers[name] = replace(
                 offer,
-                positions=(*offer.positions, Position(each.address)),
-                traits=tuple(trait for trait in offer.traits if trait in its.traits),
+                positions=(*offer.positions, Position(function.address)),
+                traits=tuple(trait for trait in offer.traits if trait in spec.traits),
             )
-        taken = not is_ours and any(usage.is_open_in_guest(each.function) for each in members)
-        foreign = (Holding(p.name, o.at(p)) for o in offers.values() for p in o.positions if taken)
-        held = None if is_ours else usage.why_held(self.host, (m.function for m in members))
-        return Deployable(
-            name=name, offers=tuple(offers.values()), foreign=tuple(foreign), closed=held
-        )
+        return tuple(offers.values())
 
     def _terms_of_group(self, members: Sequence[PciCandidate]) -> dict[str, OfferSpec]:
         """By address. It leaves out companions: unlisted members that are in nobody's way."""
