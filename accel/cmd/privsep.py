@@ -16,12 +16,12 @@ from oslo_config import cfg
 from oslo_privsep import comm, daemon
 
 from accel.drivers import privileged
-from accel.drivers.host_access.procfs import holders
+from accel.drivers.host_access import tools
 from accel.drivers.nvidia import kernel_log, nodes, nvml
 
 CALLS = frozenset(
     f"{module.__name__}.{name}"
-    for module in (privileged, holders, kernel_log, nodes, nvml)
+    for module in (privileged, kernel_log, nodes, nvml)
     for name, value in vars(module).items()
     if privileged.context.is_entrypoint(value)
 )
@@ -36,7 +36,7 @@ class Channel(comm.ServerChannel):
             number, message = super().__next__()
             if message[0] != comm.Message.CALL or message[1] in CALLS:
                 return number, message
-            refusal = privileged.refusal(f"calling {message[1]}")
+            refusal = tools.refusal(f"calling {message[1]}")
             self.send((number, (comm.Message.ERR.value, "builtins.PermissionError", refusal.args)))
 
 
@@ -60,7 +60,7 @@ def connect(path: str, user: int) -> socket.socket:
         if peer == user:
             return channel
         channel.close()
-    raise privileged.refusal(f"{path}, which is not a socket of user {user}")
+    raise tools.refusal(f"{path}, which is not a socket of user {user}")
 
 
 def main() -> None:

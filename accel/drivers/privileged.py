@@ -13,17 +13,19 @@ import struct
 import subprocess
 import sysconfig
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import astuple
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from oslo_config import cfg
 from oslo_privsep import capabilities, priv_context
 
 from accel.drivers.contract.driver import InUse
-from accel.drivers.generic import mdev
-from accel.drivers.host_access import device_nodes, dfl_abi, kubelet, pci, tools, usage
+from accel.drivers.contract.host import Holder, Output
+from accel.drivers.host_access import device_nodes, dfl_abi, kubelet, pci, sysfs, tools, usage
+from accel.drivers.host_access.procfs import holders
 
 context = priv_context.PrivContext(
     "accel",
@@ -42,16 +44,15 @@ context = priv_context.PrivContext(
 # A call that the kernel blocks keeps its thread, and must not hold up the other devices.
 cfg.CONF.set_default("thread_pool_size", 64, context.cfg_section)
 
-SYSFS = Path("/sys")
-UUID = mdev.UUID.pattern
+SYSFS = sysfs.SYSFS
 PCI_FUNCTION = rf"devices/.+/(?P<function>{tools.ADDRESS})"
 # A drive goes back to the driver that it was found on, which may be one of user space.
 DRIVERS = (
     r"[a-z0-9_-]*vfio[a-z0-9_-]*|pci-stub|uio_pci_generic|igb_uio|nvme|nvidia|dfl-pci|xocl|xclmgmt"
 )
 WRITABLE = {
-    r"devices/.+/mdev_supported_types/[^/]+/create": UUID,
-    rf"devices/.+/{UUID}/remove": "1",
+    r"devices/.+/mdev_supported_types/[^/]+/create": tools.UUID,
+    rf"devices/.+/{tools.UUID}/remove": "1",
     rf"{PCI_FUNCTION}/driver_override": rf"\n|{DRIVERS}",
     rf"{PCI_FUNCTION}/reset": "1",
     # Never 0, and the kernel refuses any other change: VFs that are there stay.
@@ -70,6 +71,43 @@ FME = re.compile(r"/dev/dfl-fme\.[0-9]+")
 IOCTLS = {dfl_abi.PORT_RESET: re.compile(r"/dev/dfl-port\.[0-9]+"), dfl_abi.PORT_RELEASE: FME}
 
 
+class PrivilegedHost(sysfs.SysfsHost):
+    """A `Host` that makes the calls below for whatever needs root.
+
+    In the agent those go to the helper. The helper uses one too, to check that a device is idle.
+    Without `probing`, it opens no nodes, and reads only what its own user may.
+    """
+
+    def __init__(self, root: Path = sysfs.SYSFS, *, probing: bool = True) -> None:
+        super().__init__(root)
+        self._probing = probing and self._is_live
+
+    def can_probe(self) -> bool:
+        return self._probing
+
+    def read(self, path: str) -> str:
+        if path == device_nodes.NVIDIA_MODESET and self._probing:
+            return str(nvidia_modeset())
+        return super().read(path)
+
+    def write(self, path: str, value: str) -> None:
+        write(str(self._real_path(path)), value)
+
+    def is_open(self, node: str) -> bool:
+        return self.can_probe() and bool(is_open(node))
+
+    def holders(self, nodes: Sequence[str]) -> list[Holder]:
+        if self._probing:
+            return [Holder(*fields) for fields in find_holders(list(nodes), os.getpid())]
+        return holders.of_visible_processes(nodes) if self._is_live else []
+
+    def has_tool(self, name: str) -> bool:
+        return self._is_live and name in tools.TOOLS and bool(tools.find(name))
+
+    def run(self, name: str, arguments: Sequence[str], *, timeout: float = 60) -> Output:
+        return Output(*run(name, list(arguments), timeout))
+
+
 def use_own_helper() -> None:
     """Start the daemon from this installation, which root's PATH need not lead to."""
     command = [os.path.join(sysconfig.get_path("scripts"), "accel-privsep")]
@@ -83,13 +121,9 @@ def caller_uid() -> int:
     return int(os.environ.get("SUDO_UID", os.getuid()))
 
 
-def refusal(what: str) -> PermissionError:
-    return PermissionError(errno.EPERM, f"accel's privileged helper does not allow {what}")
-
-
 def _require(allowed: object, what: str) -> None:
     if not allowed:
-        raise refusal(what)
+        raise tools.refusal(what)
 
 
 @context.entrypoint
@@ -99,7 +133,7 @@ def write(path: str, value: str) -> None:
     attribute = next(filter(None, (re.fullmatch(each, inside) for each in WRITABLE)), None)
     given = attribute and re.fullmatch(WRITABLE[attribute.re.pattern], value)
     if not (attribute and given):
-        raise refusal(f"writing {value!r} to {real}")
+        raise tools.refusal(f"writing {value!r} to {real}")
     if real.name in ("reset", "unbind", "remove"):
         _require_idle(real, (attribute.groupdict() | given.groupdict()).get("function"))
     with open(os.open(real, os.O_WRONLY), "wb", buffering=0) as file:
@@ -108,9 +142,7 @@ def write(path: str, value: str) -> None:
 
 def _require_idle(attribute: Path, address: str | None) -> None:
     """The kernel would take a device from under the host or a guest. No address means an mdev."""
-    from accel.drivers.linux import LinuxHost  # It imports this module.
-
-    host, use = LinuxHost(SYSFS), None
+    host, use = PrivilegedHost(SYSFS), None
     try:
         if address is None:
             pci.require_closed(host, f"/sys/{attribute.parent.relative_to(SYSFS)}", "it")
@@ -123,12 +155,18 @@ def _require_idle(attribute: Path, address: str | None) -> None:
     except InUse as error:
         use = str(error)
     if use:
-        raise InUse(refusal(f"writing {attribute}: {use}").strerror)
+        raise InUse(tools.refusal(f"writing {attribute}: {use}").strerror)
 
 
 @context.entrypoint
 def nvidia_modeset() -> str:
     return Path(device_nodes.NVIDIA_MODESET).read_text().strip()
+
+
+@context.entrypoint
+def find_holders(nodes: list[str], agent: int) -> list[tuple[Any, ...]]:
+    """Return the fields of each Holder of the nodes. `agent` is the pid to report as ours."""
+    return [astuple(holder) for holder in holders.of_every_process(nodes, agent)]
 
 
 @context.entrypoint

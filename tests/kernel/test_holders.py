@@ -13,7 +13,6 @@ from oslo_config import cfg
 
 from accel.drivers import InUse, privileged
 from accel.drivers.host_access import pci
-from accel.drivers.host_access.procfs import holders
 from accel.drivers.linux import LinuxHost
 from tests.kernel.hardware import (
     PCI,
@@ -141,7 +140,7 @@ def test_a_scan_that_cannot_see_every_process_fails(lab, hide, reason):
             hide()
             privileged.context.set_client_mode(False)
             with pytest.raises(PermissionError, match=reason):
-                holders.of_every_process([NODE], 1)
+                privileged.find_holders([NODE], 1)
             status = 0
         finally:
             os._exit(status)

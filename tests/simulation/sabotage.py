@@ -8,8 +8,7 @@ from accel.agent.reconcile import accept
 from accel.agent.reconcile.drive_tracker import DriveTracker
 from accel.agent.reconcile.reconciler import Reconciler, with_digest
 from accel.agent.reporter import Reporter
-from accel.drivers.generic import mdev
-from accel.drivers.host_access import identity, pci
+from accel.drivers.host_access import identity, mdevs, pci
 from accel.drivers.intel_fpga.card import DflCard
 from accel.drivers.passthrough.nvme import ErasingDriver
 from accel.ledger import clock_jumps
@@ -46,7 +45,7 @@ SAFEGUARDS = {
     "reservation": [(fpga_wiping, "objection", _nothing)],
     "fence": [(accept, "accept", _accept_any_generation)],
     "in-use-check": [(pci, "require_closed", _nothing)],
-    "read-back": [(mdev.Parent, "create", _create_without_looking)],
+    "read-back": [(mdevs.Parent, "create", _create_without_looking)],
     "cleaning": [
         (pci.Function, "reset", _nothing),
         (DflCard, "reset_port", _nothing),

@@ -1,1 +1,1 @@
-"""The drivers that know no vendor and no PCI passthrough: mdevs, CPU pools, host devices, the fake."""
+"""The drivers that need no vendor's software: mdevs, CPU pools, host devices and the fake."""

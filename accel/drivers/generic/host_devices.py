@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from oslo_config import cfg, types
 
-from accel.drivers.contract.driver import Driver, DriverError, InUse, Missing, trait
+from accel.drivers.contract.driver import Driver, Missing, trait
 from accel.drivers.contract.full_host import FullHost
 from accel.drivers.host_access import device_nodes
 from accel.errors import Invalid
@@ -87,13 +87,9 @@ class HostDeviceDriver(Driver):
         """Nothing was made, but a node that has one owner must not still be in its container."""
         if unit.handle is None or is_shared(unit.handle.details):
             return
-        try:
-            found = device_nodes.find_holders(self.host, [unit.handle.info["path"]], address)
-        except DriverError as error:
-            raise InUse(str(error)) from error
         # The host's own users, such as rngd, had the node before its owner did.
-        if contained := [each for each in found if each.in_container]:
-            raise InUse(device_nodes.held_message(address, contained))
+        nodes = [unit.handle.info["path"]]
+        device_nodes.require_unused(self.host, nodes, address, lambda holder: holder.in_container)
 
     def _node(self, address: str) -> str:
         if node := self.host.character_device(address):

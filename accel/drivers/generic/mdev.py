@@ -1,83 +1,15 @@
 """Any parent of mediated devices. The requested type is created on demand."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import ClassVar
 
 from oslo_config import cfg
 
-from accel.drivers.contract.driver import Declined, Driver, DriverError, InUse, Missing, trait
-from accel.drivers.contract.host import Host
-from accel.drivers.host_access import mdevctl, pci
-from accel.model.handles import MDEV, Handle, mdev_handle
+from accel.drivers.contract.driver import Declined, Driver, DriverError, Missing
+from accel.drivers.host_access import mdevctl, mdevs, pci
+from accel.model.handles import MDEV, Handle
 from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Unit
-
-PARENTS = "/sys/class/mdev_bus"
-MDEVS = "/sys/bus/mdev/devices"
-UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-
-
-class Parent:
-    """The mdev interface of one device, for any driver."""
-
-    def __init__(self, host: Host, path: str) -> None:
-        self.host = host
-        self.path = path
-        self.address = path.rpartition("/")[2]
-
-    def types(self) -> list[str]:
-        return self.host.names(f"{self.path}/mdev_supported_types")
-
-    def attribute(self, kind: str, name: str) -> str:
-        return self.host.read_optional(f"{self._type_path(kind)}/{name}") or ""
-
-    def description(self, kind: str) -> dict[str, int]:
-        """Its numbers, from `key=value, ...` or from lines of `key: value`."""
-        pairs = re.findall(r"(\w+)\s*[=:]\s*([0-9]+)", self.attribute(kind, "description"))
-        return {key: int(value) for key, value in pairs}
-
-    def available(self, kind: str) -> int:
-        return int(self.host.read(f"{self._type_path(kind)}/available_instances"))
-
-    def mdevs(self) -> dict[str, str]:
-        """The type of each mdev, by UUID. One that is being removed no longer shows its type."""
-        return {
-            name: self.host.link(f"{self.path}/{name}/mdev_type") or "mdev being removed"
-            for name in self.host.names(self.path)
-            if UUID.fullmatch(name)
-        }
-
-    def holds(self, kind: str, uuid: str) -> bool:
-        return self.host.exists(f"{self._type_path(kind)}/devices/{uuid}")
-
-    def create(self, kind: str, uuid: str) -> Handle:
-        if not self.holds(kind, uuid):
-            if self.host.exists(f"{MDEVS}/{uuid}"):
-                raise DriverError(f"mdev {uuid} exists with another type or parent")
-            if not self.available(kind):
-                raise DriverError(f"{self.address} has no {kind} instance left")
-            self.host.write(f"{self._type_path(kind)}/create", uuid)
-            if not self.holds(kind, uuid):
-                raise DriverError(
-                    f"{self.address} accepted the request for {kind} but made nothing"
-                )
-        return mdev_handle(self.address, kind, model=self.attribute(kind, "device_api") or pci.VFIO)
-
-    def remove(self, uuid: str) -> None:
-        path = f"{self.path}/{uuid}"
-        if not self.host.exists(path):
-            return
-        # A removal that waits for a guest takes the mdev off the bus, but not off its parent.
-        if not self.host.exists(f"{MDEVS}/{uuid}"):
-            raise InUse(f"the removal of mdev {uuid} is waiting for its user to let go")
-        pci.require_closed(self.host, path, f"mdev {uuid}")
-        self.host.write(f"{path}/remove", "1")
-        if self.host.exists(path):
-            raise DriverError(f"mdev {uuid} is still there after its removal")
-
-    def _type_path(self, kind: str) -> str:
-        return f"{self.path}/mdev_supported_types/{kind}"
 
 
 class MdevDriver(Driver):
@@ -100,7 +32,7 @@ class MdevDriver(Driver):
     }
 
     def scan(self) -> Sequence[str]:
-        return self.host.names(PARENTS)
+        return self.host.names(mdevs.PARENTS)
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
         parent = self._parent(address)
@@ -159,10 +91,10 @@ class MdevDriver(Driver):
         self._parent(address).remove(unit.uuid)
         mdevctl.undefine(self.host, unit.uuid)
 
-    def _parent(self, address: str) -> Parent:
-        return Parent(self.host, f"{PARENTS}/{address}")
+    def _parent(self, address: str) -> mdevs.Parent:
+        return mdevs.Parent(self.host, f"{mdevs.PARENTS}/{address}")
 
-    def _total(self, parent: Parent, kind: str, live: Counter[str], known: int | None) -> int:
+    def _total(self, parent: mdevs.Parent, kind: str, live: Counter[str], known: int | None) -> int:
         """How many of a type the parent holds when it has no others."""
         shown = parent.available(kind) + live[kind]
         if live.keys() <= {kind}:
@@ -175,32 +107,18 @@ class MdevDriver(Driver):
         return max(shown, 1 if is_vf else parent.description(kind).get("max_instance", 1))
 
 
-def type_traits(kind: str, name: str, heads: int | None, framebuffer_mb: int | None) -> list[str]:
-    found = [trait("mdev", kind)]
-    if name:
-        found.append(trait("mdev_name", name))
-    if heads is not None:
-        found.append(trait("vgpu_heads", heads))
-    if framebuffer_mb is not None:
-        found.append(trait("vgpu_framebuffer", f"{framebuffer_mb}M"))
-    return found
-
-
-def display_name(name: str) -> str:
-    """A type's name without NVIDIA's brand, as its guide lists them: "L40S-12Q"."""
-    return name.removeprefix("NVIDIA ").removeprefix("GRID ")
-
-
-def _offer(parent: Parent, kind: str) -> Offer:
+def _offer(parent: mdevs.Parent, kind: str) -> Offer:
     name, numbers = parent.attribute(kind, "name"), parent.description(kind)
     return Offer(
         name=kind,
         resource_class="VGPU",
         handle_type=MDEV,
-        traits=tuple(type_traits(kind, name, numbers.get("num_heads"), numbers.get("framebuffer"))),
+        traits=tuple(
+            mdevs.type_traits(kind, name, numbers.get("num_heads"), numbers.get("framebuffer"))
+        ),
         mode=kind,
         draws={kind: 1},
-        display_name=display_name(name),
+        display_name=mdevs.display_name(name),
         memory_mb=numbers.get("framebuffer"),
     )
 

@@ -1,7 +1,7 @@
 """Which nodes under /dev a device has, and who holds them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from accel.drivers.contract.driver import DriverError, InUse
 from accel.drivers.contract.host import Holder, Host, describe_holders
@@ -81,10 +81,15 @@ def find_holders(host: Host, nodes: Sequence[str], what: str) -> list[Holder]:
     return [h for h in found if not (h.command in UDEV and h.node.startswith("/dev/nvme"))]
 
 
-def require_unused(host: Host, nodes: Sequence[str], what: str) -> None:
-    """Raise InUse, naming the holders, unless it is certain that there are none."""
+def require_unused(
+    host: Host, nodes: Sequence[str], what: str, counts: Callable[[Holder], bool] | None = None
+) -> None:
+    """Raise InUse, naming the nodes' holders, unless it is certain that there are none.
+
+    `what` names the device in the message. With `counts`, only the holders that it accepts matter.
+    """
     try:
-        found = find_holders(host, nodes, what)
+        found = list(filter(counts, find_holders(host, nodes, what)))
     except DriverError as error:
         raise InUse(str(error)) from error
     if found:

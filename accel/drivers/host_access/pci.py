@@ -235,7 +235,7 @@ class Function:
             self.host.write(f"{self.path}/driver/unbind", self.address)
         self.clear_override()
         if driver := self.driver():
-            raise DriverError(f"{driver} did not let go of {self.address}")
+            raise DriverError(f"{driver} was not unbound from {self.address}")
 
     def clear_override(self) -> None:
         """One that stayed would have the next probe put the function back on VFIO."""

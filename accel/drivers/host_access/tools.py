@@ -1,5 +1,6 @@
-"""The programs that drivers may run as root, each with the only arguments that it may be given."""
+"""What the privileged helper allows: the programs, each with its only permitted arguments."""
 
+import errno
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -57,6 +58,17 @@ TOOLS: Mapping[str, Tool] = {
     "xbutil": _XRT_LOAD,
     "xrt-smi": _XRT_LOAD,
 }
+
+
+def refusal(what: str) -> PermissionError:
+    """Return the error with which the privileged helper refuses to do `what`."""
+    return PermissionError(errno.EPERM, f"accel's privileged helper does not allow {what}")
+
+
+def require_gpu_address(address: str) -> None:
+    """Raise the helper's refusal unless the argument is a PCI address."""
+    if not re.fullmatch(ADDRESS, address):
+        raise refusal(f"{address!r} as a GPU's address")
 
 
 def find(name: str) -> str | None:

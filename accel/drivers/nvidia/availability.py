@@ -31,12 +31,12 @@ class OfferAvailability:
         """The processes that would block an unbind or a reset."""
         if ours and last:  # The holders would be its owners, so the idle card's answer stands.
             self.held_by = last.board_info.get("held_by", "")
-        held = f"it is held by {self.held_by}; stop that, or keep it off this card"
-        self._why_held = (
-            survey.why_holders_unknown
-            or (held if self.held_by else None)
-            or device_nodes.why_kernel_holds(card.host, card.pf.path)
-        )
+        if survey.why_holders_unknown:
+            self._why_held: str | None = survey.why_holders_unknown
+        elif self.held_by:
+            self._why_held = f"it is held by {self.held_by}; stop that, or keep it off this card"
+        else:
+            self._why_held = device_nodes.why_kernel_holds(card.host, card.pf.path)
 
     def split_offers(
         self, whole: Offer, parts: Sequence[Offer]
@@ -55,7 +55,7 @@ class OfferAvailability:
         return offered, [NotOffered(offer, why) for offer, why in reasons if why]
 
     def _why_not_whole(self) -> str | None:
-        others = any(each.place.offer != offers.WHOLE for each in self._survey.foreign())
+        others = any(each.place.offer != offers.WHOLE for each in self._survey.foreign)
         return (
             self._reserved
             or self._why_held
@@ -74,10 +74,9 @@ class OfferAvailability:
             if was_offered and self._survey.is_away:
                 return None
             return f"it is on {driver or 'no driver'}; CUDA needs it on the {DRIVER} driver"
-        if status is None:
-            return "its device nodes are known only to NVML; install accel[nvidia]"
-        if not status.uuid:
-            return "its device nodes are known only to NVML, which a copy of sysfs lacks"
+        if status is None or not status.uuid:
+            rest = ", which a copy of sysfs lacks" if status else "; install accel[nvidia]"
+            return f"its device nodes are known only to NVML{rest}"
         if status.types:
             return "NVIDIA's vGPU host driver runs no CUDA; use the data center driver"
         if users := describe_holders(self._survey.users):
@@ -85,12 +84,20 @@ class OfferAvailability:
                 f"it is held by {users}; stop that, or, if it only monitors the card from "
                 "the host or a privileged container, add its name to [gpu_devices] monitors"
             )
-        return self._survey.why_holders_unknown or self._why_not_in_mode(mig=False)
+        return self._why_not_as_nodes(mig=False)
 
     def _why_not_part(self, offer: Offer) -> str | None:
-        # A container's unit could never be shown to be free again.
-        unknown = self._survey.why_holders_unknown if offer.handle_type == DEVICE_NODE else None
-        return unknown or self._why_not_in_mode(mig=offer.mode == offers.MIG)
+        is_mig = offer.mode == offers.MIG
+        if offer.handle_type == DEVICE_NODE:
+            return self._why_not_as_nodes(mig=is_mig)
+        return self._why_not_in_mode(mig=is_mig)
+
+    def _why_not_as_nodes(self, *, mig: bool) -> str | None:
+        """Return why no device nodes can be handed out in this MIG mode, or None.
+
+        If holders cannot be found, such a unit could never be shown to be free again.
+        """
+        return self._survey.why_holders_unknown or self._why_not_in_mode(mig=mig)
 
     def _why_not_in_mode(self, *, mig: bool) -> str | None:
         """Only an Ampere card can be stuck in a mode, as it needs a reset to change it."""

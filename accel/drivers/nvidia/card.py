@@ -9,8 +9,7 @@ from accel.drivers.contract.driver import DriverError, InUse
 from accel.drivers.contract.full_host import FullHost
 from accel.drivers.contract.host import Holder
 from accel.drivers.contract.nvml import GpuStatus, MigLayout, Nvml
-from accel.drivers.generic import mdev
-from accel.drivers.host_access import pci
+from accel.drivers.host_access import mdevs, pci
 from accel.drivers.nvidia import vgpu
 
 VENDOR = "10de"
@@ -27,8 +26,8 @@ class NvidiaCard:
         self.pf = pci.Function(host, address)
         self.lock_file = f"/proc/driver/nvidia/gpus/{address}/unbindLock"
         # A copy of sysfs may hold the class directory alone.
-        if not self.pf.exists() and host.exists(f"{mdev.PARENTS}/{address}"):
-            self.pf.path = f"{mdev.PARENTS}/{address}"
+        if not self.pf.exists() and host.exists(f"{mdevs.PARENTS}/{address}"):
+            self.pf.path = f"{mdevs.PARENTS}/{address}"
 
     def is_gpu(self) -> bool:
         pf = self.pf

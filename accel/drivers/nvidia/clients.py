@@ -1,7 +1,7 @@
 """Clears a card of the host's clients, for an unbind or a reset that would wait or fail on them."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import count
 
@@ -23,17 +23,16 @@ LOCK_ATTEMPTS = 5
 
 
 def lasting_holders(card: NvidiaCard, status: GpuStatus | None) -> list[Holder]:
-    """The holders that `closed` cannot remove."""
-    return without_programs(
-        card.holders(), ["nvidia-persistenced"] if has_persistence(status) else []
-    )
+    ignored = ["nvidia-persistenced"] if has_persistence(status) else []
+    return [holder for holder in card.holders() if is_user(holder, ignored)]
 
 
-def without_programs(holders: Iterable[Holder], programs: Collection[str]) -> list[Holder]:
-    """Leave out accel itself, and these programs of the host."""
-    names = {name[:COMMAND_LENGTH] for name in programs}
+def is_user(holder: Holder, ignored: Collection[str]) -> bool:
+    """Return whether a holder is neither accel itself nor one of the `ignored` host programs."""
+    if holder.ours:
+        return False
     # A tenant can give its processes any name, but cannot take them out of its container.
-    return [h for h in holders if not h.ours and (h.confined or h.command not in names)]
+    return holder.confined or holder.command not in {name[:COMMAND_LENGTH] for name in ignored}
 
 
 def has_persistence(status: GpuStatus | None) -> bool:
@@ -48,11 +47,12 @@ def all_closed(card: NvidiaCard) -> Iterator[None]:
     Persistence is turned on again afterwards, if the card is still on NVIDIA's driver.
     """
     status = card.status()
-    _wait(card, status)  # Nothing is changed for a card that is held anyway.
+    # Nothing is changed for a card that is held anyway.
+    _wait_until_none(card, lambda: lasting_holders(card, status) if status else card.holders())
     try:
         if has_persistence(status):
             card.nvidia_smi("-pm", "0")  # NVML cannot reach the daemon.
-        _wait(card, None)
+        wait_until_closed(card)
         yield
     finally:
         if has_persistence(status):
@@ -76,7 +76,7 @@ def restore_persistence(card: NvidiaCard) -> None:
 def unbind_lock(card: NvidiaCard) -> Iterator[None]:
     """Keep new clients out until the card has left NVIDIA's driver. Do not ask NVML within it."""
     nvml = card.nvml() if card.pf.driver() == DRIVER else None
-    _wait(card, None)  # Every call to NVML has opened the card again.
+    wait_until_closed(card)  # Every call to NVML has opened the card again.
     try:
         for attempt in range(1, LOCK_ATTEMPTS + 1):
             if nvml is None or nvml.lock_for_unbind():
@@ -96,10 +96,15 @@ def unlock(card: NvidiaCard) -> None:
             raise DriverError(f"{card.address} kept its unbind lock")
 
 
-def _wait(card: NvidiaCard, status: GpuStatus | None) -> None:
-    """With a status, wait for the lasting holders alone. Without, wait for all."""
+def wait_until_closed(card: NvidiaCard) -> None:
+    """Wait until no process has the card open, accel's own included, or raise InUse."""
+    _wait_until_none(card, card.holders)
+
+
+def _wait_until_none(card: NvidiaCard, find_holders: Callable[[], list[Holder]]) -> None:
+    """Poll until `find_holders` returns none, or raise InUse. accel's own get more time."""
     for attempt in count(1):
-        holders = lasting_holders(card, status) if status else card.holders()
+        holders = find_holders()
         if not holders:
             return
         only_ours = all(each.ours for each in holders)

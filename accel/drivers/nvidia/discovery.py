@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from accel.drivers.contract.driver import DriverError
 from accel.drivers.contract.host import Holder
@@ -59,9 +60,10 @@ class GpuSnapshot:
         self.partition_offers = self._with_hidden(self._shown())
         runs_cuda = self._status.uuid and not self._status.types
         on_gpu = (h for h in self.holders if runs_cuda and not h.node.startswith("/dev/snd/"))
-        self.users = clients.without_programs(on_gpu, monitors)
+        self.users = [holder for holder in on_gpu if clients.is_user(holder, monitors)]
         """Those of the holders that may run programs on the card."""
 
+    @cached_property
     def foreign(self) -> list[Holding]:
         card = self._card
         held = [*self._vgpus(self._ours), *self._instances(self._ours), *self._unseen]

@@ -10,8 +10,7 @@ from oslo_config import cfg
 from accel.drivers.contract.driver import Driver, DriverError, Missing, Unsuitable
 from accel.drivers.contract.full_host import FullHost
 from accel.drivers.contract.nvml import GpuStatus
-from accel.drivers.generic import mdev
-from accel.drivers.host_access import pci
+from accel.drivers.host_access import mdevs, pci
 from accel.drivers.nvidia import health, offers, units
 from accel.drivers.nvidia.availability import OfferAvailability
 from accel.drivers.nvidia.card import VENDOR, NvidiaCard
@@ -67,7 +66,7 @@ class NvidiaGpuDriver(Driver):
         self._pins()
 
     def scan(self) -> Sequence[str]:
-        names = {*self.host.names(pci.DEVICES), *self.host.names(mdev.PARENTS)}
+        names = {*self.host.names(pci.DEVICES), *self.host.names(mdevs.PARENTS)}
         return sorted(n for n in names if PciAddress.parse(n) and NvidiaCard(self.host, n).is_gpu())
 
     def parts(self, address: str) -> Sequence[str]:
@@ -82,7 +81,7 @@ class NvidiaGpuDriver(Driver):
             return self._locked(card, last)
         monitors = self.conf.gpu_devices.monitors
         survey = GpuSnapshot(card, last.deployables[0] if last else None, ours, monitors)
-        foreign, status = survey.foreign(), survey.status or GpuStatus()
+        foreign, status = survey.foreign, survey.status or GpuStatus()
         # Off NVIDIA's driver, a card tells neither its name nor its memory.
         known = last if last and last.model == survey.product else None
         name = status.name or (known and known.product_name)

@@ -36,21 +36,30 @@ def last_critical_xid(card: NvidiaCard, known: Mapping[str, str]) -> dict[str, s
 
 def why_unhealthy(card: NvidiaCard, status: GpuStatus, xid: Mapping[str, str]) -> str | None:
     """Why the card must take no new units, with the remedy."""
+    faults = _describe_faults(status, xid)
+    if not faults:
+        return None
+    remedy = f"run `accel reset-gpu {card.address}` on its host"
     if status.remapping_failed:
-        return "it has faulty memory that it could not remap; replace the card"
+        remedy = "replace the card"
+    elif status.needs_reboot or status.in_guest:
+        remedy = "reboot its host"
+    elif card.pf.driver() != DRIVER:
+        remedy = f"bind it to the {DRIVER} driver and {remedy}"
+    return f"{faults}; {remedy}"
+
+
+def _describe_faults(status: GpuStatus, xid: Mapping[str, str]) -> str:
+    """Return the card's faults in words, or "" if it has none."""
+    if status.remapping_failed:
+        return "it has faulty memory that it could not remap"
     faults = {
         f"NVIDIA's driver reported Xid {xid.get('xid')}": "xid" in xid,
         f"it has had uncorrectable ECC errors ({status.ecc_errors})": status.ecc_errors,
         "NVIDIA's driver asks for a reset": status.needs_reset,
         "NVIDIA's driver asks for a reboot": status.needs_reboot,
     }
-    found = " and ".join(text for text, present in faults.items() if present)
-    remedy = f"run `accel reset-gpu {card.address}` on its host"
-    if status.needs_reboot or status.in_guest:
-        remedy = "reboot its host"
-    elif card.pf.driver() != DRIVER:
-        remedy = f"bind it to the {DRIVER} driver and {remedy}"
-    return f"{found}; {remedy}" if found else None
+    return " and ".join(text for text, present in faults.items() if present)
 
 
 def require_healthy(card: NvidiaCard) -> None:
@@ -66,5 +75,5 @@ def reset(card: NvidiaCard) -> None:
         card.disable_vfs()
         card.nvidia_smi("--gpu-reset")
     nvml.log_reset()
-    if why := why_unhealthy(card, nvml.status(), last_critical_xid(card, {})):
-        raise DriverError(f"{card.address} was reset, but {why.partition(';')[0]}")
+    if faults := _describe_faults(nvml.status(), last_critical_xid(card, {})):
+        raise DriverError(f"{card.address} was reset, but {faults}")

@@ -40,8 +40,7 @@ def read_as_root(address: str) -> list[tuple[int, int | None]]:
 @privileged.context.entrypoint
 def record_reset(address: str) -> None:
     """The record is in order with the Xids, and like them it ends with a reboot."""
-    if not re.fullmatch(tools.ADDRESS, address):
-        raise privileged.refusal(f"{address!r} as a GPU's address")
+    tools.require_gpu_address(address)
     with open(os.open(KMSG, os.O_WRONLY), "w") as log:
         log.write(f"accel: GPU {address} has been reset\n")
 

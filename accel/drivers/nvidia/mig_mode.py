@@ -26,8 +26,8 @@ def set_mode(card: NvidiaCard, *, on: bool) -> None:
         try:
             nvml.set_mig(on)
             if nvml.status().mig_pending and card.is_ampere():
-                with clients.all_closed(card):
-                    card.nvidia_smi("--gpu-reset")
+                clients.wait_until_closed(card)  # The calls to NVML have opened it again.
+                card.nvidia_smi("--gpu-reset")
         finally:
             if (after := nvml.status()).mig_pending:
                 nvml.set_mig(not on)

@@ -7,10 +7,12 @@ import stat
 from pathlib import Path
 
 from accel.drivers import privileged
+from accel.drivers.host_access import tools
+from accel.drivers.host_access.procfs.holders import NVIDIA_MAJOR
 
 PROC = Path("/proc")
 DEV = Path("/dev")
-NVIDIA_MAJOR, CONTROL_MINOR = 195, 255
+CONTROL_MINOR = 255
 UVM_MINORS = {"nvidia-uvm": 0, "nvidia-uvm-tools": 1}
 
 
@@ -54,7 +56,7 @@ def _describe(name: str) -> tuple[int, dict[str, int]]:
             if name == f"nvidia-caps/nvidia-cap{minor}":
                 file = f"capabilities/{capability.replace('/', '/mig/', 1)}/access"
                 return os.makedev(_major("nvidia-caps"), minor), _settings(file)
-    raise privileged.refusal(f"creating /dev/{name}")
+    raise tools.refusal(f"creating /dev/{name}")
 
 
 def _major(module: str) -> int:

@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import importlib.util
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -151,23 +150,18 @@ def destroy(address: str, number: int) -> None:
 @privileged.context.entrypoint
 def set_unbind_lock(address: str, on: bool) -> bool:
     """Return whether the lock is then as asked."""
-    lock = nodes.PROC / "driver/nvidia/gpus" / _checked(address) / "unbindLock"
+    tools.require_gpu_address(address)
+    lock = nodes.PROC / "driver/nvidia/gpus" / address / "unbindLock"
     if not lock.exists():  # Only the vGPU host driver has it.
         return True
     lock.write_text(f"{on:d}\n")
     return lock.read_text().strip() == f"{on:d}"
 
 
-def _checked(address: str) -> str:
-    if not re.fullmatch(tools.ADDRESS, address):
-        raise privileged.refusal(f"{address!r} as a GPU's address")
-    return address
-
-
 @contextmanager
 def _session(address: str) -> Iterator[tuple[Any, Any]]:
     """One for each call: an open session keeps the card from being unbound or repartitioned."""
-    _checked(address)
+    tools.require_gpu_address(address)
     try:
         import pynvml as nv
     except ImportError:

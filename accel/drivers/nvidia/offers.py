@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from accel.drivers.contract.driver import trait
 from accel.drivers.contract.nvml import MigProfile, VgpuType
-from accel.drivers.generic import mdev
+from accel.drivers.host_access import mdevs
 from accel.drivers.nvidia.vgpu import PREFIX
 from accel.model.handles import DEVICE_NODE, PCI
 from accel.model.hardware import Offer, Place, Position
@@ -146,7 +146,7 @@ def _vgpu(
     # Cyborg takes the name's second word, which tells types apart only if it is also the last.
     words = kind.name.split()[1:]
     named = [trait("nvidia", product, *words[:n]) for n in (1, None)] if product and words else []
-    traits = mdev.type_traits(name, kind.name, kind.heads, kind.framebuffer_mb)
+    traits = mdevs.type_traits(name, kind.name, kind.heads, kind.framebuffer_mb)
     return Offer(
         name=name,
         resource_class="VGPU",
@@ -156,7 +156,7 @@ def _vgpu(
         draws=draws,
         positions=positions,
         unmanaged=handle_type == PCI,
-        display_name=kind.name.removeprefix("NVIDIA ").removeprefix("GRID "),
+        display_name=mdevs.display_name(kind.name),
         memory_mb=kind.framebuffer_mb,
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from accel.drivers.contract.driver import DriverError, InUse
-from accel.drivers.contract.nvml import CONTROL_NODES, MigInstance
+from accel.drivers.contract.nvml import CONTROL_NODES, GpuStatus, MigInstance
 from accel.drivers.host_access import device_nodes, mdevctl
 from accel.drivers.nvidia import clients, mig_mode, offers
 from accel.drivers.nvidia.card import DRIVER, NvidiaCard, busy_as_in_use
@@ -25,30 +25,34 @@ class ContainerUnit:
         _take_back(card)
         if self._unit.handle is None:  # Later, the processes on it are its owner's.
             card.require_idle("be given to a container")
-            _require_no_users(card, self._own_nodes(), self._monitors, card.address)
+            nodes = self._own_nodes(card.nvml().status())
+            _require_no_users(card, nodes, self._monitors, card.address)
         mig_mode.set_mode(card, on=False)
-        nodes = self._own_nodes()
-        card.nvml().make_nodes([nodes[0], *CONTROL_NODES])
-        return self._handle()
+        status = card.nvml().status()
+        card.nvml().make_nodes([self._own_nodes(status)[0], *CONTROL_NODES])
+        return self._handle(status)
 
     def verify(self) -> bool:
-        card = self._card
-        usable = card.pf.driver() == DRIVER and not card.nvml().status().mig
-        return usable and self._unit.handle == self._handle()
+        if self._card.pf.driver() != DRIVER:
+            return False
+        status = self._card.nvml().status()
+        return not status.mig and self._unit.handle == self._handle(status)
 
     def release(self) -> None:
         card = self._card
         if self._unit.handle is None or card.pf.driver() != DRIVER:
             return
-        _require_no_users(card, self._own_nodes(), self._monitors, card.address)
-        if card.nvml().status().processes:
+        status = card.nvml().status()
+        _require_no_users(card, self._own_nodes(status), self._monitors, card.address)
+        if status.processes:
             raise InUse(f"a process is still running on {card.address}")
 
-    def _own_nodes(self) -> list[str]:
-        return [f"/dev/nvidia{self._card.nvml().status().minor}", *self._card.drm_nodes()]
+    def _own_nodes(self, status: GpuStatus) -> list[str]:
+        """Return the nodes that are this card's alone, beginning with /dev/nvidiaN."""
+        return [f"/dev/nvidia{status.minor}", *self._card.drm_nodes()]
 
-    def _handle(self) -> Handle:
-        return _node_handle([*self._own_nodes(), *CONTROL_NODES], self._card.nvml().status().uuid)
+    def _handle(self, status: GpuStatus) -> Handle:
+        return _node_handle([*self._own_nodes(status), *CONTROL_NODES], status.uuid)
 
 
 class MigUnit:
@@ -173,12 +177,10 @@ def _take_back(card: NvidiaCard) -> None:
 def _require_no_users(
     card: NvidiaCard, nodes: Sequence[str], monitors: Collection[str], what: str
 ) -> None:
-    try:
-        holders = device_nodes.find_holders(card.host, nodes, what)
-    except DriverError as error:
-        raise InUse(str(error)) from error
-    if users := clients.without_programs(holders, monitors):
-        raise InUse(device_nodes.held_message(what, users))
+    """Raise InUse if a process other than accel or one of the `monitors` has the nodes."""
+    device_nodes.require_unused(
+        card.host, nodes, what, lambda holder: clients.is_user(holder, monitors)
+    )
 
 
 def _node_handle(nodes: Sequence[str], uuid: str) -> Handle:

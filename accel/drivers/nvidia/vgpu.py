@@ -5,8 +5,7 @@ import re
 
 from accel.drivers.contract.driver import DriverError
 from accel.drivers.contract.nvml import VgpuType
-from accel.drivers.generic import mdev
-from accel.drivers.host_access import pci
+from accel.drivers.host_access import mdevs, pci
 from accel.model.handles import MDEV, PCI, Handle, pci_handle
 
 PREFIX = "nvidia-"
@@ -24,7 +23,7 @@ class MdevParent:
 
     def __init__(self, function: pci.Function) -> None:
         self.function = function
-        self._parent = mdev.Parent(function.host, function.path)
+        self._parent = mdevs.Parent(function.host, function.path)
 
     def types(self) -> list[VgpuType]:
         found = []
@@ -127,7 +126,7 @@ def find_parent(function: pci.Function) -> VgpuParent | None:
     host, path = function.host, function.path
     if host.exists(f"{path}/nvidia/creatable_vgpu_types"):
         return VfioParent(function)
-    if host.exists(f"{path}/mdev_supported_types") or mdev.Parent(host, path).mdevs():
+    if host.exists(f"{path}/mdev_supported_types") or mdevs.Parent(host, path).mdevs():
         return MdevParent(function)
     return None
 

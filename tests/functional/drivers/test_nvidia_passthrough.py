@@ -120,7 +120,7 @@ def test_the_unbind_lock_is_tried_five_times(tmp_path, refusals, driver):
 def test_the_unbind_lock_is_given_back_after_a_failure_and_after_a_crash(tmp_path):
     cards = bench(tmp_path, vgpu_card("mdev-pf"), faults={"*/unbind": "ignore"})
     unit = first_unit(cards, "whole")
-    with pytest.raises(DriverError, match="did not let go"):
+    with pytest.raises(DriverError, match="was not unbound"):
         cards.driver.prepare(CARD, unit)
     assert not cards.snapshot().nvidia[0].locked
 

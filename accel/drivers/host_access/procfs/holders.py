@@ -1,4 +1,4 @@
-"""The privileged helper's call for the holders of device nodes."""
+"""Finds the processes that hold device nodes, with a limit on the time that this may take."""
 
 import errno
 import os
@@ -7,40 +7,41 @@ import stat
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import astuple
-from typing import Any
 
-from accel.drivers import privileged
 from accel.drivers.contract.host import Holder
+from accel.drivers.host_access import tools
 from accel.drivers.host_access.procfs.scan import HolderScan
 from accel.drivers.host_access.procfs.syscalls import DeviceNumber, cached_stat
 
 NODE = re.compile(r"(?=.{,255}$)/dev(/[^/.\0][^/\0]*)+")
-MOST_NODES = 10_000
+MAX_NODES = 10_000
 NVIDIA_MAJOR = 195
 TIMEOUT = 30
 
-_overdue: dict[threading.Thread, HolderScan] = {}
+_stalled_scans: dict[threading.Thread, HolderScan] = {}
 
 
-@privileged.context.entrypoint
-def of_every_process(nodes: list[str], agent: int) -> list[tuple[Any, ...]]:
-    """Each holder's fields. `agent` is the pid to report as ours."""
-    if not isinstance(nodes, list | tuple) or len(nodes) > MOST_NODES:
-        raise privileged.refusal(f"looking for anything but a list of up to {MOST_NODES} nodes")
-    return [astuple(each) for each in _in_time(HolderScan(_numbers(nodes), agent, strict=True))]
+def of_every_process(nodes: list[str], agent: int) -> list[Holder]:
+    """Return the nodes' holders, or raise if a process cannot be examined. It needs root.
+
+    `agent` is the pid to report as ours.
+    """
+    if not isinstance(nodes, list | tuple) or len(nodes) > MAX_NODES:
+        raise tools.refusal(f"looking for anything but a list of up to {MAX_NODES} nodes")
+    return _run_with_timeout(HolderScan(_device_numbers(nodes), agent, strict=True))
 
 
 def of_visible_processes(nodes: Sequence[str]) -> list[Holder]:
-    """Without the helper, and so only among the processes that this user may examine."""
-    return _in_time(HolderScan(_numbers(nodes), os.getpid(), strict=False))
+    """Return the nodes' holders among the processes that this user may examine."""
+    return _run_with_timeout(HolderScan(_device_numbers(nodes), os.getpid(), strict=False))
 
 
-def _numbers(nodes: Sequence[str]) -> dict[DeviceNumber, str]:
+def _device_numbers(nodes: Sequence[str]) -> dict[DeviceNumber, str]:
+    """Return the nodes by their device numbers. Refuse a path that is no device under /dev."""
     found = {}
     for node in nodes:
         if not (isinstance(node, str) and NODE.fullmatch(node)):
-            raise privileged.refusal(f"looking for the holders of {node!r:.300}")
+            raise tools.refusal(f"looking for the holders of {node!r:.300}")
         try:
             device = cached_stat(node).device
         except FileNotFoundError:
@@ -49,20 +50,21 @@ def _numbers(nodes: Sequence[str]) -> dict[DeviceNumber, str]:
                 continue
             device = DeviceNumber(stat.S_IFCHR, os.makedev(NVIDIA_MAJOR, int(card[1])))
         if device is None:
-            raise privileged.refusal(f"looking for the holders of {node}, which is not a device")
+            raise tools.refusal(f"looking for the holders of {node}, which is not a device")
         found[device] = node
     return found
 
 
-def _in_time(scan: HolderScan) -> list[Holder]:
-    """A process that is stuck in the kernel with its memory locked stalls whoever reads its maps.
+def _run_with_timeout(scan: HolderScan) -> list[Holder]:
+    """Run a scan in a thread, and raise TimeoutError if it takes more than TIMEOUT seconds.
 
-    Such a read cannot be cancelled, so no further scan starts until it has returned.
+    A process that is stuck in the kernel with its memory locked stalls whoever reads its maps. Such
+    a read cannot be cancelled, so no further scan starts until it has returned.
     """
-    for thread, stuck in list(_overdue.items()):
+    for thread, stuck in list(_stalled_scans.items()):
         if thread.is_alive():
-            raise _stalled(stuck)
-        _overdue.pop(thread, None)
+            raise _timeout_error(stuck)
+        _stalled_scans.pop(thread, None)
     result: Future[list[Holder]] = Future()
 
     def run() -> None:
@@ -75,10 +77,10 @@ def _in_time(scan: HolderScan) -> list[Holder]:
     thread.start()
     thread.join(TIMEOUT)
     if not result.done():
-        _overdue[thread] = scan
-        raise _stalled(scan)
+        _stalled_scans[thread] = scan
+        raise _timeout_error(scan)
     return result.result()
 
 
-def _stalled(scan: HolderScan) -> TimeoutError:
+def _timeout_error(scan: HolderScan) -> TimeoutError:
     return TimeoutError(errno.ETIMEDOUT, f"/proc/{scan.pid} did not answer in {TIMEOUT} s")

@@ -1,0 +1,90 @@
+"""Creates and removes mediated devices through sysfs, for any driver."""
+
+import re
+
+from accel.drivers.contract.driver import DriverError, InUse, trait
+from accel.drivers.contract.host import Host
+from accel.drivers.host_access import pci, tools
+from accel.model.handles import Handle, mdev_handle
+
+PARENTS = "/sys/class/mdev_bus"
+MDEVS = "/sys/bus/mdev/devices"
+UUID = re.compile(tools.UUID)
+
+
+class Parent:
+    """The mdev interface of one device, for any driver."""
+
+    def __init__(self, host: Host, path: str) -> None:
+        self.host = host
+        self.path = path
+        self.address = path.rpartition("/")[2]
+
+    def types(self) -> list[str]:
+        return self.host.names(f"{self.path}/mdev_supported_types")
+
+    def attribute(self, kind: str, name: str) -> str:
+        return self.host.read_optional(f"{self._type_path(kind)}/{name}") or ""
+
+    def description(self, kind: str) -> dict[str, int]:
+        """Its numbers, from `key=value, ...` or from lines of `key: value`."""
+        pairs = re.findall(r"(\w+)\s*[=:]\s*([0-9]+)", self.attribute(kind, "description"))
+        return {key: int(value) for key, value in pairs}
+
+    def available(self, kind: str) -> int:
+        return int(self.host.read(f"{self._type_path(kind)}/available_instances"))
+
+    def mdevs(self) -> dict[str, str]:
+        """The type of each mdev, by UUID. One that is being removed no longer shows its type."""
+        return {
+            name: self.host.link(f"{self.path}/{name}/mdev_type") or "mdev being removed"
+            for name in self.host.names(self.path)
+            if UUID.fullmatch(name)
+        }
+
+    def holds(self, kind: str, uuid: str) -> bool:
+        return self.host.exists(f"{self._type_path(kind)}/devices/{uuid}")
+
+    def create(self, kind: str, uuid: str) -> Handle:
+        if not self.holds(kind, uuid):
+            if self.host.exists(f"{MDEVS}/{uuid}"):
+                raise DriverError(f"mdev {uuid} exists with another type or parent")
+            if not self.available(kind):
+                raise DriverError(f"{self.address} has no {kind} instance left")
+            self.host.write(f"{self._type_path(kind)}/create", uuid)
+            if not self.holds(kind, uuid):
+                raise DriverError(
+                    f"{self.address} accepted the request for {kind} but made nothing"
+                )
+        return mdev_handle(self.address, kind, model=self.attribute(kind, "device_api") or pci.VFIO)
+
+    def remove(self, uuid: str) -> None:
+        path = f"{self.path}/{uuid}"
+        if not self.host.exists(path):
+            return
+        # A removal that waits for a guest takes the mdev off the bus, but not off its parent.
+        if not self.host.exists(f"{MDEVS}/{uuid}"):
+            raise InUse(f"the removal of mdev {uuid} is waiting for its user to close it")
+        pci.require_closed(self.host, path, f"mdev {uuid}")
+        self.host.write(f"{path}/remove", "1")
+        if self.host.exists(path):
+            raise DriverError(f"mdev {uuid} is still there after its removal")
+
+    def _type_path(self, kind: str) -> str:
+        return f"{self.path}/mdev_supported_types/{kind}"
+
+
+def type_traits(kind: str, name: str, heads: int | None, framebuffer_mb: int | None) -> list[str]:
+    found = [trait("mdev", kind)]
+    if name:
+        found.append(trait("mdev_name", name))
+    if heads is not None:
+        found.append(trait("vgpu_heads", heads))
+    if framebuffer_mb is not None:
+        found.append(trait("vgpu_framebuffer", f"{framebuffer_mb}M"))
+    return found
+
+
+def display_name(name: str) -> str:
+    """A type's name without NVIDIA's brand, as its guide lists them: "L40S-12Q"."""
+    return name.removeprefix("NVIDIA ").removeprefix("GRID ")
