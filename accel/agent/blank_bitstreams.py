@@ -23,7 +23,7 @@ from accel.bitstreams import formats
 from accel.conf import loading
 from accel.errors import Invalid
 from accel.model.devices import fpga_interfaces, fpga_wiping
-from accel.model.hardware import Deployable, Image, Wiping
+from accel.model.hardware import Deployable, Image, Wiping, was_handed_out
 from accel.model.messages import Apply
 from accel.model.scheduling.fit import NEEDS_IMAGE
 from accel.model.states import HOLDS_PLACE, Outcome
@@ -168,7 +168,7 @@ def blank_before(
 ) -> BlankBitstream | None:
     """For a private bitstream, or data in the card's memory, that no release has removed."""
     blank = _blank(shape, blanks)
-    in_use = any(other is not entry and _was_handed_out(other) for other in _held(book))
+    in_use = any(other is not entry and was_handed_out(other.unit) for other in _held(book))
     is_own = entry.unit.handle and book.last_project in (None, _project(book, entry))
     unwiped = blank and blank.wipes and not (book.wiped or in_use or is_own)
     return blank if unwiped or _would_inherit_private(book, entry) else None
@@ -185,7 +185,7 @@ def blank_after(
 
 def note_used(shape: Deployable, book: DeployableJournal, entry: UnitRecord) -> None:
     """A guest may write, or may have written, to the card's memory through this unit."""
-    if fpga_wiping.applies_to(shape) and _was_handed_out(entry):
+    if fpga_wiping.applies_to(shape) and was_handed_out(entry.unit):
         book.wiped, book.last_project = False, _project(book, entry)
 
 
@@ -217,10 +217,6 @@ def _project_objection(shape: Deployable, book: DeployableJournal, entry: UnitRe
 def _project(book: DeployableJournal, entry: UnitRecord) -> str:
     """A unit from before the upgrade has none, until an order names it."""
     return book.projects.get(entry.unit.uuid, fpga_wiping.UNKNOWN_PROJECT)
-
-
-def _was_handed_out(entry: UnitRecord) -> bool:
-    return entry.unit.handle is not None and not entry.unit.preloads
 
 
 def _would_inherit_private(book: DeployableJournal, entry: UnitRecord) -> bool:

@@ -266,6 +266,11 @@ class Unit:
     """Of the card that it was claimed or made on. No driver sets this."""
 
 
+def was_handed_out(unit: Unit) -> bool:
+    """Return whether an owner was given the unit's handle, and so may have written to it."""
+    return unit.handle is not None and not unit.preloads
+
+
 @dataclass(frozen=True)
 class Skipped:
     """Something that a driver could not offer."""
