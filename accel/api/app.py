@@ -1,11 +1,11 @@
-"""Puts the WSGI application together."""
+"""Assembles the WSGI application from the controllers and the middleware."""
 
 from wsgiref.types import WSGIApplication
 
 from oslo_config import cfg
 from oslo_middleware import http_proxy_to_wsgi, request_id
 
-from accel.api import auth, bearer, policy
+from accel.api import auth, policy
 from accel.api.context import Backend
 from accel.api.controllers import (
     adoptions,
@@ -18,17 +18,16 @@ from accel.api.controllers import (
     deployables,
     devices,
     fleet,
+    history,
     hosts,
     metrics,
-    moves,
-    openapi,
     profiles,
     root,
     supply,
     ui,
     vans,
 )
-from accel.api.http.routing import Application, Route, routes_of
+from accel.api.http.routing import Application, Route, list_routes
 from accel.api.long_poll import BindPoller
 from accel.api.waiters import WaitSlots
 from accel.conf import loading
@@ -40,9 +39,10 @@ CONTROLLERS = (
     arqs.ArqsController(),
     bindings.BindingsController(),
     candidates.CandidatesController(),
-    moves.MovesController(),
+    bindings.MovesController(),
     profiles.ProfilesController(),
     vans.VansController(),
+    history.HistoryController(),
     adoptions.AdoptionsController(),
     devices.DevicesController(),
     deployables.DeployablesController(),
@@ -54,13 +54,13 @@ CONTROLLERS = (
     audit.AuditController(),
     metrics.MetricsController(),
     ui.UiController(),
-    root.RootController(),
-    openapi.OpenApiController(lambda: ROUTES),
+    root.RootController(lambda: ROUTES),
 )
-ROUTES: list[Route] = [spec for spec, _ in routes_of(CONTROLLERS)]
+ROUTES: list[Route] = [spec for spec, _ in list_routes(CONTROLLERS)]
 
 
 def make_app(conf: cfg.ConfigOpts, ledger: Ledger, cloud: Cloud) -> WSGIApplication:
+    """Build the API's WSGI application, with authentication and request ids."""
     backend = Backend(
         ledger=ledger,
         cloud=cloud,
@@ -75,7 +75,7 @@ def make_app(conf: cfg.ConfigOpts, ledger: Ledger, cloud: Cloud) -> WSGIApplicat
     app: WSGIApplication = Application(backend, CONTROLLERS)
     if isinstance(backend.strategy, auth.KeystoneAuth):
         app = backend.strategy.protect(app, [spec.path for spec in ROUTES if spec.rule is None])
-    app = bearer.accept_on("/metrics", app)
+    app = auth.accept_bearer_token("/metrics", app)
     proxied = http_proxy_to_wsgi.HTTPProxyToWSGI(app, conf)
     loading.check_values(conf)
     # Even when it is off, it inspects a signature for every request.

@@ -1,4 +1,4 @@
-"""Finds out who is calling."""
+"""Authentication: the noauth, token and keystone strategies, which identify the caller."""
 
 import functools
 import hmac
@@ -22,11 +22,13 @@ from accel.openstack.service import TIMEOUT
 LOG = log.getLogger(__name__)
 
 # Keystone's own order: each role implies the ones after it.
-RANKS = ("admin", "manager", "member", "reader")
+ROLE_HIERARCHY = ("admin", "manager", "member", "reader")
 
 
 @dataclass(frozen=True)
 class Identity:
+    """An authenticated caller."""
+
     user_id: str | None
     project_id: str | None
     roles: tuple[str, ...]
@@ -34,7 +36,8 @@ class Identity:
     system_scope: str | None = None
     domain_id: str | None = None
 
-    def context(self, **options: Any) -> RequestContext:
+    def oslo_context(self, **options: Any) -> RequestContext:
+        """Build oslo's context for this caller. By default the thread's log lines then use it."""
         return RequestContext(
             user_id=self.user_id,
             project_id=self.project_id,
@@ -47,24 +50,32 @@ class Identity:
 
 
 class AuthStrategy(Protocol):
+    """A way to authenticate. `identify` raises Unauthorized if the credentials are bad."""
+
     name: str
 
     def identify(self, request: webob.Request) -> Identity: ...
 
 
 class NoAuth:
+    """Believes the identity headers of any caller on loopback. It is for development."""
+
     name = "noauth"
 
     def identify(self, request: webob.Request) -> Identity:
         # The address to listen on is checked at start, but another WSGI server chooses its own.
         if request.remote_addr and not is_loopback(request.remote_addr):
             raise Unauthorized("The noauth strategy serves only loopback.")
-        roles = _roles(request, "X-Roles")
-        implied = [role for n, role in enumerate(RANKS) if set(roles) & set(RANKS[:n])]
-        return _from_headers(request, (*roles, *implied), ["service"])
+        roles = _parse_roles(request, "X-Roles")
+        implied = [
+            role for n, role in enumerate(ROLE_HIERARCHY) if set(roles) & set(ROLE_HIERARCHY[:n])
+        ]
+        return _identity_from_headers(request, (*roles, *implied), ["service"])
 
 
 class TokenAuth:
+    """Accepts one shared secret, from [api] token_file, which has every role."""
+
     name = "token"
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
@@ -81,11 +92,11 @@ class TokenAuth:
         given = request.headers.get("X-Auth-Token", "").encode("latin-1", "replace")
         if not hmac.compare_digest(given, self._secret):
             raise Unauthorized("X-Auth-Token is missing, or is not this service's token.")
-        return Identity("local", "local", (*RANKS, "service"), has_service_token=True)
+        return Identity("local", "local", (*ROLE_HIERARCHY, "service"), has_service_token=True)
 
 
 class KeystoneAuth:
-    """keystonemiddleware removes any identity headers that a caller sent, and sets its own."""
+    """Reads the identity headers that keystonemiddleware sets; it removes a caller's own."""
 
     name = "keystone"
 
@@ -93,6 +104,10 @@ class KeystoneAuth:
         self._conf = conf
 
     def protect(self, app: WSGIApplication, public: Iterable[str]) -> WSGIApplication:
+        """Wrap `app` in keystonemiddleware, except for the `public` paths.
+
+        Raise BadConfiguration now for options that would otherwise fail at the first request.
+        """
         from keystoneauth1.exceptions import AuthPluginException, SSLError
         from keystonemiddleware import auth_token
         from keystonemiddleware.exceptions import ConfigurationError
@@ -137,19 +152,36 @@ class KeystoneAuth:
             raise Unauthorized("X-Auth-Token is missing or invalid.")
         confirmed = request.headers.get("X-Service-Identity-Status") == "Confirmed"
         accepted = self._conf.keystone_authtoken.service_token_roles if confirmed else []
-        identity = _from_headers(request, _roles(request, "X-Roles"), accepted)
+        identity = _identity_from_headers(request, _parse_roles(request, "X-Roles"), accepted)
         if not (identity.project_id or identity.system_scope or identity.domain_id):
             raise Unauthorized("X-Auth-Token is unscoped; scope it to a project.")
         return identity
 
 
 def load_strategy(conf: cfg.ConfigOpts) -> AuthStrategy:
+    """Build the strategy that [api] auth_strategy names."""
     if conf.api.auth_strategy == "noauth":
         if not is_loopback(conf.api.host_ip):
             why = "the noauth strategy believes any caller, so it listens only on loopback"
             raise loading.bad_option(conf, "api", "host_ip", why)
         return NoAuth()
     return TokenAuth(conf) if conf.api.auth_strategy == "token" else KeystoneAuth(conf)
+
+
+def accept_bearer_token(path: str, app: WSGIApplication) -> WSGIApplication:
+    """Wrap `app` so that, on one path, `Authorization: Bearer` stands for X-Auth-Token.
+
+    Prometheus's OAuth2 client, and its releases before 2.55, send only a bearer token.
+    """
+
+    def application(environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+        if environ.get("PATH_INFO", "").rstrip("/") == path:
+            scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
+            if scheme.lower() == "bearer":
+                environ.setdefault("HTTP_X_AUTH_TOKEN", token.strip())
+        return app(environ, start)
+
+    return application
 
 
 @functools.lru_cache(16)
@@ -160,26 +192,28 @@ def is_loopback(address: str) -> bool:
         return address == "localhost"
 
 
-def _from_headers(
+def _identity_from_headers(
     request: webob.Request, roles: tuple[str, ...], service_roles: Iterable[str]
 ) -> Identity:
+    """Build an Identity. It has a service token if X-Service-Roles has a `service_roles` one."""
     accepted = {role.lower() for role in service_roles}
     return Identity(
-        user_id=_header(request, "X-User-Id"),
-        project_id=_header(request, "X-Project-Id"),
+        user_id=_checked_header(request, "X-User-Id"),
+        project_id=_checked_header(request, "X-Project-Id"),
         roles=roles,
-        has_service_token=not accepted.isdisjoint(_roles(request, "X-Service-Roles")),
-        system_scope=_header(request, "OpenStack-System-Scope"),
-        domain_id=_header(request, "X-Domain-Id"),
+        has_service_token=not accepted.isdisjoint(_parse_roles(request, "X-Service-Roles")),
+        system_scope=_checked_header(request, "OpenStack-System-Scope"),
+        domain_id=_checked_header(request, "X-Domain-Id"),
     )
 
 
-def _roles(request: webob.Request, header: str) -> tuple[str, ...]:
+def _parse_roles(request: webob.Request, header: str) -> tuple[str, ...]:
     names = (request.headers.get(header) or "").lower().split(",")
     return tuple(name.strip() for name in names if name.strip())
 
 
-def _header(request: webob.Request, name: str) -> str | None:
+def _checked_header(request: webob.Request, name: str) -> str | None:
+    """Return a header, or None if it is empty; raise Invalid unless it is short, plain ASCII."""
     value: str | None = request.headers.get(name)
     if value and not (len(value) <= 255 and value.isascii() and value.isprintable()):
         raise Invalid(f"{name}: the header must be printable ASCII, of 255 characters at most.")

@@ -1,4 +1,4 @@
-"""One request, and what its controller may use."""
+"""The context of one request: who is calling, and the services that a controller may use."""
 
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 import webob
 
-from accel.api import auth, microversions, policy
+from accel.api import auth, microversions, policy, replies
 from accel.api.long_poll import BindPoller
 from accel.api.waiters import WaitSlots
 from accel.backoff import Backoff
@@ -34,16 +34,15 @@ from accel.model.states import ArqState
 from accel.openstack.cloud import Cloud
 
 T = TypeVar("T")
-Json = dict[str, Any]
 
 POLL = Backoff(first=0.005, longest=0.25, factor=1.5)
-SHOULD_ABORT = "accel.hurry"
-"""The built-in server's test of whether it is stopping, or the client has hung up."""
+SHOULD_ABORT = "accel.should_abort"
+"""The WSGI key of the built-in server's callback: true once it stops or the client hangs up."""
 
 
 @dataclass(frozen=True)
 class Backend:
-    """What all the requests of one process share."""
+    """The services and settings that all the requests of one process share."""
 
     ledger: Ledger
     cloud: Cloud
@@ -57,6 +56,8 @@ class Backend:
 
 
 class RequestContext:
+    """One request's caller, microversion and reply status, with the shared backend."""
+
     def __init__(self, backend: Backend, request: webob.Request) -> None:
         self.backend = backend
         self.request = request
@@ -71,31 +72,38 @@ class RequestContext:
         """The UUID of what a write makes, if the path does not give it."""
         self.reply_reaches_tenant = False
         """The caller passes the reply on to a tenant, whatever its own rights."""
-        self._stored = False
+        self._change_is_stored = False
         # Not a cached_property, which in Python 3.11 has one lock for all requests.
         self._identity: auth.Identity | None = None
 
     @property
     def identity(self) -> auth.Identity:
+        """The authenticated caller. The first use raises Unauthorized if there is none."""
         if self._identity is None:
             self._identity = self.backend.strategy.identify(self.request)
-            self._identity.context(request_id=self.request_id)  # For this thread's log lines.
+            self._identity.oslo_context(request_id=self.request_id)  # For this thread's log lines.
         return self._identity
 
     def allows(self, rule: str) -> bool:
+        """Return whether the caller passes a policy rule."""
         return self.backend.rules.allow(self.identity, rule)
 
     def redact_processes(self, text: str) -> str:
-        """Every reply passes here: a driver's words may name another tenant's process."""
+        """Remove host processes' names and pids from a reply, unless an admin will read it.
+
+        Every reply passes here, because a driver's message may name another tenant's process.
+        """
         sees_all = self._identity is not None and self.allows(policy.ALL_PROJECTS)
         return text if sees_all and not self.reply_reaches_tenant else process_names.redact(text)
 
     def authorize(self, rule: str) -> None:
+        """Raise Forbidden unless the caller passes a policy rule."""
         if not self.allows(rule):
             scope = "" if self.identity.project_id else "; it needs a token scoped to a project"
             raise Forbidden(f"Policy does not allow {rule}{scope}.")
 
     def require_service_token(self, what: str) -> None:
+        """Raise Forbidden, naming the action `what`, unless a service token came too."""
         if not self.identity.has_service_token:
             raise Forbidden(
                 f"{what} requires a service token (X-Service-Token): "
@@ -104,17 +112,23 @@ class RequestContext:
 
     @property
     def ledger(self) -> Ledger:
-        return self._ledger(sees_all=self.allows(policy.ALL_PROJECTS))
+        """The ledger, confined to the caller's project unless policy lets it see all."""
+        return self._ledger_for_caller(sees_all=self.allows(policy.ALL_PROJECTS))
 
     @property
     def instance_ledger(self) -> Ledger:
-        """For requests that name an instance.
+        """The ledger for requests that name an instance: a service token sees all projects.
 
-        Nova has checked the user's right to it, and the user may be of another project.
+        Nova has checked the user's right to the instance, and the user may be of another project.
         """
-        return self._ledger(sees_all=True) if self.identity.has_service_token else self.ledger
+        return (
+            self._ledger_for_caller(sees_all=True)
+            if self.identity.has_service_token
+            else self.ledger
+        )
 
     def find_group_images(self, groups: Iterable[Group], instances: Collection[str] = ()) -> Images:
+        """Look up the bitstreams that a profile's groups name."""
         queries = {group.image for group in groups if group.image}
         return {query: self.find_image(query, instances) for query in queries}
 
@@ -126,16 +140,24 @@ class RequestContext:
         *,
         public_only: bool = False,
     ) -> list[list[Request]]:
-        """What each unit of each group must be. `public_only` is for the groups' bitstreams."""
+        """Turn a profile's groups into one request for each unit, with bitstreams looked up.
+
+        With `public_only`, private bitstreams are not found.
+        """
         if public_only:
-            groups = [
-                replace(g, image=g.image and replace(g.image, projects=frozenset())) for g in groups
-            ]
+            groups = [_with_public_images_only(group) for group in groups]
         images, types = self.find_group_images(groups), list(dict.fromkeys(handle_types))
-        return [[g.request(c, images, instance, types) for c in g.classes()] for g in groups]
+        return [
+            [group.request(name, images, instance, types) for name in group.classes()]
+            for group in groups
+        ]
 
     def find_image(self, query: ImageQuery, instances: Collection[str] = ()) -> tuple[Image, ...]:
-        """`instances` are the servers of Nova's that it is for."""
+        """Return the matching bitstreams that the caller may use, or raise NotFound.
+
+        The result is empty if only a pre-programmed region has the function. `instances` are the
+        Nova servers that it is for: an admin's search is limited to their projects and its own.
+        """
         searches_all = query.key != "bitstream_id" and query.projects is None
         if "admin" in self.identity.roles and self.forwarded_credentials() and searches_all:
             # Glance shows an admin every tenant's images, and any of them can take any name.
@@ -152,81 +174,99 @@ class RequestContext:
             raise
 
     def forwarded_credentials(self) -> dict[str, str] | None:
-        """The caller's own rights, which are passed on and never stored."""
-        caller = None
-        if isinstance(self.backend.strategy, auth.KeystoneAuth):
-            given = self.request.headers
-            # Keystone's middleware still takes a token under its old name.
-            caller = {"X-Auth-Token": given.get("X-Auth-Token") or given["X-Storage-Token"]}
-            if self.identity.has_service_token:
-                caller["X-Service-Token"] = given["X-Service-Token"]
-        return caller
+        """Return the caller's Keystone headers, to call Glance with; None without Keystone.
+
+        They are passed on, and never stored.
+        """
+        if not isinstance(self.backend.strategy, auth.KeystoneAuth):
+            return None
+        given = self.request.headers
+        # Keystone's middleware still takes a token under its old name.
+        headers = {"X-Auth-Token": given.get("X-Auth-Token") or given["X-Storage-Token"]}
+        if self.identity.has_service_token:
+            headers["X-Service-Token"] = given["X-Service-Token"]
+        return headers
 
     @contextmanager
     def measure_claim(self) -> Iterator[None]:
-        """Around all that a bind does up to its claim: times it, or counts its refusal."""
-        tally, began = self.backend.ledger.counters, time.monotonic()
+        """Time the block as a bind's claim stage, or count its refusal, for the metrics."""
+        counters, began = self.backend.ledger.counters, time.monotonic()
         try:
             yield
         except Refused as refusal:
-            tally.count(RefusalReason.of(refusal.cause))
+            counters.count(RefusalReason.of(refusal.cause))
             raise
         except Unavailable:
-            tally.count(RefusalReason.UNAVAILABLE)
+            counters.count(RefusalReason.UNAVAILABLE)
             raise
-        tally.observe(BindStage.CLAIM, time.monotonic() - began)
+        counters.observe(BindStage.CLAIM, time.monotonic() - began)
 
     def wait(
         self,
         seconds: float,
-        look: Callable[[], T],
-        done: Callable[[T], bool],
+        read: Callable[[], T],
+        is_done: Callable[[T], bool],
         *,
         nova: bool = False,
-        arqs: Callable[[T], Iterable[ArqRecord]] = lambda _seen: (),
+        arqs: Callable[[T], Iterable[ArqRecord]] = lambda _result: (),
     ) -> T:
-        """Look until done or out of time. If only the binds of some `arqs` matter, name them.
+        """Call `read` until `is_done` accepts its result or the time is up; return the last one.
 
-        A write calls this once it has stored its change, and from then on is not refused.
+        `arqs` picks from a result the ARQs whose binds it waits for, so that the shared poller
+        can watch them. `nova` may also use the wait slots that are kept for Nova.
+
+        If no slot is free or the service stops, a GET raises. A write returns what it has read:
+        it calls this once its change is stored, and from then on must not be refused.
         """
-        self._stored = self.request.method not in ("GET", "HEAD")
-        deadline, pauses, seen = time.monotonic() + seconds, POLL.delays(), look()
-        if not seconds or done(seen):
-            return seen
-        hurry = self.request.environ.get(SHOULD_ABORT, bool)
-        with self.backend.waiters.acquire(nova=nova) as placed:
-            while placed and not hurry():
-                if binding := {a.uuid for a in arqs(seen) if a.state is ArqState.BIND_STARTED}:
-                    self.backend.watch.wait_for_any(binding, deadline, hurry)
+        self._change_is_stored = self.request.method not in ("GET", "HEAD")
+        deadline = time.monotonic() + seconds
+        result = read()
+        if not seconds or is_done(result):
+            return result
+        should_abort = self.request.environ.get(SHOULD_ABORT, lambda: False)
+        pauses = POLL.delays()
+        with self.backend.waiters.acquire(nova=nova) as has_slot:
+            while has_slot and not should_abort():
+                binding = {arq.uuid for arq in arqs(result) if arq.state is ArqState.BIND_STARTED}
+                if binding:
+                    self.backend.watch.wait_for_any(binding, deadline, should_abort)
                 else:
                     time.sleep(max(0, min(next(pauses), deadline - time.monotonic())))
-                if done(seen := look()) or time.monotonic() >= deadline:
-                    return seen
-        if self._stored:
-            return seen
-        if placed:
+                result = read()
+                if is_done(result) or time.monotonic() >= deadline:
+                    return result
+        if self._change_is_stored:
+            return result
+        if has_slot:
             raise Overloaded("The service is stopping; ask again.")
         raise TooManyWaiting("Too many requests are waiting for binds; ask again.")
 
-    def accepted_reply(self, error: NotFound | Unavailable) -> Json:
-        """The reply to a write that has stored its change, and then cannot read it back."""
-        if not self._stored:
+    def accepted_reply(self, error: NotFound | Unavailable) -> replies.Accepted:
+        """Answer 202 for a write that stored its change, and then failed to read it back.
+
+        Raise `error` if nothing was stored, and BindFailed if the record has since been released.
+        """
+        if not self._change_is_stored:
             raise error
         if isinstance(error, NotFound):
             raise BindFailed(f"It was stored, and another request released it. {error}") from error
         self.status = 202
-        return {"uuid": self.created_uuid or self.path_values.get("uuid")}
+        return {"uuid": self.created_uuid or self.path_values.get("uuid", "")}
 
-    def listing(
-        self, name: str, page: Page[T], show: Callable[["RequestContext", T], Json]
-    ) -> Json:
-        reply: Json = {name: [show(self, item) for item in page.items]}
-        if page.next:
-            kept = [(key, value) for key, value in self.query.items() if key != "marker"]
-            query = urlencode([*kept, ("marker", page.next)])
-            reply["next"] = f"{self.base_url}{self.request.path_info}?{query}"
-        return reply
+    def next_link(self, page: Page[Any]) -> replies.Paged:
+        """Return a list reply's `next` field, or no field if this is the last page."""
+        if not page.next:
+            return {}
+        kept = [(key, value) for key, value in self.query.items() if key != "marker"]
+        query = urlencode([*kept, ("marker", page.next)])
+        return {"next": f"{self.base_url}{self.request.path_info}?{query}"}
 
-    def _ledger(self, *, sees_all: bool) -> Ledger:
+    def _ledger_for_caller(self, *, sees_all: bool) -> Ledger:
         caller = Caller(self.identity.project_id, self.request_id, sees_all)
         return self.backend.ledger.on_behalf_of(caller)
+
+
+def _with_public_images_only(group: Group) -> Group:
+    if group.image is None:
+        return group
+    return replace(group, image=replace(group.image, projects=frozenset()))

@@ -1,4 +1,4 @@
-"""Checks keystonemiddleware's token cache at start. It would first be loaded by a request."""
+"""Checks keystonemiddleware's token cache at start-up, rather than at the first request."""
 
 from typing import Any
 
@@ -10,13 +10,19 @@ SECTION = "keystone_authtoken"
 
 
 def enforce_tls(conf: cfg.ConfigOpts) -> None:
-    """The simple pool ignores `memcache_tls_enabled`, and would send tokens in the clear."""
+    """Switch to the advanced pool if `memcache_tls_enabled` is set.
+
+    The simple pool ignores that option, and would send tokens in the clear.
+    """
     if conf[SECTION].memcache_tls_enabled:
         conf.set_override("memcache_use_advanced_pool", True, SECTION)
 
 
 def check_loads(conf: cfg.ConfigOpts, middleware: Any) -> None:
-    """Build a spare cache and one client of it. Neither connects to a server."""
+    """Raise BadConfiguration if the token cache cannot be built from its options.
+
+    It builds a spare cache and one client of it. Neither connects to a server.
+    """
     from oslo_cache.exception import ConfigurationError
 
     # Older versions lack the option.

@@ -18,6 +18,7 @@ MAXIMUM = DEVICE_STATUS
 
 
 def requested_version(request: webob.Request) -> Version:
+    """Return the microversion that a request asks for, or raise NotAcceptable."""
     text = request.headers.get(HEADER, "").strip()
     if " " in text:  # Cyborg also takes a version without the service's name.
         text = microversion_parse.get_version({HEADER: text}, SERVICE) or ""

@@ -1,4 +1,7 @@
-"""Who may do what. Rules for Cyborg's routes have Cyborg's names, so its policy files work."""
+"""The policy rules, and their enforcement.
+
+Rules for Cyborg's routes have Cyborg's names, so that its policy files work.
+"""
 
 import functools
 import time
@@ -23,7 +26,7 @@ ALL_PROJECTS = "accel:all_projects"
 FORCE = "accel:force_release"
 
 IN_PROJECT = "project_id:%(project_id)s"
-BASE = {
+BASE_RULES = {
     "admin_api": "role:admin",
     "service_api": "role:service",
     "project_admin_api": f"role:admin and {IN_PROJECT}",
@@ -103,65 +106,80 @@ RULES: dict[str, tuple[str, str | None, str]] = {
 
 
 def list_rules() -> list[policy.RuleDefault]:
-    def legacy(name: str, check: str | None) -> policy.DeprecatedRule | None:
+    """Return the default rules, for the enforcer and for oslo.policy's sample generator."""
+
+    def deprecated(name: str, check: str | None) -> policy.DeprecatedRule | None:
         if check is None:
             return None
         reason = "The default now depends on the caller's role."
         return policy.DeprecatedRule(name, check, deprecated_reason=reason, deprecated_since="0.1")
 
-    return [policy.RuleDefault(name, check) for name, check in BASE.items()] + [
+    return [policy.RuleDefault(name, check) for name, check in BASE_RULES.items()] + [
         policy.RuleDefault(
-            name, check, f"{meaning}.", deprecated_rule=legacy(name, old), scope_types=["project"]
+            name,
+            check,
+            f"{meaning}.",
+            deprecated_rule=deprecated(name, old),
+            scope_types=["project"],
         )
         for name, (check, old, meaning) in RULES.items()
     ]
 
 
 class Authorizer:
-    """oslo.policy searches the disk for its files at each check, so a verdict holds a second."""
+    """Checks policy rules, and caches each result for up to a second.
+
+    Uncached, oslo.policy searches the disk for its files at each check.
+    """
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         self._enforcer = load_enforcer(conf)
-        for trouble in unused_rule_warnings(self._enforcer):
-            LOG.warning("%s", trouble)
-        self._verdict = functools.lru_cache(4096)(self._judge)
+        for warning in unused_rule_warnings(self._enforcer):
+            LOG.warning("%s", warning)
+        self._cached_check = functools.lru_cache(4096)(self._check)
 
     def allow(self, who: Identity, rule: str) -> bool:
-        return self._verdict(who, rule, int(time.monotonic()))
+        """Return whether a caller passes a rule."""
+        return self._cached_check(who, rule, int(time.monotonic()))
 
-    def _judge(self, who: Identity, rule: str, _second: int) -> bool:
+    def _check(self, who: Identity, rule: str, _second: int) -> bool:
+        """Evaluate a rule. `_second` is only part of the cache's key, to make entries expire."""
         # The ledger confines the caller to its own project, so that is the target.
         target = {"project_id": who.project_id, "user_id": who.user_id}
-        context = who.context(overwrite=False, request_id="unused")
+        context = who.oslo_context(overwrite=False, request_id="unused")
         credentials = {**context.to_policy_values(), "is_admin": context.is_admin}
         return bool(self._enforcer.authorize(rule, target, credentials))
 
 
 def load_enforcer(conf: cfg.ConfigOpts) -> policy.Enforcer:
+    """Load the default rules and the operator's file, or raise BadConfiguration."""
     opts.set_defaults(conf)
     loading.check_values(conf)
-    made = policy.Enforcer(conf)
-    made.suppress_deprecation_warnings = True
-    made.register_defaults(list_rules())
+    enforcer = policy.Enforcer(conf)
+    enforcer.suppress_deprecation_warnings = True
+    enforcer.register_defaults(list_rules())
     name = conf.oslo_policy.policy_file
     # A restriction that the operator wrote must not go unread in silence.
     if name != "policy.yaml" and not conf.find_file(name):
         raise loading.bad_option(conf, "oslo_policy", "policy_file", f"{name} does not exist")
     try:
-        made.load_rules()
+        enforcer.load_rules()
     except Exception as error:  # PyYAML raises KeyError and others, as for `!!bool foo`.
         why = f"{conf.find_file(name)} is not a mapping of rule names to rules: {error}"
         raise loading.bad_option(conf, "oslo_policy", "policy_file", why) from error
-    return made
+    return enforcer
 
 
-def unused_rule_warnings(made: policy.Enforcer) -> list[str]:
-    """A rule of the operator's own is in use if another refers to it."""
-    words = {word.strip("()") for rule in made.rules.values() for word in str(rule).split()}
+def unused_rule_warnings(enforcer: policy.Enforcer) -> list[str]:
+    """Return a warning for each rule in the operator's file that nothing uses.
+
+    A rule of the operator's own is in use if another refers to it.
+    """
+    words = {word.strip("()") for rule in enforcer.rules.values() for word in str(rule).split()}
     found = []
-    for name in made.file_rules:
-        if name not in made.registered_rules and f"rule:{name}" not in words:
-            near = spelling.nearest(name, made.registered_rules, min_similarity=0.8)
+    for name in enforcer.file_rules:
+        if name not in enforcer.registered_rules and f"rule:{name}" not in words:
+            near = spelling.nearest(name, enforcer.registered_rules, min_similarity=0.8)
             hint = f"; is {near} meant?" if near else "."
-            found.append(f"The rule {name!r} in {made.policy_path} is ignored{hint}")
+            found.append(f"The rule {name!r} in {enforcer.policy_path} is ignored{hint}")
     return found

@@ -1,4 +1,4 @@
-"""The types that request models are made of, with their limits."""
+"""The field types and base classes that request models are made of, with their limits."""
 
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -22,31 +22,37 @@ MAX_HANDLE_TYPES = 16
 MAX_ID = 2**31 - 1
 UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 TEXT = r"^[^\x00-\x1f\x7f]*$"
-ROW = r"[0-9]{1,18}"
+ROW_ID = r"[0-9]{1,18}"
 
 
 def documented(**keywords: Any) -> Any:
-    """Tell the OpenAPI document what a validator checks, which gives the better message."""
+    """Add JSON Schema keywords to a field in the OpenAPI document, without enforcing them.
+
+    A validator enforces them instead, because it gives the better message.
+    """
     return Field(json_schema_extra=keywords)
 
 
 def canonical_uuid(text: str) -> str:
+    """Return a UUID in lower case, or raise ValueError if it is none."""
     if not re.fullmatch(UUID, text):
         raise ValueError(f"{text[:80]!r} is not a UUID")
     return text.lower()
 
 
-def _text(text: str) -> str:
+def _reject_control_characters(text: str) -> str:
     if not re.fullmatch(TEXT, text):
         raise ValueError("control characters are not allowed")
     return text
 
 
-def _marker(text: str) -> str:
-    return text if re.fullmatch(ROW, text) else canonical_uuid(text)
+def _validate_marker(text: str) -> str:
+    """Accept a page marker, which is a row's id or a record's UUID."""
+    return text if re.fullmatch(ROW_ID, text) else canonical_uuid(text)
 
 
-def _split(value: object) -> object:
+def _split_on_commas(value: object) -> object:
+    """Turn a parameter, given once or repeated, into the list of its comma-separated items."""
     parts = [value] if isinstance(value, str) else value
     if not isinstance(parts, list):
         return value
@@ -56,9 +62,14 @@ def _split(value: object) -> object:
 Uuid = Annotated[
     str, AfterValidator(canonical_uuid), documented(format="uuid", pattern=f"^{UUID}$")
 ]
-Text = Annotated[str, Field(max_length=255), AfterValidator(_text), documented(pattern=TEXT)]
+Text = Annotated[
+    str, Field(max_length=255), AfterValidator(_reject_control_characters), documented(pattern=TEXT)
+]
 Name = Annotated[
-    str, Field(min_length=1, max_length=255), AfterValidator(_text), documented(pattern=TEXT)
+    str,
+    Field(min_length=1, max_length=255),
+    AfterValidator(_reject_control_characters),
+    documented(pattern=TEXT),
 ]
 RowId = Annotated[int, Field(ge=1, le=MAX_ID)]
 Wait = Annotated[
@@ -67,8 +78,10 @@ Wait = Annotated[
         ge=0, le=MAX_WAIT, allow_inf_nan=False, description="Seconds to wait for the work to end."
     ),
 ]
-Marker = Annotated[str, AfterValidator(_marker), documented(pattern=f"^({ROW}|{UUID})$")]
-CommaSeparated = BeforeValidator(_split)
+Marker = Annotated[
+    str, AfterValidator(_validate_marker), documented(pattern=f"^({ROW_ID}|{UUID})$")
+]
+CommaSeparated = BeforeValidator(_split_on_commas)
 Texts = Annotated[list[Text], Field(max_length=MAX_PAGE), CommaSeparated]
 HandleTypes = Annotated[
     list[Name],
@@ -103,7 +116,7 @@ class PageQuery(Query):
 
 
 class FilterQuery(PageQuery):
-    """Cyborg's `filters.field=F&filters.value=V` is another spelling of `F=V`."""
+    """A page with Cyborg's filters. `filters.field=F&filters.value=V` is the same as `F=V`."""
 
     sortable: ClassVar[tuple[str, ...]] = ()
 
@@ -121,6 +134,7 @@ class FilterQuery(PageQuery):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> Any:
+        """Add the sort keys and the `filters.*` pair to the OpenAPI document."""
         schema = handler(core)
         fields = handler.resolve_ref_schema(schema)["properties"]
         names = sorted(fields.keys() - {"filters.field", "filters.value"})
@@ -139,7 +153,8 @@ class FilterQuery(PageQuery):
 
     @model_validator(mode="before")
     @classmethod
-    def _unfold(cls, query: dict[str, Any]) -> dict[str, Any]:
+    def _merge_cyborg_filters(cls, query: dict[str, Any]) -> dict[str, Any]:
+        """Turn each pair of `filters.field` and `filters.value` into an ordinary parameter."""
         given = (query.pop(f"filters.{part}", []) for part in ("field", "value"))
         fields, values = ([each] if isinstance(each, str) else each for each in given)
         if len(fields) != len(values):
@@ -157,6 +172,7 @@ class FilterQuery(PageQuery):
         return Paging(self.limit, self.marker, self.sort_key, self.sort_dir == "desc")
 
     def filters(self) -> dict[str, str]:
+        """Return the filters that were given, by name."""
         return self.model_dump(
             exclude={"limit", "marker", "sort_key", "sort_dir"}, exclude_none=True
         )

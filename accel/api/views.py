@@ -1,17 +1,17 @@
-"""Records as the API shows them. Cyborg's fields come first, in Cyborg's shapes."""
+"""Turns the ledger's records into replies. Cyborg's fields come first, in Cyborg's shapes."""
 
 import json
-from dataclasses import asdict
 from datetime import datetime
 
-from accel.api import microversions, policy
-from accel.api.context import Json, RequestContext
+from accel.api import microversions, policy, replies
+from accel.api.context import RequestContext
 from accel.bitstreams.source import ListedBitstream
 from accel.model.devices import fpga_wiping
 from accel.model.devices.drives import StorageRecord
 from accel.model.hardware import Image, Offer
 from accel.model.records import (
     ArqRecord,
+    Attachment,
     AttributeRecord,
     BindingRecord,
     DeployableRecord,
@@ -27,21 +27,30 @@ from accel.model.states import ArqState
 from accel.model.supply.placement_inventory import ProviderContents, Publication
 
 
-def show_profile(ctx: RequestContext, record: ProfileRecord) -> Json:
-    shown = {"name": record.name, "description": record.description, "groups": record.groups}
-    return _framed(ctx, "device_profiles", record, shown)
+def show_profile(ctx: RequestContext, record: ProfileRecord) -> replies.Profile:
+    return {
+        "uuid": record.uuid,
+        "name": record.name,
+        "description": record.description,
+        "groups": record.groups,
+        **_times_and_links(ctx, "device_profiles", record),
+    }
 
 
-def shown_arq_state(ctx: RequestContext, record: ArqRecord) -> ArqState:
-    """Nova takes BindFailed for a success, and would start the server without its device."""
+def _visible_arq_state(ctx: RequestContext, record: ArqRecord) -> ArqState:
+    """Return the state that callers see: with Nova, BindFailed is shown as BindStarted.
+
+    Nova takes BindFailed for a success, and would start the server without its device.
+    """
     hidden = record.state is ArqState.BIND_FAILED and ctx.backend.cloud.nova
     return ArqState.BIND_STARTED if hidden else record.state
 
 
-def show_arq(ctx: RequestContext, record: ArqRecord) -> Json:
+def show_arq(ctx: RequestContext, record: ArqRecord) -> replies.Arq:
     handle = record.handle if record.state is ArqState.BOUND else None
-    shown = {
-        "state": shown_arq_state(ctx, record),
+    return {
+        "uuid": record.uuid,
+        "state": _visible_arq_state(ctx, record),
         "device_profile_name": record.profile_name,
         "device_profile_group_id": record.group_id,
         "hostname": record.hostname,
@@ -53,13 +62,17 @@ def show_arq(ctx: RequestContext, record: ArqRecord) -> Json:
         "attach_handle_info": handle.info if handle else {},
         "binding_uuid": record.binding_uuid,
         "fault": record.fault,
+        **_times_and_links(ctx, "accelerator_requests", record),
     }
-    return _framed(ctx, "accelerator_requests", record, shown)
 
 
-def show_device(ctx: RequestContext, record: DeviceRecord) -> Json:
+def show_device(ctx: RequestContext, record: DeviceRecord) -> replies.Device:
     storage = record.storage
-    shown: Json = {
+    status: replies.DeviceStatus = {}
+    if ctx.version >= microversions.DEVICE_STATUS:
+        status["status"] = "enabled" if record.enabled else "maintaining"
+    return {
+        "uuid": record.uuid,
         "type": record.type,
         "vendor": record.vendor,
         "model": record.model,
@@ -75,45 +88,44 @@ def show_device(ctx: RequestContext, record: DeviceRecord) -> Json:
         "numa_node": record.numa_node,
         "missing": record.missing,
         "fault": record.fault,
-        "drives": _drives(storage) if storage else [],
+        "drives": _show_drives(storage) if storage else [],
         "cleaning": bool(storage and storage.cleaning),
-        "cleaning_fault": storage and storage.fault,
+        "cleaning_fault": storage.fault if storage else None,
+        **status,
+        **_times_and_links(ctx, "devices", record),
     }
-    if ctx.version >= microversions.DEVICE_STATUS:
-        shown["status"] = "enabled" if record.enabled else "maintaining"
-    return _framed(ctx, "devices", record, shown)
 
 
-def _drives(storage: StorageRecord) -> list[Json]:
+def _show_drives(storage: StorageRecord) -> list[replies.Drive]:
     return [
         {"address": each.address, "serial": each.serial, "clean": storage.is_clean(each)}
         for each in storage.report.drives
     ]
 
 
-def show_deployable(ctx: RequestContext, record: DeployableRecord) -> Json:
-    shape, held = record.state.deployable, record.state.held
-    current = fit.current_offer(shape, held)
+def show_deployable(ctx: RequestContext, record: DeployableRecord) -> replies.Deployable:
+    """Build a deployable's reply. A private bitstream's id is shown only to admins."""
+    spec, held = record.state.deployable, record.state.held
+    assignment = record.state.assignment
+    current = fit.current_offer(spec, held)
     loaded = record.loaded
     if loaded and not loaded.public and not ctx.allows(policy.ALL_PROJECTS):
         loaded = None
     offers = [
-        {
-            **show_offer_summary(offer),
-            "traits": offer.traits,
-            "handle_type": offer.handle_type,
-            "mode": offer.mode,
-            "total": fit.total_units(shape, offer),
-            "free": 0 if record.state.closed else fit.free_units(shape, held, offer),
-        }
-        for offer in shape.offers
+        show_offer(
+            offer,
+            total=fit.total_units(spec, offer),
+            free=0 if record.state.closed else fit.free_units(spec, held, offer),
+        )
+        for offer in spec.offers
     ]
-    shown = {
+    return {
+        "uuid": record.uuid,
         "name": record.name,
         "parent_id": None,
         "root_id": None,
         "device_id": record.device_id,
-        "num_accelerators": fit.total_units(shape, current) if current else 0,
+        "num_accelerators": fit.total_units(spec, current) if current else 0,
         "rp_uuid": record.rp_uuid,
         "driver_name": record.driver.removesuffix("_driver"),
         "bitstream_id": loaded.id if loaded else None,
@@ -124,32 +136,36 @@ def show_deployable(ctx: RequestContext, record: DeployableRecord) -> Json:
         "device_uuid": record.device_uuid,
         "product_name": record.product_name,
         "offers": offers,
-        "not_offered": [{"name": e.offer.name, "reason": e.reason} for e in shape.not_offered],
-        "foreign": [{"name": each.name, "offer": each.place.offer} for each in shape.foreign],
+        "not_offered": [{"name": e.offer.name, "reason": e.reason} for e in spec.not_offered],
+        "foreign": [{"name": each.name, "offer": each.place.offer} for each in spec.foreign],
         "unavailable": record.state.closed,
-        "closed": shape.closed,
-        "wiping": _wiping(ctx, record),
-        "placement": _placement(record.publication),
-        "supply": {n: getattr(record.state.assignment, n) for n in ("state", "scheduler", "offer")},
+        "closed": spec.closed,
+        "wiping": _show_wiping(ctx, record),
+        "placement": _show_provider(record.publication),
+        "supply": {
+            "state": assignment.state,
+            "scheduler": assignment.scheduler,
+            "offer": assignment.offer,
+        },
+        **_times_and_links(ctx, "deployables", record),
     }
-    return _framed(ctx, "deployables", record, shown)
 
 
-def _wiping(ctx: RequestContext, record: DeployableRecord) -> Json | None:
-    """Only an admin learns which project an FPGA is reserved for."""
-    shape, project = record.state.deployable, record.state.reserved_for
-    if not fpga_wiping.applies_to(shape):
+def _show_wiping(ctx: RequestContext, record: DeployableRecord) -> replies.Wiping | None:
+    """Say how an FPGA is wiped, or None for other devices. Only admins see its project."""
+    spec, project = record.state.deployable, record.state.reserved_for
+    if not fpga_wiping.applies_to(spec):
         return None
     return {
-        "mode": shape.wiping,
+        "mode": spec.wiping,
         "reserved": project is not None,
         "project_id": project if ctx.allows(policy.ALL_PROJECTS) else None,
-        "remedy": fpga_wiping.why_not_scheduled(shape),
+        "remedy": fpga_wiping.why_not_scheduled(spec),
     }
 
 
-def show_offer_summary(offer: Offer) -> Json:
-    """What every list of offers shows of each."""
+def show_offer_summary(offer: Offer) -> replies.OfferSummary:
+    """Return the fields that every list of offers has."""
     return {
         "name": offer.name,
         "display_name": offer.display_name or offer.name,
@@ -159,14 +175,41 @@ def show_offer_summary(offer: Offer) -> Json:
     }
 
 
-def show_attribute(ctx: RequestContext, record: AttributeRecord) -> Json:
-    shown = {"deployable_id": record.deployable_id, "key": record.key, "value": record.value}
-    return _framed(ctx, "attributes", record, shown)
+def show_offer(offer: Offer, *, total: int, free: int) -> replies.Offer:
+    return {
+        **show_offer_summary(offer),
+        "traits": offer.traits,
+        "handle_type": offer.handle_type,
+        "mode": offer.mode,
+        "total": total,
+        "free": free,
+    }
 
 
-def show_van(ctx: RequestContext, record: VanRecord) -> Json:
+def show_attribute(ctx: RequestContext, record: AttributeRecord) -> replies.Attribute:
+    return {
+        "uuid": record.uuid,
+        "deployable_id": record.deployable_id,
+        "key": record.key,
+        "value": record.value,
+        **_times_and_links(ctx, "attributes", record),
+    }
+
+
+def show_attachment(attachment: Attachment) -> replies.Attachment:
+    return {
+        "hypervisor": attachment.hypervisor,
+        "guest": attachment.guest,
+        "address": attachment.address,
+        "location": attachment.location,
+        "guest_uuid": attachment.guest_uuid,
+    }
+
+
+def show_van(ctx: RequestContext, record: VanRecord) -> replies.Van:
     handle, place = record.handle, record.place
-    shown = {
+    return {
+        "uuid": record.uuid,
         "state": record.state,
         "type": handle.type if handle else None,
         "info": handle.info if handle else {},
@@ -181,23 +224,24 @@ def show_van(ctx: RequestContext, record: VanRecord) -> Json:
         "display_name": record.display_name,
         "memory_mb": record.memory_mb,
         "position": place.position.name if place.position else None,
-        "bitstream": _bitstream(place.image) if place.image else None,
+        "bitstream": _show_van_bitstream(place.image) if place.image else None,
         "arq_uuid": record.arq_uuid,
         "instance_uuid": record.instance_uuid,
         "project_id": record.project_id,
         "slot": record.slot,
         "incoming": record.incoming,
         "scheduler": record.scheduler,
-        "attachment": record.attachment and vars(record.attachment),
+        "attachment": show_attachment(record.attachment) if record.attachment else None,
         "guest_addresses": record.guest_addresses,
         "retrying": record.retrying,
         "fault": record.fault,
+        **_times_and_links(ctx, "vans", record),
     }
-    return _framed(ctx, "vans", record, shown)
 
 
-def show_binding(ctx: RequestContext, record: BindingRecord) -> Json:
-    shown = {
+def show_binding(ctx: RequestContext, record: BindingRecord) -> replies.Binding:
+    return {
+        "uuid": record.uuid,
         "state": record.state,
         "instance_uuid": record.instance_uuid,
         "device_profile_name": record.profile_name,
@@ -207,65 +251,107 @@ def show_binding(ctx: RequestContext, record: BindingRecord) -> Json:
         "replaces": record.replaces,
         "arqs": [show_arq(ctx, each) for each in record.arqs],
         "vans": [show_van(ctx, each) for each in record.vans],
+        **_times_and_links(ctx, "bindings", record),
     }
-    return _framed(ctx, "bindings", record, shown)
 
 
-def show_host(ctx: RequestContext, record: HostRecord) -> Json:
+def show_host(ctx: RequestContext, record: HostRecord) -> replies.Host:
     return {
         "name": record.name,
         "node": record.node,
         "alive": record.alive,
         "drained": record.drained is not None,
         "drain_reason": record.drained or None,
-        "seen_at": _time(record.seen_at),
+        "seen_at": format_time(record.seen_at),
         "boot_id": record.boot_id,
-        "clones": [{"boot_id": c.boot_id, "seen_at": _time(c.seen_at)} for c in record.clones],
-        "skipped": [vars(each) for each in record.skipped],
-        "created_at": _time(record.created_at),
-        "links": _links(ctx, "hosts", record.name),
+        "clones": [
+            {"boot_id": c.boot_id, "seen_at": format_time(c.seen_at)} for c in record.clones
+        ],
+        "skipped": [
+            {"driver": each.driver, "address": each.address, "reason": each.reason}
+            for each in record.skipped
+        ],
+        "created_at": format_time(record.created_at),
+        "links": _self_links(ctx, "hosts", record.name),
     }
 
 
-def show_event(_ctx: RequestContext, record: EventRecord) -> Json:
-    return {**vars(record), "created_at": _time(record.created_at)}
+def show_event(record: EventRecord) -> replies.Event:
+    return {
+        "id": record.id,
+        "created_at": format_time(record.created_at),
+        "event": record.event,
+        "hostname": record.hostname,
+        "subject": record.subject,
+        "van_uuid": record.van_uuid,
+        "arq_uuid": record.arq_uuid,
+        "instance_uuid": record.instance_uuid,
+        "project_id": record.project_id,
+        "request_id": record.request_id,
+        "detail": record.detail,
+    }
 
 
-def _placement(publication: Publication) -> Json | None:
+def _show_provider(publication: Publication) -> replies.PlacementProvider | None:
+    """Return what Placement shows of a deployable, or None before any try to publish it."""
     if publication.shown is None and publication.fault is None:
         return None
-    return {**asdict(publication.shown or ProviderContents()), "fault": publication.fault}
+    provider = publication.shown or ProviderContents()
+    return {
+        "offer": provider.offer,
+        "inventories": {
+            resource_class: {"total": inventory.total, "reserved": inventory.reserved}
+            for resource_class, inventory in provider.inventories.items()
+        },
+        "traits": provider.traits,
+        "left_out": provider.left_out,
+        "fault": publication.fault,
+    }
 
 
-def show_bitstream(_ctx: RequestContext, item: ListedBitstream) -> Json:
-    read = ("format", "size", "digest", "interface", "function_id", "function_name", "contexts")
+def show_bitstream(item: ListedBitstream) -> replies.Bitstream:
+    image = item.image
     return {
         "id": item.id,
         "name": item.name,
         "source": item.source,
-        **{name: item.image and getattr(item.image, name) for name in (*read, "public")},
-        "signed": bool(item.image and item.image.signature),
+        "format": image.format if image else None,
+        "size": image.size if image else None,
+        "digest": image.digest if image else None,
+        "interface": image.interface if image else None,
+        "function_id": image.function_id if image else None,
+        "function_name": image.function_name if image else None,
+        "contexts": image.contexts if image else None,
+        "public": image.public if image else None,
+        "signed": bool(image and image.signature),
         "fault": item.fault,
     }
 
 
-def _bitstream(image: Image) -> Json:
-    return {name: getattr(image, name) for name in ("id", "digest", "function_id", "function_name")}
-
-
-def _framed(ctx: RequestContext, collection: str, record: Record, shown: Json) -> Json:
+def _show_van_bitstream(image: Image) -> replies.VanBitstream:
     return {
-        "uuid": record.uuid,
-        **shown,
-        "created_at": _time(record.created_at),
-        "updated_at": _time(record.updated_at) if record.updated_at else None,
-        "links": _links(ctx, collection, record.uuid),
+        "id": image.id,
+        "digest": image.digest,
+        "function_id": image.function_id,
+        "function_name": image.function_name,
     }
 
 
-def _links(ctx: RequestContext, collection: str, key: str) -> list[Json]:
+def _times_and_links(
+    ctx: RequestContext, collection: str, record: Record
+) -> replies.RecordMetadata:
+    """Return the fields with which every record's reply ends."""
+    return {
+        "created_at": format_time(record.created_at),
+        "updated_at": format_time(record.updated_at) if record.updated_at else None,
+        "links": _self_links(ctx, collection, record.uuid),
+    }
+
+
+def _self_links(ctx: RequestContext, collection: str, key: str) -> list[replies.Link]:
     return [{"href": f"{ctx.base_url}/v2/{collection}/{key}", "rel": "self"}]
 
 
-def _time(moment: datetime) -> str:
+def format_time(moment: datetime) -> str:
+    """Format one of the ledger's naive UTC times as ISO 8601, with its offset."""
     return f"{moment.isoformat(timespec='seconds')}+00:00"

@@ -1,1 +1,1 @@
-"""One Pecan controller for each noun."""
+"""The routes of the REST API: one controller for each collection."""

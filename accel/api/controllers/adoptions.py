@@ -1,4 +1,4 @@
-"""/v2/adoptions"""
+"""/v2/adoptions: give VANs that have no owner to an instance."""
 
 import uuid as uuids
 from contextlib import suppress
@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api import views
-from accel.api.context import Json, RequestContext
+from accel.api import replies, views
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import Body, Name, Uuid
 from accel.errors import Conflict, Invalid, NotFound
@@ -31,19 +31,19 @@ class NewAdoption(Body):
 
 class AdoptionsController:
     @route("POST", "/v2/adoptions", "accel:van:adopt")
-    def create(self, ctx: RequestContext, body: NewAdoption) -> Json:
+    def create(self, ctx: RequestContext, body: NewAdoption) -> replies.VanList:
         """Give VANs that have no owner to an instance."""
         if len(set(body.van_uuids)) < len(body.van_uuids):
             raise Invalid("van_uuids: a VAN is named twice.")
-        profile, scheduler = _profile(ctx, body), _scheduler(ctx, body)
+        profile, scheduler = _find_profile(ctx, body), _decide_scheduler(ctx, body)
         if scheduler == NOVA and body.binding_uuid:
             raise Invalid("binding_uuid: a server of Nova's has requests, and no binding.")
         adoption = adoptions.Adoption(
             van_uuids=body.van_uuids,
             instance_uuid=body.instance_uuid,
-            project_id=_project(ctx, body, scheduler),
+            project_id=_decide_project(ctx, body, scheduler),
             profile=profile,
-            images=_images(ctx, profile),
+            images=_find_images(ctx, profile),
             scheduler=scheduler,
             binding_uuid=None if scheduler == NOVA else body.binding_uuid or str(uuids.uuid4()),
         )
@@ -52,7 +52,8 @@ class AdoptionsController:
         return {"vans": [views.show_van(ctx, van) for van in adopted]}
 
 
-def _profile(ctx: RequestContext, body: NewAdoption) -> ProfileRecord:
+def _find_profile(ctx: RequestContext, body: NewAdoption) -> ProfileRecord:
+    """Return the named profile, or for Kubernetes the profile of the first VAN's offer."""
     if body.device_profile_name:
         return ctx.ledger.read(profiles.get, body.device_profile_name)
     if body.scheduler != KUBERNETES:
@@ -61,15 +62,17 @@ def _profile(ctx: RequestContext, body: NewAdoption) -> ProfileRecord:
     return kubernetes_supply.ensure_offer_profile(ctx.ledger, van.deployable_uuid, van.place.offer)
 
 
-def _scheduler(ctx: RequestContext, body: NewAdoption) -> str | None:
-    """Placement counts a server's units by its allocations, and the others as reserved.
+def _decide_scheduler(ctx: RequestContext, body: NewAdoption) -> str | None:
+    """Return the scheduler to record; raise Conflict if Placement contradicts the body.
 
-    So the allocations decide whether the instance is Nova's, or a unit would count twice or never.
+    Placement counts a server's units by its allocations, and other units as reserved. So the
+    allocations decide whether the instance is Nova's, or a unit would count twice or never.
     """
     placement = ctx.backend.cloud.placement
     if placement is None:
         return body.scheduler
-    providers, granted = ctx.ledger.read(adoptions.list_providers, body.van_uuids), set()
+    providers = ctx.ledger.read(adoptions.list_providers, body.van_uuids)
+    granted = set()
     for provider in providers:
         with suppress(Conflict):  # It is not in Placement.
             if body.instance_uuid in placement.allocations(provider):
@@ -86,7 +89,8 @@ def _scheduler(ctx: RequestContext, body: NewAdoption) -> str | None:
     return NOVA
 
 
-def _project(ctx: RequestContext, body: NewAdoption, scheduler: str | None) -> str:
+def _decide_project(ctx: RequestContext, body: NewAdoption, scheduler: str | None) -> str:
+    """Return the server's project if Nova knows the instance, or else the body's."""
     nova = ctx.backend.cloud.nova
     server = nova.server(body.instance_uuid) if nova and scheduler != KUBERNETES else None
     if server and scheduler != NOVA and ctx.backend.cloud.placement:
@@ -98,13 +102,14 @@ def _project(ctx: RequestContext, body: NewAdoption, scheduler: str | None) -> s
         raise Conflict(
             f"project_id: server {body.instance_uuid} belongs to project {server.project_id}."
         )
-    if project := server.project_id if server else body.project_id:
+    project = server.project_id if server else body.project_id
+    if project:
         return project
     raise Invalid("project_id: it is required, unless the instance is a server of Nova's.")
 
 
-def _images(ctx: RequestContext, profile: ProfileRecord) -> Images:
-    """A bitstream that has been deleted since the bind does not prevent the adoption."""
+def _find_images(ctx: RequestContext, profile: ProfileRecord) -> Images:
+    """Look up the profile's bitstreams. One that was deleted since the bind is no error."""
     found: dict[ImageQuery, tuple[Image, ...]] = {}
     for query in {group.image for group in parse_groups(profile.groups) if group.image}:
         found[query] = ()

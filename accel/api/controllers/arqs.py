@@ -1,4 +1,4 @@
-"""/v2/accelerator_requests"""
+"""/v2/accelerator_requests: Cyborg's ARQs, which Nova creates, binds with PATCH and deletes."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api import microversions, policy, views
-from accel.api.context import SHOULD_ABORT, Json, RequestContext
+from accel.api import microversions, policy, replies, views
+from accel.api.context import SHOULD_ABORT, RequestContext
 from accel.api.http.routing import route
 from accel.api.nova import arq_calls, server_projects
 from accel.api.request_fields import (
@@ -40,7 +40,7 @@ from accel.model.profiles import MAX_UNITS
 from accel.model.records import ArqRecord, Page
 from accel.model.states import ArqState
 
-PLACING = ("hostname", "device_rp_uuid", "instance_uuid")
+TARGET_FIELDS = ("hostname", "device_rp_uuid", "instance_uuid")
 QUICK_BIND = timedelta(seconds=1)
 
 
@@ -48,13 +48,13 @@ class NewArqs(Body):
     device_profile_name: Text
 
 
-class Operation(Body):
+class ArqOperation(Body):
     op: Literal["add", "remove"]
     path: Literal["/hostname", "/device_rp_uuid", "/instance_uuid", "/project_id"]
     value: Name | None = None
 
 
-Operations = Annotated[list[Operation], Field(min_length=1, max_length=4)]
+Operations = Annotated[list[ArqOperation], Field(min_length=1, max_length=4)]
 Patch = Annotated[dict[Uuid, Operations], Field(min_length=1, max_length=MAX_UNITS)]
 
 
@@ -71,44 +71,46 @@ class DeleteQuery(Query):
 
 class ArqsController:
     @route("GET", "/v2/accelerator_requests", "cyborg:arq:get_all", also=[409, 423, 429])
-    def get_all(self, ctx: RequestContext, query: ArqQuery) -> Json:
-        resolved = [ArqState.BOUND, *[ArqState.BIND_FAILED] * (not ctx.backend.cloud.nova)]
+    def get_all(self, ctx: RequestContext, query: ArqQuery) -> replies.ArqList:
+        resolved = [ArqState.BOUND]
+        if not ctx.backend.cloud.nova:  # With Nova, BindFailed is shown as BindStarted.
+            resolved.append(ArqState.BIND_FAILED)
         if query.instance is None:
             page = ctx.ledger.read(
                 arqs.list_page, query.paging(), states=resolved if query.bind_state else None
             )
         else:
 
-            def look() -> Page[ArqRecord]:
+            def read_page() -> Page[ArqRecord]:
                 return ctx.instance_ledger.read(arqs.list_page, query.paging(), query.instance)
 
             if query.bind_state:
-                page = _after_quick_binds(ctx, look)
+                page = _read_after_quick_binds(ctx, read_page)
             else:
-                page = arq_calls.list_server_arqs(ctx, query.instance, look)
+                page = arq_calls.list_server_arqs(ctx, query.instance, read_page)
             if query.bind_state and any(arq.state not in resolved for arq in page.items):
                 raise Unresolved(f"Instance {query.instance} has requests that are still binding.")
-        return ctx.listing("arqs", page, views.show_arq)
+        return {"arqs": [views.show_arq(ctx, each) for each in page.items], **ctx.next_link(page)}
 
     @route("GET", "/v2/accelerator_requests/{uuid}", "cyborg:arq:get_one")
-    def get_one(self, ctx: RequestContext, uuid: Uuid) -> Json:
+    def get_one(self, ctx: RequestContext, uuid: Uuid) -> replies.Arq:
         return views.show_arq(ctx, ctx.ledger.read(arqs.get, [uuid])[0])
 
     @route("POST", "/v2/accelerator_requests", "cyborg:arq:create", 201)
-    def create(self, ctx: RequestContext, body: NewArqs) -> Json:
+    def create(self, ctx: RequestContext, body: NewArqs) -> replies.ArqList:
         made = ctx.ledger.write(arqs.create, body.device_profile_name)
         return {"arqs": [views.show_arq(ctx, arq) for arq in made]}
 
     @route("PATCH", "/v2/accelerator_requests", "cyborg:arq:update", 202)
     def patch(self, ctx: RequestContext, query: WaitQuery, body: Patch) -> None:
-        _patch(ctx, body, query.wait)
+        _bind_or_unbind(ctx, body, query.wait)
 
     @route("PATCH", "/v2/accelerator_requests/{uuid}", "cyborg:arq:update", 202)
     def patch_one(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery, body: Patch) -> None:
         """Bind or unbind requests, of which the path names one."""
         if uuid not in body:
             raise Invalid(f"body: it has no operations for {uuid}, which the path names.")
-        _patch(ctx, body, query.wait)
+        _bind_or_unbind(ctx, body, query.wait)
 
     @route("DELETE", "/v2/accelerator_requests", "cyborg:arq:delete", 204)
     def delete_many(self, ctx: RequestContext, query: DeleteQuery) -> None:
@@ -121,42 +123,48 @@ class ArqsController:
             ctx.require_service_token("Deleting an instance's accelerator requests")
             server_projects.delete_server_arqs(ctx, query.instance)
         else:
-            _delete(ctx, query.arqs or ())
+            _delete_arqs(ctx, query.arqs or ())
 
     @route("DELETE", "/v2/accelerator_requests/{uuid}", "cyborg:arq:delete", 204)
     def delete(self, ctx: RequestContext, uuid: Uuid) -> None:
         """Delete an accelerator request."""
-        _delete(ctx, [uuid])
+        _delete_arqs(ctx, [uuid])
 
 
-def _after_quick_binds(ctx: RequestContext, look: Callable[[], Page[ArqRecord]]) -> Page[ArqRecord]:
-    """A client that gets 423 asks again, which costs more than holding the answer a moment."""
+def _read_after_quick_binds(
+    ctx: RequestContext, read_page: Callable[[], Page[ArqRecord]]
+) -> Page[ArqRecord]:
+    """Read a page of ARQs, first waiting briefly for binds that have only just begun.
 
-    def settled(page: Page[ArqRecord]) -> bool:
+    A client that gets 423 asks again, which costs more than holding the answer a moment.
+    """
+
+    def has_no_recent_bind(page: Page[ArqRecord]) -> bool:
         binding = (arq for arq in page.items if arq.state is ArqState.BIND_STARTED)
         recently = ctx.backend.ledger.clock() - QUICK_BIND
         return all((arq.updated_at or arq.created_at) < recently for arq in binding)
 
     # Only the built-in server is known to have threads to spare.
-    seconds = QUICK_BIND.total_seconds() * (SHOULD_ABORT in ctx.request.environ)
+    seconds = QUICK_BIND.total_seconds() if SHOULD_ABORT in ctx.request.environ else 0
     with suppress(Overloaded, TooManyWaiting):
-        return ctx.wait(seconds, look, settled, arqs=lambda page: page.items)
-    return look()
+        return ctx.wait(seconds, read_page, has_no_recent_bind, arqs=lambda page: page.items)
+    return read_page()
 
 
-def _patch(ctx: RequestContext, patch: Patch, wait: float) -> None:
+def _bind_or_unbind(ctx: RequestContext, patch: Patch, wait: float) -> None:
+    """Apply a PATCH: `add` operations bind all its ARQs, and `remove` operations unbind them."""
     ctx.require_service_token("Binding or unbinding")
     verbs = {operation.op for operations in patch.values() for operation in operations}
     if verbs == {"remove"}:
         for uuid, operations in patch.items():
-            if not {operation.path[1:] for operation in operations} >= set(PLACING):
-                raise Invalid(f"{uuid}: unbinding removes /{', /'.join(PLACING)} together.")
+            if not {operation.path[1:] for operation in operations} >= set(TARGET_FIELDS):
+                raise Invalid(f"{uuid}: unbinding removes /{', /'.join(TARGET_FIELDS)} together.")
         ctx.ledger.write(releases.unbind, list(patch))
         return
     if verbs != {"add"}:
         raise Invalid("op: one PATCH either binds (add) or unbinds (remove), not both.")
 
-    targets = {uuid: _target(ctx, uuid, operations) for uuid, operations in patch.items()}
+    targets = {uuid: _parse_target(ctx, uuid, operations) for uuid, operations in patch.items()}
     try:
         with ctx.measure_claim():
             arq_calls.bind_arqs(ctx, server_projects.add_server_projects(ctx, targets))
@@ -164,17 +172,20 @@ def _patch(ctx: RequestContext, patch: Patch, wait: float) -> None:
         error.status = NotFound.status
         raise
     if wait:
-        seen = ctx.wait(
+        bound = ctx.wait(
             wait,
             lambda: ctx.instance_ledger.read(arqs.get, list(targets)),
             lambda found: all(arq.state is not ArqState.BIND_STARTED for arq in found),
             arqs=list,
         )
-        if faults := [arq.fault for arq in seen if arq.fault]:
+        if faults := [arq.fault for arq in bound if arq.fault]:
             raise BindFailed(f"The bind failed: {'; '.join(faults)}.", faults)
 
 
-def _target(ctx: RequestContext, uuid: str, operations: Sequence[Operation]) -> claims.BindTarget:
+def _parse_target(
+    ctx: RequestContext, uuid: str, operations: Sequence[ArqOperation]
+) -> claims.BindTarget:
+    """Read from one ARQ's `add` operations the host, provider and instance to bind it to."""
     values = {operation.path.removeprefix("/"): operation.value for operation in operations}
     if len(values) < len(operations):
         raise Invalid(f"{uuid}: a path occurs twice.")
@@ -193,16 +204,16 @@ def _target(ctx: RequestContext, uuid: str, operations: Sequence[Operation]) -> 
         except ValueError as error:
             raise Invalid(f"/{name}: {error}.") from None
 
-    hostname, provider, instance = map(required, PLACING)
+    hostname, provider, instance = map(required, TARGET_FIELDS)
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", hostname):
         raise Invalid(f"/hostname: {hostname!r} is not a host name.")
     return claims.BindTarget(hostname, provider, instance, values.get("project_id"))
 
 
-def _delete(ctx: RequestContext, uuids: Sequence[str]) -> None:
-    """Nova expects the rest to go even if some are unknown."""
-    trusted = ctx.identity.has_service_token
-    deleted = ctx.ledger.write(releases.delete_arqs, uuids, placed_too=trusted)
+def _delete_arqs(ctx: RequestContext, uuids: Sequence[str]) -> None:
+    """Delete the ARQs that exist, then raise NotFound for any others, as Nova expects."""
+    has_service_token = ctx.identity.has_service_token
+    deleted = ctx.ledger.write(releases.delete_arqs, uuids, placed_too=has_service_token)
     if deleted is None:
         ctx.require_service_token("Deleting an accelerator request that has an instance")
     arqs.require_found(uuids, deleted or ())

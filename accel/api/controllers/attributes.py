@@ -1,12 +1,12 @@
-"""/v2/attributes"""
+"""/v2/attributes: the keys and values of deployables."""
 
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, GetJsonSchemaHandler, model_validator
 from pydantic_core import CoreSchema
 
-from accel.api import views
-from accel.api.context import Json, RequestContext
+from accel.api import replies, views
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import (
     MAX_ID,
@@ -21,7 +21,7 @@ from accel.api.request_fields import (
 from accel.ledger.inventory import attributes
 
 
-def _id_or_uuid(text: str) -> str:
+def _validate_id_or_uuid(text: str) -> str:
     is_id = text.isascii() and text.isdecimal() and 0 < int(text) <= MAX_ID
     return text if is_id else canonical_uuid(text)
 
@@ -29,7 +29,7 @@ def _id_or_uuid(text: str) -> str:
 class NewAttribute(Body):
     deployable_id: Annotated[
         Name,
-        AfterValidator(_id_or_uuid),
+        AfterValidator(_validate_id_or_uuid),
         BeforeValidator(
             lambda v: str(v) if type(v) is int else v,
             json_schema_input_type=RowId | Uuid | Annotated[str, Field(pattern="^[0-9]+$")],
@@ -40,6 +40,7 @@ class NewAttribute(Body):
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> Any:
+        """Describe both forms of the body: bare, and wrapped in `attribute`."""
         bare = handler(core)
         wrapped = {"properties": {"attribute": bare}, "required": ["attribute"]}
         return {"anyOf": [bare, {"type": "object", **wrapped, "additionalProperties": False}]}
@@ -47,7 +48,7 @@ class NewAttribute(Body):
     @model_validator(mode="before")
     @classmethod
     def _unwrap(cls, body: object) -> object:
-        """openstacksdk sends {"attribute": {...}}."""
+        """Accept a body that is wrapped as {"attribute": {...}}, which openstacksdk sends."""
         return body["attribute"] if isinstance(body, dict) and [*body] == ["attribute"] else body
 
 
@@ -58,18 +59,21 @@ class AttributeQuery(PageQuery):
 
 class AttributesController:
     @route("GET", "/v2/attributes", "cyborg:attribute:get_all")
-    def get_all(self, ctx: RequestContext, query: AttributeQuery) -> Json:
+    def get_all(self, ctx: RequestContext, query: AttributeQuery) -> replies.AttributeList:
         page = ctx.ledger.read(
             attributes.list_attributes, query.paging(), query.deployable_id, query.key
         )
-        return ctx.listing("attributes", page, views.show_attribute)
+        return {
+            "attributes": [views.show_attribute(ctx, each) for each in page.items],
+            **ctx.next_link(page),
+        }
 
     @route("GET", "/v2/attributes/{uuid}", "cyborg:attribute:get_one")
-    def get_one(self, ctx: RequestContext, uuid: Uuid) -> Json:
+    def get_one(self, ctx: RequestContext, uuid: Uuid) -> replies.Attribute:
         return views.show_attribute(ctx, ctx.ledger.read(attributes.get, uuid))
 
     @route("POST", "/v2/attributes", "cyborg:attribute:create", 201)
-    def create(self, ctx: RequestContext, body: NewAttribute) -> Json:
+    def create(self, ctx: RequestContext, body: NewAttribute) -> replies.Attribute:
         named = body.deployable_id
         deployable = int(named) if named.isdecimal() else named
         made = ctx.ledger.write(attributes.create, deployable, body.key, body.value)

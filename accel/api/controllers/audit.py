@@ -1,4 +1,4 @@
-"""/v2/audit"""
+"""/v2/audit: compare the ledger with the hardware, Placement, Nova and the guests."""
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -7,7 +7,8 @@ from typing import Annotated
 from pydantic import Field
 
 from accel import codec
-from accel.api.context import Json, RequestContext
+from accel.api import replies
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import MAX_PAGE, Body, Name, PageQuery, Text, Uuid
 from accel.errors import Conflict, Invalid, Unavailable
@@ -31,7 +32,7 @@ class AuditQuery(PageQuery):
     skip: Name | None = None
 
 
-class Device(Body):
+class GuestDevice(Body):
     source: Text
     van_uuid: Uuid | None = None
 
@@ -40,80 +41,101 @@ class Guest(Body):
     name: Name
     instance_uuid: Uuid | None
     running: bool
-    devices: Annotated[list[Device], Field(max_length=MAX_PAGE)]
+    devices: Annotated[list[GuestDevice], Field(max_length=MAX_PAGE)]
 
 
-class Guests(Body):
+class HypervisorGuests(Body):
     hypervisor: Name
     location: Text = ""
     lists_stopped_guests: bool
     guests: Annotated[list[Guest], Field(max_length=10 * MAX_PAGE)]
 
 
-class Options(Body):
-    seen: Guests | None = None
+class AuditOptions(Body):
+    seen: HypervisorGuests | None = None
     repair: bool = False
 
 
 class AuditController:
     @route("GET", "/v2/audit", "accel:audit:get", also=[404])
-    def get(self, ctx: RequestContext, query: AuditQuery) -> Json:
+    def get(self, ctx: RequestContext, query: AuditQuery) -> replies.Audit:
         """Compare the ledger with the hardware, Placement and Nova, for a page of hosts."""
-        return _audit(ctx, query, Options())
+        return _run_audit(ctx, query, AuditOptions())
 
     @route("POST", "/v2/audit", "accel:audit:run")
-    def run(self, ctx: RequestContext, query: AuditQuery, body: Options) -> Json:
-        """Compare it also with one host's guests, or have wrong providers written again."""
+    def run(self, ctx: RequestContext, query: AuditQuery, body: AuditOptions) -> replies.Audit:
+        """Audit as GET does, with one host's guests too, or have wrong providers rewritten."""
         if body.seen and not query.hostname:
             raise Invalid("hostname: guests are those of one host, so name it.")
-        return _audit(ctx, query, body)
+        return _run_audit(ctx, query, body)
 
 
-def _audit(ctx: RequestContext, query: AuditQuery, options: Options) -> Json:
+def _run_audit(ctx: RequestContext, query: AuditQuery, options: AuditOptions) -> replies.Audit:
+    """Audit a page of hosts. A source that cannot be reached is listed as unchecked."""
     ledger, cloud = ctx.ledger, ctx.backend.cloud
     if query.hostname:
         page = Page([ledger.read(hosts.get_host, query.hostname)])
     else:
         page = ledger.read(hosts.list_hosts, query.paging(), None)
         page = Page([host for host in page.items if host.name != query.skip], page.next)
-    books = ledger.read(
+    snapshot = ledger.read(
         audit_snapshot.read_snapshot, page.items, unmanaged_too=cloud.publishes_unmanaged
     )
-    findings = list(audit.check_hardware(books.vans))
+    findings = list(audit.check_hardware(snapshot.vans))
     unchecked = [
         UncheckedSource("hardware", f"the agent of {host.name} is silent")
         for host in page.items
         if not host.alive
     ]
-    for source, check in {"placement": _placement, "nova": _nova}.items():
+    for source, check in {"placement": _check_placement, "nova": _check_nova}.items():
         try:
-            for finding in check(ctx, books):
-                findings.append(finding)  # Those before an outage still hold.
+            for finding in check(ctx, snapshot):
+                findings.append(finding)  # One by one, to keep those found before an outage.
         except (Conflict, Unavailable) as error:
             unchecked.append(UncheckedSource(source, str(error)))
     if options.seen:
-        findings += _guests(ctx, page.items[0], books, options.seen)
+        findings += _check_guests(ctx, page.items[0], snapshot, options.seen)
     elif page.items:
         unchecked.append(UncheckedSource("guests", "only `accel audit` on a host sees its guests"))
     if options.repair:
-        _republish(ctx, books, findings)
-    reply = ctx.listing("findings", Page(findings, page.next), lambda _, each: vars(each))
-    return reply | {"hosts": [h.name for h in page.items], "unchecked": list(map(vars, unchecked))}
+        _republish_wrong_providers(ctx, snapshot, findings)
+    return {
+        "findings": [_show_finding(each) for each in findings],
+        **ctx.next_link(page),
+        "hosts": [host.name for host in page.items],
+        "unchecked": [{"source": each.source, "reason": each.reason} for each in unchecked],
+    }
 
 
-def _placement(ctx: RequestContext, books: AuditSnapshot) -> Iterator[Finding]:
+def _show_finding(finding: Finding) -> replies.Finding:
+    return {
+        "kind": finding.kind,
+        "hostname": finding.hostname,
+        "detail": finding.detail,
+        "remedy": finding.remedy,
+        "repairable": finding.repairable,
+        "deployable_name": finding.deployable_name,
+        "instance_uuid": finding.instance_uuid,
+        "van_uuid": finding.van_uuid,
+        "guest": finding.guest,
+    }
+
+
+def _check_placement(ctx: RequestContext, snapshot: AuditSnapshot) -> Iterator[Finding]:
+    """Yield the differences between each deployable and its resource provider."""
     placement = ctx.backend.cloud.placement
     if placement is None:
         raise Unavailable("accel is not configured to use it")
-    for record in books.deployables:
-        vans = [van for van in books.vans if van.deployable_uuid == record.uuid]
+    for record in snapshot.deployables:
+        vans = [van for van in snapshot.vans if van.deployable_uuid == record.uuid]
         seen = placement.observe_provider(record.rp_uuid)
-        yield from audit.check_placement(record, books.providers[record.id], seen, vans)
+        yield from audit.check_placement(record, snapshot.providers[record.id], seen, vans)
 
 
-def _nova(ctx: RequestContext, books: AuditSnapshot) -> Iterator[Finding]:
+def _check_nova(ctx: RequestContext, snapshot: AuditSnapshot) -> Iterator[Finding]:
+    """Yield a finding for each VAN that is bound to a server which Nova no longer has."""
     nova = ctx.backend.cloud.nova
-    held = [van for van in books.vans if van.by_nova and van.state in WANTED]
+    held = [van for van in snapshot.vans if van.by_nova and van.state in WANTED]
     for instance in dict.fromkeys(van.instance_uuid for van in held):
         if nova is None:
             raise Unavailable("accel is not configured to use it")
@@ -126,23 +148,26 @@ def _nova(ctx: RequestContext, books: AuditSnapshot) -> Iterator[Finding]:
             )
 
 
-def _guests(
-    ctx: RequestContext, host: HostRecord, books: AuditSnapshot, given: Guests
+def _check_guests(
+    ctx: RequestContext, host: HostRecord, snapshot: AuditSnapshot, given: HypervisorGuests
 ) -> list[Finding]:
+    """Compare a host's VANs with the guests that the caller saw on it."""
     seen = codec.load(ObservedHypervisor, given.model_dump())
-    young = ctx.ledger.read(clock_jumps.cutoff, timedelta(seconds=ctx.backend.bind_timeout))
+    cutoff = ctx.ledger.read(clock_jumps.cutoff, timedelta(seconds=ctx.backend.bind_timeout))
     # Nova knows better whether its servers exist: it undefines a domain to reboot it.
-    own = [van for van in books.vans if not (van.by_nova and ctx.backend.cloud.nova)]
-    own = [van for van in own if van.instance_uuid not in books.moving]
+    own = [van for van in snapshot.vans if not (van.by_nova and ctx.backend.cloud.nova)]
+    own = [van for van in own if van.instance_uuid not in snapshot.moving]
     return [
-        *audit.check_guests(host.name, seen, books.vans, books.deployables, books.moving),
-        *audit.check_guests_exist(seen, own, young),
+        *audit.check_guests(host.name, seen, snapshot.vans, snapshot.deployables, snapshot.moving),
+        *audit.check_guests_exist(seen, own, cutoff),
     ]
 
 
-def _republish(ctx: RequestContext, books: AuditSnapshot, findings: Sequence[Finding]) -> None:
+def _republish_wrong_providers(
+    ctx: RequestContext, snapshot: AuditSnapshot, findings: Sequence[Finding]
+) -> None:
     wrong = {each.deployable_name for each in findings if each.kind is FindingKind.PROVIDER}
     if wrong:
         ctx.ledger.write(
-            placement_jobs.force_resync, [d.id for d in books.deployables if d.name in wrong]
+            placement_jobs.force_resync, [d.id for d in snapshot.deployables if d.name in wrong]
         )

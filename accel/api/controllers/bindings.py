@@ -1,4 +1,4 @@
-"""/v2/bindings"""
+"""/v2/bindings and /v2/moves: bind a profile to an instance, on devices that accel picks."""
 
 import uuid as uuids
 from dataclasses import replace
@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api import views
-from accel.api.context import Json, RequestContext
+from accel.api import replies, views
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.nova import profile_fetch, server_projects
 from accel.api.request_fields import (
@@ -22,7 +22,7 @@ from accel.api.request_fields import (
     WaitQuery,
 )
 from accel.errors import BindFailed, Invalid, NotFound
-from accel.ledger.allocation import bindings, releases
+from accel.ledger.allocation import bindings, moves, releases
 from accel.ledger.inventory import profiles
 from accel.ledger.supply import kubernetes_supply
 from accel.ledger.transaction import Ledger
@@ -64,16 +64,16 @@ class DeleteQuery(Query):
 
 class BindingsController:
     @route("POST", "/v2/bindings", "accel:binding:create", 201)
-    def create(self, ctx: RequestContext, query: WaitQuery, body: NewBinding) -> Json:
+    def create(self, ctx: RequestContext, query: WaitQuery, body: NewBinding) -> replies.Binding:
         ctx.reply_reaches_tenant = bool(body.scheduler)  # It ends up in a pod's events.
-        profile = _profile(ctx, body)
+        profile = _find_profile(ctx, body)
         uuid = body.uuid or str(uuids.uuid4())
         new = bindings.NewBinding(uuid, body.instance_uuid, profile, body.replaces)
         if not (body.uuid and ctx.ledger.read(bindings.is_repeat, new)):
             with ctx.measure_claim():
-                _claim(ctx, new, body)
+                _claim_units(ctx, new, body)
         ctx.created_uuid = new.uuid
-        binding = _await(ctx, new.uuid, query.wait)
+        binding = _wait_for_binding(ctx, new.uuid, query.wait)
         if binding.state is ArqState.BIND_FAILED:
             raise BindFailed(f"Binding {new.uuid} failed: {binding.fault}.", [str(binding.fault)])
         if binding.state is not ArqState.BOUND:
@@ -81,19 +81,22 @@ class BindingsController:
         return views.show_binding(ctx, binding)
 
     @route("GET", "/v2/bindings", "accel:binding:get_all")
-    def get_all(self, ctx: RequestContext, query: BindingQuery) -> Json:
+    def get_all(self, ctx: RequestContext, query: BindingQuery) -> replies.BindingList:
         page = ctx.wait(
             query.wait,
             lambda: ctx.ledger.read(
                 bindings.list_page, query.paging(), query.instance, query.hostname
             ),
-            lambda page: all(map(_settled, page.items)),
+            lambda page: all(map(_is_resolved, page.items)),
         )
-        return ctx.listing("bindings", page, views.show_binding)
+        return {
+            "bindings": [views.show_binding(ctx, each) for each in page.items],
+            **ctx.next_link(page),
+        }
 
     @route("GET", "/v2/bindings/{uuid}", "accel:binding:get_one")
-    def get_one(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery) -> Json:
-        return views.show_binding(ctx, _await(ctx, uuid, query.wait))
+    def get_one(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery) -> replies.Binding:
+        return views.show_binding(ctx, _wait_for_binding(ctx, uuid, query.wait))
 
     @route("DELETE", "/v2/bindings", "accel:binding:delete", 204)
     def delete_many(self, ctx: RequestContext, query: DeleteQuery) -> None:
@@ -104,32 +107,51 @@ class BindingsController:
         ctx.ledger.write(releases.delete_binding, uuid)
 
 
-def _claim(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding) -> None:
+class MovesController:
+    """Ends a move, which begins with a binding that `replaces` another."""
+
+    @route("POST", "/v2/moves/{uuid}/confirm", "accel:binding:delete", 204)
+    def confirm(self, ctx: RequestContext, uuid: Uuid) -> None:
+        """End an instance's move by releasing the bindings that have been replaced."""
+        ctx.ledger.write(moves.confirm, uuid)
+
+    @route("POST", "/v2/moves/{uuid}/revert", "accel:binding:delete", 204)
+    def revert(self, ctx: RequestContext, uuid: Uuid) -> None:
+        """End an instance's move by releasing the replacements."""
+        ctx.ledger.write(moves.revert, uuid)
+
+
+def _claim_units(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding) -> None:
+    """Choose devices for a new binding and store it, or raise Refused."""
     if not (body.scheduler or body.replaces):
         new = replace(
             new, servers_project=server_projects.project_from_nova(ctx, new.instance_uuid)
         )
     anywhere = BindRequest(
         new.profile.name,
-        _requests(ctx, new, body),
+        _unit_requests(ctx, new, body),
         hostname=body.hostname,
         deployable_uuid=body.deployable_uuid,
         spread=ctx.backend.spread,
     )
-    wishes = _by_preference(_narrowed(anywhere, body), body)
+    alternatives = _numa_alternatives(_restrict_to_offer(anywhere, body), body)
 
     def create(ledger: Ledger) -> None:
         if ctx.reply_reaches_tenant:  # An admin's refusals quote drivers and operators.
             ledger = ledger.on_behalf_of(replace(ledger.caller, sees_all=False))
-        bindings.create(ledger, new, wishes)
+        bindings.create(ledger, new, alternatives)
 
     profile_fetch.claim_around_allocations(ctx, create)
 
 
-def _requests(
+def _unit_requests(
     ctx: RequestContext, new: bindings.NewBinding, body: NewBinding
 ) -> list[list[Request]]:
-    """Whoever may make a claim may name a profile, and must not get accel-kube's own rights."""
+    """Return the requests for the profile's units, with their bitstreams looked up.
+
+    A Kubernetes claim gets only public bitstreams by default: any tenant may name a profile in
+    one, and must not get accel-kube's own rights.
+    """
     groups, types = parse_groups(new.profile.groups), body.handle_types or ()
     public_only = bool(body.scheduler) and not body.private_bitstreams
     try:
@@ -140,7 +162,8 @@ def _requests(
         raise NotFound(f"{error} {PUBLIC_ONLY}") from error
 
 
-def _profile(ctx: RequestContext, body: NewBinding) -> ProfileRecord:
+def _find_profile(ctx: RequestContext, body: NewBinding) -> ProfileRecord:
+    """Return the named profile, or else the one that accel keeps for the named offer."""
     if (body.offer or body.scheduler) and not body.deployable_uuid:
         raise Invalid("deployable_uuid: a binding that names an offer or a scheduler needs it.")
     if body.device_profile_name:
@@ -150,16 +173,19 @@ def _profile(ctx: RequestContext, body: NewBinding) -> ProfileRecord:
     return kubernetes_supply.ensure_offer_profile(ctx.ledger, body.deployable_uuid, body.offer)
 
 
-def _narrowed(wish: BindRequest, body: NewBinding) -> BindRequest:
+def _restrict_to_offer(request: BindRequest, body: NewBinding) -> BindRequest:
+    """Limit every unit to the body's `offer` and `scheduler`, if it names either."""
     if not (body.offer or body.scheduler):
-        return wish
+        return request
     groups = [
-        [replace(r, offer=body.offer, scheduler=body.scheduler) for r in g] for g in wish.groups
+        [replace(unit, offer=body.offer, scheduler=body.scheduler) for unit in group]
+        for group in request.groups
     ]
-    return replace(wish, groups=groups)
+    return replace(request, groups=groups)
 
 
-def _by_preference(anywhere: BindRequest, body: NewBinding) -> list[BindRequest]:
+def _numa_alternatives(anywhere: BindRequest, body: NewBinding) -> list[BindRequest]:
+    """Return the requests to try in turn, strictest first, for the body's NUMA options."""
     one_node = replace(anywhere, same_numa_node=True)
     named = [] if body.numa_node is None else [replace(anywhere, numa_node=body.numa_node)]
     if body.numa_policy == "preferred":
@@ -167,11 +193,12 @@ def _by_preference(anywhere: BindRequest, body: NewBinding) -> list[BindRequest]
     return named or [one_node if body.numa_policy else anywhere]
 
 
-def _await(ctx: RequestContext, uuid: str, seconds: float) -> BindingRecord:
+def _wait_for_binding(ctx: RequestContext, uuid: str, seconds: float) -> BindingRecord:
+    """Read a binding, waiting up to `seconds` for its bind to end."""
     return ctx.wait(
-        seconds, lambda: ctx.ledger.read(bindings.get, uuid), _settled, arqs=lambda b: b.arqs
+        seconds, lambda: ctx.ledger.read(bindings.get, uuid), _is_resolved, arqs=lambda b: b.arqs
     )
 
 
-def _settled(binding: BindingRecord) -> bool:
+def _is_resolved(binding: BindingRecord) -> bool:
     return binding.state is not ArqState.BIND_STARTED

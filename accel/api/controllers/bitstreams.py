@@ -1,18 +1,18 @@
-"""/v2/bitstreams"""
+"""/v2/bitstreams: list the bitstreams that the caller may use."""
 
 from itertools import islice
 from typing import Annotated
 
 from pydantic import Field
 
-from accel.api import views
-from accel.api.context import Json, RequestContext
+from accel.api import replies, views
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import PageQuery
 from accel.model.records import Page
 
 # Each item costs a read of its file.
-LONGEST_PAGE = 100
+MAX_BITSTREAMS = 100
 
 
 class BitstreamQuery(PageQuery):
@@ -21,9 +21,12 @@ class BitstreamQuery(PageQuery):
 
 class BitstreamsController:
     @route("GET", "/v2/bitstreams", "accel:bitstream:get_all")
-    def get_all(self, ctx: RequestContext, query: BitstreamQuery) -> Json:
-        limit = min(query.limit, LONGEST_PAGE)
+    def get_all(self, ctx: RequestContext, query: BitstreamQuery) -> replies.BitstreamList:
+        limit = min(query.limit, MAX_BITSTREAMS)
         found = ctx.backend.cloud.bitstreams.listing(query.marker, ctx.forwarded_credentials())
         items = list(islice(found, limit + 1))
         page = Page(items[:limit], items[-2].marker if len(items) > limit else None)
-        return ctx.listing("bitstreams", page, views.show_bitstream)
+        return {
+            "bitstreams": [views.show_bitstream(each) for each in page.items],
+            **ctx.next_link(page),
+        }

@@ -1,17 +1,20 @@
-"""/v2/candidates"""
+"""/v2/candidates: where a profile would fit and why not elsewhere, and scores for Nova."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api.context import Json, RequestContext
+from accel.api import replies
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import Body, CommaSeparated, HandleTypes, Name, Query, Uuid
 from accel.errors import Conflict, Invalid, NotFound
+from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.inventory import profiles
 from accel.ledger.scheduling import candidates
-from accel.ledger.scheduling.candidates import ProfileExplanation
+from accel.ledger.scheduling.candidates import GroupExplanation, ProfileExplanation
 from accel.ledger.scheduling.host_search import HostCandidate
+from accel.model.hardware import Place
 from accel.model.profiles import MAX_GROUPS, parse_groups
 from accel.model.scheduling import ranking
 from accel.model.scheduling.planner import BindRequest
@@ -41,7 +44,7 @@ class Allocations(Body):
 
 class CandidatesController:
     @route("GET", "/v2/candidates", "accel:candidate:get_all", also=[404])
-    def get_all(self, ctx: RequestContext, query: CandidateQuery) -> Json:
+    def get_all(self, ctx: RequestContext, query: CandidateQuery) -> replies.Explanation:
         profile = ctx.ledger.read(profiles.get, query.device_profile_name)
         groups = parse_groups(profile.groups)
         try:
@@ -49,7 +52,7 @@ class CandidatesController:
         except (NotFound, Invalid, Conflict) as error:  # Its bitstream is missing or unusable.
             found, summary = ProfileExplanation([], [], False), str(error).removesuffix(".")
         else:
-            wish = BindRequest(
+            request = BindRequest(
                 profile.name,
                 requests,
                 query.hostname,
@@ -57,20 +60,17 @@ class CandidatesController:
                 same_numa_node=query.numa_policy is not None,
                 spread=ctx.backend.spread,
             )
-            found = ctx.ledger.read(candidates.explain_request, wish, query.limit)
-            summary = _summary(found, wish)
+            found = ctx.ledger.read(candidates.explain_request, request, query.limit)
+            summary = _summarize(found, request)
         return {
             "device_profile_name": profile.name,
             "summary": summary,
-            "candidates": [_candidate(each, found.hosts[0].cost) for each in found.hosts],
-            "groups": [
-                {**vars(each), "reasons": [vars(reason) for reason in each.reasons]}
-                for each in found.groups
-            ],
+            "candidates": [_show_candidate(each, found.hosts[0].cost) for each in found.hosts],
+            "groups": [_show_group(each) for each in found.groups],
         }
 
     @route("POST", "/v2/candidates", "accel:candidate:score")
-    def score(self, ctx: RequestContext, body: Allocations) -> Json:
+    def score(self, ctx: RequestContext, body: Allocations) -> replies.Scores:
         # Scores tell what other tenants have loaded, and how full each card is.
         if not ctx.allows("accel:candidate:get_all"):
             ctx.require_service_token("Scoring candidates")
@@ -87,50 +87,67 @@ class CandidatesController:
             raise Invalid(f"allocations: they may name {MAX_PROVIDERS} providers in all.")
         requests = ctx.unit_requests(groups, handle_types=NOVA_HANDLES)
         spread = ctx.backend.spread
-        return {
-            "scores": ctx.ledger.read(
-                candidates.score_allocations, requests, body.allocations, spread
-            )
-        }
+        scores = ctx.ledger.read(candidates.score_allocations, requests, body.allocations, spread)
+        return {"scores": scores}
 
 
-def _summary(found: ProfileExplanation, wish: BindRequest) -> str:
-    stuck = [each for each in found.groups if not each.room]
-    parts = [
-        f"group {each.group}: " * (len(wish.groups) > 1) + reason.message
-        for each in stuck or found.groups
-        for reason in each.reasons
-    ]
-    if not found.hosts and not stuck:
+def _summarize(found: ProfileExplanation, request: BindRequest) -> str:
+    """Join into one line the reasons why the profile does not fit, or does not fit everywhere."""
+    without_room = [group for group in found.groups if not group.room]
+    parts = []
+    if not found.hosts and not without_room:
         hosts = "none of the hosts that were tried" if found.gave_up else "no host"
-        parts.insert(
-            0, f"{hosts} has room for all its groups{' on one NUMA node' * wish.same_numa_node}"
-        )
+        where = " on one NUMA node" if request.same_numa_node else ""
+        parts.append(f"{hosts} has room for all its groups{where}")
+    for group in without_room or found.groups:
+        prefix = f"group {group.group}: " if len(request.groups) > 1 else ""
+        parts += [prefix + reason.message for reason in group.reasons]
     return "; ".join(parts[: candidates.MAX_REASONS])
 
 
-def _candidate(prospect: HostCandidate, best: float) -> Json:
-    named = {account.row.name: account for account in prospect.deployables}
-    units = [
-        {
-            "group": group,
-            "deployable_uuid": account.row.uuid,
-            "deployable_name": account.row.name,
-            "numa_node": account.row.numa_node,
-            "product_name": account.row.product_name,
-            "offer": place.offer,
-            "display_name": (offer and offer.display_name) or place.offer,
-            "driver_name": account.row.driver.removesuffix("_driver"),
-            "handle_type": offer and offer.handle_type,
-            "position": place.position.name if place.position else None,
-            "programs": bool(
-                place.image and place.image.digest != account.state().effective_digest()
-            ),
-        }
-        for group, choice in enumerate(prospect.plans)
-        for account in [named[choice.deployable]]
-        for place in choice.places
-        for offer in [account.spec.offer(place.offer)]
-    ]
-    score = round(ranking.score(prospect.cost, best), 4)
-    return {"hostname": prospect.deployables[0].row.hostname, "score": score, "units": units}
+def _show_group(group: GroupExplanation) -> replies.GroupFit:
+    return {
+        "group": group.group,
+        "room": group.room,
+        "offered": group.offered,
+        "reasons": [
+            {
+                "cause": reason.cause,
+                "count": reason.count,
+                "message": reason.message,
+                "examples": reason.examples,
+            }
+            for reason in group.reasons
+        ],
+    }
+
+
+def _show_candidate(candidate: HostCandidate, best_cost: float) -> replies.Candidate:
+    by_name = {deployable.row.name: deployable for deployable in candidate.deployables}
+    return {
+        "hostname": candidate.deployables[0].row.hostname,
+        "score": round(ranking.score(candidate.cost, best_cost), 4),
+        "units": [
+            _show_unit(group, by_name[plan.deployable], place)
+            for group, plan in enumerate(candidate.plans)
+            for place in plan.places
+        ],
+    }
+
+
+def _show_unit(group: int, deployable: StoredDeployable, place: Place) -> replies.CandidateUnit:
+    row, offer = deployable.row, deployable.spec.offer(place.offer)
+    programs = place.image and place.image.digest != deployable.state().effective_digest()
+    return {
+        "group": group,
+        "deployable_uuid": row.uuid,
+        "deployable_name": row.name,
+        "numa_node": row.numa_node,
+        "product_name": row.product_name,
+        "offer": place.offer,
+        "display_name": offer.display_name if offer and offer.display_name else place.offer,
+        "driver_name": row.driver.removesuffix("_driver"),
+        "handle_type": offer.handle_type if offer else None,
+        "position": place.position.name if place.position else None,
+        "programs": bool(programs),
+    }

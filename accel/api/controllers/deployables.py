@@ -1,11 +1,11 @@
-"""/v2/deployables"""
+"""/v2/deployables and /v2/traits: the parts of devices that are allocated separately."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api import views
-from accel.api.context import Json, RequestContext
+from accel.api import replies, views
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.nova import profile_fetch
 from accel.api.request_fields import Body, FilterQuery, Name, Text, Uuid
@@ -22,49 +22,55 @@ class DeployableQuery(FilterQuery):
     rp_uuid: Uuid | None = None
 
 
-class Bitstream(Body):
+class ImageReference(Body):
     image_uuid: Name
 
 
-class Program(Body):
+class ProgramOperation(Body):
     op: Literal["replace", "add"]
     path: Literal["/program", "/bitstream_id"]
-    value: Annotated[list[Bitstream], Field(min_length=1, max_length=1)]
+    value: Annotated[list[ImageReference], Field(min_length=1, max_length=1)]
 
 
-Patch = Annotated[list[Program], Field(min_length=1, max_length=1)]
+Patch = Annotated[list[ProgramOperation], Field(min_length=1, max_length=1)]
 
 
 class DeployablesController:
     @route("GET", "/v2/deployables", "cyborg:deployable:get_all")
-    def get_all(self, ctx: RequestContext, query: DeployableQuery) -> Json:
+    def get_all(self, ctx: RequestContext, query: DeployableQuery) -> replies.DeployableList:
         page = ctx.ledger.read(deployables.list_deployables, query.paging(), query.filters())
-        return ctx.listing("deployables", page, views.show_deployable)
+        return {
+            "deployables": [views.show_deployable(ctx, each) for each in page.items],
+            **ctx.next_link(page),
+        }
 
     @route("GET", "/v2/deployables/{uuid}", "cyborg:deployable:get_one")
-    def get_one(self, ctx: RequestContext, uuid: Uuid) -> Json:
+    def get_one(self, ctx: RequestContext, uuid: Uuid) -> replies.Deployable:
         return views.show_deployable(ctx, ctx.ledger.read(deployables.get_deployable, uuid))
 
     @route("GET", "/v2/traits", "cyborg:deployable:get_all")
-    def get_traits(self, ctx: RequestContext) -> Json:
+    def get_traits(self, ctx: RequestContext) -> replies.TraitList:
         """List the resource classes that devices have offered, each with its traits."""
         return {"traits": ctx.ledger.read(deployables.traits_by_class)}
 
     @route("PATCH", "/v2/deployables/{uuid}/program", "cyborg:deployable:program", also=[202])
-    def program(self, ctx: RequestContext, uuid: Uuid, body: Patch) -> Json:
-        return _program(ctx, uuid, body)
+    def program(self, ctx: RequestContext, uuid: Uuid, body: Patch) -> replies.Deployable:
+        return _program_region(ctx, uuid, body)
 
     # openstacksdk repeats the UUID.
     @route(
         "PATCH", "/v2/deployables/{uuid}/program/{again}", "cyborg:deployable:program", also=[202]
     )
-    def program_as_sdk(self, ctx: RequestContext, uuid: Uuid, again: Text, body: Patch) -> Json:
+    def program_as_sdk(
+        self, ctx: RequestContext, uuid: Uuid, again: Text, body: Patch
+    ) -> replies.Deployable:
         """Program an idle region, at the path that openstacksdk uses."""
-        return _program(ctx, uuid, body)
+        return _program_region(ctx, uuid, body)
 
 
-def _program(ctx: RequestContext, uuid: str, patch: Patch) -> Json:
-    ctx.ledger.read(deployables.get_deployable, uuid)
+def _program_region(ctx: RequestContext, uuid: str, patch: Patch) -> replies.Deployable:
+    """Load a bitstream into an idle region, and wait up to `bind_timeout` for the result."""
+    ctx.ledger.read(deployables.get_deployable, uuid)  # Its 404 comes before the bitstream's.
     images = ctx.find_image(ImageQuery("bitstream_id", patch[0].value[0].image_uuid))
     claimed = profile_fetch.claim_around_allocations(
         ctx, lambda ledger: ledger.write(programming.program_idle_region, uuid, images)

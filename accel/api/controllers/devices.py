@@ -1,7 +1,7 @@
-"""/v2/devices"""
+"""/v2/devices: list cards; enable, disable, erase or forget one."""
 
-from accel.api import views
-from accel.api.context import Json, RequestContext
+from accel.api import replies, views
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import FilterQuery, Text
 from accel.ledger.admin import removal
@@ -21,12 +21,15 @@ class DevicesController:
     """As in Cyborg, a device's `uuid` that is no UUID is 404 rather than 400."""
 
     @route("GET", "/v2/devices", "cyborg:device:get_all")
-    def get_all(self, ctx: RequestContext, query: DeviceQuery) -> Json:
+    def get_all(self, ctx: RequestContext, query: DeviceQuery) -> replies.DeviceList:
         page = ctx.ledger.read(devices.list_devices, query.paging(), query.filters())
-        return ctx.listing("devices", page, views.show_device)
+        return {
+            "devices": [views.show_device(ctx, each) for each in page.items],
+            **ctx.next_link(page),
+        }
 
     @route("GET", "/v2/devices/{uuid}", "cyborg:device:get_one")
-    def get_one(self, ctx: RequestContext, uuid: Text) -> Json:
+    def get_one(self, ctx: RequestContext, uuid: Text) -> replies.Device:
         return views.show_device(ctx, ctx.ledger.read(devices.get_device, uuid))
 
     @route("POST", "/v2/devices/{uuid}/enable", "cyborg:device:enable", 204)
@@ -38,7 +41,7 @@ class DevicesController:
         ctx.ledger.write(devices.set_enabled, uuid, False)
 
     @route("POST", "/v2/devices/{uuid}/clean", "cyborg:device:clean", 202)
-    def clean(self, ctx: RequestContext, uuid: Text) -> Json:
+    def clean(self, ctx: RequestContext, uuid: Text) -> replies.Device:
         ctx.ledger.write(drive_erasure.request_erase, uuid)
         return views.show_device(ctx, ctx.ledger.read(devices.get_device, uuid))
 

@@ -1,16 +1,29 @@
-"""/v2/fleet"""
+"""/v2/fleet: the map of hosts, cards and units, as much of it as the caller may see.
 
-from typing import Annotated
+The terminal and the page only draw what is decided here.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, cast
 
 from pydantic import Field
 
-from accel.api.context import Json, RequestContext
-from accel.api.fleet_view import FleetView
+from accel.api import policy, replies, views
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.request_fields import PageQuery
+from accel.api.request_fields import UUID, PageQuery
 from accel.ledger.reporting import fleet
+from accel.model import offer_names
+from accel.model.devices import fpga_wiping
+from accel.model.hardware import Place
+from accel.model.reporting import audit
+from accel.model.reporting.fleet import MappedCard, MappedDeployable, MappedHost, MappedVan
+from accel.model.scheduling import fit
+from accel.model.states import WANTED, is_unowned
 
 MAX_HOSTS = 100
+NO_BINDS = "it takes no binds"
 
 
 class FleetQuery(PageQuery):
@@ -19,7 +32,161 @@ class FleetQuery(PageQuery):
 
 class FleetController:
     @route("GET", "/v2/fleet", "accel:fleet:get")
-    def get(self, ctx: RequestContext, query: FleetQuery) -> Json:
+    def get(self, ctx: RequestContext, query: FleetQuery) -> replies.FleetMap:
         view = FleetView(ctx)
         page = ctx.ledger.read(fleet.list_hosts, query.paging())
-        return ctx.listing("hosts", page, lambda _, host: view.host(host))
+        return {"hosts": [view.show_host(host) for host in page.items], **ctx.next_link(page)}
+
+
+class FleetView:
+    """Builds the map's reply, hiding the owners of units that the caller may not see."""
+
+    def __init__(self, ctx: RequestContext) -> None:
+        self._sees_vans = ctx.allows("accel:van:get_all")
+        self._sees_all = self._sees_vans and ctx.allows(policy.ALL_PROJECTS)
+        self._project = ctx.identity.project_id
+
+    def show_host(self, host: MappedHost) -> replies.FleetHost:
+        seen_at = views.format_time(host.seen_at)
+        problems = []
+        if not host.alive:
+            problems.append(_show_problem("silent", f"its agent was last heard at {seen_at}"))
+        for clone in host.clones:
+            detail = (
+                f"a second machine, with boot id {clone.boot_id}, uses its name and gets no "
+                f"orders; the host is the one with boot id {host.boot_id}. Rename or stop the "
+                f"clone, or switch with: accel host choose {host.name} {clone.boot_id}"
+            )
+            problems.append(_show_problem("cloned", detail))
+        if host.drained is not None:
+            problems.append(_show_problem("drained", host.drained or NO_BINDS))
+        problems += self._shared_instance_problems(host)
+        for card in host.cards:
+            for problem in self._card_problems(card):
+                problem["address"] = str(card.description["address"])
+                problems.append(problem)
+        return {
+            "name": host.name,
+            "alive": host.alive,
+            "seen_at": seen_at,
+            "drained": host.drained is not None,
+            "cards": list(map(self._show_card, host.cards)),
+            "problems": problems,
+        }
+
+    def _shared_instance_problems(self, host: MappedHost) -> Iterator[replies.FleetProblem]:
+        """Yield the instances with units of several projects, which an old release allowed."""
+        projects: dict[str, set[str]] = {}
+        parts = (part for card in host.cards for part in card.deployables)
+        for van in (van for part in parts for van in part.vans):
+            if self._sees_all and van.instance_uuid and van.state in WANTED:
+                projects.setdefault(van.instance_uuid, set()).add(van.project_id or "(none)")
+        for instance, found in projects.items():
+            if len(found) > 1:
+                detail = f"instance {instance} has units of projects {', '.join(sorted(found))}"
+                yield _show_problem("shared", f"{detail}; release those of the wrong one")
+
+    def _show_card(self, card: MappedCard) -> replies.FleetCard:
+        product = card.description["product_name"]
+        parts = [self._show_deployable(part, product) for part in card.deployables]
+        return cast(replies.FleetCard, {**card.description, "deployables": parts})
+
+    def _show_deployable(self, part: MappedDeployable, product: object) -> replies.FleetDeployable:
+        state, spec = part.site, part.site.deployable
+        offers: list[replies.FleetOffer] = [
+            {
+                **views.show_offer_summary(offer),
+                "label": offer_names.label(offer),
+                "short_label": offer_names.short_label(offer, product),
+                "total": fit.total_units(spec, offer),
+                "free": 0 if state.closed else fit.free_units(spec, state.held, offer),
+            }
+            for offer in spec.offers
+        ]
+        foreign = (_show_place("foreign", each.place) for each in spec.foreign)
+        return {
+            "name": spec.name,
+            "unavailable": self._hide_uuids(state.closed) if state.closed else state.closed,
+            "offers": offers,
+            "units": [*map(self._show_unit, part.vans), *foreign],
+            "vacancies": part.vacancies(),
+        }
+
+    def _show_unit(self, van: MappedVan) -> replies.FleetUnit:
+        if not self._may_see(van):
+            # This tells no more than the message of a refused bind would.
+            return _show_place("taken" if van.state in WANTED else van.state.lower(), van.place)
+        return {
+            **_show_place(van.state.lower(), van.place),
+            "van_uuid": van.uuid,
+            "instance_uuid": van.instance_uuid,
+            "project_id": van.project_id,
+            "function_name": van.place.image.function_name if van.place.image else None,
+        }
+
+    def _card_problems(self, card: MappedCard) -> Iterator[replies.FleetProblem]:
+        """Yield all that is wrong on a card, with its recent failed binds last."""
+        if card.missing or card.fault:
+            kind = "missing" if card.missing else "fault"
+            yield _show_problem(kind, self._hide_uuids(card.fault or NO_BINDS))
+        if not card.enabled:
+            yield _show_problem("disabled", NO_BINDS)
+        for part in card.deployables:
+            yield from self._deployable_problems(part)
+            yield from self._van_problems(part)
+        offers = (offer for part in card.deployables for offer in part.site.deployable.offers)
+        names = {offer.name: offer_names.label(offer) for offer in offers}
+        for van in filter(self._may_see, card.failures):
+            name = names.get(van.place.offer, van.place.offer)
+            yield _show_problem("failed", _append_fault(van, f"a bind of {name} failed"), van)
+
+    def _deployable_problems(self, part: MappedDeployable) -> Iterator[replies.FleetProblem]:
+        """Yield why a deployable is closed or unpublished, and what other software holds of it."""
+        state, spec = part.site, part.site.deployable
+        unknown = fpga_wiping.UNKNOWN_PROJECT
+        if spec.closed:
+            yield _show_problem("closed", self._hide_uuids(spec.closed))
+        elif state.reserved_for == unknown and not state.occupants():
+            yield _show_problem("closed", str(fpga_wiping.why_project_refused(spec, unknown, None)))
+        elif state.assignment.scheduler and (why := fpga_wiping.why_not_scheduled(spec)):
+            yield _show_problem("unpublished", why)
+        if part.placement_fault:
+            yield _show_problem("unpublished", self._hide_uuids(part.placement_fault))
+        if spec.foreign:
+            yield _show_problem("foreign", fit.describe_holdings(spec, spec.foreign))
+
+    def _van_problems(self, part: MappedDeployable) -> Iterator[replies.FleetProblem]:
+        """Yield a deployable's VANs that are unowned, lost, withheld or quarantined."""
+        for van in part.vans:
+            if is_unowned(van.state, van.instance_uuid) and self._sees_all:
+                name = offer_names.label_by_id(part.site.deployable, van.place.offer)
+                yield _show_problem("unowned", f"{name} {audit.describe_unowned(van.uuid)}", van)
+            if van.state in audit.HARDWARE_PROBLEMS:
+                name = offer_names.label_by_id(part.site.deployable, van.place.offer)
+                what = f"{name} {audit.HARDWARE_PROBLEMS[van.state][1]}"
+                if self._may_see(van):
+                    yield _show_problem(van.state.lower(), _append_fault(van, what), van)
+                elif van.state not in WANTED:
+                    yield _show_problem(van.state.lower(), what)
+
+    def _may_see(self, van: MappedVan) -> bool:
+        own = self._sees_vans and self._project is not None and van.project_id == self._project
+        return self._sees_all or own
+
+    def _hide_uuids(self, text: str) -> str:
+        """Hide UUIDs from all but admins: a driver's message may quote any project's VAN."""
+        return text if self._sees_all else re.sub(UUID, "(hidden)", text)
+
+
+def _append_fault(van: MappedVan, what: str) -> str:
+    return f"{what}: {van.fault}" if van.fault else what
+
+
+def _show_place(state: str, place: Place) -> replies.FleetUnit:
+    """Build a unit's reply without its owner."""
+    position = place.position.name if place.position else None
+    return {"state": state, "offer": place.offer, "position": position}
+
+
+def _show_problem(kind: str, detail: str, van: MappedVan | None = None) -> replies.FleetProblem:
+    return {"kind": kind, "address": None, "van_uuid": van.uuid if van else None, "detail": detail}

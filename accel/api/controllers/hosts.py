@@ -1,7 +1,7 @@
-"""/v2/hosts"""
+"""/v2/hosts: list hosts; drain, resume or forget one, or choose between its clones."""
 
-from accel.api import views
-from accel.api.context import Json, RequestContext
+from accel.api import replies, views
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import Body, PageQuery, Text
 from accel.ledger.admin import removal
@@ -13,26 +13,26 @@ class HostQuery(PageQuery):
     alive: bool | None = None
 
 
-class Drain(Body):
+class DrainOptions(Body):
     reason: Text | None = None
 
 
-class Choice(Body):
+class BootChoice(Body):
     boot_id: Text
 
 
 class HostsController:
     @route("GET", "/v2/hosts", "accel:host:get_all")
-    def get_all(self, ctx: RequestContext, query: HostQuery) -> Json:
+    def get_all(self, ctx: RequestContext, query: HostQuery) -> replies.HostList:
         page = ctx.ledger.read(hosts.list_hosts, query.paging(), query.alive)
-        return ctx.listing("hosts", page, views.show_host)
+        return {"hosts": [views.show_host(ctx, each) for each in page.items], **ctx.next_link(page)}
 
     @route("GET", "/v2/hosts/{name}", "accel:host:get_one")
-    def get_one(self, ctx: RequestContext, name: Text) -> Json:
+    def get_one(self, ctx: RequestContext, name: Text) -> replies.Host:
         return views.show_host(ctx, ctx.ledger.read(hosts.get_host, name))
 
     @route("POST", "/v2/hosts/{name}/drain", "accel:host:drain", 204)
-    def drain(self, ctx: RequestContext, name: Text, body: Drain) -> None:
+    def drain(self, ctx: RequestContext, name: Text, body: DrainOptions) -> None:
         """Keep new binds off a host."""
         ctx.ledger.write(hosts.drain_host, name, body.reason)
 
@@ -42,7 +42,7 @@ class HostsController:
         ctx.ledger.write(hosts.resume_host, name)
 
     @route("POST", "/v2/hosts/{name}/choose", "accel:host:choose", 204)
-    def choose(self, ctx: RequestContext, name: Text, body: Choice) -> None:
+    def choose(self, ctx: RequestContext, name: Text, body: BootChoice) -> None:
         """Of the machines that use a host's name, make the one with this boot id the host."""
         ctx.ledger.write(host_clones.choose_boot, name, body.boot_id)
 

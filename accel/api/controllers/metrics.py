@@ -1,4 +1,4 @@
-"""/metrics"""
+"""/metrics: the route that Prometheus scrapes."""
 
 import webob
 

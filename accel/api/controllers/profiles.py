@@ -1,11 +1,11 @@
-"""/v2/device_profiles"""
+"""/v2/device_profiles: create, list and delete device profiles."""
 
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from accel.api import views
-from accel.api.context import Json, RequestContext
+from accel.api import replies, views
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.nova import profile_fetch
 from accel.api.request_fields import TEXT, Body, PageQuery, Query, Text, Texts, Uuid, documented
@@ -23,8 +23,12 @@ from accel.model.profiles import (
 # Cyborg's own examples write amounts as JSON numbers.
 GroupValue = Annotated[Text, BeforeValidator(lambda v: str(v) if type(v) is int else v)]
 GroupKey = Annotated[str, Field(max_length=300)]
-# What parse_groups checks.
-GROUP = {
+AMOUNT_KEY = f"resources:({'|'.join(STANDARD_CLASSES)}|{CUSTOM_NAME.pattern})"
+TRAIT_KEY = f"trait:{CUSTOM_NAME.pattern}"
+ACCEL_KEY = f"accel:({'|'.join(IMAGE_KEYS)}|attach_target)"
+# The rules of parse_groups, for the OpenAPI document.
+GROUP_SCHEMA = {
+    "title": "ProfileGroup",
     "description": f"It needs an amount. A profile may ask for {MAX_UNITS} units in all.",
     "type": "object",
     "minProperties": 1,
@@ -45,18 +49,21 @@ GROUP = {
         },
     },
     "patternProperties": {
-        f"^resources:({'|'.join(STANDARD_CLASSES)}|{CUSTOM_NAME.pattern})$": {
+        f"^{AMOUNT_KEY}$": {
             "type": ["string", "integer"],
             "pattern": "^[1-9][0-9]{0,2}$",
             "minimum": 1,
             "maximum": MAX_UNITS,
         },
-        f"^trait:{CUSTOM_NAME.pattern}$": {"enum": ["required", "forbidden"]},
+        f"^{TRAIT_KEY}$": {"enum": ["required", "forbidden"]},
     },
-    "additionalProperties": False,
+    # Client generators ignore patternProperties. With `additionalProperties: false` in place of
+    # these two, they would leave no way to give an amount.
+    "propertyNames": {"pattern": f"^({AMOUNT_KEY}|{TRAIT_KEY}|{ACCEL_KEY})$"},
+    "additionalProperties": {"type": ["string", "integer"]},
     "examples": [{"resources:FPGA": "1", "accel:function_name": "gzip"}],
 }
-Group = Annotated[dict[GroupKey, GroupValue], WithJsonSchema(GROUP)]
+Group = Annotated[dict[GroupKey, GroupValue], WithJsonSchema(GROUP_SCHEMA)]
 
 
 class NewProfile(Body):
@@ -76,15 +83,18 @@ class DeleteQuery(Query):
 
 class ProfilesController:
     @route("GET", "/v2/device_profiles", "cyborg:device_profile:get_all")
-    def get_all(self, ctx: RequestContext, query: ProfileQuery) -> Json:
+    def get_all(self, ctx: RequestContext, query: ProfileQuery) -> replies.ProfileList:
         page = ctx.ledger.read(profiles.list_profiles, query.paging(), query.name)
         if query.name and len(query.name) == len(page.items) == 1:
             page.items[0] = profile_fetch.prepare_profile_for_nova(ctx, page.items[0])
-        return ctx.listing("device_profiles", page, views.show_profile)
+        return {
+            "device_profiles": [views.show_profile(ctx, each) for each in page.items],
+            **ctx.next_link(page),
+        }
 
     # Cyborg takes a name only from 2.2 on, though its own client sends one at 2.0.
     @route("GET", "/v2/device_profiles/{key}", "cyborg:device_profile:get_one")
-    def get_one(self, ctx: RequestContext, key: Text) -> Json:
+    def get_one(self, ctx: RequestContext, key: Text) -> replies.WrappedProfile:
         return {"device_profile": views.show_profile(ctx, ctx.ledger.read(profiles.get, key))}
 
     @route("POST", "/v2/device_profiles", "cyborg:device_profile:create", 201)
@@ -92,7 +102,7 @@ class ProfilesController:
         self,
         ctx: RequestContext,
         body: Annotated[list[NewProfile], Field(min_length=1, max_length=1)],
-    ) -> Json:
+    ) -> replies.Profile:
         (new,) = body
         made = ctx.ledger.write(profiles.create, new.name, new.groups, new.description, new.uuid)
         return views.show_profile(ctx, made)

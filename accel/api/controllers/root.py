@@ -1,16 +1,24 @@
-"""Version discovery and the health check, which need no token."""
+"""Version discovery, the health check and /openapi.json, which need no token."""
 
-from accel.api import microversions
-from accel.api.context import Json, RequestContext
-from accel.api.http.routing import route
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from accel.api import microversions, replies
+from accel.api.context import RequestContext
+from accel.api.http import openapi
+from accel.api.http.routing import Route, route
 from accel.ledger.transaction import ping
 
 
 class RootController:
+    def __init__(self, list_routes: Callable[[], Sequence[Route]]) -> None:
+        """`list_routes` is called at the first request, since the table includes these routes."""
+        self._document = cache(lambda strategy: openapi.build_document(list_routes(), strategy))
+
     @route("GET", "/", rule=None)
-    def root(self, ctx: RequestContext) -> Json:
+    def root(self, ctx: RequestContext) -> replies.VersionList:
         """List the API's versions."""
-        version = _version(ctx, "v2")
+        version = _show_version(ctx, "v2")
         return {
             "name": "OpenStack Accelerator API",
             "description": "accel manages accelerators from discovery to release.",
@@ -19,18 +27,23 @@ class RootController:
         }
 
     @route("GET", "/v2", rule=None)
-    def v2(self, ctx: RequestContext) -> Json:
+    def v2(self, ctx: RequestContext) -> replies.Version:
         """Show the range of microversions."""
-        return _version(ctx, "v2.0")
+        return _show_version(ctx, "v2.0")
 
     @route("GET", "/healthcheck", rule=None)
-    def healthcheck(self, ctx: RequestContext) -> Json:
+    def healthcheck(self, ctx: RequestContext) -> replies.Health:
         """Check that the database answers."""
         ctx.backend.ledger.read(ping)
         return {"status": "ok"}
 
+    @route("GET", "/openapi.json", rule=None)
+    def openapi_document(self, ctx: RequestContext) -> replies.OpenApiDocument:
+        """Describe the API."""
+        return {**self._document(ctx.backend.strategy.name), "servers": [{"url": ctx.base_url}]}
 
-def _version(ctx: RequestContext, name: str) -> Json:
+
+def _show_version(ctx: RequestContext, name: str) -> replies.Version:
     return {
         "id": name,
         "status": "CURRENT",

@@ -1,7 +1,7 @@
-"""/ui
+"""/ui: the page that draws the fleet, from the files in static/.
 
-The style and the scripts go into the page as it is served. So it is one route, which works at
-any prefix, and its policy can name by their hashes the only scripts that may run.
+The style and the scripts are inlined as it is served. So it is one route, which works at any
+prefix, and its Content-Security-Policy can name by their hashes the only scripts that may run.
 """
 
 import base64
@@ -15,11 +15,11 @@ import webob
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
 
-LINKS = {
+LINK_PATTERNS = {
     "style": r'<link rel="stylesheet" href="([\w.]+)">',
     "script": r'<script src="([\w.]+)"></script>',
 }
-POLICY = (
+SECURITY_POLICY = (
     "default-src 'none'",
     "connect-src 'self'",
     "img-src data:",
@@ -34,7 +34,7 @@ class UiController:
     @route("GET", "/ui", rule=None, media="text/html")
     def page(self, ctx: RequestContext) -> webob.Response:
         """Serve the page that draws the fleet. It holds no data, and asks for a token."""
-        html, policy = _assembled()
+        html, policy = _build_page()
         response = webob.Response(text=html, content_type="text/html", cache_control="no-cache")
         response.headers.update(
             {
@@ -47,12 +47,13 @@ class UiController:
 
 
 @functools.cache
-def _assembled() -> tuple[str, str]:
-    html, policy = _read("index.html"), list(POLICY)
-    for tag, pattern in LINKS.items():
+def _build_page() -> tuple[str, str]:
+    """Return the page with its style and scripts inlined, and its Content-Security-Policy."""
+    html, policy = _read_static("index.html"), list(SECURITY_POLICY)
+    for tag, pattern in LINK_PATTERNS.items():
         hashes = []
         for link in re.finditer(pattern, html):
-            text = _read(link[1])
+            text = _read_static(link[1])
             html = html.replace(link[0], f"<{tag}>{text}</{tag}>")
             digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
             hashes.append(f"'sha256-{digest}'")
@@ -60,5 +61,5 @@ def _assembled() -> tuple[str, str]:
     return html, "; ".join(policy)
 
 
-def _read(name: str) -> str:
+def _read_static(name: str) -> str:
     return (resources.files("accel.api") / "static" / name).read_text("utf-8")

@@ -1,11 +1,11 @@
-"""/v2/vans and /v2/history"""
+"""/v2/vans: read claimed units; program, clean or release one, or record its attachment."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api import policy, views
-from accel.api.context import Json, RequestContext
+from accel.api import policy, replies, views
+from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import (
     Body,
@@ -17,15 +17,14 @@ from accel.api.request_fields import (
     Uuid,
     WaitQuery,
 )
-from accel.errors import BindFailed, Invalid, NotFound
+from accel.errors import BindFailed, NotFound
 from accel.ledger.allocation import attachments, programming, quarantine, releases, vans
-from accel.ledger.reporting import history
 from accel.model.profiles import ImageQuery
-from accel.model.records import Attachment, Paging
+from accel.model.records import Attachment
 from accel.model.states import LIVE, VanState
 
 ImageKey = Literal["bitstream_id", "bitstream_name", "function_id", "function_name"]
-Bitstream = Annotated[dict[ImageKey, Name], Field(min_length=1, max_length=1)]
+BitstreamChoice = Annotated[dict[ImageKey, Name], Field(min_length=1, max_length=1)]
 
 
 class VanQuery(PageQuery):
@@ -47,34 +46,28 @@ class DetachQuery(Query):
     guest: Name | None = None
 
 
-class HistoryQuery(PageQuery):
-    instance: Uuid | None = None
-    van: Uuid | None = None
-    hostname: Text | None = None
-    request_id: Text | None = None
-    sort_dir: Literal["asc", "desc"] = "asc"
-
-
 class MarkClean(Body):
     reason: Name
 
 
 class VansController:
     @route("GET", "/v2/vans", "accel:van:get_all")
-    def get_all(self, ctx: RequestContext, query: VanQuery) -> Json:
+    def get_all(self, ctx: RequestContext, query: VanQuery) -> replies.VanList:
         states = sorted(set(query.state or ())) or LIVE
         page = ctx.ledger.read(
             vans.list_page, query.paging(), states, query.instance, query.hostname
         )
-        return ctx.listing("vans", page, views.show_van)
+        return {"vans": [views.show_van(ctx, each) for each in page.items], **ctx.next_link(page)}
 
     @route("GET", "/v2/vans/{uuid}", "accel:van:get_one")
-    def get_one(self, ctx: RequestContext, uuid: Uuid) -> Json:
+    def get_one(self, ctx: RequestContext, uuid: Uuid) -> replies.Van:
         return views.show_van(ctx, ctx.ledger.read(vans.get, uuid))
 
     @route("POST", "/v2/vans/{uuid}/program", "accel:van:program")
-    def program(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery, body: Bitstream) -> Json:
-        ctx.ledger.read(vans.get, uuid)
+    def program(
+        self, ctx: RequestContext, uuid: Uuid, query: WaitQuery, body: BitstreamChoice
+    ) -> replies.Van:
+        ctx.ledger.read(vans.get, uuid)  # Its 404 comes before the bitstream's.
         (named,) = body.items()
         ctx.ledger.write(programming.reprogram_van, uuid, ctx.find_image(ImageQuery(*named)))
         van = ctx.wait(
@@ -90,22 +83,22 @@ class VansController:
         return views.show_van(ctx, van)
 
     @route("POST", "/v2/vans/{uuid}/clean", "accel:van:clean")
-    def clean(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery) -> Json:
+    def clean(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery) -> replies.Van:
         ctx.ledger.write(quarantine.retry_cleaning, uuid)
-        return _after_cleaning(ctx, uuid, query.wait)
+        return _wait_for_cleaning(ctx, uuid, query.wait)
 
     @route("POST", "/v2/vans/{uuid}/mark_clean", "accel:van:mark_clean")
     def mark_clean(
         self, ctx: RequestContext, uuid: Uuid, query: WaitQuery, body: MarkClean
-    ) -> Json:
+    ) -> replies.Van:
         ctx.ledger.write(quarantine.mark_clean, uuid, body.reason)
-        return _after_cleaning(ctx, uuid, query.wait)
+        return _wait_for_cleaning(ctx, uuid, query.wait)
 
     @route("GET", "/v2/vans/{uuid}/attachment", "accel:van:get_one")
-    def get_attachment(self, ctx: RequestContext, uuid: Uuid) -> Json:
+    def get_attachment(self, ctx: RequestContext, uuid: Uuid) -> replies.Attachment:
         """Show where a VAN is attached."""
         if attachment := ctx.ledger.read(vans.get, uuid).attachment:
-            return vars(attachment)
+            return views.show_attachment(attachment)
         raise NotFound(f"VAN {uuid} is not attached.")
 
     @route("PUT", "/v2/vans/{uuid}/attachment", "accel:van:attach", 204)
@@ -122,22 +115,9 @@ class VansController:
     def delete(self, ctx: RequestContext, uuid: Uuid) -> None:
         ctx.ledger.write(releases.force_release_van, uuid)
 
-    @route("GET", "/v2/history", "accel:history:get_all")
-    def get_history(self, ctx: RequestContext, query: HistoryQuery) -> Json:
-        if query.marker and not query.marker.isdecimal():
-            raise Invalid("marker: in the history, a marker is an event's id.")
-        paging = Paging(query.limit, query.marker, descending=query.sort_dir == "desc")
-        filters = {
-            "instance_uuid": query.instance,
-            "van_uuid": query.van,
-            "hostname": query.hostname,
-            "request_id": query.request_id,
-        }
-        page = ctx.ledger.read(history.list_events, paging, filters)
-        return ctx.listing("history", page, views.show_event)
 
-
-def _after_cleaning(ctx: RequestContext, uuid: str, wait: float) -> Json:
+def _wait_for_cleaning(ctx: RequestContext, uuid: str, wait: float) -> replies.Van:
+    """Show a VAN once its agent has tried to clean it, or with 202 if `wait` runs out."""
     van = ctx.wait(wait, lambda: ctx.ledger.read(vans.get, uuid), lambda van: not van.retrying)
     if van.retrying:
         ctx.status = 202

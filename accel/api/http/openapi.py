@@ -1,32 +1,36 @@
-"""The OpenAPI document, made from the route table and the request models."""
+"""Builds the OpenAPI document from the route table and the models of requests and replies."""
 
 import re
 from collections.abc import Iterator, Sequence
 from importlib import metadata
+from types import NoneType
 from typing import Any
 
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from accel.api import microversions, policy
-from accel.api.context import Json
+from accel.api import microversions, policy, replies
 from accel.api.http.routing import JSON, MAX_BODY, Route
+
+Json = dict[str, Any]
+Schemas = dict[object, Json]
+"""JSON schemas: a reply's by its type, and a request body's by its method and path."""
 
 DESCRIPTION = f"""\
 accel manages accelerators from discovery to release, and serves the API of OpenStack Cyborg.
 
 A body is JSON in UTF-8, of {MAX_BODY} bytes at most. Unknown fields and query parameters are \
 refused. A request that fits its schema may still get 400 for a rule that spans several values. \
-The manual's page on the API describes the fields of the records."""
+Later releases may add fields to any reply."""
 
 SUCCESSES = {
     200: "Done.",
     201: "Created.",
-    202: "Stored, and under way. Read the record to learn how it ends.",
+    202: "Stored, and in progress. Read the record to learn how it ends.",
     204: "Done.",
 }
-REFUSALS = {
+ERRORS = {
     400: "A field, parameter or header is bad or unknown; the message names it.",
     401: "There is no valid token.",
     403: "Policy forbids it, or it needs a service token.",
@@ -39,33 +43,13 @@ REFUSALS = {
     500: "A fault in accel. Its log has the cause, under the request's id.",
     503: "accel is overloaded, or something that it needs is unreachable.",
 }
-ERROR = {
-    "type": "object",
-    "required": ["error_message", "code", "reasons"],
-    "properties": {
-        "error_message": {
-            "description": "A string that itself holds JSON; its `faultstring` is the message.",
-            "type": "string",
-            "contentMediaType": "application/json",
-        },
-        "code": {"description": "Stable, and so the thing to match on.", "type": "string"},
-        "reasons": {
-            "description": "Why a bind was refused, or failed.",
-            "type": "array",
-            "items": {"type": "string"},
-        },
-    },
-}
-KEYSTONES_ERROR = {
-    "description": "As Keystone's middleware words it.",
-    "type": "object",
-    "required": ["error"],
-}
+# The errors that Keystone's middleware may send in place of accel's.
+KEYSTONE_ERRORS = {401: replies.KeystoneUnauthorized, 503: replies.KeystoneUnavailable}
 RETRY_AFTER = {
     "description": "Seconds to let pass before asking again.",
     "schema": {"type": "integer", "minimum": 1},
 }
-VERSION = {
+VERSION_PARAMETER = {
     "name": microversions.HEADER,
     "in": "header",
     "description": f"The microversion; {microversions.MINIMUM} by default. "
@@ -89,12 +73,14 @@ CREDENTIALS = {
 }
 
 
-class _Schemas(GenerateJsonSchema):
+class _SchemaGenerator(GenerateJsonSchema):
+    """Pydantic's JSON schema generator, without field titles and strict about dict keys."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
     def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
-        """Pydantic's own would allow the keys that do not match a pattern."""
+        """Describe a dict so that keys must match its pattern; pydantic's would allow others."""
         made = super().dict_schema(schema)
         for pattern, values in made.pop("patternProperties", {}).items():
             made["additionalProperties"] = values
@@ -102,20 +88,14 @@ class _Schemas(GenerateJsonSchema):
         return made
 
 
-def build_document(routes: Sequence[Route], strategy: str) -> Json:
-    bodies, shared = TypeAdapter.json_schemas(
-        [(n, "validation", r.models["body"]) for n, r in enumerate(routes) if "body" in r.models],
-        ref_template="#/components/schemas/{model}",
-        schema_generator=_Schemas,
-    )
+def build_document(routes: Sequence[Route], strategy: str) -> replies.OpenApiDocument:
+    """Describe the routes, with the credentials that the named auth strategy takes."""
+    schemas, definitions = _build_schemas(routes, strategy)
     needed, optional = CREDENTIALS[strategy]
     ways = [needed, needed | optional] if optional else [needed]
     paths: dict[str, Json] = {}
-    for number, route in enumerate(routes):
-        operation = _operation(route)
-        if body := bodies.get((number, "validation")):
-            operation["requestBody"] = {"required": True, **_content(body)}
-        paths.setdefault(route.path, {})[route.method.lower()] = operation
+    for route in routes:
+        paths.setdefault(route.path, {})[route.method.lower()] = _describe_route(route, schemas)
     return {
         "openapi": "3.1.0",
         "info": {
@@ -126,9 +106,9 @@ def build_document(routes: Sequence[Route], strategy: str) -> Json:
         "security": [{header: [] for header in way} for way in ways],
         "paths": paths,
         "components": {
-            "schemas": {**shared.get("$defs", {}), "Error": ERROR},
-            "parameters": {"version": VERSION},
-            "responses": {str(status): _refusal(status, strategy) for status in REFUSALS},
+            "schemas": definitions,
+            "parameters": {"version": VERSION_PARAMETER},
+            "responses": {str(status): _describe_error(status, schemas) for status in ERRORS},
             "securitySchemes": {
                 header: {"type": "apiKey", "in": "header", "name": header, "description": meaning}
                 for header, meaning in (needed | optional).items()
@@ -137,10 +117,57 @@ def build_document(routes: Sequence[Route], strategy: str) -> Json:
     }
 
 
-def _operation(route: Route) -> Json:
-    parameters = list(_parameters(route))
+def _build_schemas(routes: Sequence[Route], strategy: str) -> tuple[Schemas, Json]:
+    """Return the JSON schema of every body and reply, and the definitions that they refer to."""
+    reply_types = [replies.Error, replies.Accepted]
+    if strategy == "keystone":
+        reply_types += KEYSTONE_ERRORS.values()
+    reply_types += [route.reply_type for route in routes if _has_json_reply(route)]
+    models: dict[object, TypeAdapter[Any]] = {
+        reply_type: TypeAdapter(reply_type) for reply_type in dict.fromkeys(reply_types)
+    }
+    for route in routes:
+        if "body" in route.validators:
+            models[route.method, route.path] = route.validators["body"]
+    schemas, shared = TypeAdapter.json_schemas(
+        [(key, "validation", model) for key, model in models.items()],
+        ref_template="#/components/schemas/{model}",
+        schema_generator=_SchemaGenerator,
+    )
+    return {key: schema for (key, _mode), schema in schemas.items()}, shared["$defs"]
+
+
+def _has_json_reply(route: Route) -> bool:
+    return route.media == JSON and route.reply_type is not NoneType
+
+
+def _describe_route(route: Route, schemas: Schemas) -> Json:
+    """Return a route's Operation Object."""
+    parameters = list(_describe_parameters(route))
     waits = any(parameter["name"] == "wait" for parameter in parameters)
-    statuses = {route.status, *route.also, 400, 406, 413, 500, 503}
+    words = re.findall(r"\w+", route.path.removeprefix("/v2/").replace("{", "by/"))
+    operation: Json = {
+        "operationId": "_".join([route.method.lower(), *(words or ["root"])]),
+        "tags": [words[0] if route.rule else "discovery"],
+        "summary": route.summary or policy.RULES[str(route.rule)][2],
+        "parameters": [*parameters, {"$ref": "#/components/parameters/version"}],
+        "responses": {
+            str(status): _describe_response(route, status, schemas)
+            for status in _list_statuses(route, waits=waits)
+        },
+    }
+    if route.rule:
+        operation["description"] = f"The policy rule is `{route.rule}`."
+    else:
+        operation["security"] = []
+    if body := schemas.get((route.method, route.path)):
+        operation["requestBody"] = {"required": True, **_json_content(body)}
+    return operation
+
+
+def _list_statuses(route: Route, *, waits: bool) -> list[int]:
+    """Return every status that a route can answer with. `waits` is whether it takes `wait`."""
+    statuses = {route.status, *route.extra_statuses, 400, 406, 413, 500, 503}
     if route.rule:
         statuses |= {401, 403}
     if route.method != "GET":
@@ -149,65 +176,66 @@ def _operation(route: Route) -> Json:
         statuses.add(429)
     if "{" in route.path:
         statuses.add(404)
-    words = re.findall(r"\w+", route.path.removeprefix("/v2/").replace("{", "by/"))
-    operation = {
-        "operationId": "_".join([route.method.lower(), *(words or ["root"])]),
-        "tags": [words[0] if route.rule else "discovery"],
-        "summary": route.summary or policy.RULES[str(route.rule)][2],
-        "parameters": [*parameters, {"$ref": "#/components/parameters/version"}],
-        "responses": {str(status): _response(route, status) for status in sorted(statuses)},
-    }
-    if not route.rule:
-        return operation | {"security": []}
-    return operation | {"description": f"The policy rule is `{route.rule}`."}
+    return sorted(statuses)
 
 
-def _parameters(route: Route) -> Iterator[Json]:
+def _describe_parameters(route: Route) -> Iterator[Json]:
+    """Yield a Parameter Object for each parameter of the route's path and query."""
     for name in re.findall(r"\{(\w+)\}", route.path):
-        schema = {"minLength": 1, **route.models[name].json_schema(schema_generator=_Schemas)}
+        schema = {
+            "minLength": 1,
+            **route.validators[name].json_schema(schema_generator=_SchemaGenerator),
+        }
         yield {"name": name, "in": "path", "required": True, "schema": schema}
-    if "query" not in route.models:
+    if "query" not in route.validators:
         return
-    query = route.models["query"].json_schema(schema_generator=_Schemas)
+    query = route.validators["query"].json_schema(schema_generator=_SchemaGenerator)
     for name, field in query["properties"].items():
-        schema = _plain(field, query.get("$defs", {}))
+        schema = _inline_for_url(field, query.get("$defs", {}))
         parameter = {"name": name, "in": "query", "required": name in query.get("required", ())}
         if "description" in schema:
             parameter["description"] = schema.pop("description")
         yield parameter | {"schema": schema}
 
 
-def _plain(schema: Json, definitions: Json) -> Json:
-    """Without references, and without null, which a URL cannot spell."""
+def _inline_for_url(schema: Json, definitions: Json) -> Json:
+    """Return a schema with its references inlined, and without null, which a URL cannot hold."""
     schema = {key: value for key, value in schema.items() if value is not None}
     if "$ref" in schema:
         schema |= definitions[schema.pop("$ref").rpartition("/")[2]]
     if "items" in schema:
-        schema["items"] = _plain(schema["items"], definitions)
-    choices = [_plain(c, definitions) for c in schema.pop("anyOf", ()) if c != {"type": "null"}]
+        schema["items"] = _inline_for_url(schema["items"], definitions)
+    choices = [
+        _inline_for_url(c, definitions) for c in schema.pop("anyOf", ()) if c != {"type": "null"}
+    ]
     if len(choices) > 1:
         return schema | {"anyOf": choices}
     return choices[0] | schema if choices else schema
 
 
-def _response(route: Route, status: int) -> Json:
-    if status in REFUSALS:
+def _describe_response(route: Route, status: int, schemas: Schemas) -> Json:
+    if status in ERRORS:
         return {"$ref": f"#/components/responses/{status}"}
     response: Json = {"description": SUCCESSES[status]}
     if status == 202:
         response["headers"] = {"Retry-After": RETRY_AFTER}
     if route.media != JSON:
         return response | {"content": {route.media: {"schema": {"type": "string"}}}}
-    return response | _content({"type": "object"}) if route.has_reply else response
+    if route.reply_type is NoneType:
+        return response
+    schema = schemas[route.reply_type]
+    if status == 202 and route.status != 202:  # It waits: see RequestContext.accepted_reply.
+        schema = {"anyOf": [schema, schemas[replies.Accepted]]}
+    return response | _json_content(schema)
 
 
-def _refusal(status: int, strategy: str) -> Json:
-    schema: Json = {"$ref": "#/components/schemas/Error"}
-    if strategy == "keystone" and status in (401, 503):
-        schema = {"anyOf": [schema, KEYSTONES_ERROR]}
+def _describe_error(status: int, schemas: Schemas) -> Json:
+    schema = schemas[replies.Error]
+    if keystones := schemas.get(KEYSTONE_ERRORS.get(status)):
+        schema = {"anyOf": [schema, keystones]}
     headers = {"headers": {"Retry-After": RETRY_AFTER}} if status in (429, 503) else {}
-    return {"description": REFUSALS[status], **headers, **_content(schema)}
+    return {"description": ERRORS[status], **headers, **_json_content(schema)}
 
 
-def _content(schema: Json) -> Json:
+def _json_content(schema: Json) -> Json:
     return {"content": {JSON: {"schema": schema}}}

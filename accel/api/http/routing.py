@@ -1,4 +1,7 @@
-"""Routes. Each names its policy rule, and its annotations are its request models."""
+"""The route table, and the Pecan application that dispatches on it.
+
+A handler names its policy rule. Its annotations are the models of its request and its reply.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,55 +14,70 @@ import pecan
 import pydantic_core
 import webob
 import webob.exc
+from oslo_context import context as oslo_context
+from oslo_log import log
 from pecan import jsonify
+from pecan.hooks import PecanHook
 from pydantic import TypeAdapter, ValidationError
 
-from accel.api.context import Backend, Json, RequestContext
-from accel.api.error_replies import ReplyHook
+from accel.api import error_replies, microversions, replies
+from accel.api.context import Backend, RequestContext
 from accel.api.request_fields import Query
-from accel.errors import Invalid, NotFound, TooLarge, Unavailable
+from accel.errors import AccelError, Invalid, NotFound, TooLarge, Unavailable
+
+LOG = log.getLogger(__name__)
 
 MAX_BODY = 1024 * 1024
 BODY_TOO_LARGE = f"The request body is larger than the limit of {MAX_BODY} bytes."
 JSON = "application/json"
-Reply: TypeAlias = Json | webob.Response | None
+Reply: TypeAlias = replies.Reply | webob.Response | None
 Handler = Callable[..., Reply]
 
 
 @dataclass(frozen=True)
 class Route:
+    """One method and path, with all that dispatch and the OpenAPI document need to know."""
+
     method: str
     path: str
     rule: str | None
     """None for the few routes that need no token."""
     hints: Mapping[str, Any]
+    """The handler's annotations."""
     status: int
-    also: Sequence[int]
+    extra_statuses: Sequence[int]
     """Statuses that its method, its path and its query do not imply."""
-    has_reply: bool
     media: str
     """For any type but JSON, the handler makes the whole response."""
     summary: str
     """The first line of the handler's docstring. Without one, the rule's meaning is shown."""
 
+    @property
+    def reply_type(self) -> Any:
+        """A model from `replies`, NoneType if there is no body, or webob.Response if not JSON."""
+        return self.hints["return"]
+
     @cached_property
-    def models(self) -> Mapping[str, TypeAdapter[Any]]:
-        """By parameter: `query`, `body`, and those in the path. Not made at the start."""
+    def validators(self) -> Mapping[str, TypeAdapter[Any]]:
+        """The validators of `query`, `body` and the path's parameters, built at first use."""
         return {
             n: TypeAdapter(hint) for n, hint in self.hints.items() if n not in ("ctx", "return")
         }
 
-    def arguments(self, ctx: RequestContext) -> dict[str, Any]:
-        found = {
-            name: _validate(self.models[name], value, name, name)
+    def parse_arguments(self, ctx: RequestContext) -> dict[str, Any]:
+        """Validate the request, and return the handler's keyword arguments, or raise Invalid."""
+        arguments = {
+            name: _validate(self.validators[name], value, name, name)
             for name, value in ctx.path_values.items()
         }
-        query = _validate(self.models.get("query", NO_QUERY), ctx.query.mixed(), "", "query")
-        if "query" in self.models:
-            found["query"] = query
-        if "body" in self.models:
-            found["body"] = _validate(self.models["body"], _json(ctx.body), "", "body")
-        return found
+        query = _validate(self.validators.get("query", NO_QUERY), ctx.query.mixed(), "", "query")
+        if "query" in self.validators:
+            arguments["query"] = query
+        if "body" in self.validators:
+            arguments["body"] = _validate(
+                self.validators["body"], _parse_json(ctx.body), "", "body"
+            )
+        return arguments
 
 
 NO_QUERY = TypeAdapter(Query)
@@ -74,21 +92,25 @@ def route(
     also: Sequence[int] = (),
     media: str = JSON,
 ) -> Callable[[Handler], Any]:
+    """Declare a controller's method as a route, which checks `rule` and validates its input.
+
+    `status` is that of a success, and `also` lists further ones for the OpenAPI document.
+    """
+
     def decorate(handler: Handler) -> Any:
         hints = get_type_hints(handler, include_extras=True)
         summary = (handler.__doc__ or "").partition("\n")[0].removesuffix(".")
-        has_reply = hints["return"] is not NoneType
-        spec = Route(method, path, rule, hints, status, also, has_reply, media, summary)
+        spec = Route(method, path, rule, hints, status, also, media, summary)
 
         def controller(self: object, ctx: RequestContext) -> Reply:
             if rule:
                 ctx.authorize(rule)
             ctx.status = status
             try:
-                reply = handler(self, ctx, **spec.arguments(ctx))
+                reply = handler(self, ctx, **spec.parse_arguments(ctx))
             except (NotFound, Unavailable) as error:
                 reply = ctx.accepted_reply(error)
-            return reply if spec.has_reply else None
+            return None if spec.reply_type is NoneType else reply
 
         exposed = pecan.expose("json")(controller)
         exposed.spec = spec
@@ -97,7 +119,8 @@ def route(
     return decorate
 
 
-def routes_of(controllers: Iterable[object]) -> list[tuple[Route, Any]]:
+def list_routes(controllers: Iterable[object]) -> list[tuple[Route, Any]]:
+    """Return each route of the controllers, with the bound method that serves it."""
     return [
         (member.spec, getattr(controller, name))
         for controller in controllers
@@ -107,9 +130,10 @@ def routes_of(controllers: Iterable[object]) -> list[tuple[Route, Any]]:
 
 
 class Application(pecan.Pecan):  # type: ignore[misc]
-    """Pecan's object dispatch would take a profile named `index` for a method; a table does not.
+    """A Pecan application that dispatches by the route table.
 
-    Its own `route` and `invoke_controller` also make a new class for every request.
+    Pecan's object dispatch would take a profile named `index` for a method. Its own `route` and
+    `invoke_controller` also make a new class for every request.
     """
 
     def __init__(self, backend: Backend, controllers: Iterable[object]) -> None:
@@ -122,29 +146,31 @@ class Application(pecan.Pecan):  # type: ignore[misc]
         )
         self._backend = backend
         self._paths: dict[re.Pattern[str], dict[str, Any]] = {}
-        for spec, controller in routes_of(controllers):
+        for spec, controller in list_routes(controllers):
             pattern = re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", spec.path.strip("/")))
             self._paths.setdefault(pattern, {})[spec.method] = controller
 
     def route(
         self, request: webob.Request, _root: None, path: str
     ) -> tuple[Any, list[RequestContext]]:
+        """Return the handler for a request and its context, or raise a 404 or 405."""
         ctx = request.context["ctx"] = RequestContext(self._backend, request)
         ctx.body = _take_body(request)
         request.pecan["content_type"] = JSON
         path = path.removeprefix("/").rstrip("/")
         for pattern, methods in self._paths.items():
-            if found := pattern.fullmatch(path):
+            if matched := pattern.fullmatch(path):
                 method = "GET" if request.method == "HEAD" else request.method
                 if method not in methods:
                     allowed = ", ".join(sorted(methods))
                     detail = f"This route takes {allowed}, not {request.method}."
                     raise webob.exc.HTTPMethodNotAllowed(detail, headers={"Allow": allowed})
-                ctx.path_values = found.groupdict()
+                ctx.path_values = matched.groupdict()
                 return methods[method], [ctx]
         raise NotFound(f"There is no route {'/' + path!r}.")
 
     def invoke_controller(self, controller: Handler, args: Any, _kwargs: Any, state: Any) -> None:
+        """Call the handler, and make the response from its reply."""
         (ctx,) = args
         reply = controller(ctx)
         if not isinstance(reply, webob.Response):
@@ -153,8 +179,42 @@ class Application(pecan.Pecan):  # type: ignore[misc]
         state.response = reply
 
 
+class ReplyHook(PecanHook):  # type: ignore[misc]
+    """Gives errors Cyborg's shape, and every reply its version headers and a line in the log."""
+
+    def on_route(self, state: Any) -> None:
+        """Reset the thread's log context, which still names the last caller that it served."""
+        oslo_context.RequestContext(request_id=state.request.environ.get("openstack.request_id"))
+
+    def on_error(self, state: Any, error: Exception) -> webob.Response:
+        if isinstance(error, webob.exc.WSGIHTTPException):
+            return error_replies.http_error_response(error)
+        ctx = state.request.context.get("ctx")
+        if isinstance(error, UnicodeDecodeError) and ctx is None:
+            error = Invalid("The path or the query is not UTF-8.")
+        if not isinstance(error, AccelError):
+            error = error_replies.log_internal_error(error)
+        return error_replies.error_response(error, ctx.redact_processes if ctx else str)
+
+    def after(self, state: Any) -> None:
+        """Add the microversion headers, and log the request."""
+        request, response = state.request, state.response
+        ctx = request.context.get("ctx")
+        version = ctx.version if ctx else microversions.MINIMUM
+        response.headers.update(microversions.response_headers(version))
+        if response.status_int == 202:
+            response.headers.update(error_replies.RETRY_AFTER)
+        target = request.environ.get("PATH_INFO", "")
+        if query := request.environ.get("QUERY_STRING"):
+            target += f"?{query}"
+        LOG.info("%r: %d", f"{request.method} {target[:500]}", response.status_int)
+
+
 def _take_body(request: webob.Request) -> bytes:
-    """Take it away from Pecan, which would parse it before any limit or policy applied."""
+    """Read the body, up to MAX_BODY, and remove it from the request.
+
+    Pecan would otherwise parse it before any limit or policy applied.
+    """
     too_large = TooLarge(BODY_TOO_LARGE)
     length = request.content_length
     if length and length > MAX_BODY:
@@ -170,21 +230,25 @@ def _take_body(request: webob.Request) -> bytes:
     return body
 
 
-def _json(body: bytes) -> object:
+def _parse_json(body: bytes) -> object:
     try:
         return pydantic_core.from_json(body.decode("utf-8-sig"), allow_inf_nan=False)
     except ValueError as error:
         raise Invalid(f"The request body is not JSON in UTF-8: {error}.") from None
 
 
-def _validate(model: TypeAdapter[Any], value: object, name: str, whole: str) -> Any:
+def _validate(model: TypeAdapter[Any], value: object, name: str, root_name: str) -> Any:
+    """Return the validated value, or raise Invalid naming the first five bad fields.
+
+    `name` prefixes each field's path. `root_name` is used where the whole value is bad.
+    """
     try:
         return model.validate_python(value)
     except ValidationError as error:
         faults = []
         for each in error.errors(include_url=False, include_context=False)[:5]:
             parts = (f"[{p}]" if isinstance(p, int) else f".{p[:80]}" for p in each["loc"])
-            where = f"{name}{''.join(parts)}".removeprefix(".") or whole
+            where = f"{name}{''.join(parts)}".removeprefix(".") or root_name
             what = re.sub(r"^Value error, | or instance of \w+", "", each["msg"])
             faults.append(f"{where}: {what}")
         raise Invalid(f"{'; '.join(faults)}.") from None
