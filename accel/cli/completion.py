@@ -1,4 +1,4 @@
-"""Shell completion: the script, and the names that the service supplies. For `shell_complete=`."""
+"""Completers for `shell_complete=`, which fetch names from the service."""
 
 import re
 import threading
@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
-from click.shell_completion import get_completion_class
 
 if TYPE_CHECKING:
     from accel.client import Client
@@ -18,22 +17,6 @@ TIMEOUT = 2
 PLAIN = re.compile(r"\w[\w.:+-]*", re.ASCII)
 
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
-
-
-@click.command()
-@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
-@click.pass_context
-def completion(ctx: click.Context, shell: str) -> None:
-    """Print the script that makes a shell complete commands and names.
-
-    \b
-    ~/.bashrc:                   eval "$(accel completion bash)"
-    ~/.zshrc, after compinit:    eval "$(accel completion zsh)"
-    ~/.config/fish/config.fish:  accel completion fish | source
-    """
-    script = get_completion_class(shell)
-    assert script
-    click.echo(script(ctx.find_root().command, {}, "accel", "_ACCEL_COMPLETE").source())
 
 
 def from_service(fetch: Callable[["Client"], Iterable[str | None]]) -> Completer:

@@ -11,8 +11,7 @@ from oslo_config import cfg
 
 from accel import hypervisor
 from accel.cli import fleet_map
-from accel.cli.commands.host import print_offers
-from accel.cli.output import print_vans, say
+from accel.cli.output import print_offers, print_vans, say
 from accel.client import BindError, Client
 from accel.cmd import agent, all_in_one
 from accel.cmd.service import simulation

@@ -6,12 +6,13 @@ from typing import Any
 
 import click
 
-from accel.cli import completion
 from accel.cli.commands import (
     attach,
     audit,
     bind,
     bitstream,
+    completion,
+    demo,
     device,
     discover,
     explain,
@@ -19,6 +20,7 @@ from accel.cli.commands import (
     history,
     host,
     profile,
+    release,
     reset_gpu,
     serve,
     simulate,
@@ -29,7 +31,7 @@ from accel.cli.output import printable, say
 
 SECTIONS: dict[str, list[click.Command]] = {
     "Start": [
-        serve.demo,
+        demo.demo,
         serve.serve,
         simulate.simulate,
         discover.discover,
@@ -48,7 +50,7 @@ SECTIONS: dict[str, list[click.Command]] = {
         bitstream.bitstream,
         explain.explain,
         bind.bind,
-        bind.release,
+        release.release,
         bind.binding,
         van.van,
     ],

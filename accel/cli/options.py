@@ -54,3 +54,8 @@ def wait(default: int, meaning: str) -> Decorator:
         show_default=True,
         help=meaning,
     )
+
+
+def matches_address(typed: str, address: str) -> bool:
+    """As lspci does, one may leave out the first PCI domain."""
+    return typed.lower() in (address.lower(), address.removeprefix("0000:"))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from accel.client import Client, Van
+    from accel.client import Client, Deployable, Van
 
 format_option = click.option(
     "--format",
@@ -102,6 +102,32 @@ def print_vans(vans: Sequence["Van"]) -> None:
     for van in vans:
         if van.fault:
             say(f"{van.uuid}: {van.fault}")
+
+
+def warn_of_uncleaned(held: Sequence["Van"]) -> None:
+    for van in held:
+        say(f"VAN {van.uuid} on {van.deployable_name} was never cleaned.", err=True)
+    if held:
+        say("If that hardware is used anywhere again, erase it first.", err=True)
+
+
+def print_offers(deployables: Sequence["Deployable"], *, traits: bool = True) -> None:
+    """An offer's id is shown beside its name, because attributes and bindings take the id."""
+    from accel.model import offer_names
+
+    headings = ["Deployable", "Product", "Offer", "Id", "Memory", "Class", "Free", "Traits"]
+    rows = (
+        (
+            *(each.name, each.product_name if o is each.offers[0] else ""),
+            *(label, "" if label == o.name else o.name),
+            *(format_memory(o.memory_mb), o.resource_class, f"{o.free} of {o.total}"),
+            o.traits if traits else (),
+        )
+        for each in deployables
+        for o in each.offers
+        for label in [offer_names.short_label(o, each.product_name)]
+    )
+    print_table(headings, rows, optional=["Product", "Id", "Memory", "Traits"])
 
 
 def _cell(value: object) -> str:

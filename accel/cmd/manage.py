@@ -1,16 +1,25 @@
 """accel-manage"""
 
+import logging
 import sys
-from contextlib import ExitStack
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
+import sqlalchemy as sa
 from oslo_config import cfg
 
-from accel.cmd import import_cyborg
 from accel.cmd.service import launcher
 from accel.cmd.service.ledger_setup import open_ledger
 from accel.conf import loading
 from accel.db import database, schema
+from accel.ledger import transaction
+from accel.ledger.admin import cyborg_import
+from accel.openstack import cyborg_database
+
+INCONSISTENT = 3
+"""The exit status of an import that met problems."""
 
 
 def _upgrade(conf: cfg.ConfigOpts) -> None:
@@ -21,6 +30,43 @@ def _upgrade(conf: cfg.ConfigOpts) -> None:
 
 def _version(conf: cfg.ConfigOpts) -> None:
     print(schema.current_version(database.connect(conf)) or "none")
+
+
+def _import_cyborg(conf: cfg.ConfigOpts) -> None:
+    # The summary says it all, and the ledger would log a line for each record.
+    logging.getLogger(transaction.__name__).setLevel(logging.WARNING)
+    estate, dry = cyborg_database.read_snapshot(conf.command.source), conf.command.dry_run
+    with ExitStack() as stack:
+        if dry and not _has_tables(conf):
+            # A rehearsal must not even create the tables.
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            conf.set_override(
+                "connection", loading.escape_dollars(f"sqlite:///{scratch}/db"), "database"
+            )
+            schema.upgrade(database.connect(conf))
+        ledger = open_ledger(conf, stack, None, upgrade=not dry)
+        summary = (ledger.dry_run if dry else ledger.write)(cyborg_import.import_snapshot, estate)
+
+    verb = "would be imported" if dry else "imported"
+    for kind in {**summary.new, **summary.earlier}:
+        print(f"{kind}: {summary.new[kind]} {verb}, {summary.earlier[kind]} imported earlier")
+    if not summary.new and not summary.earlier:
+        print("Cyborg's database holds nothing to import.")
+    problems = [*estate.problems, *summary.problems]
+    for label, lines in (("Note", estate.notes), ("Problem", problems)):
+        for line in lines:
+            print(f"{label}: {line if line.isprintable() else ascii(line)}")
+    if problems:
+        sys.exit(INCONSISTENT)
+
+
+def _has_tables(conf: cfg.ConfigOpts) -> bool:
+    # Connecting would create an SQLite file. It also explains a bad URL.
+    with suppress(sa.exc.ArgumentError, ValueError):
+        url = sa.make_url(conf.database.connection or "")
+        if url.get_backend_name() == "sqlite" and url.database and not Path(url.database).exists():
+            return False
+    return schema.current_version(database.connect(conf)) is not None
 
 
 def _add_commands(commands: Any) -> None:
@@ -34,7 +80,7 @@ def _add_commands(commands: Any) -> None:
         "--from", dest="source", required=True, metavar="DB_URL", help="Its database."
     )
     taking.add_argument("--dry-run", action="store_true", help="Report, and change nothing.")
-    taking.set_defaults(run=import_cyborg.run)
+    taking.set_defaults(run=_import_cyborg)
 
 
 def main() -> None:

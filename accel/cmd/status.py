@@ -1,7 +1,7 @@
 """accel-status"""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any, TypeVar
@@ -11,19 +11,20 @@ from oslo_upgradecheck import upgradecheck
 from oslo_upgradecheck.upgradecheck import Code, Result
 
 from accel.agent import driver_loader
+from accel.agent.driver_loader import FAKE_DRIVER
 from accel.api import policy
-from accel.cmd import nova_checks
 from accel.cmd.service import config_check
 from accel.cmd.service.ledger_setup import open_ledger
 from accel.conf import loading
 from accel.db import database
 from accel.errors import AccelError, Invalid
 from accel.ledger.inventory import deployables
-from accel.ledger.reporting import binding_warnings, host_drivers
-from accel.ledger.reporting import upgrade_checks as drive_upgrade
+from accel.ledger.reporting import binding_warnings, host_drivers, upgrade_checks
 from accel.ledger.transaction import Transaction
 from accel.model.devices import fpga_wiping
+from accel.model.handles import MDEV
 from accel.model.records import DeployableRecord, Paging
+from accel.model.supply import nova_mdev_support
 from accel.openstack import cloud
 
 T = TypeVar("T")
@@ -95,10 +96,10 @@ class Checks(upgradecheck.UpgradeCommands):
         enabled = list(filter(None, self._conf.agent.enabled_drivers or ()))
         for name in enabled:
             driver_loader.load_class(name)
-        return nova_checks.check_fake_devices(self._read(host_drivers.drivers_by_host), enabled)
+        return check_fake_devices(self._read(host_drivers.drivers_by_host), enabled)
 
     def _drives(self) -> Result:
-        return _warn_of_all(self._read(drive_upgrade.drive_warnings))
+        return _warn_of_all(self._read(upgrade_checks.drive_warnings))
 
     def _fpga_memory(self) -> Result:
         shapes = (each.state.deployable for each in self._deployables)
@@ -145,9 +146,7 @@ class Checks(upgradecheck.UpgradeCommands):
         if not (others.nova or others.placement):
             return self._unused(no_events)
         attaches = others.nova.attaches_mdev() if others.nova else None
-        found = nova_checks.check_mdev_support(
-            self._deployables, attaches, others.oldest_compute_release
-        )
+        found = check_mdev_support(self._deployables, attaches, others.oldest_compute_release)
         if others.nova:
             return found
         return Result(max(found.code, Code.WARNING), f"{no_events} {found.details}")
@@ -168,6 +167,58 @@ class Checks(upgradecheck.UpgradeCommands):
         ("Placement", _failing_plainly(_placement)),
         ("Nova", _failing_plainly(_nova)),
     )
+
+
+def check_mdev_support(
+    deployables: Sequence[DeployableRecord], attaches: bool | None, oldest_compute: int | None
+) -> Result:
+    """`attaches` is what Nova's API says, or None if [nova] has no credentials."""
+    refusal = nova_mdev_support.mdev_refusal(attaches, oldest_compute)
+    if not refusal:
+        assumed = (
+            " If a compute node is older than 34, set [nova] oldest_compute_release."
+            if oldest_compute is None
+            else ""
+        )
+        return Result(Code.SUCCESS, f"This Nova attaches PCI and MDEV handles.{assumed}")
+    affected = [
+        each
+        for each in deployables
+        if any(offer.handle_type == MDEV for offer in each.state.deployable.offers)
+    ]
+    rule = "Nova before 34 attaches handles only if all of a server's are PCI."
+    if not affected:
+        return Result(Code.SUCCESS, f"{rule} No host offers an mdev.")
+    hosts = _named({each.hostname for each in affected})
+    # An operator who has set the option knows, and needs the check to pass.
+    code = Code.FAILURE if oldest_compute is None else Code.WARNING
+    return Result(
+        code,
+        f"{rule} It is not offered the mdevs of {hosts}, because {refusal}. Those in use stay.",
+    )
+
+
+def check_fake_devices(
+    drivers: Mapping[str, Collection[str]], enabled: Collection[str] = ()
+) -> Result:
+    """`drivers` has each host's, and `enabled` those that the checked configuration names.
+
+    An agent does not report whether it has `enabled_drivers`, so that is inferred.
+    """
+    fakes = [host for host, names in drivers.items() if FAKE_DRIVER in names]
+    if not fakes:
+        return Result(Code.SUCCESS)
+    fact = f"These hosts publish fake FPGAs, which no guest can use: {_named(fakes)}."
+    # The default was the fake driver alone, so a host that has another has set the option.
+    unsure = [host for host in fakes if len(drivers[host]) == 1]
+    if unsure and FAKE_DRIVER not in map(str.lower, enabled):
+        step = f"An agent does not start without [agent] enabled_drivers: check {_named(unsure)}."
+        return Result(Code.WARNING, f"{fact} {step}")
+    return Result(Code.SUCCESS, fact)
+
+
+def _named(hosts: Collection[str]) -> str:
+    return ", ".join(sorted(hosts))
 
 
 def _warn_of_all(steps: list[str]) -> Result:

@@ -1,11 +1,12 @@
 """accel attach, detach and render"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from accel.cli import completion, options, progress
+from accel.cli.hypervisors import hypervisor_options, open_hypervisor
 from accel.cli.output import connect, format_option, print_json, print_table, say
 from accel.cli.suggestions import suggest_profile
 from accel.model.handles import PCI
@@ -17,47 +18,6 @@ GPU_AS_VFIO = (
     "Note: the container gets the GPU as VFIO nodes, for a VM inside it; "
     "CUDA needs a profile made with --for-container."
 )
-
-
-def hypervisor_options(command: Callable[..., None]) -> Callable[..., None]:
-    """They arrive as the arguments of `open_hypervisor`, and `hostname`."""
-    for option in (
-        click.option(
-            "--this-host",
-            "hostname",
-            metavar="NAME",
-            shell_complete=completion.hosts,
-            help="This host's name in accel, if not the hypervisor's.",
-        ),
-        click.option(
-            "--set", "settings", multiple=True, metavar="KEY=VALUE", help="A plugin's setting."
-        ),
-        click.option(
-            "--connect", "connection", help="libvirt's URI, or a directory for qemu and cdi."
-        ),
-        click.option(
-            "--hypervisor",
-            "name",
-            metavar="NAME",
-            default="libvirt",
-            show_default=True,
-            help="The plugin: libvirt, qemu, cdi or a third party's.",
-        ),
-    ):
-        command = option(command)
-    return command
-
-
-def open_hypervisor(name: str, connection: str | None, settings: Sequence[str]) -> "Hypervisor":
-    from accel import hypervisor
-
-    given = {}
-    for setting in settings:
-        key, equals, value = (part.strip() for part in setting.partition("="))
-        if not equals:
-            raise click.BadParameter(f"{setting!r} is not KEY=VALUE.", param_hint="--set")
-        given[key] = value
-    return click.get_current_context().with_resource(hypervisor.load(name, connection, **given))
 
 
 instance_option = options.instance("The instance, if it is not the guest's own UUID.")

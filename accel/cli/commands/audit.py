@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from accel.cli import completion
-from accel.cli.commands.attach import hypervisor_options, open_hypervisor
 from accel.cli.exit_status import ExitStatus
+from accel.cli.hypervisors import hypervisor_options, open_hypervisor
 from accel.cli.output import connect, format_option, print_json, say
 
 

@@ -1,4 +1,4 @@
-"""accel bind, binding and release"""
+"""accel bind, and accel binding, which shows its result"""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,7 +12,6 @@ from accel.cli.output import (
     connect,
     format_option,
     format_time,
-    format_units,
     print_json,
     print_table,
     print_vans,
@@ -21,7 +20,7 @@ from accel.cli.output import (
 from accel.cli.suggestions import require_host, suggest_host, suggest_profile
 
 if TYPE_CHECKING:
-    from accel.client import BindError, Binding, Client
+    from accel.client import BindError, Binding
 
 
 @click.command()
@@ -86,50 +85,6 @@ def bind(
     _report(made, form, awaited=bool(wait))
 
 
-@click.command()
-@click.argument("binding", required=False, shell_complete=completion.bindings)
-@options.instance("Release all of this instance's bindings.")
-@click.option(
-    "--force", is_flag=True, help="With --instance: also if attached, or Nova's. For admins."
-)
-@click.option("--arq", metavar="UUID", help="Release one accelerator request. For admins.")
-@click.option(
-    "--van",
-    metavar="UUID",
-    shell_complete=completion.vans,
-    help="Release one VAN, with its request. For admins.",
-)
-def release(
-    binding: str | None, instance: str | None, force: bool, arq: str | None, van: str | None
-) -> None:
-    """Release a binding, an instance's units, or a stuck request.
-
-    Hardware that a guest still has open is withheld until the guest lets go.
-    """
-    if sum(map(bool, (binding, instance, arq, van))) != 1:
-        raise click.UsageError("Give one of BINDING, --instance, --arq and --van.")
-    client = connect()
-    if binding:
-        client.release(binding)
-        say(f"Binding {binding} is released.")
-    elif instance:
-        held = _held(client, instance)
-        if force:
-            client.force_release(instance_uuid=instance)
-        else:
-            client.release_instance(instance)
-            if _held(client, instance):
-                raise CommandError("What Nova bound to it stays; --force releases that too.")
-        say(
-            f"Released {format_units(held)} of instance {instance}."
-            if held
-            else f"Instance {instance} held no units."
-        )
-    else:
-        client.force_release(arq=arq, van=van)
-        say(f"{'VAN' if van else 'Request'} {van or arq} is released.")
-
-
 @click.group()
 def binding() -> None:
     """Show bindings, and why one failed."""
@@ -187,10 +142,6 @@ def _by_device(error: "BindError", profile: str) -> CommandError | None:
         f"`accel explain {profile}` shows where it fits, and why not elsewhere.",
         status=ExitStatus.REFUSED,
     )
-
-
-def _held(client: "Client", instance: str) -> int:
-    return sum(each.slot is not None for each in client.vans(instance))
 
 
 def _report(found: "Binding", form: str, *, awaited: bool) -> None:

@@ -7,9 +7,17 @@ from typing import TYPE_CHECKING
 import click
 
 from accel.cli import completion, options
-from accel.cli.commands.host import print_offers, warn_of_uncleaned
 from accel.cli.exit_status import CommandError, ExitStatus
-from accel.cli.output import connect, format_memory, format_option, print_json, print_table, say
+from accel.cli.output import (
+    connect,
+    format_memory,
+    format_option,
+    print_json,
+    print_offers,
+    print_table,
+    say,
+    warn_of_uncleaned,
+)
 from accel.cli.suggestions import find_host
 
 if TYPE_CHECKING:
@@ -155,18 +163,13 @@ def forget(host: str, address: str) -> None:
     warn_of_uncleaned(held)
 
 
-def names_card(typed: str, address: str) -> bool:
-    """As lspci does, one may leave out the first PCI domain."""
-    return typed.lower() in (address.lower(), address.removeprefix("0000:"))
-
-
 def _find(client: "Client", host: str, address: str) -> "Device":
     agent = find_host(client, host)
     found = client.devices(hostname=agent.name)
     for each in found:
-        if names_card(address, each.address):
+        if options.matches_address(address, each.address):
             return each
-    skipped = [each for each in agent.skipped if names_card(address, each["address"])]
+    skipped = [each for each in agent.skipped if options.matches_address(address, each["address"])]
     if skipped:
         reasons = (f"{each['driver']} skipped it: {each['reason']}" for each in skipped)
         raise CommandError(

@@ -10,14 +10,15 @@ from accel.cli import completion
 from accel.cli.exit_status import CommandError, ExitStatus
 from accel.cli.output import (
     connect,
-    format_memory,
     format_option,
     format_time,
     format_units,
     print_json,
+    print_offers,
     print_table,
     print_vans,
     say,
+    warn_of_uncleaned,
 )
 from accel.cli.suggestions import find_host, suggest_host
 
@@ -158,32 +159,6 @@ def forget(name: str) -> None:
     client.forget_host(found.name)
     say(f"Host {found.name} is forgotten.")
     warn_of_uncleaned(held)
-
-
-def warn_of_uncleaned(held: Sequence["Van"]) -> None:
-    for van in held:
-        say(f"VAN {van.uuid} on {van.deployable_name} was never cleaned.", err=True)
-    if held:
-        say("If that hardware is used anywhere again, erase it first.", err=True)
-
-
-def print_offers(deployables: Sequence["Deployable"], *, traits: bool = True) -> None:
-    """An offer's id is shown beside its name, because attributes and bindings take the id."""
-    from accel.model import offer_names
-
-    headings = ["Deployable", "Product", "Offer", "Id", "Memory", "Class", "Free", "Traits"]
-    rows = (
-        (
-            *(each.name, each.product_name if o is each.offers[0] else ""),
-            *(label, "" if label == o.name else o.name),
-            *(format_memory(o.memory_mb), o.resource_class, f"{o.free} of {o.total}"),
-            o.traits if traits else (),
-        )
-        for each in deployables
-        for o in each.offers
-        for label in [offer_names.short_label(o, each.product_name)]
-    )
-    print_table(headings, rows, optional=["Product", "Id", "Memory", "Traits"])
 
 
 def _unowned(client: "Client", hostname: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""accel serve and accel demo"""
+"""accel serve"""
 
 import shlex
 import signal
@@ -64,11 +64,3 @@ def serve(
         systemd.notify_once()
         stop.wait()
         (directory / "url").unlink(missing_ok=True)
-
-
-@click.command()
-def demo() -> None:
-    """Hand out the GPUs of a simulated HGX H100 server, and end."""
-    from accel.cli.demo_steps import run
-
-    run()

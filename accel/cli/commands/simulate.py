@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from accel.cli.commands.device import names_card
 from accel.cli.exit_status import CommandError, ExitStatus
+from accel.cli.options import matches_address
 from accel.cli.output import say
 
 RESULTS = {
@@ -46,7 +46,7 @@ def simulate(action: str, host: str, address: str, state_dir: Path | None) -> No
     try:
         with SimulatedHost(files[host]).machine() as machine:
             cards = {card.address: card for card in machine.cards()}
-            address = next((each for each in cards if names_card(address, each)), address)
+            address = next((each for each in cards if matches_address(address, each)), address)
             if address not in cards:
                 why = f"Host {host} has no card {address}; it has {', '.join(cards)}."
                 raise CommandError(why, status=ExitStatus.NOT_FOUND)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 from oslo_config import cfg
 
-from accel.cmd import agent, all_in_one, nova_checks
+from accel.cmd import agent, all_in_one, status
 from accel.errors import BadConfiguration
 from accel.rpc.local import LocalTransport
 from accel.sim import machine
@@ -71,4 +71,4 @@ def test_the_upgrade_check_names_hosts_with_fake_fpgas(open_rig, drivers, code, 
 def test_the_upgrade_check_leaves_out_no_host_whose_agent_would_not_start():
     drivers = {f"host-{number:02}": ["fake_driver"] for number in range(30)}
 
-    assert f"check {', '.join(drivers)}." in nova_checks.check_fake_devices(drivers).details
+    assert f"check {', '.join(drivers)}." in status.check_fake_devices(drivers).details

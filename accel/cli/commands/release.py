@@ -1,0 +1,64 @@
+"""accel release"""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from accel.cli import completion, options
+from accel.cli.exit_status import CommandError
+from accel.cli.output import (
+    connect,
+    format_units,
+    say,
+)
+
+if TYPE_CHECKING:
+    from accel.client import Client
+
+
+@click.command()
+@click.argument("binding", required=False, shell_complete=completion.bindings)
+@options.instance("Release all of this instance's bindings.")
+@click.option(
+    "--force", is_flag=True, help="With --instance: also if attached, or Nova's. For admins."
+)
+@click.option("--arq", metavar="UUID", help="Release one accelerator request. For admins.")
+@click.option(
+    "--van",
+    metavar="UUID",
+    shell_complete=completion.vans,
+    help="Release one VAN, with its request. For admins.",
+)
+def release(
+    binding: str | None, instance: str | None, force: bool, arq: str | None, van: str | None
+) -> None:
+    """Release a binding, an instance's units, or a stuck request.
+
+    Hardware that a guest still has open is withheld until the guest lets go.
+    """
+    if sum(map(bool, (binding, instance, arq, van))) != 1:
+        raise click.UsageError("Give one of BINDING, --instance, --arq and --van.")
+    client = connect()
+    if binding:
+        client.release(binding)
+        say(f"Binding {binding} is released.")
+    elif instance:
+        held = _count_held_units(client, instance)
+        if force:
+            client.force_release(instance_uuid=instance)
+        else:
+            client.release_instance(instance)
+            if _count_held_units(client, instance):
+                raise CommandError("What Nova bound to it stays; --force releases that too.")
+        say(
+            f"Released {format_units(held)} of instance {instance}."
+            if held
+            else f"Instance {instance} held no units."
+        )
+    else:
+        client.force_release(arq=arq, van=van)
+        say(f"{'VAN' if van else 'Request'} {van or arq} is released.")
+
+
+def _count_held_units(client: "Client", instance: str) -> int:
+    return sum(each.slot is not None for each in client.vans(instance))
