@@ -40,7 +40,9 @@ class Infrastructure:
         self.rabbitmq, self.transport_url = servers.rabbitmq(stack, directory / "rabbitmq")
         port = servers.lasting_port()
         self.nova_url = f"http://127.0.0.1:{port}/v2.1"
-        self.launch(stack, "sink", "Listening", sys.executable, "-P", HERE / "sink.py", port)
+        self.launch(
+            stack, "sink", "Listening", sys.executable, "-P", HERE / "nova_event_sink.py", port
+        )
         self.mariadb.wait_until_ready()
         self._start_placement(stack)
         self.rabbitmq.wait_until_ready()

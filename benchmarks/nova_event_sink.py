@@ -1,4 +1,4 @@
-"""Stands in for Nova: `sink.py PORT` accepts external events, and knows no server.
+"""Stands in for Nova: `nova_event_sink.py PORT` accepts events, and knows no server.
 
 `GET /v2/events/ARQ` answers once that request's event has come.
 """

@@ -74,8 +74,8 @@ def serve(conf: cfg.ConfigOpts) -> Iterator[Endpoint]:
         trial = None if cloud.connect(conf).placement else [driver_loader.FAKE_DRIVER]
         # First, because it takes the directory's lock.
         own_agent, reload = agent.build(conf, stack, post, default_drivers=trial)
-        ledger = open_ledger(conf, stack, post, upgrade=True)
-        ledger.takeover_wait = timedelta(0)  # No other machine can reach this conductor.
+        # No other machine can reach this conductor, so a new boot id is always a reboot.
+        ledger = open_ledger(conf, stack, post, upgrade=True, takeover_wait=timedelta(0))
         store_counters_periodically(stack, ledger)
         app = api.application(conf, ledger)
         stack.enter_context(closing(post))

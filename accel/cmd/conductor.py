@@ -11,8 +11,7 @@ from oslo_log import log
 
 from accel.cmd.service import launcher, periodic
 from accel.cmd.service.ledger_setup import open_ledger, store_counters_periodically
-from accel.conductor import nova_version_check, outbox_sender
-from accel.conductor import periodic_tasks as janitor
+from accel.conductor import nova_version_check, outbox_sender, periodic_tasks
 from accel.conductor.conductor import Conductor
 from accel.conductor.inbox import Inbox
 from accel.conductor.placement_sync import PlacementSync
@@ -31,19 +30,21 @@ PeriodicTask = tuple[float, Callable[[], None]]
 """Seconds between runs, and the step."""
 
 
-def periodic_tasks(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, PeriodicTask]:
+def list_periodic_tasks(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, PeriodicTask]:
     """The periodic work beside dispatch. Each has its own thread, so an outage stalls only one."""
     others, period = cloud.connect(conf), conf.periodic_interval
-    found: dict[str, PeriodicTask] = {"hosts": (2, partial(janitor.update_host_liveness, ledger))}
-    found["outbox"] = period, partial(janitor.trim_notifications, ledger)
+    found: dict[str, PeriodicTask] = {
+        "hosts": (2, partial(periodic_tasks.update_host_liveness, ledger))
+    }
+    found["outbox"] = period, partial(periodic_tasks.trim_notifications, ledger)
     longest = timedelta(seconds=max(others.supply.drain_time, others.supply.hold_time))
-    found["listings"] = period, partial(janitor.repair_assignment_times, ledger, longest)
+    found["listings"] = period, partial(periodic_tasks.repair_assignment_times, ledger, longest)
     if conf.retention_days:
         retention = timedelta(days=conf.retention_days)
-        found["pruning"] = PRUNING, partial(janitor.delete_old_records, ledger, retention)
+        found["pruning"] = PRUNING, partial(periodic_tasks.delete_old_records, ledger, retention)
     if conf.unbound_expiry:
         age = timedelta(seconds=conf.unbound_expiry)
-        found["expiry"] = period, partial(janitor.expire_requests, ledger, age)
+        found["expiry"] = period, partial(periodic_tasks.expire_requests, ledger, age)
     if others.placement:
         publisher = PlacementSync(
             ledger,
@@ -60,7 +61,9 @@ def periodic_tasks(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, PeriodicTa
         grace = timedelta(seconds=conf.nova.orphan_grace)
         found["orphans"] = (
             period,
-            janitor.OrphanCleaner(ledger, others.nova, others.placement, grace).check_next_batch,
+            periodic_tasks.OrphanCleaner(
+                ledger, others.nova, others.placement, grace
+            ).check_next_batch,
         )
     if notify := notifications.make_notifier(conf):
         found["notifications"] = TICK, partial(outbox_sender.send_notifications, ledger, notify)
@@ -73,7 +76,7 @@ def start(conf: cfg.ConfigOpts, stack: ExitStack, ledger: Ledger, post: MessageT
     conductor = Conductor(ledger, post, timeout, news.set)
     for name, (seconds, step) in {
         "dispatch": (TICK, conductor.tick),
-        **periodic_tasks(conf, ledger),
+        **list_periodic_tasks(conf, ledger),
     }.items():
         periodic.run_periodically(
             stack, name, seconds, step, sooner=news if name == "events" else None

@@ -124,7 +124,7 @@ class Stage(ExitStack):
         self.database.scheduler = self.scheduler
         ledger.clock = lambda: datetime(2030, 1, 1) + timedelta(seconds=self.scheduler.seconds)
         self.conductor = Conductor(ledger, self, timedelta(seconds=conf.bind_timeout))
-        self.duties = conductor.periodic_tasks(conf, ledger)
+        self.duties = conductor.list_periodic_tasks(conf, ledger)
         others = replace(cloud.connect(conf), bitstreams=self.bitstreams)
         self.api = Api(make_app(conf, ledger, others))
 

@@ -46,7 +46,7 @@ class Rig:
         self.conductor = Conductor(self.ledger, self, timedelta(seconds=conf.bind_timeout))
         self.ledger.timekeeping.uptime = lambda: self.seconds
         self.conductor.tick()
-        self.duties = conductor.periodic_tasks(conf, self.ledger)
+        self.duties = conductor.list_periodic_tasks(conf, self.ledger)
         self.api = Api(api.application(conf, self.ledger))
 
     def run(self, *duties):

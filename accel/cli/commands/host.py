@@ -94,7 +94,8 @@ def show(name: str, form: str) -> None:
     flag_value=FOR_EVER,
     default=0,
     metavar="[SECONDS]",
-    help=f"Wait until no guest has a unit there. If time runs out, exit with {ExitStatus.IN_PROGRESS}.",
+    help=f"Wait until no guest has a unit there. "
+    f"If time runs out, exit with {ExitStatus.IN_PROGRESS}.",
 )
 @format_option
 def drain(name: str, reason: str | None, wait: int, form: str) -> None:

@@ -10,16 +10,21 @@ from accel.cmd.service import periodic
 from accel.db import database, schema, server_clock, timeouts
 from accel.ledger import fpga_memory
 from accel.ledger.reporting import counters
-from accel.ledger.transaction import Ledger
+from accel.ledger.transaction import Ledger, utc_now
 from accel.model.messages import MessageTransport
 from accel.rpc import notifications
 from accel.rpc.send_queue import SendQueue
 
-TALLY_INTERVAL = 5
+COUNTER_FLUSH_INTERVAL = 5
 
 
 def open_ledger(
-    conf: cfg.ConfigOpts, stack: ExitStack, post: MessageTransport | None, *, upgrade: bool = False
+    conf: cfg.ConfigOpts,
+    stack: ExitStack,
+    post: MessageTransport | None,
+    *,
+    upgrade: bool = False,
+    takeover_wait: timedelta | None = None,
 ) -> Ledger:
     opened = database.connect(conf)
     stack.callback(opened.engine.dispose)
@@ -29,16 +34,18 @@ def open_ledger(
         schema.require_current(opened)
     if post:  # A service, as opposed to a command.
         timeouts.set_timeouts(opened.engine, conf.database_timeout)
+    if takeover_wait is None:
+        # Longer than between two heartbeats, and than an agent takes to reconnect to the broker.
+        takeover_wait = timedelta(seconds=max(1.2 * conf.heartbeat_interval, 5))
+    on_server = opened.engine.dialect.name != "sqlite"
     ledger = Ledger(
         opened,
         post,
         timedelta(seconds=conf.host_timeout),
-        notifications.make_notifier(conf) is not None,
+        notifies=notifications.make_notifier(conf) is not None,
+        clock=server_clock.ServerClock(opened.engine) if on_server else utc_now,
+        takeover_wait=takeover_wait,
     )
-    # Longer than between two heartbeats, and than an agent takes to reconnect to the broker.
-    ledger.takeover_wait = timedelta(seconds=max(1.2 * conf.heartbeat_interval, 5))
-    if opened.engine.dialect.name != "sqlite":
-        ledger.clock = server_clock.ServerClock(opened.engine)
     if upgrade:
         fpga_memory.backfill_last_projects(ledger)
     return ledger
@@ -48,7 +55,7 @@ def store_counters_periodically(stack: ExitStack, ledger: Ledger) -> None:
     """Store what the process counts: every few seconds, and once its work has stopped."""
     store = partial(counters.flush_counters, ledger)
     # On a thread, so that a database that hangs does not hold up the end.
-    last = SendQueue("last tally")
+    last = SendQueue("last counters")
     stack.callback(last.close)
     stack.callback(last.put, store)
-    periodic.run_periodically(stack, "tallies", TALLY_INTERVAL, store)
+    periodic.run_periodically(stack, "counters", COUNTER_FLUSH_INTERVAL, store)

@@ -7,7 +7,7 @@ import pytest
 import requests
 from oslo_upgradecheck.upgradecheck import Code
 
-from accel.cmd.conductor import periodic_tasks
+from accel.cmd.conductor import list_periodic_tasks
 from accel.errors import Unavailable
 from accel.openstack.service import Service
 from tests.support.api import new_uuid, vgpu
@@ -116,7 +116,7 @@ def test_an_outage_of_nova_changes_nothing_even_if_the_conductor_restarts(open_n
     nova = open_nova(NOVA_34)
     nova.placement.calls.clear()
 
-    nova.rig.duties = periodic_tasks(nova.rig.conf("controller"), nova.rig.ledger)
+    nova.rig.duties = list_periodic_tasks(nova.rig.conf("controller"), nova.rig.ledger)
     sweep(nova, outage)
 
     assert [call for call in nova.placement.calls if not call.startswith("GET")] == []
@@ -128,7 +128,7 @@ def test_an_old_answer_is_dropped_once_nova_is_no_longer_asked(open_nova):
     text = nova.rig.config.read_text().replace(CREDENTIALS, "oldest_compute_release = 34\n")
     nova.rig.config.write_text(text)
 
-    nova.rig.duties = periodic_tasks(nova.rig.conf("controller"), nova.rig.ledger)
+    nova.rig.duties = list_periodic_tasks(nova.rig.conf("controller"), nova.rig.ledger)
     sweep(nova, DOWN)
 
     assert nova.claim(VGPU)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from accel.bitstreams.directory import Directory
-from accel.cmd.conductor import periodic_tasks
+from accel.cmd.conductor import list_periodic_tasks
 from accel.errors import Unavailable
 from accel.sim import bitstreams
 from accel.sim.cards.intel_fpga import Fpga
@@ -235,7 +235,7 @@ def test_a_conductor_may_die_at_any_call_of_a_change(nova):
                 nova.rig.seconds += seconds
                 nova.rig.run("publish")
         except Crash:
-            nova.rig.duties = periodic_tasks(nova.rig.conf("controller"), nova.rig.ledger)
+            nova.rig.duties = list_periodic_tasks(nova.rig.conf("controller"), nova.rig.ledger)
         else:
             break
         for seconds in (60, 10):
@@ -250,7 +250,7 @@ def test_a_conductor_may_die_at_any_call_of_a_change(nova):
 @pytest.mark.parametrize("held_up_at", ["GET /resource_providers", "traits", "PUT"])
 def test_a_conductor_that_was_held_up_reopens_nothing(nova, held_up_at):
     rig, node = nova.rig, Node(nova.rig, "one")
-    second = periodic_tasks(rig.conf("controller"), rig.ledger)["publish"][1]
+    second = list_periodic_tasks(rig.conf("controller"), rig.ledger)["publish"][1]
     rig.run("sweep")
     binding = rig.bind(A)
 
