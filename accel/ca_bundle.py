@@ -5,11 +5,14 @@ import ssl
 
 
 def system_bundle() -> str | None:
-    """The file in which OpenSSL finds the system's authorities. SSL_CERT_FILE overrides it."""
+    """Return the file of the system's authorities, as OpenSSL finds it (see SSL_CERT_FILE)."""
     return ssl.get_default_verify_paths().cafile
 
 
 def for_requests() -> str | None:
-    """The `requests` library would use a list of its own, which lacks a site's authorities."""
+    """Return the bundle that `requests` should use: the environment's, or else the system's.
+
+    By default it would use a list of its own, which lacks a site's authorities.
+    """
     named = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
     return named or system_bundle()

@@ -13,10 +13,12 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 def dump(record: object) -> Any:
+    """Return the record as JSON-compatible dicts, lists and scalars."""
     return _adapter(type(record)).dump_python(record, mode="json")
 
 
 def load(kind: type[T], data: object) -> T:
+    """Build a record of this type from JSON-compatible data, validating it."""
     record: T = _adapter(kind).validate_python(data)
     return record
 
@@ -31,5 +33,8 @@ def from_json(kind: type[T], text: bytes | str) -> T:
 
 
 def coerce(kind: type[T], record: object) -> T:
-    """A record from code that may ignore its fields' types, as another service would read it."""
+    """Validate a record by a round trip through JSON, as if another service had received it.
+
+    It is for records from code that may ignore the types of their fields.
+    """
     return from_json(kind, _adapter(kind).dump_json(record, warnings=False))

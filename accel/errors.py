@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 
 def escape_unprintable(text: str) -> str:
-    """Others' text, fit for a log or a terminal: line breaks and control characters are escaped."""
+    """Escape line breaks and control characters, so that text is safe in a log or a terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 class AccelError(Exception):
-    """`code` is stable, and is never reused for another meaning."""
+    """Base class of accel's errors. A `code` is stable, and never reused for another meaning."""
 
     status = 500
     code = "internal"
@@ -79,7 +79,7 @@ class Attached(Conflict):
 
 
 class Released(Conflict):
-    """A binding's UUID is good for one life."""
+    """The binding with this UUID has been released, and a UUID cannot be used again."""
 
     code = "released"
 
@@ -115,7 +115,7 @@ class Overloaded(Unavailable):
 
 
 class Unconfirmed(Unavailable):
-    """The change may have been stored."""
+    """The outcome is unknown: the change may have been stored."""
 
     code = "unconfirmed"
 

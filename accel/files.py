@@ -1,4 +1,4 @@
-"""Files that a crash leaves either whole or as they were."""
+"""Atomic file writes: a crash leaves either the old file or the whole new one."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ READABLE = 0o644
 
 @contextmanager
 def atomic_write(path: Path, *, mode: int = 0o600) -> Iterator[IO[bytes]]:
-    """Write a file, which appears, durably, if the block succeeds."""
+    """Yield a temporary file, which durably replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".partial")
     try:
@@ -38,6 +38,6 @@ def atomic_write(path: Path, *, mode: int = 0o600) -> Iterator[IO[bytes]]:
 
 
 def remove_partial(directory: Path) -> None:
-    """Remove what a crash during `replacing` left. Nobody may be writing there."""
+    """Remove the temporary files that a crash left. Nobody may be writing there."""
     for path in directory.glob(".*.partial"):
         path.unlink()

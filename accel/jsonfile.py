@@ -11,6 +11,7 @@ UNKNOWN_KEY = ("unexpected_keyword_argument", "extra_forbidden")
 
 
 def read(path: Path, limit_mb: int) -> Any:
+    """Parse a JSON file. Raise ValueError if it is unreadable, too large or malformed."""
     try:
         with path.open("rb") as file:
             data = file.read((limit_mb << 20) + 1)
@@ -19,7 +20,7 @@ def read(path: Path, limit_mb: int) -> Any:
     if len(data) > limit_mb << 20:
         raise ValueError(f"it is larger than {limit_mb} MiB, the limit")
     try:
-        return json.loads(data, object_pairs_hook=_without_repeats)
+        return json.loads(data, object_pairs_hook=_reject_repeated_keys)
     except UnicodeDecodeError as error:
         raise ValueError("it is not UTF-8 text") from error
     except RecursionError as error:
@@ -33,7 +34,7 @@ def read(path: Path, limit_mb: int) -> Any:
 
 
 def describe_error(error: ValueError) -> str:
-    """The error on one line. For pydantic's, that is the first mistake and its place."""
+    """Return the error on one line. Of pydantic's, that is the first mistake and its place."""
     if not isinstance(error, ValidationError):
         return str(error)
     first = error.errors()[0]
@@ -43,7 +44,7 @@ def describe_error(error: ValueError) -> str:
     return f"{place.removeprefix('.')}: {why}" if place else why
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:

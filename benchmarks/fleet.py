@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from accel.conf import loading
 from accel.db import tables
-from accel.ledger.transaction import utc_now
+from accel.db.server_clock import utc_now
 from accel.model.messages import Heartbeat, Report
 from accel.rpc.amqp import AmqpTransport
 from benchmarks import cycles

@@ -14,13 +14,16 @@ if TYPE_CHECKING:
 TIMEOUT = 2
 """Seconds for which the prompt may hang on a service that does not answer."""
 # The shell puts a completion on the command line as it is, unquoted.
-PLAIN = re.compile(r"\w[\w.:+-]*", re.ASCII)
+SHELL_SAFE = re.compile(r"\w[\w.:+-]*", re.ASCII)
 
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
 def from_service(fetch: Callable[["Client"], Iterable[str | None]]) -> Completer:
-    """With no service, or one that refuses, there is nothing to complete and nothing is said."""
+    """Return a completer that offers the names which `fetch` gets from the service.
+
+    If the service is down or refuses, it offers nothing and prints nothing.
+    """
 
     def complete(_ctx: click.Context, _param: click.Parameter, typed: str) -> list[str]:
         from accel.client import Client, ClientError
@@ -35,7 +38,9 @@ def from_service(fetch: Callable[["Client"], Iterable[str | None]]) -> Completer
         asking = threading.Thread(target=ask, daemon=True)
         asking.start()
         asking.join(TIMEOUT)
-        return sorted(n for n in names.copy() if n and n.startswith(typed) and PLAIN.fullmatch(n))
+        return sorted(
+            n for n in names.copy() if n and n.startswith(typed) and SHELL_SAFE.fullmatch(n)
+        )
 
     return complete
 

@@ -1,4 +1,4 @@
-"""For the commands that read a service's configuration files."""
+"""The `--config-file` option, for commands that read a service's configuration."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,18 +12,19 @@ if TYPE_CHECKING:
     from oslo_config import cfg
 
 
-def option(meaning: str) -> Decorator:
+def option(help_text: str) -> Decorator:
     return click.option(
         "--config-file",
         "config_files",
         multiple=True,
         type=click.Path(),
         metavar="FILE",
-        help=meaning,
+        help=help_text,
     )
 
 
 def load(files: Sequence[str]) -> "cfg.ConfigOpts":
+    """Parse the configuration files, and warn on stderr about mistakes in them."""
     from accel.cmd.service import config_check
     from accel.conf import loading
 

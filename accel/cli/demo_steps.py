@@ -1,4 +1,4 @@
-"""The main job, on a simulated HGX H100 server, through the public API."""
+"""The steps of `accel demo`: binds on a simulated HGX H100 server, through the public API."""
 
 import json
 import logging
@@ -26,42 +26,43 @@ PROFILES = {
 
 
 def run() -> None:
+    """Start a service on the simulated machine in a temporary directory, and run the steps."""
     logging.basicConfig(level=logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="accel-demo-") as directory:
         conf = cfg.ConfigOpts()
         all_in_one.configure(conf, Path(directory), port=0, machine=MACHINE)
         conf.set_override("host", "demo")
         with all_in_one.serve(conf) as service, Client(service.url, service.token) as client:
-            _show(client, agent.state_directory(conf) / simulation.TOOLKIT)
+            _run_steps(client, agent.state_directory(conf) / simulation.TOOLKIT)
 
 
-def _show(client: Client, toolkit: Path) -> None:
+def _run_steps(client: Client, toolkit: Path) -> None:
     vm, container, small, latecomer = (str(uuid.uuid4()) for _ in range(4))
     say("The cards are simulated. The API, conductor, agent and drivers are the real ones.")
-    _step("Eight H100 and eight InfiniBand NICs. Each GPU can become any of these")
+    _heading("Eight H100 and eight InfiniBand NICs. Each GPU can become any of these")
     gpus = (each for each in client.deployables() if len(each.offers) > 1)
     print_offers([min(gpus, key=lambda each: each.name)], traits=False)
     for name, groups in PROFILES.items():
         client.create_profile(name, groups)
 
-    _step("A whole GPU and a NIC for a VM, and their libvirt XML")
+    _heading("A whole GPU and a NIC for a VM, and their libvirt XML")
     client.bind(vm, "vm")
     print_vans(client.vans(vm))
     click.echo(hypervisor.Instance(client, vm, hypervisor.load("libvirt")).render())
 
-    _step("A GPU for a CUDA container, and what its CDI file gives it")
+    _heading("A GPU for a CUDA container, and what its CDI file gives it")
     client.bind(container, "cuda")
     print_vans(client.vans(container))
     _show_cdi(client, container, toolkit)
 
-    _step("A MIG slice, which is made on demand")
+    _heading("A MIG slice, which is made on demand")
     client.bind(small, "slice")
     print_vans(client.vans(small))
 
-    _step("The fleet's map")
+    _heading("The fleet's map")
     fleet_map.show(client.fleet(), all_problems=True)
 
-    _step("Ask for the whole of the GPU that has the slice")
+    _heading("Ask for the whole of the GPU that has the slice")
     (sliced,) = client.vans(small)
     try:
         client.bind(latecomer, "whole", deployable_uuid=sliced.deployable_uuid)
@@ -70,7 +71,7 @@ def _show(client: Client, toolkit: Path) -> None:
     else:
         raise click.ClickException("A GPU that has a slice should not be handed out whole.")
 
-    _step("Release the slice, and ask again")
+    _heading("Release the slice, and ask again")
     client.release_instance(small)
     client.bind(latecomer, "whole", deployable_uuid=sliced.deployable_uuid)
     print_vans(client.vans(latecomer))
@@ -78,6 +79,7 @@ def _show(client: Client, toolkit: Path) -> None:
 
 
 def _show_cdi(client: Client, instance: str, toolkit: Path) -> None:
+    """Print the device nodes, files and variables that CDI gives the instance's container."""
     # With `sysfs`, a real NVIDIA driver on this machine is not compared with the stand-in.
     settings = {"nvidia_spec": str(toolkit / "nvidia.yaml"), "sysfs": str(toolkit)}
     plugin = hypervisor.load("cdi", str(toolkit.with_name("cdi")), **settings)
@@ -95,5 +97,5 @@ def _show_cdi(client: Client, instance: str, toolkit: Path) -> None:
     )
 
 
-def _step(title: str) -> None:
+def _heading(title: str) -> None:
     click.secho(f"\n== {title}", bold=True)

@@ -19,10 +19,11 @@ def show(
     drivers: Sequence[str],
     form: str,
 ) -> None:
+    """Print the devices found, by driver name, with their offers and what was skipped."""
     if form == "json":
-        print_json({"devices": [_as_data(*each) for each in found], "skipped": skipped})
+        print_json({"devices": [_device_json(*each) for each in found], "skipped": skipped})
         return
-    if offers := [row for _, device in found for row in _offers(device)]:
+    if offers := [row for _, device in found for row in _offer_rows(device)]:
         print_table(
             ["Device", "Product", "Memory", "NUMA", "Driver"],
             [
@@ -45,7 +46,7 @@ def show(
     else:
         say(f"No device was found by {', '.join(drivers)}.")
     for _, device in found:
-        say(*_withheld_forms(device))
+        say(*_not_offered_notes(device))
     closed = {(d.address, part.closed) for _, d in found for part in d.deployables}
     for each in skipped:
         if (each.address, each.reason) in closed:
@@ -54,12 +55,15 @@ def show(
             say(f"{each.driver} skipped {each.address}: {each.reason}")
 
 
-def _offers(device: Device) -> Iterator[Sequence[object]]:
+def _offer_rows(device: Device) -> Iterator[Sequence[object]]:
+    """Yield a table row for each of the device's offers."""
     for part in device.deployables:
         for offer in part.offers:
             name = offer_names.label(offer)
             yield (
-                *(device.address, name, "" if name == offer.name else offer.name),
+                device.address,
+                name,
+                "" if name == offer.name else offer.name,
                 format_memory(offer.memory_mb),
                 offer.resource_class,
                 f"{fit.free_units(part, (), offer)} of {fit.total_units(part, offer)}",
@@ -69,7 +73,8 @@ def _offers(device: Device) -> Iterator[Sequence[object]]:
             yield device.address, "none", "", None, "", f"{len(part.foreign)} foreign", ""
 
 
-def _withheld_forms(device: Device) -> Iterator[str]:
+def _not_offered_notes(device: Device) -> Iterator[str]:
+    """Yield a line for each way in which the device is not offered, with the reason."""
     if "clear_action" in device.board_info:
         yield (
             f"{device.address} is offered only once accel has erased it. Unless `accel host show` "
@@ -83,7 +88,8 @@ def _withheld_forms(device: Device) -> Iterator[str]:
             yield f"{key.removeprefix('skipped ')} is not offered: {reason}"
 
 
-def _as_data(driver: str, device: Device) -> dict[str, Any]:
+def _device_json(driver: str, device: Device) -> dict[str, Any]:
+    """Return the device as JSON data, with each offer's total and free units."""
     shown = {"driver": driver, **codec.dump(device)}
     for deployable, data in zip(device.deployables, shown["deployables"], strict=True):
         del data["wiping"]  # The agent's choice, which no driver sees.

@@ -1,4 +1,4 @@
-"""The exit statuses of `accel`, and which error ends in which."""
+"""The exit statuses of `accel`, and the mapping from errors to them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +34,7 @@ BY_HTTP_STATUS = {
 
 
 class CommandError(click.ClickException):
-    """Ends the command with these lines on stderr."""
+    """Ends the command with these lines on stderr, and this exit status."""
 
     def __init__(self, *lines: str, status: ExitStatus = ExitStatus.FAILED) -> None:
         super().__init__(lines[0])
@@ -47,7 +47,7 @@ class CommandError(click.ClickException):
 
 @contextmanager
 def note_if_outcome_unknown(note: str) -> Iterator[None]:
-    """Add the note if the command ends without knowing what became of its request."""
+    """Add the note to an error that leaves it unknown whether the request took effect."""
     from accel.client import ApiError, Unreachable
 
     try:
@@ -59,7 +59,7 @@ def note_if_outcome_unknown(note: str) -> Iterator[None]:
 
 
 def as_command_error(error: Exception) -> CommandError | None:
-    """None for an error whose message is not meant for the user."""
+    """Convert an error for display, or return None if it is not meant for the user."""
     from accel.client import ClientError, environment
     from accel.errors import AccelError
     from accel.hypervisor import HypervisorError
@@ -69,10 +69,10 @@ def as_command_error(error: Exception) -> CommandError | None:
     lines = [str(error)]
     if isinstance(error, ClientError) and (advice := environment.advice_for(error)):
         lines.append(advice)
-    return CommandError(*lines, *getattr(error, "__notes__", ()), status=_status(error))
+    return CommandError(*lines, *getattr(error, "__notes__", ()), status=_exit_status(error))
 
 
-def _status(error: Exception) -> ExitStatus:
+def _exit_status(error: Exception) -> ExitStatus:
     from accel.client import ApiError, Unreachable
 
     if isinstance(error, Unreachable):

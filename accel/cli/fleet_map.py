@@ -1,4 +1,4 @@
-"""Draws the fleet in a terminal. The marks alone say it all; colour only repeats them."""
+"""Draws the fleet in a terminal. Colour only repeats what the characters say."""
 
 import sys
 import time
@@ -16,13 +16,13 @@ from rich.segment import SegmentLines
 from rich.table import Table
 from rich.text import Text
 
-from accel.cli.output import printable
 from accel.client import HostMap
+from accel.errors import escape_unprintable
 
 Json = Mapping[str, Any]
 
 # By a place's state: its mark, its style, and its name in the legend.
-LOOKS = {
+STATE_STYLES = {
     "ready": ("#", "blue on blue", "in use"),
     "taken": ("=", "white on bright_black", "another project's"),
     "preparing": ("+", "black on yellow", "preparing"),
@@ -35,18 +35,18 @@ LOOKS = {
     "free": (".", "green", "free"),
     "unavailable": ("/", "dim", "unavailable"),
 }
-UNDER_WAY = ("preparing", "programming", "releasing")
-NOTICES = ("drained", "disabled", "foreign")
-"""An operator chose these, or they do no harm."""
-GRAVEST = ("cloned", "silent", "missing", "fault", "lost", "quarantined")
+IN_PROGRESS = ("preparing", "programming", "releasing")
+HARMLESS_PROBLEMS = ("drained", "disabled", "foreign")
+"""Shown last and in yellow: an operator chose them, or they do no harm."""
+PROBLEMS_BY_SEVERITY = ("cloned", "silent", "missing", "fault", "lost", "quarantined")
 FEW_PROBLEMS = 10
-CUT = "There is more. Name some hosts, or use --type, --free or --problems."
-BAR = 24
+TRUNCATED_NOTE = "There is more. Name some hosts, or use --type, --free or --problems."
+BAR_WIDTH = 24
 """Columns, with a gap after each unit. It leaves room for two types within 80."""
 
 
 @dataclass(frozen=True)
-class _Hanging:
+class _HangingIndent:
     """A line whose tail wraps under itself. A table would do, but is slow with 8,000 rows."""
 
     head: Text
@@ -54,24 +54,28 @@ class _Hanging:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         indent = self.head.cell_len
-        first, *rest = self.tail.wrap(console, max(options.max_width - indent, BAR))
+        first, *rest = self.tail.wrap(console, max(options.max_width - indent, BAR_WIDTH))
         yield self.head + first
         yield from (Text(" " * indent) + line for line in rest)
 
 
 def show(hosts: Sequence[HostMap], *, all_problems: bool) -> None:
+    """Print the map once."""
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
-        console.print(Group(*_blocks(hosts, None if all_problems else FEW_PROBLEMS)))
+        console.print(Group(*_render_map(hosts, None if all_problems else FEW_PROBLEMS)))
     for line in captured.get().splitlines():
         click.echo(line.rstrip(), color=console.is_terminal)
 
 
-def watch(looks: Iterable[Sequence[HostMap] | str], *, all_problems: bool) -> None:
-    """A look that is text says why there is no map; the last one then stays."""
+def watch(snapshots: Iterable[Sequence[HostMap] | str], *, all_problems: bool) -> None:
+    """Redraw the map on the whole screen for each snapshot.
+
+    A snapshot that is a string says why the service gave none; the last map then stays.
+    """
     hosts: Sequence[HostMap] = ()
     with Live(screen=True, auto_refresh=False) as live:
-        for seen in looks:
+        for seen in snapshots:
             if isinstance(seen, str):
                 status = _text(f"Out of date. {seen}", "bold red")
             else:
@@ -79,16 +83,17 @@ def watch(looks: Iterable[Sequence[HostMap] | str], *, all_problems: bool) -> No
                 status = _text(f"Updated {time.strftime('%H:%M:%S')}. Ctrl-C ends.", "dim")
             height = live.console.height
             # The map must not be pushed off a small screen by what stands above it.
-            blocks = _blocks(hosts, None if all_problems else height // 8, brief=True)
+            blocks = _render_map(hosts, None if all_problems else height // 8, brief=True)
             lines = live.console.render_lines(Group(status, *islice(blocks, height)))
-            more = [_text(CUT, "dim")] * (len(lines) > height)
+            more = [_text(TRUNCATED_NOTE, "dim")] if len(lines) > height else []
             fitting = SegmentLines(lines[: height - len(more)], new_lines=True)
             live.update(Group(fitting, *more), refresh=True)
 
 
-def _blocks(
+def _render_map(
     hosts: Sequence[HostMap], most_problems: int | None, *, brief: bool = False
 ) -> Iterator[RenderableType]:
+    """Yield the map's parts: totals, problems, free units, legend, and each host's cards."""
     if not hosts:
         nothing = "No hosts to show: no agent has reported, or none passes the filters."
         yield _text("No problems to show." if most_problems is None else nothing)
@@ -97,32 +102,39 @@ def _blocks(
     parts = [part for card in cards for part in card["deployables"]]
     states = Counter(unit["state"] for part in parts for unit in part["units"])
     counts = {"host": len(hosts), "card": len(cards), "unit": states.total()}
-    totals = ", ".join(f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items())
-    yield _text(f"{totals} taken, {sum(states[each] for each in UNDER_WAY)} under way", "bold")
-    yield from _problems(hosts, most_problems, brief)
-    yield from _types(parts, brief)
+    totals = ", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items())
+    yield _text(f"{totals} taken, {sum(states[each] for each in IN_PROGRESS)} in progress", "bold")
+    yield from _render_problems(hosts, most_problems, brief)
+    yield from _render_offer_totals(parts, brief)
     yield Text()
-    shown = [state for state in LOOKS if states[state] or state in ("free", "unavailable")]
-    entries = (_marks(state, 1) + _text(f" {LOOKS[state][2]}") for state in shown)
+    shown = [state for state in STATE_STYLES if states[state] or state in ("free", "unavailable")]
+    entries = (_marks(state, 1) + _text(f" {STATE_STYLES[state][2]}") for state in shown)
     yield Columns(entries, padding=(0, 2))
     widths = [
-        max((len(printable(c[key])) for c in cards), default=0) for key in ("type", "address")
+        max((len(escape_unprintable(c[key])) for c in cards), default=0)
+        for key in ("type", "address")
     ]
     yield Text()
-    yield _text(f"{'Host':{sum(widths) + 6}}{'Units':{BAR + 1}}Free", "bold underline")
+    yield _text(f"{'Host':{sum(widths) + 6}}{'Units':{BAR_WIDTH + 1}}Free", "bold underline")
     for host in hosts:
         if host is not hosts[0]:
             yield Text()
         yield _text(host.name, "bold") + _badges(host, None)
-        yield from _cards(host, widths)
+        yield from _render_cards(host, widths)
 
 
-def _problems(hosts: Sequence[HostMap], most: int | None, brief: bool) -> Iterator[RenderableType]:
-    def gravity(pair: tuple[HostMap, Json]) -> tuple[bool, int]:
+def _render_problems(
+    hosts: Sequence[HostMap], most: int | None, brief: bool
+) -> Iterator[RenderableType]:
+    """Yield a table of the `most` severest problems, or of all if that is None."""
+
+    def severity(pair: tuple[HostMap, Json]) -> tuple[bool, int]:
         kind = pair[1]["kind"]
-        return kind in NOTICES, GRAVEST.index(kind) if kind in GRAVEST else len(GRAVEST)
+        return kind in HARMLESS_PROBLEMS, PROBLEMS_BY_SEVERITY.index(
+            kind
+        ) if kind in PROBLEMS_BY_SEVERITY else len(PROBLEMS_BY_SEVERITY)
 
-    found = sorted(((host, each) for host in hosts for each in host.problems), key=gravity)
+    found = sorted(((host, each) for host in hosts for each in host.problems), key=severity)
     if not found:
         return
     table = _table("Problem", "Where", "Why")
@@ -139,7 +151,8 @@ def _problems(hosts: Sequence[HostMap], most: int | None, brief: bool) -> Iterat
         yield _text(f"{left} more; --problems lists them all.", "dim")
 
 
-def _types(parts: Sequence[Json], brief: bool) -> Iterator[RenderableType]:
+def _render_offer_totals(parts: Sequence[Json], brief: bool) -> Iterator[RenderableType]:
+    """Yield the free, taken and total units of each offer, summed over the deployables."""
     counts: dict[tuple[str, str], Counter[str]] = {}
     for part in parts:
         # A place that is being cleaned can be claimed, so it counts as free.
@@ -156,13 +169,13 @@ def _types(parts: Sequence[Json], brief: bool) -> Iterator[RenderableType]:
         table.add_row(_text(name), _text(resource_class), free, *others)
     yield Text()
     listed = ", ".join(f"{count['free']} {name}" for (_, name), count in sorted(counts.items()))
-    yield _Hanging(_text("Free: ", "bold"), _text(listed)) if brief else table
+    yield _HangingIndent(_text("Free: ", "bold"), _text(listed)) if brief else table
     if any(len(part["offers"]) > 1 for part in parts):
         yield _text("Types that share a card compete for it, so the counts do not add up.", "dim")
 
 
-def _cards(host: HostMap, widths: Sequence[int]) -> Iterator[RenderableType]:
-    """By product, each under its name: a column of names would not fit in 80."""
+def _render_cards(host: HostMap, widths: Sequence[int]) -> Iterator[RenderableType]:
+    """Yield the host's cards under a heading per product; a column would not fit in 80."""
     ordered = sorted(
         host.cards, key=lambda c: (c["type"], c["product_name"]) if c["product_name"] else ()
     )
@@ -170,41 +183,52 @@ def _cards(host: HostMap, widths: Sequence[int]) -> Iterator[RenderableType]:
         if product:
             yield _text(f"  {product}", "cyan")
         for card in cards:
-            yield from _card(host, card, widths)
+            yield from _render_card(host, card, widths)
 
 
-def _card(host: HostMap, card: Json, widths: Sequence[int]) -> Iterator[RenderableType]:
-    kind, address = printable(card["type"]), printable(card["address"])
+def _render_card(host: HostMap, card: Json, widths: Sequence[int]) -> Iterator[RenderableType]:
+    """Yield a line for each deployable of the card: address, usage bar and free units."""
+    kind = escape_unprintable(card["type"])
+    address = escape_unprintable(card["address"])
     label = Text.assemble(f"  {kind:{widths[0]}}  ", (f"{address:{widths[1]}}  ", "dim"))
     badges = _badges(host, card["address"])
     if not card["deployables"]:
         yield label + badges
     for part in card["deployables"]:
-        yield _Hanging(Text.assemble(label, _bar(part), "  "), _caption(part) + badges)
+        yield _HangingIndent(Text.assemble(label, _usage_bar(part), "  "), _caption(part) + badges)
 
 
-def _bar(part: Json) -> Text:
-    """A unit is as wide as its share of the deployable; the empty places divide the rest."""
+def _usage_bar(part: Json) -> Text:
+    """Draw a deployable's places, each as wide as its share of the deployable."""
+    cells = _bar_cells(part)
+    # However small its share is, each gets a mark and a gap.
+    widths = [2] * len(cells)
+    while sum(widths) < BAR_WIDTH:
+        shortfalls = [share * BAR_WIDTH - widths[n] for n, (_, share) in enumerate(cells)]
+        widths[shortfalls.index(max(shortfalls))] += 1
+    marks = (_marks(state, width - 1) for (state, _), width in zip(cells, widths, strict=True))
+    return Text(" ").join(marks)
+
+
+def _bar_cells(part: Json) -> list[tuple[str, float]]:
+    """Return the state and share of each cell of a bar. Empty places divide what units leave."""
     totals = {offer["name"]: max(1, offer["total"]) for offer in part["offers"]}
     cells = [(unit["state"], 1 / totals.get(unit["offer"], 1)) for unit in part["units"]]
     empty, rest = part["vacancies"], 1 - sum(share for _, share in cells)
     if empty:
-        drawn = empty if empty <= BAR // 2 else 1
+        drawn = empty if empty <= BAR_WIDTH // 2 else 1
         rest = max(rest, empty / max(totals.values()))
         cells += [("unavailable" if part["unavailable"] else "free", rest / drawn)] * drawn
     elif rest > 0.01:
         cells.append(("unavailable", rest))
-    if len(cells) > BAR // 2:
+    if len(cells) > BAR_WIDTH // 2:  # Too many to draw one by one: merge them by state.
         present = dict.fromkeys(state for state, _ in cells)
         cells = [(each, sum(share for state, share in cells if state == each)) for each in present]
-    # However small its share is, each gets a mark and a gap.
-    columns = [2] * len(cells)
-    while sum(columns) < BAR:
-        columns[max(range(len(cells)), key=lambda n: cells[n][1] * BAR - columns[n])] += 1
-    return Text(" ").join(_marks(s, n - 1) for (s, _), n in zip(cells, columns, strict=True))
+    return cells
 
 
 def _caption(part: Json) -> Text:
+    """Return the text beside a deployable's bar: what is free, or why nothing is."""
     if free := [f"{each['free']} {each['short_label']}" for each in part["offers"] if each["free"]]:
         return _text(" or ".join(free), "green")
     names = {offer["name"]: offer["short_label"] for offer in part["offers"]}
@@ -213,17 +237,19 @@ def _caption(part: Json) -> Text:
 
 
 def _marks(state: str, columns: int) -> Text:
-    mark, style, _ = LOOKS.get(state, LOOKS["taken"])
+    """Return the state's character, repeated for so many columns, in its style."""
+    mark, style, _ = STATE_STYLES.get(state, STATE_STYLES["taken"])
     return _text(mark * columns, style)
 
 
 def _badges(host: HostMap, address: str | None) -> Text:
+    """Return a label for each kind of problem of one card, or of the host if `address` is None."""
     kinds = dict.fromkeys(each["kind"] for each in host.problems if each["address"] == address)
     return Text().join(Text("  ") + _badge(kind) for kind in kinds)
 
 
 def _badge(kind: str) -> Text:
-    return _text(kind, "yellow" if kind in NOTICES else "bold red")
+    return _text(kind, "yellow" if kind in HARMLESS_PROBLEMS else "bold red")
 
 
 def _table(*headings: str) -> Table:
@@ -234,5 +260,5 @@ def _table(*headings: str) -> Table:
 
 
 def _text(text: str, style: str = "") -> Text:
-    """Never markup. The style is a span, so that it ends where the text does."""
-    return Text.assemble((printable(text), style))
+    """Return styled text that is never parsed as markup, and whose style ends where it does."""
+    return Text.assemble((escape_unprintable(text), style))

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def hypervisor_options(command: Callable[..., None]) -> Callable[..., None]:
-    """They arrive as the arguments of `open_hypervisor`, and `hostname`."""
+    """Add the options that choose a hypervisor: `open_hypervisor`'s arguments and `hostname`."""
     for option in (
         click.option(
             "--this-host",
@@ -41,6 +41,7 @@ def hypervisor_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def open_hypervisor(name: str, connection: str | None, settings: Sequence[str]) -> "Hypervisor":
+    """Load the hypervisor plugin with its KEY=VALUE settings; it closes with the command."""
     from accel import hypervisor
 
     given = {}

@@ -27,7 +27,8 @@ from accel.cli.commands import (
     van,
 )
 from accel.cli.exit_status import ExitStatus, as_command_error
-from accel.cli.output import printable, say
+from accel.cli.output import say
+from accel.errors import escape_unprintable
 
 SECTIONS: dict[str, list[click.Command]] = {
     "Start": [
@@ -59,6 +60,8 @@ SECTIONS: dict[str, list[click.Command]] = {
 
 
 class Commands(click.Group):
+    """The top-level group: it lists commands by section, and turns errors into exit statuses."""
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
         for title, commands in SECTIONS.items():
@@ -73,7 +76,7 @@ class Commands(click.Group):
             raise
         except click.ClickException as error:
             # click repeats some of what was typed as it is.
-            vars(error)["message"] = printable(error.message)
+            vars(error)["message"] = escape_unprintable(error.message)
             raise
         except (KeyboardInterrupt, click.Abort) as error:
             say("", "Aborted!", *getattr(error, "__notes__", ()), err=True)

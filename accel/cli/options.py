@@ -10,52 +10,52 @@ from accel.cli import completion
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def instance(meaning: str, *, required: bool = False) -> Decorator:
+def instance(help_text: str, *, required: bool = False) -> Decorator:
     return click.option(
         "--instance",
         metavar="UUID",
         required=required,
         shell_complete=completion.instances,
-        help=meaning,
+        help=help_text,
     )
 
 
-def host(meaning: str) -> Decorator:
+def host(help_text: str) -> Decorator:
     return click.option(
-        "--host", "hostname", metavar="NAME", shell_complete=completion.hosts, help=meaning
+        "--host", "hostname", metavar="NAME", shell_complete=completion.hosts, help=help_text
     )
 
 
-def function(meaning: str) -> Decorator:
+def function(help_text: str) -> Decorator:
     return click.option(
-        "--function", metavar="NAME", shell_complete=completion.functions, help=meaning
+        "--function", metavar="NAME", shell_complete=completion.functions, help=help_text
     )
 
 
-def bitstream(meaning: str) -> Decorator:
+def bitstream(help_text: str) -> Decorator:
     return click.option(
-        "--bitstream", metavar="ID", shell_complete=completion.bitstreams, help=meaning
+        "--bitstream", metavar="ID", shell_complete=completion.bitstreams, help=help_text
     )
 
 
-def handle_types(meaning: str) -> Decorator:
-    meaning += " May be repeated."
+def handle_types(help_text: str) -> Decorator:
+    help_text += " May be repeated."
     return click.option(
-        "--handle-type", "handle_types", multiple=True, metavar="TYPE", help=meaning
+        "--handle-type", "handle_types", multiple=True, metavar="TYPE", help=help_text
     )
 
 
-def wait(default: int, meaning: str) -> Decorator:
+def wait(default: int, help_text: str) -> Decorator:
     return click.option(
         "--wait",
         type=click.IntRange(min=0),
         default=default,
         metavar="SECONDS",
         show_default=True,
-        help=meaning,
+        help=help_text,
     )
 
 
 def matches_address(typed: str, address: str) -> bool:
-    """As lspci does, one may leave out the first PCI domain."""
+    """Return whether the user typed this PCI address. As with lspci, domain 0000 is optional."""
     return typed.lower() in (address.lower(), address.removeprefix("0000:"))

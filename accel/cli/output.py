@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from accel.errors import escape_unprintable
+
 if TYPE_CHECKING:
     from accel.client import Client, Deployable, Van
 
@@ -21,18 +23,14 @@ format_option = click.option(
 
 
 def connect() -> "Client":
+    """Return a client for the service that the environment names; it closes with the command."""
     from accel.client import Client
 
     return click.get_current_context().with_resource(Client.from_environment())
 
 
-def printable(text: str) -> str:
-    """Keep what users and hardware wrote from acting on the terminal, or forging a line."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def format_time(time: str) -> str:
-    """One of the API's times, which are in UTC, to the second."""
+    """Shorten one of the API's times, which are in UTC, to the second."""
     return time[:19].replace("T", " ")
 
 
@@ -41,15 +39,16 @@ def format_units(count: int) -> str:
 
 
 def format_memory(mib: int | None) -> str | None:
-    """Exact, because two models can differ by less than a GiB."""
+    """Return a size in GiB if that is exact, or else in MiB: models can differ by less."""
     if not mib:
         return None
     return f"{mib} MiB" if mib % 1024 else f"{mib // 1024} GiB"
 
 
 def say(*lines: str, err: bool = False) -> None:
+    """Print each line, escaped so that text from users or hardware cannot act on the terminal."""
     for line in lines:
-        click.echo(printable(line), err=err)
+        click.echo(escape_unprintable(line), err=err)
 
 
 def print_json(data: object) -> None:
@@ -59,7 +58,7 @@ def print_json(data: object) -> None:
 def print_table(
     headings: Sequence[str], rows: Iterable[Sequence[object]], *, optional: Sequence[str] = ()
 ) -> None:
-    """A cell that is a list or a tuple gets a line for each item.
+    """Print rows as a table. A cell that is a list or a tuple gets a line for each item.
 
     The columns named in `optional` are left out if they are empty.
     """
@@ -75,7 +74,7 @@ def print_table(
     for n in shown:
         table.add_column(headings[n], overflow="fold")
     for row in rows:
-        table.add_row(*(Text(_cell(row[n])) for n in shown))
+        table.add_row(*(Text(_cell_text(row[n])) for n in shown))
     # In a pipe, a folded UUID would defeat grep.
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
@@ -85,16 +84,23 @@ def print_table(
 
 
 def print_record(record: Any) -> None:
+    """Print a dataclass as a table of its fields and values."""
     fields = dataclasses.asdict(record).items()
     rows = ((k, json.dumps(v) if isinstance(v, dict | list) else v) for k, v in fields)
     print_table(["Field", "Value"], rows)
 
 
 def print_vans(vans: Sequence["Van"]) -> None:
+    """Print a table of VANs, and then their faults."""
     rows = [
         (
-            *(van.uuid, van.state, van.type, _content(van), van.deployable_name),
-            *(van.instance_uuid, van.attachment and van.attachment.guest),
+            van.uuid,
+            van.state,
+            van.type,
+            _offer_text(van),
+            van.deployable_name,
+            van.instance_uuid,
+            van.attachment and van.attachment.guest,
         )
         for van in vans
     ]
@@ -105,6 +111,7 @@ def print_vans(vans: Sequence["Van"]) -> None:
 
 
 def warn_of_uncleaned(held: Sequence["Van"]) -> None:
+    """Warn that these VANs, whose host or device was just forgotten, were never cleaned."""
     for van in held:
         say(f"VAN {van.uuid} on {van.deployable_name} was never cleaned.", err=True)
     if held:
@@ -112,28 +119,33 @@ def warn_of_uncleaned(held: Sequence["Van"]) -> None:
 
 
 def print_offers(deployables: Sequence["Deployable"], *, traits: bool = True) -> None:
-    """An offer's id is shown beside its name, because attributes and bindings take the id."""
+    """Print a table of the deployables' offers, with the ids that attributes and bindings take."""
     from accel.model import offer_names
 
     headings = ["Deployable", "Product", "Offer", "Id", "Memory", "Class", "Free", "Traits"]
-    rows = (
-        (
-            *(each.name, each.product_name if o is each.offers[0] else ""),
-            *(label, "" if label == o.name else o.name),
-            *(format_memory(o.memory_mb), o.resource_class, f"{o.free} of {o.total}"),
-            o.traits if traits else (),
-        )
-        for each in deployables
-        for o in each.offers
-        for label in [offer_names.short_label(o, each.product_name)]
-    )
+    rows = []
+    for deployable in deployables:
+        for offer in deployable.offers:
+            label = offer_names.short_label(offer, deployable.product_name)
+            row = (
+                deployable.name,
+                deployable.product_name if offer is deployable.offers[0] else "",
+                label,
+                "" if label == offer.name else offer.name,
+                format_memory(offer.memory_mb),
+                offer.resource_class,
+                f"{offer.free} of {offer.total}",
+                offer.traits if traits else (),
+            )
+            rows.append(row)
     print_table(headings, rows, optional=["Product", "Id", "Memory", "Traits"])
 
 
-def _cell(value: object) -> str:
+def _cell_text(value: object) -> str:
     items = value if isinstance(value, list | tuple) else ["-" if value is None else value]
-    return "\n".join(printable(str(item)) for item in items)
+    return "\n".join(escape_unprintable(str(item)) for item in items)
 
 
-def _content(van: "Van") -> str:
+def _offer_text(van: "Van") -> str:
+    """Return the VAN's offer, with the loaded function if it has a bitstream."""
     return f"{van.label} ({van.bitstream['function_name']})" if van.bitstream else van.label

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from accel.cli.output import printable
+from accel.errors import escape_unprintable
 
 if TYPE_CHECKING:
     from accel.client import Client, Van
@@ -17,7 +17,10 @@ INTERVAL = 0.5
 
 @contextmanager
 def show_bind_progress(client: "Client", vans: Callable[[], Sequence["Van"]]) -> Iterator[None]:
-    """One line on stderr, which is gone afterwards. `vans` reads those that are awaited."""
+    """While the block runs, show on a terminal's stderr what the VANs are waiting for.
+
+    `vans` fetches the VANs in question. The line is removed afterwards.
+    """
     if not sys.stderr.isatty():
         yield
         return
@@ -34,7 +37,7 @@ def show_bind_progress(client: "Client", vans: Callable[[], Sequence["Van"]]) ->
             # The call that waits will report a service that has gone.
             with suppress(ClientError):
                 waited = f"{time.monotonic() - started:.0f} s"
-                status.update(Text(printable(f"{waited}: {_awaited(client, vans())}")))
+                status.update(Text(escape_unprintable(f"{waited}: {_status_line(client, vans())}")))
 
     with status:
         threading.Thread(target=watch, daemon=True).start()
@@ -44,16 +47,18 @@ def show_bind_progress(client: "Client", vans: Callable[[], Sequence["Van"]]) ->
             done.set()
 
 
-def _awaited(client: "Client", vans: Sequence["Van"]) -> str:
+def _status_line(client: "Client", vans: Sequence["Van"]) -> str:
+    """Describe the first VAN that is not ready, and count those that are."""
     pending = [van for van in vans if van.state in ("Preparing", "Programming")]
     if not pending:
         return "the accelerators are ready" if vans else "waiting for the service"
     van, ready = pending[0], sum(each.state == "Ready" for each in vans)
     count = f" ({ready} of {len(vans)} ready)" if len(vans) > 1 else ""
-    return f"waiting for {van.hostname}{_task(client, van)}{count}"
+    return f"waiting for {van.hostname}{_describe_work(client, van)}{count}"
 
 
-def _task(client: "Client", van: "Van") -> str:
+def _describe_work(client: "Client", van: "Van") -> str:
+    """Return what the VAN's host is doing, as the end of "waiting for HOST"."""
     from accel.client import ApiError
 
     with suppress(ApiError):  # Not every role may see hosts.

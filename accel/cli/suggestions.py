@@ -1,4 +1,4 @@
-"""What a misspelt name may have been meant to be."""
+""" "Did you mean" hints for the names of hosts, profiles, classes, traits and functions."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -9,26 +9,32 @@ from accel.spelling import CUSTOM, nearest_same_model
 if TYPE_CHECKING:
     from accel.client import Client, Host
 
-VERDICTS = ("required", "forbidden")
-# They come and go with a region's bitstream, so the service does not list them.
-LOADED = "CUSTOM_FPGA_FUNCTION_ID_"
+TRAIT_VALUES = ("required", "forbidden")
+# These traits come and go with a region's bitstream, so the service does not list them.
+FUNCTION_TRAIT_PREFIX = "CUSTOM_FPGA_FUNCTION_ID_"
 
 
 def suggest_profile(client: "Client", name: str | None) -> AbstractContextManager[None]:
-    return _near(name, lambda: (each.name for each in client.profiles()))
+    """If the block fails because the profile is not found, suggest a similar name."""
+    return _suggest_if_not_found(name, lambda: (each.name for each in client.profiles()))
 
 
 def suggest_host(client: "Client", name: str | None) -> AbstractContextManager[None]:
-    return _near(name, lambda: (each.name for each in client.hosts()))
+    """If the block fails because the host is not found, suggest a similar name."""
+    return _suggest_if_not_found(name, lambda: (each.name for each in client.hosts()))
 
 
 def find_host(client: "Client", name: str) -> "Host":
+    """Fetch a host. If it is not found, the error suggests a similar name."""
     with suggest_host(client, name):
         return client.host(name)
 
 
 def require_host(client: "Client", name: str | None) -> None:
-    """Keep a misspelt host from passing for an empty one, if the role may see hosts."""
+    """Raise if the named host does not exist, so that a typo is not shown as an empty host.
+
+    Nothing is checked if the caller's role may not see hosts.
+    """
     from accel.client import ApiError
 
     try:
@@ -40,7 +46,7 @@ def require_host(client: "Client", name: str | None) -> None:
 
 
 @contextmanager
-def _near(name: str | None, names: Callable[[], Iterable[str]]) -> Iterator[None]:
+def _suggest_if_not_found(name: str | None, names: Callable[[], Iterable[str]]) -> Iterator[None]:
     """If this name is not found, note the nearest one on the error."""
     from accel.client import ApiError, ClientError
 
@@ -56,7 +62,7 @@ def _near(name: str | None, names: Callable[[], Iterable[str]]) -> Iterator[None
 
 
 def function_warnings(client: "Client", names: Iterable[str]) -> Iterator[str]:
-    """Functions that no bitstream has, though one has a name much like them."""
+    """Yield a warning for each function that no bitstream has, if one has a similar name."""
     from accel.client import ClientError
 
     if not (wanted := dict.fromkeys(names)):
@@ -69,7 +75,7 @@ def function_warnings(client: "Client", names: Iterable[str]) -> Iterator[str]:
 
 
 class ProfileSpellChecker:
-    """The words of a profile: the fixed ones, and the fleet's if the caller may see them."""
+    """Checks a profile's keys against the fixed names and, if visible, the fleet's."""
 
     def __init__(self, client: "Client") -> None:
         from accel.client import ClientError
@@ -81,7 +87,7 @@ class ProfileSpellChecker:
         self._offered = {"resources": sorted(offered), "trait": sorted(traits)}
 
     def correction(self, key: str, value: str) -> str | None:
-        """For a pair that the API has refused."""
+        """Return the likely spelling of a key or value that the API refused, or None."""
         from accel.model.profiles import CUSTOM_NAME, IMAGE_KEYS, STANDARD_CLASSES
 
         written, _, name = key.rpartition(":")
@@ -94,31 +100,30 @@ class ProfileSpellChecker:
             near = name.upper()
         else:
             standard = STANDARD_CLASSES if kind == "resources" else ()
-            near = nearest_same_model(name, (*standard, *self._offered[kind])) or _as_custom(name)
+            near = nearest_same_model(
+                name, (*standard, *self._offered[kind])
+            ) or _fix_custom_prefix(name)
         if near and f"{kind}:{near}" != key:
             return f"{kind}:{near}"
-        return (
-            nearest_same_model(value, VERDICTS)
-            if kind == "trait" and value not in VERDICTS
-            else None
-        )
+        if kind == "trait" and value not in TRAIT_VALUES:
+            return nearest_same_model(value, TRAIT_VALUES)
+        return None
 
-    def doubts(self, keys: Iterable[str]) -> Iterator[str]:
-        """Valid names that no device has had, though one has had a name much like them."""
+    def warnings(self, keys: Iterable[str]) -> Iterator[str]:
+        """Yield a warning for each valid name that no device offers, if one is similar."""
         from accel.model.profiles import STANDARD_CLASSES
 
         for key in dict.fromkeys(keys):
             kind, _, name = key.partition(":")
             known = self._offered.get(kind, [])
-            correct = name in (*known, *STANDARD_CLASSES) or name.startswith(LOADED)
+            correct = name in (*known, *STANDARD_CLASSES) or name.startswith(FUNCTION_TRAIT_PREFIX)
             if not correct and (near := nearest_same_model(name, known)):
                 yield f"no device offers {name}. Did you mean {near}?"
 
 
-def _as_custom(name: str) -> str | None:
+def _fix_custom_prefix(name: str) -> str | None:
+    """Return the name with a misspelt CUSTOM_ prefix corrected, or None if it has none."""
     prefix, _, rest = name.upper().partition("_")
-    return (
-        f"{CUSTOM}{rest}"
-        if rest and prefix != "CUSTOM" and nearest_same_model(prefix, ["CUSTOM"])
-        else None
-    )
+    if rest and prefix != "CUSTOM" and nearest_same_model(prefix, ["CUSTOM"]):
+        return f"{CUSTOM}{rest}"
+    return None

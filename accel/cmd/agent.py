@@ -33,12 +33,15 @@ STOP_MARGIN = 20
 
 
 def state_directory(conf: cfg.ConfigOpts) -> Path:
-    """By host, so that several agents can share a configuration file."""
+    """Return this host's directory under `state_path`, which several agents may share."""
     return Path(conf.state_path).absolute() / "agents" / str(conf.host)
 
 
 def simulated_machine(conf: cfg.ConfigOpts) -> "Simulation | None":
-    """It changes nothing, so call it early to refuse a machine before any file is made."""
+    """Return the simulated machine that the options choose, or None for real hardware.
+
+    It changes nothing, so call it early to refuse a machine before any file is made.
+    """
     if not (conf.agent.simulate or conf.agent.simulated_machine):
         return None
     from accel.cmd.service import simulation
@@ -49,19 +52,19 @@ def simulated_machine(conf: cfg.ConfigOpts) -> "Simulation | None":
 def build(
     conf: cfg.ConfigOpts,
     stack: ExitStack,
-    post: MessageTransport,
+    transport: MessageTransport,
     clock: Callable[[], float] = time.monotonic,
     spawn: Callable[[Callable[[], None]], None] | None = None,
     default_drivers: list[str] | None = None,
 ) -> tuple[Agent, Callable[[], None]]:
-    """The agent, and what makes it read its drivers' options again."""
+    """Assemble the agent. Return it, and a function that reloads its drivers' options."""
     simulated = simulated_machine(conf)
-    directory = _claim_directory(conf, stack)
+    directory = _lock_state_directory(conf, stack)
     host = simulated.start(conf, directory) if simulated else _real_host()
     drivers = driver_loader.load_enabled(host, conf, default_drivers)
     source = cloud.connect(conf).bitstreams
     reporter = Reporter(
-        post,
+        transport,
         host=conf.host,
         node=conf.agent.resource_provider_name or conf.host,
         boot_id=host.boot_id(),
@@ -84,7 +87,7 @@ def build(
         reporter,
         Timing(conf.periodic_interval, conf.agent.operation_timeout),
         clock,
-        spawn or _spawn,
+        spawn or _spawn_thread,
         blank_bitstreams.load_configured(conf, directory),
     )
 
@@ -110,10 +113,13 @@ def start(
     agent: Agent,
     listening: AbstractContextManager[None] | None = None,
 ) -> None:
-    """Return once the journal's units are back, so that guests can be ordered after this."""
+    """Start the agent, and return once it has restored the units in its journal.
+
+    A guest whose start is ordered after the agent's thus finds its devices.
+    """
 
     def finish() -> None:
-        """What is still unfinished after this is in the journal, for the next start."""
+        """Wait for running driver calls. Any that outlast this are resumed from the journal."""
         deadline = time.monotonic() + conf.agent.operation_timeout
         if not agent.is_idle():
             LOG.info("Waiting for the drivers to finish")
@@ -128,12 +134,13 @@ def start(
         time.sleep(0.05)
 
 
-def _spawn(job: Callable[[], None]) -> None:
+def _spawn_thread(job: Callable[[], None]) -> None:
     # A daemon, because a call that hangs in the kernel must not keep the process alive.
     threading.Thread(target=job, daemon=True).start()
 
 
-def _claim_directory(conf: cfg.ConfigOpts, stack: ExitStack) -> Path:
+def _lock_state_directory(conf: cfg.ConfigOpts, stack: ExitStack) -> Path:
+    """Create and lock the agent's directory. Raise BadConfiguration if another agent has it."""
     directory = state_directory(conf)
     try:
         directory.mkdir(parents=True, exist_ok=True)
@@ -154,14 +161,15 @@ def _real_host() -> FullHost:
 
 
 def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> Callable[[], None]:
+    """Start `accel-agent` on the message broker, and return its SIGHUP handler."""
     from accel.rpc import amqp
 
     amqp.check_agent_name(conf)
-    post = stack.enter_context(closing(amqp.AmqpTransport(conf)))
-    agent, reload = build(conf, stack, post)
+    transport = stack.enter_context(closing(amqp.AmqpTransport(conf)))
+    agent, reload = build(conf, stack, transport)
     # oslo.service must not end the process under a driver call that is still within its time.
     conf.set_default("graceful_shutdown_timeout", conf.agent.operation_timeout + STOP_MARGIN)
-    start(conf, stack, agent, post.listening(amqp.AGENT, agent.receive))
+    start(conf, stack, agent, transport.listening(amqp.AGENT, agent.receive))
     LOG.info("The agent of %s is ready: it has been through the units in its journal", conf.host)
     return reload
 

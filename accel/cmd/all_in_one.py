@@ -1,4 +1,4 @@
-"""The API, a conductor and an agent in one process, on SQLite."""
+"""`accel serve`: the API, a conductor and an agent in one process, on SQLite."""
 
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +27,8 @@ DEFAULT_PORT = 8666
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A running all-in-one service: how to reach it, and how to reload its drivers' options."""
+
     url: str
     token: str
     reload: Callable[[], None]
@@ -43,6 +45,7 @@ def configure(
     simulate: bool = False,
     machine: str | None = None,
 ) -> None:
+    """Load the files, and set the options that keep the service on loopback and in `state_dir`."""
     loading.new(conf)
     database.register_options(conf)
     loading.parse(conf, [f"--config-file={file}" for file in config_files], search=False)
@@ -65,31 +68,31 @@ def configure(
 
 @contextmanager
 def serve(conf: cfg.ConfigOpts) -> Iterator[Endpoint]:
-    """It answers only once this host's devices are in the ledger."""
+    """Run the three services during the block. The API opens once the devices are in the ledger."""
     simulated = agent.simulated_machine(conf)
-    token = _token(Path(conf.api.token_file))
+    token = _read_or_create_token(Path(conf.api.token_file))
     with ExitStack() as stack:
-        post = LocalTransport()
+        transport = LocalTransport()
         # Fake devices are for trying the API. Nova would start servers on them.
         trial = None if cloud.connect(conf).placement else [driver_loader.FAKE_DRIVER]
         # First, because it takes the directory's lock.
-        own_agent, reload = agent.build(conf, stack, post, default_drivers=trial)
+        own_agent, reload = agent.build(conf, stack, transport, default_drivers=trial)
         # No other machine can reach this conductor, so a new boot id is always a reboot.
-        ledger = open_ledger(conf, stack, post, upgrade=True, takeover_wait=timedelta(0))
+        ledger = open_ledger(conf, stack, transport, upgrade=True, takeover_wait=timedelta(0))
         store_counters_periodically(stack, ledger)
         app = api.application(conf, ledger)
-        stack.enter_context(closing(post))
-        inbox = conductor.start(conf, stack, ledger, post)
-        post.conductor = inbox.put
-        post.agents[conf.host] = own_agent.receive
+        stack.enter_context(closing(transport))
+        inbox = conductor.start(conf, stack, ledger, transport)
+        transport.conductor = inbox.put
+        transport.agents[conf.host] = own_agent.receive
         agent.start(conf, stack, own_agent)
-        post.wait_until_idle()
+        transport.wait_until_idle()
         inbox.wait_until_idle()
         url = stack.enter_context(closing(Server(conf, app))).url
         yield Endpoint(url, token, reload, simulated.origin.name if simulated else None)
 
 
-def _token(path: Path) -> str:
+def _read_or_create_token(path: Path) -> str:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not path.exists():

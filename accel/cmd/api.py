@@ -18,14 +18,16 @@ LOG = log.getLogger(__name__)
 
 
 def application(conf: cfg.ConfigOpts, ledger: Ledger) -> WSGIApplication:
+    """Return the API's WSGI application on an open ledger."""
     return make_app(conf, ledger, cloud.connect(conf))
 
 
 def connected_application(conf: cfg.ConfigOpts, stack: ExitStack) -> WSGIApplication:
+    """Connect to the broker and the database, and return the API's WSGI application."""
     from accel.rpc.amqp import AmqpTransport
 
-    post = stack.enter_context(closing(AmqpTransport(conf)))
-    ledger = open_ledger(conf, stack, post)
+    transport = stack.enter_context(closing(AmqpTransport(conf)))
+    ledger = open_ledger(conf, stack, transport)
     store_counters_periodically(stack, ledger)
     return application(conf, ledger)
 

@@ -24,62 +24,77 @@ from accel.rpc import notifications
 LOG = log.getLogger(__name__)
 TICK = 0.5
 THREADS = 4
-PRUNING = 3600
+PRUNE_INTERVAL = 3600
 
 PeriodicTask = tuple[float, Callable[[], None]]
 """Seconds between runs, and the step."""
 
 
 def list_periodic_tasks(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, PeriodicTask]:
-    """The periodic work beside dispatch. Each has its own thread, so an outage stalls only one."""
-    others, period = cloud.connect(conf), conf.periodic_interval
-    found: dict[str, PeriodicTask] = {
+    """Return the conductor's periodic tasks by name, apart from sending orders.
+
+    Each runs on its own thread, so an outage of another service stalls only one.
+    """
+    services, period = cloud.connect(conf), conf.periodic_interval
+    tasks: dict[str, PeriodicTask] = {
         "hosts": (2, partial(periodic_tasks.update_host_liveness, ledger))
     }
-    found["outbox"] = period, partial(periodic_tasks.trim_notifications, ledger)
-    longest = timedelta(seconds=max(others.supply.drain_time, others.supply.hold_time))
-    found["listings"] = period, partial(periodic_tasks.repair_assignment_times, ledger, longest)
+    tasks["outbox"] = period, partial(periodic_tasks.trim_notifications, ledger)
+    longest = timedelta(seconds=max(services.supply.drain_time, services.supply.hold_time))
+    tasks["assignments"] = period, partial(periodic_tasks.repair_assignment_times, ledger, longest)
     if conf.retention_days:
         retention = timedelta(days=conf.retention_days)
-        found["pruning"] = PRUNING, partial(periodic_tasks.delete_old_records, ledger, retention)
+        tasks["pruning"] = (
+            PRUNE_INTERVAL,
+            partial(periodic_tasks.delete_old_records, ledger, retention),
+        )
     if conf.unbound_expiry:
         age = timedelta(seconds=conf.unbound_expiry)
-        found["expiry"] = period, partial(periodic_tasks.expire_requests, ledger, age)
-    if others.placement:
-        publisher = PlacementSync(
+        tasks["expiry"] = period, partial(periodic_tasks.expire_requests, ledger, age)
+    if services.placement:
+        placement_sync = PlacementSync(
             ledger,
-            others.placement,
-            others.supply,
-            partial(nova_version_check.check_nova_version, ledger, others),
-            unmanaged_too=others.publishes_unmanaged,
+            services.placement,
+            services.supply,
+            partial(nova_version_check.check_nova_version, ledger, services),
+            unmanaged_too=services.publishes_unmanaged,
         )
-        found |= {"sweep": (period, publisher.sweep), "publish": (TICK, publisher.publish)}
-    if others.nova:
+        tasks |= {
+            "sweep": (period, placement_sync.sweep),
+            "publish": (TICK, placement_sync.publish),
+        }
+    if services.nova:
         expiry = timedelta(seconds=conf.nova.event_expiry)
-        found["events"] = TICK, partial(outbox_sender.send_nova_events, ledger, others.nova, expiry)
-    if others.nova and others.placement and conf.nova.orphan_grace:
+        tasks["events"] = (
+            TICK,
+            partial(outbox_sender.send_nova_events, ledger, services.nova, expiry),
+        )
+    if services.nova and services.placement and conf.nova.orphan_grace:
         grace = timedelta(seconds=conf.nova.orphan_grace)
-        found["orphans"] = (
+        tasks["orphans"] = (
             period,
             periodic_tasks.OrphanCleaner(
-                ledger, others.nova, others.placement, grace
+                ledger, services.nova, services.placement, grace
             ).check_next_batch,
         )
     if notify := notifications.make_notifier(conf):
-        found["notifications"] = TICK, partial(outbox_sender.send_notifications, ledger, notify)
-    return found
+        tasks["notifications"] = TICK, partial(outbox_sender.send_notifications, ledger, notify)
+    return tasks
 
 
-def start(conf: cfg.ConfigOpts, stack: ExitStack, ledger: Ledger, post: MessageTransport) -> Inbox:
+def start(
+    conf: cfg.ConfigOpts, stack: ExitStack, ledger: Ledger, transport: MessageTransport
+) -> Inbox:
+    """Start the conductor's periodic threads, and return the inbox for agents' messages."""
     timeout = timedelta(seconds=conf.bind_timeout)
-    news = threading.Event()
-    conductor = Conductor(ledger, post, timeout, news.set)
+    nova_event_due = threading.Event()
+    conductor = Conductor(ledger, transport, timeout, nova_event_due.set)
     for name, (seconds, step) in {
         "dispatch": (TICK, conductor.tick),
         **list_periodic_tasks(conf, ledger),
     }.items():
         periodic.run_periodically(
-            stack, name, seconds, step, sooner=news if name == "events" else None
+            stack, name, seconds, step, sooner=nova_event_due if name == "events" else None
         )
     return stack.enter_context(closing(Inbox(conductor, THREADS)))
 
@@ -87,12 +102,12 @@ def start(conf: cfg.ConfigOpts, stack: ExitStack, ledger: Ledger, post: MessageT
 def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> None:
     from accel.rpc import amqp
 
-    post = stack.enter_context(closing(amqp.AmqpTransport(conf)))
-    ledger = open_ledger(conf, stack, post)
+    transport = stack.enter_context(closing(amqp.AmqpTransport(conf)))
+    ledger = open_ledger(conf, stack, transport)
     store_counters_periodically(stack, ledger)
-    inbox = start(conf, stack, ledger, post)
+    inbox = start(conf, stack, ledger, transport)
     for topic in (amqp.ROUTINE, amqp.CONDUCTOR):
-        stack.enter_context(post.listening(topic, inbox.put))
+        stack.enter_context(transport.listening(topic, inbox.put))
     LOG.info("The conductor has started")
 
 

@@ -28,32 +28,35 @@ def _upgrade(conf: cfg.ConfigOpts) -> None:
         print(f"The database has schema {schema.current_version(ledger.database)}.")
 
 
-def _version(conf: cfg.ConfigOpts) -> None:
+def _print_version(conf: cfg.ConfigOpts) -> None:
     print(schema.current_version(database.connect(conf)) or "none")
 
 
 def _import_cyborg(conf: cfg.ConfigOpts) -> None:
+    """Import Cyborg's database and print a summary. Exit with status 3 if there were problems."""
     # The summary says it all, and the ledger would log a line for each record.
     logging.getLogger(transaction.__name__).setLevel(logging.WARNING)
-    estate, dry = cyborg_database.read_snapshot(conf.command.source), conf.command.dry_run
+    snapshot, dry_run = cyborg_database.read_snapshot(conf.command.source), conf.command.dry_run
     with ExitStack() as stack:
-        if dry and not _has_tables(conf):
-            # A rehearsal must not even create the tables.
+        if dry_run and not _has_tables(conf):
+            # A dry_run run must not even create the tables.
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             conf.set_override(
                 "connection", loading.escape_dollars(f"sqlite:///{scratch}/db"), "database"
             )
             schema.upgrade(database.connect(conf))
-        ledger = open_ledger(conf, stack, None, upgrade=not dry)
-        summary = (ledger.dry_run if dry else ledger.write)(cyborg_import.import_snapshot, estate)
+        ledger = open_ledger(conf, stack, None, upgrade=not dry_run)
+        summary = (ledger.dry_run if dry_run else ledger.write)(
+            cyborg_import.import_snapshot, snapshot
+        )
 
-    verb = "would be imported" if dry else "imported"
+    verb = "would be imported" if dry_run else "imported"
     for kind in {**summary.new, **summary.earlier}:
         print(f"{kind}: {summary.new[kind]} {verb}, {summary.earlier[kind]} imported earlier")
     if not summary.new and not summary.earlier:
         print("Cyborg's database holds nothing to import.")
-    problems = [*estate.problems, *summary.problems]
-    for label, lines in (("Note", estate.notes), ("Problem", problems)):
+    problems = [*snapshot.problems, *summary.problems]
+    for label, lines in (("Note", snapshot.notes), ("Problem", problems)):
         for line in lines:
             print(f"{label}: {line if line.isprintable() else ascii(line)}")
     if problems:
@@ -61,6 +64,7 @@ def _import_cyborg(conf: cfg.ConfigOpts) -> None:
 
 
 def _has_tables(conf: cfg.ConfigOpts) -> bool:
+    """Return whether accel's database has a schema, without creating an SQLite file."""
     # Connecting would create an SQLite file. It also explains a bad URL.
     with suppress(sa.exc.ArgumentError, ValueError):
         url = sa.make_url(conf.database.connection or "")
@@ -74,13 +78,15 @@ def _add_commands(commands: Any) -> None:
     db = commands.add_parser("db", help="Manage the database.")
     actions = db.add_subparsers(dest="action", required=True)
     actions.add_parser("upgrade", help="Create or upgrade the tables.").set_defaults(run=_upgrade)
-    actions.add_parser("version", help="Print the schema's version.").set_defaults(run=_version)
-    taking = commands.add_parser("import-cyborg", help="Take over what Cyborg manages.")
-    taking.add_argument(
+    actions.add_parser("version", help="Print the schema's version.").set_defaults(
+        run=_print_version
+    )
+    importer = commands.add_parser("import-cyborg", help="Take over what Cyborg manages.")
+    importer.add_argument(
         "--from", dest="source", required=True, metavar="DB_URL", help="Its database."
     )
-    taking.add_argument("--dry-run", action="store_true", help="Report, and change nothing.")
-    taking.set_defaults(run=_import_cyborg)
+    importer.add_argument("--dry_run-run", action="store_true", help="Report, and change nothing.")
+    importer.set_defaults(run=_import_cyborg)
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ USAGE = ["--privsep_context", privileged.context.pypath, "--privsep_sock_path"]
 
 
 class Channel(comm.ServerChannel):
-    """The daemon would import whatever module a call names, before it looks at the call."""
+    """Refuses calls that are not in CALLS. The daemon would import any module that a call names."""
 
     def __next__(self) -> Any:
         while True:
@@ -48,7 +48,7 @@ class Daemon(daemon.Daemon):
 
 
 def connect(path: str, user: int) -> socket.socket:
-    """Root could reach any service's socket, so it must be the caller's own."""
+    """Connect to the socket only if it belongs to `user`: root could reach any service's."""
     found = os.lstat(path)
     if stat.S_ISSOCK(found.st_mode) and found.st_uid == user:
         channel = socket.socket(socket.AF_UNIX)

@@ -31,7 +31,9 @@ T = TypeVar("T")
 Check = Callable[["Checks"], Result]
 
 
-def _failing_plainly(check: Check) -> Check:
+def _errors_as_results(check: Check) -> Check:
+    """Wrap a check so that an AccelError becomes its result. A repeated one is only a warning."""
+
     def guarded(self: "Checks") -> Result:
         try:
             return check(self)
@@ -45,6 +47,8 @@ def _failing_plainly(check: Check) -> Check:
 
 
 class Checks(upgradecheck.UpgradeCommands):
+    """The checks of `accel-status upgrade check`."""
+
     display_title = "accel's checks"
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
@@ -52,6 +56,7 @@ class Checks(upgradecheck.UpgradeCommands):
         self.failures: set[str] = set()
 
     def _read(self, query: Callable[[Transaction], T]) -> T:
+        """Run one query on the ledger."""
         with ExitStack() as stack:
             return open_ledger(self._conf, stack, None).read(query)
 
@@ -69,18 +74,21 @@ class Checks(upgradecheck.UpgradeCommands):
         with ExitStack() as stack:
             return list(pages(stack))
 
-    def _configuration(self) -> Result:
+    def _check_configuration(self) -> Result:
+        """Warn about settings that are ignored or look wrong."""
         remarks = config_check.check_files(self._conf)
         code = Code.WARNING if any(each.is_mistake for each in remarks) else Code.SUCCESS
         return Result(code, " ".join(each.text for each in remarks) or None)
 
-    def _database(self) -> Result:
+    def _check_database(self) -> Result:
+        """Check that the database opens, and warn about closed deployables."""
         closed = [
             f"{each.name}: {each.state.closed}" for each in self._deployables if each.state.closed
         ]
-        return _warn_of(closed, f"{len(self._deployables)} deployables take binds.")
+        return _warn_of_first_ten(closed, f"{len(self._deployables)} deployables take binds.")
 
-    def _broker(self) -> Result:
+    def _check_broker(self) -> Result:
+        """Check TLS to the broker, and that host names are short enough for their queues."""
         from accel.rpc import amqp, oslo_transport
 
         failures = [f"TLS to {each}" for each in oslo_transport.tls_failures(self._conf)]
@@ -90,18 +98,21 @@ class Checks(upgradecheck.UpgradeCommands):
         hosts = {each.hostname for each in self._deployables}
         long = sorted(host for host in hosts if len(host) > amqp.MAX_HOST_NAME)
         why = f"accel-agent needs a host name of at most {amqp.MAX_HOST_NAME} characters"
-        return _warn_of([f"{host}: {why}" for host in long], None)
+        return _warn_of_first_ten([f"{host}: {why}" for host in long], None)
 
-    def _drivers(self) -> Result:
+    def _check_drivers(self) -> Result:
+        """Check that the enabled drivers load, and warn about fake devices."""
         enabled = list(filter(None, self._conf.agent.enabled_drivers or ()))
         for name in enabled:
             driver_loader.load_class(name)
         return check_fake_devices(self._read(host_drivers.drivers_by_host), enabled)
 
-    def _drives(self) -> Result:
+    def _check_drives(self) -> Result:
+        """Warn about drives that need an operator's action for the upgrade."""
         return _warn_of_all(self._read(upgrade_checks.drive_warnings))
 
-    def _fpga_memory(self) -> Result:
+    def _check_fpga_memory(self) -> Result:
+        """Warn about FPGAs whose memory nothing wipes between projects."""
         shapes = (each.state.deployable for each in self._deployables)
         unwiped = [shape.name for shape in shapes if fpga_wiping.wiping_advice(shape)]
         if not unwiped:
@@ -115,7 +126,8 @@ class Checks(upgradecheck.UpgradeCommands):
             "With an image alone, each server or pod takes a whole region.",
         )
 
-    def _policy(self) -> Result:
+    def _check_policy(self) -> Result:
+        """Warn about ignored policy rules, and say which default roles apply."""
         if unused := policy.unused_rule_warnings(policy.load_enforcer(self._conf)):
             return Result(Code.WARNING, " ".join(unused))
         if self._conf.oslo_policy.enforce_new_defaults:
@@ -126,54 +138,61 @@ class Checks(upgradecheck.UpgradeCommands):
             Code.SUCCESS, "The legacy defaults apply: any role in a project may read and bind."
         )
 
-    def _bindings(self) -> Result:
+    def _check_bindings(self) -> Result:
+        """Warn about bindings that need an operator's action for the upgrade."""
         return _warn_of_all(self._read(binding_warnings.list_warnings))
 
-    def _placement(self) -> Result:
+    def _check_placement(self) -> Result:
+        """Check that Placement answers, and warn about deployables that are not published."""
         placement = cloud.connect(self._conf).placement
         if placement is None:
-            return self._unused(
+            return self._not_configured(
                 "[placement] has no credentials, so Nova cannot schedule to any device."
             )
         placement.providers(name=self._conf.host)
         faults = [
             f"{d.name}: {d.publication.fault}" for d in self._deployables if d.publication.fault
         ]
-        return _warn_of(faults, None)
+        return _warn_of_first_ten(faults, None)
 
-    def _nova(self) -> Result:
-        others = cloud.connect(self._conf)
+    def _check_nova(self) -> Result:
+        """Check that Nova gets bind events, and can attach the handles on offer."""
+        services = cloud.connect(self._conf)
         no_events = "[nova] has no credentials, so Nova is not told when a bind ends."
-        if not (others.nova or others.placement):
-            return self._unused(no_events)
-        attaches = others.nova.attaches_mdev() if others.nova else None
-        found = check_mdev_support(self._deployables, attaches, others.oldest_compute_release)
-        if others.nova:
+        if not (services.nova or services.placement):
+            return self._not_configured(no_events)
+        attaches = services.nova.attaches_mdev() if services.nova else None
+        found = check_mdev_support(self._deployables, attaches, services.oldest_compute_release)
+        if services.nova:
             return found
         return Result(max(found.code, Code.WARNING), f"{no_events} {found.details}")
 
-    def _unused(self, consequence: str) -> Result:
+    def _not_configured(self, consequence: str) -> Result:
+        """Return the result for a service without credentials: a warning only under Keystone."""
         in_cloud = self._conf.api.auth_strategy == "keystone"
         return Result(Code.WARNING, consequence) if in_cloud else Result(Code.SUCCESS, "Not used.")
 
     _upgrade_checks: Any = (
-        ("Configuration", _failing_plainly(_configuration)),
-        ("Database", _failing_plainly(_database)),
-        ("Broker", _failing_plainly(_broker)),
-        ("Drivers", _failing_plainly(_drivers)),
-        ("Drives", _failing_plainly(_drives)),
-        ("FPGA memory", _failing_plainly(_fpga_memory)),
-        ("Policy", _failing_plainly(_policy)),
-        ("Bindings", _failing_plainly(_bindings)),
-        ("Placement", _failing_plainly(_placement)),
-        ("Nova", _failing_plainly(_nova)),
+        ("Configuration", _errors_as_results(_check_configuration)),
+        ("Database", _errors_as_results(_check_database)),
+        ("Broker", _errors_as_results(_check_broker)),
+        ("Drivers", _errors_as_results(_check_drivers)),
+        ("Drives", _errors_as_results(_check_drives)),
+        ("FPGA memory", _errors_as_results(_check_fpga_memory)),
+        ("Policy", _errors_as_results(_check_policy)),
+        ("Bindings", _errors_as_results(_check_bindings)),
+        ("Placement", _errors_as_results(_check_placement)),
+        ("Nova", _errors_as_results(_check_nova)),
     )
 
 
 def check_mdev_support(
     deployables: Sequence[DeployableRecord], attaches: bool | None, oldest_compute: int | None
 ) -> Result:
-    """`attaches` is what Nova's API says, or None if [nova] has no credentials."""
+    """Check that Nova can attach the mdevs that hosts offer.
+
+    `attaches` is what Nova's API says, or None if [nova] has no credentials.
+    """
     refusal = nova_mdev_support.mdev_refusal(attaches, oldest_compute)
     if not refusal:
         assumed = (
@@ -190,7 +209,7 @@ def check_mdev_support(
     rule = "Nova before 34 attaches handles only if all of a server's are PCI."
     if not affected:
         return Result(Code.SUCCESS, f"{rule} No host offers an mdev.")
-    hosts = _named({each.hostname for each in affected})
+    hosts = _join_sorted({each.hostname for each in affected})
     # An operator who has set the option knows, and needs the check to pass.
     code = Code.FAILURE if oldest_compute is None else Code.WARNING
     return Result(
@@ -202,36 +221,39 @@ def check_mdev_support(
 def check_fake_devices(
     drivers: Mapping[str, Collection[str]], enabled: Collection[str] = ()
 ) -> Result:
-    """`drivers` has each host's, and `enabled` those that the checked configuration names.
+    """Warn about hosts that may be running the fake driver only because it was the default.
 
-    An agent does not report whether it has `enabled_drivers`, so that is inferred.
+    `drivers` has each host's drivers, and `enabled` those that the checked configuration names. An
+    agent does not report whether it has `enabled_drivers`, so that is inferred.
     """
     fakes = [host for host, names in drivers.items() if FAKE_DRIVER in names]
     if not fakes:
         return Result(Code.SUCCESS)
-    fact = f"These hosts publish fake FPGAs, which no guest can use: {_named(fakes)}."
+    fact = f"These hosts publish fake FPGAs, which no guest can use: {_join_sorted(fakes)}."
     # The default was the fake driver alone, so a host that has another has set the option.
     unsure = [host for host in fakes if len(drivers[host]) == 1]
     if unsure and FAKE_DRIVER not in map(str.lower, enabled):
-        step = f"An agent does not start without [agent] enabled_drivers: check {_named(unsure)}."
+        hosts = _join_sorted(unsure)
+        step = f"An agent does not start without [agent] enabled_drivers: check {hosts}."
         return Result(Code.WARNING, f"{fact} {step}")
     return Result(Code.SUCCESS, fact)
 
 
-def _named(hosts: Collection[str]) -> str:
+def _join_sorted(hosts: Collection[str]) -> str:
     return ", ".join(sorted(hosts))
 
 
 def _warn_of_all(steps: list[str]) -> Result:
-    """For what an upgrade needs done: the operator must see every item."""
+    """Return a warning that lists every step, or success if there is none."""
     return Result(Code.WARNING, f"{'; '.join(steps)}.") if steps else Result(Code.SUCCESS)
 
 
-def _warn_of(troubles: list[str], otherwise: str | None) -> Result:
-    if not troubles:
+def _warn_of_first_ten(problems: list[str], otherwise: str | None) -> Result:
+    """Return a warning that lists up to ten problems, or success with `otherwise`."""
+    if not problems:
         return Result(Code.SUCCESS, otherwise)
-    more = f" And {len(troubles) - 10} more." * (len(troubles) > 10)
-    return Result(Code.WARNING, f"{'; '.join(troubles[:10])}.{more}")
+    more = f" And {len(problems) - 10} more." if len(problems) > 10 else ""
+    return Result(Code.WARNING, f"{'; '.join(problems[:10])}.{more}")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""oslo.config's file format, as people type and save it.
+"""A forgiving parser for oslo.config's file format.
 
 oslo.config's own reader refuses a byte-order mark. Worse, it is silent when it skips `[default]`
 and `Port`, keeps a trailing comment in a value, or joins an indented option to the one above.
@@ -14,29 +14,33 @@ from accel.errors import BadConfiguration
 
 SECTION = re.compile(r"\[\s*([^\s\[\]][^\[\]]*?)\s*\]\s*(?:[#;].*)?")
 ASSIGNMENT = re.compile(r"([^=:\s\[][^=:\s]*)\s*[=:](.*)")
-"""With a space in its name, it may be `password abc==`, and a warning would quote the password."""
+"""A name has no spaces: else `password abc==` would match, and a warning would quote it."""
 QUOTED = r"\"[^\"]*\"|'[^']*'|\u201c[^\u201d]*\u201d"
 FREE_TEXT = re.compile(
     r"(password|secret|secret_key|(^|access_)token|_format|_format_\w+|exception_prefix|_command)$"
 )
-"""The options in whose values any character may be meant."""
+"""Matches the options whose values may hold any character, such as # or a comma."""
 
 
 @dataclass
 class Setting:
+    """One `name = value` of a configuration file, and where it was written."""
+
     file: Path
     line: int
     section: str
     name: str
     value: str
     spelling: str
-    """The name with its capitals, which a third party's option may have."""
+    """The name as written, with the capitals that a third party's option may have."""
 
     def __str__(self) -> str:
         return f"[{self.section}] {self.name} ({self.file}:{self.line})"
 
 
 class Parser(cfg.ConfigParser):
+    """Makes oslo.config read its files with `read`."""
+
     def parse(self) -> None:  # type: ignore[override]
         for setting in read(Path(self.filename)):
             self.new_section(setting.section)
@@ -45,6 +49,7 @@ class Parser(cfg.ConfigParser):
 
 
 def read(file: Path) -> list[Setting]:
+    """Return the file's settings in order. Raise BadConfiguration for a line that is unclear."""
     try:
         lines = file.read_text("utf-8-sig").split("\n")
     except UnicodeDecodeError as error:
@@ -61,16 +66,16 @@ def read(file: Path) -> list[Setting]:
                 margin = None
             elif text.startswith(("#", ";")):
                 continue
-            elif margin is not None and indent > margin and _continues(settings[-1], text):
+            elif margin is not None and indent > margin and _continues_value(settings[-1], text):
                 settings[-1].value += "\n" + _without_comment(settings[-1].name, text)
             elif found := SECTION.fullmatch(text):
-                section, margin = section_name(_name(found[1])), None
+                section, margin = section_name(_normalize_name(found[1])), None
             elif not (found := ASSIGNMENT.fullmatch(text)):
                 raise ValueError("a line must be `[section]`, `name = value` or `# comment`")
             elif section is None:
                 raise ValueError("an option needs a section above it, such as [DEFAULT]")
             else:
-                name, margin = _name(found[1]).replace("-", "_"), indent
+                name, margin = _normalize_name(found[1]).replace("-", "_"), indent
                 value = _without_comment(name, found[2])
                 settings.append(Setting(file, number, section, name, value, found[1]))
         except ValueError as error:
@@ -82,18 +87,20 @@ def read(file: Path) -> list[Setting]:
 
 
 def section_name(text: str) -> str:
+    """Return the section's name as oslo.config spells it: DEFAULT, or else lower case."""
     return "DEFAULT" if text.lower() == "default" else text.lower()
 
 
-def _name(text: str) -> str:
+def _normalize_name(text: str) -> str:
+    """Return the name in lower case. Raise ValueError if it has an invisible character."""
     for character in text:
         if not character.isprintable():
             raise ValueError(f"the name holds the invisible character {character!r}")
     return text.lower()
 
 
-def _continues(above: Setting, text: str) -> bool:
-    """Whether a line that is indented below an option belongs to its value."""
+def _continues_value(above: Setting, text: str) -> bool:
+    """Return whether a line that is indented below an option belongs to its value."""
     if re.match(r"[\w-]+(=|\s*:\s)", text):  # As the items of default_log_levels are.
         if above.value:
             return above.value.endswith(",")
@@ -102,6 +109,7 @@ def _continues(above: Setting, text: str) -> bool:
 
 
 def _without_comment(name: str, text: str) -> str:
+    """Strip a trailing comment. Raise ValueError if it might be part of the value."""
     free = FREE_TEXT.search(name)
     for found in re.finditer(rf"{QUOTED}|(\s[#;])", text):
         before, after = text[: found.start()].strip(), text[found.end() :]
@@ -115,6 +123,7 @@ def _without_comment(name: str, text: str) -> str:
 
 
 def _unquoted(name: str, value: str) -> str:
+    """Strip the quotes from a value, or from each item of a list."""
     more = "" if FREE_TEXT.search(name) else rf"(?:\s*,\s*(?:{QUOTED}))*,?"
     if re.fullmatch(rf"(?:{QUOTED}){more}", value):
         return re.sub(QUOTED, lambda found: found[0][1:-1], value)

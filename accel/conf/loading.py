@@ -1,4 +1,4 @@
-"""Reads the configuration, and refuses a bad one by file and option."""
+"""Loads the configuration. Errors name the file, line and option."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -27,6 +27,7 @@ PACKAGES = {
 
 
 def new(conf: cfg.ConfigOpts | None = None) -> cfg.ConfigOpts:
+    """Register accel's and oslo.log's options on `conf`, or on a new object, and return it."""
     conf = cfg.ConfigOpts() if conf is None else conf
     log.register_options(conf)
     register(conf, options.list_opts())
@@ -34,13 +35,17 @@ def new(conf: cfg.ConfigOpts | None = None) -> cfg.ConfigOpts:
 
 
 def register(conf: cfg.ConfigOpts, sections: Iterable[tuple[str, Sequence[cfg.Opt]]]) -> None:
+    """Register options that are given by section name."""
     for section, opts in sections:
         conf.register_opts(opts, None if section == "DEFAULT" else section)
 
 
 def parse(conf: cfg.ConfigOpts, argv: Sequence[str], *, search: bool = True) -> None:
-    """With `search`, and no file named in `argv`, /etc/accel/accel.conf is read."""
-    nowhere: list[str] | None = None if search else []
+    """Read the command line and the files into `conf`, and validate the values.
+
+    With `search`, and no file named in `argv`, /etc/accel/accel.conf is read.
+    """
+    default_paths: list[str] | None = None if search else []
     # oslo.config has no hook for this, and reads the files again by itself on SIGHUP.
     cfg.ConfigParser = ini.Parser  # type: ignore[misc]
     try:
@@ -48,8 +53,8 @@ def parse(conf: cfg.ConfigOpts, argv: Sequence[str], *, search: bool = True) -> 
             list(argv),
             project="accel",
             version=metadata.version("accel"),
-            default_config_files=nowhere,
-            default_config_dirs=nowhere,
+            default_config_files=default_paths,
+            default_config_dirs=default_paths,
         )
     except (cfg.Error, OSError) as error:
         raise BadConfiguration(str(error)) from error
@@ -64,7 +69,10 @@ def parse(conf: cfg.ConfigOpts, argv: Sequence[str], *, search: bool = True) -> 
 
 
 def _check_secrets(conf: cfg.ConfigOpts) -> None:
-    """A library that met `abc$def` would fail with a traceback that quotes `def`."""
+    """Refuse a secret with a `$` that names no option.
+
+    A library that met `abc$def` would fail with a traceback that quotes `def`.
+    """
     last = {(each.section, each.name): each for each in settings(conf)}
     known = {*conf, *(name for _, name in last)}
     for setting in last.values():
@@ -76,27 +84,28 @@ def _check_secrets(conf: cfg.ConfigOpts) -> None:
 
 
 def read_again(conf: cfg.ConfigOpts) -> cfg.ConfigOpts:
-    """The same files as they are now, in a new object: the running service keeps the old one."""
+    """Return a new configuration from the same files. The running service keeps `conf`."""
     fresh = new()
-    parse(fresh, [f"--config-file={path}" for path in _files(conf)], search=False)
+    parse(fresh, [f"--config-file={path}" for path in _config_files(conf)], search=False)
     return fresh
 
 
 def escape_dollars(value: object) -> str:
-    """Keep oslo.config from taking a $ in the value for a reference."""
+    """Escape each $, which oslo.config would take for a reference to another option."""
     return str(value).replace("$", "$$")
 
 
 def check_values(conf: cfg.ConfigOpts) -> None:
-    """Read every option registered so far: oslo.config finds a bad value only on use."""
+    """Raise BadConfiguration for any bad value now; oslo.config would only do so on use."""
     for name in list(conf):
-        value = _read(conf, "DEFAULT", name)
+        value = _read_option(conf, "DEFAULT", name)
         if isinstance(value, cfg.ConfigOpts.GroupAttr):
             for option in value:
-                _read(conf, name, option)
+                _read_option(conf, name, option)
 
 
-def _read(conf: cfg.ConfigOpts, section: str, name: str) -> object:
+def _read_option(conf: cfg.ConfigOpts, section: str, name: str) -> object:
+    """Return an option's value, or raise BadConfiguration with its place."""
     try:
         return conf[name] if section == "DEFAULT" else conf[section][name]
     except (cfg.Error, ValueError) as error:
@@ -104,8 +113,8 @@ def _read(conf: cfg.ConfigOpts, section: str, name: str) -> object:
         raise bad_option(conf, section, name, str(cause or error)) from error
 
 
-def _files(conf: cfg.ConfigOpts) -> list[Path]:
-    """In the order in which they were read."""
+def _config_files(conf: cfg.ConfigOpts) -> list[Path]:
+    """Return the configuration files, in the order in which oslo.config read them."""
     files = [Path(name).expanduser() for name in conf.config_file or ()]
     folders = [Path(name).expanduser() for name in conf.config_dirs or conf.default_config_dirs]
     inside = [path for folder in folders for path in sorted(folder.glob("*.conf"))]
@@ -116,18 +125,20 @@ def _files(conf: cfg.ConfigOpts) -> list[Path]:
 
 
 def settings(conf: cfg.ConfigOpts) -> list[ini.Setting]:
-    """What the files say, whether or not anything has registered it."""
+    """Return every setting in the files, whether or not its option is registered."""
     try:
-        return [setting for path in _files(conf) for setting in ini.read(path)]
+        return [setting for path in _config_files(conf) for setting in ini.read(path)]
     except OSError as error:
         raise BadConfiguration(str(error)) from error
 
 
 def has_section(conf: cfg.ConfigOpts, name: str) -> bool:
+    """Return whether the files set any option in this section."""
     return any(setting.section == name for setting in settings(conf))
 
 
 def bad_option(conf: cfg.ConfigOpts, section: str, name: str, why: str) -> BadConfiguration:
+    """Return an error about an option, naming the file and line that set it."""
     found = [each for each in settings(conf) if (each.section, each.name) == (section, name)]
     files = ", ".join(conf.config_file or ()) or "no configuration file"
     where = found[-1] if found else f"[{section}] {name} ({files})"
@@ -137,6 +148,7 @@ def bad_option(conf: cfg.ConfigOpts, section: str, name: str, why: str) -> BadCo
 def missing_library(
     conf: cfg.ConfigOpts, section: str, name: str, module: str | None
 ) -> BadConfiguration:
+    """Return an error that says which package the option's value needs."""
     top = str(module).partition(".")[0]
     why = f"it needs the Python package {PACKAGES.get(top, top)}, which is not installed"
     return bad_option(conf, section, name, why)

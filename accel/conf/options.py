@@ -9,7 +9,7 @@ HOST_NAME = types.String(regex=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$", max_length=255)
 
 
 class Choice(types.String):
-    """`ignore_case` alone would accept `NoAuth`, and hand it on as it is."""
+    """A choice that is converted to lower case. `ignore_case` would pass `NoAuth` on as it is."""
 
     def __call__(self, value: object) -> str:
         return super().__call__(str(value).lower())
@@ -321,6 +321,7 @@ GLANCE = [
 
 
 def list_opts() -> list[tuple[str, list[Any]]]:
+    """Return accel's options by section, for registration and for the sample file."""
     return [
         ("DEFAULT", GENERAL),
         ("agent", AGENT),

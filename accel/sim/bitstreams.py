@@ -13,12 +13,14 @@ EXAMPLES = {"gzip": 4, "crypto": 4, "inference": 1}
 
 
 def function_id(name: str) -> str:
+    """Return the UUID that the simulated function with this name has."""
     return str(uuid.uuid5(uuid.UUID(INTERFACE), name))
 
 
 def build(
     name: str, contexts: int = 1, interface: str = INTERFACE, body: bytes = b"", megahertz: int = 0
 ) -> bytes:
+    """Return a GBS file for a simulated Intel FPGA, with one function of this name."""
     cluster = {"name": name, "total-contexts": contexts, "accelerator-type-uuid": function_id(name)}
     afu = {
         "interface-uuid": interface,
@@ -33,15 +35,16 @@ def build(
 
 
 def install_examples(directory: Path) -> None:
+    """Write the example GBS files to the directory, unless they are there."""
     for name, contexts in EXAMPLES.items():
-        _install(directory / f"simulated-{name}.gbs", build(name, contexts))
+        _write_if_absent(directory / f"simulated-{name}.gbs", build(name, contexts))
 
 
 def install_alveo_example(directory: Path) -> None:
-    _install(directory / "simulated-vadd.xclbin", xclbins.build("vadd"))
+    _write_if_absent(directory / "simulated-vadd.xclbin", xclbins.build("vadd"))
 
 
-def _install(path: Path, data: bytes) -> None:
+def _write_if_absent(path: Path, data: bytes) -> None:
     if not path.exists():
         with files.atomic_write(path, mode=files.READABLE) as file:
             file.write(data)

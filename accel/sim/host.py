@@ -1,4 +1,4 @@
-"""The host port on a simulated machine."""
+"""The drivers' `Host` interface, implemented on a simulated machine."""
 
 import errno
 import fcntl
@@ -26,24 +26,26 @@ POLL = 0.02
 T = TypeVar("T")
 
 
-class View(NamedTuple):
+class Snapshot(NamedTuple):
+    """The machine's state at one moment, and the sysfs tree built from it."""
+
     machine: Machine
     tree: Tree
 
     @classmethod
-    def of(cls, text: bytes) -> "View":
+    def parse(cls, text: bytes) -> "Snapshot":
         machine = codec.from_json(Machine, text)
         return cls(machine, machine.tree())
 
 
 class SimulatedHost(FullHost):
-    """The machine lives in a file, so it outlasts the agent and other processes can change it."""
+    """A host whose state is a file, so it outlasts the agent and others can change it."""
 
     def __init__(self, file: Path, initial: Machine | None = None) -> None:
         self._file = file
         self._lock = threading.Lock()
         self._text = b""
-        self._cached = View(Machine(), Tree())
+        self._cached = Snapshot(Machine(), Tree())
         file.parent.mkdir(parents=True, exist_ok=True)
         with self._locked():
             if not file.exists():
@@ -51,37 +53,37 @@ class SimulatedHost(FullHost):
 
     @contextmanager
     def machine(self) -> Iterator[Machine]:
-        """Read or change the hardware, as a person at the machine would."""
-        with self._changing() as view:
-            yield view.machine
+        """Yield the machine's state under its lock, and store any changes to it."""
+        with self._editing() as snapshot:
+            yield snapshot.machine
 
     def boot_id(self) -> str:
-        return self._view().machine.boot_id
+        return self._snapshot().machine.boot_id
 
     def read(self, path: str) -> str:
-        # The kernel answers for these from memory, however ill the card is.
+        # The kernel answers for these from memory, even if the card has failed.
         if not path.endswith(("/vendor", "/device", "/class")):
-            self._suffer(path)
-        text = self._view().tree.file(path).text
+            self._apply_fault(path)
+        text = self._snapshot().tree.file(path).text
         if isinstance(text, int):
             raise os_error(text, path)
         return text
 
     def names(self, path: str) -> list[str]:
-        tree = self._view().tree
+        tree = self._snapshot().tree
         return sorted(tree.children.get(tree.resolve(path), ()))
 
     def exists(self, path: str) -> bool:
-        return self._view().tree.exists(path)
+        return self._snapshot().tree.exists(path)
 
     def link(self, path: str) -> str | None:
-        tree = self._view().tree
+        tree = self._snapshot().tree
         parent, _, name = path.rpartition("/")
         target = tree.links.get(f"{tree.resolve(parent)}/{name}")
         return target and target.rpartition("/")[2]
 
     def resolve(self, path: str) -> str:
-        return self._view().tree.resolve(path)
+        return self._snapshot().tree.resolve(path)
 
     def write(self, path: str, value: str) -> None:
         def store(tree: Tree) -> None:
@@ -90,21 +92,22 @@ class SimulatedHost(FullHost):
                 raise os_error(errno.EACCES, path)
             write(value)
 
-        self._call(path, store)
-        while path.endswith("/remove") and path.split("/")[-2] in self._view().tree.waiting:
+        self._run_operation(path, store)
+        # As in the kernel, removing an mdev blocks until it is closed.
+        while path.endswith("/remove") and path.split("/")[-2] in self._snapshot().tree.waiting:
             time.sleep(POLL)
 
     def is_open(self, node: str) -> bool:
-        self._suffer(node)
-        view = self._view()
-        return not {*view.machine.all_opened()}.isdisjoint(view.tree.node(node).holders)
+        self._apply_fault(node)
+        snapshot = self._snapshot()
+        return not {*snapshot.machine.all_opened()}.isdisjoint(snapshot.tree.node(node).holders)
 
     def holders(self, nodes: Sequence[str]) -> list[Holder]:
-        self._suffer("/proc")
-        return [each for each in self._view().tree.holders if each.node in nodes]
+        self._apply_fault("/proc")
+        return [each for each in self._snapshot().tree.holders if each.node in nodes]
 
     def vfio_aliases(self) -> list[tuple[str, str]]:
-        return self._view().tree.vfio_aliases
+        return self._snapshot().tree.vfio_aliases
 
     def ioctl(self, node: str, request: int, argument: int | None = None) -> None:
         def call(tree: Tree) -> None:
@@ -112,7 +115,7 @@ class SimulatedHost(FullHost):
                 raise os_error(errno.EINVAL, node)
             tree.node(node).ioctls[request](argument)
 
-        self._call(node, call)
+        self._run_operation(node, call)
 
     def reconfigure(self, node: str, port: int, file: Path, offset: int) -> None:
         with file.open("rb") as image:
@@ -125,31 +128,31 @@ class SimulatedHost(FullHost):
                 raise os_error(errno.EINVAL, node)
             program(port, head)
 
-        self._call(node, call)
+        self._run_operation(node, call)
 
     def nvml(self, address: str) -> Nvml:
         def look(path: str) -> Tree:
-            self._suffer(path)
-            return self._view().tree
+            self._apply_fault(path)
+            return self._snapshot().tree
 
-        return SimulatedNvml(address, look, self._call)
+        return SimulatedNvml(address, look, self._run_operation)
 
     def kubelet_cpus(self, directory: str) -> frozenset[int]:
-        state = self._view().machine.system.kubelet_state
+        state = self._snapshot().machine.system.kubelet_state
         return frozenset() if state is None else kubelet.managed_cpus(state.encode())
 
     def pinned_processes(self, cpus: Sequence[int], within: Sequence[int]) -> list[Holder]:
         return [
             Holder(each.pid, each.command, node="")
-            for each in self._view().machine.processes
+            for each in self._snapshot().machine.processes
             if {*each.cpus} & {*cpus} and {*each.cpus} <= {*within}
         ]
 
     def pci_name(self, vendor: str, product: str) -> str | None:
-        return self._view().tree.pci_names.get((vendor, product))
+        return self._snapshot().tree.pci_names.get((vendor, product))
 
     def has_tool(self, name: str) -> bool:
-        return name == "modprobe" or name in self._view().tree.tools
+        return name == "modprobe" or name in self._snapshot().tree.tools
 
     def run(self, name: str, arguments: Sequence[str], timeout: float = 60) -> Output:
         # The real helper's limits hold here too.
@@ -167,21 +170,25 @@ class SimulatedHost(FullHost):
             answers = (program(arguments) for program in tree.tools[name])
             return next(filter(None, answers), Output(1, "", "no such device"))
 
-        return self._call(name, call) or Output(0)
+        return self._run_operation(name, call) or Output(0)
 
-    def _call(self, path: str, operation: Callable[[Tree], T]) -> T | None:
-        while self._suffer(path) != "ignore":
+    def _run_operation(self, path: str, operation: Callable[[Tree], T]) -> T | None:
+        """Run an operation that changes the machine, retrying while it would block.
+
+        Return None if an "ignore" fault is set for the path.
+        """
+        while self._apply_fault(path) != "ignore":
             try:
-                with self._changing() as view:
-                    return operation(view.tree)
+                with self._editing() as snapshot:
+                    return operation(snapshot.tree)
             except WouldBlock:
                 time.sleep(POLL)
         return None
 
-    def _suffer(self, path: str) -> str | None:
-        """Act out the fault that has been planted for this path."""
+    def _apply_fault(self, path: str) -> str | None:
+        """Fail or hang if such a fault is set for this path. Return any other fault."""
         while True:
-            faults = self._view().machine.faults
+            faults = self._snapshot().machine.faults
             fault = next((f for glob, f in faults.items() if fnmatch.fnmatch(path, glob)), None)
             if fault == "fail":
                 raise os_error(errno.EIO, path)
@@ -189,22 +196,24 @@ class SimulatedHost(FullHost):
                 return fault
             time.sleep(POLL)
 
-    def _view(self) -> View:
+    def _snapshot(self) -> Snapshot:
+        """Return the current state, parsing the file again only if it has changed."""
         with self._lock:
             text = self._file.read_bytes()
             if text != self._text:
-                self._text, self._cached = text, View.of(text)
+                self._text, self._cached = text, Snapshot.parse(text)
             return self._cached
 
     @contextmanager
-    def _changing(self) -> Iterator[View]:
+    def _editing(self) -> Iterator[Snapshot]:
+        """Yield a fresh snapshot under the lock, and store it afterwards."""
         with self._locked():
-            view = View.of(self._file.read_bytes())
+            snapshot = Snapshot.parse(self._file.read_bytes())
             try:
-                yield view
+                yield snapshot
             finally:  # A failed operation changes the hardware too.
-                view.machine.settle()
-                self._store(view.machine)
+                snapshot.machine.settle()
+                self._store(snapshot.machine)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -18,6 +18,8 @@ from accel.sim.system import System
 
 @dataclass
 class Process:
+    """A process on the simulated host that may hold device nodes or CPUs."""
+
     pid: int
     command: str
     opened: list[str] = field(default_factory=list)
@@ -25,11 +27,12 @@ class Process:
     given: list[str] = field(default_factory=list)
     """The device nodes of the container that it runs in."""
     privileged: bool = False
-    """Of its container."""
+    """Whether its container is privileged."""
     cpus: list[int] = field(default_factory=list)
-    """Those that it is pinned to, if it is."""
+    """The CPUs that it is pinned to, if any."""
 
     def holders(self) -> list[Holder]:
+        """Return a Holder for each node that it has open or that its container was given."""
         contained = self.privileged or bool(self.given)
         confined = contained and not self.privileged
         held = dict.fromkeys([*self.opened, *(self.given if confined else ())])
@@ -39,7 +42,7 @@ class Process:
 
 @dataclass
 class Machine:
-    """Each list of cards is of one kind."""
+    """The cards, CPUs, processes and injected faults of one simulated host."""
 
     gpus: list[Gpu] = field(default_factory=list)
     fpgas: list[Fpga] = field(default_factory=list)
@@ -59,23 +62,26 @@ class Machine:
     """What happens to operations on the paths, or with the tools, that match each pattern."""
 
     def cards(self) -> list[Card]:
+        """Return the cards of every kind."""
         lists = (value for value in vars(self).values() if isinstance(value, list))
         return [card for each in lists for card in each if isinstance(card, Card)]
 
     def tree(self) -> Tree:
-        """What Linux shows for this state, and what it does on each write."""
-        modules = [*self.modules, *[VFIO] * self.vfio_loaded]
+        """Build the sysfs tree that Linux would show for this state."""
+        modules = [*self.modules, VFIO] if self.vfio_loaded else self.modules
         tree = Bus(self.cards(), self.all_opened(), modules).tree
-        self.system.show(tree)
+        self.system.populate(tree)
         nodes = [name for name in self.opened if name.startswith("/dev/")]
         for each in (Process(4242, "application", nodes), *self.processes):
             tree.holders += each.holders()
         return tree
 
     def all_opened(self) -> list[str]:
+        """Return every mdev, PCI address and device node that a guest or process has open."""
         return [*self.opened, *(node for each in self.processes for node in each.opened)]
 
     def settle(self) -> None:
+        """Finish the operations that were waiting for a device to be closed."""
         for card in self.cards():
             card.settle(self.all_opened())
 
@@ -87,6 +93,7 @@ class Machine:
 
 
 def default() -> Machine:
+    """Return the machine named `default`: two mdev GPUs and an Intel FPGA."""
     return Machine(
         gpus=[Gpu(address="0000:3b:00.0"), Gpu(address="0000:af:00.0", numa_node=1)],
         fpgas=[Fpga(address="0000:5e:00.0")],

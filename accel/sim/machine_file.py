@@ -1,4 +1,4 @@
-"""Reads a user's description of a simulated machine, and refuses one that no machine could be."""
+"""Reads and validates a user's JSON description of a simulated machine."""
 
 import hashlib
 import json
@@ -31,28 +31,28 @@ ID_DIGITS = {"vendor": 4, "product": 4, "vf_product": 4, "kind": 6}
 
 
 def read(path: Path) -> tuple[Machine, str]:
-    """The machine, and a digest of the description that ignores how it is laid out."""
+    """Return the machine, and a digest of the description that ignores its formatting."""
     try:
         data = jsonfile.read(path, LIMIT_MB)
         if not isinstance(data, dict):
             raise ValueError('it must be a JSON object, such as {"nvidia": [...]}')
-        text = json.dumps(_normal(data), sort_keys=True)
+        text = json.dumps(_normalize(data), sort_keys=True)
         machine = TypeAdapter(Machine).validate_json(text, strict=True, extra="forbid")
-        _check(machine)
+        _validate(machine)
     except ValueError as error:
         why = jsonfile.describe_error(error).rstrip(".")
         raise Invalid(f"The machine file {path} is refused: {why}.") from error
     return machine, hashlib.sha256(text.encode()).hexdigest()
 
 
-def _normal(data: Any, key: str = "", depth: int = 0) -> Any:
-    """With addresses and ids as the kernel spells them. nvidia-smi and lspci have other ways."""
+def _normalize(data: Any, key: str = "", depth: int = 0) -> Any:
+    """Respell addresses and ids as the kernel does; nvidia-smi and lspci differ from it."""
     if depth > MAX_DEPTH:
         raise ValueError("it is nested too deeply")
     if isinstance(data, dict):
-        return {_normal(name): _normal(each, name, depth + 1) for name, each in data.items()}
+        return {_normalize(name): _normalize(each, name, depth + 1) for name, each in data.items()}
     if isinstance(data, list):
-        return [_normal(each, key, depth + 1) for each in data]
+        return [_normalize(each, key, depth + 1) for each in data]
     if not isinstance(data, str):
         return data
     data = data.strip()
@@ -61,7 +61,8 @@ def _normal(data: Any, key: str = "", depth: int = 0) -> Any:
     return data.lower().removeprefix("0x") if key in ID_DIGITS else data
 
 
-def _check(machine: Machine) -> None:
+def _validate(machine: Machine) -> None:
+    """Raise ValueError if the machine exceeds a limit or contradicts itself."""
     system, cards = machine.system, machine.cards()
     counts = (system.numa_nodes, system.cores_per_node, system.threads)
     if min(counts) < 1 or counts[0] * counts[1] * counts[2] > MAX_CPUS:
@@ -69,7 +70,7 @@ def _check(machine: Machine) -> None:
     if len(cards) > MAX_CARDS:
         raise ValueError(f"it has {len(cards)} cards, and the limit is {MAX_CARDS}")
     for card in cards:
-        if why := _mistake(card, system.numa_nodes):
+        if why := _card_error(card, system.numa_nodes):
             raise ValueError(f"card {card.address}: {why}")
     addresses = Counter(each.address for card in cards for each in _functions(card))
     for address, count in addresses.items():
@@ -78,11 +79,12 @@ def _check(machine: Machine) -> None:
     try:
         machine.settle()
         machine.tree()
-    except Exception as error:  # The cards' models take their own state on trust.
+    except Exception as error:  # The cards' models do not validate their own state.
         raise ValueError(f"its values contradict each other ({error!r})") from error
 
 
-def _mistake(card: Card, numa_nodes: int) -> str | None:
+def _card_error(card: Card, numa_nodes: int) -> str | None:
+    """Return what is wrong with the card's description, or None."""
     for name, digits in ID_DIGITS.items():
         value = getattr(card, name, None)
         if value is not None and not re.fullmatch(f"[0-9a-f]{{{digits}}}", value):
@@ -106,7 +108,7 @@ def _mistake(card: Card, numa_nodes: int) -> str | None:
 
 
 def _functions(value: object) -> Iterator[Function]:
-    """A card, and the functions in its fields: VFs, audio and the like."""
+    """Yield a card and the PCI functions in its fields, such as VFs and audio."""
     if isinstance(value, Function):
         yield value
     if is_dataclass(value):

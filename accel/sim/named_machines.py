@@ -20,7 +20,7 @@ ALVEO_BUSES = (0x3B, 0xAF)
 
 
 def hgx_h100() -> Machine:
-    """Four GPUs on each NUMA node. Each shares a PCIe switch with one NIC."""
+    """Return an HGX H100 server: four GPUs per NUMA node, each on a PCIe switch with one NIC."""
     made = Machine()
     for number, bus in enumerate(H100_BUSES):
         node, root = number // 4, bus - 4
@@ -61,6 +61,7 @@ def hgx_h100() -> Machine:
 
 
 def l40s() -> Machine:
+    """Return a server with four L40S on the vGPU host driver."""
     return Machine(
         nvidia=[
             NvidiaGpu(
@@ -76,6 +77,7 @@ def l40s() -> Machine:
 
 
 def alveo() -> Machine:
+    """Return a server with two Alveo cards."""
     return Machine(
         alveos=[
             Alveo(address=_address(bus), numa_node=node, pci_path=_behind_root_port(bus - 1))
@@ -93,7 +95,7 @@ NAMED: dict[str, Callable[[], Machine]] = {
 
 
 def drivers(simulated: Machine) -> list[str]:
-    """The drivers for its cards, in order of precedence."""
+    """Return the names of the drivers for the machine's cards, in order of precedence."""
     cards = {
         "nvidia_gpu_driver": simulated.nvidia,
         "xilinx_fpga_driver": simulated.alveos,
@@ -106,7 +108,7 @@ def drivers(simulated: Machine) -> list[str]:
 
 
 def device_specs(simulated: Machine) -> dict[str, list[str]]:
-    """`device_spec` by section, for the drivers that offer only what is listed."""
+    """Return `device_spec` by section, for the drivers that offer only what is listed."""
     plain = [card for card in simulated.plain if not card.kind.startswith(BRIDGE_CLASS)]
     return {
         section: [json.dumps({"address": card.address}) for card in cards]
@@ -120,9 +122,10 @@ def _address(bus: int, slot: int = 0) -> str:
 
 
 def _behind_root_port(root: int) -> tuple[str, ...]:
+    """Return the `pci_path` of a card that is directly on a root port."""
     return f"pci0000:{root:02x}", _address(root, 1)
 
 
 def _behind_switch(root: int, port: int) -> tuple[str, ...]:
-    """A switch is two bridges on the path: its upstream port, and one of its downstream ports."""
+    """Return the `pci_path` of a card behind a switch's upstream and downstream ports."""
     return *_behind_root_port(root), _address(root + 1), _address(root + 2, port)

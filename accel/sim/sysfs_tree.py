@@ -1,4 +1,4 @@
-"""A file system of computed attributes, which a simulated kernel fills."""
+"""An in-memory /sys, /proc and /dev, which the simulated cards fill."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ from accel.drivers.contract.nvml import Nvml
 
 
 class WouldBlock(Exception):
-    """The kernel would wait here for a user of the device to let go."""
+    """The kernel would wait here until the device is closed."""
 
 
 def os_error(number: int, path: str | None = None) -> OSError:
@@ -22,7 +22,7 @@ def os_error(number: int, path: str | None = None) -> OSError:
 
 @dataclass
 class File:
-    """An int in place of the text is the errno that reading it gives."""
+    """A sysfs attribute. An int in place of the text is the errno that reading it gives."""
 
     text: str | int = errno.EACCES
     write: Callable[[str], None] | None = None
@@ -30,6 +30,8 @@ class File:
 
 @dataclass
 class Node:
+    """A device node, with its ioctl handlers."""
+
     holders: list[str]
     """It is open if Machine.opened lists any of these."""
     ioctls: dict[int, Callable[[int | None], None]] = field(default_factory=dict)
@@ -37,10 +39,12 @@ class Node:
 
 
 Program = Callable[[Sequence[str]], Output | None]
-"""One card's part in a tool. None means that the arguments are not about this card."""
+"""One card's handler for a command-line tool. It returns None if another card is meant."""
 
 
 class Tree:
+    """The files, links, device nodes and tools that one state of a machine presents."""
+
     def __init__(self) -> None:
         self.files: dict[str, File] = {}
         self.links: dict[str, str] = {}
@@ -58,39 +62,44 @@ class Tree:
     def add(
         self, path: str, text: str | int = errno.EACCES, write: Callable[[str], None] | None = None
     ) -> None:
+        """Add a file with this text (or errno), and a handler for writes if it is writable."""
         self.files[path] = File(text, write)
-        self.enter(path)
+        self.add_entry(path)
 
-    def attributes(self, directory: str, values: dict[str, object]) -> None:
+    def add_attributes(self, directory: str, values: dict[str, object]) -> None:
+        """Add a read-only file to the directory for each name and value."""
         for name, value in values.items():
             self.add(f"{directory}/{name}", str(value))
 
-    def link(self, path: str, target: str) -> None:
+    def add_link(self, path: str, target: str) -> None:
         self.links[path] = target
-        self.enter(path)
+        self.add_entry(path)
 
-    def device(self, path: str, node: str | None = None) -> None:
-        """Show a device that a driver has made, with its node under /dev if it has one."""
+    def add_device(self, path: str, node: str | None = None) -> None:
+        """Add a device that a driver has made, with its node under /dev if it has one."""
         self.add(f"{path}/uevent", f"DEVNAME={node.removeprefix('/dev/')}" if node else "")
         if node and f"{path}/dev" not in self.files:
             self.add(f"{path}/dev", f"240:{len(self.files)}")
 
-    def iommu_group(self, path: str, name: str, shared: str | None, *, vfio: bool) -> None:
+    def add_iommu_group(self, path: str, name: str, shared: str | None, *, vfio: bool) -> None:
+        """Put the device at `path` in an IOMMU group: its own, or the one named `shared`."""
         number = zlib.crc32((shared or name).encode())
-        self.link(f"{path}/iommu_group", f"/sys/kernel/iommu_groups/{number}")
-        self.link(f"/sys/kernel/iommu_groups/{number}/devices/{name}", path)
+        self.add_link(f"{path}/iommu_group", f"/sys/kernel/iommu_groups/{number}")
+        self.add_link(f"/sys/kernel/iommu_groups/{number}/devices/{name}", path)
         if vfio:
-            self.enter(f"{path}/vfio-dev/vfio{zlib.crc32(name.encode())}")
+            self.add_entry(f"{path}/vfio-dev/vfio{zlib.crc32(name.encode())}")
             node = f"/dev/vfio/{number}"
             self.nodes.setdefault(node, Node([node])).holders.append(name)
 
-    def enter(self, path: str) -> None:
+    def add_entry(self, path: str) -> None:
+        """List the path in its parent directory, creating the directories above it."""
         parent, _, name = path.rpartition("/")
         if name and name not in self.children[parent]:
             self.children[parent].add(name)
-            self.enter(parent)
+            self.add_entry(parent)
 
     def resolve(self, path: str) -> str:
+        """Return the path with its symbolic links followed."""
         real = ""
         for part in path.strip("/").split("/"):
             real = self.links.get(f"{real}/{part}", f"{real}/{part}")
@@ -101,11 +110,13 @@ class Tree:
         return name in self.children.get(parent, ())
 
     def file(self, path: str) -> File:
+        """Return the file at the path, or raise ENOENT."""
         if file := self.files.get(self.resolve(path)):
             return file
         raise os_error(errno.ENOENT, path)
 
     def node(self, path: str) -> Node:
+        """Return the device node at the path, or raise ENOENT."""
         if node := self.nodes.get(path):
             return node
         raise os_error(errno.ENOENT, path)

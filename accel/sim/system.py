@@ -10,7 +10,7 @@ SYSTEM = "/sys/devices/system"
 
 @dataclass
 class System:
-    """CPUs are numbered as on x86: one thread of every core, and then the next."""
+    """The machine's CPUs and nodes. As on x86, one thread of every core is numbered first."""
 
     numa_nodes: int = 2
     cores_per_node: int = 4
@@ -20,7 +20,8 @@ class System:
     kubelet_state: str | None = None
     """The text of the kubelet's cpu_manager_state."""
 
-    def show(self, tree: Tree) -> None:
+    def populate(self, tree: Tree) -> None:
+        """Add the CPU topology and the device nodes to the tree."""
         cores = self.numa_nodes * self.cores_per_node
         online = [cpu for cpu in range(cores * self.threads) if cpu not in self.offline]
         lists = {"cpu/online": online, "node/online": list(range(self.numa_nodes))}
@@ -30,7 +31,9 @@ class System:
             lists.setdefault(f"node/node{core // self.cores_per_node}/cpulist", []).append(cpu)
             siblings.setdefault(core, []).append(cpu)
             lists[f"cpu/cpu{cpu}/topology/thread_siblings_list"] = siblings[core]
-        tree.attributes(SYSTEM, {name: cpuset.to_text(listed) for name, listed in lists.items()})
+        tree.add_attributes(
+            SYSTEM, {name: cpuset.to_text(listed) for name, listed in lists.items()}
+        )
         for path in self.nodes:
             name = path.removeprefix("/dev/")
             tree.add(f"/sys/class/misc/{name.replace('/', '!')}/uevent", f"DEVNAME={name}")

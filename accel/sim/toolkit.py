@@ -38,12 +38,14 @@ def install(
         }
 
     def mount(target: str) -> dict[str, Any]:
+        """Write a stand-in file, and return its CDI mount."""
         source = directory / Path(target).name
         source.write_text(f"stand-in for {source.name}\n")
         options = ["ro", "nosuid", "nodev", "rbind", "rprivate"]
         return {"hostPath": str(source), "containerPath": target, "options": options}
 
     def edits(paths: Sequence[str]) -> dict[str, Any]:
+        """Return the CDI containerEdits for these device nodes."""
         found: dict[str, Any] = {"deviceNodes": [{"path": path} for path in paths]}
         if drm := [Path(path).name for path in paths if path.startswith("/dev/dri/")]:
             links = (f"--link=../{name}::/dev/dri/by-path/stand-in-{name}" for name in drm)

@@ -11,6 +11,7 @@ VBNV = "xilinx_u250_gen3x16_xdma_shell_4_1"
 
 
 def function_id(name: str) -> str:
+    """Return the UUID of the simulated xclbin with this name."""
     return str(uuid.uuid5(uuid.UUID(INTERFACE), name))
 
 
@@ -25,7 +26,7 @@ def build(
     extra: Mapping[int, bytes] | None = None,
     signature: bytes = b"",
 ) -> bytes:
-    """An xclbin with two compute units of one kernel. `extra` adds or replaces sections."""
+    """Return an xclbin with two compute units of one kernel. `extra` adds or replaces sections."""
     units = [xclbin.IP.pack(1, f"{name}:{name}_{n}".encode()) for n in (1, 2)]
     sections = {0: body, xclbin.IP_LAYOUT: xclbin.IP_COUNT.pack(len(units)) + b"".join(units)}
     if interfaces:
@@ -43,6 +44,8 @@ def build(
 
 
 def _partition_metadata(interfaces: Sequence[str]) -> bytes:
+    """Return the flattened device tree that lists the interfaces' UUIDs."""
+
     def node(name: str, *parts: bytes) -> bytes:
         begin = struct.pack(">I", devicetree.BEGIN_NODE) + _padded(f"{name}\0".encode(), 4)
         return begin + b"".join(parts) + struct.pack(">I", devicetree.END_NODE)

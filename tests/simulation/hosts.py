@@ -11,7 +11,7 @@ from accel.agent.journal import Journal
 from accel.agent.reporter import Reporter
 from accel.bitstreams.cache import Cache
 from accel.model.states import HOLDS_PLACE
-from accel.sim.host import SimulatedHost, View
+from accel.sim.host import SimulatedHost, Snapshot
 from accel.sim.machine import Machine
 from accel.sim.sysfs_tree import WouldBlock, os_error
 from tests.simulation.cards import DRIVERS
@@ -39,16 +39,16 @@ class Hands(SimulatedHost):
     def __init__(self, machine):
         self._machine, self._cached = machine, None
 
-    def _view(self):
+    def _snapshot(self):
         if self._cached is None:
-            self._cached = View(self._machine, tree := self._machine.tree())
+            self._cached = Snapshot(self._machine, tree := self._machine.tree())
             tree.resolve = cache(tree.resolve)
         return self._cached
 
     @contextmanager
-    def _changing(self):
+    def _editing(self):
         try:
-            yield self._view()
+            yield self._snapshot()
         finally:
             self.changed()
 
@@ -56,7 +56,7 @@ class Hands(SimulatedHost):
         self._machine.settle()
         self._cached = None
 
-    def _suffer(self, path):
+    def _apply_fault(self, path):
         return None
 
 
@@ -65,7 +65,7 @@ class Port(SimulatedHost):
 
     def __init__(self, host):
         self._host = host
-        self._view, self._changing = host.hands._view, host.hands._changing
+        self._snapshot, self._editing = host.hands._snapshot, host.hands._editing
         self._undetectable = False
 
     def write(self, path, value):
@@ -74,7 +74,7 @@ class Port(SimulatedHost):
             (tree.file(path).write or partial(_refuse, path))(value)
 
         # Limit: nothing shows whether a reset took place, so resets are never ignored.
-        self._call(f"{path} {value.strip()}", store, honest=path.endswith("/reset"))
+        self._run_operation(f"{path} {value.strip()}", store, honest=path.endswith("/reset"))
 
     def ioctl(self, node, request, argument=None):
         self._undetectable = "port" in node
@@ -90,11 +90,11 @@ class Port(SimulatedHost):
         self._undetectable = name == "nvme" and arguments[0] not in ("format", "sanitize")
         return super().run(name, arguments, timeout)
 
-    def _suffer(self, path):
+    def _apply_fault(self, path):
         if self._host.troubles and self._host.strikes(UNREADABLE, path):
             raise os_error(errno.EIO, path)
 
-    def _call(self, path, operation, honest=False):
+    def _run_operation(self, path, operation, honest=False):
         host, scheduler = self._host, self._host.scheduler
         honest, self._undetectable = honest or self._undetectable, False
         scheduler.pause()
@@ -110,7 +110,7 @@ class Port(SimulatedHost):
             with (
                 host.world.promises.watching(host),
                 host.world.rearranger.watching(host),
-                self._changing() as view,
+                self._editing() as view,
             ):
                 result = operation(view.tree)
         except WouldBlock:

@@ -48,7 +48,7 @@ def attach(
     from accel.hypervisor import Instance
 
     hypervisor = open_hypervisor(**plugin)
-    client, uuid = connect(), instance or _uuid(hypervisor, guest)
+    client, uuid = connect(), instance or _instance_uuid_of(hypervisor, guest)
     owner = Instance(client, uuid, hypervisor, hostname=hostname)
     try:
         with (
@@ -102,7 +102,7 @@ def detach(
     if vans and release:
         raise click.UsageError("--release is for all of an instance's VANs, so it takes no --van.")
     hypervisor = open_hypervisor(**plugin)
-    if not (uuid := instance or (guest and _uuid(hypervisor, guest))):
+    if not (uuid := instance or (guest and _instance_uuid_of(hypervisor, guest))):
         raise click.UsageError("Give GUEST or --instance.")
     owner = Instance(connect(), uuid, hypervisor, hostname=hostname)
     owner.detach(guest, vans=[each.lower() for each in vans] or None)
@@ -121,7 +121,8 @@ def render(instance: str, hostname: str | None, **plugin: Any) -> None:
     click.echo(Instance(connect(), instance, hypervisor, hostname=hostname).render())
 
 
-def _uuid(hypervisor: "Hypervisor", guest: str) -> str:
+def _instance_uuid_of(hypervisor: "Hypervisor", guest: str) -> str:
+    """Return the guest's own UUID, or fail with a hint to give --instance."""
     if uuid := hypervisor.guest(guest).instance_uuid:
         return uuid
     raise click.UsageError(f"Guest {guest!r} has no UUID of its own; give --instance.")

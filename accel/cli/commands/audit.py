@@ -14,7 +14,9 @@ from accel.cli.output import connect, format_option, print_json, say
 @click.option(
     "--host", "only", metavar="NAME", shell_complete=completion.hosts, help="Audit only this host."
 )
-@click.option("--repair", is_flag=True, help="Mend what is safe. Nothing is released or unplugged.")
+@click.option(
+    "--repair", is_flag=True, help="Repair what is safe. Nothing is released or unplugged."
+)
 @hypervisor_options
 @format_option
 def audit(only: str | None, repair: bool, hostname: str | None, form: str, **plugin: Any) -> None:
@@ -29,8 +31,9 @@ def audit(only: str | None, repair: bool, hostname: str | None, form: str, **plu
         print_json(report)
     else:
         lines = [f"unchecked: {each.source}: {each.reason}" for each in report.unchecked]
+        unrepaired = "left" if repair else "drift"
         for each in report.findings:
-            word = "repaired" if each.repaired else "left" if repair else "drift"
+            word = "repaired" if each.repaired else unrepaired
             lines.append(f"{word}: {each.hostname}: {each.kind}: {each.detail}")
             if not each.repaired:
                 hint = " (--repair does that)" if each.repairable and not repair else ""

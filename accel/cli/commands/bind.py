@@ -59,7 +59,7 @@ def bind(
     try:
         with (
             note_if_outcome_unknown(
-                f"If the service took the bind, it goes on. {_follow_up(chosen)}"
+                f"If the service took the bind, it goes on. {_follow_up_hint(chosen)}"
             ),
             suggest_profile(client, profile),
             suggest_host(client, hostname),
@@ -79,10 +79,10 @@ def bind(
     except BindError as error:
         if error.code != "refused":
             error.add_note(f"It stays listed until `accel release {chosen}`.")
-        elif refusal := _by_device(error, profile):
+        elif refusal := _refusal_with_reasons(error, profile):
             raise refusal from error
         raise
-    _report(made, form, awaited=bool(wait))
+    _print_binding(made, form, awaited=bool(wait))
 
 
 @click.group()
@@ -121,18 +121,18 @@ def list_(instance: str | None, hostname: str | None, failed: bool, form: str) -
 
 @binding.command()
 @click.argument("uuid", shell_complete=completion.bindings)
-@options.wait(0, "Wait while it is under way, and end with the status that `bind` would.")
+@options.wait(0, "Wait while it is in progress, and end with the status that `bind` would.")
 @format_option
 def show(uuid: str, wait: int, form: str) -> None:
     """Show a binding, with its VANs or its fault."""
     client = connect()
     with progress.show_bind_progress(client, lambda: client.binding(uuid).vans):
         found = client.binding(uuid, wait=wait)
-    _report(found, form, awaited=bool(wait))
+    _print_binding(found, form, awaited=bool(wait))
 
 
-def _by_device(error: "BindError", profile: str) -> CommandError | None:
-    """A line for each device's reason. None if the instance is the cause, and no device."""
+def _refusal_with_reasons(error: "BindError", profile: str) -> CommandError | None:
+    """Return an error with a line for each device's reason, or None if no device is the cause."""
     start, found, _ = str(error).partition(" fits nowhere: ")
     if not (found and error.reasons):
         return None
@@ -144,7 +144,8 @@ def _by_device(error: "BindError", profile: str) -> CommandError | None:
     )
 
 
-def _report(found: "Binding", form: str, *, awaited: bool) -> None:
+def _print_binding(found: "Binding", form: str, *, awaited: bool) -> None:
+    """Print a binding. If it was waited for, exit with a status that says how it ended."""
     if form == "json":
         print_json(found)
     else:
@@ -153,11 +154,11 @@ def _report(found: "Binding", form: str, *, awaited: bool) -> None:
         if found.vans:
             print_vans(found.vans)
     if awaited and found.state == "BindStarted":
-        say(f"The wait ran out, and the bind goes on. {_follow_up(found.uuid)}", err=True)
+        say(f"The wait ran out, and the bind goes on. {_follow_up_hint(found.uuid)}", err=True)
         raise click.exceptions.Exit(ExitStatus.IN_PROGRESS)
     if awaited and found.state != "Bound":
         raise click.exceptions.Exit(ExitStatus.FAILED)
 
 
-def _follow_up(uuid: str) -> str:
+def _follow_up_hint(uuid: str) -> str:
     return f"See it with `accel binding show {uuid}`, or end it with `accel release {uuid}`."

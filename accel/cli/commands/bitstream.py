@@ -16,6 +16,8 @@ from accel.cli.output import connect, format_option, print_json, print_table, sa
 if TYPE_CHECKING:
     from oslo_config import cfg
 
+    from accel.client import Bitstream
+
 file_argument = click.argument("file", type=click.Path(path_type=Path))
 
 
@@ -143,7 +145,7 @@ def add(
         print_json(stored | {field: getattr(image, field) for field in fields})
     else:
         verb = "was added as" if created else "is already"
-        say(f"{file} {verb} {where}{', signed' * bool(image.signature)}.")
+        say(f"{file} {verb} {where}{', signed' if image.signature else ''}.")
         say(f"A profile can name it with accel:bitstream_id={image_id}")
 
 
@@ -163,7 +165,7 @@ def list_(form: str) -> None:
             each.function_name or each.function_id,
             each.interface,
             each.size,
-            "unusable" if each.fault else "signed" if each.signed else "unsigned",
+            _state_text(each),
         )
         for each in found
     )
@@ -173,13 +175,21 @@ def list_(form: str) -> None:
             say(f"{each.id}: {each.fault}")
 
 
+def _state_text(found: "Bitstream") -> str:
+    if found.fault:
+        return "unusable"
+    return "signed" if found.signed else "unsigned"
+
+
 def _configured_directory(conf: "cfg.ConfigOpts") -> Path | None:
+    """Return the configured bitstream directory, or None if the service uses Glance."""
     from accel.openstack import cloud
 
     return Path(conf.bitstreams.directory) if cloud.uses_bitstream_directory(conf) else None
 
 
 def _local_directory() -> Path | None:
+    """Return the bitstream directory of the local `accel serve`, or None under Keystone."""
     from accel.client import environment
 
     if environment.uses_keystone():
@@ -194,6 +204,7 @@ def _local_directory() -> Path | None:
 
 
 def _progress(pieces: Iterator[bytes], doing: str, size: int) -> Iterator[bytes]:
+    """Pass the pieces through, showing a progress bar if stderr is a terminal."""
     hidden = not sys.stderr.isatty()
     with click.progressbar(length=size, label=doing, file=sys.stderr, hidden=hidden) as bar:
         for piece in pieces:

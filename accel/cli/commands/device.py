@@ -49,13 +49,19 @@ def list_(hostname: str | None, form: str) -> None:
     if form == "json":
         print_json(found)
         return
-    closed = {e.device_uuid: e.closed for e in _deployables(client, hostname) if e.closed}
+    closed = {e.device_uuid: e.closed for e in _list_deployables(client, hostname) if e.closed}
     rows = (
         (
-            *(e.hostname, e.address, e.type, e.product_name or e.model, format_memory(e.memory_mb)),
-            *(e.driver, _state(e, closed=e.uuid in closed), e.fault or closed.get(e.uuid)),
+            each.hostname,
+            each.address,
+            each.type,
+            each.product_name or each.model,
+            format_memory(each.memory_mb),
+            each.driver,
+            _state_text(each, closed=each.uuid in closed),
+            each.fault or closed.get(each.uuid),
         )
-        for e in found
+        for each in found
     )
     headings = ["Host", "Address", "Type", "Model", "Memory", "Driver", "State", "Fault"]
     print_table(headings, rows, optional=["Memory"])
@@ -68,15 +74,15 @@ def list_(hostname: str | None, form: str) -> None:
 def show(host: str, address: str, form: str) -> None:
     """Show a device, its offers, and why anything is not offered."""
     client = connect()
-    found = _find(client, host, address)
-    parts = [e for e in _deployables(client, found.hostname) if e.device_uuid == found.uuid]
+    found = _find_device(client, host, address)
+    parts = [e for e in _list_deployables(client, found.hostname) if e.device_uuid == found.uuid]
     if form == "json":
         print_json({**vars(found), "deployables": parts})
         return
     facts = {
         "Product": found.product_name,
         "Memory": format_memory(found.memory_mb),
-        "State": _state(found, closed=any(each.closed for each in parts)),
+        "State": _state_text(found, closed=any(each.closed for each in parts)),
         "Host": found.hostname,
         "Address": found.address,
         "PCI path": " > ".join(found.pci_path) or None,
@@ -92,7 +98,7 @@ def show(host: str, address: str, form: str) -> None:
     if any(each.offers for each in parts):
         say("")
         print_offers(parts)
-    if reasons := list(_reasons(found, parts)):
+    if reasons := list(_unavailability_notes(found, parts)):
         say("", *reasons)
 
 
@@ -102,7 +108,7 @@ def show(host: str, address: str, form: str) -> None:
 def disable(host: str, address: str) -> None:
     """Keep new binds off a device. It keeps its units."""
     client = connect()
-    client.disable_device(_find(client, host, address).uuid)
+    client.disable_device(_find_device(client, host, address).uuid)
     say(f"Device {address} of {host} is disabled.")
 
 
@@ -112,7 +118,7 @@ def disable(host: str, address: str) -> None:
 def enable(host: str, address: str) -> None:
     """Let a disabled device take binds again."""
     client = connect()
-    found = _find(client, host, address)
+    found = _find_device(client, host, address)
     client.enable_device(found.uuid)
     but = f", but unusable: {found.fault}" if found.fault else ""
     say(f"Device {address} of {host} is enabled{but}.")
@@ -130,7 +136,7 @@ def clean(host: str, address: str, wait: int) -> None:
     All of its data is destroyed. A drive that is mounted, open or bound is never erased.
     """
     client = connect()
-    found = _find(client, host, address)
+    found = _find_device(client, host, address)
     title = f"Device {address} of {host}"
     if found.drives and all(each.clean for each in found.drives):
         say(f"{title} is clean already.")
@@ -153,7 +159,7 @@ def forget(host: str, address: str) -> None:
     It must be missing, and no instance may hold a unit of it. Its history stays.
     """
     client = connect()
-    found = _find(client, host, address)
+    found = _find_device(client, host, address)
     parts = {
         e.uuid for e in client.deployables(hostname=found.hostname) if e.device_uuid == found.uuid
     }
@@ -163,7 +169,8 @@ def forget(host: str, address: str) -> None:
     warn_of_uncleaned(held)
 
 
-def _find(client: "Client", host: str, address: str) -> "Device":
+def _find_device(client: "Client", host: str, address: str) -> "Device":
+    """Return the host's device at the address, or fail with the reason why there is none."""
     agent = find_host(client, host)
     found = client.devices(hostname=agent.name)
     for each in found:
@@ -181,8 +188,8 @@ def _find(client: "Client", host: str, address: str) -> "Device":
     )
 
 
-def _deployables(client: "Client", hostname: str | None) -> list["Deployable"]:
-    """Empty for a role that may list devices but not deployables."""
+def _list_deployables(client: "Client", hostname: str | None) -> list["Deployable"]:
+    """Return the deployables, or none if the caller's role may list only devices."""
     from accel.client import ApiError
 
     try:
@@ -193,7 +200,8 @@ def _deployables(client: "Client", hostname: str | None) -> list["Deployable"]:
         return []
 
 
-def _reasons(found: "Device", parts: Sequence["Deployable"]) -> Iterator[str]:
+def _unavailability_notes(found: "Device", parts: Sequence["Deployable"]) -> Iterator[str]:
+    """Yield a line for each reason why the device, or a form of it, takes no binds."""
     if found.fault:
         yield f"Fault: {found.fault}"
     for each in parts:
@@ -213,7 +221,11 @@ def _reasons(found: "Device", parts: Sequence["Deployable"]) -> Iterator[str]:
             yield f"Function {key.removeprefix(SKIPPED)} is not offered: {reason}"
 
 
-def _state(found: "Device", *, closed: bool) -> str:
-    health = "closed" if closed else "ok"
-    health = "missing" if found.missing else "faulty" if found.fault else health
+def _state_text(found: "Device", *, closed: bool) -> str:
+    if found.missing:
+        health = "missing"
+    elif found.fault:
+        health = "faulty"
+    else:
+        health = "closed" if closed else "ok"
     return health if found.status == "enabled" else f"{health}, disabled"

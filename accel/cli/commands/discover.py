@@ -71,14 +71,21 @@ def discover(
         _replay(replay, names, form)
         return
     conf = configuration.load(config_files)
-    host = _real(sysfs_root or Path("/sys"), conf) if machine is None else _simulated(machine, conf)
+    host = (
+        _real_host(sysfs_root or Path("/sys"), conf)
+        if machine is None
+        else _simulated_host(machine, conf)
+    )
     if capture:
         _capture(capture, host, conf, names, form)
     else:
-        _say_unwiped(_show(_drivers(names, host, conf), form), conf, err=form == "json")
+        _warn_of_unwiped_fpgas(
+            _discover_and_print(_load_drivers(names, host, conf), form), conf, err=form == "json"
+        )
 
 
-def _real(sysfs: Path, conf: "cfg.ConfigOpts") -> "FullHost":
+def _real_host(sysfs: Path, conf: "cfg.ConfigOpts") -> "FullHost":
+    """Return a host that reads this sysfs, and enable all drivers of real hardware by default."""
     from accel.agent import driver_loader
     from accel.drivers.linux import LinuxHost
 
@@ -90,7 +97,8 @@ def _real(sysfs: Path, conf: "cfg.ConfigOpts") -> "FullHost":
     return LinuxHost(sysfs, probing=False)
 
 
-def _simulated(choice: str, conf: "cfg.ConfigOpts") -> "FullHost":
+def _simulated_host(choice: str, conf: "cfg.ConfigOpts") -> "FullHost":
+    """Return a temporary simulated host, and set the defaults that its drivers need."""
     from accel.cmd.service import simulation
 
     chosen = simulation.load(choice)
@@ -99,7 +107,10 @@ def _simulated(choice: str, conf: "cfg.ConfigOpts") -> "FullHost":
     return chosen.host(Path(directory))
 
 
-def _drivers(names: Sequence[str], host: "FullHost", conf: "cfg.ConfigOpts") -> dict[str, "Driver"]:
+def _load_drivers(
+    names: Sequence[str], host: "FullHost", conf: "cfg.ConfigOpts"
+) -> dict[str, "Driver"]:
+    """Load the named drivers, or else the enabled ones."""
     from accel.agent import driver_loader
     from accel.errors import Invalid
 
@@ -116,22 +127,24 @@ def _drivers(names: Sequence[str], host: "FullHost", conf: "cfg.ConfigOpts") -> 
 def _capture(
     path: Path, host: "FullHost", conf: "cfg.ConfigOpts", names: Sequence[str], form: str
 ) -> None:
+    """Run discovery and print the result, recording all that it reads in a redacted file."""
     from accel.agent import discovery
     from accel.agent.capture import file, recording, redaction
     from accel.cli import discovery_output
 
     recorder = recording.Recorder(host, conf)
-    drivers = _drivers(names, recorder.host, conf)
+    drivers = _load_drivers(names, recorder.host, conf)
     found = discovery.discover_devices(drivers)
     own_names = conf.host, conf.agent.resource_provider_name or "", socket.gethostname()
     # Before printing, which a closed pipe may end.
     file.write(path, redaction.redact(recorder.capture(drivers), own_names))
     discovery_output.show(*found, list(drivers), form)
-    _say_unwiped(found[0], conf, err=True)
+    _warn_of_unwiped_fpgas(found[0], conf, err=True)
     say(f"The capture is in {path}. It is text: read it before you pass it on.", err=True)
 
 
 def _replay(path: Path, names: Sequence[str], form: str) -> None:
+    """Run discovery on a capture file, and warn about calls that it has no answer to."""
     from oslo_config import cfg
 
     from accel.agent import driver_loader
@@ -152,7 +165,7 @@ def _replay(path: Path, names: Sequence[str], form: str) -> None:
         drivers = driver_loader.load(chosen, replay.host, replay.conf)
     except (AccelError, cfg.Error, TypeError, ValueError) as error:
         raise file.refusal_error(path, f"its options cannot be used: {error}") from error
-    _show(drivers, form)
+    _discover_and_print(drivers, form)
     if missing := list(replay.missing):
         more = len(missing) - MISSING_SHOWN
         say(
@@ -164,7 +177,9 @@ def _replay(path: Path, names: Sequence[str], form: str) -> None:
         )
 
 
-def _show(drivers: Mapping[str, "Driver"], form: str) -> Sequence[tuple[str, "Device"]]:
+def _discover_and_print(
+    drivers: Mapping[str, "Driver"], form: str
+) -> Sequence[tuple[str, "Device"]]:
     from accel.agent import discovery
     from accel.cli import discovery_output
 
@@ -173,10 +188,10 @@ def _show(drivers: Mapping[str, "Driver"], form: str) -> Sequence[tuple[str, "De
     return found
 
 
-def _say_unwiped(
+def _warn_of_unwiped_fpgas(
     found: Sequence[tuple[str, "Device"]], conf: "cfg.ConfigOpts", *, err: bool
 ) -> None:
-    """Name the FPGAs that the agent's options leave with no way to pass between projects."""
+    """Name the FPGAs that cannot pass between projects, because nothing wipes them."""
     from accel.agent import blank_bitstreams
     from accel.model.devices import fpga_wiping
 

@@ -54,9 +54,14 @@ def explain(
         say(f"{found.device_profile_name} fits. The best hosts:")
         rows = (
             (
-                *(host.hostname, f"{host.score:.2f}", unit["group"], unit["deployable_name"]),
+                host.hostname,
+                f"{host.score:.2f}",
+                unit["group"],
+                unit["deployable_name"],
                 None if unit["product_name"] == unit["display_name"] else unit["product_name"],
-                *(unit["display_name"], unit["position"], unit["numa_node"]),
+                unit["display_name"],
+                unit["position"],
+                unit["numa_node"],
                 "yes" if unit["programs"] else "no",
             )
             for host in found.candidates
@@ -72,5 +77,5 @@ def explain(
             states = (f"{n} {OFFERED.get(state, state)}" for state, n in group["offered"].items())
             say(f"  Of those: {', '.join(states)}")
         for reason in group["reasons"]:
-            examples = f" (such as {', '.join(reason['examples'])})" * bool(reason["examples"])
+            examples = f" (such as {', '.join(reason['examples'])})" if reason["examples"] else ""
             say(f"  {reason['message']}{examples}")

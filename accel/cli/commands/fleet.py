@@ -16,41 +16,49 @@ from accel.cli.output import connect, format_option, print_json, say
 if TYPE_CHECKING:
     from accel.client import HostMap
 
-Look = Callable[[], list["HostMap"]]
+FetchMap = Callable[[], list["HostMap"]]
 TYPE_KEYS = ("label", "short_label", "display_name", "name", "resource_class")
 
 
 @dataclasses.dataclass(frozen=True)
 class Filters:
+    """The host names, type and flags by which `accel fleet` narrows its map."""
+
     hosts: Sequence[str]
     type: str | None
     free: bool
     problems: bool
 
     def apply(self, fleet: Sequence["HostMap"]) -> list["HostMap"]:
-        """The hosts that pass, by name, each with only those of its cards that do."""
+        """Return the matching hosts in order of name, each with only its matching cards."""
         kept = []
-        for host in sorted(filter(self._is_named, fleet), key=lambda host: host.name):
-            cards = [card for card in host.cards if self._passes(host, card)]
+        for host in sorted(filter(self._keeps_host, fleet), key=lambda host: host.name):
+            cards = [card for card in host.cards if self._keeps_card(host, card)]
             here = {None, *(card["address"] for card in cards)}
             problems = [each for each in host.problems if each["address"] in here]
-            if cards or not (self.type or self.free or (self.problems and not problems)):
+            needs_a_card = self.type or self.free or (self.problems and not problems)
+            if cards or not needs_a_card:
                 kept.append(dataclasses.replace(host, cards=cards, problems=problems))
         return kept
 
-    def unknown(self, fleet: Sequence["HostMap"]) -> Iterator[str]:
-        """A misspelt name must not pass for a host that is well, or a type that is full."""
+    def unmatched_names(self, fleet: Sequence["HostMap"]) -> Iterator[str]:
+        """Yield an error for each host pattern or type that matches nothing in the fleet.
+
+        Otherwise a typo would look like a host without problems, or a type that is full.
+        """
         for pattern in self.hosts:
             if not any(_matches(host.name, pattern) for host in fleet):
                 yield f"No host is called {pattern!r}; `accel host list` names them."
-        if self.type and not any(self._offers(card) for host in fleet for card in host.cards):
+        if self.type and not any(
+            self._matching_offers(card) for host in fleet for card in host.cards
+        ):
             yield f"No card offers {self.type!r}; `accel fleet` shows the types and classes."
 
-    def _is_named(self, host: "HostMap") -> bool:
+    def _keeps_host(self, host: "HostMap") -> bool:
         return not self.hosts or any(_matches(host.name, pattern) for pattern in self.hosts)
 
-    def _passes(self, host: "HostMap", card: Any) -> bool:
-        offers = self._offers(card)
+    def _keeps_card(self, host: "HostMap", card: Any) -> bool:
+        offers = self._matching_offers(card)
         troubled = any(each["address"] in (None, card["address"]) for each in host.problems)
         return (
             (bool(offers) or not self.type)
@@ -58,7 +66,7 @@ class Filters:
             and (troubled or not self.problems)
         )
 
-    def _offers(self, card: Any) -> list[Any]:
+    def _matching_offers(self, card: Any) -> list[Any]:
         return [
             offer
             for part in card["deployables"]
@@ -79,7 +87,7 @@ class Filters:
     default=2,
     show_default=True,
     metavar="SECONDS",
-    help="The pause between two looks of --watch.",
+    help="The pause between two updates of --watch.",
 )
 @format_option
 def fleet(
@@ -101,7 +109,7 @@ def fleet(
 
     client, filters = connect(), Filters(hosts, type_, free, problems)
     whole = client.fleet()
-    if unknown := list(filters.unknown(whole)):
+    if unknown := list(filters.unmatched_names(whole)):
         raise CommandError(*unknown, status=ExitStatus.NOT_FOUND)
     first = filters.apply(whole)
     if not watch:
@@ -110,11 +118,11 @@ def fleet(
         else:
             fleet_map.show(first, all_problems=problems)
         return
-    looks = _looks(first, lambda: filters.apply(client.fleet()), interval)
+    snapshots = _poll(first, lambda: filters.apply(client.fleet()), interval)
     if form == "table" and Console().is_interactive:
-        fleet_map.watch(looks, all_problems=problems)
+        fleet_map.watch(snapshots, all_problems=problems)
         return
-    for each in _changes(looks):
+    for each in _changed_maps(snapshots):
         if form == "json":
             click.echo(json.dumps(each, default=dataclasses.asdict))
         else:
@@ -126,31 +134,35 @@ def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name.lower(), pattern.lower())
 
 
-def _looks(first: list["HostMap"], look: Look, interval: int) -> Iterator[list["HostMap"] | str]:
-    """The map, again and again; or, while the service is away, the reason."""
+def _poll(
+    first: list["HostMap"], fetch: FetchMap, interval: int
+) -> Iterator[list["HostMap"] | str]:
+    """Yield the map at each interval; or, while the service is unavailable, the reason."""
     from accel.client import ApiError, ClientError
 
     yield first
     while True:
         time.sleep(interval)
         try:
-            yield look()
+            yield fetch()
         except ClientError as error:
-            # Waiting will not mend a token or a role.
+            # Waiting will not fix a token or a role.
             if isinstance(error, ApiError) and error.status in (401, 403):
                 raise
             yield f"{error} Trying again every {interval} s."
 
 
-def _changes(looks: Iterator[list["HostMap"] | str]) -> Iterator[list["HostMap"]]:
-    """For a pipe, which cannot be redrawn. Outages go to stderr, once each."""
+def _changed_maps(snapshots: Iterator[list["HostMap"] | str]) -> Iterator[list["HostMap"]]:
+    """Yield only the maps that differ from the last, for a pipe. Report each outage once."""
     last: object = None
-    for seen in looks:
+    for seen in snapshots:
         if isinstance(seen, str):
             if not isinstance(last, str):
                 say(seen, err=True)
             last = seen
-        # A heartbeat is no news.
-        elif (news := [dataclasses.replace(host, seen_at="") for host in seen]) != last:
-            last = news
+            continue
+        # A heartbeat alone is not a change.
+        comparable = [dataclasses.replace(host, seen_at="") for host in seen]
+        if comparable != last:
+            last = comparable
             yield seen

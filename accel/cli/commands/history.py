@@ -41,8 +41,13 @@ def history(
     elif events:
         rows = (
             (
-                *(format_time(e.created_at), e.event, e.hostname, e.subject),
-                *(e.van_uuid, e.request_id, e.detail),
+                format_time(e.created_at),
+                e.event,
+                e.hostname,
+                e.subject,
+                e.van_uuid,
+                e.request_id,
+                e.detail,
             )
             for e in events
         )

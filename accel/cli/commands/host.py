@@ -44,7 +44,7 @@ def list_(form: str) -> None:
     if form == "json":
         print_json(hosts)
     else:
-        rows = ((each.name, _state(each), format_time(each.seen_at)) for each in hosts)
+        rows = ((each.name, _state_text(each), format_time(each.seen_at)) for each in hosts)
         print_table(["Host", "State", "Last heard (UTC)"], rows)
 
 
@@ -59,9 +59,16 @@ def show(name: str, form: str) -> None:
     if form == "json":
         print_json({**vars(found), "deployables": deployables})
         return
-    say(f"Host {found.name} is {_state(found)}.")
-    _describe_clones(found)
+    say(f"Host {found.name} is {_state_text(found)}.")
+    _print_clones(found)
     print_offers(deployables)
+    notes = _deployable_notes(deployables)
+    notes += [f"{s['driver']} skipped {s['address']}: {s['reason']}" for s in found.skipped]
+    say(*notes, *_unowned_van_notes(client, found.name))
+
+
+def _deployable_notes(deployables: Sequence["Deployable"]) -> list[str]:
+    """Return lines on which deployables take no binds, are reserved, or go to a scheduler."""
     notes = [f"{each.name}: {each.unavailable}" for each in deployables if each.unavailable]
     if len(notes) > 1 and len({each.unavailable for each in deployables}) == 1:
         notes = [f"No deployable takes binds: {deployables[0].unavailable}"]
@@ -72,16 +79,16 @@ def show(name: str, form: str) -> None:
         if each.wiping and each.wiping["remedy"]:
             notes.append(f"{each.name}: {each.wiping['remedy']}")
         if each.supply.get("scheduler"):
-            state, offer = each.supply["state"], _offer_name(each, each.supply["offer"])
+            state, offer = each.supply["state"], _offer_display_name(each, each.supply["offer"])
             notes.append(f"{each.name}: {state} as {offer} for {each.supply['scheduler']}")
         if shown := each.placement:
             notes += [
-                f"{each.name}: {_offer_name(each, o)} is not in Placement: {why}"
+                f"{each.name}: {_offer_display_name(each, o)} is not in Placement: {why}"
                 for o, why in shown["left_out"].items()
             ]
-            notes += [f"{each.name}: {shown['fault']}"] if shown["fault"] else []
-    notes += [f"{s['driver']} skipped {s['address']}: {s['reason']}" for s in found.skipped]
-    say(*notes, *_unowned(client, found.name))
+            if shown["fault"]:
+                notes.append(f"{each.name}: {shown['fault']}")
+    return notes
 
 
 @host.command()
@@ -107,7 +114,7 @@ def drain(name: str, reason: str | None, wait: int, form: str) -> None:
     with suggest_host(client, name):
         client.drain_host(name, reason)
     found = client.host(name)
-    held = _await_empty(client, found.name, wait)
+    held = _wait_until_empty(client, found.name, wait)
     if form == "json":
         print_json({**vars(found), "vans": held})
     elif held:
@@ -115,7 +122,7 @@ def drain(name: str, reason: str | None, wait: int, form: str) -> None:
         print_vans(held)
     else:
         say(f"Host {found.name} is drained, and holds no units.")
-    if wait and _in_use(held):
+    if wait and _count_in_use(held):
         say("The wait ran out, and the host stays drained.", err=True)
         raise click.exceptions.Exit(ExitStatus.IN_PROGRESS)
 
@@ -162,7 +169,8 @@ def forget(name: str) -> None:
     warn_of_uncleaned(held)
 
 
-def _unowned(client: "Client", hostname: str) -> list[str]:
+def _unowned_van_notes(client: "Client", hostname: str) -> list[str]:
+    """Return a line for each VAN on the host that has no owner."""
     from accel.model import states
     from accel.model.reporting import audit
 
@@ -173,12 +181,12 @@ def _unowned(client: "Client", hostname: str) -> list[str]:
     ]
 
 
-def _offer_name(deployable: "Deployable", offer_id: str | None) -> str | None:
+def _offer_display_name(deployable: "Deployable", offer_id: str | None) -> str | None:
     names = {offer.name: offer.display_name for offer in deployable.offers}
     return names.get(offer_id or "") or offer_id
 
 
-def _describe_clones(found: "Host") -> None:
+def _print_clones(found: "Host") -> None:
     if found.clones:
         say(f"It is the machine with boot id {found.boot_id}. Clones, which get no orders:")
         rows = ((each["boot_id"], format_time(each["seen_at"])) for each in found.clones)
@@ -189,26 +197,31 @@ def _describe_clones(found: "Host") -> None:
         )
 
 
-def _state(found: "Host") -> str:
+def _state_text(found: "Host") -> str:
     reason = f" ({found.drain_reason})" if found.drain_reason else ""
-    state = ("alive" if found.alive else "silent") + ", cloned" * bool(found.clones)
-    return state + f", drained{reason}" * found.drained
+    words = ["alive" if found.alive else "silent"]
+    if found.clones:
+        words.append("cloned")
+    if found.drained:
+        words.append(f"drained{reason}")
+    return ", ".join(words)
 
 
-def _await_empty(client: "Client", name: str, seconds: float) -> list["Van"]:
-    deadline, told = time.monotonic() + seconds, 0
+def _wait_until_empty(client: "Client", name: str, seconds: float) -> list["Van"]:
+    """Wait until no unit of the host is in use or time runs out. Return the VANs left."""
+    deadline, last_count = time.monotonic() + seconds, 0
     while True:
         held, left = client.vans(hostname=name), deadline - time.monotonic()
-        if not (count := _in_use(held)) or left <= 0:
+        if not (count := _count_in_use(held)) or left <= 0:
             return held
         if not client.host(name).drained:
             raise CommandError(f"Host {name} has been resumed meanwhile.")
-        if count != told:
+        if count != last_count:
             say(f"Waiting for {format_units(count)} on {name}", err=True)
-            told = count
+            last_count = count
         time.sleep(min(POLL, left))
 
 
-def _in_use(held: Sequence["Van"]) -> int:
-    """A quarantine may be the very reason for the drain, so it holds up no wait."""
+def _count_in_use(held: Sequence["Van"]) -> int:
+    """Count the VANs that a drain waits for. A quarantine may be the drain's very reason."""
     return sum(van.state != "Quarantined" for van in held)

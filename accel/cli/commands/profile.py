@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from accel.client import Client, Profile
 
 
-def _repeatable(
-    flag: str, metavar: str, names: completion.Completer, meaning: str
+def _repeatable_option(
+    flag: str, metavar: str, names: completion.Completer, help_text: str
 ) -> options.Decorator:
-    meaning += " May be repeated."
-    return click.option(flag, multiple=True, metavar=metavar, shell_complete=names, help=meaning)
+    help_text += " May be repeated."
+    return click.option(flag, multiple=True, metavar=metavar, shell_complete=names, help=help_text)
 
 
 @click.group()
@@ -31,8 +31,12 @@ def profile() -> None:
 @profile.command()
 @click.argument("name", required=False)
 @click.argument("groups", metavar="[GROUP]...", nargs=-1)
-@_repeatable("--resource", "CLASS[=N]", completion.resource_classes, "N units of a class, or one.")
-@_repeatable("--trait", "NAME[=forbidden]", completion.traits, "A trait to have, or not to have.")
+@_repeatable_option(
+    "--resource", "CLASS[=N]", completion.resource_classes, "N units of a class, or one."
+)
+@_repeatable_option(
+    "--trait", "NAME[=forbidden]", completion.traits, "A trait to have, or not to have."
+)
 @options.function("The FPGA function to load. Implies --resource FPGA.")
 @options.bitstream("The bitstream to load. Implies --resource FPGA.")
 @click.option(
@@ -69,32 +73,32 @@ def create(
     flags = profile_drafts.from_flags(resource, trait, images)
     if sum(map(bool, (flags, groups, file))) != 1:
         raise click.UsageError("Give one of: flags such as --resource, GROUP arguments, --file.")
-    wanted = _from_file(file) if file else [_from_arguments(groups, flags)]
+    wanted = _drafts_from_file(file) if file else [_draft_from_arguments(groups, flags)]
     if len(wanted) > 1 and (name or description):
         raise click.UsageError("The file has several profiles, so give no NAME or --description.")
     for draft in wanted:
         draft.name, draft.description = name or draft.name, description or draft.description
         if not draft.name:
-            raise click.UsageError(f"{draft.place('')}The profile needs a NAME.")
+            raise click.UsageError(f"{draft.location_of('')}The profile needs a NAME.")
         if for_container:
             draft.set_container_target()
 
     client = connect()
     made = _create_all(client, wanted)
-    _print(made if len(made) > 1 else made[0], form)
+    _print_profiles(made if len(made) > 1 else made[0], form)
     pairs = [pair for draft in wanted for group in draft.groups for pair in group.items()]
-    doubts = (
-        *ProfileSpellChecker(client).doubts(key for key, _ in pairs),
+    warnings = (
+        *ProfileSpellChecker(client).warnings(key for key, _ in pairs),
         *function_warnings(client, (v for key, v in pairs if key == "accel:function_name")),
     )
-    say(*(f"Warning: {doubt}" for doubt in doubts), err=True)
+    say(*(f"Warning: {warning}" for warning in warnings), err=True)
 
 
 @profile.command("list")
 @format_option
 def list_(form: str) -> None:
     """List the profiles."""
-    _print(connect().profiles(), form)
+    _print_profiles(connect().profiles(), form)
 
 
 @profile.command()
@@ -104,7 +108,7 @@ def show(name: str, form: str) -> None:
     """Show a profile, by name or UUID."""
     client = connect()
     with suggest_profile(client, name):
-        _print(client.profile(name), form)
+        _print_profiles(client.profile(name), form)
 
 
 @profile.command()
@@ -119,13 +123,14 @@ def delete(names: Sequence[str]) -> None:
             client.delete_profile(name)
 
 
-def _from_file(file: BinaryIO) -> list[ProfileDraft]:
+def _drafts_from_file(file: BinaryIO) -> list[ProfileDraft]:
     from accel.cli.profile_files import MAX_BYTES, ProfileFile
 
     return ProfileFile(getattr(file, "name", "<stdin>")).read(file.read(MAX_BYTES + 1))
 
 
-def _from_arguments(groups: Sequence[str], flags: Sequence[Pair]) -> ProfileDraft:
+def _draft_from_arguments(groups: Sequence[str], flags: Sequence[Pair]) -> ProfileDraft:
+    """Build a draft from the flags, or from GROUP arguments in JSON or as KEY=VALUE pairs."""
     from accel.cli.profile_files import ProfileFile
 
     draft = ProfileDraft()
@@ -136,11 +141,12 @@ def _from_arguments(groups: Sequence[str], flags: Sequence[Pair]) -> ProfileDraf
             for each in ProfileFile("GROUP").read(text.encode(errors="surrogateescape")):
                 draft.groups += each.groups
         else:
-            draft.add_group(_pairs(text))
+            draft.add_group(_parse_pairs(text))
     return draft
 
 
-def _pairs(text: str) -> Iterator[Pair]:
+def _parse_pairs(text: str) -> Iterator[Pair]:
+    """Yield the pairs of `KEY=VALUE,KEY=VALUE`."""
     for pair in filter(str.strip, text.split(",")):
         key, equals, value = pair.partition("=")
         if not equals:
@@ -150,7 +156,7 @@ def _pairs(text: str) -> Iterator[Pair]:
 
 
 def _create_all(client: "Client", wanted: Sequence[ProfileDraft]) -> list["Profile"]:
-    """All or none, so that a mended file can be given again."""
+    """Create all the profiles or none, so that a corrected file can be given again."""
     from accel.client import ClientError
 
     made: list[Profile] = []
@@ -169,6 +175,7 @@ def _create_all(client: "Client", wanted: Sequence[ProfileDraft]) -> list["Profi
 
 
 def _create(client: "Client", draft: ProfileDraft) -> "Profile":
+    """Create one profile. If it is refused, add the line of the mistake and a spelling hint."""
     from accel.client import ApiError
 
     try:
@@ -177,12 +184,13 @@ def _create(client: "Client", draft: ProfileDraft) -> "Profile":
         if error.code not in ("invalid", "conflict"):
             raise
         refusal = str(error).removeprefix("[0].")  # The body is a list of one profile.
-        near = (pair := draft.pair(refusal)) and ProfileSpellChecker(client).correction(*pair)
+        pair = draft.pair_named_in(refusal)
+        near = pair and ProfileSpellChecker(client).correction(*pair)
         hint = f" Did you mean {near}?" if near else ""
-        raise CommandError(f"{draft.place(refusal)}{refusal}{hint}") from error
+        raise CommandError(f"{draft.location_of(refusal)}{refusal}{hint}") from error
 
 
-def _print(found: "Profile | list[Profile]", form: str) -> None:
+def _print_profiles(found: "Profile | list[Profile]", form: str) -> None:
     def groups(each: "Profile") -> list[str]:
         return [",".join(f"{k}={v}" for k, v in group.items()) for group in each.groups]
 

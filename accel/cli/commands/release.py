@@ -34,7 +34,7 @@ def release(
 ) -> None:
     """Release a binding, an instance's units, or a stuck request.
 
-    Hardware that a guest still has open is withheld until the guest lets go.
+    Hardware that a guest still has open is withheld until the guest closes it.
     """
     if sum(map(bool, (binding, instance, arq, van))) != 1:
         raise click.UsageError("Give one of BINDING, --instance, --arq and --van.")
@@ -61,4 +61,5 @@ def release(
 
 
 def _count_held_units(client: "Client", instance: str) -> int:
+    """Count the instance's VANs that are still bound to it; released ones have no slot."""
     return sum(each.slot is not None for each in client.vans(instance))

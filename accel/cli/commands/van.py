@@ -122,7 +122,7 @@ def adopt(
 @format_option
 def clean(uuid: str, wait: int, form: str) -> None:
     """Have a quarantined VAN's cleaning tried again now."""
-    advice = "Mend the cause and try again, or clean it by hand and run `accel van mark-clean`."
+    advice = "Fix the cause and try again, or clean it by hand and run `accel van mark-clean`."
     _print_cleaning_result(connect().clean(uuid, wait=wait), wait, form, advice)
 
 
@@ -141,6 +141,7 @@ def mark_clean(uuid: str, reason: str, wait: int, form: str) -> None:
 
 
 def _print_cleaning_result(van: "Van", wait: int, form: str, advice: str) -> None:
+    """Print how the cleaning went, and fail with `advice` if the VAN is not released."""
     if form == "json":
         print_json(van)
     elif van.retrying:
@@ -151,7 +152,7 @@ def _print_cleaning_result(van: "Van", wait: int, form: str, advice: str) -> Non
         raise click.exceptions.Exit(ExitStatus.IN_PROGRESS if wait else 0)
     if van.state != "Released":
         if van.state == "Withheld":
-            advice = "It is cleaned once its guest has let go of it."
+            advice = "It is cleaned once its guest has closed it."
         raise CommandError(
             f"VAN {van.uuid} is {van.state}: {van.fault or 'it is being cleaned'}.", advice
         )

@@ -1,4 +1,4 @@
-"""Finds what the configuration files say in vain."""
+"""Finds settings in the configuration files that are ignored or look wrong."""
 
 import logging
 import re
@@ -19,18 +19,21 @@ LOG = log.getLogger(__name__)
 
 
 class ConfigNotice(NamedTuple):
+    """A message about a setting. It is a warning if `is_mistake`, and otherwise information."""
+
     text: str
     is_mistake: bool = True
 
 
 def log_notices(conf: cfg.ConfigOpts) -> None:
-    for remark in check_files(conf):
-        LOG.log(logging.WARNING if remark.is_mistake else logging.INFO, "%s", remark.text)
+    for notice in check_files(conf):
+        LOG.log(logging.WARNING if notice.is_mistake else logging.INFO, "%s", notice.text)
 
 
 def check_files(conf: cfg.ConfigOpts) -> list[ConfigNotice]:
+    """Return a notice for each unknown, overridden or suspicious setting in the files."""
     settings = loading.settings(conf)
-    words = KnownOptions(settings)
+    known = KnownOptions(settings)
     found: list[ConfigNotice] = []
     last: dict[tuple[object, ...], Setting] = {}
     unused = []
@@ -38,10 +41,10 @@ def check_files(conf: cfg.ConfigOpts) -> list[ConfigNotice]:
         key = setting.file, setting.section, setting.name
         if is_cyborg_only(setting):
             unused.append(f"[{setting.section}] {setting.name}")
-        elif option := words.find(setting.section, setting.name):
-            found += _bad_values(setting, option, last.get(key))
+        elif option := known.find(setting.section, setting.name):
+            found += _check_value(setting, option, last.get(key))
         else:
-            found.append(ConfigNotice(f"{setting} is ignored: {_why_unknown(setting, words)}"))
+            found.append(ConfigNotice(f"{setting} is ignored: {_why_unknown(setting, known)}"))
         last[key] = setting
     if unused:
         text = f"accel has no use for these options of Cyborg's: {', '.join(unused)}."
@@ -49,9 +52,10 @@ def check_files(conf: cfg.ConfigOpts) -> list[ConfigNotice]:
     return found
 
 
-def _bad_values(
+def _check_value(
     setting: Setting, option: cfg.Opt, earlier: Setting | None
 ) -> Iterator[ConfigNotice]:
+    """Yield notices about a known option: set twice, a list without commas, an unknown driver."""
     if earlier and earlier.value != setting.value and not option.multi:
         yield ConfigNotice(f"{earlier} is ignored: line {setting.line} sets it again.")
     if isinstance(option.type, types.List) and re.search(r"[^,]\n[^,]", setting.value):
@@ -65,24 +69,25 @@ def _bad_values(
                 yield ConfigNotice(f"{setting}: {error}")
 
 
-def _why_unknown(setting: Setting, words: KnownOptions) -> str:
+def _why_unknown(setting: Setting, known: KnownOptions) -> str:
+    """Return why a setting matches no option, with the name or section that may be meant."""
     from keystoneauth1.loading import get_auth_plugin_conf_options
 
     section, name = setting.section, setting.name
     credentials = [each.dest for each in get_auth_plugin_conf_options("password")]
-    if section not in words.sections:
+    if section not in known.sections:
         if section.startswith("vgpu_"):
             return "[gpu_devices] enabled_vgpu_types does not name that type."
         if name.endswith("_device_mappings"):
             return "[nic_devices] enabled_nic_types does not name that section."
-        if near := spelling.nearest(section, words.sections):
+        if near := spelling.nearest(section, known.sections):
             return f"there is no such section; is [{near}] meant?"
-    elif name in credentials and "auth_type" in words.sections[section]:
+    elif name in credentials and "auth_type" in known.sections[section]:
         return "the section has no auth_type that reads it."
-    homes = [f"[{each}]" for each, names in words.sections.items() if name in names]
+    homes = [f"[{each}]" for each, names in known.sections.items() if name in names]
     if homes:
         return f"it belongs in {' or '.join(homes)}."
-    if section not in words.sections:
+    if section not in known.sections:
         return "there is no such section."
-    near = spelling.nearest(name, words.sections[section])
+    near = spelling.nearest(name, known.sections[section])
     return f"there is no such option; is {near} meant?" if near else "there is no such option."

@@ -52,41 +52,48 @@ CYBORG_OPTIONS = {
 
 
 def is_cyborg_only(setting: ini.Setting) -> bool:
-    """Whether a cyborg.conf rightly has it, although accel has no use for it."""
+    """Return whether the setting is valid in a cyborg.conf, although accel does not use it."""
     names = CYBORG_OPTIONS.get(setting.section, "").split()
     return setting.name in names or setting.section in CYBORG_SECTIONS.split()
 
 
 class KnownOptions:
+    """The options of accel, its drivers and its libraries, loaded only as far as needed."""
+
     def __init__(self, settings: Sequence[ini.Setting]) -> None:
         self._values = {(each.section, each.name): each.value for each in settings}
         self._loaded: set[str] = set()
-        self._former: dict[tuple[str, str], cfg.Opt] = {}
+        self._deprecated: dict[tuple[str, str], cfg.Opt] = {}
         self.sections: dict[str, dict[str, cfg.Opt]] = {section: {} for section in NAMESPACES}
         """What has been looked up so far. It is complete after `find` has found nothing."""
         self._add(options.list_opts())
 
     def find(self, section: str, name: str) -> cfg.Opt | None:
-        for more in self._sources(section):
+        """Return the option with this current or deprecated name, or None if there is none."""
+        for more in self._option_sources(section):
             self._add(more)
-            found = self.sections.get(section, {}).get(name) or self._former.get((section, name))
+            found = self.sections.get(section, {}).get(name) or self._deprecated.get(
+                (section, name)
+            )
             if found:
                 return found
         return None
 
-    def _sources(self, section: str) -> Iterator[Iterable[tuple[Any, Sequence[cfg.Opt]]]]:
+    def _option_sources(self, section: str) -> Iterator[Iterable[tuple[Any, Sequence[cfg.Opt]]]]:
+        """Yield batches of options that may belong to the section, cheapest import first."""
         yield ()  # What is loaded may be enough.
-        yield from self._namespaces(NAMESPACES.get(section, ()))
-        yield self._credentials(section)
-        yield self._named_by_drivers()
-        enabled = self._listed("agent", "enabled_drivers")
+        yield from self._load_namespaces(NAMESPACES.get(section, ()))
+        yield self._credential_options(section)
+        yield self._per_type_sections()
+        enabled = self._list_value("agent", "enabled_drivers")
         for name in (*enabled, *driver_loader.list_installed()):
-            if self._first(name):
+            if self._is_first_load(name):
                 with suppress(Invalid):  # That stops an agent that needs the driver.
                     yield driver_loader.load_class(name).options.items()
-        yield from self._namespaces(each for names in NAMESPACES.values() for each in names)
+        yield from self._load_namespaces(each for names in NAMESPACES.values() for each in names)
 
-    def _first(self, source: str) -> bool:
+    def _is_first_load(self, source: str) -> bool:
+        """Record that the source is loaded, and return whether that is new."""
         new = source not in self._loaded
         self._loaded.add(source)
         return new
@@ -95,37 +102,46 @@ class KnownOptions:
     def _entry_points(self) -> metadata.EntryPoints:
         return metadata.entry_points(group="oslo.config.opts")
 
-    def _namespaces(self, names: Iterable[str]) -> Iterator[Any]:
-        return (self._entry_points[name].load()() for name in names if self._first(name))
+    def _load_namespaces(self, names: Iterable[str]) -> Iterator[Any]:
+        """Yield the options of each oslo.config.opts entry point that is not loaded yet."""
+        return (self._entry_points[name].load()() for name in names if self._is_first_load(name))
 
-    def _credentials(self, section: str) -> Iterator[tuple[str, Sequence[cfg.Opt]]]:
-        """keystoneauth reads them from a service's section, or from the one that it names."""
+    def _credential_options(self, section: str) -> Iterator[tuple[str, Sequence[cfg.Opt]]]:
+        """Yield keystoneauth's options, if this is a service's section or its `auth_section`."""
         users = ("glance", "keystone_authtoken", "nova", "placement")
-        if section not in (*users, *(n for u in users for n in self._listed(u, "auth_section"))):
+        if section not in (
+            *users,
+            *(n for u in users for n in self._list_value(u, "auth_section")),
+        ):
             return
         from keystoneauth1 import exceptions, loading
 
         yield section, loading.get_auth_common_conf_options()
-        for kind in self._listed(section, "auth_type") + self._listed(section, "auth_plugin"):
+        for kind in self._list_value(section, "auth_type") + self._list_value(
+            section, "auth_plugin"
+        ):
             # That stops a service that needs the plugin.
             with suppress(exceptions.NoMatchingPlugin, ImportError):
                 yield section, loading.get_auth_plugin_conf_options(kind)
 
-    def _named_by_drivers(self) -> Iterator[tuple[str, Sequence[cfg.Opt]]]:
-        for kind in self._listed("gpu_devices", "enabled_vgpu_types"):
+    def _per_type_sections(self) -> Iterator[tuple[str, Sequence[cfg.Opt]]]:
+        """Yield the sections that `enabled_vgpu_types` and `enabled_nic_types` bring into being."""
+        for kind in self._list_value("gpu_devices", "enabled_vgpu_types"):
             from accel.drivers.nvidia.driver import DEVICE_ADDRESSES_OPTION
 
             yield f"vgpu_{kind}", [DEVICE_ADDRESSES_OPTION]
-        for kind in self._listed("nic_devices", "enabled_nic_types"):
+        for kind in self._list_value("nic_devices", "enabled_nic_types"):
             from accel.drivers.passthrough.nic import TYPE_OPTIONS
 
             yield kind, TYPE_OPTIONS
 
-    def _listed(self, section: str, name: str) -> list[str]:
+    def _list_value(self, section: str, name: str) -> list[str]:
+        """Return the comma-separated items that the files give an option, in lower case."""
         items = self._values.get((section, name), "").split(",")
         return [each.strip().lower() for each in items if each.strip()]
 
     def _add(self, sections: Iterable[tuple[Any, Sequence[cfg.Opt]]]) -> None:
+        """Index these options by section, under their current and their deprecated names."""
         for group, opts in sections:
             section = ini.section_name(getattr(group, "name", group) or "DEFAULT")
             section = RENAMED.get(section, section)
@@ -133,4 +149,4 @@ class KnownOptions:
                 self.sections.setdefault(section, {})[opt.dest.lower()] = opt
                 for old in opt.deprecated_opts:
                     name = (old.name or opt.dest).replace("-", "_")
-                    self._former[ini.section_name(old.group or section), name] = opt
+                    self._deprecated[ini.section_name(old.group or section), name] = opt

@@ -1,4 +1,4 @@
-"""The life of a service's process: its start, its signals and its end."""
+"""Runs a service's process: configuration, logging, signals and shutdown."""
 
 import gc
 import multiprocessing
@@ -24,6 +24,7 @@ Start = Callable[[cfg.ConfigOpts, ExitStack], Callable[[], None] | None]
 
 @contextmanager
 def exit_on_error(program: str) -> Iterator[None]:
+    """End the program with an AccelError's message instead of a traceback."""
     try:
         yield
     except AccelError as error:
@@ -31,7 +32,10 @@ def exit_on_error(program: str) -> Iterator[None]:
 
 
 def start_logging(conf: cfg.ConfigOpts, *, may_fork: bool = False) -> None:
-    """The first thing logged is what the files say in vain, which may be why the start fails."""
+    """Set up logging, and first log the settings that are ignored: they may explain a failure.
+
+    With `may_fork`, the settings are checked in a child process, to keep this one small.
+    """
     quiet = ["alembic=WARN", "oslo_service.backend=ERROR", "oslo_policy=WARN"]
     conf.set_default("default_log_levels", [*log.get_default_log_levels(), *quiet])
     if conf.use_journal and not conf.log_config_append and not try_import("systemd.journal"):
@@ -56,7 +60,7 @@ def start_logging(conf: cfg.ConfigOpts, *, may_fork: bool = False) -> None:
 
 
 def reload_on_sighup(stack: ExitStack, reload: Callable[[], None]) -> None:
-    """The work is not done in the handler, which may have interrupted the holder of a lock."""
+    """Call `reload` after each SIGHUP, on a thread: the handler may interrupt a lock's holder."""
     signals: list[int] = []
 
     def step() -> None:
@@ -68,8 +72,8 @@ def reload_on_sighup(stack: ExitStack, reload: Callable[[], None]) -> None:
     periodic.run_periodically(stack, "reload", 0.25, step)
 
 
-def _leave(_number: int, _frame: object) -> None:
-    """Unwind a start, which may be restoring units or waiting for the database.
+def _exit_on_signal(_number: int, _frame: object) -> None:
+    """Exit by unwinding the stack, even during a start that is restoring units or waiting.
 
     It also stops a running service under an older oslo.service, which sets no handlers.
     """
@@ -95,8 +99,8 @@ def run(
     register(conf)
     # The default actions would kill a service that is still starting.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, _leave)
-    signal.signal(signal.SIGINT, _leave)
+    signal.signal(signal.SIGTERM, _exit_on_signal)
+    signal.signal(signal.SIGINT, _exit_on_signal)
     with exit_on_error(program), ExitStack() as stack:
         loading.parse(conf, sys.argv[1:])
         start_logging(conf, may_fork=True)
@@ -107,7 +111,7 @@ def run(
             loading.check_values(conf)
         reload = start(conf, stack)
         if count > 1:
-            # A rehearsal, so that a mistake stops the command and not each worker in turn.
+            # That start was a trial, so that a mistake stops the command and not each worker.
             stack.close()
         _launch(conf, stack, start, count, reload)
 
@@ -119,17 +123,18 @@ def _launch(
     count: int,
     reload: Callable[[], None] | None,
 ) -> None:
+    """Hand over to oslo.service. With several workers, each calls `start` after the fork."""
     from oslo_service import service, systemd
 
     stopped = threading.Event()
     # oslo.service would tell systemd that the service is ready before any worker listens.
-    manager = os.environ.pop("NOTIFY_SOCKET", "") if count > 1 else ""
+    notify_socket = os.environ.pop("NOTIFY_SOCKET", "") if count > 1 else ""
 
     class Service(service.ServiceBase):  # type: ignore[misc]
         def start(self) -> None:
             if count > 1:
                 start(conf, stack)
-                os.environ["NOTIFY_SOCKET"] = manager
+                os.environ["NOTIFY_SOCKET"] = notify_socket
             gc.freeze()  # What is loaded by now stays.
             if reload:
                 # oslo.service would end a service that has a terminal, or whose file is now bad.
@@ -144,6 +149,6 @@ def _launch(
             stopped.wait()
 
         def reset(self) -> None:
-            """oslo.service has already applied the options that can change."""
+            """Do nothing: oslo.service has already applied the options that can change."""
 
     service.launch(conf, Service(), count, restart_method="mutate", no_fork=count == 1).wait()

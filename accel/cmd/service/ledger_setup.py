@@ -10,7 +10,7 @@ from accel.cmd.service import periodic
 from accel.db import database, schema, server_clock, timeouts
 from accel.ledger import fpga_memory
 from accel.ledger.reporting import counters
-from accel.ledger.transaction import Ledger, utc_now
+from accel.ledger.transaction import Ledger
 from accel.model.messages import MessageTransport
 from accel.rpc import notifications
 from accel.rpc.send_queue import SendQueue
@@ -21,18 +21,19 @@ COUNTER_FLUSH_INTERVAL = 5
 def open_ledger(
     conf: cfg.ConfigOpts,
     stack: ExitStack,
-    post: MessageTransport | None,
+    transport: MessageTransport | None,
     *,
     upgrade: bool = False,
     takeover_wait: timedelta | None = None,
 ) -> Ledger:
+    """Connect to the database, upgrade or check its schema, and return the ledger."""
     opened = database.connect(conf)
     stack.callback(opened.engine.dispose)
     if upgrade:
         schema.upgrade(opened)
     else:
         schema.require_current(opened)
-    if post:  # A service, as opposed to a command.
+    if transport:  # A service, as opposed to a command.
         timeouts.set_timeouts(opened.engine, conf.database_timeout)
     if takeover_wait is None:
         # Longer than between two heartbeats, and than an agent takes to reconnect to the broker.
@@ -40,10 +41,10 @@ def open_ledger(
     on_server = opened.engine.dialect.name != "sqlite"
     ledger = Ledger(
         opened,
-        post,
+        transport,
         timedelta(seconds=conf.host_timeout),
         notifies=notifications.make_notifier(conf) is not None,
-        clock=server_clock.ServerClock(opened.engine) if on_server else utc_now,
+        clock=server_clock.ServerClock(opened.engine) if on_server else server_clock.utc_now,
         takeover_wait=takeover_wait,
     )
     if upgrade:
@@ -52,7 +53,7 @@ def open_ledger(
 
 
 def store_counters_periodically(stack: ExitStack, ledger: Ledger) -> None:
-    """Store what the process counts: every few seconds, and once its work has stopped."""
+    """Store this process's metric counters every few seconds, and once more at shutdown."""
     store = partial(counters.flush_counters, ledger)
     # On a thread, so that a database that hangs does not hold up the end.
     last = SendQueue("last counters")

@@ -1,4 +1,4 @@
-"""Chooses an agent's simulated machine, and keeps a state directory to the one it began with."""
+"""Chooses an agent's simulated machine, and refuses to change the one that a directory holds."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,16 +28,18 @@ class Origin:
     name: str = named_machines.DEFAULT
     """The machine's name, or the path of its file."""
     digest: str = ""
-    """Of what the file described, so that it may be moved or formatted anew."""
+    """A digest of the file's content, so that the file may be moved or reformatted."""
 
 
 @dataclass(frozen=True)
 class Simulation:
+    """A simulated machine, and the name or file that it came from."""
+
     origin: Origin
     machine: Machine
 
     def configure(self, conf: cfg.ConfigOpts) -> None:
-        """Set the options that it needs, as defaults, so that the configuration's own win."""
+        """Set the options that the machine needs, as defaults that the files can override."""
         # Its cards hold nobody's data.
         conf.set_default("allow_unwiped_fpgas", True, "agent")
         conf.set_default("wiping_time", 0, "agent")
@@ -52,7 +54,7 @@ class Simulation:
             conf.set_default("device_spec", specs, section)
 
     def host(self, directory: Path) -> SimulatedHost:
-        """The machine as the directory has it. An empty directory gets a new one."""
+        """Return the host that is stored in the directory, creating it if there is none."""
         if not (directory / STATE).exists():
             # First, so that a crash leaves no machine that would be taken for the default one.
             with files.atomic_write(directory / ORIGIN) as file:
@@ -60,7 +62,7 @@ class Simulation:
         return SimulatedHost(directory / STATE, self.machine)
 
     def start(self, conf: cfg.ConfigOpts, directory: Path) -> SimulatedHost:
-        """For an agent that holds the directory's lock."""
+        """Set defaults, install example files and return the host. Needs the directory's lock."""
         LOG.warning("The cards of %s are simulated: machine %s", conf.host, self.origin.name)
         self.configure(conf)
         try:
@@ -75,7 +77,7 @@ class Simulation:
 
 
 def load(choice: str) -> Simulation:
-    """A new machine, by its name or from its file."""
+    """Return a new machine, given its name or the path of its file."""
     if make := named_machines.NAMED.get(choice.lower()):
         return Simulation(Origin(choice.lower()), make())
     path = Path(choice).expanduser()
@@ -90,9 +92,9 @@ def load(choice: str) -> Simulation:
 
 
 def configured(conf: cfg.ConfigOpts, directory: Path) -> Simulation:
-    """The machine for an agent with this directory. It changes nothing.
+    """Return the machine for an agent with this directory, without changing anything.
 
-    With no `simulated_machine`, that is whichever the directory has.
+    If `simulated_machine` is unset, that is the one stored in the directory, or else the default.
     """
     choice = conf.agent.simulated_machine
     try:
@@ -102,13 +104,14 @@ def configured(conf: cfg.ConfigOpts, directory: Path) -> Simulation:
         if source and source.location != cfg.Locations.user:
             raise
         raise loading.bad_option(conf, "agent", "simulated_machine", str(error)) from error
-    stored = _stored(directory)
+    stored = _read_stored(directory)
     if stored and wanted:
         _require_same(stored.origin, wanted.origin, directory)
     return stored or wanted or load(named_machines.DEFAULT)
 
 
-def _stored(directory: Path) -> Simulation | None:
+def _read_stored(directory: Path) -> Simulation | None:
+    """Return the machine that the directory holds, or None."""
     if not (directory / STATE).exists():
         return None
     path = directory / ORIGIN
@@ -123,6 +126,7 @@ def _stored(directory: Path) -> Simulation | None:
 
 
 def _require_same(stored: Origin, wanted: Origin, directory: Path) -> None:
+    """Raise BadConfiguration if the directory holds another machine than the wanted one."""
     if (stored.digest or stored.name) == (wanted.digest or wanted.name):
         return
     other = "as that file was before it changed" if stored.name == wanted.name else None

@@ -20,7 +20,7 @@ BASE_INTERFACE = "f6f1c3d2a0b94e5c8d7e6f5a4b3c2d1e"
 
 @dataclass(kw_only=True)
 class Alveo(Card):
-    """The card itself is the management function."""
+    """An Alveo card. Its own address is the management function's; `user` is the other one."""
 
     drivers = ("xclmgmt", "xocl")
 
@@ -30,7 +30,7 @@ class Alveo(Card):
     tools: tuple[str, ...] = ("xbmgmt", "xrt-smi")
     vbnv: str = VBNV
     interfaces: tuple[str, ...] = (BASE_INTERFACE, INTERFACE)
-    """A shell that has none is known by its timestamp."""
+    """A shell that has none is identified by its timestamp."""
     timestamp: int = 0
     ready: bool = True
     mailbox_works: bool = True
@@ -39,9 +39,9 @@ class Alveo(Card):
     logic: str = ""
     """The SHA-256 of the file that the fabric was last programmed from. A reset leaves it."""
     xclbin: str = NULL
-    """What the management driver takes to be loaded."""
+    """The UUID that the management driver believes is loaded."""
     user_xclbin: str = NULL
-    """What xocl takes to be loaded. It forgets when it is unbound."""
+    """The UUID that xocl believes is loaded. It forgets when it is unbound."""
     fail_next: str | None = None
     """The error with which the next programming fails."""
     loads: int = 0
@@ -50,31 +50,33 @@ class Alveo(Card):
     def __post_init__(self) -> None:
         self.user.address = self.user.address or f"{self.address[:-1]}1"
 
-    def show(self, bus: Bus) -> None:
+    def populate(self, bus: Bus) -> None:
         tree, factory = bus.tree, self.product.startswith("d")
         path = bus.add(self, self, "10ee", self.product, "120000")
         for name in self.tools:
             tree.tools[name].append(self._reset if name == "xbmgmt" else self._program)
         if self.driver == "xclmgmt":
-            tree.attributes(path, {"mgmt_pf": "", "ready": int(self.ready), "mfg": int(factory)})
+            tree.add_attributes(
+                path, {"mgmt_pf": "", "ready": int(self.ready), "mfg": int(factory)}
+            )
             tree.add(f"{path}/interface_uuids", "\n".join(self.interfaces) or errno.EINVAL)
-            tree.attributes(f"{path}/rom.m.0", {"VBNV": self.vbnv, "timestamp": self.timestamp})
+            tree.add_attributes(f"{path}/rom.m.0", {"VBNV": self.vbnv, "timestamp": self.timestamp})
             table = "" if self.xclbin == NULL else "\x01"
-            tree.attributes(f"{path}/icap.m.0", {"ip_layout": table, "mem_topology": table})
+            tree.add_attributes(f"{path}/icap.m.0", {"ip_layout": table, "mem_topology": table})
         if factory:
             return
         path = bus.add(self.user, self, "10ee", f"{int(self.product, 16) + 1:x}", "120000")
         if self.user.driver == "xocl":
             status = f"xclbin:\t\t\t{self.user_xclbin}\ncontexts:\t\t{self.clients}\nclient pid:"
-            tree.attributes(path, {"user_pf": "", "ready": hex(self._connected())})
-            tree.attributes(path, {"xclbinuuid": self.user_xclbin, "kdsstat": status})
+            tree.add_attributes(path, {"user_pf": "", "ready": hex(self._connected())})
+            tree.add_attributes(path, {"xclbinuuid": self.user_xclbin, "kdsstat": status})
             minor = 128 + bus.cards.index(self)
-            tree.device(f"{path}/drm/renderD{minor}", f"/dev/dri/renderD{minor}")
+            tree.add_device(f"{path}/drm/renderD{minor}", f"/dev/dri/renderD{minor}")
 
-    def own_driver(self, function: Function) -> str | None:
+    def default_driver(self, function: Function) -> str | None:
         return "xocl" if function is self.user else "xclmgmt"
 
-    def unbinding(self, bus: Bus, function: Function) -> None:
+    def before_unbind(self, bus: Bus, function: Function) -> None:
         if function is self.user:
             self.user_xclbin, self.clients = NULL, 0
         else:
@@ -86,10 +88,11 @@ class Alveo(Card):
         self.xclbin, self.user_xclbin, self.logic, self.clients = NULL, NULL, "", 0
 
     def _connected(self) -> bool:
+        """Return whether the user function can reach the management function's mailbox."""
         return self.driver == "xclmgmt" and self.ready and self.mailbox_works
 
     def _reset(self, arguments: Sequence[str]) -> Output | None:
-        """Like the real one, it does not ask who is using the card."""
+        """Handle `xbmgmt reset`. Like the real one, it does not check who is using the card."""
         if arguments[2] != self.address or self.driver != "xclmgmt":
             return None
         self.xclbin = NULL
@@ -97,6 +100,7 @@ class Alveo(Card):
         return Output(0, f"Successfully reset Device[{self.address}]")
 
     def _program(self, arguments: Sequence[str]) -> Output | None:
+        """Handle `xrt-smi program`."""
         if arguments[2] != self.user.address or self.user.driver != "xocl" or not self._connected():
             return None
         if why := self._download(Path(arguments[4]).read_bytes()):
@@ -104,6 +108,7 @@ class Alveo(Card):
         return Output(0, f"INFO: program succeeded on {self.user.address}")
 
     def _download(self, data: bytes) -> str | None:
+        """Load an xclbin as XRT's drivers do. Return their error text, or None on success."""
         try:
             image = xclbin.read_header(io.BytesIO(data), "", len(data))
         except Invalid:

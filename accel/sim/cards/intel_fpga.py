@@ -22,6 +22,8 @@ SILENT = "silent"
 
 @dataclass(kw_only=True)
 class Region:
+    """A reconfigurable region of the FPGA, and the state of its port."""
+
     function: str = BLANK
     released: bool = False
     stuck: bool = False
@@ -35,9 +37,9 @@ class Region:
 
 @dataclass(kw_only=True)
 class Fpga(Card, Region):
-    """With a VF for each region it is a PAC; with more, an Open FPGA Stack card.
+    """An Intel FPGA card, whose own fields are also those of its first region.
 
-    The card itself is its first region.
+    With a VF for each region it is a PAC; with more, an Open FPGA Stack card.
     """
 
     drivers = ("dfl-pci",)
@@ -55,7 +57,7 @@ class Fpga(Card, Region):
     def regions(self) -> list[Region]:
         return [self, *self.more_regions]
 
-    def show(self, bus: Bus) -> None:
+    def populate(self, bus: Bus) -> None:
         number = [card for card in bus.cards if isinstance(card, Fpga)].index(self)
         regions, tree = self.regions(), bus.tree
         shared, first = self.total_vfs > len(regions), 2 * MOST_PORTS * number
@@ -72,9 +74,9 @@ class Fpga(Card, Region):
         for port, vf, vf_path in zip(released, self.vfs, vf_paths, strict=False):
             if vf.driver == "dfl-pci":
                 place = f"{vf_path}/fpga_region/region{first + 2 + port}"
-                nodes[port] = self._show_port(bus, place, port, first + len(regions) + port)
+                nodes[port] = self._add_port(bus, place, port, first + len(regions) + port)
         if self.driver == "intel-fpga-pci":
-            self._show_out_of_tree(bus, f"{path}/fpga/intel-fpga-dev.{number}", number)
+            self._add_out_of_tree(bus, f"{path}/fpga/intel-fpga-dev.{number}", number)
         if self.driver != "dfl-pci":
             return
 
@@ -84,14 +86,16 @@ class Fpga(Card, Region):
         tree.add(f"{outer}/compat_id", errno.ENOENT)
         tree.add(f"{inner}/compat_id", uuid.UUID(self.interface).hex)
         tree.add(f"{fme}/ports_num", str(len(regions)))
-        state = "write complete error" if self.status else "operating" if self.loads else "unknown"
+        state = "operating" if self.loads else "unknown"
+        if self.status:
+            state = "write complete error"
         manager = f"{fme}/dfl-fme-mgr.{number}/fpga_manager/fpga{number}"
-        tree.attributes(manager, {"status": self.status, "state": state})
+        tree.add_attributes(manager, {"status": self.status, "state": state})
         for port, region in enumerate(regions):
             if region.driverless:
                 tree.add(f"{outer}/dfl-port.{first + port}/dev", f"240:{first + port}")
             elif not region.released:
-                nodes[port] = self._show_port(bus, outer, port, first + port)
+                nodes[port] = self._add_port(bus, outer, port, first + port)
 
         def release(port: int | None) -> None:
             if port is None or not 0 <= port < len(regions):
@@ -101,35 +105,36 @@ class Fpga(Card, Region):
             regions[port].released = True
 
         node = f"/dev/dfl-fme.{number}"
-        tree.device(outer)
-        tree.device(fme, node)
+        tree.add_device(outer)
+        tree.add_device(fme, node)
         tree.nodes[node] = Node([node], {dfl_abi.PORT_RELEASE: release}, self._reconfigure)
         if self.opae:
             free = 0 in nodes and nodes[0] not in bus.opened
             tree.tools["fpgaconf"].append(lambda arguments: self._fpgaconf(arguments, free=free))
 
-    def unbinding(self, bus: Bus, function: Function) -> None:
+    def before_unbind(self, bus: Bus, function: Function) -> None:
         if function is self:
             bus.set_vfs(self, 0)
-            self._forget_ports()
+            self._reset_port_state()
 
     def reboot(self) -> None:
         super().reboot()
-        self._forget_ports()
+        self._reset_port_state()
         for region in self.regions():
             region.function, region.clocks = BLANK, (0, 0)
 
-    def _forget_ports(self) -> None:
+    def _reset_port_state(self) -> None:
         for region in self.regions():
             region.released = region.stuck = region.driverless = False
 
-    def _show_port(self, bus: Bus, parent: str, port: int, number: int) -> str:
+    def _add_port(self, bus: Bus, parent: str, port: int, number: int) -> str:
+        """Add a region's DFL port under `parent`, and return its device node."""
         path, node = f"{parent}/dfl-port.{number}", f"/dev/dfl-port.{number}"
         region = self.regions()[port]
         disabled = region.stuck and not region.released
-        bus.tree.attributes(path, {"id": port, "dev": f"240:{number}"})
-        bus.tree.device(parent)
-        bus.tree.device(path, node)
+        bus.tree.add_attributes(path, {"id": port, "dev": f"240:{number}"})
+        bus.tree.add_device(parent)
+        bus.tree.add_device(path, node)
         bus.tree.add(f"{path}/afu_id", errno.EBUSY if disabled else uuid.UUID(region.function).hex)
 
         def reset(_argument: int | None) -> None:
@@ -138,14 +143,15 @@ class Fpga(Card, Region):
         bus.tree.nodes[node] = Node([node], {dfl_abi.PORT_RESET: reset})
         return node
 
-    def _show_out_of_tree(self, bus: Bus, path: str, number: int) -> None:
+    def _add_out_of_tree(self, bus: Bus, path: str, number: int) -> None:
+        """Add the files that Intel's out-of-tree driver, intel-fpga-pci, shows."""
         engine = {"ports_num": 1, "pr/interface_id": uuid.UUID(self.interface).hex}
         port = {"id": 0, "afu_id": uuid.UUID(self.function).hex}
-        bus.tree.attributes(f"{path}/intel-fpga-fme.{number}", engine)
-        bus.tree.attributes(f"{path}/intel-fpga-port.{number}", port)
+        bus.tree.add_attributes(f"{path}/intel-fpga-fme.{number}", engine)
+        bus.tree.add_attributes(f"{path}/intel-fpga-port.{number}", port)
 
     def _reconfigure(self, port: int, head: bytes) -> None:
-        """A simulated payload starts with its interface's UUID and its function's."""
+        """Program a region. `head` is the payload's start: interface UUID, then function UUID."""
         if not 0 <= port < len(self.regions()):
             raise os_error(errno.EINVAL)
         region, status, self.fail_next = self.regions()[port], self.fail_next, None
@@ -164,7 +170,7 @@ class Fpga(Card, Region):
         region.function = str(uuid.UUID(bytes=head[16:32]))
 
     def _fpgaconf(self, arguments: Sequence[str], *, free: bool) -> Output | None:
-        """It knows only the first port, and must be able to open it."""
+        """Handle `fpgaconf`, which knows only the first port and must be able to open it."""
         if arguments[0] != self.address:
             return None
         with Path(arguments[1]).open("rb") as file:

@@ -15,13 +15,14 @@ class GpuType:
     framebuffer_mb: int
 
     def description(self) -> str:
+        """Return the text of the type's `description` file, in NVIDIA's format."""
         return (
             f"num_heads={self.heads}, frl_config=60, framebuffer={self.framebuffer_mb}M, "
             f"max_resolution=5120x2880, max_instance={self.limit}"
         )
 
 
-def _types() -> dict[str, GpuType]:
+def _default_types() -> dict[str, GpuType]:
     return {
         "simgpu-small": GpuType("SIM-4Q", 4, 2, 4096),
         "simgpu-large": GpuType("SIM-8Q", 2, 4, 8192),
@@ -33,15 +34,15 @@ class Gpu(Card, MdevParent):
     drivers = ("simgpu",)
 
     driver: str | None = "simgpu"
-    types: dict[str, GpuType] = field(default_factory=_types)
+    types: dict[str, GpuType] = field(default_factory=_default_types)
 
-    def show(self, bus: Bus) -> None:
+    def populate(self, bus: Bus) -> None:
         path = bus.add(self, self, "1234", "acce", "030200")
         if self.driver == "simgpu":
-            self.show_mdevs(bus, path, {name: self._attributes(name) for name in self.types})
+            self.add_mdevs(bus, path, {name: self._type_attributes(name) for name in self.types})
 
-    def unbinding(self, bus: Bus, function: Function) -> None:
-        bus.wait_for(self.mdevs)
+    def before_unbind(self, bus: Bus, function: Function) -> None:
+        bus.block_if_open(self.mdevs)
         self.mdevs = {}
 
     def settle(self, opened: Sequence[str]) -> None:
@@ -51,7 +52,8 @@ class Gpu(Card, MdevParent):
         super().reboot()
         self.mdevs, self.removing = {}, []
 
-    def _attributes(self, name: str) -> dict[str, object]:
+    def _type_attributes(self, name: str) -> dict[str, object]:
+        """Return the sysfs attributes of one mdev type."""
         kind, mixed = self.types[name], any(other != name for other in self.mdevs.values())
         available = 0 if mixed else kind.limit - len(self.mdevs)
         return {

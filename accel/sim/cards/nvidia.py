@@ -32,13 +32,14 @@ PROFILES = (
 
 @dataclass(kw_only=True)
 class VgpuSlot(MdevParent):
-    """What the PF or one VF carries."""
+    """The vGPUs on one PCI function: the PF, or one VF."""
 
     current: int = 0
     """The type that was set through the vendor's VFIO interface."""
-    instance: int | None = None
+    instance: int | None = None  # The MIG instance that backs its vGPU.
 
-    def kinds(self) -> list[int]:
+    def type_ids(self) -> list[int]:
+        """Return the type id of each vGPU on this function."""
         numbers = [int(kind.removeprefix("nvidia-")) for kind in self.mdevs.values()]
         return [*numbers, self.current] if self.current else numbers
 
@@ -62,7 +63,7 @@ class NvidiaGpu(Card):
     modeset: bool = False
     """nvidia-drm has that parameter set, and so keeps the card open from within the kernel."""
     version: str = "580.105.08"
-    """Of the kernel driver. From this one on, an unbind makes nvidia-drm close the card."""
+    """The kernel driver's version. From 580.105 on, an unbind makes nvidia-drm close the card."""
     interface: Literal["mdev-pf", "mdev-vf", "vfio"] | None = None
     """None is the driver for compute, which has no vGPUs."""
     types: tuple[VgpuType, ...] = TYPES
@@ -88,9 +89,9 @@ class NvidiaGpu(Card):
     locked: bool = False
     """The unbind lock, which only the vGPU host driver has, is held."""
     lock_refusals: int = 0
-    """How many more times a passing client keeps the unbind lock from being taken."""
+    """How many more times a short-lived client keeps the unbind lock from being taken."""
     has_nvml: bool = True
-    """NVIDIA's programs come with it."""
+    """NVML and nvidia-smi are installed."""
     has_module: bool = True
     """NVIDIA's kernel driver is installed."""
     has_admin_tools: bool = False
@@ -99,7 +100,7 @@ class NvidiaGpu(Card):
     ecc_errors: int = 0
     needs_reset: bool = False
     xids: list[int | None] = field(default_factory=list)
-    """The kernel's log of it. None is the record of a reset."""
+    """Its Xid errors in the kernel's log. None is the record of a reset."""
     xids_overwritten: int = 0
     """How many of those the log no longer has."""
 
@@ -113,7 +114,7 @@ class NvidiaGpu(Card):
         if not self.has_module:
             vars(self)["drivers"] = ("nouveau", "snd_hda_intel")
 
-    def show(self, bus: Bus) -> None:
+    def populate(self, bus: Bus) -> None:
         ids = "10de", self.product, "030200"
         path, software = bus.add(self, self, *ids), NvidiaSoftware(self, bus)
         if self.name:
@@ -122,56 +123,61 @@ class NvidiaGpu(Card):
             bus.tree.tools["nvidia-smi"].append(software.nvidia_smi)
         if self.has_admin_tools:
             bus.tree.tools["nvidia_gpu_tools.py"].append(software.admin_tools)
-        bus.tree.attributes(path, {"boot_vga": int(self.boot_vga)})
+        bus.tree.add_attributes(path, {"boot_vga": int(self.boot_vga)})
         if self.resettable:
             bus.tree.add(f"{path}/reset", write=self._reset)
         if self.audio:
             bus.add(self.audio, self, "10de", "10f8", "040300")
         carriers = {self.address: path} if self.interface == "mdev-pf" else {}
         if self.interface in ("mdev-vf", "vfio"):
-            paths = bus.add_vfs(self, self.total_vfs, ids, _refuse)
-            bus.tree.attributes(path, {"sriov_offset": FIRST_VF, "sriov_stride": 1})
+            paths = bus.add_vfs(self, self.total_vfs, ids, _refuse_vf_count)
+            bus.tree.add_attributes(path, {"sriov_offset": FIRST_VF, "sriov_stride": 1})
             bus.tree.tools["sriov-manage"].append(partial(self._sriov_manage, bus))
             pairs = zip(self.vfs, paths, strict=True)
             carriers = {vf.address: each for vf, each in pairs if vf.driver == DRIVER}
         if self.interface == "vfio":
-            bus.tree.enter("/sys/module/vfio_pci_core/holders/nvidia_vgpu_vfio")
+            bus.tree.add_entry("/sys/module/vfio_pci_core/holders/nvidia_vgpu_vfio")
         if self.driver == DRIVER:
-            self._show_driver(bus, path, software)
+            self._add_driver(bus, path, software)
             for address, each in carriers.items():
-                show = self._show_vfio if self.interface == "vfio" else self._show_mdevs
-                show(bus, address, each)
+                add_vgpu_files = self._add_vfio if self.interface == "vfio" else self._add_mdevs
+                add_vgpu_files(bus, address, each)
 
-    def own_driver(self, function: Function) -> str | None:
-        return VFIO if self.in_vfio_ids else self.drivers[function is self.audio]
+    def default_driver(self, function: Function) -> str | None:
+        if self.in_vfio_ids:
+            return VFIO
+        gpu_driver, audio_driver = self.drivers
+        return audio_driver if function is self.audio else gpu_driver
 
-    def unbinding(self, bus: Bus, function: Function) -> None:
+    def before_unbind(self, bus: Bus, function: Function) -> None:
         if function is self and self.driver == DRIVER:
             # The driver's removal waits for every open node, whether or not it runs anything.
             is_old = [int(number) for number in self.version.split(".")] < [580, 105]
             if NvidiaSoftware(self, bus).has_clients() or (self.drm and self.modeset and is_old):
                 raise WouldBlock
-            self._drop_vfs(bus, 0)
+            self._recreate_vfs(bus, 0)
             self.persistent = self.persistence_daemon = self.locked = False
             self.mig = self.mig and self.ampere
 
     def minor_number(self, bus: Bus) -> int:
+        """Return N of the card's /dev/nvidiaN."""
         others = [card.address for card in bus.cards if isinstance(card, NvidiaGpu)]
         return others.index(self.address) if self.minor is None else self.minor
 
     def finish_reset(self) -> None:
+        """Apply a reset: change a pending MIG mode, and clear MIG instances and errors."""
         self.mig = self.ampere and self.mig != self.mig_pending
         self.mig_pending, self.instances, self.ecc_errors, self.needs_reset = False, [], 0, False
 
     def settle(self, opened: Sequence[str]) -> None:
         for slot in self.slots.values():
             slot.finish_removals(opened)
-            if not slot.kinds():
+            if not slot.type_ids():
                 slot.instance = None
             elif slot.instance is None:
-                idle = self._idle_instances(self._type(slot.kinds()[0]))
+                idle = self._idle_instances(self._vgpu_type(slot.type_ids()[0]))
                 slot.instance = idle[0].id if idle else None
-        self.slots = {address: slot for address, slot in self.slots.items() if slot.kinds()}
+        self.slots = {address: slot for address, slot in self.slots.items() if slot.type_ids()}
 
     def reboot(self) -> None:
         super().reboot()
@@ -179,18 +185,20 @@ class NvidiaGpu(Card):
         self.slots, self.processes, self.locked, self.persistence_daemon = {}, 0, False, True
         self.xids, self.xids_overwritten = [], 0
         if self.audio:
-            self.audio.driver, self.audio.override = self.own_driver(self.audio), None
+            self.audio.driver, self.audio.override = self.default_driver(self.audio), None
 
     def vgpus(self) -> list[int]:
-        return [kind for slot in self.slots.values() for kind in slot.kinds()]
+        """Return the type id of each vGPU on the card."""
+        return [kind for slot in self.slots.values() for kind in slot.type_ids()]
 
-    def _show_driver(self, bus: Bus, path: str, software: NvidiaSoftware) -> None:
+    def _add_driver(self, bus: Bus, path: str, software: NvidiaSoftware) -> None:
+        """Add the files, nodes and holders that exist while NVIDIA's driver has the card."""
         tree, minor = bus.tree, self.minor_number(bus)
         tree.nvml[self.address] = software
         information = f"Model: \t\t {self.name}\nDevice Minor: \t {minor}"
         tree.add(f"/proc/driver/nvidia/gpus/{self.address}/information", information)
         for name in (f"card{minor + 1}", f"renderD{minor + 128}") if self.drm else ():
-            tree.device(f"{path}/drm/{name}", f"/dev/dri/{name}")
+            tree.add_device(f"{path}/drm/{name}", f"/dev/dri/{name}")
         if self.interface:
             tree.add(f"/proc/driver/nvidia/gpus/{self.address}/unbindLock", f"{self.locked:d}")
         tree.add("/sys/module/nvidia/version", self.version)
@@ -198,30 +206,35 @@ class NvidiaGpu(Card):
             tree.add("/sys/module/nvidia_drm/parameters/modeset", "Y" if self.modeset else "N")
         node = f"/dev/nvidia{minor}"
         tree.holders += [Holder(3000 + n, "python3", node) for n in range(self.processes)]
-        if software.daemon_has_it():
+        if software.is_held_by_daemon():
             tree.holders.append(Holder(900, "nvidia-persiste", node))
 
     def _reset(self, _value: str) -> None:
         self.resets += 1
         self.finish_reset()
 
-    def _type(self, number: int) -> VgpuType:
+    def _vgpu_type(self, number: int) -> VgpuType:
         return next(kind for kind in self.types if kind.id == number)
 
     def _idle_instances(self, kind: VgpuType) -> list[MigInstance]:
+        """Return the MIG instances of the type's profile that back no vGPU yet."""
         used = {slot.instance for slot in self.slots.values()}
         return [i for i in self.instances if i.profile == kind.profile and i.id not in used]
 
     def _available(self, slot: VgpuSlot, kind: VgpuType) -> int:
+        """Return how many more vGPUs of this type the function can hold."""
         live = self.vgpus()
         if self.mig or kind.profile is not None:
             room = len(self._idle_instances(kind))
         else:
-            mixed = any(self._type(each).framebuffer_mb != kind.framebuffer_mb for each in live)
+            mixed = any(
+                self._vgpu_type(each).framebuffer_mb != kind.framebuffer_mb for each in live
+            )
             room = 0 if mixed else kind.limit - len(live)
-        return room if self.interface == "mdev-pf" else min(room, 1 - len(slot.kinds()))
+        return room if self.interface == "mdev-pf" else min(room, 1 - len(slot.type_ids()))
 
-    def _show_mdevs(self, bus: Bus, address: str, path: str) -> None:
+    def _add_mdevs(self, bus: Bus, address: str, path: str) -> None:
+        """Add one function's vGPU types as mdev types."""
         slot = self.slots.setdefault(address, VgpuSlot())
         types = {
             f"nvidia-{kind.id}": {
@@ -232,9 +245,10 @@ class NvidiaGpu(Card):
             }
             for kind in self.types
         }
-        slot.show_mdevs(bus, path, types)
+        slot.add_mdevs(bus, path, types)
 
-    def _show_vfio(self, bus: Bus, address: str, path: str) -> None:
+    def _add_vfio(self, bus: Bus, address: str, path: str) -> None:
+        """Add one VF's files of the vendor VFIO interface for vGPUs."""
         slot, tree = self.slots.setdefault(address, VgpuSlot()), bus.tree
         creatable = {kind.id: kind.name for kind in self.types if self._available(slot, kind)}
 
@@ -252,24 +266,25 @@ class NvidiaGpu(Card):
         tree.add(f"{path}/nvidia/current_vgpu_type", str(slot.current), change)
         instance = errno.ENXIO if slot.instance is None else str(slot.instance)
         tree.add(f"{path}/nvidia/gpu_instance_id", instance)
-        tree.iommu_group(path, address, None, vfio=True)
+        tree.add_iommu_group(path, address, None, vfio=True)
 
     def _sriov_manage(self, bus: Bus, arguments: Sequence[str]) -> Output | None:
+        """Handle NVIDIA's `sriov-manage` script, which enables or disables all VFs."""
         flag, address = arguments
         if address != self.address:
             return None
         if not NvidiaSoftware(self, bus).lock_for_unbind():
             return Output(1, f"Cannot obtain unbindLock for {address}")
         self.locked = False
-        self._drop_vfs(bus, self.total_vfs if flag == "-e" else 0)
+        self._recreate_vfs(bus, self.total_vfs if flag == "-e" else 0)
         return Output(0)
 
-    def _drop_vfs(self, bus: Bus, new: int) -> None:
-        """The driver lets go of the card, and so forgets all that was made on it."""
-        bus.wait_for(name for slot in self.slots.values() for name in slot.mdevs)
+    def _recreate_vfs(self, bus: Bus, new: int) -> None:
+        """Set the number of VFs. That rebinds the driver, so vGPUs and MIG instances go."""
+        bus.block_if_open(name for slot in self.slots.values() for name in slot.mdevs)
         bus.set_vfs(self, new, FIRST_VF)
         self.slots, self.instances = {}, []
 
 
-def _refuse(count: int) -> None:
+def _refuse_vf_count(count: int) -> None:
     raise os_error(errno.ENOENT)  # Only sriov-manage can change the number of VFs.

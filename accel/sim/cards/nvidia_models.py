@@ -15,8 +15,8 @@ THREE, FOUR, SEVEN = (4, (0, 4)), (4, (0,)), (8, (0,))
 QUARTER, HALF, ALL = (1, (0, 1, 2, 3)), (2, (0, 2)), (4, (0,))
 
 
-def _a100(names: str, memory: tuple[int, int, int, int]) -> tuple[MigProfile, ...]:
-    """Five decoders, one JPEG engine and one OFA engine."""
+def _a100_profiles(names: str, memory: tuple[int, int, int, int]) -> tuple[MigProfile, ...]:
+    """Return an A100's MIG profiles. It has five decoders, one JPEG and one OFA engine."""
     small, double, half, full = names.split()
     return (
         MigProfile(19, f"1g.{small}", 7, *ONE, memory[0]),
@@ -29,8 +29,11 @@ def _a100(names: str, memory: tuple[int, int, int, int]) -> tuple[MigProfile, ..
     )
 
 
-def _hopper(names: str, memory: tuple[int, int, int, int]) -> tuple[MigProfile, ...]:
-    """A decoder and a JPEG engine for each compute slice, and one OFA engine. Blackwell too."""
+def _hopper_profiles(names: str, memory: tuple[int, int, int, int]) -> tuple[MigProfile, ...]:
+    """Return the MIG profiles of a Hopper or Blackwell card.
+
+    It has a decoder and a JPEG engine for each compute slice, and one OFA engine.
+    """
     small, double, half, full = names.split()
     return (
         MigProfile(19, f"1g.{small}", 7, *ONE, memory[0], 1, 0, 1),
@@ -80,28 +83,28 @@ MODELS: Mapping[str, Mapping[str, Any]] = {
     "a100": _model(
         *("20b0", "NVIDIA A100-SXM4-40GB", 40960),
         ampere=True,
-        profiles=_a100("5gb 10gb 20gb 40gb", (4864, 9856, 19968, 40192)),
+        profiles=_a100_profiles("5gb 10gb 20gb 40gb", (4864, 9856, 19968, 40192)),
     ),
     "a100-80gb": _model(
         *("20b2", "NVIDIA A100-SXM4-80GB", 81920),
         ampere=True,
-        profiles=_a100("10gb 20gb 40gb 80gb", (9856, 19968, 40192, 80384)),
+        profiles=_a100_profiles("10gb 20gb 40gb 80gb", (9856, 19968, 40192, 80384)),
     ),
     "h100": _model(
         *("2330", "NVIDIA H100 80GB HBM3", 81559),
-        profiles=_hopper("10gb 20gb 40gb 80gb", (9984, 20096, 40448, 81152)),
+        profiles=_hopper_profiles("10gb 20gb 40gb 80gb", (9984, 20096, 40448, 81152)),
     ),
     "h200": _model(
         *("2335", "NVIDIA H200", 143771),
-        profiles=_hopper("18gb 35gb 71gb 141gb", (16384, 33280, 71424, 143360)),
+        profiles=_hopper_profiles("18gb 35gb 71gb 141gb", (16384, 33280, 71424, 143360)),
     ),
     "b200": _model(
         *("2901", "NVIDIA B200", 183359),
-        profiles=_hopper("23gb 45gb 90gb 180gb", (20992, 45312, 91136, 182784)),
+        profiles=_hopper_profiles("23gb 45gb 90gb 180gb", (20992, 45312, 91136, 182784)),
     ),
     "gb300": _model(
         *("31c2", "NVIDIA GB300", 284208),
-        profiles=_hopper("35gb 70gb 139gb 278gb", (35328, 70656, 141312, 283648)),
+        profiles=_hopper_profiles("35gb 70gb 139gb 278gb", (35328, 70656, 141312, 283648)),
         vfio_variant="nvgrace_gpu_vfio_pci",
     ),
     "rtx-pro-6000": _model(

@@ -27,14 +27,18 @@ class NvidiaSoftware(Nvml):
     card: "NvidiaGpu"
     bus: Bus
 
-    def daemon_has_it(self) -> bool:
-        """The vGPU host driver shows persistence mode without any daemon."""
+    def is_held_by_daemon(self) -> bool:
+        """Return whether nvidia-persistenced has the card open.
+
+        The vGPU host driver shows persistence mode without any daemon.
+        """
         card = self.card
         return card.persistent and card.persistence_daemon and not card.interface
 
     def has_clients(self) -> bool:
+        """Return whether any process has the card open."""
         node = f"/dev/nvidia{self.card.minor_number(self.bus)}"
-        return bool(self.card.processes or self.daemon_has_it() or node in self.bus.opened)
+        return bool(self.card.processes or self.is_held_by_daemon() or node in self.bus.opened)
 
     def is_installed(self) -> bool:
         return self.card.has_nvml
@@ -84,7 +88,7 @@ class NvidiaSoftware(Nvml):
         self.card.persistent, self.card.persistence_daemon = True, False
 
     def make_nodes(self, paths: Sequence[str]) -> None:
-        """A simulated machine has no /dev."""
+        """Do nothing: a simulated machine has no /dev."""
 
     def kernel_log(self, as_root: bool) -> tuple[XidEntry, ...]:
         return tuple(map(XidEntry._make, enumerate(self.card.xids)))[self.card.xids_overwritten :]
@@ -139,6 +143,7 @@ class NvidiaSoftware(Nvml):
         self.card.locked = False
 
     def nvidia_smi(self, arguments: Sequence[str]) -> Output | None:
+        """Handle nvidia-smi's `--gpu-reset` and `-pm`. Return None for another card."""
         card, (_, address, *command) = self.card, arguments
         if address != card.address or card.driver != "nvidia":
             return None
@@ -154,6 +159,7 @@ class NvidiaSoftware(Nvml):
         return Output(0)
 
     def admin_tools(self, arguments: Sequence[str]) -> Output | None:
+        """Handle nvidia_gpu_tools.py, which reads MIG mode or turns it off at next reset."""
         card, (_, address, command) = self.card, arguments
         if address != card.address:
             return None

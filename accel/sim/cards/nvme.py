@@ -32,7 +32,7 @@ class Drive(Card):
     serial: str = "SIM0001"
     controller: int = 0
     subsystem: int = 7
-    """Disks are named after it, and so not after their controller."""
+    """The subsystem's number. Disks are named after it, not after their controller."""
     cmic: int = 0
     sanicap: int = 0
     oacs: int = 0b1010
@@ -60,10 +60,12 @@ class Drive(Card):
     cli_version: str = "2.8"
     """The host's nvme-cli. Version 3 is built without its deprecated command names."""
 
-    def show(self, bus: Bus) -> None:
+    def populate(self, bus: Bus) -> None:
         tree = bus.tree
         path = bus.add(self, self, self.vendor, self.product, "010802")
-        tree.attributes(path, {"enable": int(self.driver == "nvme" or self.address in bus.opened)})
+        tree.add_attributes(
+            path, {"enable": int(self.driver == "nvme" or self.address in bus.opened)}
+        )
         tree.tools["nvme"].append(self._nvme)
         tree.tools["blkdiscard"].append(self._zero)
         if self.driver != "nvme":
@@ -71,10 +73,10 @@ class Drive(Card):
         controller = f"{path}/nvme/nvme{self.controller}"
         subsystem = f"/sys/devices/virtual/nvme-subsystem/nvme-subsys{self.subsystem}"
         tree.add(f"{controller}/state", "live")
-        tree.device(controller, f"/dev/nvme{self.controller}")
+        tree.add_device(controller, f"/dev/nvme{self.controller}")
         tree.add(f"{controller}/serial", self.serial.ljust(20))
-        tree.link(f"/sys/class/nvme-subsystem/nvme-subsys{self.subsystem}", subsystem)
-        tree.link(f"{subsystem}/nvme{self.controller}", controller)
+        tree.add_link(f"/sys/class/nvme-subsystem/nvme-subsys{self.subsystem}", subsystem)
+        tree.add_link(f"{subsystem}/nvme{self.controller}", controller)
         for disk, number in self._disks().items():
             hidden = disk.replace(f"{self.subsystem}n", f"{self.subsystem}c{self.controller}n")
             partition = f"{disk}p1"
@@ -84,24 +86,31 @@ class Drive(Card):
                 partition: f"{subsystem}/{disk}/{partition}",
             }
             for name, place in places.items():
-                tree.attributes(place, {"partition": 1} if name == partition else {"nsid": number})
-                tree.device(place, None if name == hidden else f"/dev/{name}")
-                tree.link(f"/sys/class/block/{name}", place)
+                tree.add_attributes(
+                    place, {"partition": 1} if name == partition else {"nsid": number}
+                )
+                tree.add_device(place, None if name == hidden else f"/dev/{name}")
+                tree.add_link(f"/sys/class/block/{name}", place)
                 if name in self.mounted:
-                    tree.enter(f"/sys/fs/ext4/{name}")
+                    tree.add_entry(f"/sys/fs/ext4/{name}")
                 if holder := self.holders.get(name):
-                    tree.link(f"{place}/holders/{holder}", f"/sys/devices/virtual/block/{holder}")
+                    tree.add_link(
+                        f"{place}/holders/{holder}", f"/sys/devices/virtual/block/{holder}"
+                    )
             tree.nodes[f"/dev/{disk}"] = Node([f"/dev/{disk}", f"/dev/{partition}"])
 
     def _disks(self) -> dict[str, int]:
+        """Return the namespace id of each attached disk, by the disk's name."""
         attached = sorted(self.data.keys() - self.detached)
         return {f"nvme{self.subsystem}n{n}": number for n, number in enumerate(attached, 1)}
 
     def _count_writes(self) -> None:
+        """Raise the SMART write counter if `data` has been changed since the last call."""
         self.writes += any(text and text != self.counted.get(n) for n, text in self.data.items())
         self.counted = {number: text for number, text in self.data.items() if text}
 
     def _zero(self, arguments: Sequence[str]) -> Output | None:
+        """Handle `blkdiscard --zeroout` on one of the drive's disks."""
         number = self._disks().get(arguments[1].removeprefix("/dev/"))
         if self.driver != "nvme" or number is None:
             return None
@@ -112,6 +121,7 @@ class Drive(Card):
         return Output(0)
 
     def _nvme(self, arguments: Sequence[str]) -> Output | None:
+        """Handle an nvme-cli command. Return None if it is for another drive."""
         if list(arguments) == ["version"]:
             return Output(0, f"nvme version {self.cli_version} (git {self.cli_version})\n")
         words, _, rest = " ".join(arguments).partition(" /dev/")
@@ -156,6 +166,7 @@ class Drive(Card):
         return INVALID_OPCODE
 
     def _sanitize_log(self, name: str) -> Output:
+        """Return the sanitize log. Each reading brings a running sanitize nearer its end."""
         if not self.sanicap:
             return Output(1, "", "NVMe status: Invalid Field in Command(0x4002)")
         if self.sanitize_status == RUNNING:

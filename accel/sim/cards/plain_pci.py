@@ -25,7 +25,7 @@ class PlainCard(Card):
     """The IOMMU group that new VFs fall into, on a port without ACS."""
     boot_display: bool = False
     interface: str = "eth0"
-    """Of a NIC. Its VFs' interfaces are eth0v0 and so on."""
+    """A NIC's interface name. Its VFs' interfaces are eth0v0 and so on."""
     up: list[str] = field(default_factory=list)
     masters: dict[str, str] = field(default_factory=dict)
     in_container: list[str] = field(default_factory=list)
@@ -34,44 +34,45 @@ class PlainCard(Card):
 
     def __post_init__(self) -> None:
         if self.driver == "simpci":
-            self.driver = self.own_driver(self)
+            self.driver = self.default_driver(self)
 
-    def show(self, bus: Bus) -> None:
+    def populate(self, bus: Bus) -> None:
         paths = [bus.add(self, self, self.vendor, self.product, self.kind)]
         if self.name:
             bus.tree.pci_names[self.vendor, self.product] = self.name
         if self.kind.startswith("0300"):
-            bus.tree.attributes(paths[0], {"boot_vga": int(self.boot_display)})
+            bus.tree.add_attributes(paths[0], {"boot_vga": int(self.boot_display)})
         if self.node and self.driver == "simpci":
-            bus.tree.device(f"{paths[0]}/simpci/{self.node.rpartition('/')[2]}", self.node)
+            bus.tree.add_device(f"{paths[0]}/simpci/{self.node.rpartition('/')[2]}", self.node)
         if self.total_vfs:
-            bus.tree.attributes(paths[0], {"sriov_offset": 1, "sriov_stride": 1})
+            bus.tree.add_attributes(paths[0], {"sriov_offset": 1, "sriov_stride": 1})
             ids = (self.vendor, self.vf_product, self.kind)
             paths += bus.add_vfs(self, self.total_vfs, ids, lambda count: None)
         names = [self.interface, *(f"{self.interface}v{n}" for n in range(len(self.vfs)))]
         for function, path, name in zip((self, *self.vfs), paths, names, strict=True):
             hosted = function.driver is not None and not function.on_vfio()
-            bus.tree.attributes(path, {"enable": int(hosted or function.address in bus.opened)})
+            bus.tree.add_attributes(path, {"enable": int(hosted or function.address in bus.opened)})
             if hosted and self.kind.startswith(NETWORK_CLASS):
-                self._show_interface(bus, path, name)
+                self._add_interface(bus, path, name)
 
-    def own_driver(self, function: Function) -> str | None:
+    def default_driver(self, function: Function) -> str | None:
         if function is not self:
             function.group = self.vf_group
-        return "pcieport" if self.kind.startswith(PCI_BRIDGE) else super().own_driver(function)
+        return "pcieport" if self.kind.startswith(PCI_BRIDGE) else super().default_driver(function)
 
     def enables_every_vf(self) -> bool:
         return bool(QAT.fullmatch(f"{self.vendor}:{self.product}"))
 
-    def unbinding(self, bus: Bus, function: Function) -> None:
+    def before_unbind(self, bus: Bus, function: Function) -> None:
         if self.node and function is self:
-            bus.wait_for([self.node])
+            bus.block_if_open([self.node])
 
-    def _show_interface(self, bus: Bus, path: str, name: str) -> None:
-        bus.tree.enter(f"{path}/net")
+    def _add_interface(self, bus: Bus, path: str, name: str) -> None:
+        """Add a function's network interface, unless a container has it."""
+        bus.tree.add_entry(f"{path}/net")
         if name in self.in_container:
             return
         bus.tree.add(f"{path}/net/{name}/flags", "0x1003" if name in self.up else "0x1002")
-        bus.tree.link(f"/sys/class/net/{name}", f"{path}/net/{name}")
+        bus.tree.add_link(f"/sys/class/net/{name}", f"{path}/net/{name}")
         if master := self.masters.get(name):
-            bus.tree.link(f"{path}/net/{name}/master", f"/sys/devices/virtual/net/{master}")
+            bus.tree.add_link(f"{path}/net/{name}/master", f"/sys/devices/virtual/net/{master}")

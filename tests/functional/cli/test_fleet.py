@@ -88,7 +88,7 @@ def on_a_terminal(served, *words, lines=24, piped=False):
 def test_the_marks_say_it_all_without_colour(shown):
     output = fleet(shown)
     lines = output.splitlines()
-    assert lines[0] == "6 hosts, 26 cards, 37 units taken, 3 under way"
+    assert lines[0] == "6 hosts, 26 cards, 37 units taken, 3 in progress"
     assert lines[3].startswith("silent       gpu-03")
     assert "\x1b" not in output
     assert "do not add up" in output

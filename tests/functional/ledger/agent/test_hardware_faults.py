@@ -78,7 +78,7 @@ def test_a_crash_after_any_step_ends_bound_or_clean(
             rig.start_agent()
             rig.advance(4, step=2)
 
-    monkeypatch.setattr(SimulatedHost, "_call", crashing(SimulatedHost._call))
+    monkeypatch.setattr(SimulatedHost, "_run_operation", crashing(SimulatedHost._run_operation))
     monkeypatch.setattr(Journal, "save", crashing(Journal.save))
     wish = {
         "device_profile_name": api.profile(group),

@@ -252,7 +252,7 @@ def test_a_change_of_type_waits_as_long_as_ever(open_rig, monkeypatch, error):
         def listed_after(seconds):
             for _ in range(0, seconds, 2):
                 rig.advance(2, step=2)
-                rig.run(*{"listings"} & rig.duties.keys())
+                rig.run("assignments")
                 nova.conduct()
             return rig.api.deployable(GPU)["supply"]["state"]
 
