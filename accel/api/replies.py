@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12.
 
-from accel.model.states import ArqState, VanState
+from accel.model.states import ArqState, BindingState, VanState
 
 Uuid = Annotated[str, Field(json_schema_extra={"format": "uuid"})]
 Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
@@ -287,8 +287,8 @@ class VanList(Paged):
 class Binding(Record):
     """A profile's accelerator requests, made and bound in one call."""
 
-    state: ArqState
-    """`BindStarted`, `Bound` or `BindFailed`."""
+    state: BindingState
+    """Never `Released`: such a binding is not shown."""
     instance_uuid: Uuid
     device_profile_name: str
     hostname: str

@@ -28,6 +28,7 @@ def expire_requests(ledger: Ledger, age: timedelta) -> None:
 def delete_old_records(ledger: Ledger, age: timedelta) -> None:
     for batch in (
         retention.delete_old_vans,
+        retention.delete_old_bindings,
         retention.delete_old_guest_addresses,
         retention.delete_old_history,
     ):

@@ -222,8 +222,14 @@ profiles = _record(
     sa.Column("groups", JSON, nullable=False),
 )
 
+# Released bindings stay for a while, so that a late copy of the call does not bind them again.
 bindings = _record(
     "bindings",
+    sa.Column("state", WORD, nullable=False, server_default="BindStarted"),
+    # The profile's groups, and the fields of `BindingOptions`.
+    sa.Column("request", JSON),
+    sa.Column("bound_at", TIME),
+    sa.Column("released_at", TIME, index=True),
     sa.Column("instance_uuid", UUID, nullable=False, index=True),
     sa.Column("profile_name", NAME, nullable=False),
     sa.Column("hostname", NAME, nullable=False),

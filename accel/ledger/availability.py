@@ -4,6 +4,7 @@ Claims, the capacity index and the metrics all go by this module. A `row` is any
 `COLUMNS`.
 """
 
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -11,6 +12,7 @@ import sqlalchemy as sa
 
 from accel.db.tables import devices, hosts
 from accel.ledger.transaction import ALIVE
+from accel.model.scheduling.state import DeployableState
 
 COLUMNS = (
     devices.c.enabled,
@@ -70,3 +72,8 @@ def why_unusable(row: sa.Row[Any], *, silent: bool) -> str | None:
     if silent:
         return f"host {row.hostname} is silent; check its agent and the conductor"
     return f"its device is unusable: {row.fault}" if row.fault else None
+
+
+def close_for_allocations(state: DeployableState) -> DeployableState:
+    """Return the state, closed because Placement has granted the deployable's free units."""
+    return replace(state, closed=state.closed or ALLOCATED_IN_PLACEMENT)

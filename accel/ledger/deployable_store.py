@@ -5,7 +5,6 @@ and the history in step. Whoever changes one holds its host's lock.
 """
 
 import functools
-import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -19,13 +18,12 @@ from accel.db.json_columns import parsed
 from accel.db.tables import deployables, devices, hosts, nova, vans
 from accel.errors import escape_unprintable
 from accel.ledger import availability, capacity_index, delays
-from accel.ledger.supply.claim_guard import check_claim, check_project
 from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model.devices import fpga_wiping
-from accel.model.hardware import Deployable, Holding, Image, Place, Unit, Wiping
+from accel.model.hardware import Deployable, Holding, Image, Unit, was_handed_out
 from accel.model.profiles import Request
 from accel.model.records import Attachment
-from accel.model.scheduling.assignments import BLANK, NOVA, SchedulerAssignment
+from accel.model.scheduling.assignments import BLANK, SchedulerAssignment
 from accel.model.scheduling.state import DeployableState
 from accel.model.states import LIVE, TENURE, WANTED, VanState, is_unowned
 from accel.model.supply.placement_inventory import Publication
@@ -42,6 +40,10 @@ class Overrides:
     """If there are any, the only offers or modes that it may serve."""
     outside: tuple[str, ...] = ()
     """Traits that others have set on its provider in Placement."""
+
+    @property
+    def all_traits(self) -> tuple[str, ...]:
+        return self.traits + self.outside
 
 
 @dataclass(frozen=True)
@@ -149,10 +151,6 @@ class Van:
             else fpga_wiping.UNKNOWN_PROJECT
         )
 
-    @property
-    def was_handed_out(self) -> bool:
-        return self.unit.handle is not None and not self.unit.preloads
-
     def columns(self) -> dict[str, object]:
         # After a restore, a VAN from the backup may still have the seat of an unowned one.
         position = None if self.unowned else self.unit.place.position
@@ -190,54 +188,41 @@ class StoredDeployable:
         return codec.load(Publication, self.row.publication)
 
     def state(self, without: str | None = None, *, for_placement: bool = False) -> DeployableState:
-        shape, added = self.spec, self.overrides
-        if traits := added.traits + (() if for_placement else added.outside):
-            shape = shape.with_traits(traits)
-        if added.modes:
-            shape = shape.pinned(added.modes)
+        """Return the deployable as the planner sees it, leaving out the VAN `without`.
+
+        `for_placement` leaves out the traits that others set there, and goes by the host's
+        `silent` flag: see `availability.find_closure`.
+        """
+        spec, overrides, row = self.spec, self.overrides, self.row
+        if traits := overrides.traits if for_placement else overrides.all_traits:
+            spec = spec.with_traits(traits)
+        if overrides.modes:
+            spec = spec.pinned(overrides.modes)
         held = tuple(
-            Holding(name, van.unit.place, TENURE[van.state])
-            for name, van in self.vans.items()
-            if van.state in LIVE and name != without
+            Holding(uuid, van.unit.place, TENURE[van.state])
+            for uuid, van in self.vans.items()
+            if van.state in LIVE and uuid != without
         )
-        # Placement goes by the flag, because only a change of the flag has it written again.
-        closed = self._closed(not self.row.silent if for_placement else self.row.alive)
-        loaded = self.loaded.digest if self.loaded else None
-        reserved = self._reserved_for()
-        site = DeployableState(
-            shape, held, loaded, closed, self.row.numa_node, self.assignment, reserved
+        silent = row.silent if for_placement else not row.alive
+        closed = availability.why_closed(row, silent=silent, for_admin=self._tx.caller.sees_all)
+        users = ((van.state, van.project) for van in self.vans.values() if not van.unit.preloads)
+        reserved_for = fpga_wiping.reserved_by_vans(self.spec, users, self.last_project)
+        state = DeployableState(
+            spec,
+            held,
+            self.loaded.digest if self.loaded else None,
+            closed or self.spec.closed,
+            row.numa_node,
+            self.assignment,
+            reserved_for,
         )
-        return site.for_project(None) if reserved == fpga_wiping.UNKNOWN_PROJECT else site
+        if reserved_for == fpga_wiping.UNKNOWN_PROJECT:
+            return state.for_project(None)  # It is closed to every project.
+        return state
 
     def why_unusable(self, alive: bool) -> str | None:
         """What keeps it from serving even the claims that it has taken."""
         return availability.why_unusable(self.row, silent=not alive) or self.spec.closed
-
-    def claim(
-        self,
-        request: Request,
-        place: Place,
-        owner: Owner,
-        *,
-        by_nova: bool = False,
-        adopting: Van | None = None,
-    ) -> str:
-        """Write a VAN for a place that `fit` gave, or adopt the one there. Return its UUID."""
-        if adopting:
-            return self._adopt(replace(adopting, request=request, owner=owner, by_nova=by_nova))
-        if owner.arq_uuid and fpga_wiping.is_exclusive(self.spec):
-            check_project(self, owner, request.scheduler)
-        if self.assignment.scheduler or request.scheduler:
-            check_claim(self, self._tx.caller, NOVA if by_nova else request.scheduler, place)
-        added = (*self.overrides.traits, *self.overrides.outside)
-        traits = tuple(trait for trait in request.required if trait not in added)
-        unit = Unit(uuid=str(uuid.uuid4()), deployable=self.row.name, place=place, traits=traits)
-        unit = replace(unit, preloads=owner.arq_uuid is None, identity=self.spec.identity)
-        request_id = self._tx.caller.request_id
-        self.add_van(
-            Van(VanState.PREPARING, request, unit, owner, request_id, None, by_nova), "claimed"
-        )
-        return unit.uuid
 
     def set_assignment(self, listing: SchedulerAssignment) -> None:
         if listing.serial != self.assignment.serial:
@@ -249,6 +234,13 @@ class StoredDeployable:
         self.update_van(van, event)
         self.increment_generation()
 
+    def reassign_van(self, van: Van, event: str | None) -> None:
+        """Like `update_van`, for a VAN whose owner or request has changed too."""
+        request = codec.dump(van.request)
+        values = {"request": request, "by_nova": van.by_nova, **vars(van.owner)}
+        self._tx.execute(UPDATE_VAN, {"van": van.unit.uuid, **values})
+        self.update_van(van, event)
+
     def release_van(self, van: Van, event: str = "released", fault: str | None = None) -> None:
         request_id = self._tx.caller.request_id or van.request_id
         self.update_van(
@@ -259,7 +251,7 @@ class StoredDeployable:
     def update_van(self, van: Van, event: str | None) -> None:
         self.vans[van.unit.uuid] = van
         self._changed.add(van.unit.uuid)
-        used = van.was_handed_out and van.state in (VanState.READY, VanState.RELEASED)
+        used = was_handed_out(van.unit) and van.state in (VanState.READY, VanState.RELEASED)
         if used and fpga_wiping.applies_to(self.spec):
             self.last_project = van.project
         if event:
@@ -302,35 +294,6 @@ class StoredDeployable:
         self._new, self._changed = set(), set()
         before, self._stocked = self._stocked, self.state()
         capacity_index.update(tx, self.row, before, self._stocked)
-
-    def _adopt(self, van: Van) -> str:
-        """It takes no more capacity than before, so no scheduler's grant is in its way."""
-        owned = {"request": codec.dump(van.request), "by_nova": van.by_nova, **vars(van.owner)}
-        self._tx.execute(UPDATE_VAN, {"van": van.unit.uuid, **owned})
-        self.update_van(replace(van, request_id=self._tx.caller.request_id), "adopted")
-        return van.unit.uuid
-
-    def _reserved_for(self) -> str | None:
-        shape = self.spec
-        if not fpga_wiping.is_exclusive(shape):
-            return None
-        # The agent wipes after the last release, and before it makes the next unit.
-        gone = (VanState.RELEASED, *[VanState.RELEASING] * (shape.wiping is Wiping.IMAGE))
-        held = (van for van in self.vans.values() if van.state not in gone)
-        holders = {van.project for van in held if not van.unit.preloads}
-        if any(each.place.image for each in shape.foreign):  # A restore has forgotten its owner.
-            holders.add(fpga_wiping.UNKNOWN_PROJECT)
-        if holders == {fpga_wiping.UNKNOWN_PROJECT} and self.last_project is not None:
-            holders = {self.last_project}  # The agent knows whose the forgotten units are.
-        return fpga_wiping.reserved_for(shape, holders, self.last_project)
-
-    def _closed(self, alive: bool) -> str | None:
-        why = availability.why_closed(
-            self.row, silent=not alive, for_admin=self._tx.caller.sees_all
-        )
-        if not why and self.row.rp_uuid in self._tx.caller.spoken_for:
-            return availability.ALLOCATED_IN_PLACEMENT
-        return why or self.spec.closed
 
     def _new_row(self, van: Van) -> dict[str, object]:
         offer = self.spec.offer(van.unit.place.offer)

@@ -7,6 +7,7 @@ from accel.ledger import capacity_index, deployable_store
 from accel.ledger.deployable_store import VAN_COLUMNS, StoredDeployable, Van
 from accel.ledger.transaction import Ledger, Transaction
 from accel.model.devices import fpga_wiping
+from accel.model.hardware import was_handed_out
 from accel.model.messages import DeployableReport
 from accel.model.states import Step
 
@@ -60,7 +61,7 @@ def _last_user(tx: Transaction, account: StoredDeployable) -> str | None:
         Van.from_row(row) for row in tx.execute(query.order_by(changed.desc(), vans.c.id.desc()))
     ]
     for van in known:
-        if van.was_handed_out:
+        if was_handed_out(van.unit):
             return van.project
     if (last := _last_in_history(tx, account)) is not None:
         return last

@@ -10,7 +10,7 @@ from accel.model.devices.drives import StorageRecord
 from accel.model.handles import Handle
 from accel.model.hardware import Image, Place, Skipped
 from accel.model.scheduling.state import DeployableState
-from accel.model.states import ArqState, VanState
+from accel.model.states import ArqState, BindingState, VanState
 from accel.model.supply.placement_inventory import Publication
 
 T = TypeVar("T")
@@ -22,10 +22,6 @@ class Caller:
     request_id: str | None = None
     sees_all: bool = True
     """False confines the caller to its project's requests."""
-    granted: Mapping[str, Mapping[str, int]] | None = None
-    """If it heeds Placement: the units of each consumer, on the providers that it has read."""
-    spoken_for: frozenset[str] = frozenset()
-    """The providers on which it would take units that Placement has granted."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +112,22 @@ class VanRecord(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class BindingOptions:
+    """What a binding's caller asked for beside the profile. It is stored with the binding."""
+
+    hostname: str | None = None
+    numa_node: int | None = None
+    numa_policy: str | None = None
+    deployable_uuid: str | None = None
+    offer: str | None = None
+    scheduler: str | None = None
+    handle_types: tuple[str, ...] = ()
+    private_bitstreams: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class BindingRecord(Record):
+    state: BindingState
     instance_uuid: str
     profile_name: str
     hostname: str
@@ -124,16 +135,8 @@ class BindingRecord(Record):
     replaces: str | None
     arqs: Sequence[ArqRecord]
     vans: Sequence[VanRecord]
-    units: int = 0
+    units: int
     """How many requests it was made with."""
-
-    @property
-    def state(self) -> ArqState:
-        if len(self.arqs) < self.units:
-            return ArqState.BIND_FAILED
-        states = {arq.state for arq in self.arqs}
-        worst = (ArqState.BIND_FAILED, ArqState.BIND_STARTED)
-        return next((state for state in worst if state in states), ArqState.BOUND)
 
     @property
     def fault(self) -> str | None:

@@ -13,6 +13,15 @@ class ArqState(StrEnum):
     UNBOUND = "Unbound"
 
 
+class BindingState(StrEnum):
+    """How far a binding has got. It fails as soon as one of its units does."""
+
+    BIND_STARTED = "BindStarted"
+    BOUND = "Bound"
+    BIND_FAILED = "BindFailed"
+    RELEASED = "Released"
+
+
 class VanState(StrEnum):
     PREPARING = "Preparing"
     READY = "Ready"

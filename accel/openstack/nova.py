@@ -38,7 +38,7 @@ class Nova:
         """Each is an instance, one of its requests, and whether that was bound.
 
         Nova drops the event of a server that has no host yet. A new server's compute service
-        reads the request's state later; for an unshelve, see `accel.api.nova.arq_calls`.
+        reads the request's state later; for an unshelve, see `accel.api.nova.arq_lookup`.
         """
         listed = [
             {

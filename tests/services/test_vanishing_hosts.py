@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.ledger import deployable_store
 from accel.ledger.admin import removal
+from accel.ledger.allocation import claims
 from accel.ledger.inventory.hosts import lock_host
 from accel.model.messages import Report
 from tests.functional.ledger.admin.test_removal import SMALL, silence
@@ -40,13 +41,13 @@ def locked(rig):
 def test_a_claim_locks_the_host_that_came_back_after_it_found_none(rig, monkeypatch):
     (arq,), gpu = rig.api.arqs(SMALL), rig.api.deployable(GPU)
     forget(rig)
-    seen, claim = [], deployable_store.StoredDeployable.claim
+    seen, claim = [], claims.write
 
     def watched(*arguments, **options):
         seen.append(locked(rig))
         return claim(*arguments, **options)
 
-    monkeypatch.setattr(deployable_store.StoredDeployable, "claim", watched)
+    monkeypatch.setattr(claims, "write", watched)
     with before_statement(rig, 1, rig.start_agent, locks=()):
         rig.api.expect(202, "PATCH", ARQS, {arq: bind_patch(gpu, new_uuid())})
 

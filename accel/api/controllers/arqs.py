@@ -11,7 +11,7 @@ from pydantic import Field
 from accel.api import microversions, policy, replies, views
 from accel.api.context import SHOULD_ABORT, RequestContext
 from accel.api.http.routing import route
-from accel.api.nova import arq_calls, server_projects
+from accel.api.nova import arq_lookup, arq_patch, server_projects
 from accel.api.request_fields import (
     MAX_PAGE,
     Body,
@@ -35,7 +35,7 @@ from accel.errors import (
     TooManyWaiting,
     Unresolved,
 )
-from accel.ledger.allocation import arqs, claims, releases
+from accel.ledger.allocation import arqs, bind_arqs, releases
 from accel.model.profiles import MAX_UNITS
 from accel.model.records import ArqRecord, Page
 from accel.model.states import ArqState
@@ -87,7 +87,7 @@ class ArqsController:
             if query.bind_state:
                 page = _read_after_quick_binds(ctx, read_page)
             else:
-                page = arq_calls.list_server_arqs(ctx, query.instance, read_page)
+                page = arq_lookup.list_server_arqs(ctx, query.instance, read_page)
             if query.bind_state and any(arq.state not in resolved for arq in page.items):
                 raise Unresolved(f"Instance {query.instance} has requests that are still binding.")
         return {"arqs": [views.show_arq(ctx, each) for each in page.items], **ctx.next_link(page)}
@@ -167,7 +167,7 @@ def _bind_or_unbind(ctx: RequestContext, patch: Patch, wait: float) -> None:
     targets = {uuid: _parse_target(ctx, uuid, operations) for uuid, operations in patch.items()}
     try:
         with ctx.measure_claim():
-            arq_calls.bind_arqs(ctx, server_projects.add_server_projects(ctx, targets))
+            arq_patch.bind(ctx, server_projects.add_server_projects(ctx, targets))
     except NoRoom as error:  # Cyborg's status for "no free handle".
         error.status = NotFound.status
         raise
@@ -184,7 +184,7 @@ def _bind_or_unbind(ctx: RequestContext, patch: Patch, wait: float) -> None:
 
 def _parse_target(
     ctx: RequestContext, uuid: str, operations: Sequence[ArqOperation]
-) -> claims.BindTarget:
+) -> bind_arqs.BindTarget:
     """Read from one ARQ's `add` operations the host, provider and instance to bind it to."""
     values = {operation.path.removeprefix("/"): operation.value for operation in operations}
     if len(values) < len(operations):
@@ -207,7 +207,7 @@ def _parse_target(
     hostname, provider, instance = map(required, TARGET_FIELDS)
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", hostname):
         raise Invalid(f"/hostname: {hostname!r} is not a host name.")
-    return claims.BindTarget(hostname, provider, instance, values.get("project_id"))
+    return bind_arqs.BindTarget(hostname, provider, instance, values.get("project_id"))
 
 
 def _delete_arqs(ctx: RequestContext, uuids: Sequence[str]) -> None:

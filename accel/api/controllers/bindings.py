@@ -9,7 +9,7 @@ from pydantic import Field
 from accel.api import replies, views
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.nova import profile_fetch, server_projects
+from accel.api.nova import allocations, server_projects
 from accel.api.request_fields import (
     Body,
     HandleTypes,
@@ -22,14 +22,13 @@ from accel.api.request_fields import (
     WaitQuery,
 )
 from accel.errors import BindFailed, Invalid, NotFound
-from accel.ledger.allocation import bindings, moves, releases
+from accel.ledger.allocation import bind_profile, bindings, moves, releases
 from accel.ledger.inventory import profiles
 from accel.ledger.supply import kubernetes_supply
-from accel.ledger.transaction import Ledger
 from accel.model.profiles import Request, parse_groups
-from accel.model.records import BindingRecord, ProfileRecord
+from accel.model.records import BindingOptions, BindingRecord, ProfileRecord
 from accel.model.scheduling.planner import BindRequest
-from accel.model.states import ArqState
+from accel.model.states import BindingState
 
 PUBLIC_ONLY = (
     "A profile that a claim names gets only public bitstreams; "
@@ -68,15 +67,15 @@ class BindingsController:
         ctx.reply_reaches_tenant = bool(body.scheduler)  # It ends up in a pod's events.
         profile = _find_profile(ctx, body)
         uuid = body.uuid or str(uuids.uuid4())
-        new = bindings.NewBinding(uuid, body.instance_uuid, profile, body.replaces)
+        new = bindings.NewBinding(uuid, body.instance_uuid, profile, _options(body), body.replaces)
         if not (body.uuid and ctx.ledger.read(bindings.is_repeat, new)):
             with ctx.measure_claim():
                 _claim_units(ctx, new, body)
         ctx.created_uuid = new.uuid
         binding = _wait_for_binding(ctx, new.uuid, query.wait)
-        if binding.state is ArqState.BIND_FAILED:
+        if binding.state is BindingState.BIND_FAILED:
             raise BindFailed(f"Binding {new.uuid} failed: {binding.fault}.", [str(binding.fault)])
-        if binding.state is not ArqState.BOUND:
+        if binding.state is not BindingState.BOUND:
             ctx.status = 202
         return views.show_binding(ctx, binding)
 
@@ -136,12 +135,25 @@ def _claim_units(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding
     )
     alternatives = _numa_alternatives(_restrict_to_offer(anywhere, body), body)
 
-    def create(ledger: Ledger) -> None:
-        if ctx.reply_reaches_tenant:  # An admin's refusals quote drivers and operators.
-            ledger = ledger.on_behalf_of(replace(ledger.caller, sees_all=False))
-        bindings.create(ledger, new, alternatives)
+    ledger = ctx.ledger
+    if ctx.reply_reaches_tenant:  # An admin's refusals quote drivers and operators.
+        ledger = ledger.on_behalf_of(replace(ledger.caller, sees_all=False))
+    allocations.claim_around_allocations(
+        ctx, lambda known: bind_profile.bind(ledger, new, alternatives, known)
+    )
 
-    profile_fetch.claim_around_allocations(ctx, create)
+
+def _options(body: NewBinding) -> BindingOptions:
+    return BindingOptions(
+        hostname=body.hostname,
+        numa_node=body.numa_node,
+        numa_policy=body.numa_policy,
+        deployable_uuid=body.deployable_uuid,
+        offer=body.offer,
+        scheduler=body.scheduler,
+        handle_types=tuple(body.handle_types or ()),
+        private_bitstreams=body.private_bitstreams,
+    )
 
 
 def _unit_requests(
@@ -201,4 +213,4 @@ def _wait_for_binding(ctx: RequestContext, uuid: str, seconds: float) -> Binding
 
 
 def _is_resolved(binding: BindingRecord) -> bool:
-    return binding.state is not ArqState.BIND_STARTED
+    return binding.state is not BindingState.BIND_STARTED

@@ -7,7 +7,7 @@ from pydantic import Field
 from accel.api import replies, views
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.nova import profile_fetch
+from accel.api.nova import allocations
 from accel.api.request_fields import Body, FilterQuery, Name, Text, Uuid
 from accel.errors import BindFailed
 from accel.ledger.allocation import programming, vans
@@ -72,8 +72,8 @@ def _program_region(ctx: RequestContext, uuid: str, patch: Patch) -> replies.Dep
     """Load a bitstream into an idle region, and wait up to `bind_timeout` for the result."""
     ctx.ledger.read(deployables.get_deployable, uuid)  # Its 404 comes before the bitstream's.
     images = ctx.find_image(ImageQuery("bitstream_id", patch[0].value[0].image_uuid))
-    claimed = profile_fetch.claim_around_allocations(
-        ctx, lambda ledger: ledger.write(programming.program_idle_region, uuid, images)
+    claimed = allocations.claim_around_allocations(
+        ctx, lambda known: ctx.ledger.write(programming.program_idle_region, uuid, images, known)
     )
     van = ctx.wait(
         ctx.backend.bind_timeout,

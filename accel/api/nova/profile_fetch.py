@@ -1,26 +1,17 @@
 """The API's part in what Placement offers: Nova's fetch of a profile, and claims under way."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
-from typing import TypeVar
-
-from oslo_log import log
 
 from accel.api.context import RequestContext
-from accel.errors import AccelError, Conflict, Overloaded, TooManyWaiting, Unavailable
+from accel.errors import AccelError, Overloaded, TooManyWaiting
 from accel.ledger.supply import nova_offer_index, nova_retyping
-from accel.ledger.supply.claim_guard import AllocatedInPlacement, NeedsAllocations
-from accel.ledger.transaction import Ledger
 from accel.model.hardware import Image
 from accel.model.profiles import ImageQuery, parse_groups
 from accel.model.records import ProfileRecord
 from accel.model.supply import nova_requests, placement_inventory
 from accel.model.supply.nova_requests import NovaRequest
-
-LOG = log.getLogger(__name__)
-T = TypeVar("T")
 
 
 def prepare_profile_for_nova(ctx: RequestContext, profile: ProfileRecord) -> ProfileRecord:
@@ -71,32 +62,6 @@ def prepare_profile_for_nova(ctx: RequestContext, profile: ProfileRecord) -> Pro
     with suppress(TooManyWaiting, Overloaded):  # Nova may be lucky without it.
         ctx.wait(wait.total_seconds(), is_on_offer, bool)
     return replace(profile, groups=groups)
-
-
-def claim_around_allocations(ctx: RequestContext, claim: Callable[[Ledger], T]) -> T:
-    """Make a claim of accel's own, but not on units that Placement has granted to a server."""
-    placement, ledger = ctx.backend.cloud.placement, ctx.ledger
-    if placement is None:
-        return claim(ledger)
-    granted: dict[str, dict[str, int]] | None = {}
-    spoken_for: frozenset[str] = frozenset()
-    while True:
-        caller = replace(ledger.caller, granted=granted, spoken_for=spoken_for)
-        try:
-            return claim(ledger.on_behalf_of(caller))
-        except AllocatedInPlacement as error:
-            spoken_for |= {error.args[0]}
-        except NeedsAllocations as error:
-            try:
-                found = placement.allocations(error.args[0])
-            except Conflict:  # It has no provider.
-                found = {}
-            except Unavailable as outage:
-                LOG.warning("Binding without a look at the claims in Placement: %s", outage)
-                granted = None
-                continue
-            units = {consumer: max(amounts.values()) for consumer, amounts in found.items()}
-            granted = {**(granted or {}), error.args[0]: units}
 
 
 def _images(ctx: RequestContext, query: ImageQuery) -> tuple[Image, ...] | None:

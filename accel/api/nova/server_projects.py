@@ -10,7 +10,7 @@ from oslo_log import log
 from accel.api.context import RequestContext
 from accel.errors import Attached, Invalid, Unavailable
 from accel.ledger.allocation import ownership, releases
-from accel.ledger.allocation.claims import BindTarget
+from accel.ledger.allocation.bind_arqs import BindTarget
 
 LOG = log.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from accel.db.tables import arqs, devices, history, hosts, notifications, slots, vans
+from accel.db.tables import arqs, bindings, devices, history, hosts, notifications, slots, vans
 from accel.ledger import clock_jumps, outbox
 from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST
 from accel.ledger.transaction import ALIVE, Condition, Transaction
@@ -53,6 +53,11 @@ def delete_surplus_notifications(tx: Transaction) -> bool:
 def delete_old_vans(tx: Transaction, age: timedelta) -> bool:
     """Those that cannot come back: only an mdev bears its VAN's UUID."""
     return _delete_vans(tx, ~IS_MDEV, clock_jumps.cutoff(tx, age))
+
+
+def delete_old_bindings(tx: Transaction, age: timedelta) -> bool:
+    """Delete bindings that were released `age` ago. Their UUIDs can then be bound again."""
+    return _delete(tx, bindings, bindings.c.released_at < clock_jumps.cutoff(tx, age))
 
 
 def delete_old_guest_addresses(tx: Transaction, age: timedelta) -> bool:

@@ -1,6 +1,5 @@
 """Gives VANs that have no owner to an instance. The hardware is not touched."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,14 +9,14 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.errors import Conflict, Invalid
 from accel.ledger import deployable_store
-from accel.ledger.allocation import arqs, claims, releases, vans
+from accel.ledger.allocation import arqs, bindings, claims, releases, vans
 from accel.ledger.deployable_store import Owner, StoredDeployable, Van
 from accel.ledger.inventory.profiles import get as get_profile
 from accel.ledger.transaction import Transaction
 from accel.model import arq_uuids
 from accel.model.hardware import UNLOCATED
 from accel.model.profiles import MAX_UNITS, Images, parse_groups
-from accel.model.records import ProfileRecord
+from accel.model.records import BindingOptions, ProfileRecord
 from accel.model.scheduling import adoption
 from accel.model.scheduling.adoption import ExistingUnit, WantedUnit
 from accel.model.scheduling.assignments import NOVA
@@ -57,20 +56,27 @@ def adopt(tx: Transaction, new: Adoption) -> None:
     wanted = _wanted_units(new)
     order = adoption.match_units([_existing_unit(*each) for each in held], wanted)
     host = held[0][0].row
-    taken = {row.slot for row in _other_requests(tx, new, host.host_id)}
-    slots = (slot for slot in itertools.count() if slot not in taken)
+    slots = claims.free_slots({row.slot for row in _other_requests(tx, new, host.host_id)})
     if new.binding_uuid:
-        _add_binding(tx, new, host.hostname)
+        options = BindingOptions(scheduler=new.scheduler)
+        binding = bindings.NewBinding(new.binding_uuid, new.instance_uuid, new.profile, options)
+        bindings.add_adopted(tx, binding, host.hostname, new.project_id, len(rows))
         rows[0]["uuid"] = arq_uuids.first_arq_uuid(new.binding_uuid, new.instance_uuid)
-    adopted = []
-    for row, each, number in zip(rows, wanted, order, strict=True):
-        account, van = held[number]
-        owner = Owner(row["uuid"], new.instance_uuid, new.project_id)
-        row.update(state=ArqState.BOUND, fault=van.fault, updated_at=tx.now)
-        row.update(project_id=new.project_id, binding_uuid=new.binding_uuid)
-        slot = next(slots)
-        adopted.append(claims.Claim(account, each.request, van.unit.place, owner, slot, row, van))
-    claims.write(tx, adopted, by_nova=new.scheduler == NOVA)
+    new_claims = []
+    for row, each, index in zip(rows, wanted, order, strict=True):
+        account, van = held[index]
+        adopted = replace(
+            van,
+            request=each.request,
+            owner=Owner(row["uuid"], new.instance_uuid, new.project_id),
+            by_nova=new.scheduler == NOVA,
+            request_id=tx.caller.request_id,
+        )
+        row.update(
+            state=ArqState.BOUND, fault=van.fault, updated_at=tx.now, binding_uuid=new.binding_uuid
+        )
+        new_claims.append(claims.Claim(account, adopted, claims.ClaimedArq(next(slots), row)))
+    claims.write(tx, new_claims)
 
 
 def list_providers(tx: Transaction, van_uuids: Sequence[str]) -> list[str]:
@@ -126,7 +132,7 @@ def _require_adoptable(account: StoredDeployable, van: Van) -> None:
 
 
 def _existing_unit(account: StoredDeployable, van: Van) -> ExistingUnit:
-    shape = account.spec.with_traits((*account.overrides.traits, *account.overrides.outside))
+    shape = account.spec.with_traits(account.overrides.all_traits)
     offer = shape.offer(van.unit.place.offer)
     return ExistingUnit(van.unit, offer, (offer or van.request).resource_class)
 
@@ -146,8 +152,8 @@ def _other_requests(tx: Transaction, new: Adoption, host_id: int) -> Sequence[sa
     instance = new.instance_uuid
     if new.scheduler == NOVA:
         # Those of a bind that the backup still has would keep the server from starting.
-        failed = (ARQ.state == ArqState.BIND_FAILED) & ARQ.binding_uuid.is_(None)
-        releases.force_delete(tx, (ARQ.instance_uuid == instance) & failed, "arq.orphaned")
+        failed = (ARQ.instance_uuid == instance) & arqs.FAILED_UNDER_NOVA
+        releases.force_delete(tx, failed, "arq.orphaned")
     others = arqs.list_holding_units(tx, [instance])
     release = f"if they are from before the backup, `accel release --instance {instance} --force`"
     if any(row.incoming for row in others):
@@ -157,21 +163,3 @@ def _other_requests(tx: Transaction, new: Adoption, host_id: int) -> Sequence[sa
     if len(others) + len(new.van_uuids) > MAX_UNITS:
         raise Conflict(f"An instance may hold {MAX_UNITS} units, and {instance} has {len(others)}.")
     return others
-
-
-def _add_binding(tx: Transaction, new: Adoption, hostname: str) -> None:
-    named = sa.select(tables.bindings.c.id).where(tables.bindings.c.uuid == new.binding_uuid)
-    if tx.execute(named).first():
-        raise Conflict(
-            f"binding_uuid: binding {new.binding_uuid} exists; release it, or use another UUID."
-        )
-    binding = {
-        "uuid": new.binding_uuid,
-        "created_at": tx.now,
-        "instance_uuid": new.instance_uuid,
-        "profile_name": new.profile.name,
-        "hostname": hostname,
-        "project_id": new.project_id,
-        "units": len(new.van_uuids),
-    }
-    tx.execute(tables.bindings.insert(), binding)

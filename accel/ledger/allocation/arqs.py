@@ -22,6 +22,7 @@ from accel.model.states import ArqState
 ARQ = arqs.c
 BY_UUID = ARQ.uuid.in_(sa.bindparam("uuids")) & OWN_ARQ
 BY_INSTANCE = (ARQ.instance_uuid == sa.bindparam("instance")) & OWN_ARQ
+FAILED_UNDER_NOVA = (ARQ.state == ArqState.BIND_FAILED) & ARQ.binding_uuid.is_(None)
 # The driver's work grows with each column, so these name only what is used.
 SHOWN = sa.select(
     *ARQ["id", "uuid", "created_at", "updated_at", "state", "group_id", "project_id", "hostname"],
@@ -40,9 +41,9 @@ OF_INSTANCES = sa.select(
 BINDING = sa.select(ARQ.uuid).where(
     ARQ.uuid.in_(sa.bindparam("uuids")), ARQ.state == ArqState.BIND_STARTED
 )
-ADD = arqs.insert()
-CHANGE = arqs.update().where(ARQ.id == sa.bindparam("arq"))
-REMOVE = arqs.delete().where(ARQ.id.in_(sa.bindparam("ids")))
+INSERT = arqs.insert()
+UPDATE = arqs.update().where(ARQ.id == sa.bindparam("arq"))
+DELETE = arqs.delete().where(ARQ.id.in_(sa.bindparam("ids")))
 
 
 def new_rows(tx: Transaction, profile: ProfileRecord) -> list[dict[str, Any]]:
@@ -65,7 +66,7 @@ def new_rows(tx: Transaction, profile: ProfileRecord) -> list[dict[str, Any]]:
 def create(tx: Transaction, profile_name: str) -> list[ArqRecord]:
     profile = get_profile(tx, profile_name)
     rows = new_rows(tx, profile)
-    tx.execute(ADD, rows)
+    tx.execute(INSERT, rows)
     return [
         ArqRecord(
             id=0,  # Only paging needs it, and it would cost a statement.
@@ -77,7 +78,7 @@ def create(tx: Transaction, profile_name: str) -> list[ArqRecord]:
 
 
 def find(tx: Transaction, where: Condition, **values: object) -> list[ArqRecord]:
-    return _records(tx.execute(_narrowed(SHOWN, where), values).all())
+    return to_records(tx.execute(_narrowed(SHOWN, where), values).all())
 
 
 def get(tx: Transaction, uuids: Sequence[str]) -> list[ArqRecord]:
@@ -103,7 +104,7 @@ def list_page(
     query = SHOWN.where(tx.visible(arqs), paging.filter_by((arqs.c.instance_uuid, instance)))
     if states is not None:
         query = query.where(arqs.c.state.in_(states))
-    return paging.read_page(tx, query, arqs, wanted, _records)
+    return paging.read_page(tx, query, arqs, wanted, to_records)
 
 
 def lock(tx: Transaction, where: Condition, **values: object) -> Sequence[sa.Row[Any]]:
@@ -135,7 +136,7 @@ def require_found(wanted: Iterable[str], found: Iterable[str]) -> None:
         raise NotFound(f"Accelerator request not found: {', '.join(missing)}.")
 
 
-def _records(rows: Sequence[sa.Row[Any]]) -> list[ArqRecord]:
+def to_records(rows: Sequence[sa.Row[Any]]) -> list[ArqRecord]:
     return [
         ArqRecord(
             **paging.record_fields(row),

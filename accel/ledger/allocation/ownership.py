@@ -115,8 +115,7 @@ def reassign_nova_arqs(tx: Transaction, instance: str, project: str) -> None:
             tx, deployable_store.BY_PROVIDER, providers=[row.rp_uuid]
         )
         van = account.vans[row.van_uuid]
-        tx.execute(deployable_store.UPDATE_VAN, {"van": row.van_uuid, "project_id": project})
-        account.update_van(replace(van, owner=replace(van.owner, project_id=project)), None)
+        account.reassign_van(replace(van, owner=replace(van.owner, project_id=project)), None)
         account.increment_generation()  # Its agent keeps track of whose data a card holds.
 
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.errors import Attached, NotFound
 from accel.ledger import deployable_store
-from accel.ledger.allocation import arqs, vans
+from accel.ledger.allocation import arqs, bindings, vans
 from accel.ledger.deployable_store import StoredDeployable, Van
 from accel.ledger.transaction import OWN_ARQ, Condition, Transaction
 from accel.model.reporting.counters import FailureReason
@@ -17,10 +17,6 @@ from accel.model.states import WANTED, ArqState
 ARQ = tables.arqs.c
 IN_BINDINGS = arqs.BY_INSTANCE & ARQ.binding_uuid.is_not(None)
 BY_BINDING = (ARQ.binding_uuid == sa.bindparam("binding")) & OWN_ARQ
-DROP_EMPTY = tables.bindings.delete().where(
-    tables.bindings.c.uuid.in_(sa.bindparam("uuids")),
-    ~sa.exists().where(ARQ.binding_uuid == tables.bindings.c.uuid),
-)
 UNHELD = {"slot": None, "van_uuid": None}
 
 
@@ -32,7 +28,6 @@ def unbind(tx: Transaction, uuids: Sequence[str]) -> None:
     unplaced = ("instance_uuid", "host_id", "hostname", "rp_uuid", "binding_uuid", "fault")
     cleared = dict.fromkeys((*unplaced, "event_due_at", "orphaned_at"))
     _update(tx, rows, ArqState.UNBOUND, incoming=False, **cleared)
-    _drop_empty_bindings(tx, rows)
 
 
 def delete_arqs(tx: Transaction, uuids: Sequence[str], *, placed_too: bool) -> list[str] | None:
@@ -145,15 +140,15 @@ def _update(
 ) -> None:
     chosen = tables.arqs.update().where(ARQ.id.in_([row.id for row in rows]))
     tx.execute(chosen, {"state": state, "updated_at": tx.now, **UNHELD, **values})
+    _update_bindings(tx, rows)
 
 
 def _delete(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
     if rows:
         _release(tx, rows)
-        tx.execute(arqs.REMOVE, {"ids": [row.id for row in rows]})
-        _drop_empty_bindings(tx, rows)
+        tx.execute(arqs.DELETE, {"ids": [row.id for row in rows]})
+        _update_bindings(tx, rows)
 
 
-def _drop_empty_bindings(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
-    if left := {row.binding_uuid for row in rows if row.binding_uuid}:
-        tx.execute(DROP_EMPTY, {"uuids": list(left)})
+def _update_bindings(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
+    bindings.record_units_lost(tx, {row.binding_uuid for row in rows if row.binding_uuid})

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from accel.db.tables import deployables, devices
 from accel.errors import NotFound, Refused
-from accel.ledger import deployable_store, paging
+from accel.ledger import availability, deployable_store, paging
 from accel.ledger.availability import Closure
 from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.inventory.hosts import get_host
@@ -102,7 +102,7 @@ class HostSearch:
         more, ended = host_filter.hosts_with_room(self.tx, self.request, needs, LONG_LIST)
         rest = [host for host in more if host not in self._seen]
         # To find one at all, look-alikes are a waste, unless Nova's claims set them apart.
-        if not self.found and not self.tx.caller.spoken_for:
+        if not self.found and not self.request.closed_providers:
             rest = host_filter.distinct_hosts(self.tx, needs, rest)
         for start in range(0, min(len(rest), MAX_DISTINCT_HOSTS), few):
             yield rest[start : start + few]
@@ -163,6 +163,9 @@ def plan_on_host(found: Sequence[StoredDeployable], wish: BindRequest) -> list[G
     }
     preference = Preference(wish.spread, frozenset(node for node in nodes if node is not None))
     sites = {each.row.name: each.state().for_project(wish.project) for each in found}
+    for each in found:
+        if each.row.rp_uuid in wish.closed_providers:
+            sites[each.row.name] = availability.close_for_allocations(sites[each.row.name])
     return planner.plan_host(sites, wish.groups, preference, one_node=wish.same_numa_node)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 from accel.db.tables import arqs, vans
-from accel.ledger.allocation import releases
+from accel.ledger.allocation import bindings, releases
 from accel.ledger.deployable_store import VAN_COLUMNS, StoredDeployable, Van
 from accel.ledger.sync import backup_recovery
 from accel.ledger.transaction import Transaction
@@ -165,6 +165,8 @@ def _put(tx: Transaction, account: StoredDeployable, van: Van, event: str | None
             values["event_due_at"] = tx.now
             tx.nova_event_due = True
         tx.execute(CHANGE_ARQ, {"van": van.unit.uuid, **values})
+        if event is Step.COMPLETE and van.owner.arq_uuid and not van.by_nova:
+            bindings.record_unit_bound(tx, van.unit.uuid)
 
 
 def _place_again(tx: Transaction, account: StoredDeployable, van: Van, news: UnitReport) -> None:

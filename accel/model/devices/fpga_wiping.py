@@ -4,10 +4,11 @@ Nova and Kubernetes cannot be told which project that is. They are offered a reg
 agent wipes it after each owner, or the operator has waived that.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from accel.model.handles import TEST_PCI
 from accel.model.hardware import Deployable, Offer, Wiping
+from accel.model.states import VanState
 
 UNKNOWN_PROJECT = "(unknown)"
 """In place of a project: the region was used by several, or nothing records by which."""
@@ -74,6 +75,24 @@ def reserved_for(shape: Deployable, holders: Collection[str], last: str | None) 
     if len(holders) > 1:
         return UNKNOWN_PROJECT
     return next(iter(holders), last if shape.wiping is Wiping.NONE else None)
+
+
+def reserved_by_vans(
+    spec: Deployable, vans: Iterable[tuple[VanState, str]], last: str | None
+) -> str | None:
+    """Return `reserved_for` as the ledger sees it, given the state and project of each VAN."""
+    if not is_exclusive(spec):
+        return None
+    gone = {VanState.RELEASED}
+    if spec.wiping is Wiping.IMAGE:
+        # The agent wipes after the last release, and before it makes the next unit.
+        gone.add(VanState.RELEASING)
+    holders = {project for state, project in vans if state not in gone}
+    if any(each.place.image for each in spec.foreign):  # A restore has forgotten its owner.
+        holders.add(UNKNOWN_PROJECT)
+    if holders == {UNKNOWN_PROJECT} and last is not None:
+        holders = {last}  # The agent knows whose the forgotten units are.
+    return reserved_for(spec, holders, last)
 
 
 def why_project_refused(shape: Deployable, reserved: str | None, project: str | None) -> str | None:

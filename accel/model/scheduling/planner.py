@@ -61,6 +61,8 @@ class BindRequest:
     spread: bool = False
     project: str | None = None
     """The project that will own the units, if it is not the caller's."""
+    closed_providers: frozenset[str] = frozenset()
+    """The providers to avoid, as Placement has granted their free units to Nova's servers."""
 
 
 def plan_host(

@@ -11,7 +11,7 @@ from alembic.script import ScriptDirectory
 from oslo_config import cfg
 
 from accel.cmd import all_in_one
-from accel.db import database, schema
+from accel.db import database, schema, tables
 from accel.model.messages import Apply
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
 from tests.support.golden import GOLDEN, HINT, REGENERATE, keeps
@@ -51,8 +51,8 @@ def record(directory, file):
         known["history"] = api.all("history")
     with closing(sqlite3.connect(directory / "accel.db")) as stored:
         stored.row_factory = sqlite3.Row
-        tables = stored.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
-        rows = {n: [dict(r) for r in stored.execute(f"SELECT * FROM {n}")] for (n,) in tables}
+        names = stored.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        rows = {n: [dict(r) for r in stored.execute(f"SELECT * FROM {n}")] for (n,) in names}
     del rows["accel_version"]
     journal = {path.name: path.read_text() for path in sorted((directory / JOURNAL).iterdir())}
     file.write_text(
@@ -103,6 +103,27 @@ def upgraded(request, tmp_path):
         schema.upgrade(opened, version)
         opened.write(lambda connection: insert(connection, old["rows"]))
         yield stack.enter_context(closing(Rig(tmp_path, url))), old["answers"]
+
+
+def test_each_binding_gets_its_state_and_request_and_a_released_one_stays_released(upgraded):
+    rig, old = upgraded
+    with rig.ledger.database.reading() as connection:
+        rows = {row.instance_uuid: row for row in connection.execute(tables.bindings.select())}
+    names = ("bound", "failed", "started", "released")
+    bound, failed, started, released = (rows.pop(old[name]["instance_uuid"]) for name in names)
+
+    assert rows == {}
+    assert [(row.state, bool(row.released_at)) for row in (bound, failed, started, released)] == [
+        ("Bound", False),
+        ("BindFailed", False),
+        ("BindStarted", False),
+        ("Released", True),
+    ]
+    assert (bound.units, bound.request["groups"]) == (2, [SMALL, function("gzip")])
+    assert (bound.bound_at >= bound.created_at, started.bound_at) == (True, None)
+    assert len(rig.api.all("bindings")) == 3
+    repeat = {k: old["released"][k] for k in ("uuid", "instance_uuid", "device_profile_name")}
+    assert rig.api.try_bind(**repeat).json["code"] == "released"
 
 
 def test_every_request_is_as_it_was_and_can_be_carried_on(upgraded):

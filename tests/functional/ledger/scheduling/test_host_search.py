@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from accel.db import tables
 from accel.ledger import capacity_index, deployable_store
-from accel.ledger.allocation import bindings
+from accel.ledger.allocation import bind_profile
 from accel.sim import bitstreams
 from tests.support import fleet
 from tests.support.api import function, new_uuid, vgpu
@@ -165,7 +165,7 @@ def test_the_stock_is_always_what_it_would_be_if_made_afresh(rig, api, hardware)
 @pytest.mark.short
 def test_a_bind_passes_over_a_host_that_another_has_locked(open_rig):
     with open_rig(CONFIG) as rig:
-        fleet.copy(rig, bindings.PLENTY)
+        fleet.copy(rig, bind_profile.MANY_HOSTS)
         profile, database = rig.api.profile(SMALL), rig.ledger.database
         with database.engine.begin() as other:
             first = sa.select(tables.hosts).where(tables.hosts.c.name == "one")

@@ -1,30 +1,20 @@
 """What it takes for Nova never to start a server without its devices, nor to strand one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 
 from oslo_log import log
 
 from accel.api.context import RequestContext
 from accel.errors import (
-    AlreadyBound,
     BindFailed,
-    Conflict,
-    LacksTraits,
-    Refused,
     Unavailable,
     Unresolved,
 )
-from accel.ledger.allocation import claims, releases
-from accel.ledger.supply import nova_start_checks, nova_version, placement_jobs
-from accel.model.handles import MDEV
+from accel.ledger.supply import nova_start_checks
 from accel.model.hostnames import same_host
-from accel.model.profiles import Images
 from accel.model.records import ArqRecord, Page
-from accel.model.scheduling.fit import Cause
 from accel.model.states import ArqState
-from accel.model.supply.nova_mdev_support import mdev_refusal
-from accel.model.supply.placement_inventory import NOVA_HANDLES
 from accel.openstack.nova import Server
 
 LOG = log.getLogger(__name__)
@@ -109,71 +99,6 @@ def _require_no_fault(page: Page[ArqRecord]) -> None:
     for arq in _novas(page):
         if arq.fault:
             raise BindFailed(f"Accelerator request {arq.uuid} has no device: {arq.fault}.")
-
-
-def bind_arqs(ctx: RequestContext, targets: Mapping[str, claims.BindTarget]) -> None:
-    """Nova does not try again after a refusal, so two kinds are looked into first."""
-    images: Images = {}
-    mends = {LacksTraits: _learn_traits, AlreadyBound: _drop_leftovers}
-    # Without Placement there is no Nova, and the caller may be able to use any handle.
-    handle_types: Sequence[str] = NOVA_HANDLES if ctx.backend.cloud.placement else ()
-    no_mdevs = _mdev_refusal(ctx) if handle_types else ""
-    if no_mdevs:
-        handle_types = tuple(each for each in handle_types if each != MDEV)
-    while True:
-        try:
-            ctx.ledger.write(claims.bind, targets, images, handle_types)
-            return
-        except claims.NeedsImages as need:
-            images = ctx.find_group_images(
-                need.groups, {each.instance_uuid for each in targets.values()}
-            )
-        except (AlreadyBound, LacksTraits) as refusal:
-            mend = mends.pop(type(refusal), None)
-            try:
-                mended = mend is not None and mend(ctx, targets)
-            except (Conflict, Unavailable) as error:
-                raise type(refusal)(f"{refusal} {error}", refusal.reasons) from error
-            if not mended:
-                raise
-        except Refused as refusal:
-            if no_mdevs and refusal.cause == Cause.FORM and f" {MDEV} " in str(refusal):
-                raise Refused(f"{refusal} {no_mdevs}.", [no_mdevs], Cause.FORM) from refusal
-            raise
-
-
-def _mdev_refusal(ctx: RequestContext) -> str:
-    cloud = ctx.backend.cloud
-    attaches = ctx.ledger.read(nova_version.api_attaches_mdev)
-    if attaches is None:  # No conductor has had an answer yet.
-        attaches = cloud.nova_attaches_mdev()
-    return mdev_refusal(attaches, cloud.oldest_compute_release)
-
-
-def _learn_traits(ctx: RequestContext, targets: Mapping[str, claims.BindTarget]) -> bool:
-    """The scheduler may have gone by a trait that was set since the last sweep."""
-    placement = ctx.backend.cloud.placement
-    if placement:
-        for provider in {target.rp_uuid for target in targets.values()}:
-            ctx.ledger.write(
-                placement_jobs.record_outside_traits, provider, placement.traits(provider)[0]
-            )
-    return placement is not None
-
-
-def _drop_leftovers(ctx: RequestContext, targets: Mapping[str, claims.BindTarget]) -> bool:
-    """An unshelve that fails leaves its requests bound."""
-    instances = {target.instance_uuid for target in targets.values()}
-    offloaded = [instance for instance in instances if _is_offloaded(ctx, instance)]
-    for instance in offloaded:
-        ctx.instance_ledger.write(releases.delete_superseded, instance, list(targets))
-    return bool(offloaded)
-
-
-def _is_offloaded(ctx: RequestContext, instance: str) -> bool:
-    nova = ctx.backend.cloud.nova
-    server = nova.server(instance) if nova else None
-    return server is not None and server.offloaded
 
 
 def _novas(page: Page[ArqRecord]) -> list[ArqRecord]:

@@ -1,0 +1,82 @@
+"""Handles Nova's PATCH that binds a server's ARQs."""
+
+from collections.abc import Mapping
+
+from accel.api.context import RequestContext
+from accel.errors import AlreadyBound, Conflict, LacksTraits, Unavailable
+from accel.ledger.allocation import bind_arqs, releases
+from accel.ledger.allocation.bind_arqs import BindTarget, NeedsImages, UsableHandles
+from accel.ledger.supply import nova_version, placement_jobs
+from accel.model.handles import MDEV
+from accel.model.profiles import Images
+from accel.model.supply.nova_mdev_support import mdev_refusal
+from accel.model.supply.placement_inventory import NOVA_HANDLES
+
+
+def bind(ctx: RequestContext, targets: Mapping[str, BindTarget]) -> None:
+    """Bind each ARQ, named by its UUID, to its target.
+
+    Nova does not try again after a refusal. So where its cause may be that the ledger is out of
+    date, that is repaired once, and the bind is tried again.
+    """
+    instances = {target.instance_uuid for target in targets.values()}
+    handles = _usable_handles(ctx)
+    images: Images = {}
+    repairs = {LacksTraits: _refresh_traits, AlreadyBound: _delete_leftover_arqs}
+    while True:
+        try:
+            ctx.ledger.write(bind_arqs.bind, targets, images, handles)
+            return
+        except NeedsImages as need:
+            images = ctx.find_group_images(need.groups, instances)
+        except (AlreadyBound, LacksTraits) as refusal:
+            repair = repairs.pop(type(refusal), None)
+            try:
+                repaired = repair is not None and repair(ctx, targets)
+            except (Conflict, Unavailable) as error:
+                raise type(refusal)(f"{refusal} {error}", refusal.reasons) from error
+            if not repaired:
+                raise
+
+
+def _usable_handles(ctx: RequestContext) -> UsableHandles:
+    """Return the types of attach handle that this cloud's Nova can give to a guest."""
+    cloud = ctx.backend.cloud
+    if not cloud.placement:
+        return UsableHandles()  # Then there is no Nova, and the caller may be able to use any.
+    attaches_mdevs = ctx.ledger.read(nova_version.api_attaches_mdev)
+    if attaches_mdevs is None:  # No conductor has had an answer yet.
+        attaches_mdevs = cloud.nova_attaches_mdev()
+    if why := mdev_refusal(attaches_mdevs, cloud.oldest_compute_release):
+        return UsableHandles(tuple(each for each in NOVA_HANDLES if each != MDEV), why)
+    return UsableHandles(NOVA_HANDLES)
+
+
+def _refresh_traits(ctx: RequestContext, targets: Mapping[str, BindTarget]) -> bool:
+    """Copy the providers' traits from Placement, and return whether there is one to ask.
+
+    Nova's scheduler may have gone by a trait that was set since the conductor last looked.
+    """
+    placement = ctx.backend.cloud.placement
+    if placement is None:
+        return False
+    for provider in {target.rp_uuid for target in targets.values()}:
+        traits, _ = placement.traits(provider)
+        ctx.ledger.write(placement_jobs.record_outside_traits, provider, traits)
+    return True
+
+
+def _delete_leftover_arqs(ctx: RequestContext, targets: Mapping[str, BindTarget]) -> bool:
+    """Delete the ARQs that a failed unshelve left bound. Return whether a server is offloaded."""
+    instances = {target.instance_uuid for target in targets.values()}
+    offloaded = [instance for instance in instances if _is_offloaded(ctx, instance)]
+    for instance in offloaded:
+        ctx.instance_ledger.write(releases.delete_superseded, instance, list(targets))
+    return bool(offloaded)
+
+
+def _is_offloaded(ctx: RequestContext, instance: str) -> bool:
+    """Return whether Nova has shelved the server, and taken it off its host."""
+    nova = ctx.backend.cloud.nova
+    server = nova.server(instance) if nova else None
+    return server is not None and server.offloaded
