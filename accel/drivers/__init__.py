@@ -1,4 +1,8 @@
-"""What a driver is written against. The names in `__all__` are public."""
+"""The public API for driver authors: the names in `__all__`.
+
+`contract` holds the interfaces. `host_access`, `linux` and `privileged` reach the machine. The
+other packages are accel's own drivers.
+"""
 
 from accel.drivers.contract.driver import (
     Declined,

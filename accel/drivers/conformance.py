@@ -1,4 +1,4 @@
-"""What every driver must do, as tests for pytest. The names in `__all__` are public.
+"""The tests that every driver must pass, for pytest. The names in `__all__` are public.
 
 Subclass Conformance in a class whose name starts with Test, and provide a `bench` fixture.
 """
@@ -34,7 +34,7 @@ __all__ = ["Bench", "Conformance"]
 
 @dataclass
 class Bench:
-    """A driver with one idle device."""
+    """The test setup: a driver with one idle device."""
 
     driver: Driver
     address: str
@@ -42,7 +42,7 @@ class Bench:
     hold: Callable[[Unit], AbstractContextManager[object]] | None = None
     """Opens a prepared unit as a guest would. None if nothing can hold the driver's units."""
     snapshot: Callable[[], object] | None = None
-    """Gives the hardware's state, to compare before and after what must not change it."""
+    """Returns the hardware's state, to check that a call has not changed it."""
     images: Mapping[Image, Path] = field(default_factory=dict)
     """Bitstreams, for a device that loads them."""
     most_units: int = 64
@@ -52,7 +52,10 @@ class Bench:
 
     @classmethod
     def on_this_machine(cls, driver: type[Driver], *config_files: str) -> "Bench":
-        """With the first device that the driver finds. The tests will change it, as root."""
+        """Return a bench for the first real device that the driver finds.
+
+        The tests will change that device, as root.
+        """
         from accel.drivers import linux, privileged
 
         privileged.use_own_helper()
@@ -67,7 +70,7 @@ class Bench:
 
 
 def _open_group(unit: Unit) -> AbstractContextManager[object]:
-    """An open group is what marks a VFIO device as in use."""
+    """Open the unit's VFIO group as a guest would, which marks the device as in use."""
     assert unit.handle is not None
     device = f"mdev/devices/{unit.uuid}"
     if unit.handle.type != MDEV:
@@ -75,8 +78,8 @@ def _open_group(unit: Unit) -> AbstractContextManager[object]:
     return open(f"/dev/vfio/{Path('/sys/bus', device, 'iommu_group').readlink().name}", "r+b", 0)
 
 
-class _Owner:
-    """Calls the driver in the order that the agent does."""
+class _FakeAgent:
+    """Calls the driver in the order that the agent does, and keeps track of the units."""
 
     def __init__(self, bench: Bench) -> None:
         self.bench, self.driver, self.address = bench, bench.driver, bench.address
@@ -84,11 +87,12 @@ class _Owner:
         self._last: Device | None = None
 
     def inspect(self, *, forgetful: bool = False) -> Device:
+        """Describe the device. With `forgetful`, the driver is not told of our units."""
         self._last = self.driver.inspect(self.address, () if forgetful else self.units, self._last)
         return self._last
 
-    def difference(self, known: Identity) -> str | None:
-        """Why the agent would take the device for another card, and not let the driver act."""
+    def why_other_card(self, known: Identity) -> str | None:
+        """Return why the agent would take the device for a card other than `known`, or None."""
         host, address = self.driver.host, self.address
         if why := identity.why_different(address, known, identity.read_pci_ids(host, address)):
             return why
@@ -96,9 +100,11 @@ class _Owner:
         return identity.why_different(address, known, identity.identify_device(host, device))
 
     def offers(self) -> list[tuple[Deployable, Offer]]:
+        """Return each of the device's offers, with its deployable."""
         return [(part, offer) for part in self.inspect().deployables for offer in part.offers]
 
     def place(self, part: Deployable, offer: Offer) -> Unit | None:
+        """Return a new unit of the offer, not yet prepared, or None if there is no room."""
         held = [
             Holding(u.uuid, u.place, Tenure.OWNED) for u in self.units if u.deployable == part.name
         ]
@@ -112,6 +118,7 @@ class _Owner:
         return Unit(uuid=str(uuid.uuid4()), deployable=part.name, place=place)
 
     def prepare(self, unit: Unit | None) -> Unit:
+        """Load the unit's bitstream if need be, prepare it, and return it with its handle."""
         assert unit is not None, "an idle device must have room for each of its offers"
         image = unit.place.image
         if image and not any(other.deployable == unit.deployable for other in self.units):
@@ -126,7 +133,7 @@ class _Owner:
         self.units = [other for other in self.units if other.uuid != unit.uuid]
 
     def each_offer(self) -> Iterator[tuple[Deployable, Offer]]:
-        """Afterwards the device must be as idle as it was."""
+        """Yield each offer. After each, release all units and assert that the room is back."""
         before = self.offers()
         assert before, "the device offers nothing"
         for part, offer in before:
@@ -142,6 +149,7 @@ class _Owner:
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
+        """Assert that the block leaves the hardware as it was."""
         look = self.bench.snapshot or self.inspect
         before = look()
         yield
@@ -149,17 +157,17 @@ class _Owner:
 
 
 class Conformance:
-    """Later versions of accel may add tests."""
+    """The conformance tests. Later versions of accel may add more."""
 
     def test_discovery_finds_the_device_and_changes_nothing(self, bench: Bench) -> None:
-        owner = _Owner(bench)
-        with owner.unchanged():
+        agent = _FakeAgent(bench)
+        with agent.unchanged():
             assert bench.address in bench.driver.scan()
-            assert owner.inspect() == owner.inspect()
-            assert owner.inspect().address == bench.address
+            assert agent.inspect() == agent.inspect()
+            assert agent.inspect().address == bench.address
 
     def test_offers_are_what_placement_and_fit_can_take(self, bench: Bench) -> None:
-        offers, device = _Owner(bench).offers(), _Owner(bench).inspect()
+        offers, device = _FakeAgent(bench).offers(), _FakeAgent(bench).inspect()
         assert device_validation.find_device_error(device) is None
         assert device_validation.without_malformed_offers(device) == device
         assert len({(part.name, offer.name) for part, offer in offers}) == len(offers)
@@ -174,72 +182,74 @@ class Conformance:
             assert not part.foreign
 
     def test_every_step_can_be_repeated(self, bench: Bench) -> None:
-        owner = _Owner(bench)
-        for part, offer in owner.each_offer():
-            unit = owner.prepare(owner.place(part, offer))
+        agent = _FakeAgent(bench)
+        for part, offer in agent.each_offer():
+            unit = agent.prepare(agent.place(part, offer))
             assert unit.handle is not None
             assert unit.handle.type == offer.handle_type
             # A crash before the journal was written repeats the call without the handle.
             assert bench.driver.prepare(bench.address, replace(unit, handle=None)) == unit.handle
-            with owner.unchanged():
+            with agent.unchanged():
                 assert bench.driver.verify(bench.address, unit)
-            owner.release(unit)
-            owner.release(unit)
+            agent.release(unit)
+            agent.release(unit)
             # A card that stays on its host driver shows no trace of a unit.
             leaves_trace = bench.hold is not None and not offer.for_container
             assert not (leaves_trace and bench.driver.verify(bench.address, unit))
 
     def test_the_card_is_recognized_in_use_and_other_hardware_is_not(self, bench: Bench) -> None:
-        owner = _Owner(bench)
-        known = identity.identify_device(bench.driver.host, owner.inspect())
+        agent = _FakeAgent(bench)
+        known = identity.identify_device(bench.driver.host, agent.inspect())
         assert known.products, f"{bench.address} is a PCI address, but nothing is there"
-        for part, offer in owner.each_offer():
-            unit = owner.prepare(owner.place(part, offer))
+        for part, offer in agent.each_offer():
+            unit = agent.prepare(agent.place(part, offer))
             # The agent allows for a bitstream that brings PCI ids of its own.
             if unit.place.image:
                 known = identity.merge(
                     known, identity.read_pci_ids(bench.driver.host, bench.address)
                 )
-            assert owner.difference(known) is None
+            assert agent.why_other_card(known) is None
             expected = identity.expected_for_unit(bench.address, replace(unit, identity=known))
             assert identity.why_different(bench.address, expected, known) is None
             for substitute in bench.substitutes:
                 with substitute():
                     before = bench.snapshot and bench.snapshot()
-                    assert owner.difference(expected), "other hardware passes for the unit's card"
+                    assert agent.why_other_card(expected), (
+                        "other hardware passes for the unit's card"
+                    )
                     assert before == (bench.snapshot and bench.snapshot())
-        assert owner.difference(known) is None
+        assert agent.why_other_card(known) is None
 
     def test_a_unit_that_was_never_made_can_be_released(self, bench: Bench) -> None:
-        owner = _Owner(bench)
-        for part, offer in owner.each_offer():
-            unit = owner.place(part, offer)
+        agent = _FakeAgent(bench)
+        for part, offer in agent.each_offer():
+            unit = agent.place(part, offer)
             assert unit is not None
-            owner.release(unit)
+            agent.release(unit)
 
     def test_all_that_is_offered_can_be_had_and_a_release_spares_the_others(
         self, bench: Bench
     ) -> None:
-        owner = _Owner(bench)
-        for part, offer in owner.each_offer():
-            while len(owner.units) < bench.most_units and (unit := owner.place(part, offer)):
-                owner.prepare(unit)
-            handles = [unit.handle for unit in owner.units if unit.handle]
+        agent = _FakeAgent(bench)
+        for part, offer in agent.each_offer():
+            while len(agent.units) < bench.most_units and (unit := agent.place(part, offer)):
+                agent.prepare(unit)
+            handles = [unit.handle for unit in agent.units if unit.handle]
             own = [repr(handle) for handle in handles if not is_shared(handle.details)]
             assert offer.handle_type == MDEV or len(set(own)) == len(own)
-            assert not any(each.foreign for each in owner.inspect().deployables)
-            owner.release(owner.units[0])
-            assert all(bench.driver.verify(bench.address, unit) for unit in owner.units)
+            assert not any(each.foreign for each in agent.inspect().deployables)
+            agent.release(agent.units[0])
+            assert all(bench.driver.verify(bench.address, unit) for unit in agent.units)
 
     def test_a_unit_in_use_is_not_touched_and_is_foreign_to_a_stranger(self, bench: Bench) -> None:
-        owner = _Owner(bench)
-        for part, offer in owner.each_offer():
-            unit = owner.prepare(owner.place(part, offer))
+        agent = _FakeAgent(bench)
+        for part, offer in agent.each_offer():
+            unit = agent.prepare(agent.place(part, offer))
             if bench.hold is None:
                 assert bench.driver.verify(bench.address, unit)
                 continue
-            with bench.hold(unit), owner.unchanged():
-                seen = owner.inspect(forgetful=True).deployable(part.name)
+            with bench.hold(unit), agent.unchanged():
+                seen = agent.inspect(forgetful=True).deployable(part.name)
                 assert seen is not None
                 assert seen.foreign, "a unit that is not ours must count as foreign"
                 _expect_in_use(bench.driver.release, bench.address, unit)
@@ -251,6 +261,7 @@ class Conformance:
 
 
 def _expect_in_use(call: Callable[..., object], *arguments: object) -> None:
+    """Assert that the call raises InUse."""
     try:
         call(*arguments)
     except InUse:

@@ -1,4 +1,7 @@
-"""What runs as root, in the oslo.privsep daemon. Each call checks its own arguments."""
+"""The privileged helper's calls, which run as root in the oslo.privsep daemon.
+
+Each call checks its own arguments. The NVIDIA driver adds more calls to the same `context`.
+"""
 
 import ctypes
 import errno
@@ -46,7 +49,7 @@ cfg.CONF.set_default("thread_pool_size", 64, context.cfg_section)
 
 SYSFS = sysfs.SYSFS
 PCI_FUNCTION = rf"devices/.+/(?P<function>{tools.ADDRESS})"
-# A drive goes back to the driver that it was found on, which may be one of user space.
+# A drive goes back to the driver that it was found on, which may be a user-space one.
 DRIVERS = (
     r"[a-z0-9_-]*vfio[a-z0-9_-]*|pci-stub|uio_pci_generic|igb_uio|nvme|nvidia|dfl-pci|xocl|xclmgmt"
 )
@@ -61,7 +64,7 @@ WRITABLE = {
     r"bus/pci/drivers_probe": tools.ADDRESS,
     r"bus/pci/drivers/[^/]+/unbind": rf"(?P<function>{tools.ADDRESS})",
 }
-"""The attributes, each with the values that it may be given."""
+"""The sysfs attributes that may be written, each with the values that it may be given."""
 PROBED = re.compile(r"/dev/(vfio/[0-9]+|dfl-port\.[0-9]+)")
 DISK = re.compile(r"/dev/[a-z][a-z0-9]*")
 # udev probes a disk afresh whenever it has been open for writing.
@@ -109,39 +112,47 @@ class PrivilegedHost(sysfs.SysfsHost):
 
 
 def use_own_helper() -> None:
-    """Start the daemon from this installation, which root's PATH need not lead to."""
+    """Make privsep start this installation's accel-privsep, which root's PATH may lack."""
     command = [os.path.join(sysconfig.get_path("scripts"), "accel-privsep")]
-    # An agent that was itself started through sudo must not pass for whoever did that.
+    # If root's agent was itself started through sudo, that SUDO_UID must not become the caller.
     prefix = ["sudo", "--non-interactive"] if os.geteuid() else ["env", "--unset=SUDO_UID"]
     cfg.CONF.set_default("helper_command", shlex.join(prefix + command), context.cfg_section)
 
 
 def caller_uid() -> int:
-    """The agent's user."""
+    """Return the user id of the agent that started the helper."""
     return int(os.environ.get("SUDO_UID", os.getuid()))
 
 
 def _require(allowed: object, what: str) -> None:
+    """Raise PermissionError about `what` unless `allowed` is true."""
     if not allowed:
         raise tools.refusal(what)
 
 
 @context.entrypoint
 def write(path: str, value: str) -> None:
+    """Write a value to a sysfs attribute, if WRITABLE allows it and the device is not in use."""
     real = Path(os.path.realpath(path))
     inside = os.path.relpath(real, SYSFS)
-    attribute = next(filter(None, (re.fullmatch(each, inside) for each in WRITABLE)), None)
-    given = attribute and re.fullmatch(WRITABLE[attribute.re.pattern], value)
+    for path_pattern, value_pattern in WRITABLE.items():
+        attribute, given = re.fullmatch(path_pattern, inside), re.fullmatch(value_pattern, value)
+        if attribute:
+            break
     if not (attribute and given):
         raise tools.refusal(f"writing {value!r} to {real}")
     if real.name in ("reset", "unbind", "remove"):
+        # The function's address is in the path for a reset, and in the value for an unbind.
         _require_idle(real, (attribute.groupdict() | given.groupdict()).get("function"))
     with open(os.open(real, os.O_WRONLY), "wb", buffering=0) as file:
         file.write(value.encode())
 
 
 def _require_idle(attribute: Path, address: str | None) -> None:
-    """The kernel would take a device from under the host or a guest. No address means an mdev."""
+    """Raise InUse if the host or a guest uses the device that `attribute` resets or removes.
+
+    The kernel does not check. `address` is the PCI function's, or None for an mdev.
+    """
     host, use = PrivilegedHost(SYSFS), None
     try:
         if address is None:
@@ -160,6 +171,7 @@ def _require_idle(attribute: Path, address: str | None) -> None:
 
 @context.entrypoint
 def nvidia_modeset() -> str:
+    """Return nvidia-drm's `modeset` parameter, which only root may read."""
     return Path(device_nodes.NVIDIA_MODESET).read_text().strip()
 
 
@@ -171,12 +183,14 @@ def find_holders(nodes: list[str], agent: int) -> list[tuple[Any, ...]]:
 
 @context.entrypoint
 def is_open(node: str) -> bool:
+    """Return whether a process holds a VFIO group, an FPGA port or a disk."""
     disk = DISK.fullmatch(node) and Path(node).is_block_device()
     _require(disk or PROBED.fullmatch(node), f"opening {node}")
     return _is_held(node, DISK_ACCESS if disk else os.O_RDWR)
 
 
 def _is_held(node: str, access: int) -> bool:
+    """Return whether an exclusive open of the node fails with EBUSY."""
     try:
         os.close(os.open(node, access | os.O_EXCL))
     except OSError as error:
@@ -186,8 +200,8 @@ def _is_held(node: str, access: int) -> bool:
     return False
 
 
-def _require_unused(controller: str) -> None:
-    """Every namespace must open exclusively, which none does that has a mounted partition."""
+def _require_namespaces_unused(controller: str) -> None:
+    """Raise PermissionError if a disk of the NVMe controller is mounted or otherwise held."""
     for entry in os.listdir(NVME_CLASS / os.path.basename(controller)):
         # With multipath, the path nvme1c0n2 is the disk nvme1n2.
         if found := re.fullmatch(r"(nvme[0-9]+)(?:c[0-9]+)?(n[0-9]+)", entry):
@@ -197,6 +211,7 @@ def _require_unused(controller: str) -> None:
 
 @context.entrypoint
 def ioctl(node: str, request: int, argument: int | None) -> None:
+    """Reset or release an Intel FPGA's port. Any other ioctl is refused."""
     _require(request in IOCTLS and IOCTLS[request].fullmatch(node), f"ioctl {request:#x} on {node}")
     with open(node, "r+b", buffering=0) as device:
         fcntl.ioctl(device, request, 0 if argument is None else ctypes.c_int(argument))
@@ -204,21 +219,22 @@ def ioctl(node: str, request: int, argument: int | None) -> None:
 
 @context.entrypoint
 def kubelet_cpus(directory: str) -> list[int]:
-    """The agent learns the CPUs, and nothing else of the file."""
+    """Return the CPUs in the state file of a kubelet's CPU manager, and nothing else of it."""
     file = os.path.join(directory, kubelet.STATE)
-    with _opened(file, 0, f"reading {file}, which is not a file of root's") as state:
+    with _open_regular_file(file, 0, f"reading {file}, which is not a file of root's") as state:
         return sorted(kubelet.managed_cpus(state.read(1 << 24)))
 
 
-def _callers_image(file: str) -> AbstractContextManager[IO[bytes]]:
-    """Root programs nothing for the agent that the agent could not read itself."""
+def _open_callers_image(file: str) -> AbstractContextManager[IO[bytes]]:
+    """Open a cached bitstream that the agent's user owns, and so could read without root."""
     _require(re.fullmatch(tools.CACHED_IMAGE, file), f"programming from {file}")
     what = f"programming from {file}, which is not a file of the agent's user"
-    return _opened(file, caller_uid() or None, what)
+    return _open_regular_file(file, caller_uid() or None, what)
 
 
 @contextmanager
-def _opened(file: str, owner: int | None, what: str) -> Iterator[IO[bytes]]:
+def _open_regular_file(file: str, owner: int | None, what: str) -> Iterator[IO[bytes]]:
+    """Open a regular file for reading, or refuse `what` if it is none or `owner` is not its uid."""
     # Merely opening a device or a pipe has effects, so it is first held without being opened.
     held = os.open(file, os.O_PATH | os.O_NOFOLLOW)
     try:
@@ -231,8 +247,11 @@ def _opened(file: str, owner: int | None, what: str) -> Iterator[IO[bytes]]:
 
 
 def _private_copy(stack: ExitStack, file: str) -> str:
-    """A tool opens its file by name, which the agent could point elsewhere after the check."""
-    with _callers_image(file) as image:
+    """Copy a bitstream to a directory of root's until `stack` closes, and return the path.
+
+    A tool opens its file by name, which the agent could point elsewhere after the check.
+    """
+    with _open_callers_image(file) as image:
         directory = stack.enter_context(tempfile.TemporaryDirectory(prefix="accel-"))
         with open(os.path.join(directory, os.path.basename(file)), "wb") as copy:
             shutil.copyfileobj(image, copy)
@@ -241,9 +260,10 @@ def _private_copy(stack: ExitStack, file: str) -> str:
 
 @context.entrypoint
 def reconfigure(node: str, port: int, file: str, offset: int) -> None:
+    """Program an Intel FPGA's port with the file's bytes from `offset` on."""
     _require(FME.fullmatch(node), f"programming {node}")
     with (
-        _callers_image(file) as image,
+        _open_callers_image(file) as image,
         # Mapped, so that no image is too large; privately, because ctypes wants it writable.
         mmap.mmap(image.fileno(), 0, access=mmap.ACCESS_COPY) as data,
         open(node, "r+b", buffering=0) as device,
@@ -256,10 +276,11 @@ def reconfigure(node: str, port: int, file: str, offset: int) -> None:
 
 @context.entrypoint
 def run(name: str, arguments: list[str], timeout: float) -> tuple[int, str, str]:
+    """Run a program that `tools.TOOLS` allows, and return its exit status, stdout and stderr."""
     allowed = name in tools.TOOLS and tools.TOOLS[name].allows(arguments)
     _require(allowed, f"running {shlex.join([name, *arguments])}")
     if name == "nvme" and arguments[0] in ("sanitize", "format"):
-        _require_unused(arguments[1])
+        _require_namespaces_unused(arguments[1])
     if name == "nvme" and arguments[0] == "read":
         _require(not _is_held(arguments[1], DISK_ACCESS), f"reading {arguments[1]}: it is in use")
     if name == "blkdiscard":

@@ -15,7 +15,7 @@ from accel.model.handles import PCI, Handle, PciAddress, pci_handle
 from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Place, Position, Unit
 
 VENDOR = "10ee"
-# By the management function's id.
+# The keys and the two lists below are PCI device ids of management functions.
 MODELS = {"5000": "U200", "5004": "U250", "500c": "U280", "5020": "U50", "505c": "U55C"}
 FACTORY_IMAGES = ("d000", "d004", "d00c", "d020")
 TWO_FPGAS = ("503c", "513c")
@@ -23,6 +23,8 @@ WHOLE = Position("card")
 
 
 class AlveoDriver(Driver):
+    """`xilinx_fpga_driver`: a card is one deployable with one unit."""
+
     options: ClassVar = {
         "xilinx_fpga": [
             cfg.IntOpt(
@@ -47,20 +49,19 @@ class AlveoDriver(Driver):
         if not ours:
             _require_suitable(card)
         product = card.first.read_id("device")
-        shell = _shell(card, last)
+        shell = _shell_info(card, last)
+        traits = [trait("fpga_xilinx"), trait("fpga_product_id", product)]
+        if shell.get("shell"):
+            traits.append(trait("fpga_shell", shell["shell"]))
         offer = Offer(
             name="card",
             resource_class="FPGA",
             handle_type=PCI,
-            traits=(
-                trait("fpga_xilinx"),
-                trait("fpga_product_id", product),
-                *([trait("fpga_shell", shell["shell"])] if shell.get("shell") else []),
-            ),
+            traits=tuple(traits),
             positions=(WHOLE,),
             interface=shell.get("interface"),
         )
-        other = None if ours else _other_user(card)
+        other = None if ours else _foreign_user(card)
         model = MODELS.get(card.management.read_id("device"))
         deployable = Deployable(
             name=f"{self.conf.host}_{address}",
@@ -106,12 +107,11 @@ class AlveoDriver(Driver):
         if image and not card.user.on_vfio():
             _require_loaded(card, image)
         card.user.bind_vfio_alone()
-        return pci_handle(
-            card.user.address, **({"function_id": image.function_id} if image else {})
-        )
+        details = {"function_id": image.function_id} if image else {}
+        return pci_handle(card.user.address, **details)
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
-        """Cyborg gave out either function. Whichever a guest has, the card is taken."""
+        """Return the whole card's place. Cyborg handed out either function; both take the card."""
         function = str(PciAddress.of(handle.info))
         if function not in (address, *self.parts(address)):
             raise DriverError(f"{function} is not a function of this card")
@@ -127,6 +127,7 @@ class AlveoDriver(Driver):
 
 
 def _may_be_card(host: Host, address: str) -> bool:
+    """Return whether XRT drives the slot, or its PCI ids are those of an Alveo card."""
     first, second = card_functions(host, address)
     if {first.driver(), second.driver()} & {MANAGEMENT_DRIVER, USER_DRIVER}:
         return True
@@ -140,6 +141,7 @@ def _may_be_card(host: Host, address: str) -> bool:
 
 
 def _require_suitable(card: AlveoCard) -> None:
+    """Raise Unsuitable, with the reason, if the card cannot be handed out and cleaned safely."""
     management, product = card.management, card.management.read_id("device")
     if not management.exists():
         raise Unsuitable("it has no management function here, so it could not be cleaned")
@@ -160,15 +162,19 @@ def _require_suitable(card: AlveoCard) -> None:
         )
 
 
-def _shell(card: AlveoCard, last: Device | None) -> dict[str, str]:
-    """While a guest has the management function, the shell is as it was last seen."""
+def _shell_info(card: AlveoCard, last: Device | None) -> dict[str, str]:
+    """Return the shell's name and interface, for `board_info`.
+
+    They cannot be read while a guest has the management function, so those in `last` are used.
+    """
     if card.management.driver() == MANAGEMENT_DRIVER:
         return {"shell": card.shell_name(), "interface": card.interface()}
     known = last.board_info if last else {}
     return {key: known[key] for key in ("shell", "interface") if key in known}
 
 
-def _other_user(card: AlveoCard) -> str | None:
+def _foreign_user(card: AlveoCard) -> str | None:
+    """Return who uses the card outside accel: a function on another driver, or a process."""
     for function, driver in ((card.management, MANAGEMENT_DRIVER), (card.user, USER_DRIVER)):
         if function.driver() not in (None, driver):
             return function.address
@@ -176,6 +182,7 @@ def _other_user(card: AlveoCard) -> str | None:
 
 
 def _require_loaded(card: AlveoCard, image: Image) -> None:
+    """Raise DriverError unless the card shows the image's xclbin UUID."""
     shown = card.loaded_xclbins()
     if image.function_id not in shown:
         raise DriverError(

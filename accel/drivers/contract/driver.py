@@ -1,4 +1,4 @@
-"""The driver contract."""
+"""The driver contract: the `Driver` base class, and the errors that a driver raises."""
 
 import re
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from accel.model.hardware import Deployable, Device, Image, Place, Unit
 
 
 class DriverError(Exception):
-    """The message reaches whoever asked for the unit."""
+    """A driver call failed. The message reaches whoever asked for the unit."""
 
 
 class InUse(DriverError):
@@ -26,7 +26,7 @@ class Missing(DriverError):
 
 
 class Replaced(DriverError):
-    """Other hardware has the address of that which was handed out."""
+    """The hardware that was handed out has been replaced by other hardware at its address."""
 
 
 class Unsuitable(DriverError):
@@ -38,15 +38,16 @@ class Declined(Unsuitable):
 
 
 class Driver(ABC):
-    """Does the device end of a bind, through `self.host` alone.
+    """Discovers one kind of device, and prepares, verifies and releases its units.
 
-    Each method returns or raises, and may be repeated, also after a crash half-way.
-    Calls for one address never overlap; calls for different addresses do.
-    The agent asks for no change, and no `verify`, unless the unit's own card is at the address.
+    A driver reaches the machine through `self.host` alone. Each method may be repeated, also after
+    a crash half-way. Calls for one address never overlap; calls for different addresses do. The
+    agent calls `verify`, and the methods that change hardware, only if the card that the unit was
+    made on is still at the address.
     """
 
     options: ClassVar[Mapping[str, Sequence[cfg.Opt]]] = {}
-    """The driver's options, by section. They are registered before it is made."""
+    """The driver's options, by section. They are registered before the driver is constructed."""
 
     def __init__(self, host: Host, conf: cfg.ConfigOpts) -> None:
         self.host = host
@@ -54,50 +55,50 @@ class Driver(ABC):
 
     @abstractmethod
     def scan(self) -> Sequence[str]:
-        """The addresses of devices that may be this driver's. It must not wait on any of them."""
+        """Return the addresses of devices that may be this driver's, without waiting on any."""
 
     def parts(self, address: str) -> Sequence[str]:
-        """The device's other addresses, such as its VFs'. No other driver gets them."""
+        """Return the device's other addresses, such as its VFs'. No other driver gets them."""
         return ()
 
     @abstractmethod
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
         """Describe a device without changing it.
 
-        Whatever it holds beyond `ours` is foreign. `last` is the previous description,
-        for what the device does not show while it is in use. Where the device shows what tells
-        it from others of its model, put that in `board_info` as `hardware_id`.
+        `ours` are the units that accel has on it; report anything else that it holds as foreign.
+        `last` is the previous description, for what the device does not show while it is in use. If
+        the device has a serial number or a UUID, put that in `board_info` as `hardware_id`.
         """
 
     @abstractmethod
     def prepare(self, address: str, unit: Unit) -> Handle:
-        """Make the unit, and return its handle only after reading the result back."""
+        """Create the unit on the hardware, read the result back, and return its attach handle."""
 
     @abstractmethod
     def verify(self, address: str, unit: Unit) -> bool:
-        """Whether a prepared unit is still as its handle says. It changes nothing."""
+        """Return whether a prepared unit still matches its handle, without changing anything."""
 
     @abstractmethod
     def release(self, address: str, unit: Unit) -> None:
-        """Remove the unit, whole or half made, and clean its place; or raise InUse."""
+        """Remove the unit, even if it is half made, and clean its place; or raise InUse."""
 
     def outlasts_reboot(self, address: str, unit: Unit) -> bool:
-        """Whether what a reboot has left in the unit's place is still the unit's own.
+        """Return whether what is in the unit's place after a reboot can still be the unit.
 
-        If not, that counts as foreign, and is not released. It changes nothing.
+        If not, it counts as foreign, and is not released. This must change nothing.
         """
         return True
 
     def cleaning_time(self) -> float:
-        """Seconds that `release` may take, beyond `operation_timeout`, before it counts as hung."""
+        """Return how many seconds beyond `operation_timeout` a `release` may take."""
         return 0
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
-        """The place of a unit that was imported with its handle. It changes nothing."""
+        """Return the place of a unit imported from Cyborg, given its handle. Change nothing."""
         raise DriverError("its driver cannot take over units that it did not make")
 
     def runs(self, address: str, deployable: str, image: Image) -> bool:
-        """Whether the deployable shows the image's function."""
+        """Return whether the deployable already has the bitstream's function loaded."""
         return False
 
     def load(self, address: str, deployable: str, image: Image, file: Path) -> None:
@@ -105,15 +106,16 @@ class Driver(ABC):
         raise DriverError("its driver loads no bitstreams")
 
     def reload(self, address: str, unit: Unit, image: Image, file: Path) -> None:
-        """As `load`, at the wish of the region's only owner, who may have `unit` open.
+        """Program a bitstream for the region's only owner, who may have `unit` open.
 
-        The unit must stay as its handle says. By default that works only while it is closed.
+        The unit must still match its handle afterwards. This default works only while the unit is
+        closed.
         """
         self.load(address, unit.deployable, image, file)
         self.prepare(address, unit)
 
 
 def trait(*words: object) -> str:
-    """A custom trait: `trait("mdev", "mtty-1")` is CUSTOM_MDEV_MTTY_1."""
+    """Join words into a custom trait: `trait("mdev", "mtty-1")` is CUSTOM_MDEV_MTTY_1."""
     name = "_".join(map(str, ("custom", *words))).upper()
     return re.sub(r"[^A-Z0-9]+", "_", name)[:255]

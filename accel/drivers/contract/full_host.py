@@ -1,4 +1,7 @@
-"""The rest of the host port: what only the agent and accel's own drivers ask of the machine."""
+"""`FullHost`: the internal extension of `Host`, for the agent and accel's own drivers.
+
+Captures store calls by method name, so renaming a method breaks the replay of existing ones.
+"""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -9,37 +12,41 @@ from accel.drivers.contract.nvml import Nvml
 
 
 class FullHost(Host):
-    """Every driver is given one. It is not public, so that a vendor's needs can change it."""
+    """The host that every driver is given. It is not public, so vendors' needs can change it."""
 
     @abstractmethod
-    def boot_id(self) -> str: ...
+    def boot_id(self) -> str:
+        """Return the kernel's random id for this boot."""
 
     @abstractmethod
     def ioctl(self, node: str, request: int, argument: int | None = None) -> None:
-        """An argument is passed as a pointer to an int."""
+        """Call an ioctl on a device node. `argument` is passed as a pointer to an int."""
 
     @abstractmethod
     def reconfigure(self, node: str, port: int, file: Path, offset: int) -> None:
-        """Program a DFL port with the file's bytes from `offset` on."""
+        """Program an Intel FPGA's DFL port with the file's bytes from `offset` on."""
 
     @abstractmethod
     def nvml(self, address: str) -> Nvml | None:
-        """NVIDIA's own view of a card that is on its driver. A copy of sysfs has none."""
+        """Return the NVML interface for an NVIDIA card, or None on a copy of sysfs."""
 
     @abstractmethod
     def kubelet_cpus(self, directory: str) -> frozenset[int]:
-        """Those that the CPU manager of a kubelet with this root directory gives to pods."""
+        """Return the CPUs that the CPU manager of the kubelet rooted at `directory` uses."""
 
     def pinned_processes(self, cpus: Sequence[int], within: Sequence[int]) -> list[Holder]:
-        """Those with a thread that may run on one of `cpus`, and on no CPU beyond `within`."""
+        """Return the processes with a thread that may run on `cpus`, and only within `within`."""
         return []
 
     def pci_name(self, vendor: str, product: str) -> str | None:
-        """The product's name in `pci.ids`. The ids are lower-case hex without 0x."""
+        """Return the product's name in `pci.ids`. The ids are lower-case hex without 0x."""
         return None
 
     def character_device(self, path: str) -> str | None:
-        """The node that a path under /dev is or links to. Sysfs alone knows the kernel's names."""
+        """Return the character device that a path under /dev is or links to, or None.
+
+        This default reads only sysfs, which knows the kernel's names but no links.
+        """
         wanted = f"DEVNAME={path.removeprefix('/dev/')}"
         events = (each for each in self.glob("/sys/class", "*/*/uevent") if "/block/" not in each)
         return path if any(wanted in self.read(each).splitlines() for each in events) else None

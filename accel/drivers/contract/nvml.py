@@ -1,14 +1,19 @@
-"""The part of the host port that asks NVIDIA's own driver about one card."""
+"""`Nvml`: the interface to NVIDIA's management library for one card, and its records.
+
+Captures store calls by method name, and records by field name, so those must not be renamed.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
 CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
-"""Every CUDA program needs them, and all cards share them."""
+"""The device nodes that every CUDA program needs, and that all cards share."""
 
 
 class VgpuType(NamedTuple):
+    """A vGPU type that a card supports."""
+
     id: int
     name: str
     framebuffer_mb: int
@@ -16,10 +21,12 @@ class VgpuType(NamedTuple):
     """How many fit on the physical card."""
     heads: int | None = None
     profile: int | None = None
-    """The id of the MIG profile behind it, unless it is time-sliced."""
+    """The id of the MIG profile behind it, or None if it is time-sliced."""
 
 
 class GpuStatus(NamedTuple):
+    """What NVML reports of a whole card."""
+
     types: tuple[VgpuType, ...] = ()
     mig: bool | None = None
     """Whether MIG mode is on; None if the card has none."""
@@ -32,26 +39,28 @@ class GpuStatus(NamedTuple):
     minor: int | None = None
     """The number in /dev/nvidiaN."""
     mig_pending: bool = False
-    """The next reset will change the MIG mode."""
+    """True if the next reset will change the MIG mode."""
     in_guest: bool = False
-    """This host is a virtual machine, which cannot reset the card."""
+    """True if this host is a virtual machine, which cannot reset the card."""
     ecc_errors: int = 0
-    """The uncorrectable ones since the last reset."""
+    """The number of uncorrectable errors since the last reset."""
     needs_reset: bool = False
     needs_reboot: bool = False
     remapping_failed: bool = False
-    """Faulty memory could not be replaced with spare rows."""
+    """True if faulty memory could not be replaced with spare rows."""
 
 
 class XidEntry(NamedTuple):
-    """What the kernel's log says of a card."""
+    """A record of the kernel's log about a card: an Xid error, or a reset by accel."""
 
     sequence: int
     xid: int | None
-    """The number of the driver's error report. None records a reset by accel."""
+    """The Xid error's number, or None for a reset."""
 
 
 class MigProfile(NamedTuple):
+    """A size of MIG instance. `limit` of them fit on the card, at the slices in `starts`."""
+
     id: int
     name: str
     limit: int
@@ -66,7 +75,7 @@ class MigProfile(NamedTuple):
 
 
 class MigInstance(NamedTuple):
-    """A GPU instance. Until it has a compute instance, it has no UUID and no nodes."""
+    """A MIG GPU instance. Until it has a compute instance, it has no UUID and no nodes."""
 
     id: int
     profile: int
@@ -74,31 +83,34 @@ class MigInstance(NamedTuple):
     size: int
     uuid: str = ""
     nodes: tuple[str, ...] = ()
-    """What a container needs, beginning with the node that is this instance's alone."""
+    """The device nodes that a container needs, beginning with this instance's own."""
 
 
 class MigLayout(NamedTuple):
+    """A card's MIG profiles, and the instances that exist."""
+
     profiles: tuple[MigProfile, ...] = ()
     """Some cards show none while MIG mode is off."""
     instances: tuple[MigInstance, ...] = ()
 
 
 class Nvml(ABC):
-    """Failures are OSErrors: EBUSY for what is in use, and ENOSYS if NVML is not installed."""
+    """NVML for one card. It raises OSError: EBUSY if in use, ENOSYS if NVML is not installed."""
 
     @abstractmethod
     def is_installed(self) -> bool:
-        """The only call that also works for a card that is not on NVIDIA's driver."""
+        """Return whether NVML is installed. Only this works for a card off NVIDIA's driver."""
 
     @abstractmethod
     def status(self) -> GpuStatus: ...
 
     @abstractmethod
-    def layout(self) -> MigLayout: ...
+    def layout(self) -> MigLayout:
+        """Return the card's MIG profiles and instances."""
 
     @abstractmethod
     def set_mig(self, on: bool) -> None:
-        """Ask for the mode. If the card needs a reset for that, the change may stay pending."""
+        """Request a MIG mode. If the card needs a reset for that, the change may stay pending."""
 
     @abstractmethod
     def enable_persistence(self) -> None:
@@ -110,7 +122,7 @@ class Nvml(ABC):
 
     @abstractmethod
     def kernel_log(self, as_root: bool) -> tuple[XidEntry, ...]:
-        """The card's entries that are still in the log, oldest first."""
+        """Return the card's Xids and resets that are still in the kernel's log, oldest first."""
 
     @abstractmethod
     def log_reset(self) -> None:
@@ -118,16 +130,16 @@ class Nvml(ABC):
 
     @abstractmethod
     def create(self, profile: int, start: int) -> None:
-        """Make whichever is missing of a GPU instance and the compute instance that fills it."""
+        """Create a MIG GPU instance at slice `start` and its compute instance, where missing."""
 
     @abstractmethod
     def destroy(self, instance: int) -> None:
-        """Remove a GPU instance with its compute instances."""
+        """Remove a MIG GPU instance with its compute instances."""
 
     @abstractmethod
     def lock_for_unbind(self) -> bool:
-        """False if the kernel driver has clients, for which an unbind would wait."""
+        """Take the unbind lock. Return False if the card has clients, which block an unbind."""
 
     @abstractmethod
     def unlock(self) -> None:
-        """Give the unbind lock back. While it is held, every open of the card fails."""
+        """Release the unbind lock. While it is held, every open of the card fails."""

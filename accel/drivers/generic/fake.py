@@ -1,4 +1,4 @@
-"""Cyborg's test device: sixteen handles that stand for no hardware."""
+"""Cyborg's fake test device: sixteen handles with no hardware behind them."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Character devices that the host has anyway, such as /dev/kvm, for containers."""
+"""Offers the host's own character devices, such as /dev/kvm, to containers."""
 
 import re
 from collections.abc import Sequence
@@ -17,11 +17,13 @@ PATH = re.compile(r"(?=.{,200}$)/dev(/[A-Za-z0-9_][A-Za-z0-9_.:+@-]*)+")
 
 
 class CountedNodeType(types.String):
+    """The oslo.config type of `PATH` or `PATH=COUNT`. It normalizes both to the latter."""
+
     def __call__(self, value: object) -> str:
         path, equals, count = (part.strip() for part in super().__call__(value).partition("="))
         if not PATH.fullmatch(path):
             raise ValueError(f"{path!r} is not one path under /dev, such as /dev/net/tun")
-        # A real name may have colons, but not before a last, plain number.
+        # Catch PATH:COUNT. A real name may have colons, but not just one before a final number.
         if not equals and re.fullmatch(r"[^:]*:[0-9]+", path):
             raise ValueError(f"a count follows =, so write {path.replace(':', '=')}")
         if not equals or count.lower() == "unlimited":
@@ -32,7 +34,7 @@ class CountedNodeType(types.String):
 
 
 class HostDeviceDriver(Driver):
-    """It never opens a node: that alone arms a watchdog, or rewinds a tape."""
+    """`host_device_driver`. It never opens a node, which could arm a watchdog or rewind a tape."""
 
     host: FullHost
     options: ClassVar = {
@@ -60,11 +62,11 @@ class HostDeviceDriver(Driver):
         return list(self._counts)
 
     def parts(self, address: str) -> Sequence[str]:
-        """So that a node and a link to it are not counted apart."""
-        return [self._node(address)]
+        """Return the real node, so that a node and a link to it are not counted separately."""
+        return [self._require_node(address)]
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
-        self._node(address)
+        self._require_node(address)
         name = re.sub(r"[^a-z0-9]+", "-", address.lower()).strip("-")
         offer = Offer(
             name=name, resource_class=trait(address), handle_type=DEVICE_NODE, draws={"owners": 1}
@@ -77,21 +79,22 @@ class HostDeviceDriver(Driver):
 
     def prepare(self, address: str, unit: Unit) -> Handle:
         alone = self._counts.get(address) == 1
-        return Handle(DEVICE_NODE, {"path": self._node(address)}, {} if alone else SHARED)
+        return Handle(DEVICE_NODE, {"path": self._require_node(address)}, {} if alone else SHARED)
 
     def verify(self, address: str, unit: Unit) -> bool:
         assert unit.handle is not None
         return self.host.character_device(address) == unit.handle.info["path"]
 
     def release(self, address: str, unit: Unit) -> None:
-        """Nothing was made, but a node that has one owner must not still be in its container."""
+        """Raise InUse while a container still has a single-owner node. Nothing is removed."""
         if unit.handle is None or is_shared(unit.handle.details):
             return
         # The host's own users, such as rngd, had the node before its owner did.
         nodes = [unit.handle.info["path"]]
         device_nodes.require_unused(self.host, nodes, address, lambda holder: holder.in_container)
 
-    def _node(self, address: str) -> str:
+    def _require_node(self, address: str) -> str:
+        """Return the character device that the address is or links to, or raise Missing."""
         if node := self.host.character_device(address):
             return node
         raise Missing(f"this host has no character device {address}")

@@ -1,4 +1,4 @@
-"""Any parent of mediated devices. The requested type is created on demand."""
+"""Offers any parent of mediated devices, and creates an mdev of the requested type on demand."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Unit
 
 
 class MdevDriver(Driver):
-    """sysfs does not say whether types mix, so each type is a mode of its own."""
+    """`mdev_driver`. Each type is a mode of its own, as sysfs does not say whether types mix."""
 
     options: ClassVar = {
         "mdev": [
@@ -39,18 +39,18 @@ class MdevDriver(Driver):
         path = parent.path
         if not self.host.exists(path):
             raise Missing(f"{address} is not a parent of mediated devices now")
-        if not _allows([_spelling(each) for each in self.conf.mdev.parents], address):
+        if not _is_allowed([_normalize_parent(each) for each in self.conf.mdev.parents], address):
             raise Declined("it is not in [mdev] parents")
         live = parent.mdevs()
         known = last.deployables[0].counters if last else {}
         totals = {
-            kind: self._total(parent, kind, Counter(live.values()), known.get(kind))
+            kind: self._type_capacity(parent, kind, Counter(live.values()), known.get(kind))
             for kind in parent.types()
         }
         offers = [
-            _offer(parent, kind)
+            _type_offer(parent, kind)
             for kind in sorted(totals, key=lambda kind: -totals[kind])
-            if _allows(self.conf.mdev.types, kind, parent.attribute(kind, "name"))
+            if _is_allowed(self.conf.mdev.types, kind, parent.attribute(kind, "name"))
         ]
         if not offers:
             raise Declined("none of its types is in [mdev] types" if totals else "it has no types")
@@ -60,19 +60,19 @@ class MdevDriver(Driver):
             name=f"{self.conf.host}_{address}",
             offers=tuple(offers),
             counters=totals,
-            foreign=tuple(Holding(uuid, _place(kind)) for uuid, kind in live.items()),
+            foreign=tuple(Holding(uuid, _type_place(kind)) for uuid, kind in live.items()),
         )
-        vendor, product, kind = (
+        vendor, product, pci_class = (
             (self.host.read_optional(f"{path}/{name}") or "").lower().removeprefix("0x")
             for name in ("vendor", "device", "class")
         )
         return Device(
             address=address,
-            type="GPU" if kind.startswith(pci.DISPLAY_CLASS) else "MDEV",
+            type="GPU" if pci_class.startswith(pci.DISPLAY_CLASS) else "MDEV",
             vendor=vendor or "unknown",
             model=product or address,
             numa_node=pci.numa_node(self.host, path),
-            board_info={"product_id": product, "class": kind} if product else {},
+            board_info={"product_id": product, "class": pci_class} if product else {},
             deployables=(deployable,),
         )
 
@@ -82,7 +82,7 @@ class MdevDriver(Driver):
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         if handle.type != MDEV:
             raise DriverError(f"it is a {handle.type} handle, and {address} is offered as mdevs")
-        return _place(handle.info["asked_type"])
+        return _type_place(handle.info["asked_type"])
 
     def verify(self, address: str, unit: Unit) -> bool:
         return self._parent(address).holds(unit.place.offer, unit.uuid)
@@ -94,12 +94,17 @@ class MdevDriver(Driver):
     def _parent(self, address: str) -> mdevs.Parent:
         return mdevs.Parent(self.host, f"{mdevs.PARENTS}/{address}")
 
-    def _total(self, parent: mdevs.Parent, kind: str, live: Counter[str], known: int | None) -> int:
-        """How many of a type the parent holds when it has no others."""
+    def _type_capacity(
+        self, parent: mdevs.Parent, kind: str, live: Counter[str], known: int | None
+    ) -> int:
+        """Return how many mdevs of a type the parent can hold when it has no others.
+
+        `live` counts the existing mdevs by type, and `known` is the previous answer.
+        """
         shown = parent.available(kind) + live[kind]
         if live.keys() <= {kind}:
             return shown
-        # Other types hide some or all of it for now.
+        # While mdevs of other types exist, sysfs shows less than the type's capacity.
         if known is not None:
             return max(shown, known)
         # On a VF, max_instance is that of the whole card.
@@ -107,7 +112,8 @@ class MdevDriver(Driver):
         return max(shown, 1 if is_vf else parent.description(kind).get("max_instance", 1))
 
 
-def _offer(parent: mdevs.Parent, kind: str) -> Offer:
+def _type_offer(parent: mdevs.Parent, kind: str) -> Offer:
+    """Return the offer for one of a parent's mdev types."""
     name, numbers = parent.attribute(kind, "name"), parent.description(kind)
     return Offer(
         name=kind,
@@ -123,17 +129,20 @@ def _offer(parent: mdevs.Parent, kind: str) -> Offer:
     )
 
 
-def _place(kind: str) -> Place:
+def _type_place(kind: str) -> Place:
+    """Return the place that one mdev of this type takes."""
     return Place(offer=kind, mode=kind, draws={kind: 1})
 
 
-def _spelling(parent: str) -> str:
+def _normalize_parent(parent: str) -> str:
+    """Return a configured parent's name as the kernel spells it."""
     try:
         return pci.normalize_address(parent)
     except ValueError:
         return parent  # A parent need not be a PCI device.
 
 
-def _allows(configured: Sequence[str], *names: str) -> bool:
+def _is_allowed(configured: Sequence[str], *names: str) -> bool:
+    """Return whether an option's list is empty or has one of `names`, ignoring case."""
     wanted = {entry.lower() for entry in configured if entry}
     return not wanted or any(name.lower() in wanted for name in names)

@@ -1,4 +1,4 @@
-"""Which nodes under /dev a device has, and who holds them."""
+"""Finds a device's nodes under /dev, and the processes that hold them."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,21 +12,24 @@ NVIDIA_MODESET = "/sys/module/nvidia_drm/parameters/modeset"
 
 
 def vfio_nodes(host: Host, path: str) -> list[str]:
-    """The group's node, and then the one that iommufd's users open. `path` is in sysfs."""
+    """Return the VFIO nodes of the device at a sysfs path: the group's, then iommufd's."""
     group = host.link(f"{path}/iommu_group")
     own = [f"/dev/vfio/devices/{name}" for name in host.names(f"{path}/vfio-dev")]
     return [f"/dev/vfio/{group}", *own] if group else []
 
 
 def nvidia_nodes(host: Host, address: str) -> list[str]:
-    """NVIDIA's driver does not show its nodes in sysfs."""
+    """Return an NVIDIA card's /dev/nvidiaN. Its driver shows that in /proc, not in sysfs."""
     information = host.read_optional(f"/proc/driver/nvidia/gpus/{address}/information") or ""
     minors = re.findall(r"^Device Minor:\s*([0-9]+)", information, re.MULTILINE)
     return [f"/dev/nvidia{minor}" for minor in minors]
 
 
 def why_kernel_holds(host: Host, path: str) -> str | None:
-    """With modesetting, nvidia-drm keeps a card open, which no process in /proc shows."""
+    """Return why the kernel itself keeps the device at a sysfs path open, or None.
+
+    With modesetting, nvidia-drm keeps a card open, which no process in /proc shows.
+    """
     if host.link(f"{path}/driver") != "nvidia" or not host.glob(path, "drm/card*"):
         return None
     version = host.read_optional("/sys/module/nvidia/version") or ""
@@ -44,7 +47,7 @@ def why_kernel_holds(host: Host, path: str) -> str | None:
 
 
 def child_nodes(host: Host, path: str) -> list[str]:
-    """The nodes of the devices that a driver has made under a directory of sysfs."""
+    """Return the /dev nodes of all the devices below a sysfs directory."""
     nodes: list[str] = []
     for device in _descendants(host, path):
         # With NVMe multipath, the path nvme1c0n2 is opened as the subsystem's disk nvme1n2.
@@ -59,7 +62,10 @@ def child_nodes(host: Host, path: str) -> list[str]:
 
 
 def _descendants(host: Host, path: str, *, is_device: bool = True) -> Iterator[str]:
-    """A device has a uevent file. It lies in its parent, or in a directory named for its class."""
+    """Yield the sysfs directory of each device below `path`, recursively.
+
+    A device has a uevent file. It lies in its parent, or in a directory named for its class.
+    """
     for child in (f"{path}/{name}" for name in host.names(path)):
         entries = host.names(child)
         if not entries or host.link(child):
@@ -72,7 +78,10 @@ def _descendants(host: Host, path: str, *, is_device: bool = True) -> Iterator[s
 
 
 def find_holders(host: Host, nodes: Sequence[str], what: str) -> list[Holder]:
-    """Who has the nodes. If that cannot be found out, a DriverError says so about `what`."""
+    """Return the processes that have the nodes, or raise DriverError if that is unknown.
+
+    `what` names the device in the error's message.
+    """
     try:
         found = host.holders(nodes) if nodes else []
     except OSError as error:
@@ -97,12 +106,15 @@ def require_unused(
 
 
 def why_held(host: Host, nodes: Mapping[str, str]) -> str | None:
-    """The reason not to offer devices that somebody has. `nodes` gives each node's device."""
+    """Return a message that names who else holds one of the nodes, or None if nobody does.
+
+    `nodes` maps each node to its device's name.
+    """
     try:
         found = find_holders(host, list(nodes), next(iter(nodes.values()), ""))
     except DriverError as error:
         return str(error)
-    # Our own look at a card ends by itself.
+    # accel's own processes hold a card only for a moment.
     others = [each for each in found if not each.ours]
     if not others:
         return None
@@ -111,6 +123,6 @@ def why_held(host: Host, nodes: Mapping[str, str]) -> str | None:
 
 
 def held_message(what: str, found: Sequence[Holder]) -> str:
-    """The reason to give for a device that has these holders."""
+    """Return a message such as "0000:3b:00.0 is still open in 'qemu' (pid 812)"."""
     state = "still open in" if any(each.opened for each in found) else "still given to"
     return f"{what} is {state} {describe_holders(found)}"

@@ -1,4 +1,4 @@
-"""Numbers from the kernel's `fpga-dfl.h`."""
+"""The ioctl numbers for Intel FPGAs, from the kernel's `fpga-dfl.h`."""
 
 PORT_RESET = 0xB640
 PORT_PR = 0xB680

@@ -1,4 +1,4 @@
-"""Tells the card that a unit was made on from other hardware at its address. It only reads."""
+"""Checks that the card at an address is still the one that a unit was made on. It only reads."""
 
 from dataclasses import replace
 
@@ -9,7 +9,10 @@ from accel.model.hardware import Device, Identity, Unit
 
 
 def read_pci_ids(host: Host, address: str) -> Identity:
-    """The PCI ids at an address, which sysfs shows whichever driver has the function."""
+    """Return the identity made of the PCI ids at an address. It is empty off the PCI bus.
+
+    sysfs shows the ids whichever driver has the function.
+    """
     if not PciAddress.parse(address):
         return Identity()
     vendor, product = map(pci.Function(host, address).read_id, ("vendor", "device"))
@@ -17,7 +20,7 @@ def read_pci_ids(host: Host, address: str) -> Identity:
 
 
 def identify_device(host: Host, device: Device) -> Identity:
-    """The identity of a device that its driver has just described."""
+    """Return the product and the serial of a device that its driver has just described."""
     serial = device.board_info.get("serial") or device.board_info.get("hardware_id", "")
     if PciAddress.parse(device.address):
         return replace(read_pci_ids(host, device.address), serial=serial)
@@ -25,9 +28,13 @@ def identify_device(host: Host, device: Device) -> Identity:
 
 
 def expected_for_unit(address: str, unit: Unit) -> Identity:
-    """What the device at `address` must be. A serial in the unit's handle has the last word."""
+    """Return the identity that the device at `address` must have to be the unit's card.
+
+    A serial in the unit's handle overrides the recorded one.
+    """
     recorded = unit.identity or Identity()
-    if not (unit.handle and (serial := unit.handle.details.get("serial"))):
+    serial = unit.handle.details.get("serial") if unit.handle else None
+    if not serial:
         return recorded
     # The device shows the serial of its own address, and not those of its other functions.
     is_elsewhere = unit.place.position and unit.place.position.name != address
@@ -35,7 +42,7 @@ def expected_for_unit(address: str, unit: Unit) -> Identity:
 
 
 def why_different(address: str, expected: Identity, found: Identity) -> str | None:
-    """Why `found` is another card. What is unknown on either side is no difference."""
+    """Return why `found` is another card than `expected`, or None. Unknown values match."""
     if is_other_product(expected, found):
         return (
             f"{address} is now a {found.products[0]}, not the {expected.products[0]} that was there"
@@ -49,12 +56,13 @@ def why_different(address: str, expected: Identity, found: Identity) -> str | No
 
 
 def is_other_product(expected: Identity, found: Identity) -> bool:
+    """Return whether both identities name products, and have none in common."""
     known = expected.products and found.products
     return bool(known) and set(expected.products).isdisjoint(found.products)
 
 
 def merge(known: Identity | None, found: Identity) -> Identity:
-    """All that is known of one card after another look at it."""
+    """Return a card's known identity, extended by what has just been found."""
     known = known or Identity()
     products = dict.fromkeys((*known.products, *found.products))
     return Identity(tuple(products), known.serial or found.serial)

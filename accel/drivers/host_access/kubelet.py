@@ -9,9 +9,9 @@ STATE = "cpu_manager_state"
 
 
 def managed_cpus(state: bytes) -> frozenset[int]:
-    """The CPUs that pods have been given, and those that the others run on and more come from.
+    """Return the CPUs in the CPU manager's state: those of pods, and its shared pool.
 
-    The latter include `reservedSystemCPUs`, unless `strict-cpu-reservation` is set.
+    The shared pool includes `reservedSystemCPUs`, unless `strict-cpu-reservation` is set.
     """
     try:
         said = json.loads(state)

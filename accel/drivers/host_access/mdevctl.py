@@ -15,7 +15,10 @@ TOOL = "mdevctl"
 
 
 def undefine(host: Host, uuid: str) -> None:
-    """Only for the UUID of a unit that is being released: nobody else has a claim on that."""
+    """Remove mdevctl's definition of an mdev, if it has one.
+
+    Call it only for a unit that is being released: nobody else has a claim on that UUID.
+    """
     if host.has_tool(TOOL) and _is_defined(host, uuid):
         done = host.run(TOOL, ["undefine", "--uuid", uuid])
         if done.status or _is_defined(host, uuid):
@@ -26,6 +29,7 @@ def undefine(host: Host, uuid: str) -> None:
 
 
 def _is_defined(host: Host, uuid: str) -> bool:
+    """Return whether mdevctl has a persistent definition with this UUID."""
     listed = host.run(TOOL, ["list", "--defined", "--uuid", uuid])
     if listed.status:  # Then it cannot start a defined mdev either.
         LOG.warning("mdevctl cannot list its definitions: %s", listed.complaint())

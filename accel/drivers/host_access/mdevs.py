@@ -13,7 +13,7 @@ UUID = re.compile(tools.UUID)
 
 
 class Parent:
-    """The mdev interface of one device, for any driver."""
+    """A device that can create mdevs, at its directory in sysfs."""
 
     def __init__(self, host: Host, path: str) -> None:
         self.host = host
@@ -21,21 +21,24 @@ class Parent:
         self.address = path.rpartition("/")[2]
 
     def types(self) -> list[str]:
+        """Return the names of the mdev types that it supports."""
         return self.host.names(f"{self.path}/mdev_supported_types")
 
     def attribute(self, kind: str, name: str) -> str:
+        """Return the file `name` of the mdev type `kind`, or "" if it is absent."""
         return self.host.read_optional(f"{self._type_path(kind)}/{name}") or ""
 
     def description(self, kind: str) -> dict[str, int]:
-        """Its numbers, from `key=value, ...` or from lines of `key: value`."""
+        """Return the numbers in a type's description: `key=value, ...` or lines of `key: value`."""
         pairs = re.findall(r"(\w+)\s*[=:]\s*([0-9]+)", self.attribute(kind, "description"))
         return {key: int(value) for key, value in pairs}
 
     def available(self, kind: str) -> int:
+        """Return how many more mdevs of the type can be created now."""
         return int(self.host.read(f"{self._type_path(kind)}/available_instances"))
 
     def mdevs(self) -> dict[str, str]:
-        """The type of each mdev, by UUID. One that is being removed no longer shows its type."""
+        """Return the type of each existing mdev, by UUID. One being removed shows no type."""
         return {
             name: self.host.link(f"{self.path}/{name}/mdev_type") or "mdev being removed"
             for name in self.host.names(self.path)
@@ -43,9 +46,11 @@ class Parent:
         }
 
     def holds(self, kind: str, uuid: str) -> bool:
+        """Return whether the parent has an mdev of this type and UUID."""
         return self.host.exists(f"{self._type_path(kind)}/devices/{uuid}")
 
     def create(self, kind: str, uuid: str) -> Handle:
+        """Create the mdev unless it exists, check that it is there, and return its handle."""
         if not self.holds(kind, uuid):
             if self.host.exists(f"{MDEVS}/{uuid}"):
                 raise DriverError(f"mdev {uuid} exists with another type or parent")
@@ -59,6 +64,7 @@ class Parent:
         return mdev_handle(self.address, kind, model=self.attribute(kind, "device_api") or pci.VFIO)
 
     def remove(self, uuid: str) -> None:
+        """Remove the mdev if it exists, or raise InUse if a guest has it open."""
         path = f"{self.path}/{uuid}"
         if not self.host.exists(path):
             return
@@ -75,6 +81,7 @@ class Parent:
 
 
 def type_traits(kind: str, name: str, heads: int | None, framebuffer_mb: int | None) -> list[str]:
+    """Return the traits of an mdev type, from its id, name, display heads and frame buffer."""
     found = [trait("mdev", kind)]
     if name:
         found.append(trait("mdev_name", name))
@@ -86,5 +93,5 @@ def type_traits(kind: str, name: str, heads: int | None, framebuffer_mb: int | N
 
 
 def display_name(name: str) -> str:
-    """A type's name without NVIDIA's brand, as its guide lists them: "L40S-12Q"."""
+    """Return a type's name without NVIDIA's brand, as its guide lists them: "L40S-12Q"."""
     return name.removeprefix("NVIDIA ").removeprefix("GRID ")

@@ -23,7 +23,7 @@ CHIP_FIRST = ("10de", "1002", "15b3")
 
 
 def product_name(vendor: str, product: str, files: Sequence[Path] = FILES) -> str | None:
-    """The name that a product is sold under, such as "NVIDIA H100 SXM5 80GB", if it is listed.
+    """Return a product's marketing name, such as "NVIDIA H100 SXM5 80GB", if it is listed.
 
     The ids are lower-case hex without 0x.
     """
@@ -36,7 +36,10 @@ def product_name(vendor: str, product: str, files: Sequence[Path] = FILES) -> st
 
 @functools.lru_cache(1024)
 def _look_up(file: Path, _modified: int, vendor: str, product: str) -> str | None:
-    """The file's time is part of the cache's key, so `update-pciids` needs no restart."""
+    """Return a product's name from one `pci.ids` file, or None.
+
+    `_modified` is only part of the cache's key, so that `update-pciids` needs no restart.
+    """
     # A vendor's line is followed by its products' lines, which are indented, and by comments.
     pattern = rf"^{re.escape(vendor)} +(.+)\n(?:(?:[\t#].*)?\n)*?\t{re.escape(product)} +(.+)"
     found = re.search(pattern, file.read_text("utf-8-sig", "replace"), re.MULTILINE)
@@ -49,7 +52,7 @@ def _look_up(file: Path, _modified: int, vendor: str, product: str) -> str | Non
 
 
 def _brand(company: str) -> str:
-    """The short name: NVIDIA for "NVIDIA Corporation", and AMD for "... Inc. [AMD/ATI]"."""
+    """Return a short name: NVIDIA for "NVIDIA Corporation", and AMD for "... Inc. [AMD/ATI]"."""
     if short := BRACKETED.fullmatch(company):
         return short[1].partition("/")[0]
     return LEGAL_FORM.sub("", company)

@@ -15,11 +15,14 @@ CACHED_IMAGE = r"/.*/[0-9a-f]{64,128}"
 
 @dataclass(frozen=True)
 class Tool:
+    """A program that the privileged helper may run, and the directories to look for it in."""
+
     forms: Sequence[Sequence[str]]
-    """Each is a pattern for every argument."""
+    """The allowed command lines, each with one regular expression for each argument."""
     directories: Sequence[str] = DIRECTORIES
 
     def allows(self, arguments: Sequence[str]) -> bool:
+        """Return whether the arguments match one of the allowed command lines."""
         fitting = (form for form in self.forms if len(form) == len(arguments))
         return any(all(map(re.fullmatch, form, arguments)) for form in fitting)
 
@@ -72,6 +75,6 @@ def require_gpu_address(address: str) -> None:
 
 
 def find(name: str) -> str | None:
-    """Never through PATH, which is the caller's to set."""
+    """Return a tool's path, or None. PATH is not searched, because the caller controls it."""
     paths = (os.path.join(directory, name) for directory in TOOLS[name].directories)
     return next(filter(os.path.isfile, paths), None)

@@ -1,4 +1,4 @@
-"""Whether the host or a guest is using a function. Nothing here changes it."""
+"""Finds out whether the host or a guest is using a PCI function. It only reads."""
 
 import re
 from collections.abc import Iterable
@@ -11,10 +11,11 @@ IFF_UP = 1
 
 
 def is_open_in_guest(function: pci.Function) -> bool:
-    """Whether a guest has it, for discovery.
+    """Return whether a guest has the function open, for discovery.
 
-    VFIO enables a function only while it is open, so an idle group's node is not probed: that
-    could fail a guest that is just starting. A host driver may have left it enabled, though.
+    VFIO enables a function only while it is open, so a disabled function's group is not probed:
+    that could fail a guest that is just starting. An enabled one is probed, because a host driver
+    may have left it enabled.
     """
     host = function.host
     if not function.is_vfio_device():
@@ -27,13 +28,16 @@ def is_open_in_guest(function: pci.Function) -> bool:
 
 
 def why_held(host: Host, functions: Iterable[pci.Function]) -> str | None:
-    """Who has the nodes of those functions that are on a host driver, for discovery."""
+    """Return a message that names who holds those functions that are on a host driver, or None."""
     hosted = (each for each in functions if not each.is_vfio_device())
     return device_nodes.why_held(host, {n: each.address for each in hosted for n in each.nodes()})
 
 
 def why_host_needs(function: pci.Function, *, vfs_count: bool = True) -> str | None:
-    """Why the function must not be taken from its host driver."""
+    """Return why the function must stay on its host driver, such as a mounted disk, or None.
+
+    Enabled VFs are a reason only with `vfs_count`.
+    """
     host, path = function.host, function.path
     if function.on_vfio() or not function.exists():
         return None
@@ -51,27 +55,31 @@ def why_host_needs(function: pci.Function, *, vfs_count: bool = True) -> str | N
     if host.exists(f"{path}/net") and not host.names(f"{path}/net"):
         return f"the interface of {function.address} is in another network namespace"
     uses = (
-        *(_interface_use(host, name) for name in _below(function, NET)),
-        *(_disk_use(host, name) for name in disks(function)),
+        *(_why_interface_used(host, name) for name in _class_members(function, NET)),
+        *(_why_disk_used(host, name) for name in disks(function)),
     )
     return next((f"the host is using {function.address}: {use}" for use in uses if use), None)
 
 
 def disks(function: pci.Function) -> list[str]:
-    """The whole disks behind it. With NVMe multipath, the path nvme1c0n2 is the disk nvme1n2."""
-    found = _below(function, BLOCK)
+    """Return the names of the whole disks behind the function.
+
+    With NVMe multipath, the path nvme1c0n2 is the disk nvme1n2.
+    """
+    found = _class_members(function, BLOCK)
     whole = (name for name in found if not function.host.exists(f"{BLOCK}/{name}/partition"))
     return [re.sub(r"^(nvme[0-9]+)c[0-9]+", r"\1", name) for name in whole]
 
 
-def _below(function: pci.Function, directory: str) -> list[str]:
-    """The members of a class that hang from the function, through whatever buses."""
+def _class_members(function: pci.Function, directory: str) -> list[str]:
+    """Return the entries of a /sys/class directory whose devices lie below the function."""
     host = function.host
     top = f"{host.resolve(function.path)}/"
     return [n for n in host.names(directory) if host.resolve(f"{directory}/{n}").startswith(top)]
 
 
-def _interface_use(host: Host, name: str) -> str | None:
+def _why_interface_used(host: Host, name: str) -> str | None:
+    """Return how the host uses a network interface (it is up, or enslaved), or None."""
     if master := host.link(f"{NET}/{name}/master"):
         return f"{name} is enslaved to {master}"
     if int(host.read_optional(f"{NET}/{name}/flags") or "0", 16) & IFF_UP:
@@ -79,7 +87,8 @@ def _interface_use(host: Host, name: str) -> str | None:
     return None
 
 
-def _disk_use(host: Host, disk: str) -> str | None:
+def _why_disk_used(host: Host, disk: str) -> str | None:
+    """Return how the host uses a disk or its partitions (mounted, in an array), or None."""
     path = f"{BLOCK}/{disk}"
     partitions = (name for name in host.names(path) if name.startswith(disk))
     for name in (disk, *partitions):

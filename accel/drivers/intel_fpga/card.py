@@ -1,4 +1,4 @@
-"""A DFL card's regions, ports and VFs, as the kernel shows and changes them."""
+"""Reads, programs and resets an Intel FPGA card through the kernel's DFL drivers."""
 
 import errno
 import uuid
@@ -20,11 +20,11 @@ OUT_OF_TREE_REASON = (
 
 
 class DflCard:
-    """There are two layouts.
+    """An Intel FPGA card: its management engine (FME), its ports and its VFs.
 
-    Mostly each port is a region, and moves to a VF of its own when it is released.
-    On Open FPGA Stack cards the one port stays with the host, and all VFs lead into its region.
-    The out-of-tree driver names the same things differently, and is only read.
+    On most cards each port is a region, and moves to a VF of its own when the PF releases it. On
+    Open FPGA Stack cards (`shared`) the one port stays with the host, and all VFs lead into its
+    region. The out-of-tree driver names the same things differently, and is only read.
     """
 
     def __init__(self, host: FullHost, address: str) -> None:
@@ -37,13 +37,14 @@ class DflCard:
         self.out_of_tree = bool(host.glob(self.pf.path, "fpga/intel-fpga-dev.*"))
 
     def require_host_driver(self) -> None:
+        """Bind the card to dfl-pci if it has no driver; raise Unsuitable on the out-of-tree one."""
         if self.out_of_tree:
             raise Unsuitable(OUT_OF_TREE_REASON)
         if self.pf.driver() is None:
-            self.pf.bind(HOST_DRIVER)  # A recovery was cut short.
+            self.pf.bind(HOST_DRIVER)  # `recover` was interrupted after its unbind.
 
     def fme_path(self) -> str:
-        """The management engine's directory. Its numbers change when the driver is rebound."""
+        """Return the management engine's sysfs directory, which changes at each rebind."""
         for path in feature_paths(self.pf, "fme"):
             return path
         raise Unsuitable(
@@ -54,7 +55,10 @@ class DflCard:
         return int(self.host.read(f"{self.fme_path()}/ports_num"))
 
     def interface(self) -> str:
-        """The card's own region has a compat_id too, but only the engine's can be read."""
+        """Return the interface UUID that a bitstream must have been built for.
+
+        The card's own region has a compat_id too, but only the engine's can be read.
+        """
         if self.out_of_tree:
             return str(uuid.UUID(self.host.read(f"{self.fme_path()}/pr/interface_id")))
         for path in self.host.glob(
@@ -64,17 +68,19 @@ class DflCard:
         raise Unsuitable("it shows no region; load dfl-fme-mgr, dfl-fme-br and dfl-fme-region")
 
     def vf_count(self) -> int:
+        """Return how many VFs accel enables on the card."""
         return self.total_vfs if self.shared else self.port_count()
 
     def vf_numbers(self, port: int) -> Sequence[int]:
+        """Return the numbers of the VFs that lead into a port's region."""
         return range(self.total_vfs) if self.shared else [port]
 
     def vfs(self, numbers: Sequence[int]) -> list[pci.Function]:
-        """Those of them that exist."""
+        """Return the VFs with these numbers, leaving out those that are not enabled."""
         return [vf for vf in map(self.pf.vf, numbers) if vf]
 
     def function_id(self, port: int) -> str | None:
-        """The id of the loaded function, or None while the host cannot see it."""
+        """Return the id of the function loaded in a port, or None while the host cannot see it."""
         path = self._port_path(port)
         try:
             return str(uuid.UUID(self.host.read(f"{path}/afu_id"))) if path else None
@@ -85,7 +91,7 @@ class DflCard:
             return None
 
     def read_back_function_id(self, port: int) -> str:
-        """The id of the loaded function, doing whatever it takes to see it."""
+        """Return the id of the function loaded in a port, rebinding a VF or the card to see it."""
         if not self.shared and self.function_id(port) is None:
             for vf in self.vfs([port]):
                 vf.bind(HOST_DRIVER)
@@ -96,16 +102,19 @@ class DflCard:
             raise DriverError(f"port {port} of {self.pf.address} shows no function id")
         return function
 
-    def program(self, port: int, file: Path, offset: int, owners: Sequence[int] = ()) -> None:
-        """`owners` are the VFs of whoever asked for it, which may be open."""
-        self._require_unused(port, owners)
+    def program(self, port: int, file: Path, offset: int, owner_vfs: Sequence[int] = ()) -> None:
+        """Program a port through the kernel, with the file's bytes from `offset` on.
+
+        Raise InUse if the region is open, except on `owner_vfs`: the VFs of whoever asked for it.
+        """
+        self._require_unused(port, owner_vfs)
         try:
-            self.host.reconfigure(_node(self.fme_path()), port, file, offset)
+            self.host.reconfigure(_device_node(self.fme_path()), port, file, offset)
         except OSError as error:
-            raise self._failed(port, str(error.strerror)) from error
+            raise self._recover_from_failure(port, str(error.strerror)) from error
 
     def program_with_clocks(self, port: int, file: Path) -> None:
-        """The kernel's call leaves the user clocks as they are, and only OPAE can set them."""
+        """Program a port with OPAE's fpgaconf, which sets the user clocks as the kernel cannot."""
         if self.port_count() > 1:
             raise Unsuitable(
                 "the bitstream names user clocks, which fpgaconf cannot set on a card "
@@ -119,30 +128,32 @@ class DflCard:
         self.read_back_function_id(port)  # fpgaconf opens the port, so the host must have it.
         done = self.host.run("fpgaconf", [self.pf.address, str(file)], timeout=FPGACONF_TIMEOUT)
         if done.status:
-            raise self._failed(port, done.complaint())
+            raise self._recover_from_failure(port, done.complaint())
 
     def require_operating(self) -> None:
+        """Raise DriverError unless the FPGA manager reports that programming succeeded."""
         paths = self.host.glob(self.fme_path(), f"{MANAGER}/state")
         if (states := [self.host.read(path) for path in paths]) != ["operating"]:
             raise DriverError(f"after programming, the engine's state is {', '.join(states)}")
 
-    def _require_unused(self, port: int, owners: Sequence[int] = ()) -> None:
-        """The kernel would program or reset a region that a guest is using."""
+    def _require_unused(self, port: int, owner_vfs: Sequence[int] = ()) -> None:
+        """Raise InUse if the region is open, except on `owner_vfs`. The kernel does not check."""
         self.require_closed([self.pf], port)
-        others = [number for number in self.vf_numbers(port) if number not in owners]
+        others = [number for number in self.vf_numbers(port) if number not in owner_vfs]
         self.require_closed([*self.vfs(others), *sibling_pfs(self.pf)])
 
-    def _failed(self, port: int, otherwise: str) -> DriverError:
+    def _recover_from_failure(self, port: int, fallback: str) -> DriverError:
+        """Recover a port after a failed programming, if possible, and return the error to raise."""
         statuses = self.host.glob(self.fme_path(), f"{MANAGER}/status")
         said = ", ".join(line for path in statuses for line in self.host.read(path).splitlines())
         # The kernel now counts the port as disabled, though on a VF that does not show.
-        # Beside a region in use, the reset in the unit's release has to do.
+        # If another region is in use there can be no rebind, and the release resets the port.
         with suppress(InUse):
             self.recover(port)
-        return DriverError(f"programming failed: {said or otherwise}")
+        return DriverError(f"programming failed: {said or fallback}")
 
     def enable_vfs(self) -> None:
-        """The kernel takes all the VFs at once, so they stay on from their first use."""
+        """Enable all the card's VFs. The kernel takes them all at once, so they then stay on."""
         count = self.vf_count()
         enabled = self.pf.read_int("sriov_numvfs")
         if enabled == count:
@@ -156,21 +167,25 @@ class DflCard:
             self.require_closed([self.pf])
             for port in range(count):
                 if self.function_id(port) is None:
-                    self.recover(port)  # A stuck port would take its trouble along to its VF.
+                    self.recover(port)  # A disabled port would stay so on its VF.
             for path in self._port_paths(self.pf):
                 port = int(self.host.read(f"{path}/id"))
-                self.host.ioctl(_node(self.fme_path()), dfl_abi.PORT_RELEASE, port)
+                self.host.ioctl(_device_node(self.fme_path()), dfl_abi.PORT_RELEASE, port)
         self.host.write(f"{self.pf.path}/sriov_numvfs", str(count))
 
     def reset_port(self, port: int) -> None:
+        """Reset a port's region, or raise InUse if anybody has it open."""
         path = self._port_path(port)
         if path is None:
             raise DriverError(f"port {port} of {self.pf.address} cannot be reached to reset it")
         self._require_unused(port)
-        self.host.ioctl(_node(path), dfl_abi.PORT_RESET)
+        self.host.ioctl(_device_node(path), dfl_abi.PORT_RESET)
 
     def recover(self, port: int) -> None:
-        """Only rebinding the card frees a disabled or driverless port. It removes the VFs."""
+        """Rebind the card to revive a disabled or driverless port. This removes the VFs.
+
+        Raise InUse if any part of the card is open, or another region is handed out.
+        """
         everything = self.vfs(range(self.total_vfs))
         self.require_closed([self.pf, *everything, *sibling_pfs(self.pf)])
         ours = {vf.address for vf in self.vfs(self.vf_numbers(port))}
@@ -180,6 +195,7 @@ class DflCard:
         self.pf.bind(HOST_DRIVER)
 
     def require_closed(self, functions: Sequence[pci.Function], port: int | None = None) -> None:
+        """Raise InUse if a guest has one of the functions open, or a process has their port."""
         for function in functions:
             function.require_closed()
             for node in self._port_nodes(function, port):
@@ -187,21 +203,29 @@ class DflCard:
                     raise InUse(f"{node} is open in a process on the host")
 
     def why_held(self, port: int) -> str | None:
-        """Who has the region's port on the host. The engine's users are in nobody's way."""
+        """Return a message that names the host processes with the port open, or None.
+
+        Users of the management engine do not count.
+        """
         functions = [self.pf, *self.vfs(self.vf_numbers(port))]
         nodes = {node: each.address for each in functions for node in self._port_nodes(each, port)}
         return device_nodes.why_held(self.host, nodes)
 
     def _port_nodes(self, function: pci.Function, port: int | None) -> list[str]:
+        """Return the /dev nodes of one or all of a function's ports."""
         paths = self._port_paths(function, port)
-        return [_node(path) for path in paths if self.host.exists(f"{path}/dev")]
+        return [_device_node(path) for path in paths if self.host.exists(f"{path}/dev")]
 
     def _port_path(self, port: int) -> str | None:
+        """Return a port's sysfs directory, on the PF or its VF, or None if the host lacks it."""
         holders = [self.pf] if self.shared else [self.pf, *self.vfs([port])]
         return next((path for each in holders for path in self._port_paths(each, port)), None)
 
     def _port_paths(self, function: pci.Function, port: int | None = None) -> list[str]:
-        """A port with no driver has no id, and its node cannot be opened."""
+        """Return the sysfs directories of one or all of a function's ports.
+
+        A port with no driver is left out: it has no id, and its node cannot be opened.
+        """
         ids = {
             path: self.host.read_optional(f"{path}/id") for path in feature_paths(function, "port")
         }
@@ -209,20 +233,22 @@ class DflCard:
 
 
 def feature_paths(function: pci.Function, kind: str) -> list[str]:
-    """The directories of a function's engine ("fme") or ports ("port")."""
+    """Return the sysfs directories of a function's engine ("fme") or ports ("port")."""
     patterns = (f"fpga_region/region*/dfl-{kind}.*", f"fpga/intel-fpga-dev.*/intel-fpga-{kind}.*")
     return [path for each in patterns for path in function.host.glob(function.path, each)]
 
 
 def sibling_pfs(pf: pci.Function) -> list[pci.Function]:
-    """The card's further PFs, which its region may serve."""
+    """Return the other PFs in the card's slot, which its region may serve."""
     found = (pci.Function(pf.host, f"{pf.address[:-1]}{number}") for number in range(8))
     return [f for f in found if f.address != pf.address and f.exists() and not f.is_vf()]
 
 
 def is_handed_out(vf: pci.Function) -> bool:
+    """Return whether a VF is bound to something other than an FPGA host driver, such as VFIO."""
     return vf.driver() not in (None, HOST_DRIVER, "intel-fpga-pci")
 
 
-def _node(path: str) -> str:
+def _device_node(path: str) -> str:
+    """Return the /dev node of an engine or a port, given its sysfs directory."""
     return f"/dev/{PurePosixPath(path).name}"

@@ -39,6 +39,8 @@ MODELS = {
 
 
 class IntelFpgaDriver(Driver):
+    """`intel_fpga_driver`: each region is a deployable, and a unit is one or all of its VFs."""
+
     host: FullHost
     options: ClassVar = {
         "intel_fpga": [
@@ -70,13 +72,14 @@ class IntelFpgaDriver(Driver):
             raise Unsuitable("it has no VF for each region; enable SR-IOV in the firmware")
         vendor, product = card.pf.read_id("vendor"), card.pf.read_id("device")
         model = MODELS.get((vendor, product), product)
-        names = [f"{self.conf.host}_{address}{f'_port{n}' * (ports > 1)}" for n in range(ports)]
+        base = f"{self.conf.host}_{address}"
+        names = [base] if ports == 1 else [f"{base}_port{port}" for port in range(ports)]
         regions = [
-            _region(card, name, model, [unit for unit in ours if unit.deployable == name])
+            _describe_region(card, name, model, [unit for unit in ours if unit.deployable == name])
             for name in names
         ]
         if address in self.conf.intel_fpga.preprogrammed:
-            regions = [_preprogrammed(region) for region in regions]
+            regions = [_as_preprogrammed(region) for region in regions]
         return Device(
             address=address,
             type="FPGA",
@@ -88,10 +91,13 @@ class IntelFpgaDriver(Driver):
         )
 
     def runs(self, address: str, deployable: str, image: Image) -> bool:
-        return self._driven(address).read_back_function_id(_port(deployable)) == image.function_id
+        return (
+            self._bound_card(address).read_back_function_id(_port_number(deployable))
+            == image.function_id
+        )
 
     def load(self, address: str, deployable: str, image: Image, file: Path) -> None:
-        card, port = self._taking(address, image, file), _port(deployable)
+        card, port = self._card_for_image(address, image, file), _port_number(deployable)
         before = card.function_id(port)
         if sets_user_clocks(image, file):
             card.program_with_clocks(port, file)
@@ -100,21 +106,24 @@ class IntelFpgaDriver(Driver):
         _require_function(card.read_back_function_id(port), image, before)
 
     def reload(self, address: str, unit: Unit, image: Image, file: Path) -> None:
-        """With the port on a guest's VF, all that the host can read is the engine's verdict."""
-        card, port = self._taking(address, image, file), _port(unit.deployable)
+        """Program the region for its only owner, even while that owner's guest has it open.
+
+        With the port on a guest's VF, the host can read back only the engine's state.
+        """
+        card, port = self._card_for_image(address, image, file), _port_number(unit.deployable)
         before = card.function_id(port)
         try:
             super().reload(address, unit, image, file)
         except InUse:
             if sets_user_clocks(image, file) or not self.verify(address, unit):
                 raise
-            card.program(port, file, image.payload_offset, owners=_vf_numbers(unit))
+            card.program(port, file, image.payload_offset, owner_vfs=_vf_numbers(unit))
             card.require_operating()
             if card.shared:
                 _require_function(card.read_back_function_id(port), image, before)
 
     def prepare(self, address: str, unit: Unit) -> Handle:
-        card, port = self._driven(address), _port(unit.deployable)
+        card, port = self._bound_card(address), _port_number(unit.deployable)
         function = card.read_back_function_id(port)
         wanted = unit.place.image.function_id if unit.place.image else unit.place.function_id
         if wanted not in (None, function):
@@ -152,11 +161,14 @@ class IntelFpgaDriver(Driver):
             vf is not None
             and vf.address == str(PciAddress.of(unit.handle.info))
             and vf.on_vfio()
-            and (recorded is None or card.function_id(_port(unit.deployable)) in (None, recorded))
+            and (
+                recorded is None
+                or card.function_id(_port_number(unit.deployable)) in (None, recorded)
+            )
         )
 
     def release(self, address: str, unit: Unit) -> None:
-        card, port = DflCard(self.host, address), _port(unit.deployable)
+        card, port = DflCard(self.host, address), _port_number(unit.deployable)
         if not card.out_of_tree:
             card.require_host_driver()
         vfs = card.vfs(_vf_numbers(unit))
@@ -171,9 +183,10 @@ class IntelFpgaDriver(Driver):
         if not any(map(is_handed_out, card.vfs(card.vf_numbers(port)))):
             card.reset_port(port)
 
-    def _taking(self, address: str, image: Image, file: Path) -> DflCard:
+    def _card_for_image(self, address: str, image: Image, file: Path) -> DflCard:
+        """Return the card, or raise Unsuitable if the bitstream is not one for its regions."""
         require_region_image(image, file)
-        card = self._driven(address)
+        card = self._bound_card(address)
         # The kernel leaves this check to its caller.
         if image.interface != card.interface():
             raise Unsuitable(
@@ -182,23 +195,30 @@ class IntelFpgaDriver(Driver):
             )
         return card
 
-    def _driven(self, address: str) -> DflCard:
+    def _bound_card(self, address: str) -> DflCard:
+        """Return the card, after making sure that it is bound to dfl-pci."""
         card = DflCard(self.host, address)
         card.require_host_driver()
         return card
 
 
 def _require_function(shown: str, image: Image, before: str | None) -> None:
+    """Raise DriverError unless `shown`, the function id read back, is the image's.
+
+    `before` is the id from before the programming. It may be another tenant's, so the message does
+    not reveal it.
+    """
     if shown != image.function_id:
-        # What was there before may be another tenant's.
         secret = before in (None, shown) and uuid.UUID(shown).int
+        found = "another function" if secret else f"function {shown}"
         raise DriverError(
-            f"the region shows {'another function' if secret else f'function {shown}'}, "
+            f"the region shows {found}, "
             f"not the {image.function_id} that bitstream {image.id} claims"
         )
 
 
 def _may_be_card(function: pci.Function) -> bool:
+    """Return whether a PCI function has a management engine, or the ids of a known card."""
     try:
         known = (function.read_id("vendor"), function.read_id("device")) in MODELS
         has_engine = feature_paths(function, "fme")
@@ -208,8 +228,9 @@ def _may_be_card(function: pci.Function) -> bool:
     return bool(has_engine) or (known and function.address.endswith(".0"))
 
 
-def _region(card: DflCard, name: str, model: str, ours: Sequence[Unit]) -> Deployable:
-    port, interface = _port(name), card.interface()
+def _describe_region(card: DflCard, name: str, model: str, ours: Sequence[Unit]) -> Deployable:
+    """Return the deployable for one region, with its offers and its foreign VFs."""
+    port, interface = _port_number(name), card.interface()
     traits = [
         trait("fpga_intel"),
         trait("fpga_intel", model),
@@ -255,24 +276,31 @@ def _region(card: DflCard, name: str, model: str, ours: Sequence[Unit]) -> Deplo
     )
 
 
-def _preprogrammed(region: Deployable) -> Deployable:
-    """Only a bitstream says how many VFs it serves, so the region goes whole."""
+def _as_preprogrammed(region: Deployable) -> Deployable:
+    """Return the region changed to offer only its loaded function, and to take no bitstream.
+
+    It is offered whole, because only a bitstream says how many VFs a function serves.
+    """
+    # A region's only content trait ends in the 32 hex digits of its function's id.
     shown = [str(uuid.UUID(each[-32:])) for each in region.content_traits]
     whole = replace(region.offers[-1], interface=None, function_id=next(iter(shown), None))
     empty = None if shown else "it is in [intel_fpga] preprogrammed, but shows no function"
     return replace(region, offers=(whole,), closed=region.closed or empty)
 
 
-def _port(deployable: str) -> int:
+def _port_number(deployable: str) -> int:
+    """Return the port number in a deployable's name. A card with one port has no suffix."""
     found = re.search(r"_port([0-9]+)$", deployable)
     return int(found[1]) if found else 0
 
 
 def _vf_numbers(unit: Unit) -> list[int]:
+    """Return the numbers of the VFs that the unit's position covers."""
     position = unit.place.position
     assert position is not None
     return [int(cell.removeprefix("vf")) for cell in position.cells or [position.name]]
 
 
 def _recorded_function(unit: Unit) -> str | None:
+    """Return the function id that was stored in the unit's handle, if any."""
     return unit.handle.details.get("function_id") if unit.handle else None

@@ -1,4 +1,4 @@
-"""What the driver must know of a GBS file beyond its description."""
+"""Checks the contents of a GBS file before it is loaded."""
 
 import json
 import struct
@@ -17,7 +17,10 @@ REGION_UPDATE = (2, 0)
 
 
 def require_region_image(image: Image, file: Path) -> None:
-    """A GBS header can be put on anything, and a card acts on the blocks that follow it."""
+    """Raise Unsuitable unless the file is a GBS for a region, and no flash or key update.
+
+    A GBS header can be put on anything, and a card acts on the blocks that follow it.
+    """
     if image.format != "gbs":
         raise Unsuitable(f"bitstream {image.id} is not a GBS file")
     with file.open("rb") as data:
@@ -31,6 +34,7 @@ def require_region_image(image: Image, file: Path) -> None:
 
 
 def sets_user_clocks(image: Image, file: Path) -> bool:
+    """Return whether the GBS file's metadata asks for user clock frequencies."""
     with file.open("rb") as data:
         afu = json.loads(data.read(image.payload_offset)[METADATA_OFFSET:])["afu-image"]
     return any(afu.get(name) for name in CLOCKS)

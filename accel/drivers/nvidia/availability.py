@@ -12,27 +12,32 @@ from accel.model.hardware import Device, NotOffered, Offer, Unit
 
 
 class OfferAvailability:
-    """`reserved` is the reason, if the options keep the card for certain of its parts."""
+    """Decides which of a card's offers can be made now.
+
+    `reserved` is the reason against the whole card, if the options keep it for certain vGPU types
+    or MIG profiles. `last` is the card's previous description.
+    """
 
     def __init__(
         self,
         card: NvidiaCard,
-        survey: GpuSnapshot,
+        snapshot: GpuSnapshot,
         ours: Sequence[Unit],
         last: Device | None,
         reserved: str | None,
     ) -> None:
         self._card = card
-        self._survey = survey
-        self._status = survey.status
+        self._snapshot = snapshot
+        self._status = snapshot.status
         self._last = last
         self._reserved = reserved
-        self.held_by = describe_holders(survey.holders)
+        self.held_by = describe_holders(snapshot.holders)
         """The processes that would block an unbind or a reset."""
-        if ours and last:  # The holders would be its owners, so the idle card's answer stands.
+        if ours and last:
+            # The holders now are our units' owners, so keep what was seen on the idle card.
             self.held_by = last.board_info.get("held_by", "")
-        if survey.why_holders_unknown:
-            self._why_held: str | None = survey.why_holders_unknown
+        if snapshot.why_holders_unknown:
+            self._why_held: str | None = snapshot.why_holders_unknown
         elif self.held_by:
             self._why_held = f"it is held by {self.held_by}; stop that, or keep it off this card"
         else:
@@ -41,13 +46,16 @@ class OfferAvailability:
     def split_offers(
         self, whole: Offer, parts: Sequence[Offer]
     ) -> tuple[list[Offer], list[NotOffered]]:
-        """Those that can be offered, and those that cannot."""
+        """Return the offers that can be made now, and the others with their reasons.
+
+        `whole` is the whole card's offer, and `parts` are its vGPU types and MIG profiles.
+        """
         reasons = [
             (whole, self._why_not_whole()),
             (offers.container_card(whole), self._why_not_container()),
-            *((part, self._why_not_part(part)) for part in parts),
+            *((part, self._why_not_partition(part)) for part in parts),
         ]
-        if self._survey.hides_mig():
+        if self._snapshot.hides_mig():
             hint = f"run `nvidia-smi -i {self._card.address} -mig 1` once, as root"
             why = f"it shows no MIG profiles until MIG mode has been on; {hint}"
             reasons.append((offers.ANY_MIG, self._why_not_in_mode(mig=True) or why))
@@ -55,7 +63,8 @@ class OfferAvailability:
         return offered, [NotOffered(offer, why) for offer, why in reasons if why]
 
     def _why_not_whole(self) -> str | None:
-        others = any(each.place.offer != offers.WHOLE for each in self._survey.foreign)
+        """Return why the card cannot be passed through to a VM, or None."""
+        others = any(each.place.offer != offers.WHOLE for each in self._snapshot.foreign)
         return (
             self._reserved
             or self._why_held
@@ -66,12 +75,13 @@ class OfferAvailability:
         )
 
     def _why_not_container(self) -> str | None:
+        """Return why the whole card cannot be given to a container, or None."""
         status, driver = self._status, self._card.pf.driver()
         if self._reserved:
             return self._reserved
         if driver != DRIVER:
             was_offered = self._last and self._last.deployables[0].offer(offers.CONTAINER)
-            if was_offered and self._survey.is_away:
+            if was_offered and self._snapshot.is_away:
                 return None
             return f"it is on {driver or 'no driver'}; CUDA needs it on the {DRIVER} driver"
         if status is None or not status.uuid:
@@ -79,14 +89,15 @@ class OfferAvailability:
             return f"its device nodes are known only to NVML{rest}"
         if status.types:
             return "NVIDIA's vGPU host driver runs no CUDA; use the data center driver"
-        if users := describe_holders(self._survey.users):
+        if users := describe_holders(self._snapshot.users):
             return (
                 f"it is held by {users}; stop that, or, if it only monitors the card from "
                 "the host or a privileged container, add its name to [gpu_devices] monitors"
             )
         return self._why_not_as_nodes(mig=False)
 
-    def _why_not_part(self, offer: Offer) -> str | None:
+    def _why_not_partition(self, offer: Offer) -> str | None:
+        """Return why a vGPU type or a MIG profile cannot be offered, or None."""
         is_mig = offer.mode == offers.MIG
         if offer.handle_type == DEVICE_NODE:
             return self._why_not_as_nodes(mig=is_mig)
@@ -97,10 +108,13 @@ class OfferAvailability:
 
         If holders cannot be found, such a unit could never be shown to be free again.
         """
-        return self._survey.why_holders_unknown or self._why_not_in_mode(mig=mig)
+        return self._snapshot.why_holders_unknown or self._why_not_in_mode(mig=mig)
 
     def _why_not_in_mode(self, *, mig: bool) -> str | None:
-        """Only an Ampere card can be stuck in a mode, as it needs a reset to change it."""
+        """Return why MIG mode cannot be set to `mig`, or None.
+
+        Only an Ampere card can be stuck in a mode, as it needs a reset to change it.
+        """
         status = self._status
         if status is None or status.mig in (None, mig) or not self._card.is_ampere():
             return None

@@ -1,4 +1,4 @@
-"""Clears a card of the host's clients, for an unbind or a reset that would wait or fail on them."""
+"""Waits for host processes to close a card, which an unbind or a reset needs."""
 
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -23,6 +23,7 @@ LOCK_ATTEMPTS = 5
 
 
 def lasting_holders(card: NvidiaCard, status: GpuStatus | None) -> list[Holder]:
+    """Return the card's holders, less accel and a persistence daemon that it can turn off."""
     ignored = ["nvidia-persistenced"] if has_persistence(status) else []
     return [holder for holder in card.holders() if is_user(holder, ignored)]
 
@@ -36,7 +37,10 @@ def is_user(holder: Holder, ignored: Collection[str]) -> bool:
 
 
 def has_persistence(status: GpuStatus | None) -> bool:
-    """The vGPU host driver always shows the mode, and does not let it be changed."""
+    """Return whether persistence mode is on, and can be turned off.
+
+    The vGPU host driver always shows the mode as on, and does not let it be changed.
+    """
     return bool(status and status.persistent and not status.types)
 
 
@@ -44,14 +48,14 @@ def has_persistence(status: GpuStatus | None) -> bool:
 def all_closed(card: NvidiaCard) -> Iterator[None]:
     """Turn persistence off and wait until nobody has the card open, or raise InUse.
 
-    Persistence is turned on again afterwards, if the card is still on NVIDIA's driver.
+    Persistence is turned on again after the block, if the card is still on NVIDIA's driver.
     """
     status = card.status()
     # Nothing is changed for a card that is held anyway.
     _wait_until_none(card, lambda: lasting_holders(card, status) if status else card.holders())
     try:
         if has_persistence(status):
-            card.nvidia_smi("-pm", "0")  # NVML cannot reach the daemon.
+            card.nvidia_smi("-pm", "0")  # NVML cannot tell nvidia-persistenced to stop.
         wait_until_closed(card)
         yield
     finally:
@@ -60,13 +64,16 @@ def all_closed(card: NvidiaCard) -> Iterator[None]:
 
 
 def restore_persistence(card: NvidiaCard) -> None:
-    """A failure is only logged: without the mode a card works, but programs start slower."""
+    """Turn persistence mode on again, if the card is on NVIDIA's driver.
+
+    A failure is only logged: without the mode a card works, but programs start slower.
+    """
     try:
         if card.pf.driver() == DRIVER and not card.nvml().status().persistent:
             try:
                 card.nvidia_smi("-pm", "1")
             except DriverError:
-                # The daemon has no hot plug, so it refuses a card that has been off the driver.
+                # nvidia-persistenced has no hot plug: it refuses a card that left the driver.
                 card.nvml().enable_persistence()
     except OSError as error:
         LOG.warning("Persistence mode stays off on %s: %s", card.address, error)
@@ -74,7 +81,7 @@ def restore_persistence(card: NvidiaCard) -> None:
 
 @contextmanager
 def unbind_lock(card: NvidiaCard) -> Iterator[None]:
-    """Keep new clients out until the card has left NVIDIA's driver. Do not ask NVML within it."""
+    """Hold NVIDIA's unbind lock, which keeps new clients out. Do not call NVML in the block."""
     nvml = card.nvml() if card.pf.driver() == DRIVER else None
     wait_until_closed(card)  # Every call to NVML has opened the card again.
     try:
@@ -90,6 +97,7 @@ def unbind_lock(card: NvidiaCard) -> Iterator[None]:
 
 
 def unlock(card: NvidiaCard) -> None:
+    """Release the card's unbind lock, if it is held."""
     if card.is_locked():
         card.nvml().unlock()
         if card.is_locked():

@@ -35,6 +35,8 @@ MONITORS = [
 
 
 class NvidiaGpuDriver(Driver):
+    """`nvidia_gpu_driver`: offers a GPU whole, to a VM or a container, or as vGPUs or MIG."""
+
     host: FullHost
     options: ClassVar = {
         "gpu_devices": [
@@ -63,7 +65,7 @@ class NvidiaGpuDriver(Driver):
 
     def __init__(self, host: FullHost, conf: cfg.ConfigOpts) -> None:
         super().__init__(host, conf)
-        self._pins()
+        self._pinned_addresses()
 
     def scan(self) -> Sequence[str]:
         names = {*self.host.names(pci.DEVICES), *self.host.names(mdevs.PARENTS)}
@@ -78,29 +80,29 @@ class NvidiaGpuDriver(Driver):
         if not card.is_gpu():
             raise Missing(f"there is no NVIDIA GPU at {address} now")
         if card.is_locked():
-            return self._locked(card, last)
+            return self._describe_locked(card, last)
         monitors = self.conf.gpu_devices.monitors
-        survey = GpuSnapshot(card, last.deployables[0] if last else None, ours, monitors)
-        foreign, status = survey.foreign, survey.status or GpuStatus()
+        snapshot = GpuSnapshot(card, last.deployables[0] if last else None, ours, monitors)
+        foreign, status = snapshot.foreign, snapshot.status or GpuStatus()
         # Off NVIDIA's driver, a card tells neither its name nor its memory.
-        known = last if last and last.model == survey.product else None
+        known = last if last and last.model == snapshot.product else None
         name = status.name or (known and known.product_name)
-        name = name or self.host.pci_name(VENDOR, survey.product) or ""
+        name = name or self.host.pci_name(VENDOR, snapshot.product) or ""
         memory_mb = status.memory_mb or (known.memory_mb if known else None)
         whole = offers.whole_card(
-            survey.product, name, memory_mb, handback_mode(card, status, ours)
+            snapshot.product, name, memory_mb, handback_mode(card, status, ours)
         )
-        parts, reserved = self._configured(card, survey.partition_offers)
-        availability = OfferAvailability(card, survey, ours, known, reserved)
+        parts, reserved = self._apply_enabled_types(card, snapshot.partition_offers)
+        availability = OfferAvailability(card, snapshot, ours, known, reserved)
         offered, not_offered = availability.split_offers(whole, parts)
         reasons = {_reason_key(each.offer): each.reason for each in not_offered}
         if not (offered or ours or foreign or last):
-            raise Unsuitable(_why_nothing(reasons))
+            raise Unsuitable(_join_reasons(reasons))
         xid = health.last_critical_xid(card, known.board_info if known else {})
         # A unit must fit again after a reboot, even if the card does not show its type yet.
         drawn = sum((Counter(unit.place.draws) for unit in ours), Counter[str]())
         info = {
-            "product_id": survey.product,
+            "product_id": snapshot.product,
             "hardware_id": status.uuid,
             "vfs": str(len(card.pf.vfs()) or ""),
             "held_by": availability.held_by,
@@ -110,7 +112,7 @@ class NvidiaGpuDriver(Driver):
         deployable = Deployable(
             name=f"{self.conf.host}_{address}",
             offers=tuple(offered),
-            counters={**drawn, **survey.counters},
+            counters={**drawn, **snapshot.counters},
             foreign=tuple(foreign),
             not_offered=tuple(not_offered),
             closed=health.why_unhealthy(card, status, xid),
@@ -119,7 +121,7 @@ class NvidiaGpuDriver(Driver):
             address=address,
             type="GPU",
             vendor=VENDOR,
-            model=survey.product or "unknown",
+            model=snapshot.product or "unknown",
             product_name=name,
             memory_mb=memory_mb,
             numa_node=pci.numa_node(self.host, card.pf.path),
@@ -128,46 +130,52 @@ class NvidiaGpuDriver(Driver):
         )
 
     def prepare(self, address: str, unit: Unit) -> Handle:
-        card = NvidiaCard(self.host, address)
         if unit.handle is None:  # The ledger chose the card from an older report.
-            health.require_healthy(card)
-        return units.handler_for(card, unit, self.conf.gpu_devices.monitors).prepare()
+            health.require_healthy(NvidiaCard(self.host, address))
+        return self._handler(address, unit).prepare()
 
     def verify(self, address: str, unit: Unit) -> bool:
-        return units.handler_for(
-            NvidiaCard(self.host, address), unit, self.conf.gpu_devices.monitors
-        ).verify()
+        return self._handler(address, unit).verify()
 
     def release(self, address: str, unit: Unit) -> None:
-        units.handler_for(
-            NvidiaCard(self.host, address), unit, self.conf.gpu_devices.monitors
-        ).release()
+        self._handler(address, unit).release()
 
     def outlasts_reboot(self, address: str, unit: Unit) -> bool:
-        """Of a card's parts, only an mdev has our name, under which libvirt may restart it."""
-        carriers = NvidiaCard(self.host, address).vgpu_parents().values()
-        return unit.place.offer == offers.WHOLE or any(unit.uuid in c.live() for c in carriers)
+        """Return True for a passed-through card, and for an mdev that libvirt has restarted.
+
+        Only an mdev carries our UUID, so no other part of a card can be shown to be ours.
+        """
+        parents = NvidiaCard(self.host, address).vgpu_parents().values()
+        return unit.place.offer == offers.WHOLE or any(unit.uuid in c.live() for c in parents)
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         if handle.type not in (PCI, MDEV):
             raise DriverError(f"it is a {handle.type} handle, which does not say where it lies")
         card, where = NvidiaCard(self.host, address), str(PciAddress.of(handle.info))
-        survey = GpuSnapshot(card, deployable)
+        snapshot = GpuSnapshot(card, deployable)
         if handle.type == PCI and where == address:
-            return offers.whole_card(survey.product).at()
+            return offers.whole_card(snapshot.product).at()
         vf = next((n for n, each in card.vf_addresses().items() if each == where), None)
         if where != address and vf is None:
             raise DriverError(f"{where} is neither {address} nor one of its VFs")
-        carrier = card.vgpu_parent(vf)
-        live = carrier.live() if carrier else {}
+        parent = card.vgpu_parent(vf)
+        live = parent.live() if parent else {}
         kind = handle.info["asked_type"] if handle.type == MDEV else live.get(where)
-        offer = next((each for each in survey.partition_offers if each.name == kind), None)
+        offer = next((each for each in snapshot.partition_offers if each.name == kind), None)
         if offer is None or offer.mode == offers.MIG:
             raise DriverError(f"{kind or 'what it carries'} is not a time-sliced type of {where}")
         return offer.at(None if vf is None else offers.vf_position(vf))
 
-    def _locked(self, card: NvidiaCard, last: Device | None) -> Device:
-        """The card as last seen, closed. It must be described, or no release could unlock it."""
+    def _handler(self, address: str, unit: Unit) -> units.UnitHandler:
+        """Return the object that prepares, verifies and releases this unit."""
+        card = NvidiaCard(self.host, address)
+        return units.handler_for(card, unit, self.conf.gpu_devices.monitors)
+
+    def _describe_locked(self, card: NvidiaCard, last: Device | None) -> Device:
+        """Describe a card whose unbind lock is held: as it was last seen, but closed to binds.
+
+        It must be described, or no release could unlock it.
+        """
         why = f"its unbind lock is held; unless it is being unbound, write 0 to {card.lock_file}"
         bare = Deployable(name=f"{self.conf.host}_{card.address}", offers=())
         device = last or Device(
@@ -179,8 +187,11 @@ class NvidiaGpuDriver(Driver):
         )
         return replace(device, deployables=(replace(device.deployables[0], closed=why),))
 
-    def _pins(self) -> dict[str, list[str]]:
-        """The addresses of each enabled type. Only the list of types names their sections."""
+    def _pinned_addresses(self) -> dict[str, list[str]]:
+        """Return the `device_addresses` of each type in `enabled_vgpu_types`.
+
+        The [vgpu_TYPE] sections are registered here, because only that list names them.
+        """
         pins = {}
         for kind in filter(None, self.conf.gpu_devices.enabled_vgpu_types):
             section = f"vgpu_{kind}"
@@ -192,17 +203,22 @@ class NvidiaGpuDriver(Driver):
                 raise Invalid(f"[{section}] device_addresses: {cause}") from error
         return pins
 
-    def _configured(
+    def _apply_enabled_types(
         self, card: NvidiaCard, parts: Sequence[Offer]
     ) -> tuple[list[Offer], str | None]:
-        """The offers that the options allow, and the reason if they rule out the whole card."""
-        pins, vfs = self._pins(), card.vf_addresses()
+        """Filter a card's vGPU and MIG offers by `enabled_vgpu_types`.
+
+        Return those that are left, and the reason if the options rule out using the card whole.
+        """
+        pins, vfs = self._pinned_addresses(), card.vf_addresses()
         own = {card.address, *vfs.values()}
         pinned = {kind: listed for kind, listed in pins.items() if own.intersection(listed)}
+        # Types that are pinned to this card win. Otherwise it takes those that are pinned nowhere.
         wanted = pinned or {kind: [card.address] for kind, listed in pins.items() if not listed}
         chosen: dict[str, Offer] = {}
         for kind, listed in wanted.items():
-            allowed = {None, *(n for n in vfs if vfs[n] in listed or card.address in listed)}
+            listed_vfs = [n for n in vfs if vfs[n] in listed or card.address in listed]
+            allowed = {None, *listed_vfs}  # None stands for a position with no VF.
             for offer in (each for each in parts if offers.matches_name(each, kind)):
                 positions = tuple(p for p in offer.positions if offers.vf_number(p) in allowed)
                 if positions or not offer.positions:
@@ -211,16 +227,22 @@ class NvidiaGpuDriver(Driver):
             kinds = ", ".join(chosen or pinned)
             lacking = "" if chosen else ", which it does not have"
             return list(chosen.values()), f"[gpu_devices] reserves it for {kinds}{lacking}"
-        return [] if pins else list(parts), None
+        return ([] if pins else list(parts)), None
 
 
 def _reason_key(offer: Offer) -> str:
-    keys = {offers.WHOLE: "not_offered_whole", offers.CONTAINER: "not_offered_for_containers"}
-    is_mig = offer.mode == offers.MIG or offer == offers.ANY_MIG
-    return keys.get(offer.name, "not_offered_as_mig" if is_mig else "not_offered_as_vgpu")
+    """Return the `board_info` key under which to say why this offer is not made."""
+    if offer.name == offers.WHOLE:
+        return "not_offered_whole"
+    if offer.name == offers.CONTAINER:
+        return "not_offered_for_containers"
+    if offer.mode == offers.MIG or offer == offers.ANY_MIG:
+        return "not_offered_as_mig"
+    return "not_offered_as_vgpu"
 
 
-def _why_nothing(reasons: Mapping[str, str]) -> str:
+def _join_reasons(reasons: Mapping[str, str]) -> str:
+    """Return one message from the reasons why a card offers nothing, by `board_info` key."""
     if len(set(reasons.values())) == 1:
         return next(iter(reasons.values()))
     return ". ".join(f"{key.replace('_', ' ')}: {why}" for key, why in reasons.items())

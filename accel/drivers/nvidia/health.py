@@ -8,13 +8,13 @@ from accel.drivers.nvidia import clients
 from accel.drivers.nvidia.card import DRIVER, NvidiaCard
 
 APPLICATION_XIDS = (13, 31, 43, 45, 68, 109)
-"""A program's own errors, after which the card is well. NVIDIA's DRA driver ignores the same."""
+"""A program's own errors, which leave the card healthy. NVIDIA's DRA driver ignores the same."""
 RECOVERY_ACTION_XID = 154
 """It announces each change of the recovery action, also to none. NVML gives the action itself."""
 
 
 def last_critical_xid(card: NvidiaCard, known: Mapping[str, str]) -> dict[str, str]:
-    """The card's latest critical Xid since its last reset, as entries for `board_info`.
+    """Return the card's latest critical Xid since its last reset, as entries for `board_info`.
 
     `known` is the previous `board_info`, which remembers an Xid that the log has overwritten.
     """
@@ -35,7 +35,10 @@ def last_critical_xid(card: NvidiaCard, known: Mapping[str, str]) -> dict[str, s
 
 
 def why_unhealthy(card: NvidiaCard, status: GpuStatus, xid: Mapping[str, str]) -> str | None:
-    """Why the card must take no new units, with the remedy."""
+    """Return why the card must take no new units, with the remedy, or None.
+
+    `xid` is the result of `last_critical_xid`.
+    """
     faults = _describe_faults(status, xid)
     if not faults:
         return None
@@ -63,6 +66,7 @@ def _describe_faults(status: GpuStatus, xid: Mapping[str, str]) -> str:
 
 
 def require_healthy(card: NvidiaCard) -> None:
+    """Raise InUse if the card has a fault for which it is withheld."""
     if why := why_unhealthy(card, card.status() or GpuStatus(), last_critical_xid(card, {})):
         raise InUse(f"{card.address} is withheld: {why}")
 

@@ -20,10 +20,10 @@ RESET = re.compile(r"[0-9]+,([0-9]+),[^;]*;accel: GPU (\S+) has been reset$", re
 
 
 def read(address: str) -> list[tuple[int, int | None]]:
-    """Each Xid of the card, or None for each reset, with its sequence number."""
+    """Return (sequence number, Xid) for each of the card's log entries. A reset has no Xid."""
     slot = address.rpartition(".")[0]
     entries: list[tuple[int, int | None]] = []
-    for record in _records():
+    for record in _read_records():
         if (found := XID.match(record)) and found[2] == slot:
             entries.append((int(found[1]), int(found[3])))
         elif (found := RESET.match(record)) and found[2] == address:
@@ -33,19 +33,23 @@ def read(address: str) -> list[tuple[int, int | None]]:
 
 @privileged.context.entrypoint
 def read_as_root(address: str) -> list[tuple[int, int | None]]:
-    """The agent learns these numbers, and nothing else of the log."""
+    """Run `read` in the privileged helper, which reveals nothing else of the log."""
     return read(address)
 
 
 @privileged.context.entrypoint
 def record_reset(address: str) -> None:
-    """The record is in order with the Xids, and like them it ends with a reboot."""
+    """Write to the kernel's log that the card has been reset.
+
+    There the record is in order with the Xids, and like them it is gone after a reboot.
+    """
     tools.require_gpu_address(address)
     with open(os.open(KMSG, os.O_WRONLY), "w") as log:
         log.write(f"accel: GPU {address} has been reset\n")
 
 
-def _records() -> Iterator[str]:
+def _read_records() -> Iterator[str]:
+    """Yield the records that are in the kernel's log now, without waiting for more."""
     with open(os.open(KMSG, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as log:
         while True:
             # EPIPE means that unread records were overwritten. The next read goes on after them.

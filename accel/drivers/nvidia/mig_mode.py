@@ -11,9 +11,10 @@ ADMIN_TOOL = "nvidia_gpu_tools.py"
 
 
 def set_mode(card: NvidiaCard, *, on: bool) -> None:
+    """Turn MIG mode on or off, resetting an Ampere card. Raise InUse if the card is busy."""
     status = card.status()
     if on == bool(status and status.mig):
-        if status and status.mig_pending:  # It would change under its owner at the next reset.
+        if status and status.mig_pending:  # Cancel it, or the next reset changes the mode.
             card.nvml().set_mig(on)
         return
     card.require_idle("change its MIG mode")
@@ -36,9 +37,12 @@ def set_mode(card: NvidiaCard, *, on: bool) -> None:
 
 
 def why_cannot_clear(card: NvidiaCard) -> str | None:
-    """A guest can turn MIG on in an Ampere card, and no reset turns it off."""
+    """Return why this host could not turn MIG mode off after a passthrough, or None.
+
+    A guest can turn MIG on in an Ampere card, and no reset turns it off.
+    """
     nvml = card.host.nvml(card.address)
-    # A copy of sysfs has no NVML port, and does not show what is installed.
+    # A copy of sysfs has no NVML, and does not show what is installed.
     if not card.is_ampere() or nvml is None or card.host.has_tool(ADMIN_TOOL):
         return None
     if card.host.exists(f"/sys/bus/pci/drivers/{DRIVER}") and nvml.is_installed():
@@ -50,18 +54,18 @@ def why_cannot_clear(card: NvidiaCard) -> str | None:
 
 
 def clear_without_driver(card: NvidiaCard) -> bool:
-    """Turn the mode off with NVIDIA's admin tool and a reset. False if that cannot be used."""
+    """Turn MIG mode off with NVIDIA's admin tool and a reset. Return False if it cannot run."""
     if card.pf.driver() == DRIVER or not (card.host.has_tool(ADMIN_TOOL) and card.pf.can_reset()):
         return False
-    _admin_tool(card, "--force-mig-off-after-reset")
+    _run_admin_tool(card, "--force-mig-off-after-reset")
     card.pf.reset()
-    if "MIG mode is disabled" not in _admin_tool(card, "--query-mig-mode"):
+    if "MIG mode is disabled" not in _run_admin_tool(card, "--query-mig-mode"):
         raise DriverError(f"{card.address} is still in MIG mode after its reset")
     return True
 
 
 def clear_with_driver(card: NvidiaCard) -> None:
-    """Turn the mode off. This leaves the card on NVIDIA's driver."""
+    """Bind the card to NVIDIA's driver, where it stays, and turn MIG mode off through NVML."""
     if why := why_cannot_clear(card):
         raise DriverError(f"{card.address} cannot be cleaned: {why}")
     card.pf.bind(DRIVER)
@@ -70,7 +74,8 @@ def clear_with_driver(card: NvidiaCard) -> None:
         set_mode(card, on=False)
 
 
-def _admin_tool(card: NvidiaCard, command: str) -> str:
+def _run_admin_tool(card: NvidiaCard, command: str) -> str:
+    """Run NVIDIA's admin tool on the card and return its output, or raise DriverError."""
     done = card.host.run(ADMIN_TOOL, ["--gpu-bdf", card.address, command])
     if done.status:
         raise DriverError(f"{ADMIN_TOOL} {command} failed on {card.address}: {done.complaint()}")

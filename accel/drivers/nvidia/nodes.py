@@ -17,7 +17,7 @@ UVM_MINORS = {"nvidia-uvm": 0, "nvidia-uvm-tools": 1}
 
 
 def mig_minors() -> dict[str, int]:
-    """The minor number of each instance's capability, by names such as `gpu0/gi3/ci0`."""
+    """Return the minor number of each MIG capability, by names such as `gpu0/gi3/ci0`."""
     table = (PROC / "driver/nvidia-caps/mig-minors").read_text()
     rows = re.findall(r"^(gpu\S+)/access ([0-9]+)$", table, re.MULTILINE)
     return {name: int(minor) for name, minor in rows}
@@ -28,7 +28,7 @@ def make(paths: list[str]) -> None:
     """Create the nodes that are missing, with the owner and mode that the driver asks for."""
     for path in paths:
         name = path.removeprefix("/dev/")
-        node, (device, settings) = DEV / name, _describe(name)
+        node, (device, settings) = DEV / name, _number_and_settings(name)
         if node.is_char_device() and node.stat().st_rdev == device:
             continue
         if 0 in (settings.get("ModifyDeviceFiles"), settings.get("DeviceFileModify")):
@@ -43,23 +43,28 @@ def make(paths: list[str]) -> None:
         fresh.replace(node)
 
 
-def _describe(name: str) -> tuple[int, dict[str, int]]:
-    """A node's device number, and the driver's settings for it."""
+def _number_and_settings(name: str) -> tuple[int, dict[str, int]]:
+    """Return a node's device number, and the owner and mode that the driver wants for it.
+
+    `name` is relative to /dev. Raise PermissionError unless it is a node that accel hands out.
+    """
     if name in UVM_MINORS:
-        return os.makedev(_major("nvidia-uvm"), UVM_MINORS[name]), {}
+        return os.makedev(_major_number("nvidia-uvm"), UVM_MINORS[name]), {}
     if found := re.fullmatch(r"nvidia(?:ctl|([0-9]{1,3}))", name):
         minor = int(found[1] or CONTROL_MINOR)
-        return os.makedev(NVIDIA_MAJOR, minor), _settings("params")
+        return os.makedev(NVIDIA_MAJOR, minor), _read_settings("params")
     if name.startswith("nvidia-caps/"):
         # Only instances: the other capabilities would let their holder repartition every card.
         for capability, minor in mig_minors().items():
             if name == f"nvidia-caps/nvidia-cap{minor}":
                 file = f"capabilities/{capability.replace('/', '/mig/', 1)}/access"
-                return os.makedev(_major("nvidia-caps"), minor), _settings(file)
+                return os.makedev(_major_number("nvidia-caps"), minor), _read_settings(file)
     raise tools.refusal(f"creating /dev/{name}")
 
 
-def _major(module: str) -> int:
+def _major_number(module: str) -> int:
+    """Return a module's major device number. It loads nvidia-uvm if need be."""
+
     def registered() -> re.Match[str] | None:
         return re.search(rf"^ *([0-9]+) {module}$", (PROC / "devices").read_text(), re.MULTILINE)
 
@@ -70,6 +75,7 @@ def _major(module: str) -> int:
     raise OSError(errno.ENODEV, f"the kernel has no {module} devices; try `modprobe {module}`")
 
 
-def _settings(file: str) -> dict[str, int]:
+def _read_settings(file: str) -> dict[str, int]:
+    """Return the `Key: number` lines of a file under /proc/driver/nvidia."""
     text = (PROC / "driver/nvidia" / file).read_text()
     return {key: int(value) for key, value in re.findall(r"^(\w+): ([0-9]+)$", text, re.MULTILINE)}

@@ -1,4 +1,4 @@
-"""The NVML port on NVIDIA's library. What needs root runs in the privsep daemon."""
+"""Implements `Nvml` with pynvml. The calls that need root run in the privileged helper."""
 
 import ctypes
 import errno
@@ -28,6 +28,8 @@ REBOOT_ACTIONS = (2, 7)  # NODE_REBOOT, SYSTEM_REBOOT
 
 
 class LibraryNvml(Nvml):
+    """`Nvml` for the real card at a PCI address."""
+
     def __init__(self, address: str) -> None:
         self._address = address
 
@@ -36,9 +38,9 @@ class LibraryNvml(Nvml):
 
     def status(self) -> GpuStatus:
         with _session(self._address) as (nv, card):
-            mode = _optional(nv, nv.nvmlDeviceGetMigMode, card)
+            mode = _call_if_supported(nv, nv.nvmlDeviceGetMigMode, card)
             if not (mode and mode[0]):
-                return _status(nv, card)
+                return _query_status(nv, card)
         types, *others = read_status(self._address)
         return GpuStatus(tuple(map(VgpuType._make, types)), *others)
 
@@ -79,15 +81,18 @@ class LibraryNvml(Nvml):
 
 @privileged.context.entrypoint
 def read_status(address: str) -> tuple[Any, ...]:
-    """In MIG mode, NVML shows the whole card's memory only to root."""
+    """Return a GpuStatus as plain tuples. In MIG mode, only root sees the card's whole memory."""
     with _session(address) as (nv, card):
-        types, *others = _status(nv, card)
+        types, *others = _query_status(nv, card)
         return [tuple(each) for each in types], *others
 
 
 @privileged.context.entrypoint
 def read_layout(address: str) -> tuple[list[tuple[Any, ...]], list[tuple[Any, ...]]]:
-    """NVML shows instances and placements only to root. privsep carries plain tuples."""
+    """Return the card's MIG profiles and instances, which NVML shows only to root.
+
+    They are plain tuples, because privsep carries nothing else.
+    """
     with _session(address) as (nv, card):
         on = nv.nvmlDeviceGetMigMode(card)[0]
         profiles, instances = [], []
@@ -95,11 +100,19 @@ def read_layout(address: str) -> tuple[list[tuple[Any, ...]], list[tuple[Any, ..
         for info in _profiles(nv, card):
             places = _placements(nv, card, info)
             if places:
-                name, starts = info.name.removeprefix("MIG "), tuple(p.start for p in places)
-                limit, size = info.instanceCount, places[0].size
-                engines = info.decoderCount, info.encoderCount, info.jpegCount, info.ofaCount
-                memory = info.memorySizeMB
-                profiles.append(MigProfile(info.id, name, limit, size, starts, memory, *engines))
+                profile = MigProfile(
+                    id=info.id,
+                    name=info.name.removeprefix("MIG "),
+                    limit=info.instanceCount,
+                    size=places[0].size,
+                    starts=tuple(place.start for place in places),
+                    memory_mb=info.memorySizeMB,
+                    decoders=info.decoderCount,
+                    encoders=info.encoderCount,
+                    jpeg_engines=info.jpegCount,
+                    ofa_engines=info.ofaCount,
+                )
+                profiles.append(profile)
             for _, made in _instances(nv, card, info) if on else ():
                 place, device = made.placement, devices.get(made.id, ("", ()))
                 instances.append(MigInstance(made.id, info.id, place.start, place.size, *device))
@@ -108,29 +121,32 @@ def read_layout(address: str) -> tuple[list[tuple[Any, ...]], list[tuple[Any, ..
 
 @privileged.context.entrypoint
 def set_mig(address: str, on: bool) -> None:
+    """Request that the card's MIG mode be turned on or off."""
     with _session(address) as (nv, card):
         nv.nvmlDeviceSetMigMode(card, int(on))
 
 
 @privileged.context.entrypoint
 def enable_persistence(address: str) -> None:
+    """Turn on the kernel driver's own persistence mode for the card."""
     with _session(address) as (nv, card):
         nv.nvmlDeviceSetPersistenceMode(card, nv.NVML_FEATURE_ENABLED)
 
 
 @privileged.context.entrypoint
 def create(address: str, profile: int, start: int) -> None:
+    """Create a MIG GPU instance at slice `start` and its compute instance, where missing."""
     with _session(address) as (nv, card):
         info = next((each for each in _profiles(nv, card) if each.id == profile), None)
         places = [p for p in _placements(nv, card, info) if p.start == start] if info else []
         if info is None or not places:
             raise OSError(errno.EINVAL, f"MIG profile {profile} cannot start at slice {start}")
         there = [h for h, made in _instances(nv, card, info) if made.placement.start == start]
-        instance = (
-            there[0]
-            if there
-            else nv.nvmlDeviceCreateGpuInstanceWithPlacement(card, profile, ctypes.byref(places[0]))
-        )
+        if there:
+            instance = there[0]
+        else:
+            place = ctypes.byref(places[0])
+            instance = nv.nvmlDeviceCreateGpuInstanceWithPlacement(card, profile, place)
         if not _compute_instances(nv, instance):
             widest = max(
                 _compute_profiles(nv, instance), key=lambda c: (c.sliceCount, c.multiprocessorCount)
@@ -140,6 +156,7 @@ def create(address: str, profile: int, start: int) -> None:
 
 @privileged.context.entrypoint
 def destroy(address: str, number: int) -> None:
+    """Remove the MIG GPU instance with this id, and its compute instances."""
     with _session(address) as (nv, card):
         instance = nv.nvmlDeviceGetGpuInstanceById(card, number)
         for compute in _compute_instances(nv, instance):
@@ -149,7 +166,7 @@ def destroy(address: str, number: int) -> None:
 
 @privileged.context.entrypoint
 def set_unbind_lock(address: str, on: bool) -> bool:
-    """Return whether the lock is then as asked."""
+    """Take or release the card's unbind lock, and return whether that succeeded."""
     tools.require_gpu_address(address)
     lock = nodes.PROC / "driver/nvidia/gpus" / address / "unbindLock"
     if not lock.exists():  # Only the vGPU host driver has it.
@@ -160,7 +177,11 @@ def set_unbind_lock(address: str, on: bool) -> bool:
 
 @contextmanager
 def _session(address: str) -> Iterator[tuple[Any, Any]]:
-    """One for each call: an open session keeps the card from being unbound or repartitioned."""
+    """Initialize NVML, yield the pynvml module and the card's handle, and shut NVML down.
+
+    Each call has its own session, as an open one keeps the card from being unbound or
+    repartitioned. NVML's errors become OSErrors.
+    """
     tools.require_gpu_address(address)
     try:
         import pynvml as nv
@@ -178,8 +199,8 @@ def _session(address: str) -> Iterator[tuple[Any, Any]]:
         raise OSError(numbers.get(error.value, errno.EIO), f"NVML: {error}") from None
 
 
-def _optional(nv: Any, call: Callable[..., Any], *arguments: object) -> Any:
-    """None for a feature or an index that the card does not have."""
+def _call_if_supported(nv: Any, call: Callable[..., Any], *arguments: object) -> Any:
+    """Call an NVML function. Return None for a feature or an index that the card lacks."""
     try:
         return call(*arguments)
     except nv.NVMLError as error:
@@ -193,9 +214,11 @@ def _optional(nv: Any, call: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def _status(nv: Any, card: Any) -> GpuStatus:
+def _query_status(nv: Any, card: Any) -> GpuStatus:
+    """Collect a card's GpuStatus, within an NVML session."""
+
     def ask(call: Callable[..., Any], *arguments: object) -> Any:
-        return _optional(nv, call, card, *arguments)
+        return _call_if_supported(nv, call, card, *arguments)
 
     mig, pending = ask(nv.nvmlDeviceGetMigMode) or (None, None)
     # In MIG mode, processes run in instances.
@@ -232,7 +255,8 @@ def _status(nv: Any, card: Any) -> GpuStatus:
 
 
 def _vgpu_type(nv: Any, card: Any, kind: int) -> VgpuType:
-    profile = _optional(nv, nv.nvmlVgpuTypeGetGpuInstanceProfileId, kind)
+    """Collect the VgpuType with this id, within an NVML session."""
+    profile = _call_if_supported(nv, nv.nvmlVgpuTypeGetGpuInstanceProfileId, kind)
     return VgpuType(
         id=kind,
         name=nv.nvmlVgpuTypeGetName(kind),
@@ -244,52 +268,63 @@ def _vgpu_type(nv: Any, card: Any, kind: int) -> VgpuType:
 
 
 def _profiles(nv: Any, card: Any) -> list[Any]:
-    """Profiles are listed by index, but every other call takes their id."""
+    """Return the card's MIG profiles. NVML lists them by index, but other calls take their id."""
     indexes = range(nv.NVML_GPU_INSTANCE_PROFILE_COUNT)
-    found = (_optional(nv, nv.nvmlDeviceGetGpuInstanceProfileInfo, card, i) for i in indexes)
+    found = (
+        _call_if_supported(nv, nv.nvmlDeviceGetGpuInstanceProfileInfo, card, i) for i in indexes
+    )
     return [each for each in found if each is not None]
 
 
 def _placements(nv: Any, card: Any, profile: Any) -> list[Any]:
+    """Return the ranges of slices at which an instance of a MIG profile may be placed."""
     call, count = nv.nvmlDeviceGetGpuInstancePossiblePlacements, ctypes.c_uint()
-    _optional(nv, call, card, profile.id, None, ctypes.byref(count))
+    _call_if_supported(nv, call, card, profile.id, None, ctypes.byref(count))
     if not count.value:
         return []
-    return _filled(call, card, profile.id, nv.c_nvmlGpuInstancePlacement_t, count.value)
+    return _call_with_array(call, card, profile.id, nv.c_nvmlGpuInstancePlacement_t, count.value)
 
 
 def _instances(nv: Any, card: Any, profile: Any) -> list[tuple[Any, Any]]:
+    """Return the handle and the info of each existing GPU instance of a MIG profile."""
     call, kind = nv.nvmlDeviceGetGpuInstances, nv.c_nvmlGpuInstance_t
-    handles = _filled(call, card, profile.id, kind, profile.instanceCount)
+    handles = _call_with_array(call, card, profile.id, kind, profile.instanceCount)
     return [(handle, nv.nvmlGpuInstanceGetInfo(handle)) for handle in handles]
 
 
 def _compute_profiles(nv: Any, instance: Any) -> list[Any]:
+    """Return the compute instance profiles that a GPU instance supports."""
     call = nv.nvmlGpuInstanceGetComputeInstanceProfileInfo
     shared = nv.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
     indexes = range(nv.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
-    found = (_optional(nv, call, instance, index, shared) for index in indexes)
+    found = (_call_if_supported(nv, call, instance, index, shared) for index in indexes)
     return [each for each in found if each is not None]
 
 
 def _compute_instances(nv: Any, instance: Any) -> list[Any]:
+    """Return the handles of a GPU instance's compute instances."""
     call, kind = nv.nvmlGpuInstanceGetComputeInstances, nv.c_nvmlComputeInstance_t
     profiles = _compute_profiles(nv, instance)
-    return [c for p in profiles for c in _filled(call, instance, p.id, kind, p.instanceCount)]
+    return [
+        c for p in profiles for c in _call_with_array(call, instance, p.id, kind, p.instanceCount)
+    ]
 
 
-def _filled(call: Callable[..., Any], owner: Any, profile: int, kind: Any, most: int) -> list[Any]:
+def _call_with_array(
+    call: Callable[..., Any], owner: Any, profile: int, kind: Any, most: int
+) -> list[Any]:
+    """Call an NVML function that fills an array of up to `most` items of C type `kind`."""
     array, count = (kind * most)(), ctypes.c_uint(most)
     call(owner, profile, array, ctypes.byref(count))
     return list(array[: count.value])
 
 
 def _mig_devices(nv: Any, card: Any) -> dict[int, tuple[str, tuple[str, ...]]]:
-    """The UUID and the nodes of each GPU instance that has a compute instance, by its id."""
+    """Return the UUID and the nodes of each GPU instance with a compute instance, by its id."""
     gpu, devices = nv.nvmlDeviceGetMinorNumber(card), {}
     minors = nodes.mig_minors()
     for index in range(nv.nvmlDeviceGetMaxMigDeviceCount(card)):
-        device = _optional(nv, nv.nvmlDeviceGetMigDeviceHandleByIndex, card, index)
+        device = _call_if_supported(nv, nv.nvmlDeviceGetMigDeviceHandleByIndex, card, index)
         if device is None:
             continue
         number = nv.nvmlDeviceGetGpuInstanceId(device)

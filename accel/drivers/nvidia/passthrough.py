@@ -7,12 +7,16 @@ from accel.drivers.contract.nvml import GpuStatus
 from accel.drivers.host_access import device_nodes
 from accel.drivers.nvidia import clients, mig_mode, offers
 from accel.drivers.nvidia.card import DRIVER, VENDOR, NvidiaCard
+from accel.drivers.nvidia.offers import Handback
 from accel.model.handles import Handle, pci_handle
 from accel.model.hardware import Unit
 
 
 class PassthroughUnit:
-    """The guest gets the GPU alone, but VFIO needs its siblings off their host drivers too."""
+    """A whole card for a VM.
+
+    The guest gets the GPU alone, but VFIO needs its sibling functions off their host drivers too.
+    """
 
     def __init__(self, card: NvidiaCard, unit: Unit) -> None:
         self._card = card
@@ -21,6 +25,7 @@ class PassthroughUnit:
         self._product = unit.handle.details.get("product_id") if unit.handle else None
 
     def prepare(self) -> Handle:
+        """Take the idle card from NVIDIA's driver, bind it to VFIO, and return its handle."""
         card = self._card
         if not self.verify():
             clients.unlock(card)  # The agent may have died holding it.
@@ -36,14 +41,16 @@ class PassthroughUnit:
                     self._move_to_vfio()
         elif not self._was_handed_out:
             card.pf.require_closed()
-            self._move_to_vfio()  # It may need a variant of the driver that it was found on.
+            self._move_to_vfio()  # It was found on vfio-pci, but may need a variant driver.
         return pci_handle(card.address, product_id=card.pf.read_id("device"))
 
     def verify(self) -> bool:
+        """Return whether all of the card's functions are on VFIO."""
         self._require_same_card()
         return all(function.on_vfio() for function in self._card.functions())
 
     def release(self) -> None:
+        """Reset the card, clear a guest's MIG mode, and return it to the driver that it had."""
         self._require_same_card()
         card = self._card
         for function in card.functions():
@@ -53,17 +60,20 @@ class PassthroughUnit:
         if card.pf.on_vfio() and card.pf.can_reset():
             card.pf.reset()
         may_have_mig = card.is_ampere() and self._was_handed_out
-        may_have_mig = may_have_mig and not mig_mode.clear_without_driver(card)
-        self._hand_back()
+        if may_have_mig and mig_mode.clear_without_driver(card):
+            may_have_mig = False
+        self._restore_drivers()
         if may_have_mig:
             mig_mode.clear_with_driver(card)
-            # The override is left by this attempt, or an earlier one, that had to move the card.
+            # An override shows that this attempt or an earlier one moved the card to NVIDIA's
+            # driver, just to clear the mode.
             if card.host.read(f"{card.pf.path}/driver_override") == DRIVER:
                 with clients.all_closed(card), clients.unbind_lock(card):
                     card.pf.unbind()
-                self._hand_back()
+                self._restore_drivers()
 
     def _move_to_vfio(self) -> None:
+        """Bind all of the card's functions to VFIO, and check its IOMMU group again."""
         card = self._card
         for function in card.functions():
             try:
@@ -77,10 +87,11 @@ class PassthroughUnit:
         if why := _why_group_is_unusable(card):
             raise DriverError(f"{card.address} cannot be passed through: {why}")
 
-    def _hand_back(self) -> None:
+    def _restore_drivers(self) -> None:
+        """Put the card's functions back on their drivers, and restore its persistence mode."""
         card = self._card
         for function in card.functions():
-            if self._mode == offers.WHOLE_ON_VARIANT:
+            if self._mode == Handback.VARIANT:
                 if function.driver() is None:
                     function.bind_vfio()
             elif function.on_vfio() or function.driver() is None:
@@ -88,11 +99,11 @@ class PassthroughUnit:
                 function.probe()
                 if function.driver() is None:  # A probe that fails gives no other sign of it.
                     function.probe()
-        if self._mode == offers.WHOLE_PERSISTENT:
+        if self._mode == Handback.PERSISTENT:
             clients.restore_persistence(card)
 
     def _require_same_card(self) -> None:
-        """After a reboot, another card may have the address."""
+        """Raise Missing if another product has the address, as it may after a reboot."""
         pf = self._card.pf
         vendor, product = pf.read_id("vendor"), pf.read_id("device")
         if vendor != VENDOR or self._product not in (None, product):
@@ -101,20 +112,20 @@ class PassthroughUnit:
 
 
 def handback_mode(card: NvidiaCard, status: GpuStatus, ours: Sequence[Unit]) -> str:
-    """The mode of the `whole` offer, which records the state that a release restores."""
+    """Return the mode for the `whole` offer, which records the state that a release restores."""
     for unit in ours:
         if unit.place.offer == offers.WHOLE:
             return unit.place.mode
     if card.is_on_variant():
-        return offers.WHOLE_ON_VARIANT
-    return offers.WHOLE_PERSISTENT if clients.has_persistence(status) else offers.WHOLE
+        return Handback.VARIANT
+    return Handback.PERSISTENT if clients.has_persistence(status) else Handback.PROBE
 
 
 def why_not_possible(card: NvidiaCard, status: GpuStatus | None) -> str | None:
-    """What keeps the card from passthrough even when nobody is using it."""
-    if why := _why_group_is_unusable(card) or device_nodes.why_kernel_holds(
-        card.host, card.pf.path
-    ):
+    """Return what keeps the card from passthrough even when nobody is using it, or None."""
+    if why := _why_group_is_unusable(card):
+        return why
+    if why := device_nodes.why_kernel_holds(card.host, card.pf.path):
         return why
     if card.pf.on_vfio():
         return None
@@ -129,7 +140,8 @@ def why_not_possible(card: NvidiaCard, status: GpuStatus | None) -> str | None:
 
 
 def _why_group_is_unusable(card: NvidiaCard) -> str | None:
-    if card.host.link(f"{card.pf.path}/iommu_group") is None:
+    """Return why the card has no IOMMU group to itself, or None."""
+    if not card.pf.has_iommu_group():
         return "it has no IOMMU group; enable the IOMMU"
     functions = card.functions()
     own = {*(function.address for function in functions), *card.vf_addresses().values()}

@@ -1,4 +1,4 @@
-"""Making, checking and removing each kind of unit."""
+"""Prepares, verifies and releases each kind of unit on an NVIDIA card."""
 
 from collections.abc import Collection, Sequence
 
@@ -21,9 +21,10 @@ class ContainerUnit:
         self._monitors = monitors
 
     def prepare(self) -> Handle:
+        """Turn MIG mode off, create the card's device nodes, and return their handle."""
         card = self._card
-        _take_back(card)
-        if self._unit.handle is None:  # Later, the processes on it are its owner's.
+        _probe_if_driverless(card)
+        if self._unit.handle is None:  # In a restore, the processes on it are its owner's.
             card.require_idle("be given to a container")
             nodes = self._own_nodes(card.nvml().status())
             _require_no_users(card, nodes, self._monitors, card.address)
@@ -33,12 +34,14 @@ class ContainerUnit:
         return self._handle(status)
 
     def verify(self) -> bool:
+        """Return whether the card is on NVIDIA's driver, out of MIG mode, with the same nodes."""
         if self._card.pf.driver() != DRIVER:
             return False
         status = self._card.nvml().status()
         return not status.mig and self._unit.handle == self._handle(status)
 
     def release(self) -> None:
+        """Raise InUse while a process or a container still has the card. Nothing is removed."""
         card = self._card
         if self._unit.handle is None or card.pf.driver() != DRIVER:
             return
@@ -52,11 +55,12 @@ class ContainerUnit:
         return [f"/dev/nvidia{status.minor}", *self._card.drm_nodes()]
 
     def _handle(self, status: GpuStatus) -> Handle:
+        """Return the handle that lists the card's device nodes and its UUID."""
         return _node_handle([*self._own_nodes(status), *CONTROL_NODES], status.uuid)
 
 
 class MigUnit:
-    """It has no name of ours, so it is known by its profile and its first slice."""
+    """A MIG instance. It cannot carry our UUID, so it is known by its profile and first slice."""
 
     def __init__(self, card: NvidiaCard, unit: Unit, monitors: Collection[str] = ()) -> None:
         self._card = card
@@ -66,17 +70,20 @@ class MigUnit:
         self._name = offers.mig_name_of(unit.place) or ""
 
     def prepare(self) -> Handle:
-        _take_back(self._card)
+        """Turn MIG mode on, create the instance and its device nodes, and return their handle."""
+        _probe_if_driverless(self._card)
         mig_mode.set_mode(self._card, on=True)
         instance = self.make()
         self._card.nvml().make_nodes(instance.nodes)
         return self._handle(instance)
 
     def verify(self) -> bool:
+        """Return whether the instance exists, with the UUID and the nodes in its handle."""
         found = self.find()
         return bool(found and found.uuid and self._unit.handle in (None, self._handle(found)))
 
     def release(self) -> None:
+        """Destroy the instance, or raise InUse while a process or a container has it."""
         handle, what = self._unit.handle, f"{self._name} of {self._card.address}"
         if handle and handle.type == DEVICE_NODE:
             # The next instance in this place gets the same nodes, even if this one is gone.
@@ -90,6 +97,7 @@ class MigUnit:
                 raise DriverError(f"MIG instance {found.id} is still there after its removal")
 
     def make(self) -> MigInstance:
+        """Create the instance unless it exists, and return it as read back."""
         card = self._card
         profile = next(
             (p for p in card.layout().profiles if offers.mig_name(p) == self._name), None
@@ -105,7 +113,8 @@ class MigUnit:
         return found
 
     def find(self) -> MigInstance | None:
-        if self._card.pf.driver() != DRIVER:  # Instances go with the driver.
+        """Return the instance of the unit's profile at the unit's first slice, or None."""
+        if self._card.pf.driver() != DRIVER:  # An unbind destroys all instances.
             return None
         layout = self._card.nvml().layout()
         ids = {each.id for each in layout.profiles if offers.mig_name(each) == self._name}
@@ -113,11 +122,14 @@ class MigUnit:
         return next((each for each in here if each.profile in ids), None)
 
     def _handle(self, instance: MigInstance) -> Handle:
+        """Return the handle that lists the instance's device nodes and its UUID."""
         graphics = self._card.drm_nodes() if "+gfx" in self._name else []
         return _node_handle([*instance.nodes, *graphics], instance.uuid)
 
 
 class VgpuUnit:
+    """A vGPU, time-sliced or backed by a MIG instance."""
+
     def __init__(self, card: NvidiaCard, unit: Unit) -> None:
         self._card = card
         self._kind, self._uuid = unit.place.offer, unit.uuid
@@ -125,42 +137,51 @@ class VgpuUnit:
         self._backing = MigUnit(card, unit) if unit.place.mode == offers.MIG else None
 
     def prepare(self) -> Handle:
-        """Each step would undo the later ones, hence the order."""
+        """Set the MIG mode, enable the VFs, create any backing instance, and then the vGPU.
+
+        The order matters: each step would undo the later ones.
+        """
         card = self._card
-        _take_back(card)
+        _probe_if_driverless(card)
         mig_mode.set_mode(card, on=self._backing is not None)
         if self._vf is not None:
             card.enable_vfs()
-        carrier = card.wait_for_vgpu_parent(self._vf)
+        parent = card.wait_for_vgpu_parent(self._vf)
         instance = self._backing.make() if self._backing else None
-        handle = carrier.create(self._kind, self._uuid)
+        handle = parent.create(self._kind, self._uuid)
         # NVIDIA's driver picks among the idle instances of the profile, whoever made them.
-        if instance and (chosen := carrier.instance(self._uuid)) not in (None, instance.id):
-            carrier.remove(self._kind, self._uuid)
+        if instance and (chosen := parent.instance(self._uuid)) not in (None, instance.id):
+            parent.remove(self._kind, self._uuid)
             raise DriverError(
                 f"{card.address} put the vGPU on MIG instance {chosen}, which was not made for it"
             )
         return handle
 
     def verify(self) -> bool:
-        carrier = self._card.vgpu_parent(self._vf)
-        if carrier is None or carrier.live().get(carrier.name(self._uuid)) != self._kind:
+        """Return whether the vGPU exists with its type, and so does any backing instance."""
+        parent = self._card.vgpu_parent(self._vf)
+        if parent is None or parent.live().get(parent.name(self._uuid)) != self._kind:
             return False
         return self._backing is None or self._backing.find() is not None
 
     def release(self) -> None:
-        if carrier := self._card.vgpu_parent(self._vf):
-            carrier.remove(self._kind, self._uuid)
-        # Even with no carrier, as after a reboot, which disables the VFs.
+        """Remove the vGPU, its mdevctl definition and any backing instance."""
+        if parent := self._card.vgpu_parent(self._vf):
+            parent.remove(self._kind, self._uuid)
+        # Even with no parent, as after a reboot, which disables the VFs.
         mdevctl.undefine(self._card.host, self._uuid)
         if self._backing:
             self._backing.release()
 
 
-def handler_for(
-    card: NvidiaCard, unit: Unit, monitors: Collection[str]
-) -> PassthroughUnit | ContainerUnit | MigUnit | VgpuUnit:
-    """`monitors` names the programs that may keep a card open from one container to the next."""
+UnitHandler = PassthroughUnit | ContainerUnit | MigUnit | VgpuUnit
+
+
+def handler_for(card: NvidiaCard, unit: Unit, monitors: Collection[str]) -> UnitHandler:
+    """Return the object that prepares, verifies and releases this kind of unit.
+
+    `monitors` names the programs that may keep a card open from one container to the next.
+    """
     if unit.place.offer == offers.WHOLE:
         return PassthroughUnit(card, unit)
     if unit.place.offer == offers.CONTAINER:
@@ -168,8 +189,8 @@ def handler_for(
     return VgpuUnit(card, unit) if offers.is_vgpu(unit.place) else MigUnit(card, unit, monitors)
 
 
-def _take_back(card: NvidiaCard) -> None:
-    """The probe after a passthrough may have left it with no driver, and gives no sign of that."""
+def _probe_if_driverless(card: NvidiaCard) -> None:
+    """Let the kernel bind a driverless card: the probe after a passthrough can fail silently."""
     if card.pf.exists() and card.pf.driver() is None:
         card.pf.probe()
 
@@ -184,5 +205,6 @@ def _require_no_users(
 
 
 def _node_handle(nodes: Sequence[str], uuid: str) -> Handle:
+    """Return a DEVICE_NODE handle whose path is the first of `nodes`."""
     path, *others = nodes
     return Handle(DEVICE_NODE, {"path": path, "other_paths": ",".join(others), "uuid": uuid})

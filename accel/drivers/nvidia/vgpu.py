@@ -1,4 +1,4 @@
-"""A function that can carry vGPUs, through whichever interface its files show."""
+"""Creates and removes vGPUs on a PF or a VF, through mdev or NVIDIA's own VFIO interface."""
 
 import errno
 import re
@@ -17,7 +17,7 @@ NAME_FIRST = re.compile(r"(?P<name>.+-[0-9]+[A-Z]\w*)\s+(?P<id>[0-9]+)")
 
 
 class MdevParent:
-    """A PF with many mdevs, or a VF with one."""
+    """A function whose vGPUs are mdevs: a PF with many, or a VF with one."""
 
     handle_type = MDEV
 
@@ -26,6 +26,7 @@ class MdevParent:
         self._parent = mdevs.Parent(function.host, function.path)
 
     def types(self) -> list[VgpuType]:
+        """Return the time-sliced vGPU types that sysfs lists."""
         found = []
         for kind in self._parent.types():
             numbers, name = self._parent.description(kind), self._parent.attribute(kind, "name")
@@ -36,13 +37,15 @@ class MdevParent:
         return found
 
     def available(self) -> dict[str, int]:
+        """Return how many more vGPUs of each type can be created now."""
         return {kind: self._parent.available(kind) for kind in self._parent.types()}
 
     def live(self) -> dict[str, str]:
-        """The type of each vGPU, by the name that the hardware knows it by."""
+        """Return the type of each existing vGPU, by its UUID."""
         return self._parent.mdevs()
 
     def name(self, uuid: str) -> str:
+        """Return the key that `live` uses for the unit with this UUID."""
         return uuid
 
     def create(self, kind: str, uuid: str) -> Handle:
@@ -52,7 +55,8 @@ class MdevParent:
         self._parent.remove(uuid)
 
     def instance(self, uuid: str) -> int | None:
-        return _instance(self.function, f"{uuid}/nvidia")
+        """Return the id of the MIG instance behind a vGPU, if the driver shows one."""
+        return _read_instance_id(self.function, f"{uuid}/nvidia")
 
 
 class VfioParent:
@@ -65,26 +69,34 @@ class VfioParent:
         self._current = f"{function.path}/nvidia/current_vgpu_type"
 
     def types(self) -> list[VgpuType]:
-        """The list has only names. On an idle card, the largest type is all of its memory."""
-        sizes = {
-            (number, name): int(parsed["gigabytes"]) * 1024 or 512
-            for number, name in self._creatable().items()
-            if (parsed := NAME.fullmatch(name)) and not parsed["slices"]
-        }
+        """Return the time-sliced vGPU types that can be created.
+
+        sysfs lists only names, so sizes are parsed from those. On an idle card, the largest type is
+        all of its memory, which gives each type's limit.
+        """
+        sizes = {}
+        for number, name in self._creatable_types().items():
+            parsed = NAME.fullmatch(name)
+            if parsed and not parsed["slices"]:
+                sizes[number, name] = int(parsed["gigabytes"]) * 1024 or 512  # "0Q" has 512 MB.
         memory = max(sizes.values(), default=0)
         return [VgpuType(*key, size, memory // size) for key, size in sizes.items()]
 
     def available(self) -> dict[str, int]:
-        return {f"{PREFIX}{number}": 1 for number in self._creatable()}
+        """Return 1 for each type that can be created now."""
+        return {f"{PREFIX}{number}": 1 for number in self._creatable_types()}
 
     def live(self) -> dict[str, str]:
+        """Return the type of the VF's vGPU, if it has one, keyed by the VF's address."""
         number = int(self.function.host.read(self._current))
         return {self.function.address: f"{PREFIX}{number}"} if number else {}
 
     def name(self, uuid: str) -> str:
+        """Return the key that `live` uses for the unit with this UUID."""
         return self.function.address
 
     def create(self, kind: str, uuid: str) -> Handle:
+        """Give the VF this vGPU type, read it back, and return a PCI handle."""
         address = self.function.address
         if not self.live():
             if kind not in self.available():
@@ -98,6 +110,7 @@ class VfioParent:
         return pci_handle(address, vgpu_type=kind, managed="no")
 
     def remove(self, kind: str, uuid: str) -> None:
+        """Clear the VF's vGPU if it has this type, or raise InUse if a guest has it open."""
         function = self.function
         # The address outlives its owners, so a vGPU of another type is somebody else's.
         if kind in self.live().values():
@@ -107,9 +120,11 @@ class VfioParent:
                 raise DriverError(f"{function.address} still carries its vGPU after the removal")
 
     def instance(self, uuid: str) -> int | None:
-        return _instance(self.function, "nvidia")
+        """Return the id of the MIG instance behind the vGPU, if the driver shows one."""
+        return _read_instance_id(self.function, "nvidia")
 
-    def _creatable(self) -> dict[int, str]:
+    def _creatable_types(self) -> dict[int, str]:
+        """Return the name of each type in `creatable_vgpu_types`, by id."""
         path, found = f"{self.function.path}/nvidia/creatable_vgpu_types", {}
         for row in map(str.strip, self.function.host.read(path).splitlines()):
             if parsed := ID_FIRST.fullmatch(row) or NAME_FIRST.fullmatch(row):
@@ -123,6 +138,7 @@ VgpuParent = MdevParent | VfioParent
 
 
 def find_parent(function: pci.Function) -> VgpuParent | None:
+    """Return the vGPU interface that a function's sysfs files show, or None."""
     host, path = function.host, function.path
     if host.exists(f"{path}/nvidia/creatable_vgpu_types"):
         return VfioParent(function)
@@ -132,12 +148,13 @@ def find_parent(function: pci.Function) -> VgpuParent | None:
 
 
 def _is_mig_backed(name: str) -> bool:
+    """Return whether a vGPU type's name has a number of MIG slices, as A100-1-5C does."""
     parsed = NAME.fullmatch(name)
     return bool(parsed and parsed["slices"])
 
 
-def _instance(function: pci.Function, directory: str) -> int | None:
-    """The GPU instance behind a vGPU, where the kernel driver tells."""
+def _read_instance_id(function: pci.Function, directory: str) -> int | None:
+    """Return the id of the MIG instance behind a vGPU, if the kernel driver shows it."""
     try:
         text = function.host.read(f"{function.path}/{directory}/gpu_instance_id")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Intel's 700-series NICs, for Nova's ports."""
+"""`intel_nic_driver`: offers Intel's 700-series NICs, for Nova's ports."""
 
 from typing import ClassVar
 
@@ -15,6 +15,8 @@ from accel.errors import Invalid
 
 
 class InterfaceMappingType(types.String):
+    """The oslo.config type of `NAME:INTERFACE|INTERFACE`."""
+
     def __call__(self, value: object) -> str:
         text = str(super().__call__(value))
         name, _, interfaces = text.partition(":")
@@ -62,25 +64,26 @@ class IntelNicDriver(SriovDriver):
                     raise Invalid(f"[{section}] {option.dest}: {error.__context__}") from error
 
     def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:
-        listed = self._values("device_addresses")
+        listed = self._option_values("device_addresses")
         allowed = not listed or candidate.address in listed or candidate.pf in listed
         if not (allowed and self.is_supported(candidate)):
             return None
-        network = self._mapped("physical_device_mappings", candidate)
+        network = self._mapped_name("physical_device_mappings", candidate)
         names = (
             "vf" if candidate.pf else "pf",
-            self._mapped("function_device_mappings", candidate),
+            self._mapped_name("function_device_mappings", candidate),
         )
         return OfferSpec("CUSTOM_NIC", tuple(trait(n) for n in (*names, network) if n), network)
 
-    def _values(self, option: str) -> list[str]:
+    def _option_values(self, option: str) -> list[str]:
+        """Return an option's values from all the sections in `enabled_nic_types`."""
         sections = filter(None, self.conf.nic_devices.enabled_nic_types)
         return [value for section in sections for value in self.conf[section][option]]
 
-    def _mapped(self, option: str, candidate: PciCandidate) -> str | None:
-        """The name that its PF's interface has in a mapping."""
+    def _mapped_name(self, option: str, candidate: PciCandidate) -> str | None:
+        """Return the name that a mapping option gives to the interface of the function's PF."""
         own = self.host.names(f"{pci.DEVICES}/{candidate.pf or candidate.address}/net")
-        for mapping in self._values(option):
+        for mapping in self._option_values(option):
             name, _, interfaces = mapping.partition(":")
             if any(each.strip() in own for each in interfaces.split("|")):
                 return name.strip()

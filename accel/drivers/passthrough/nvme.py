@@ -1,4 +1,4 @@
-"""NVMe controllers, erased between owners."""
+"""The drivers that offer NVMe controllers, and erase them between owners."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from accel.model.handles import Handle
 from accel.model.hardware import Device, Unit
 
 NVME_CLASS = "0108"
-PROBE_TIME = 10
+SCAN_TIMEOUT = 10
 CLEANUP_TIMEOUT = cfg.IntOpt(
     "cleanup_timeout",
     default=900,
@@ -37,6 +37,8 @@ ALLOW_SHARED_MEDIA = cfg.ListOpt(
 
 
 class NvmeAllowlistType(allowlist.AllowlistType):
+    """The oslo.config type of a `[nvme] device_spec` line."""
+
     def __call__(self, value: object) -> str:
         for entry in allowlist.parse(str(value)):
             nvme_erase_policy.ErasePolicy.of(entry)
@@ -46,17 +48,20 @@ class NvmeAllowlistType(allowlist.AllowlistType):
 
 
 class ErasingDriver(PassthroughDriver, StorageDriver):
+    """The base class of the passthrough drivers that erase an NVMe drive at each release."""
+
     options: ClassVar = {"pci": options.SHARED, "nvme": [CLEANUP_TIMEOUT, ALLOW_SHARED_MEDIA]}
 
     def why_refused(self, candidate: PciCandidate) -> str | None:
-        if (terms := self.offer_spec(candidate)) and not terms.managed:
+        """Return why the drive could not be erased safely between owners, or None."""
+        if (spec := self.offer_spec(candidate)) and not spec.managed:
             return "erasing it needs the nvme driver, which managed=no forbids; remove that tag"
         if candidate.pf:
             return f"{candidate.address} is a VF, and erasing it would reach its PF's other users"
         if self.host.can_probe() and not self.host.has_tool("nvme"):
             return "it could not be erased between owners; install nvme-cli"
         if self.host.can_probe() and nvme_erase.live_controller(candidate.function):
-            return self._erasure(candidate.function).why_not_erasable()
+            return self._eraser(candidate.function).why_not_erasable()
         return nvme_erase.why_media_shared(candidate.function)
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
@@ -76,76 +81,80 @@ class ErasingDriver(PassthroughDriver, StorageDriver):
         )
 
     def check_before_bind(self, function: pci.Function, unit: Unit) -> Mapping[str, str]:
-        """A drive says which it is only to the host's driver, so that gets it for a moment."""
+        """Check that the drive is the unit's and can be erased, and return its serial.
+
+        The serial shows only on the host's driver, so the drive is bound to that for a moment.
+        """
         serial = unit.handle.details.get("serial") if unit.handle else None
         try:
             vfio_groups.require_closed(function)
         except InUse:  # A guest has it already.
             return {"serial": serial} if serial else {}
         vfio_groups.require_unused_by_host(function)
-        with self._on_host_driver(function) as erasure:
+        with self._on_host_driver(function) as eraser:
             nvme_erase.require_serial(function, serial)
             serial = nvme_erase.read_serial(function)
-            if not unit.handle and (why := erasure.why_not_erasable()):
+            if not unit.handle and (why := eraser.why_not_erasable()):
                 raise Unsuitable(f"it could not be erased between owners: {why}")
         return {"serial": serial} if serial else {}
 
     def erase(self, function: pci.Function, handle: Handle) -> None:
-        self._erasure(function).run(handle.details.get("serial"))
+        self._eraser(function).run(handle.details.get("serial"))
 
     def read_if_live(self, drive: str) -> DriveReading | None:
         function = pci.Function(self.host, drive)
-        return (
-            self._erasure(function).read_drive() if nvme_erase.live_controller(function) else None
-        )
+        return self._eraser(function).read_drive() if nvme_erase.live_controller(function) else None
 
     def read(self, drive: str) -> DriveReading:
         function = pci.Function(self.host, drive)
         vfio_groups.require_closed(function)
-        with self._on_host_driver(function) as erasure:
-            return erasure.read_drive()
+        with self._on_host_driver(function) as eraser:
+            return eraser.read_drive()
 
     def erase_idle(self, drive: str, serial: str) -> DriveReading:
         function = pci.Function(self.host, drive)
         vfio_groups.require_closed(function)
         vfio_groups.require_unused_by_host(function)
         function.require_unused()
-        with self._on_host_driver(function) as erasure:
-            erasure.run(serial)
-            return erasure.read_drive()
+        with self._on_host_driver(function) as eraser:
+            eraser.run(serial)
+            return eraser.read_drive()
 
     def policy(self, address: str) -> nvme_erase_policy.ErasePolicy:
+        """Return the erase policy for the drive at an address."""
         return nvme_erase_policy.ErasePolicy()
 
     @contextmanager
     def _on_host_driver(self, function: pci.Function) -> Iterator[nvme_erase.DriveEraser]:
-        """Afterwards the function is on the driver that it was found on."""
-        before, erasure = function.driver(), self._erasure(function)
+        """Bind the drive to the nvme driver for the block, and then to the driver that it had."""
+        before, eraser = function.driver(), self._eraser(function)
         try:
-            erasure.start()
-            yield erasure
+            eraser.start()
+            yield eraser
         finally:
             if function.driver() != before:
-                _await_probes(function)
+                _wait_for_disk_scanners(function)
             if before:
                 function.bind(before)
             else:
                 function.unbind()
 
-    def _erasure(self, function: pci.Function) -> nvme_erase.DriveEraser:
+    def _eraser(self, function: pci.Function) -> nvme_erase.DriveEraser:
         may_share = function.address in self.conf.nvme.allow_shared_media
         policy = self.policy(function.address)
         return nvme_erase.DriveEraser(function, self.cleaning_time(), policy, may_share=may_share)
 
 
-def _await_probes(function: pci.Function) -> None:
-    """multipathd, LVM and udisks open each drive that appears, but only for a moment."""
-    deadline = time.monotonic() + PROBE_TIME
+def _wait_for_disk_scanners(function: pci.Function) -> None:
+    """Wait a little for multipathd, LVM and udisks, which briefly open each new drive."""
+    deadline = time.monotonic() + SCAN_TIMEOUT
     while usage.why_held(function.host, [function]) and time.monotonic() < deadline:
         time.sleep(0.2)
 
 
 class NvmeDriver(ErasingDriver):
+    """`nvme_driver`: offers the controllers in `[nvme] device_spec`."""
+
     options: ClassVar = {
         "pci": options.SHARED,
         "nvme": [
@@ -187,6 +196,8 @@ class NvmeDriver(ErasingDriver):
 
 
 class InspurSsdDriver(ErasingDriver):
+    """`inspur_nvme_ssd_driver`: offers all of Inspur's NVMe controllers."""
+
     device_type = "SSD"
 
     def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:

@@ -16,8 +16,9 @@ from accel.drivers.passthrough.nvme_erase_policy import EraseMethod, ErasePolicy
 
 T = TypeVar("T")
 HOST_DRIVER = "nvme"
-STARTUP = 60
+STARTUP_TIMEOUT = 60
 """Seconds for the kernel to bring a controller or its namespaces up."""
+POLL_BACKOFF = Backoff(first=0.01, longest=5.0)
 SANITIZE_ACTIONS = {
     EraseMethod.CRYPTO: ["--sanact=4"],
     EraseMethod.BLOCK: ["--sanact=2"],
@@ -38,13 +39,15 @@ SUCCEEDED, RUNNING = (1, 4), 2
 
 
 class SanitizeLog(NamedTuple):
+    """The state of a drive's latest sanitize. `status` is the NVMe log's code."""
+
     status: int
     unwritten: bool
-    """Nothing has been written since the last sanitize."""
+    """True if nothing has been written since the last sanitize."""
 
 
 def why_media_shared(function: pci.Function) -> str | None:
-    """An erase reaches the whole subsystem, which may have other controllers."""
+    """Return a message if the drive's subsystem has other controllers, which an erase would hit."""
     host = function.host
     own = host.names(f"{function.path}/nvme")
     for subsystem in host.glob("/sys/class/nvme-subsystem", "*"):
@@ -55,6 +58,7 @@ def why_media_shared(function: pci.Function) -> str | None:
 
 
 def live_controller(function: pci.Function) -> str | None:
+    """Return the name of the function's NVMe controller, such as nvme0, if it is live."""
     host, path = function.host, f"{function.path}/nvme"
     return next(
         (n for n in host.names(path) if host.read_optional(f"{path}/{n}/state") == "live"), None
@@ -62,12 +66,13 @@ def live_controller(function: pci.Function) -> str | None:
 
 
 def read_serial(function: pci.Function) -> str | None:
-    """The host sees it only while its own driver has the controller."""
+    """Return the drive's serial, or None unless it is live on the host's nvme driver."""
     controller = live_controller(function)
     return controller and function.host.read(f"{function.path}/nvme/{controller}/serial").strip()
 
 
 def require_serial(function: pci.Function, expected: str | None) -> None:
+    """Raise Replaced if the drive shows a serial other than `expected`."""
     found = read_serial(function)
     if expected and found is not None and found != expected:
         raise Replaced(
@@ -77,6 +82,11 @@ def require_serial(function: pci.Function, expected: str | None) -> None:
 
 
 class DriveEraser:
+    """Reads and erases one NVMe drive, within `timeout` seconds of being constructed.
+
+    `may_share` allows a drive that says that it may have other ports or controllers.
+    """
+
     def __init__(
         self, function: pci.Function, timeout: float, policy: ErasePolicy, *, may_share: bool
     ) -> None:
@@ -86,18 +96,19 @@ class DriveEraser:
         self._controller = live_controller(function) or ""
 
     def start(self) -> None:
-        """Bring the controller up on the host's driver."""
+        """Bind the function to the host's nvme driver, and wait until its controller is live."""
         if not self._host.exists(f"/sys/bus/pci/drivers/{HOST_DRIVER}"):
             self._host.run("modprobe", [HOST_DRIVER])
         self._function.bind(HOST_DRIVER)
-        self._controller = self._wait(
-            "starting its controller", lambda: live_controller(self._function), STARTUP
+        self._controller = self._poll(
+            "starting its controller", lambda: live_controller(self._function), STARTUP_TIMEOUT
         )
 
     def why_not_erasable(self) -> str | None:
-        """Why it cannot be erased as asked, or not alone. The controller must be live.
+        """Return why the drive cannot be erased as the policy asks, or without harming others.
 
-        sysfs shows no controller that a guest or another host has, so the drive is asked too.
+        The controller must be live. sysfs shows no controller that a guest or another host has, so
+        the drive is asked too.
         """
         if shared := why_media_shared(self._function):
             return shared
@@ -116,13 +127,14 @@ class DriveEraser:
         return None
 
     def read_drive(self) -> DriveReading:
-        """The controller must be live."""
+        """Return the drive's serial and write counter. The controller must be live."""
         found = read_serial(self._function)
         if found is None:
             raise DriverError(f"the controller of {self._function.address} is not live")
-        return DriveReading(found, int(self._json("smart-log")["host_write_commands"]))
+        return DriveReading(found, int(self._nvme_json("smart-log")["host_write_commands"]))
 
     def run(self, expected_serial: str | None) -> None:
+        """Check the drive's serial, and erase it by the strongest method that the policy allows."""
         self.start()
         require_serial(self._function, expected_serial)
         if why := self.why_not_erasable():
@@ -137,15 +149,16 @@ class DriveEraser:
             self._erase_namespaces(self._zero, "zeroed", erases_all=False)
 
     def _sanitize(self, action: Sequence[str]) -> None:
-        # One that an earlier attempt started goes on through resets and reboots.
-        log = self._wait("sanitizing", self._finished)
+        """Run NVMe Sanitize with these arguments and wait, unless the drive is still clean."""
+        # A sanitize that an earlier attempt started continues through resets and reboots.
+        log = self._poll("sanitizing", self._log_if_finished)
         if log.status in SUCCEEDED and log.unwritten:
             return
         vfio_groups.require_unused_by_host(self._function)
         self._nvme("sanitize", *action)
-        ran = self._log().status == RUNNING
-        log = self._wait("sanitizing", self._finished)
-        # The log may still be telling of a sanitize from before the last owner.
+        ran = self._sanitize_log().status == RUNNING
+        log = self._poll("sanitizing", self._log_if_finished)
+        # The log may still describe a sanitize from before the last owner.
         if log.status not in SUCCEEDED or not (ran or log.unwritten):
             why = f"its log shows status {log.status}, and data may be left"
             raise DriverError(f"sanitizing {self._function.address} failed: {why}")
@@ -153,12 +166,19 @@ class DriveEraser:
     def _erase_namespaces(
         self, erase: Callable[[int, str, float], None], verb: str, *, erases_all: bool
     ) -> None:
+        """Call `erase` on each attached namespace, and check that its first block has changed.
+
+        `erases_all` says that one call also erases capacity outside the attached namespaces. `verb`
+        is for the error's message.
+        """
         attached = self._namespaces()
         if not attached:
             raise DriverError(f"{self._function.address} has no attached namespace; create one")
-        if not erases_all and (why := self._out_of_reach(attached)):
+        if not erases_all and (why := self._why_capacity_hidden(attached)):
             raise DriverError(f"{self._function.address} cannot be erased: {why}")
-        self._wait("finding its namespaces", lambda: attached <= self._disks().keys(), STARTUP)
+        self._poll(
+            "finding its namespaces", lambda: attached <= self._disks().keys(), STARTUP_TIMEOUT
+        )
         disks = self._disks()
         before = {number: self._first_block(disks[number]) for number in attached}
         for number in sorted(attached):
@@ -167,8 +187,11 @@ class DriveEraser:
             if len(set(before[number])) > 1 and self._first_block(disks[number]) == before[number]:
                 raise DriverError(f"{disks[number]} still has its data after it was {verb}")
 
-    def _out_of_reach(self, attached: set[int]) -> str | None:
-        """The next owner could attach a namespace that the last one detached, or deleted."""
+    def _why_capacity_hidden(self, attached: set[int]) -> str | None:
+        """Return a message if some capacity is in no attached namespace, or None.
+
+        The next owner could attach a namespace that the last one detached, or deleted.
+        """
         if not self._identity["oacs"] & OACS_NAMESPACES:
             return None
         if hidden := self._namespaces("--all") - attached:
@@ -178,33 +201,36 @@ class DriveEraser:
         return None
 
     def _format(self, number: int, _disk: str, seconds: float) -> None:
+        """Format one namespace with a secure erase, cryptographic if the drive can."""
         erase = f"--ses={2 if self._identity['fna'] & FNA_CRYPTO else 1}"
         limit = f"--timeout={seconds * 1000:.0f}"
         self._nvme("format", f"--namespace-id={number}", erase, "--force", limit, timeout=seconds)
 
     def _zero(self, _number: int, disk: str, seconds: float) -> None:
-        """The kernel uses the drive's Write Zeroes command, or else writes them itself."""
+        """Fill a disk with zeroes. The kernel uses Write Zeroes, or else writes them itself."""
         output = self._host.run("blkdiscard", ["--zeroout", f"/dev/{disk}"], timeout=seconds)
         if output.status:
             raise DriverError(f"writing zeroes to {disk} failed: {output.complaint()}")
 
     def _namespaces(self, *options: str) -> set[int]:
+        """Return the ids of the attached namespaces, or of all with `--all`."""
         listed = self._nvme("list-ns", *options)
         return {int(each, 16) for each in re.findall(r"\]:\s*(0x[0-9a-f]+)", listed)}
 
     def _disks(self) -> dict[int, str]:
-        """By namespace id, which a disk's name does not give."""
+        """Return the drive's disks by namespace id, which a disk's name does not give."""
         disks = usage.disks(self._function)
         return {int(self._host.read_optional(f"{usage.BLOCK}/{d}/nsid") or 0): d for d in disks}
 
     def _first_block(self, disk: str) -> str:
-        """Empty if it cannot be read, as a drive may answer for a block that holds nothing."""
+        """Return a disk's first 512 bytes, or "" on an error, as an unwritten block may give."""
         output = self._host.run("nvme", ["read", f"/dev/{disk}", "--data-size=512"])
         return "" if output.status else output.stdout
 
-    def _log(self) -> SanitizeLog:
+    def _sanitize_log(self) -> SanitizeLog:
+        """Read the drive's sanitize log, or raise DriverError if it cannot be parsed."""
         try:
-            (page,) = self._json("sanitize-log").values()
+            (page,) = self._nvme_json("sanitize-log").values()
             # The status reads "(2) Sanitize in Progress." In 2.7 and 2.8 its key varies too.
             texts = map(str, dict(page["sstat"]).values())
             (status,) = (found[1] for text in texts if (found := re.match(r"\((\d)\)", text)))
@@ -212,14 +238,16 @@ class DriveEraser:
         except (LookupError, TypeError, ValueError) as error:
             raise DriverError(f"nvme-cli's sanitize log has an unknown shape: {error!r}") from None
 
-    def _finished(self) -> SanitizeLog | None:
-        log = self._log()
+    def _log_if_finished(self) -> SanitizeLog | None:
+        """Return the sanitize log, or None while a sanitize is running."""
+        log = self._sanitize_log()
         return None if log.status == RUNNING else log
 
-    def _json(self, command: str) -> Any:
+    def _nvme_json(self, command: str) -> Any:
         return json.loads(self._nvme(command, "--output-format=json"), strict=False)
 
     def _nvme(self, command: str, *options: str, timeout: float = 60) -> str:
+        """Run an nvme-cli command on the controller and return its output, or raise DriverError."""
         command = self._command_names.get(command, command)
         arguments = [*command.split(), f"/dev/{self._controller}", *options]
         output = self._host.run("nvme", arguments, timeout=timeout)
@@ -230,21 +258,29 @@ class DriveEraser:
 
     @cached_property
     def _identity(self) -> Any:
-        return self._json("id-ctrl")
+        """The controller's `id-ctrl` data."""
+        return self._nvme_json("id-ctrl")
 
     @cached_property
     def _command_names(self) -> dict[str, str]:
+        """The commands that the installed nvme-cli has renamed, by their old names."""
         output = self._host.run("nvme", ["version"])
         if not (major := re.match(r"nvme version (\d+)", output.stdout)):
             raise DriverError(f"nvme-cli did not give its version: {output.complaint()}")
         return NAMES_IN_3 if int(major[1]) >= 3 else {}
 
-    def _wait(self, what: str, look: Callable[[], T | None], most: float | None = None) -> T:
-        began, pauses = time.monotonic(), Backoff(first=0.01, longest=5).delays()
-        deadline = began + most if most else self._deadline
-        while not (seen := look()):
+    def _poll(self, what: str, check: Callable[[], T | None], timeout: float | None = None) -> T:
+        """Call `check` until it returns something true, and return that.
+
+        Raise DriverError after `timeout` seconds, or by default at the deadline of the whole erase.
+        """
+        if timeout:
+            deadline, limit = time.monotonic() + timeout, f"{timeout:g} s"
+        else:
+            deadline, limit = self._deadline, f"[nvme] cleanup_timeout ({self._timeout:g} s)"
+        pauses = POLL_BACKOFF.delays()
+        while not (seen := check()):
             if time.monotonic() >= deadline:
-                limit = f"{most:g} s" if most else f"[nvme] cleanup_timeout ({self._timeout:g} s)"
                 raise DriverError(f"{self._function.address}: {what} took more than {limit}")
             time.sleep(next(pauses))
         return seen

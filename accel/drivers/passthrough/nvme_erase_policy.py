@@ -11,7 +11,7 @@ OACS_FORMAT = 1 << 1
 
 
 class EraseMethod(StrEnum):
-    """Strongest first."""
+    """The ways to erase a drive, strongest first."""
 
     CRYPTO = "sanitize by crypto erase"
     BLOCK = "sanitize by block erase"
@@ -34,14 +34,17 @@ METHODS = {
 
 
 class ErasePolicy(NamedTuple):
+    """The `clear_action` and `clear_strategy` tags of a `[nvme] device_spec` entry."""
+
     clear_action: str = "auto"
     clear_strategy: str = "auto"
 
     @classmethod
     def of(cls, entry: allowlist.AllowlistEntry) -> "ErasePolicy":
-        """Raises ValueError if the entry's tags are not valid."""
+        """Return the policy in an entry's tags, or raise ValueError if they are not valid."""
         policy = cls(*((entry.tag(key) or "auto").lower() for key in TAGS))
-        for key, value, known in zip(TAGS, policy, zip(*METHODS, strict=True), strict=True):
+        actions, strategies = zip(*METHODS, strict=True)
+        for key, value, known in zip(TAGS, policy, (actions, strategies), strict=True):
             if value not in known:
                 choices = ", ".join(dict.fromkeys(known))
                 raise ValueError(f"{key} must be one of {choices}, not {value!r:.200}")
@@ -50,13 +53,14 @@ class ErasePolicy(NamedTuple):
         return policy
 
     def choose_method(self, identity: Mapping[str, Any]) -> EraseMethod | None:
-        """The strongest method that it allows and that the controller's identity shows."""
+        """Return the strongest allowed method that the `id-ctrl` data supports, or None."""
         able = {method for method, bit in SANICAP.items() if identity["sanicap"] & bit}
         if identity["oacs"] & OACS_FORMAT:
             able.add(EraseMethod.FORMAT)
         return next((each for each in METHODS[self] if each in (*able, EraseMethod.ZERO)), None)
 
     def unmet_message(self, address: str) -> str:
+        """Return the message for a drive that supports none of the allowed methods."""
         return (
             f"{address} cannot {' or '.join(METHODS[self])}, which clear_action "
             f"{self.clear_action} with clear_strategy {self.clear_strategy} requires"

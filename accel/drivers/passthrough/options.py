@@ -1,4 +1,4 @@
-"""The options that all of these drivers share."""
+"""The `[pci]` options that all the passthrough drivers share."""
 
 from oslo_config import cfg, types
 
@@ -6,6 +6,8 @@ from accel.drivers.host_access import pci
 
 
 class VfCountType(types.String):
+    """The oslo.config type of `ADDRESS=COUNT`."""
+
     def __call__(self, value: object) -> str:
         address, _, count = super().__call__(value).partition("=")
         if not (count.strip().isdecimal() and 0 < int(count) <= 0xFFFF):
@@ -32,4 +34,5 @@ SHARED = [
 
 
 def num_vfs(conf: cfg.ConfigOpts, address: str) -> int:
+    """Return how many VFs `[pci] num_vfs` asks for on a PF, or 0."""
     return int(dict(entry.split("=") for entry in conf.pci.num_vfs).get(address, 0))

@@ -1,4 +1,4 @@
-"""Any function that the operator lists."""
+"""`pci_driver`: offers any PCI function that the operator lists in `[pci] device_spec`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -62,14 +62,14 @@ class PciDriver(PassthroughDriver):
         )
 
     def inspect(self, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
-        """An NVMe drive that keeps its data must not be taken for another of its model."""
+        """Describe the device, with an NVMe drive's serial to tell it from others of its model."""
         device = super().inspect(address, ours, last)
         if serial := nvme_erase.read_serial(pci.Function(self.host, address)):
             return replace(device, board_info={**device.board_info, "hardware_id": serial})
         return device
 
     def offers_vfs(self, card: PciCandidate) -> bool:
-        """VFs that others enable are devices of their own, as they are in Cyborg."""
+        """Return True if `num_vfs` names the card. Other VFs are devices, as they are in Cyborg."""
         return bool(options.num_vfs(self.conf, card.address))
 
     def type_of(self, card: PciCandidate) -> str:

@@ -29,6 +29,7 @@ class OfferName(NamedTuple):
         return cls(pci_ids, network)
 
     def encode(self) -> str:
+        """Return the string for an offer's name."""
         return self.with_network(self.pci_ids)
 
     def with_network(self, product: str) -> str:

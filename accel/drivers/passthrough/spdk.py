@@ -1,4 +1,4 @@
-"""A name from Cyborg's configuration, so that such a file still loads."""
+"""`nvmf_spdk_driver`: discovers nothing, and exists so that Cyborg's configuration loads."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The drivers that are a table of ids."""
+"""The drivers that only match PCI ids: Intel QAT, AMD MxGPU, Huawei Ascend and Inspur FPGA."""
 
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ DENY_LIST_OFF = "/sys/module/vfio_pci/parameters/disable_denylist"
 
 
 class SriovDriver(PassthroughDriver):
-    """A card is offered as its VFs, or whole if it has none."""
+    """The base class of drivers that offer a known card as its VFs, or whole if it has none."""
 
     vendor: ClassVar[str]
     products: ClassVar[tuple[str, ...]]
@@ -21,12 +21,15 @@ class SriovDriver(PassthroughDriver):
         return card.vendor == self.vendor and card.product in self.products and card.pf is None
 
     def is_supported(self, candidate: PciCandidate) -> bool:
+        """Return whether the function is one of the driver's products, or a VF of one."""
         return self.offers_vfs(
             PciCandidate.at(self.host, candidate.pf) if candidate.pf else candidate
         )
 
 
 class QatDriver(SriovDriver):
+    """`intel_qat_driver`: Intel's QuickAssist crypto and compression cards."""
+
     device_type = "QAT"
     vendor, vendor_prefix = QAT_VENDOR, "0x"
     denied = ("0435", "0443", "19e2", "19e3", "37c8", "37c9")
@@ -44,6 +47,8 @@ class QatDriver(SriovDriver):
 
 
 class MxGpuDriver(SriovDriver):
+    """`amd_mxgpu_driver`: the VFs of AMD's SR-IOV GPUs."""
+
     device_type = "GPU"
     vendor = "1002"
     products = (
@@ -73,6 +78,8 @@ class MxGpuDriver(SriovDriver):
 
 
 class AscendDriver(PassthroughDriver):
+    """`huawei_ascend_driver`: Huawei's Ascend AI chips."""
+
     device_type = "AICHIP"
     products = ("d100", "d500", "d801", "d802", "d803", "d806")
 
@@ -84,6 +91,8 @@ class AscendDriver(PassthroughDriver):
 
 
 class InspurFpgaDriver(PassthroughDriver):
+    """`inspur_fpga_driver`: Inspur's FPGAs, passed through whole."""
+
     device_type = "FPGA"
 
     def offer_spec(self, candidate: PciCandidate) -> OfferSpec | None:

@@ -12,7 +12,10 @@ PF_KTHREAD = 0x00200000
 
 
 def find_pinned(cpus: Collection[int], within: Collection[int]) -> list[Holder]:
-    """See `FullHost.pinned_processes`. A thread that may run on every CPU is not pinned."""
+    """Return the processes with a thread that may run on `cpus`, and only within `within`.
+
+    A thread that may run on every online CPU is not pinned.
+    """
     found = []
     online = cpuset.parse(Path("/sys/devices/system/cpu/online").read_text().strip())
     for task in Path("/proc").glob("[0-9]*/task/*"):
@@ -20,7 +23,7 @@ def find_pinned(cpus: Collection[int], within: Collection[int]) -> list[Holder]:
             allowed = os.sched_getaffinity(int(task.name))
             if allowed.isdisjoint(cpus) or not allowed.issubset(within) or allowed >= online:
                 continue
-            # The name is in parentheses, and may contain any.
+            # The command's name is in parentheses, and may itself contain parentheses.
             head, _, tail = (task / "stat").read_text("utf-8", "replace").rpartition(")")
             state, *fields = tail.split()
             # The kernel keeps threads of its own on every CPU.

@@ -1,4 +1,4 @@
-"""One pass over every process, for those that have certain devices."""
+"""Scans every process in /proc for those that hold certain devices."""
 
 import errno
 import os
@@ -16,26 +16,30 @@ from accel.drivers.host_access.procfs.syscalls import DeviceNumber, cached_stat,
 # The kernel gives its first namespaces fixed numbers.
 HOST_PIDS, HOST_USERS = "pid:[4026531836]", "user:[4026531837]"
 ENDED = (errno.ENOENT, errno.ESRCH, errno.EINVAL)
-"""What the files of a process that is ending give."""
+"""The errors that the files of an exiting process give."""
 MAPPING = re.compile(rb"^0*(\w+)-0*(\w+) ...(.) \w+ (\S+ [0-9]+) +(/.*)", re.MULTILINE)
 
 
 class HolderScan:
-    """Devices are matched by number, because a container has its own nodes, under any name."""
+    """One scan of /proc. Devices are matched by number: a container may name its nodes freely."""
 
     def __init__(self, wanted: Mapping[DeviceNumber, str], agent: int, *, strict: bool) -> None:
-        """Unless it is `strict`, it passes over the processes that it may not examine."""
+        """`wanted` maps device numbers to nodes, and `agent` is the pid to report as ours.
+
+        Unless the scan is `strict`, it skips the processes that it may not examine.
+        """
         self._wanted, self._agent, self._strict = wanted, agent, strict
         self._given: dict[str, set[DeviceNumber] | None] = {}
         self.pid = 0
         """The process that is being examined."""
 
     def run(self) -> list[Holder]:
+        """Return a Holder for each process and each wanted device that it has."""
         if self._strict:
             _require_full_view()
         found: list[Holder] = []
         for self.pid in sorted(int(name) for name in os.listdir("/proc") if name.isdecimal()):
-            for task in _tasks(self.pid):
+            for task in _task_directories(self.pid):
                 try:
                     found += self._examine(task)
                 except OSError as error:
@@ -45,7 +49,8 @@ class HolderScan:
         return list(dict.fromkeys(found))
 
     def _examine(self, task: str) -> list[Holder]:
-        opened = {*self._descriptors(task), *_mappings(task)} & self._wanted.keys()
+        """Return a Holder for each wanted device that a task has open or was given."""
+        opened = {*self._open_devices(task), *_mapped_devices(task)} & self._wanted.keys()
         namespace = os.readlink(f"{task}/ns/mnt")
         is_first = namespace not in self._given
         if not (opened or is_first):
@@ -61,7 +66,7 @@ class HolderScan:
 
         # A privileged container gets every capability and every node, the kernel's log included.
         is_privileged = bounds >> CAP_SYS_MODULE & 1 and containers.KMSG in (given or ())
-        # A container's first process stands for it.
+        # Nodes that a container was given but has not opened are reported for its first process.
         unopened = given - opened if given and is_first and not is_privileged else set()
         in_container = given is not None or _namespace(task, "pid") not in (HOST_PIDS, None)
         is_admin = bounds >> CAP_SYS_ADMIN & 1 and not has_own_users
@@ -79,7 +84,8 @@ class HolderScan:
             if device in opened or device in unopened
         ]
 
-    def _descriptors(self, task: str) -> Iterator[DeviceNumber]:
+    def _open_devices(self, task: str) -> Iterator[DeviceNumber]:
+        """Yield the wanted devices for which the task has an open file descriptor."""
         for number in os.listdir(f"{task}/fd"):
             with suppress(FileNotFoundError):  # It has been closed.
                 device = _device_behind(f"{task}/fd/{number}")
@@ -91,7 +97,7 @@ class HolderScan:
 
 
 def _require_full_view() -> None:
-    """A /proc that hides processes looks like a host where nobody has the device."""
+    """Raise PermissionError if /proc hides processes: their devices would look unused."""
     if _namespace("/proc/self", "pid") not in (HOST_PIDS, None):
         raise PermissionError(
             errno.EACCES, "/proc lacks the host's processes; run the agent in their PID namespace"
@@ -106,19 +112,19 @@ def _require_full_view() -> None:
 
 
 def _namespace(task: str, kind: str) -> str | None:
-    """None if the kernel was built without namespaces of that kind."""
+    """Return the id of a task's namespace, or None if the kernel has none of that kind."""
     try:
         return os.readlink(f"{task}/ns/{kind}")
     except FileNotFoundError:
         return None
 
 
-def _tasks(pid: int) -> list[str]:
-    """The directory of one thread for each table of open files that the process has."""
+def _task_directories(pid: int) -> list[str]:
+    """Return the /proc directory of one thread for each of the process's tables of open files."""
     try:
         threads = [int(name) for name in os.listdir(f"/proc/{pid}/task")]
     except OSError:
-        threads = [pid]  # Examining it tells whether it has ended, or is closed to us.
+        threads = [pid]  # Examining it tells whether it has ended, or we lack access.
     distinct: list[int] = []
     for thread in threads:
         if not any(share_descriptors(thread, other) for other in distinct[:2]):
@@ -127,8 +133,8 @@ def _tasks(pid: int) -> list[str]:
     return [f"/proc/{thread}" for thread in distinct]
 
 
-def _mappings(task: str) -> Iterator[DeviceNumber]:
-    """A mapping keeps a device open after its descriptor has been closed."""
+def _mapped_devices(task: str) -> Iterator[DeviceNumber]:
+    """Yield the devices that a task has mapped, which keeps them open with no descriptor."""
     files = {
         inode: f"{task}/map_files/{start.decode()}-{end.decode()}"
         for start, end, sharing, inode, path in MAPPING.findall(Path(task, "maps").read_bytes())
@@ -141,7 +147,11 @@ def _mappings(task: str) -> Iterator[DeviceNumber]:
 
 
 def _device_behind(link: str) -> DeviceNumber | None:
-    """Reading the link fails if the process is closed to us, and touches no file system."""
+    """Return the device that a link in /proc leads to, or None if it is anything else.
+
+    The link is read first: that raises if we may not examine the process, and touches no file
+    system.
+    """
     try:
         if not os.readlink(link).startswith("/"):
             return None  # A socket, a pipe or the like.

@@ -1,4 +1,4 @@
-"""Two system calls that Python lacks."""
+"""Wraps statx and kcmp, two system calls that Python lacks."""
 
 import ctypes
 import os
@@ -16,13 +16,15 @@ KCMP_FILES = 2
 
 
 class DeviceNumber(NamedTuple):
-    """What a node stands for, whatever its path. Block and character devices count apart."""
+    """A device's type (block or character) and number, which identify it whatever its path."""
 
     kind: int
     number: int
 
 
 class Inode(NamedTuple):
+    """The parts of a `cached_stat` result that accel uses."""
+
     is_directory: bool
     file_system: int
     device: DeviceNumber | None
@@ -34,7 +36,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def cached_stat(path: str, *, follow: bool = False) -> Inode:
-    """Like os.stat, but from the kernel's cache: a dead NFS or FUSE server would never answer."""
+    """Stat a path from the kernel's cache, as a dead NFS or FUSE server would never answer."""
     flags = AT_STATX_DONT_SYNC | AT_NO_AUTOMOUNT | (0 if follow else AT_SYMLINK_NOFOLLOW)
     buffer = ctypes.create_string_buffer(STATX_SIZE)
     if _libc().statx(AT_FDCWD, os.fsencode(path), flags, STATX_TYPE, buffer):
@@ -47,6 +49,6 @@ def cached_stat(path: str, *, follow: bool = False) -> Inode:
 
 
 def share_descriptors(one: int, other: int) -> bool:
-    """Whether two threads are known to have one table of open files."""
+    """Return whether two threads are known to share one table of open files."""
     call = KCMP.get(os.uname().machine)
     return call is not None and _libc().syscall(call, one, other, KCMP_FILES, 0, 0) == 0
