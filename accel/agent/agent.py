@@ -1,4 +1,4 @@
-"""The agent's steps: schedules passes over devices, and keeps the conductor informed."""
+"""The agent's core: takes the conductor's messages, schedules passes over devices, and reports."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -32,19 +32,19 @@ PASS_RETRY = Backoff(first=1, longest=2**15)
 
 @dataclass(frozen=True)
 class Timing:
-    """In seconds."""
+    """The agent's interval between inspections, and its timeout for a driver call, in seconds."""
 
     inspection_interval: float
     operation_timeout: float
 
 
 class Agent:
-    """It has no thread or clock of its own. Whatever can block goes to `spawn`."""
+    """Runs one host's devices. It has no thread or clock: whatever can block goes to `spawn`."""
 
     def __init__(
         self,
         drivers: Mapping[str, Driver],
-        journal: Journal,
+        store: Journal,
         cache: Cache,
         reporter: Reporter,
         timing: Timing,
@@ -53,65 +53,70 @@ class Agent:
         blanks: BlankSettings,
     ) -> None:
         self._blanks = blanks
-        self._whereabouts = MovedDrives()
+        self._moved_drives = MovedDrives()
         self._enabled = drivers
         self._drivers = dict(drivers)
-        self._journal = journal
+        self._store = store
         self._cache = cache
         self._reporter = reporter
         self._timing = timing
         self._clock = clock
         self._spawn = spawn
         self._lock = threading.RLock()
-        self._lanes: dict[str, DeviceQueue] = {}
+        self._queues: dict[str, DeviceQueue] = {}
         self._fetching: dict[str, dict[str, DeviceQueue]] = {}
+        """By digest and address, the devices that wait for a download."""
         self._scan_at: float | None = clock()
-        self._newcomers: list[DeviceQueue] = []
+        """When the next scan is due, or None while one is running."""
+        self._first_reports_due: list[DeviceQueue] = []
+        """Devices whose first pass has ended, and which wait to be reported together."""
         self._scanned = False
         self._scan_faults: list[Skipped] = []
-        records = journal.load()
-        self._moved_fpgas = MovedFpgas(records)
-        for record in records:
-            self._add_lane(record)
+        journals = store.load()
+        self._moved_fpgas = MovedFpgas(journals)
+        for journal in journals:
+            self._add_queue(journal)
 
     def receive(self, message: ToAgent) -> None:
+        """Handle a message from a conductor, without blocking."""
         with self._lock:
             match message:
                 case Probe():
                     self._reporter.answer_probe(message.token)
                 case Apply() if self._reporter.is_for_this_boot(message):
-                    lane = self._lane(message.address)
-                    lane.queue(message)
-                    self._start(lane)
+                    queue = self._queue_for(message.address)
+                    queue.add_order(message)
+                    self._request_pass(queue)
                 case Resync() if self._scanned:
-                    self._reporter.skip_past(message.serial)
-                    self._report(self._published(), routine=True)
+                    self._reporter.advance_serial(message.serial)
+                    self._send_report(self._sent_reports(), routine=True)
                 case Acknowledge():
                     self._reporter.acknowledge(message.digest)
-                case Unknown() if message.address in self._lanes:
-                    lane = self._lanes[message.address]
-                    lane.forgotten = bool(lane.published and lane.published.missing)
-                    if lane.forgotten and lane.reconciler.card.displaced:
-                        lane.just_forgotten = True
-                        self._start(lane)
+                case Unknown() if message.address in self._queues:
+                    queue = self._queues[message.address]
+                    queue.forgotten = bool(queue.sent_report and queue.sent_report.missing)
+                    if queue.forgotten and queue.reconciler.device.displaced:
+                        queue.just_forgotten = True
+                        self._request_pass(queue)
 
     def tick(self) -> None:
+        """Start the scans and retries that are due, notice hung calls, and send a due heartbeat."""
         with self._lock:
             now = self._clock()
             if self._scan_at is not None and now >= self._scan_at:
                 self._scan_at = None
                 self._spawn(self._scan)
-            for lane in self._lanes.values():
-                if lane.running:
-                    self._check_deadline(lane, now)
-                elif lane.retry_at is not None and now >= lane.retry_at:
-                    self._start(lane)
-            self._report_newcomers()
+            for queue in self._queues.values():
+                if queue.running:
+                    self._report_if_hung(queue, now)
+                elif queue.retry_at is not None and now >= queue.retry_at:
+                    self._request_pass(queue)
+            self._send_first_reports()
             if self._scanned:
-                self._reporter.beat(self._skipped(), self._published())
+                self._reporter.heartbeat_if_due(self._all_skipped(), self._sent_reports())
 
     def set_drivers(self, drivers: Mapping[str, Driver]) -> None:
-        """Change drivers. One that is no longer enabled still looks after its units."""
+        """Replace the enabled drivers, and scan again. A dropped one still serves its units."""
         with self._lock:
             self._enabled = drivers
             self._drivers.update(drivers)
@@ -119,122 +124,156 @@ class Agent:
                 self._scan_at = self._clock()
 
     def is_restored(self) -> bool:
-        """Whether each device has been made what the journal says, as far as it can be."""
+        """Return whether every device has had its first pass, so that guests may start."""
         with self._lock:
             # A slow cleaning restores nothing, so guests need not wait for it.
             return (
                 self._scanned
-                and not self._newcomers
+                and not self._first_reports_due
                 and all(
-                    lane.passes or lane.hung or lane.reconciler.card.allowance
-                    for lane in self._lanes.values()
+                    queue.passes or queue.hung or queue.reconciler.device.extra_timeout
+                    for queue in self._queues.values()
                 )
             )
 
     def is_idle(self) -> bool:
+        """Return whether no pass is running, other than hung ones."""
         with self._lock:
-            return all(lane.hung or not lane.running for lane in self._lanes.values())
+            return all(queue.hung or not queue.running for queue in self._queues.values())
 
-    def _lane(self, address: str) -> DeviceQueue:
-        return self._lanes.get(address) or self._add_lane(DeviceJournal(address))
+    def _queue_for(self, address: str) -> DeviceQueue:
+        return self._queues.get(address) or self._add_queue(DeviceJournal(address))
 
-    def _add_lane(self, record: DeviceJournal) -> DeviceQueue:
+    def _add_queue(self, journal: DeviceJournal) -> DeviceQueue:
         reconciler = Reconciler(
             DeviceContext(
-                record,
+                journal,
                 self._drivers,
-                self._journal,
+                self._store,
                 self._clock,
                 self._blanks,
-                self._whereabouts,
+                self._moved_drives,
                 self._moved_fpgas,
             )
         )
-        lane = DeviceQueue(record.address, reconciler, reconciler.report(), reconciler.images())
-        self._lanes[record.address] = lane
-        return lane
+        queue = DeviceQueue(
+            journal.address, reconciler, reconciler.build_report(), reconciler.needed_digests()
+        )
+        self._queues[journal.address] = queue
+        return queue
 
     def _scan(self) -> None:
+        """Ask the drivers which addresses they claim, and start a pass over every device."""
         drivers = self._enabled
         with self._lock:
-            owners = {address: e.last.driver for address, e in self._lanes.items() if e.last}
+            owners = {
+                queue.address: queue.last_report.driver
+                for queue in self._queues.values()
+                if queue.last_report
+            }
         claims, faults = discovery.scan(drivers, owners)
         with self._lock:
             self._scanned, self._scan_faults = True, faults
             pause = self._timing.inspection_interval if drivers is self._enabled else 0
             self._scan_at = self._clock() + pause
-            # All the lanes exist before any reports, or the others would be taken for missing.
+            # All the queues exist before any reports, or the others would be taken for missing.
             for address in claims:
-                self._lane(address)
+                self._queue_for(address)
             # A driver whose scan fails keeps its devices.
-            blind = {fault.driver for fault in faults if not fault.address}
-            for lane in self._lanes.values():
-                kept = blind & {*lane.claimants, owners.get(lane.address)}
-                names = {*claims.get(lane.address, ()), *kept}
-                lane.claimants = [name for name in drivers if name in names]
-                self._start(lane)
+            failed_drivers = {fault.driver for fault in faults if not fault.address}
+            for queue in self._queues.values():
+                kept = failed_drivers & {*queue.claimants, owners.get(queue.address)}
+                names = {*claims.get(queue.address, ()), *kept}
+                queue.claimants = [name for name in drivers if name in names]
+                self._request_pass(queue)
 
-    def _start(self, lane: DeviceQueue) -> None:
-        lane.again = True
-        if self._scanned and not lane.running:
-            lane.running = True
-            self._spawn(partial(self._pass, lane))
+    def _request_pass(self, queue: DeviceQueue) -> None:
+        """Start a pass over the device, or have another follow the one that is running."""
+        queue.rerun = True
+        if self._scanned and not queue.running:
+            queue.running = True
+            self._spawn(partial(self._run_pass, queue))
 
-    def _pass(self, lane: DeviceQueue) -> None:
+    def _run_pass(self, queue: DeviceQueue) -> None:
+        """Reconcile the device with its waiting orders. An error becomes the device's fault."""
         with self._lock:
-            orders, lane.orders, lane.again = list(lane.orders.values()), {}, False
-            errors, lane.fetch_errors = lane.fetch_errors, {}
-            claimants = lane.claimants
-            forgotten, lane.just_forgotten = lane.just_forgotten, False
-        reconciler = lane.reconciler
+            queue.rerun = False
+            orders, queue.orders = list(queue.orders.values()), {}
+            errors, queue.fetch_errors = queue.fetch_errors, {}
+            claimants = queue.claimants
+            forgotten, queue.just_forgotten = queue.just_forgotten, False
+        reconciler = queue.reconciler
         try:
-            files = partial(self._image_file, lane, errors)
-            reconciler.run(self._reporter.boot_id, claimants, orders, files, forgotten=forgotten)
-            report, retry = reconciler.report(), reconciler.wants_retry()
+            get_image_file = partial(self._get_image_file, queue, errors)
+            reconciler.run(
+                self._reporter.boot_id, claimants, orders, get_image_file, forgotten=forgotten
+            )
+            report, retry = reconciler.build_report(), reconciler.needs_retry()
         except Exception as error:
-            LOG.exception("The pass over %s failed", lane.address)
-            why = _explain_failed_pass(error)
-            report, retry = lane.last and reconciler.report_unfinished(lane.last, why), True
+            LOG.exception("The pass over %s failed", queue.address)
+            why = _describe_failed_pass(error)
+            report = (
+                reconciler.report_unfinished(queue.last_report, why) if queue.last_report else None
+            )
+            retry = True
             if report is None:
-                reconciler.skipped = [Skipped(name, lane.address, why) for name in claimants]
+                reconciler.skipped = [Skipped(name, queue.address, why) for name in claimants]
 
+        self._finish_pass(queue, report, retry=retry, had_orders=bool(orders))
+
+    def _finish_pass(
+        self, queue: DeviceQueue, report: DeviceReport | None, *, retry: bool, had_orders: bool
+    ) -> None:
+        """Schedule the device's next pass, and report it if it had orders or has changed."""
+        reconciler = queue.reconciler
         with self._lock:
-            lane.last, lane.images = report, reconciler.images()
-            lane.running = lane.hung = False
-            lane.passes += 1
-            lane.retries = lane.retries + 1 if retry else 0
-            lane.retry_at = self._clock() + PASS_RETRY.delay(lane.retries - 1) if retry else None
-            if orders or (report, reconciler.skipped) != (lane.published, lane.skipped):
-                lane.published, lane.skipped, lane.forgotten = report, reconciler.skipped, False
-                if lane.passes == 1 and not orders:
-                    self._newcomers.append(lane)
+            queue.last_report, queue.needed_digests = report, reconciler.needed_digests()
+            queue.running = queue.hung = False
+            queue.passes += 1
+            queue.retries = queue.retries + 1 if retry else 0
+            queue.retry_at = self._clock() + PASS_RETRY.delay(queue.retries - 1) if retry else None
+            if had_orders or (report, reconciler.skipped) != (queue.sent_report, queue.skipped):
+                queue.sent_report, queue.skipped, queue.forgotten = (
+                    report,
+                    reconciler.skipped,
+                    False,
+                )
+                if queue.passes == 1 and not had_orders:
+                    self._first_reports_due.append(queue)
                 else:
-                    self._report([report])
-            if all(each.passes for each in self._lanes.values()):
-                self._report_newcomers()
-            if lane.again:
-                self._start(lane)
+                    self._send_report([report])
+            if all(each.passes for each in self._queues.values()):
+                self._send_first_reports()
+            if queue.rerun:
+                self._request_pass(queue)
 
-    def _check_deadline(self, lane: DeviceQueue, now: float) -> None:
-        """A call in the kernel cannot be cancelled, so the lane stays shut until it returns."""
-        timeout = self._timing.operation_timeout + lane.reconciler.card.allowance
-        doing = lane.reconciler.card.doing
-        if doing and not lane.hung and now - doing[1] >= timeout:
-            lane.hung = True
-            why = f"{doing[0]} has not returned after {timeout:g} s"
-            LOG.error("%s: %s", lane.address, why)
-            if lane.last:
-                lane.published = lane.reconciler.report_unfinished(lane.last, why)
-                lane.forgotten = False
+    def _report_if_hung(self, queue: DeviceQueue, now: float) -> None:
+        """Give the device a fault if its driver call has outlasted the timeout.
+
+        A call in the kernel cannot be cancelled, so the device gets no other pass until it returns.
+        """
+        timeout = self._timing.operation_timeout + queue.reconciler.device.extra_timeout
+        call = queue.reconciler.device.current_call
+        if call and not queue.hung and now - call.started_at >= timeout:
+            queue.hung = True
+            why = f"{call.activity} has not returned after {timeout:g} s"
+            LOG.error("%s: %s", queue.address, why)
+            if queue.last_report:
+                queue.sent_report = queue.reconciler.report_unfinished(queue.last_report, why)
+                queue.forgotten = False
             else:
-                lane.skipped = [Skipped(name, lane.address, why) for name in lane.claimants]
-            self._report([lane.published])
+                queue.skipped = [Skipped(name, queue.address, why) for name in queue.claimants]
+            self._send_report([queue.sent_report])
 
-    def _image_file(
-        self, lane: DeviceQueue, errors: Mapping[str, Exception], image: Image
+    def _get_image_file(
+        self, queue: DeviceQueue, errors: Mapping[str, Exception], image: Image
     ) -> Path | None:
+        """Return a bitstream's cached file, or start its download and return None.
+
+        Raise the error of the last download, if `errors` has one.
+        """
         with self._lock:
-            lane.images.add(image.digest)
+            queue.needed_digests.add(image.digest)
         # Outside the lock, because it reads the whole file.
         if file := self._cache.get(image):
             return file
@@ -242,51 +281,67 @@ class Agent:
             if image.digest in errors:
                 raise errors[image.digest]
             first = image.digest not in self._fetching
-            self._fetching.setdefault(image.digest, {})[lane.address] = lane
+            self._fetching.setdefault(image.digest, {})[queue.address] = queue
             if first:
                 self._spawn(partial(self._fetch, image))
             return None
 
     def _fetch(self, image: Image) -> None:
+        """Download a bitstream into the cache, and start a pass for each device that waits."""
         failure = None
         try:
             self._cache.fetch(image)
             with self._lock:
-                needed = (lane.images for lane in self._lanes.values())
+                needed = (queue.needed_digests for queue in self._queues.values())
                 self._cache.trim(set(self._fetching).union(*needed))
         except Exception as error:
             why = str(error) if isinstance(error, AccelError) else discovery.describe_error(error)
             failure = DriverError(f"fetching bitstream {image.id} failed: {why}")
         with self._lock:
-            for lane in self._fetching.pop(image.digest).values():
+            for queue in self._fetching.pop(image.digest).values():
                 if failure:
-                    lane.fetch_errors[image.digest] = failure
-                self._start(lane)
+                    queue.fetch_errors[image.digest] = failure
+                self._request_pass(queue)
 
-    def _reported(self) -> list[DeviceQueue]:
-        return [lane for lane in self._lanes.values() if not lane.forgotten]
+    def _reported_queues(self) -> list[DeviceQueue]:
+        """Return the queues of all devices but the missing ones that the ledger has forgotten."""
+        return [queue for queue in self._queues.values() if not queue.forgotten]
 
-    def _published(self) -> list[DeviceReport]:
-        return [lane.published for lane in self._reported() if lane.published]
+    def _sent_reports(self) -> list[DeviceReport]:
+        """Return the report that was last sent of each device."""
+        return [queue.sent_report for queue in self._reported_queues() if queue.sent_report]
 
-    def _skipped(self) -> list[Skipped]:
-        lanes = (lane for _, lane in sorted(self._lanes.items()))
-        return [*self._scan_faults, *(each for lane in lanes for each in lane.skipped)]
+    def _all_skipped(self) -> list[Skipped]:
+        """Return everything that the scans and the passes could not offer."""
+        queues = (queue for _, queue in sorted(self._queues.items()))
+        return [*self._scan_faults, *(each for queue in queues for each in queue.skipped)]
 
-    def _report_newcomers(self) -> None:
-        """A start costs the conductor one report, unless some device is slow to inspect."""
-        if self._newcomers:
-            self._report([lane.published for lane in self._newcomers], routine=True)
-            self._newcomers = []
+    def _send_first_reports(self) -> None:
+        """Report all the devices whose first pass has ended, in one message.
 
-    def _report(self, devices: Sequence[DeviceReport | None], *, routine: bool = False) -> None:
-        known = [lane.address for lane in self._reported() if lane.last or not lane.passes]
-        self._reporter.report(
-            known, self._skipped(), [each for each in devices if each], routine=routine
+        So a start costs the conductor one report, unless some device is slow to inspect.
+        """
+        if self._first_reports_due:
+            self._send_report(
+                [queue.sent_report for queue in self._first_reports_due], routine=True
+            )
+            self._first_reports_due = []
+
+    def _send_report(
+        self, devices: Sequence[DeviceReport | None], *, routine: bool = False
+    ) -> None:
+        """Send these devices' reports, with the addresses of all the host's devices."""
+        known = [
+            queue.address
+            for queue in self._reported_queues()
+            if queue.last_report or not queue.passes
+        ]
+        self._reporter.send_report(
+            known, self._all_skipped(), [each for each in devices if each], routine=routine
         )
 
 
-def _explain_failed_pass(error: Exception) -> str:
+def _describe_failed_pass(error: Exception) -> str:
     if isinstance(error, JournalError):
         return discovery.describe_error(error)
     what = device_validation.to_storable_text(f"{type(error).__name__}: {error}")

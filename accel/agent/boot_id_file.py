@@ -11,7 +11,7 @@ LOG = log.getLogger(__name__)
 
 
 def record_boot(path: Path, boot_id: str) -> str | None:
-    """Record this boot in the file, and return the id of the one before it, if that is known."""
+    """Record this boot's id in the file, and return the previous boot's, if that is known."""
     earlier: list[str] = []
     with suppress(OSError, UnicodeError):
         earlier = path.read_text().split()

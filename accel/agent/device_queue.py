@@ -9,31 +9,38 @@ from accel.model.messages import Apply, DeviceReport
 
 @dataclass(eq=False)
 class DeviceQueue:
-    """Everything but the reconciler is guarded by the agent's lock."""
+    """The waiting orders and the scheduling state of one device's passes.
+
+    Everything but the reconciler is guarded by the agent's lock.
+    """
 
     address: str
     reconciler: Reconciler
-    last: DeviceReport | None
+    last_report: DeviceReport | None
     """As the last pass, or else the journal, left the device."""
-    images: set[str]
+    needed_digests: set[str]
     claimants: list[str] = field(default_factory=list)
+    """The drivers whose scans list the address, in order of precedence."""
     orders: dict[str, Apply] = field(default_factory=dict)
+    """By deployable, the newest order that no pass has taken yet."""
     fetch_errors: dict[str, Exception] = field(default_factory=dict)
+    """By digest, the failed downloads that the next pass is to be told of."""
     running: bool = False
-    again: bool = False
+    rerun: bool = False
+    """Another pass is due as soon as the running one ends."""
     hung: bool = False
     forgotten: bool = False
-    """It is missing, and goes unreported until there is news of it. Its journal stays."""
+    """It is missing, and goes unreported until its state changes. Its journal stays."""
     just_forgotten: bool = False
-    """Its next pass has yet to hear that the ledger has forgotten it."""
+    """Its next pass has yet to be told that the ledger has forgotten it."""
     passes: int = 0
     retries: int = 0
     retry_at: float | None = None
-    published: DeviceReport | None = None
+    sent_report: DeviceReport | None = None
     skipped: list[Skipped] = field(default_factory=list)
 
-    def queue(self, order: Apply) -> None:
-        """Each order is complete, so only the newest matters."""
+    def add_order(self, order: Apply) -> None:
+        """Keep an order for the next pass. Each is complete, so only the newest is kept."""
         waiting = self.orders.get(order.deployable)
         if waiting is None or order.generation >= waiting.generation:
             self.orders[order.deployable] = order

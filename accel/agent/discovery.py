@@ -20,11 +20,12 @@ T = TypeVar("T")
 
 
 def describe_error(error: Exception) -> str:
-    """Whatever a driver raises becomes a reason; only a surprise is worth a traceback."""
+    """Return a driver's exception as a reason that can be stored. Log it if it is unexpected."""
     if isinstance(error, DriverError):
         why = str(error)
     elif isinstance(error, OSError):
-        why = f"{error.strerror or error}{f' ({error.filename})' if error.filename else ''}"
+        path = f" ({error.filename})" if error.filename else ""
+        why = f"{error.strerror or error}{path}"
     else:
         LOG.error("A driver failed unexpectedly", exc_info=error)
         why = f"{type(error).__name__}: {error}"
@@ -32,7 +33,10 @@ def describe_error(error: Exception) -> str:
 
 
 def require_type(kind: type[T], answer: object, what: str) -> T:
-    """A driver's answer. One of the wrong types would make the journal and reports unreadable."""
+    """Return a driver's answer as `kind`. Raise DriverError if a field has the wrong type.
+
+    Such an answer would make the journal and the reports unreadable.
+    """
     try:
         return codec.coerce(kind, answer)
     except ValidationError as error:
@@ -44,6 +48,7 @@ def require_type(kind: type[T], answer: object, what: str) -> T:
 
 
 def require_valid_handle(answer: object) -> Handle:
+    """Return a driver's answer as a Handle. Raise DriverError if it is malformed."""
     handle = require_type(Handle, answer, "handle")
     try:
         if handle.type == PCI:
@@ -54,37 +59,38 @@ def require_valid_handle(answer: object) -> Handle:
 
 
 def malformed_error(what: str, why: str) -> DriverError:
+    """Return the error that says that a driver's answer, `what`, is malformed."""
     return DriverError(f"its driver's {what} is malformed: {why}; correct the driver")
 
 
 def scan(
     drivers: Mapping[str, Driver], owners: Mapping[str, str]
 ) -> tuple[dict[str, list[str]], list[Skipped]]:
-    """The drivers that lay claim to each address, in order of precedence.
+    """Return the drivers that claim each address, in order of precedence, and what was skipped.
 
-    Of two devices that have a part in common, the earlier driver's is kept. After a driver
-    whose scan fails, the others get only what `owners` says that they have had.
+    Of two devices that have a part in common, the earlier driver's is kept. Once a driver's scan
+    has failed, later drivers get only the addresses that `owners` says they have had.
     """
     claims: dict[str, list[str]] = defaultdict(list)
     taken: dict[str, tuple[str, str]] = {}
     skipped = []
-    blind = None
+    failed_driver = None
     for name, driver in drivers.items():
         try:
             addresses = list(driver.scan())
         except Exception as error:
             skipped.append(Skipped(name, "", f"its scan failed: {describe_error(error)}"))
-            blind = blind or name
+            failed_driver = failed_driver or name
             continue
         for address in addresses:
-            if flaw := device_validation.find_name_error("the address", address):
+            if problem := device_validation.find_name_error("the address", address):
                 skipped.append(
-                    Skipped(name, ascii(address)[:60], str(malformed_error("scan", flaw)))
+                    Skipped(name, ascii(address)[:60], str(malformed_error("scan", problem)))
                 )
                 continue
-            if blind and owners.get(address) != name:
-                why = f"it may belong to {blind}, whose scan failed; mend or disable that driver"
-                skipped.append(Skipped(name, address, why))
+            if failed_driver and owners.get(address) != name:
+                why = f"it may belong to {failed_driver}, whose scan failed"
+                skipped.append(Skipped(name, address, f"{why}; repair or disable that driver"))
                 continue
             parts = [address]
             # Inspecting the device will give the reason.
@@ -101,12 +107,12 @@ def scan(
 
 
 def inspect(driver: Driver, address: str, ours: Sequence[Unit], last: Device | None) -> Device:
-    """The driver's description of a device, with what is the same for all PCI devices."""
+    """Return the driver's validated description of a device, with its PCI details added."""
     device = require_type(Device, driver.inspect(address, ours, last), "description")
     if device.address != address:
         raise malformed_error("description", f"it has the address {device.address!r}")
-    if flaw := device_validation.find_device_error(device):
-        raise malformed_error("description", flaw)
+    if problem := device_validation.find_device_error(device):
+        raise malformed_error("description", problem)
     return pci_details.with_pci_details(
         driver.host, device_validation.without_malformed_offers(device)
     )
@@ -115,10 +121,10 @@ def inspect(driver: Driver, address: str, ours: Sequence[Unit], last: Device | N
 def choose_driver(
     address: str, claimants: Mapping[str, Driver]
 ) -> tuple[tuple[str, Device] | None, list[Skipped]]:
-    """The device as its driver offers it, and why each other driver does not.
+    """Return the device's driver and description, if any, and why the others do not offer it.
 
-    Its driver is the first that does not decline it. If that one refuses it or fails, nobody
-    gets it: a later driver may know less of what makes it unsafe, or of how to clean it.
+    Its driver is the first that does not decline it. If that one refuses it or fails, nobody gets
+    it: a later driver may know less of what makes it unsafe, or of how to clean it.
     """
     found = owner = None
     skipped = []
@@ -139,13 +145,14 @@ def choose_driver(
 def discover_devices(
     drivers: Mapping[str, Driver],
 ) -> tuple[list[tuple[str, Device]], list[Skipped]]:
+    """Scan and inspect the whole host. Return each device with its driver, and what was skipped."""
     claims, skipped = scan(drivers, {})
     devices = []
     for address, names in sorted(claims.items()):
-        found, passed = choose_driver(address, {name: drivers[name] for name in names})
-        devices += [found] if found else []
-        skipped += passed
+        found, passed_over = choose_driver(address, {name: drivers[name] for name in names})
+        skipped += passed_over
         if found:
+            devices.append(found)
             reasons = dict.fromkeys(each.closed for each in found[1].deployables if each.closed)
             skipped += [Skipped(found[0], address, reason) for reason in reasons]
     return devices, skipped

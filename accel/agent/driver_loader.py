@@ -1,4 +1,4 @@
-"""Loads drivers through stevedore."""
+"""Finds and loads the installed drivers, through stevedore's entry points."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,13 +16,13 @@ FAKE_DRIVER = "fake_driver"
 
 
 def list_installed() -> list[str]:
-    """The names alone: a driver that is not wanted is not imported."""
+    """Return the installed drivers' names, without importing any of them."""
     manager: stevedore.ExtensionManager[Driver] = stevedore.NamedExtensionManager(NAMESPACE, [])
     return sorted(set(manager.entry_points_names()))
 
 
 def resolve_name(name: str) -> str:
-    """A driver's name as it is installed, given in any letter case."""
+    """Return the installed name of a driver given in any letter case, or raise Invalid."""
     names = {each.lower(): each for each in list_installed()}
     if name.lower() not in names:
         near = spelling.nearest(name, names, min_similarity=0.6)
@@ -32,6 +32,7 @@ def resolve_name(name: str) -> str:
 
 
 def load_class(name: str) -> type[Driver]:
+    """Import a driver's class. Raise Invalid if that fails, or it is not a Driver."""
     name = resolve_name(name)
     try:
         plugin: object = stevedore.DriverManager(NAMESPACE, name).driver
@@ -43,6 +44,7 @@ def load_class(name: str) -> type[Driver]:
 
 
 def load(names: Sequence[str], host: Host, conf: cfg.ConfigOpts) -> dict[str, Driver]:
+    """Register and check the named drivers' options, and return an instance of each by name."""
     classes = {name: load_class(name) for name in map(resolve_name, filter(None, names))}
     for each in classes.values():
         loading.register(conf, each.options.items())
@@ -51,7 +53,10 @@ def load(names: Sequence[str], host: Host, conf: cfg.ConfigOpts) -> dict[str, Dr
 
 
 def list_hardware_drivers() -> list[str]:
-    """Vendors' drivers come before the generic ones, which could otherwise take their cards."""
+    """Return the names of the installed drivers for local, real hardware.
+
+    Vendors' drivers come before the generic ones, which could otherwise take their cards.
+    """
     real = [name for name in list_installed() if name not in (FAKE_DRIVER, "nvmf_spdk_driver")]
     return sorted(real, key=lambda name: name in ("mdev_driver", "nvme_driver", "pci_driver"))
 
@@ -59,9 +64,10 @@ def list_hardware_drivers() -> list[str]:
 def load_enabled(
     host: Host, conf: cfg.ConfigOpts, if_unset: Sequence[str] | None = None
 ) -> dict[str, Driver]:
+    """Load the drivers in `[agent] enabled_drivers`, or `if_unset`. It is an error to have none."""
     names = if_unset if conf.agent.enabled_drivers is None else conf.agent.enabled_drivers
     if names is None:
-        raise loading.bad_option(conf, "agent", "enabled_drivers", _what_to_enable(host, conf))
+        raise loading.bad_option(conf, "agent", "enabled_drivers", _suggest_drivers(host, conf))
     if not any(names):
         raise loading.bad_option(conf, "agent", "enabled_drivers", "it names no driver")
     try:
@@ -70,7 +76,8 @@ def load_enabled(
         raise loading.bad_option(conf, "agent", "enabled_drivers", str(error)) from error
 
 
-def _what_to_enable(host: Host, conf: cfg.ConfigOpts) -> str:
+def _suggest_drivers(host: Host, conf: cfg.ConfigOpts) -> str:
+    """Return the message for an unset `enabled_drivers`, naming the drivers that see cards here."""
     from accel.agent import discovery  # Every service imports this module, to check its options.
 
     drivers: dict[str, Driver] = {}
@@ -87,7 +94,7 @@ def _what_to_enable(host: Host, conf: cfg.ConfigOpts) -> str:
 
 
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
-    """For the sample configuration."""
+    """Return every installed driver's options by section, for the sample configuration."""
     sections: dict[str, dict[str, cfg.Opt]] = {}
     for name in list_installed():
         for section, options in load_class(name).options.items():

@@ -15,13 +15,13 @@ ROOT = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
 
 
 def with_pci_details(host: Host, device: Device) -> Device:
-    """Fill in `pci_path` and `product_name`, unless the driver has."""
+    """Return the device with `pci_path` and `product_name` filled in, unless its driver has."""
     if not ADDRESS.fullmatch(device.address):
         return device
     directory = f"/sys/bus/pci/devices/{device.address}"
     # They only describe the device, so it is offered without them too.
     with suppress(OSError):
-        device = replace(device, pci_path=device.pci_path or _path(host.resolve(directory)))
+        device = replace(device, pci_path=device.pci_path or _pci_path(host.resolve(directory)))
         if not device.product_name and isinstance(host, FullHost):
             ids = (host.read(f"{directory}/{name}") for name in ("vendor", "device"))
             vendor, product = (each.lower().removeprefix("0x") for each in ids)
@@ -29,11 +29,13 @@ def with_pci_details(host: Host, device: Device) -> Device:
     return device
 
 
-def _path(directory: str) -> tuple[str, ...]:
-    """Empty for a copy of sysfs that has a directory in place of the link.
+def _pci_path(directory: str) -> tuple[str, ...]:
+    """Return the root complex and the bridges above a device, from its resolved sysfs directory.
 
-    On Arm and Hyper-V the root complex is below a platform device. Behind a VMD controller there
-    is a second root bus, which is no root complex: the controller counts as a bridge.
+    It is empty for a copy of sysfs that has a directory in place of the link.
+
+    On Arm and Hyper-V the root complex is below a platform device. Behind a VMD controller there is
+    a second root bus, which is no root complex: the controller counts as a bridge.
     """
     above = list(dropwhile(lambda part: not ROOT.fullmatch(part), directory.split("/")[:-1]))
     return (*above[:1], *filter(ADDRESS.fullmatch, above))

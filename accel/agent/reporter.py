@@ -1,4 +1,4 @@
-"""Reports and heartbeats. An unchanged host sends only a digest."""
+"""Sends reports and heartbeats to the conductor. An unchanged host sends only a digest."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,19 +15,20 @@ from accel.model.messages import (
 )
 
 LOG = log.getLogger(__name__)
-FIRST_PROBE = 1.0
-LAST_PROBE = 3.0
+FIRST_CONFIRM_DELAY = 1.0
+CONFIRM_INTERVAL = 3.0
 
 
 class Reporter:
-    """Until the conductor confirms the host's state, heartbeats come sooner, and ask for an answer.
+    """Numbers a host's reports, and sends its heartbeats.
 
-    That is how a lost report, the first one included, is made good within seconds.
+    Until the conductor confirms the host's state, heartbeats come sooner and ask for an answer.
+    That is how a lost report, the first one included, is sent again within seconds.
     """
 
     def __init__(
         self,
-        post: MessageTransport,
+        transport: MessageTransport,
         host: str,
         node: str,
         boot_id: str,
@@ -40,17 +41,17 @@ class Reporter:
         self._previous_boot_id = previous_boot_id
         self._digest = ""
         self._other_boot_id: str | None = None
-        self._post = post
+        self._transport = transport
         self._host = host
         self._node = node
         self._interval = interval
         self._clock = clock
         self._serial = serial
         self._confirmed: str | None = None
-        self._beat_at = clock() + interval
-        self._probe_at = clock()
+        self._heartbeat_at = clock() + interval
+        self._confirm_at = clock()
 
-    def report(
+    def send_report(
         self,
         addresses: Sequence[str],
         skipped: Sequence[Skipped],
@@ -58,8 +59,9 @@ class Reporter:
         *,
         routine: bool,
     ) -> None:
+        """Send the state of `devices`. `routine` says that no bind is known to wait for it."""
         self._serial += 1
-        self._confirmed, self._probe_at = None, self._clock() + FIRST_PROBE
+        self._confirmed, self._confirm_at = None, self._clock() + FIRST_CONFIRM_DELAY
         report = Report(
             host=self._host,
             node=self._node,
@@ -72,25 +74,27 @@ class Reporter:
             checks_boot_id=True,
             previous_boot_id=self._previous_boot_id,
         )
-        self._post.to_conductor(report)
+        self._transport.to_conductor(report)
 
-    def beat(self, skipped: Sequence[Skipped], devices: Sequence[DeviceReport]) -> None:
-        """Send a heartbeat if one is due."""
+    def heartbeat_if_due(self, skipped: Sequence[Skipped], devices: Sequence[DeviceReport]) -> None:
+        """Send the digest of the host's state, if the interval has passed or it is unconfirmed."""
         now = self._clock()
         self._digest = host_digest(self._node, self.boot_id, skipped, (d.digest for d in devices))
         unconfirmed = self._digest != self._confirmed
-        if now >= self._beat_at or (unconfirmed and now >= self._probe_at):
-            self._beat_at, self._probe_at = now + self._interval, now + LAST_PROBE
-            self._send(wants_answer=unconfirmed)
+        if now >= self._heartbeat_at or (unconfirmed and now >= self._confirm_at):
+            self._heartbeat_at, self._confirm_at = now + self._interval, now + CONFIRM_INTERVAL
+            self._send_heartbeat(wants_answer=unconfirmed)
 
     def answer_probe(self, token: str) -> None:
-        self._send(probe=token)
+        """Send a heartbeat with a probe's token, to show that this boot is running."""
+        self._send_heartbeat(probe=token)
 
     def announce_stop(self) -> None:
-        """So that the machine's next boot is taken for the host at once."""
-        self._send(stopping=True)
+        """Say that the agent is stopping, so that the next boot is not suspected as a clone."""
+        self._send_heartbeat(stopping=True)
 
     def is_for_this_boot(self, order: Apply) -> bool:
+        """Return whether an order is for this boot, and warn once about each other boot."""
         if order.boot_id in (None, self.boot_id):
             return True
         if order.boot_id != self._other_boot_id:
@@ -103,15 +107,17 @@ class Reporter:
         return False
 
     def acknowledge(self, digest: str) -> None:
+        """Record that the conductor knows the state with this digest."""
         self._confirmed = digest
 
-    def skip_past(self, serial: int) -> None:
+    def advance_serial(self, serial: int) -> None:
+        """Make later reports' serials higher than this one, which the conductor has seen."""
         self._serial = max(self._serial, serial)
 
-    def _send(
+    def _send_heartbeat(
         self, *, wants_answer: bool = False, probe: str | None = None, stopping: bool = False
     ) -> None:
         boots = self.boot_id, self._previous_boot_id
-        self._post.to_conductor(
+        self._transport.to_conductor(
             Heartbeat(self._host, self._digest, wants_answer, *boots, probe, stopping)
         )

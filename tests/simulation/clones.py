@@ -79,10 +79,10 @@ class Clone:
 
     def _read_generations(self):
         return {
-            (record.address, name): book.generation
+            (record.address, name): deployable.generation
             for record in Journal(self._directory / "journal").load()
-            for name, book in record.books.items()
-            if book.generation
+            for name, deployable in record.deployables.items()
+            if deployable.generation
         }
 
 

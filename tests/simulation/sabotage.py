@@ -24,9 +24,9 @@ def _nothing(*_arguments):
     pass
 
 
-def _accept_any_generation(book, order, *rest, accept=accept.accept_order, **options):
-    book.generation = min(book.generation, order.generation)
-    return accept(book, order, *rest, **options)
+def _accept_any_generation(deployable, order, *rest, accept=accept.accept_order, **options):
+    deployable.generation = min(deployable.generation, order.generation)
+    return accept(deployable, order, *rest, **options)
 
 
 def _create_without_looking(parent, kind, uuid):
@@ -35,7 +35,7 @@ def _create_without_looking(parent, kind, uuid):
     return mdev_handle(parent.address, kind)
 
 
-def _erase_whatever_was_ordered(tracker, order, accept=DriveTracker.accept):
+def _erase_whatever_was_ordered(tracker, order, accept=DriveTracker.accept_order):
     if order and order.ticket:
         order = replace(order, ticket=tracker._ticket)
     accept(tracker, order)
@@ -43,7 +43,7 @@ def _erase_whatever_was_ordered(tracker, order, accept=DriveTracker.accept):
 
 SAFEGUARDS = {
     "reservation": [(fpga_wiping, "objection", _nothing)],
-    "fence": [(accept, "accept", _accept_any_generation)],
+    "fence": [(accept, "accept_order", _accept_any_generation)],
     "in-use-check": [(pci, "require_closed", _nothing)],
     "read-back": [(mdevs.Parent, "create", _create_without_looking)],
     "cleaning": [
@@ -55,8 +55,8 @@ SAFEGUARDS = {
         (StorageRecord, "withheld", lambda _record: []),
         (DriveTracker, "require_clean", _nothing),
     ],
-    "erase-ticket": [(DriveTracker, "accept", _erase_whatever_was_ordered)],
-    "erase-confirmation": [(DriveTracker, "must_wait", _nothing)],
+    "erase-ticket": [(DriveTracker, "accept_order", _erase_whatever_was_ordered)],
+    "erase-confirmation": [(DriveTracker, "defer_erase", _nothing)],
     "identity": [(identity, "why_different", _nothing)],
     "losses": [(Reconciler, "report_unfinished", lambda _self, last, why: with_digest(last, why))],
     "boot-id": [(Reporter, "is_for_this_boot", lambda _self, _order: True)],

@@ -1,4 +1,4 @@
-"""The capture's file: JSON, with one call on each line."""
+"""The format of a capture's file: JSON, with one call on each line."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -9,7 +9,7 @@ from accel import codec, files, jsonfile
 from accel.agent.capture import ports
 from accel.errors import Invalid
 
-MARK = "accel_capture"
+FORMAT_KEY = "accel_capture"
 FORMAT = 1
 """Raised only for a change that older readers would misread. They ignore new keys and methods."""
 LIMIT_MB = 16
@@ -17,6 +17,8 @@ LIMIT_MB = 16
 
 @dataclass(frozen=True)
 class RecordedError:
+    """An exception that a call raised."""
+
     classes: list[str]
     """The names of the exception's class and of its bases, in that order."""
     message: str
@@ -26,6 +28,8 @@ class RecordedError:
 
 @dataclass(frozen=True)
 class RecordedCall:
+    """One call of a port's method, with its result or its error."""
+
     method: str
     arguments: list[Any]
     result: Any = None
@@ -34,6 +38,8 @@ class RecordedCall:
 
 @dataclass(frozen=True)
 class Capture:
+    """The drivers that discovery ran with, their options, and every call that they made."""
+
     drivers: list[str]
     calls: list[RecordedCall]
     options: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -43,12 +49,13 @@ class Capture:
 
 
 def call_key(method: str, arguments: list[Any]) -> str:
-    """What identifies a call, in a form that a person can read."""
+    """Return the text that identifies a call, such as `read("/sys/...")`."""
     return f"{method}({json.dumps(arguments)[1:-1]})"
 
 
 def write(path: Path, capture: Capture) -> None:
-    head = {MARK: FORMAT, **asdict(capture)}
+    """Write a capture atomically. Raise Invalid if it is too large, or cannot be written there."""
+    head = {FORMAT_KEY: FORMAT, **asdict(capture)}
     calls = (
         json.dumps({name: value for name, value in call.items() if value is not None})
         for call in head.pop("calls")
@@ -67,27 +74,30 @@ def write(path: Path, capture: Capture) -> None:
 
 
 def read(path: Path) -> Capture:
+    """Read and validate a capture. Raise Invalid if it is damaged, or of another format."""
     try:
         data = jsonfile.read(path, LIMIT_MB)
-        if not isinstance(data, dict) or MARK not in data:
+        if not isinstance(data, dict) or FORMAT_KEY not in data:
             raise ValueError("it was not made by `accel discover --capture`")
-        if data[MARK] != FORMAT:
+        if data[FORMAT_KEY] != FORMAT:
             raise ValueError(
-                f"its format is {data[MARK]!r:.20}, and this accel reads format {FORMAT}; "
+                f"its format is {data[FORMAT_KEY]!r:.20}, and this accel reads format {FORMAT}; "
                 "replay it with the version that made it, or a later one"
             )
         capture = codec.load(Capture, data)
-        _check(capture.calls)
+        _validate_calls(capture.calls)
     except ValueError as error:
         raise refusal_error(path, jsonfile.describe_error(error)) from error
     return capture
 
 
 def refusal_error(path: Path, why: str) -> Invalid:
+    """Return the error that says why a capture cannot be replayed."""
     return Invalid(f"The capture {path} is refused: {why.rstrip('.')}.")
 
 
-def _check(calls: list[RecordedCall]) -> None:
+def _validate_calls(calls: list[RecordedCall]) -> None:
+    """Raise ValueError if a call is repeated, or its result is not of its method's type."""
     seen = set()
     for number, call in enumerate(calls):
         name = call_key(call.method, call.arguments)

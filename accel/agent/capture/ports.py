@@ -1,4 +1,4 @@
-"""The host port and the ports that it hands out, as a capture sees them.
+"""Read-only proxies of the ports through which drivers reach the host, such as sysfs and NVML.
 
 Everything here follows from the ports' type hints, so a new method is captured with no change.
 """
@@ -27,6 +27,8 @@ DERIVED = {"glob", "read_optional"}
 
 @dataclass(frozen=True)
 class PortMethod:
+    """A method of a port, with its return type."""
+
     name: str
     """Such as `read`, or `nvml.status` for a method of the port that `nvml` returns."""
     function: Callable[..., Any]
@@ -34,6 +36,7 @@ class PortMethod:
 
     @property
     def attribute(self) -> str:
+        """Its name on its own port, such as `status` for `nvml.status`."""
         return self.function.__name__
 
     @property
@@ -44,14 +47,16 @@ class PortMethod:
 
     @property
     def changes(self) -> bool:
+        """Whether calling it changes the machine."""
         return self.returns is type(None) or self.name in CHANGING
 
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any]:
+        """The validator of its recorded results."""
         return TypeAdapter(bool if self.port else self.returns)
 
     def load(self, data: Any) -> Any:
-        """A recorded result as the port's own type. For a port, it is whether there was one."""
+        """Return a recorded result as the method's own type; for a port, whether there was one."""
         try:
             return self._adapter.validate_python(data)
         except ValidationError as error:
@@ -79,7 +84,7 @@ class PortCall:
 
 @functools.cache
 def list_methods(port: type = FullHost, prefix: str = "") -> dict[str, PortMethod]:
-    """The port's methods, and those of the ports that it returns, by name."""
+    """Return the port's methods by name, and those of the ports that it returns."""
     found = {}
     for name, function in inspect.getmembers(port, inspect.isfunction):
         if not name.startswith("_") and prefix + name not in DERIVED:
@@ -91,9 +96,13 @@ def list_methods(port: type = FullHost, prefix: str = "") -> dict[str, PortMetho
 
 
 def read_only_proxy(answer: Callable[[PortCall], Any], parent: PortCall | None = None) -> Any:
-    """The host port, or the port that `parent` returns. It refuses every change."""
+    """Return a stand-in for the host port that passes reads to `answer`, and refuses changes.
+
+    With `parent`, it stands in for the port that this call returns.
+    """
     port = (parent and parent.method.port) or FullHost
-    prefix, earlier = (f"{parent.method.name}.", parent.arguments) if parent else ("", [])
+    prefix = f"{parent.method.name}." if parent else ""
+    earlier = parent.arguments if parent else []
 
     def implement(method: PortMethod) -> Callable[..., Any]:
         signature = inspect.signature(method.function)
@@ -101,7 +110,7 @@ def read_only_proxy(answer: Callable[[PortCall], Any], parent: PortCall | None =
         def call(self: object, *args: Any, **kwargs: Any) -> Any:
             given = signature.bind(self, *args, **kwargs).arguments
             own = [to_data(v) for name, v in given.items() if name not in ("self", "timeout")]
-            if method.changes or (method.name == "run" and not _only_reads(*own)):
+            if method.changes or (method.name == "run" and not _is_read_only_command(*own)):
                 raise PermissionError(errno.EPERM, f"a capture does not allow {method.name}")
             body = functools.partial(method.function, self, *args, **kwargs)
             return answer(
@@ -119,12 +128,12 @@ def read_only_proxy(answer: Callable[[PortCall], Any], parent: PortCall | None =
     return type(port.__name__, (port,), {each.attribute: implement(each) for each in own})()
 
 
-def _only_reads(tool: str, arguments: list[str]) -> bool:
+def _is_read_only_command(tool: str, arguments: list[str]) -> bool:
     return bool(arguments) and arguments[0] in READING_COMMANDS.get(tool, ())
 
 
 def to_data(value: Any) -> Any:
-    """As JSON data. Records keep their fields' names, so that a later version may add fields."""
+    """Return a value as JSON data. Records keep their fields' names, so fields can be added."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     elif is_dataclass(value):

@@ -15,16 +15,17 @@ from accel.drivers.contract.full_host import FullHost
 
 
 class Recorder:
-    """Give the drivers `host` in place of the real one."""
+    """Records the drivers' calls. Give them its `host` in place of the real one."""
 
     def __init__(self, real: FullHost, conf: cfg.ConfigOpts) -> None:
         self._conf = conf
         self._calls: dict[str, RecordedCall] = {}
-        self.host: FullHost = ports.read_only_proxy(partial(self._answer, real))
+        self.host: FullHost = ports.read_only_proxy(partial(self._call_and_record, real))
         # It decides which questions drivers ask, so a later version may need it.
         self.host.can_probe()
 
     def capture(self, drivers: Mapping[str, Driver]) -> Capture:
+        """Return the calls so far, with the drivers' options that are set and not secret."""
         secret = {
             (section, option.dest)
             for driver in drivers.values()
@@ -33,7 +34,9 @@ class Recorder:
             if option.secret
         }
         options: dict[str, dict[str, Any]] = {}
-        of_drivers = _registered(self._conf) - _registered(replaying.CapturedOptions({}))
+        of_drivers = _registered_options(self._conf) - _registered_options(
+            replaying.CapturedOptions({})
+        )
         for section, name in sorted(of_drivers - secret):
             group = None if section == "DEFAULT" else section
             source = self._conf.get_location(name, group)
@@ -43,8 +46,11 @@ class Recorder:
                 options.setdefault(section, {})[name] = value
         return Capture(list(drivers), [*self._calls.values()], options, metadata.version("accel"))
 
-    def _answer(self, real: object, request: ports.PortCall) -> Any:
-        """A repeated call gets the first answer, so that discovery sees what a replay will."""
+    def _call_and_record(self, real: object, request: ports.PortCall) -> Any:
+        """Make a call on the real port, and record its result or error.
+
+        A repeated call gets the first answer, so that discovery sees what a replay will.
+        """
         method = request.method
         name = call_key(method.name, request.arguments)
         if name in self._calls and not method.port:
@@ -53,17 +59,18 @@ class Recorder:
             result = request.invoke(real)
         except Exception as error:
             self._calls[name] = RecordedCall(
-                method.name, request.arguments, error=_described(error)
+                method.name, request.arguments, error=_to_recorded_error(error)
             )
             raise
         data = result is not None if method.port else ports.to_data(result)
         self._calls[name] = RecordedCall(method.name, request.arguments, data)
         if method.port and result is not None:
-            return ports.read_only_proxy(partial(self._answer, result), request)
+            return ports.read_only_proxy(partial(self._call_and_record, result), request)
         return result
 
 
-def _registered(conf: cfg.ConfigOpts) -> set[tuple[str, str]]:
+def _registered_options(conf: cfg.ConfigOpts) -> set[tuple[str, str]]:
+    """Return the section and name of each registered option."""
     found = set()
     for name in list(conf):
         if isinstance(group := conf[name], cfg.ConfigOpts.GroupAttr):
@@ -73,8 +80,9 @@ def _registered(conf: cfg.ConfigOpts) -> set[tuple[str, str]]:
     return found
 
 
-def _described(error: Exception) -> RecordedError:
-    classes = [each.__name__ for each in type(error).__mro__[:-3]] or ["Exception"]
+def _to_recorded_error(error: Exception) -> RecordedError:
+    specific = type(error).__mro__[:-3]  # Without Exception, BaseException and object.
+    classes = [each.__name__ for each in specific] or ["Exception"]
     if isinstance(error, OSError) and error.strerror:
         return RecordedError(
             classes, error.strerror, error.errno, error.filename and str(error.filename)

@@ -33,77 +33,88 @@ KERNEL_PATHS = ("/sys/", "/dev/", "/proc/")
 
 
 def redact(capture: Capture, host_names: Iterable[str]) -> Capture:
+    """Return the capture with its serials, UUIDs, MAC addresses and host names replaced."""
     data = ports.to_data(capture)
     serials: dict[str, str] = {}
 
-    def serial(value: str) -> str:
+    def serial_stand_in(value: str) -> str:
         value = value.strip()
         return serials.setdefault(value, f"SERIAL{len(serials) + 1:04}") if value else value
 
-    def labelled(field: str, text: str) -> str:
+    def redact_labelled_serials(field: str, text: str) -> str:
         if SERIAL_NAME.fullmatch(field):
-            return serial(text)
-        return LABELLED_SERIAL.sub(lambda found: found[1] + serial(found[2]), text)
+            return serial_stand_in(text)
+        return LABELLED_SERIAL.sub(lambda found: found[1] + serial_stand_in(found[2]), text)
 
     for call in data["calls"]:
         attribute = call["arguments"][0].rpartition("/")[2] if call["method"] == "read" else ""
-        call["result"] = _mapped(
-            call["result"], labelled, attribute or call["method"].split(".")[-1]
+        call["result"] = _map_strings(
+            call["result"], redact_labelled_serials, attribute or call["method"].split(".")[-1]
         )
 
-    long_serials = _words(each for each in serials if len(each) >= SHORTEST_SERIAL)
-    identifiers = _numbered(data)
+    long_serials = _whole_word_pattern(each for each in serials if len(each) >= SHORTEST_SERIAL)
+    identifiers = _number_identifiers(data)
     names = {form for name in host_names for form in (name, name.partition(".")[0])}
-    any_name, full_name = _words(names), _words(name for name in names if "." in name)
+    any_name, full_name = (
+        _whole_word_pattern(names),
+        _whole_word_pattern(name for name in names if "." in name),
+    )
 
-    def replaced(field: str, text: str) -> str:
+    def redact_text(field: str, text: str) -> str:
         text = long_serials.sub(lambda found: serials.get(found[0], found[0]), text)
         text = HEX_IDENTIFIER.sub(lambda found: _stand_in(found[0], identifiers), text)
         # A host may be called "nvidia" or "H100", which the kernel and NVML say of other things.
         own_path = text.startswith("/") and not text.startswith(KERNEL_PATHS)
         return (any_name if field in FREE_TEXT or own_path else full_name).sub(HOST_NAME, text)
 
-    return codec.load(Capture, _mapped(data, replaced))
+    return codec.load(Capture, _map_strings(data, redact_text))
 
 
-def _numbered(data: Any) -> dict[str, int]:
-    """In order, so that a directory's sorted names stay sorted. All zeros or ones mean "none"."""
-    found = {_digits(each) for text in _texts(data) for each in HEX_IDENTIFIER.findall(text)}
+def _number_identifiers(data: Any) -> dict[str, int]:
+    """Return a number for each hex identifier in the data, by its digits.
+
+    They are numbered in order, so that a directory's sorted names stay sorted. Those of all zeros
+    or all ones mean "none", and get no number.
+    """
+    found = {
+        _hex_digits(each) for text in _all_strings(data) for each in HEX_IDENTIFIER.findall(text)
+    }
     real = (each for each in sorted(found) if set(each) not in ({"0"}, {"f"}))
     return {each: number for number, each in enumerate(real, 1)}
 
 
 def _stand_in(identifier: str, numbers: dict[str, int]) -> str:
-    """Of the same shape, since drivers parse it."""
-    digits = _digits(identifier)
+    """Return an identifier's number in the identifier's own format, since drivers parse it."""
+    digits = _hex_digits(identifier)
     if digits not in numbers:
         return identifier
     new = iter(f"{numbers[digits]:0{len(digits)}}")
     return "".join(each if each in ":-" else next(new) for each in identifier)
 
 
-def _digits(identifier: str) -> str:
+def _hex_digits(identifier: str) -> str:
     return re.sub("[:-]", "", identifier).lower()
 
 
-def _words(words: Iterable[str]) -> re.Pattern[str]:
-    """Matches any of them, where it is not part of a longer word."""
+def _whole_word_pattern(words: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches any of the words, where it is not part of a longer word."""
     choices = "|".join(map(re.escape, sorted(filter(None, words), key=len, reverse=True)))
     return re.compile(rf"(?<![A-Za-z0-9])(?:{choices or '(?!)'})(?![A-Za-z0-9])")
 
 
-def _mapped(data: Any, change: Callable[[str, str], str], field: str = "") -> Any:
-    """With each string changed. `change` is also given the name of the field that holds it."""
+def _map_strings(data: Any, change: Callable[[str, str], str], field: str = "") -> Any:
+    """Return JSON data with each string, keys included, replaced by `change(field name, text)`."""
     if isinstance(data, dict):
-        return {change("", name): _mapped(each, change, name) for name, each in data.items()}
+        return {change("", name): _map_strings(each, change, name) for name, each in data.items()}
     if isinstance(data, list):
-        return [_mapped(each, change, field) for each in data]
+        return [_map_strings(each, change, field) for each in data]
     return change(field, data) if isinstance(data, str) else data
 
 
-def _texts(data: Any) -> Iterator[str]:
+def _all_strings(data: Any) -> Iterator[str]:
+    """Yield each string in JSON data, keys included."""
     if isinstance(data, str):
         yield data
     elif isinstance(data, dict | list):
         for each in [*data, *data.values()] if isinstance(data, dict) else data:
-            yield from _texts(each)
+            yield from _all_strings(each)

@@ -27,35 +27,36 @@ ERRORS: dict[str, type[Exception]] = {
 
 
 class Replay:
-    """Give the drivers `host` and `conf`."""
+    """Answers the drivers' calls from a capture. Give them its `host` and `conf`."""
 
     def __init__(self, capture: Capture) -> None:
         self._calls = {call_key(call.method, call.arguments): call for call in capture.calls}
-        self.host: FullHost = ports.read_only_proxy(self._answer)
+        self.host: FullHost = ports.read_only_proxy(self._answer_from_capture)
         self.conf: cfg.ConfigOpts = CapturedOptions(capture.options)
         self.missing: dict[str, None] = {}
         """The calls that drivers made and the capture lacks, in order."""
 
-    def _answer(self, request: ports.PortCall) -> Any:
+    def _answer_from_capture(self, request: ports.PortCall) -> Any:
         method = request.method
         name = call_key(method.name, request.arguments)
         if name not in self._calls:
             self.missing[name] = None
-            return _absent(request)
+            return _answer_unrecorded(request)
         result = replay_call(method, self._calls[name])
         if method.port:
-            return ports.read_only_proxy(self._answer, request) if result else None
+            return ports.read_only_proxy(self._answer_from_capture, request) if result else None
         return result
 
 
 def replay_call(method: ports.PortMethod, call: RecordedCall) -> Any:
-    """Return the call's result, or raise its error."""
+    """Return a recorded call's result, or raise its error."""
     if call.error:
-        raise _exception(call.error)
+        raise _to_exception(call.error)
     return method.load(call.result)
 
 
-def _exception(error: RecordedError) -> Exception:
+def _to_exception(error: RecordedError) -> Exception:
+    """Rebuild a recorded error, as a subclass of the nearest class that drivers tell apart."""
     base = next((ERRORS[name] for name in error.classes if name in ERRORS), Exception)
     if base is OSError and error.errno is not None:
         return OSError(error.errno, error.message, error.filename)
@@ -65,8 +66,8 @@ def _exception(error: RecordedError) -> Exception:
     return made
 
 
-def _absent(request: ports.PortCall) -> Any:
-    """The answer of a host that does not have what was asked for."""
+def _answer_unrecorded(request: ports.PortCall) -> Any:
+    """Answer a call that the capture lacks, as a host without the thing asked for would."""
     if request.method.port:
         return None
     if request.default:
@@ -80,7 +81,7 @@ def _absent(request: ports.PortCall) -> Any:
 
 
 class CapturedOptions(cfg.ConfigOpts):
-    """Each option that a driver registers gets the captured value as its default.
+    """A configuration in which each driver option has its captured value as its default.
 
     Some drivers register sections as they are made, so the values cannot be set beforehand.
     """
@@ -100,12 +101,15 @@ class CapturedOptions(cfg.ConfigOpts):
         if opt.dest in values:
             _check_type(section, opt, values[opt.dest])
             opt = copy.copy(opt)
-            opt.default = _literal(values[opt.dest])
+            opt.default = _escape_substitutions(values[opt.dest])
         return super().register_opt(opt, group, *args, **kwargs)
 
 
 def _check_type(section: str, opt: cfg.Opt, value: Any) -> None:
-    """oslo.config's types expect text or their own results, and crash on other JSON values."""
+    """Raise ValueError if a captured value is of a JSON type that the option cannot take.
+
+    oslo.config's types expect text or their own results, and crash on other values.
+    """
     try:
         for each in value if opt.multi else [value]:
             with suppress(ValueError):  # Reading the option reports it.
@@ -114,7 +118,8 @@ def _check_type(section: str, opt: cfg.Opt, value: Any) -> None:
         raise ValueError(f"[{section}] {opt.dest} cannot be {json.dumps(value):.80}") from error
 
 
-def _literal(value: Any) -> Any:
+def _escape_substitutions(value: Any) -> Any:
+    """Return a value that oslo.config takes literally, without expanding `$name` in it."""
     if isinstance(value, list):
-        return [_literal(each) for each in value]
+        return [_escape_substitutions(each) for each in value]
     return loading.escape_dollars(value) if isinstance(value, str) else value

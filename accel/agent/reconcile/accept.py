@@ -1,111 +1,137 @@
-"""Takes a conductor's order into a deployable's book. The hardware is not touched here."""
+"""Records a conductor's order in a deployable's journal. The hardware is not touched here."""
 
 from dataclasses import replace
 
 from oslo_log import log
 
 from accel.agent.journal import DeployableJournal, UnitRecord
+from accel.agent.unit_states import Event
 from accel.model.handles import MDEV
 from accel.model.hardware import Unit
 from accel.model.messages import Apply
-from accel.model.states import HOLDS_PLACE, LEAVING_OUTCOMES, UNTOUCHED, Outcome
+from accel.model.states import LEAVING_OUTCOMES, UNTOUCHED, Outcome
 
 LOG = log.getLogger(__name__)
 
 
-def accept_order(book: DeployableJournal, order: Apply, *, rebuilt: bool = False) -> None:
-    """A unit that the order does not mention stays: only a release destroys anything."""
-    if order.generation < book.generation:
+def accept_order(deployable: DeployableJournal, order: Apply, *, rebuilt: bool = False) -> None:
+    """Update the unit records from an order, unless a newer generation has been accepted.
+
+    A unit that was handed out stays even if the order omits it: only a release destroys anything.
+    `rebuilt` says that the journal replaces a damaged one.
+    """
+    if order.generation < deployable.generation:
         return
     # Without a handle a unit may still have been made, if the report of that was lost as well.
-    maybe_made = rebuilt and book.generation == 0
+    maybe_made = rebuilt and deployable.generation == 0
     named = {unit.uuid for unit in (*order.wanted, *order.released)}
-    if order.generation > book.generation:
-        # Every order that could name these again is now too old to be accepted.
-        book.entries = {
-            uuid: entry
-            for uuid, entry in book.entries.items()
-            if uuid in named or entry.outcome in HOLDS_PLACE
+    if order.generation > deployable.generation:
+        # Every order that could name the dropped ones again is now too old to be accepted.
+        deployable.records = {
+            uuid: record
+            for uuid, record in deployable.records.items()
+            if uuid in named or record.holds_place
         }
-    for uuid, since in order.marked_clean.items():
-        # The word holds once, and a repeated order must not renew it.
-        if since > book.generation and (entry := book.entries.get(uuid)):
-            entry.marked_clean = entry.outcome is Outcome.QUARANTINED
-    book.generation = order.generation
-    for uuid, entry in list(book.entries.items()):
-        entry.disowned = uuid not in named
-        if entry.disowned and entry.outcome in UNTOUCHED:
-            del book.entries[uuid]  # From an order that a restored database never sent.
-        elif entry.disowned and entry.outcome in HOLDS_PLACE and not entry.unit.handle:
-            entry.outcome = Outcome.RELEASING  # Half made, so nobody was ever given it.
+    for uuid, generation in order.marked_clean.items():
+        record = deployable.records.get(uuid)
+        # A mark counts once, so a repeated order must not renew it.
+        if record and generation > deployable.generation:
+            record.marked_clean = record.outcome is Outcome.QUARANTINED
+    deployable.generation = order.generation
+    _disown_omitted(deployable, named)
     for unit in order.released:
-        _release(book, unit, maybe_made=maybe_made)
+        _accept_released(deployable, unit, maybe_made=maybe_made)
     for unit in order.wanted:
         unconfirmed = unit.uuid in order.unconfirmed or (maybe_made and not unit.handle)
-        _want(book, unit, unconfirmed=unconfirmed)
-    _note_requests(book, order)
+        _accept_wanted(deployable, unit, unconfirmed=unconfirmed)
+    _log_request_ids(deployable, order)
 
 
-def _note_requests(book: DeployableJournal, order: Apply) -> None:
+def _disown_omitted(deployable: DeployableJournal, named: set[str]) -> None:
+    """Flag the units that an order does not name, and drop or release those never handed out."""
+    for uuid, record in list(deployable.records.items()):
+        record.disowned = uuid not in named
+        if record.disowned and record.outcome in UNTOUCHED:
+            del deployable.records[uuid]  # From an order that a restored database never sent.
+        elif record.disowned and record.holds_place and not record.unit.handle:
+            record.transition(Event.DISOWN, record.fault)
+
+
+def _log_request_ids(deployable: DeployableJournal, order: Apply) -> None:
+    """Store and log, for each unit, the id of the API request that waits for it, if it is new."""
     for verb, units in (("release", order.released), ("prepare", order.wanted)):
         for unit in units:
-            entry, request_id = book.entries[unit.uuid], order.requests.get(unit.uuid)
-            if request_id and request_id != entry.request_id:
-                entry.request_id = request_id
+            record, request_id = deployable.records[unit.uuid], order.requests.get(unit.uuid)
+            if request_id and request_id != record.request_id:
+                record.request_id = request_id
                 LOG.info("%s asks to %s VAN %s on %r", request_id, verb, unit.uuid, unit.deployable)
 
 
-def _release(book: DeployableJournal, unit: Unit, *, maybe_made: bool) -> None:
-    entry = book.entries.get(unit.uuid)
-    if entry is None:
+def _accept_released(deployable: DeployableJournal, unit: Unit, *, maybe_made: bool) -> None:
+    """Mark a unit for cleaning, or as released at once if it has nothing to clean."""
+    record = deployable.records.get(unit.uuid)
+    if record is None:
+        record = deployable.records[unit.uuid] = UnitRecord(unit, Outcome.WANTED)
         # With a handle it was made once, and the journal has since been lost or the database
         # restored. Cleaning is safe unless its place has a new owner.
-        taken = any(each.outcome not in LEAVING_OUTCOMES for each in _rivals(book, unit))
-        dirty = (unit.handle or maybe_made) and not taken
-        book.entries[unit.uuid] = UnitRecord(unit, Outcome.RELEASING if dirty else Outcome.RELEASED)
-    elif entry.outcome in UNTOUCHED:
-        entry.outcome, entry.fault = Outcome.RELEASED, None
-    elif entry.outcome not in (*LEAVING_OUTCOMES, Outcome.RELEASED):
-        entry.outcome, entry.fault = Outcome.RELEASING, None
+        others = _others_in_place(deployable, unit)
+        has_new_owner = any(other.outcome not in LEAVING_OUTCOMES for other in others)
+        if (unit.handle or maybe_made) and not has_new_owner:
+            record.transition(Event.START)
+    if record.outcome in UNTOUCHED:
+        record.transition(Event.CANCEL)
+    elif record.outcome not in (*LEAVING_OUTCOMES, Outcome.RELEASED):
+        record.transition(Event.RELEASE)
 
 
-def _want(book: DeployableJournal, unit: Unit, *, unconfirmed: bool) -> None:
-    entry = book.entries.get(unit.uuid)
-    # It has been moved; or the ledger has it as handed out, so it must be tried until it works.
-    anew = (
-        entry
-        and entry.outcome in UNTOUCHED
-        and (entry.unit.place != unit.place or (unit.handle and not entry.unit.handle))
-    )
-    if entry is None or anew or entry.outcome is Outcome.RELEASED:
-        outcome = Outcome.PREPARING if unconfirmed else Outcome.WANTED
-        entry = UnitRecord(unit, outcome, wiped=unconfirmed)
-        if unconfirmed and unit.handle and _rivals(book, unit):
+def _accept_wanted(deployable: DeployableJournal, unit: Unit, *, unconfirmed: bool) -> None:
+    """Add a wanted unit's record, or update it for a new bitstream or an undone release.
+
+    An `unconfirmed` unit may be half made, so it is made again instead of being verified.
+    """
+    record = deployable.records.get(unit.uuid)
+    if record is None or _needs_new_record(record, unit):
+        record = UnitRecord(unit, Outcome.WANTED, must_remake=unconfirmed)
+        if unconfirmed and unit.handle and _others_in_place(deployable, unit):
             # It must never hold the place, or its release would clean the other's unit.
-            entry.outcome, entry.fault = Outcome.REJECTED, "its place has another owner"
-        book.entries[unit.uuid] = entry
-    elif entry.outcome not in LEAVING_OUTCOMES and _is_reprogrammed(entry.unit, unit):
-        entry.unit, entry.inherited = replace(unit, handle=entry.unit.handle), None
-        entry.outcome, entry.fault = Outcome.PREPARING, None
-        entry.reloading, entry.wiped = entry.reloading or not entry.wiped, True
-    elif entry.outcome in LEAVING_OUTCOMES:  # The database was restored to before the release.
-        entry.outcome = Outcome.LOST if entry.unit.handle else Outcome.PREPARING
+            record.transition(Event.REJECT, "its place has another owner")
+        elif unconfirmed:
+            record.transition(Event.START)
+        deployable.records[unit.uuid] = record
+    elif record.outcome in LEAVING_OUTCOMES:  # The database was restored to before the release.
+        record.transition(Event.REINSTATE if record.unit.handle else Event.RESUME, record.fault)
+    elif _asks_for_new_bitstream(record.unit, unit):
+        record.unit, record.inherited = replace(unit, handle=record.unit.handle), None
+        record.transition(Event.REPROGRAM)
+        record.reloading = record.reloading or not record.must_remake
+        record.must_remake = True
 
 
-def _rivals(book: DeployableJournal, unit: Unit) -> list[UnitRecord]:
-    """The other units that hold its place. A whole card has no position, but only one handle."""
+def _needs_new_record(record: UnitRecord, wanted: Unit) -> bool:
+    """Return whether a wanted unit starts over, because its record is of an earlier attempt."""
+    if record.outcome not in UNTOUCHED:
+        return record.outcome is Outcome.RELEASED
+    moved = record.unit.place != wanted.place
+    # If the ledger has it as handed out, it must be tried until it works.
+    gained_handle = wanted.handle is not None and record.unit.handle is None
+    return moved or gained_handle
+
+
+def _others_in_place(deployable: DeployableJournal, unit: Unit) -> list[UnitRecord]:
+    """Return the records of the other units that hold this unit's place."""
+    # A whole card has no position, so it is known by its handle. The mdevs of a type share theirs.
     handle = unit.handle if unit.handle and unit.handle.type != MDEV else None
-    return [
-        each
-        for each in book.entries.values()
-        if each.unit.uuid != unit.uuid and each.outcome in HOLDS_PLACE
-        if unit.place.overlaps(each.unit.place)
-        or (handle and each.unit.handle and each.unit.handle.info == handle.info)
-    ]
+
+    def collides(other: Unit) -> bool:
+        same_handle = bool(handle and other.handle and other.handle.info == handle.info)
+        return other.uuid != unit.uuid and (same_handle or unit.place.overlaps(other.place))
+
+    return [record for record in deployable.held_records() if collides(record.unit)]
 
 
-def _is_reprogrammed(held: Unit, wanted: Unit) -> bool:
-    """A restored database may come to the same count with another bitstream."""
-    if wanted.programmings == held.programmings:
-        return bool(wanted.programmings) and wanted.place.image != held.place.image
-    return wanted.programmings > held.programmings
+def _asks_for_new_bitstream(recorded: Unit, wanted: Unit) -> bool:
+    """Return whether the owner has had the unit reprogrammed since it was recorded."""
+    if wanted.programmings == recorded.programmings:
+        # A restored database may come to the same count with another bitstream.
+        return bool(wanted.programmings) and wanted.place.image != recorded.place.image
+    return wanted.programmings > recorded.programmings

@@ -1,32 +1,36 @@
-"""Withholds a device that inspects well and yet fails bind after bind."""
+"""Takes a device out of service for a while if its inspections work but its binds keep failing."""
 
 from accel.agent.journal import DeviceJournal
 from accel.backoff import Backoff
 
-LIMIT = 5
-REST = Backoff(first=60, longest=3600)
+MAX_FAILURES = 5
+COOLDOWN = Backoff(first=60, longest=3600)
 
 
 class Health:
-    """After a rest it gets one more bind: a success heals it, and a failure doubles the rest.
+    """Counts a device's consecutive failed binds, and gives it a fault during each cooldown.
 
-    The count is in the journal, so a restart begins a new rest rather than clearing the fault.
+    After a cooldown the device gets one more bind. A success resets the count, and a failure
+    doubles the cooldown. The count is in the journal, so a restart begins a new cooldown instead of
+    clearing the fault.
     """
 
-    def __init__(self, record: DeviceJournal, now: float) -> None:
-        self._record = record
+    def __init__(self, journal: DeviceJournal, now: float) -> None:
+        self._journal = journal
         self._failed_at = now
 
-    def succeeded(self) -> None:
-        self._record.failures = []
+    def record_success(self) -> None:
+        self._journal.failures = []
 
-    def failed(self, reason: str, now: float) -> None:
-        self._record.failures = [*self._record.failures[-2 * LIMIT :], reason]
+    def record_failure(self, reason: str, now: float) -> None:
+        self._journal.failures = [*self._journal.failures[-2 * MAX_FAILURES :], reason]
         self._failed_at = now
 
     def fault(self, now: float) -> str | None:
-        failures = self._record.failures
-        rest = REST.delay(len(failures) - LIMIT)
-        if len(failures) < LIMIT or now >= self._failed_at + rest:
+        """Return the device's fault while a cooldown lasts, and otherwise None."""
+        failures = self._journal.failures
+        cooldown = COOLDOWN.delay(len(failures) - MAX_FAILURES)
+        if len(failures) < MAX_FAILURES or now >= self._failed_at + cooldown:
             return None
-        return f"it rests for {rest} s, as bind after bind has failed; the last: {failures[-1]}"
+        last = failures[-1]
+        return f"it rests for {cooldown} s, as bind after bind has failed; the last: {last}"

@@ -7,58 +7,60 @@ from accel.agent.reconcile.device import DeviceContext
 from accel.drivers import DriverError, InUse, Replaced
 from accel.drivers.contract.storage import StorageDriver
 from accel.model.devices.drives import Drive
-from accel.model.states import HOLDS_PLACE
 
 LOG = log.getLogger(__name__)
 
 
-def erase_if_ordered(card: DeviceContext) -> None:
-    """A failure is reported, and not retried."""
-    ordered, card.drives.ordered = card.drives.ordered, None
+def erase_if_ordered(device: DeviceContext) -> None:
+    """Erase the device's idle drives if an admin has ordered it. A failure is not retried."""
+    ordered, device.drives.ordered = device.drives.ordered, None
     if ordered is None:
         return
-    card.stale = True
-    card.save()
+    device.stale = True
+    device.save()
     try:
-        with card.calling("erasing it"):
-            _erase(card, ordered)
-        card.drives.fault = None
+        with device.driver_call("erasing it"):
+            _erase_drives(device, ordered)
+        device.drives.fault = None
     except Exception as error:
-        card.drives.fault = discovery.describe_error(error)
-        LOG.warning("%s was not erased: %r", card.address, card.drives.fault)
-    card.save()
+        device.drives.fault = discovery.describe_error(error)
+        LOG.warning("%s was not erased: %r", device.address, device.drives.fault)
+    device.save()
 
 
-def _erase(card: DeviceContext, ordered: list[Drive]) -> None:
-    driver = card.driver
-    if card.blind or not card.claimed or not isinstance(driver, StorageDriver):
-        raise DriverError(card.fault)
-    for entry in card.entries():
-        if entry.outcome in HOLDS_PLACE:
-            raise InUse(f"it holds VAN {entry.unit.uuid}")
+def _erase_drives(device: DeviceContext, ordered: list[Drive]) -> None:
+    """Erase the drives that are not clean. Raise if any is in use or differs from `ordered`."""
+    driver = device.driver
+    if device.inspection_failed or not device.claimed or not isinstance(driver, StorageDriver):
+        raise DriverError(device.fault)
+    if held := device.journal.held_records():
+        raise InUse(f"it holds VAN {held[0].unit.uuid}")
 
-    found = [card.drives.read(driver, each.address) for each in ordered]
+    found = [device.drives.read(driver, each.address) for each in ordered]
     for drive in found:
-        card.whereabouts.note(card.address, drive.address, drive.serial or "")
+        device.moved_drives.record_serial(device.address, drive.address, drive.serial or "")
     if any(each.serial is None for each in ordered):
         return  # The ledger has yet to check that it is nobody's, and then orders it again.
     for before, drive in zip(ordered, found, strict=True):
         _require_unchanged(before, drive)
-        if van := card.whereabouts.owner(drive.serial or ""):
+        if van := device.moved_drives.find_owner(drive.serial or ""):
             raise InUse(f"it is the drive of VAN {van}; move it back, or release that VAN")
 
     for drive in (each for each in found if not each.erasure):
-        card.allowance += driver.cleaning_time()
-        card.drives.erased(drive.address, driver.erase_idle(drive.address, drive.serial or ""))
-        for book in card.record.books.values():
-            book.uncleaned = [
+        device.extra_timeout += driver.cleaning_time()
+        device.drives.record_erase(
+            drive.address, driver.erase_idle(drive.address, drive.serial or "")
+        )
+        for deployable in device.journal.deployables.values():
+            deployable.uncleaned = [
                 unit
-                for unit in book.uncleaned
+                for unit in deployable.uncleaned
                 if unit.place.position and unit.place.position.name != drive.address
             ]
 
 
 def _require_unchanged(before: Drive, drive: Drive) -> None:
+    """Raise if a drive has been replaced or written to since it was reported as `before`."""
     if drive.serial != before.serial:
         raise Replaced(
             f"{drive.address} is now the drive with serial {drive.serial!r}, not {before.serial!r}"

@@ -11,20 +11,22 @@ from accel.agent.journal import DeviceJournal, UnitRecord
 from accel.drivers import Unsuitable
 from accel.model.handles import Handle
 from accel.model.hardware import Deployable, Device, Position, Unit
-from accel.model.states import HOLDS_PLACE, LEAVING_OUTCOMES, Outcome
+from accel.model.states import LEAVING_OUTCOMES, Outcome
 
 
 @dataclass(frozen=True)
 class MovedDrive:
-    """A unit of another device whose hardware is here now."""
+    """A drive that was handed out at another address, and has turned up at this one."""
 
     unit: Unit
-    """As it would be if it had been made here."""
+    """The unit that it was handed out as, with the place that it would have here."""
     origin: str
-    abandoned: bool
-    """It is released, and its own address has been seen empty, or with another drive."""
+    """The address at which it was handed out."""
+    erasable: bool
+    """Its unit is released, and its origin has been seen empty, or with another drive."""
 
-    def reason(self) -> str:
+    def why_closed(self) -> str:
+        """Return why the deployable that now has the drive takes no new units."""
         return (
             f"it is the one that was handed out at {self.origin} as VAN {self.unit.uuid}, and has "
             "not been erased; move it back, or release that VAN"
@@ -32,76 +34,89 @@ class MovedDrive:
 
 
 class MovedDrives:
-    """All the lanes share it. Each writes only its own part, and reads copies of the others'."""
+    """Which drive was last seen at each address of the host, shared by all the devices' passes.
+
+    It has no lock: each pass writes only its own device's part, and reads copies of the others'.
+    """
 
     def __init__(self) -> None:
-        self._records: dict[str, DeviceJournal] = {}
+        self._journals: dict[str, DeviceJournal] = {}
         self._serials: dict[str, dict[str, str]] = {}
         """By device, what was last seen in each of its positions."""
         self._missing: set[str] = set()
-        self.cleaned: set[str] = set()
-        """The units that were cleaned at another address."""
+        self.erased: set[str] = set()
+        """The UUIDs of the units whose drives were erased at another address."""
 
-    def add(self, record: DeviceJournal) -> None:
-        self._records[record.address] = record
+    def add_device(self, journal: DeviceJournal) -> None:
+        self._journals[journal.address] = journal
 
-    def forget(self, address: str) -> None:
+    def forget_serials(self, address: str) -> None:
         self._serials.pop(address, None)
 
-    def note_missing(self, address: str) -> None:
+    def record_missing(self, address: str) -> None:
         self._missing.add(address)
 
-    def note_device(self, device: Device) -> None:
+    def record_device(self, device: Device) -> None:
+        """Record the serials of the drives that a device has now."""
         self._missing.discard(device.address)
         # On VFIO a drive shows no serial, so the last that was read stands. An erase checks it.
-        for drive in list(self._records[device.address].drives.values()):
+        for drive in list(self._journals[device.address].drives.values()):
             if drive.serial:
-                self.note(device.address, drive.address, drive.serial)
+                self.record_serial(device.address, drive.address, drive.serial)
         if serial := device.board_info.get("serial"):
-            self.note(device.address, device.address, serial)
+            self.record_serial(device.address, device.address, serial)
 
-    def admit(self, address: str, shape: Deployable, unit: Unit, handle: Handle) -> None:
-        """Refuse a new unit that turns out to be a stray: some show it only to a bind."""
-        if unit.place.position and (serial := handle.details.get("serial")):
-            self.note(address, unit.place.position.name, serial)
-            if not unit.handle and (stray := next(self.strays(address, shape), None)):
-                raise Unsuitable(stray.reason())
+    def require_not_moved(self, address: str, spec: Deployable, unit: Unit, handle: Handle) -> None:
+        """Raise Unsuitable if a new unit's handle shows that its drive is another unit's.
 
-    def strays(self, address: str, shape: Deployable) -> Iterator[MovedDrive]:
+        Some drives show their serial only when they are prepared.
+        """
+        serial = handle.details.get("serial")
+        if not (unit.place.position and serial):
+            return
+        self.record_serial(address, unit.place.position.name, serial)
+        moved = next(self.find_moved_here(address, spec), None)
+        if moved and not unit.handle:
+            raise Unsuitable(moved.why_closed())
+
+    def find_moved_here(self, address: str, spec: Deployable) -> Iterator[MovedDrive]:
+        """Yield the deployable's drives that were handed out elsewhere, and not erased since."""
         for name, serial in self._serials.get(address, {}).items():
-            for origin, entry in self._holders(serial):
-                offer, here = shape.offer(entry.unit.place.offer), Position(name)
+            for origin, record in self._find_records(serial):
+                offer, here = spec.offer(record.unit.place.offer), Position(name)
                 if origin == address or offer is None or here not in offer.positions:
                     continue
                 # If two drives share a serial, neither is erased for the other.
                 there = self._serials.get(origin, {}).values()
                 left = origin in self._missing or bool(there and serial not in there)
-                owned = any(where == address for where, _ in self._holders(serial))
+                owned = any(where == address for where, _ in self._find_records(serial))
                 yield MovedDrive(
-                    replace(entry.unit, deployable=shape.name, place=offer.at(here)),
+                    replace(record.unit, deployable=spec.name, place=offer.at(here)),
                     origin,
-                    entry.outcome is Outcome.QUARANTINED and left and not owned,
+                    record.outcome is Outcome.QUARANTINED and left and not owned,
                 )
 
-    def marked(self, address: str, shape: Deployable) -> Deployable:
-        stray = next(self.strays(address, shape), None)
-        return replace(shape, closed=stray.reason()) if stray else shape
+    def close_if_moved_here(self, address: str, spec: Deployable) -> Deployable:
+        """Return the description, closed to new units if it has another unit's drive."""
+        moved = next(self.find_moved_here(address, spec), None)
+        return replace(spec, closed=moved.why_closed()) if moved else spec
 
-    def owner(self, serial: str) -> str | None:
-        """The VAN on this host, if any, that has the drive and has not been released."""
-        held = (
-            entry for _, entry in self._holders(serial) if entry.outcome not in LEAVING_OUTCOMES
-        )
-        return next((entry.unit.uuid for entry in held), None)
+    def find_owner(self, serial: str) -> str | None:
+        """Return the unreleased VAN on this host that has the drive with this serial, if any."""
+        for _, record in self._find_records(serial):
+            if record.outcome not in LEAVING_OUTCOMES:
+                return record.unit.uuid
+        return None
 
-    def note(self, address: str, position: str, serial: str) -> None:
+    def record_serial(self, address: str, position: str, serial: str) -> None:
         self._serials[address] = {**self._serials.get(address, {}), position: serial}
 
-    def _holders(self, serial: str) -> Iterator[tuple[str, UnitRecord]]:
-        for record in list(self._records.values()):
-            for book in list(record.books.values()):
-                for uuid, entry in list(book.entries.items()):
-                    handle = entry.unit.handle
-                    dirty = entry.outcome in HOLDS_PLACE and uuid not in self.cleaned
+    def _find_records(self, serial: str) -> Iterator[tuple[str, UnitRecord]]:
+        """Yield the device address and record of each unerased unit that has this serial."""
+        for journal in list(self._journals.values()):
+            for deployable in list(journal.deployables.values()):
+                for uuid, record in list(deployable.records.items()):
+                    handle = record.unit.handle
+                    dirty = record.holds_place and uuid not in self.erased
                     if dirty and handle and handle.details.get("serial") == serial:
-                        yield record.address, entry
+                        yield journal.address, record

@@ -7,10 +7,11 @@ from accel.agent.journal import DeployableJournal, DeviceJournal
 from accel.drivers import Driver
 from accel.model.devices import fpga_wiping
 from accel.model.hardware import Device
-from accel.model.states import HOLDS_PLACE
 
 
-class _Card(NamedTuple):
+class _FormerCard(NamedTuple):
+    """An FPGA as its journal had it when the agent started."""
+
     device: Device
     projects: set[str]
     """Those whose data may be in its memory."""
@@ -19,57 +20,77 @@ class _Card(NamedTuple):
 
 
 class MovedFpgas:
-    """Cards of one model look alike, so one that has moved may hold what any of them held."""
+    """The FPGAs that the journals listed at the agent's start, and what each may have held.
 
-    def __init__(self, records: Iterable[DeviceJournal]) -> None:
-        self._before = [
-            _summary(record.device, list(record.books.values()))
-            for record in records
-            if record.device and any(map(fpga_wiping.applies_to, record.device.deployables))
+    Cards of one model look alike, so one that has moved may hold what any of them held.
+    """
+
+    def __init__(self, journals: Iterable[DeviceJournal]) -> None:
+        self._former_cards = [
+            _summarize(journal.device, list(journal.deployables.values()))
+            for journal in journals
+            if journal.device and any(map(fpga_wiping.applies_to, journal.device.deployables))
         ]
         self._seen: set[str] = set()
 
-    def inherit(self, record: DeviceJournal, device: Device, driver: Driver) -> None:
-        """Call it after each inspection. It acts on the first that shows an FPGA at the address."""
-        alike = [
+    def inherit_if_moved(self, journal: DeviceJournal, device: Device, driver: Driver) -> None:
+        """If an inspected FPGA has moved, record that it may hold what any of its model held.
+
+        Call it after each inspection. It acts only on the first that shows the FPGA at the address.
+        """
+        same_model = [
             each
-            for each in self._before
+            for each in self._former_cards
             if (each.device.vendor, each.device.model) == (device.vendor, device.model)
         ]
-        if alike and device.address not in self._seen and _has_moved(device, alike, driver):
-            for shape in filter(fpga_wiping.applies_to, device.deployables):
-                _add(record.books.setdefault(shape.name, DeployableJournal()), alike)
-        if alike:
-            self._seen.add(device.address)
+        if not same_model or device.address in self._seen:
+            return
+        if _has_moved(device, same_model, driver):
+            for spec in filter(fpga_wiping.applies_to, device.deployables):
+                _inherit_contents(
+                    journal.deployables.setdefault(spec.name, DeployableJournal()), same_model
+                )
+        self._seen.add(device.address)
 
 
-def _has_moved(device: Device, alike: list[_Card], driver: Driver) -> bool:
-    for each in alike:
+def _has_moved(device: Device, same_model: list[_FormerCard], driver: Driver) -> bool:
+    """Return whether the card may be one of `same_model` that had another address."""
+    for each in same_model:
         if each.device.address == device.address:
             # Below other bridges it is in another slot, so the buses have been renumbered.
             return each.device.pci_path not in ((), device.pci_path)
     # Unless another has left its address, this card is new to the host.
-    return bool({each.device.address for each in alike} - set(driver.scan()))
+    return bool({each.device.address for each in same_model} - set(driver.scan()))
 
 
-def _add(book: DeployableJournal, alike: list[_Card]) -> None:
-    if projects := {project for each in alike for project in each.projects}:
-        book.wiped = False
-        book.last_project = projects.pop() if len(projects) == 1 else fpga_wiping.UNKNOWN_PROJECT
-    for each in alike:
+def _inherit_contents(deployable: DeployableJournal, same_model: list[_FormerCard]) -> None:
+    """Record that the region may hold those cards' projects' data and private bitstreams."""
+    if projects := {project for each in same_model for project in each.projects}:
+        deployable.wiped = False
+        deployable.last_project = (
+            projects.pop() if len(projects) == 1 else fpga_wiping.UNKNOWN_PROJECT
+        )
+    for each in same_model:
         if each.private_functions is not None:
-            book.tenant_loaded = True
-            book.tenant_functions = sorted({*book.tenant_functions, *each.private_functions})
+            deployable.tenant_loaded = True
+            deployable.tenant_functions = sorted(
+                {*deployable.tenant_functions, *each.private_functions}
+            )
 
 
-def _summary(device: Device, books: list[DeployableJournal]) -> _Card:
-    def is_used(book: DeployableJournal) -> bool:
-        held = (each for each in book.entries.values() if each.outcome in HOLDS_PLACE)
-        return book.last_project is not None or any(each.unit.handle for each in held)
+def _summarize(device: Device, deployables: list[DeployableJournal]) -> _FormerCard:
+    """Return whose data, and which private functions, a card's regions may hold."""
+
+    def is_used(deployable: DeployableJournal) -> bool:
+        held = deployable.held_records()
+        return deployable.last_project is not None or any(each.unit.handle for each in held)
 
     projects = {
-        fpga_wiping.UNKNOWN_PROJECT if book.last_project is None else book.last_project
-        for book in filter(is_used, books)
+        fpga_wiping.UNKNOWN_PROJECT if deployable.last_project is None else deployable.last_project
+        for deployable in filter(is_used, deployables)
     }
-    private = [book.tenant_functions for book in books if book.tenant_loaded]
-    return _Card(device, projects, {f for each in private for f in each} if private else None)
+    private = [
+        deployable.tenant_functions for deployable in deployables if deployable.tenant_loaded
+    ]
+    functions = {function for each in private for function in each}
+    return _FormerCard(device, projects, functions if private else None)

@@ -1,177 +1,217 @@
-"""Makes one device what its record says. Binds, releases, reboots and drift all come here."""
+"""Makes one device match its journal. Binds, releases, reboots and drift all come here."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
 from accel import codec
-from accel.agent import blank_bitstreams, discovery
+from accel.agent import discovery
 from accel.agent.journal import DeployableJournal
-from accel.agent.reconcile import accept, idle_drive_erase, prepare, release
+from accel.agent.reconcile import (
+    accept,
+    fpga_memory,
+    idle_drive_erase,
+    prepare,
+    private_bitstreams,
+    release,
+)
 from accel.agent.reconcile.device import DeviceContext, JournalError
-from accel.agent.reconcile.prepare import ImageFiles
+from accel.agent.reconcile.prepare import GetImageFile
+from accel.agent.unit_states import Event
 from accel.drivers import DriverError
 from accel.model.hardware import Place, Skipped
 from accel.model.messages import Apply, DeployableReport, DeviceReport, UnitReport
-from accel.model.states import HOLDS_PLACE, LEAVING_OUTCOMES, Outcome
+from accel.model.states import LEAVING_OUTCOMES, Outcome
 
 
 class Reconciler:
-    """One pass runs at a time."""
+    """Runs the passes over one device, one at a time, and builds its reports."""
 
-    def __init__(self, card: DeviceContext) -> None:
-        self.card = card
+    def __init__(self, device: DeviceContext) -> None:
+        self.device = device
         self.skipped: list[Skipped] = []
+        """Why drivers that list the address do not offer the device."""
 
     def run(
         self,
         boot_id: str,
         claimants: Sequence[str],
-        new: Sequence[Apply],
-        files: ImageFiles,
+        orders: Sequence[Apply],
+        get_image_file: GetImageFile,
         *,
         forgotten: bool = False,
     ) -> None:
-        """`forgotten` says that the ledger no longer has the device."""
-        card, record = self.card, self.card.record
-        if boot_id != record.boot_id:
-            record.boot_id = boot_id
-            card.lose_everything("the host rebooted")
-            card.drives.note_reboot()
-            for entry in card.entries():
-                entry.rebooted = entry.outcome in HOLDS_PLACE
-        for order in filter(self._is_newer_than_journal, new):
-            book = record.books.setdefault(order.deployable, DeployableJournal())
-            blank_bitstreams.recall(book, order, rebuilt=record.rebuilt)
-            accept.accept_order(book, order, rebuilt=record.rebuilt)
-            card.drives.accept(order.storage)
-        if forgotten and card.displaced:
-            card.identity.abandon_former_card()
-        self._choose_driver(claimants)
-        if record.device is None:
-            return
-        card.claimed, card.stale = record.driver in claimants, True
-        card.look()
-        try:
-            self._change_hardware(files)
-        except JournalError:
-            for name, book in record.books.items():
-                prepare.verify_all(card, name, book)
-            raise
-        card.look()
-        card.save()
+        """Run one pass: accept the orders, inspect, release, prepare, and save the journal.
 
-    def report(self) -> DeviceReport | None:
-        record = self.card.record
-        if record.device is None or record.driver is None:
+        `claimants` are the drivers whose scans list the address. `forgotten` says that the ledger
+        no longer has the device.
+        """
+        device, journal = self.device, self.device.journal
+        if boot_id != journal.boot_id:
+            self._record_reboot(boot_id)
+        for order in filter(self._is_newer_than_journal, orders):
+            deployable = journal.deployables.setdefault(order.deployable, DeployableJournal())
+            fpga_memory.update_from_order(deployable, order)
+            private_bitstreams.recover_from_order(deployable, order, rebuilt=journal.rebuilt)
+            accept.accept_order(deployable, order, rebuilt=journal.rebuilt)
+            device.drives.accept_order(order.storage)
+        if forgotten and device.displaced:
+            device.identity.abandon_former_card()
+        self._choose_driver(claimants)
+        if journal.device is None:
+            return
+        device.claimed, device.stale = journal.driver in claimants, True
+        device.refresh()
+        try:
+            self._change_hardware(get_image_file)
+        except JournalError:
+            for name, deployable in journal.deployables.items():
+                prepare.verify_ready_units(device, name, deployable)
+            raise
+        device.refresh()
+        device.save()
+
+    def build_report(self) -> DeviceReport | None:
+        """Return the device's state for the conductor, or None if no driver has described it."""
+        device, journal = self.device, self.device.journal
+        if journal.device is None or journal.driver is None:
             return None
-        books = tuple(
-            DeployableReport(
-                name=name,
-                generation=book.generation,
-                units=tuple(
-                    UnitReport(e.unit, e.outcome, e.fault, e.seconds) for e in book.entries.values()
-                ),
-                loaded=book.loaded,
-                wiped=book.wiped,
-                last_project=book.last_project,
-            )
-            for name, book in record.books.items()
+        report = DeviceReport(
+            driver=journal.driver,
+            device=journal.device,
+            deployables=tuple(
+                _deployable_report(name, each) for name, each in journal.deployables.items()
+            ),
+            storage=device.drives.build_report(device.drivers.get(journal.driver)),
+            journal_id=journal.journal_id,
+            missing=device.missing,
         )
-        report = DeviceReport(driver=record.driver, device=record.device, deployables=books)
-        storage = self.card.drives.report(self.card.drivers.get(record.driver))
-        report = replace(report, storage=storage, journal_id=record.journal_id)
-        return with_digest(replace(report, missing=self.card.missing), self.card.fault)
+        return with_digest(report, device.fault)
 
     def report_unfinished(self, last: DeviceReport, why: str) -> DeviceReport:
-        """The last report, with the losses that a failed or hung pass has found since.
+        """Return the last report, updated with the losses that a failed or hung pass has found.
 
         What that pass has done is left out, because the journal may lack it.
         """
 
-        def current(name: str, news: UnitReport) -> UnitReport:
-            entry = self.card.record.books[name].entries.get(news.unit.uuid)
-            same = entry and (entry.outcome, entry.unit.handle) == (news.outcome, news.unit.handle)
-            if same or news.outcome is not Outcome.READY:
-                return news
-            cause = f"{entry.fault}, and " if entry and entry.fault else ""
-            return replace(news, outcome=Outcome.LOST, fault=cause + why)
+        def with_loss(name: str, reported: UnitReport) -> UnitReport:
+            if reported.outcome is not Outcome.READY:
+                return reported
+            record = self.device.journal.deployables[name].records.get(reported.unit.uuid)
+            same_handle = record and record.unit.handle == reported.unit.handle
+            if record and same_handle and record.outcome is Outcome.READY:
+                return reported
+            cause = f"{record.fault}, and " if record and record.fault else ""
+            return replace(reported, outcome=Outcome.LOST, fault=cause + why)
 
-        books = tuple(
-            replace(book, units=tuple(current(book.name, news) for news in book.units))
-            for book in last.deployables
+        deployables = tuple(
+            replace(each, units=tuple(with_loss(each.name, unit) for unit in each.units))
+            for each in last.deployables
         )
-        missing = last.missing or self.card.missing
-        return with_digest(replace(last, deployables=books, missing=missing), why)
+        missing = last.missing or self.device.missing
+        return with_digest(replace(last, deployables=deployables, missing=missing), why)
 
-    def wants_retry(self) -> bool:
-        stuck = any(
-            entry.outcome in (Outcome.LOST, *LEAVING_OUTCOMES) for entry in self.card.entries()
-        )
-        return stuck or self.card.fault is not None
+    def needs_retry(self) -> bool:
+        """Return whether the device has a fault, or a unit that is lost or not cleaned yet."""
+        unfinished = (Outcome.LOST, *LEAVING_OUTCOMES)
+        records = self.device.journal.all_records()
+        return self.device.fault is not None or any(each.outcome in unfinished for each in records)
 
-    def images(self) -> set[str]:
-        """The digests of the bitstreams that its units need."""
-        needed = (entry.unit.place.image or entry.inherited for entry in self.card.entries())
-        return {image.digest for image in needed if image}
+    def needed_digests(self) -> set[str]:
+        """Return the digests of the bitstreams that the device's units need."""
+        return {each.image.digest for each in self.device.journal.all_records() if each.image}
+
+    def _record_reboot(self, boot_id: str) -> None:
+        self.device.journal.boot_id = boot_id
+        self.device.mark_all_lost("the host rebooted")
+        self.device.drives.forget_withheld_serials()
+        for record in self.device.journal.all_records():
+            record.vacated = record.holds_place
 
     def _is_newer_than_journal(self, order: Apply) -> bool:
-        """A journal that replaces a damaged one has no generation to refuse old orders by."""
-        record = self.card.record
-        book = record.books.get(order.deployable)
-        return bool(book and book.generation) or record.journal_id in (None, order.journal_id)
+        """Return False for an order from before the journal replaced a damaged one.
 
-    def _change_hardware(self, files: ImageFiles) -> None:
-        card = self.card
-        # An inspection can add a book.
-        books = list(card.record.books.items())
-        for name, book in books:
-            _locate_all(card, name, book)
-            release.release_all(card, name, book)
-            release.free_marked(card, name, book)
-        release.clean_strays(card)
-        idle_drive_erase.erase_if_ordered(card)
-        for name, book in books:
-            prepare.prepare_all(card, name, book, files)
+        Such a journal has no generation yet by which to refuse old orders.
+        """
+        journal = self.device.journal
+        deployable = journal.deployables.get(order.deployable)
+        has_generation = bool(deployable and deployable.generation)
+        return has_generation or journal.journal_id in (None, order.journal_id)
+
+    def _change_hardware(self, get_image_file: GetImageFile) -> None:
+        """Clean up the released units of every deployable, and then prepare the wanted ones."""
+        device = self.device
+        # A copy, because an inspection can add a deployable.
+        deployables = list(device.journal.deployables.items())
+        for name, deployable in deployables:
+            _locate_imported_units(device, name, deployable)
+            release.release_units(device, name, deployable)
+            release.free_marked_clean(device, name, deployable)
+        release.erase_moved_drives(device)
+        idle_drive_erase.erase_if_ordered(device)
+        for name, deployable in deployables:
+            prepare.prepare_units(device, name, deployable, get_image_file)
 
     def _choose_driver(self, claimants: Sequence[str]) -> None:
-        """A device changes drivers only while it holds nothing of ours."""
-        card, record = self.card, self.card.record
-        holds = card.identity.holds_units()
-        if record.device and (holds or list(claimants) in ([], [record.driver])):
+        """Pick the device's driver. It changes only while the device holds none of our units."""
+        device, journal = self.device, self.device.journal
+        uncontested = list(claimants) in ([], [journal.driver])
+        if journal.device and (uncontested or device.identity.holds_units()):
             self.skipped = []
             return
-        with card.calling("identifying it"):
-            drivers = {name: card.drivers[name] for name in claimants}
-            found, self.skipped = discovery.choose_driver(card.address, drivers)
-            if found and found[0] != record.driver:
-                card.identity.take(drivers[found[0]], found[1])
-                record.driver = found[0]
+        with device.driver_call("identifying it"):
+            drivers = {name: device.drivers[name] for name in claimants}
+            found, self.skipped = discovery.choose_driver(device.address, drivers)
+            if found is None:
+                return
+            name, description = found
+            if name != journal.driver:
+                device.identity.adopt_card(drivers[name], description)
+                journal.driver = name
 
 
 def with_digest(report: DeviceReport, fault: str | None) -> DeviceReport:
-    """The report with this fault, and the digest of the whole."""
+    """Return the report with its fault set, and with the digest of all its contents."""
     report = replace(report, fault=fault, digest="")
     return replace(report, digest=hashlib.sha256(codec.to_json(report)).hexdigest()[:32])
 
 
-def _locate_all(card: DeviceContext, name: str, book: DeployableJournal) -> None:
-    """Until its driver has said where an imported unit is, nothing is done with it."""
-    for entry in book.entries.values():
-        if entry.located or entry.outcome is Outcome.RELEASED or not entry.unit.handle:
+def _deployable_report(name: str, deployable: DeployableJournal) -> DeployableReport:
+    records = deployable.records.values()
+    return DeployableReport(
+        name=name,
+        generation=deployable.generation,
+        units=tuple(UnitReport(r.unit, r.outcome, r.fault, r.seconds) for r in records),
+        loaded=deployable.loaded,
+        wiped=deployable.wiped,
+        last_project=deployable.last_project,
+    )
+
+
+def _locate_imported_units(device: DeviceContext, name: str, deployable: DeployableJournal) -> None:
+    """Ask the driver for the place of each unit that is known only by its handle.
+
+    Until it has a place, such a unit is neither verified nor cleaned.
+    """
+    records = deployable.records.values()
+    for record in records:
+        unit = record.unit
+        if record.located or record.outcome is Outcome.RELEASED or not unit.handle:
             continue
         try:
-            with card.calling(f"locating {entry.unit.uuid}"):
-                card.recognize(entry.unit)
-                answer = card.driver.locate(card.address, card.shape(name), entry.unit.handle)
+            with device.driver_call(f"locating {unit.uuid}"):
+                device.require_same_card(unit)
+                answer = device.driver.locate(device.address, device.spec(name), unit.handle)
             place = discovery.require_type(Place, answer, "place")
-            others = (e for e in book.entries.values() if e.outcome is not Outcome.RELEASED)
+            others = (each for each in records if each.outcome is not Outcome.RELEASED)
             if any(place.overlaps(other.unit.place) for other in others):
                 raise DriverError("its place has another owner")
-            entry.unit, card.stale = replace(entry.unit, place=place), True
-            if entry.outcome is Outcome.WANTED:
-                # It has an owner, so it is verified like our own, and never rejected.
-                card.set(entry, Outcome.READY)
         except Exception as error:
-            outcome = Outcome.QUARANTINED if entry.outcome in LEAVING_OUTCOMES else Outcome.LOST
-            card.set(entry, outcome, f"it cannot be taken over: {discovery.describe_error(error)}")
+            event = Event.QUARANTINE if record.outcome in LEAVING_OUTCOMES else Event.LOSE
+            why = f"it cannot be taken over: {discovery.describe_error(error)}"
+            device.transition(record, event, why)
+            continue
+        record.unit, device.stale = replace(unit, place=place), True
+        if record.outcome is Outcome.WANTED:
+            # It has an owner, so it is verified like our own, and never rejected.
+            device.transition(record, Event.CONFIRM)

@@ -123,7 +123,7 @@ def test_an_error_of_the_agents_own_is_not_blamed_on_the_journal(rig, api, monke
     def broken(*_arguments):
         raise KeyError("a mistake")
 
-    monkeypatch.setattr(release, "clean_strays", broken)
+    monkeypatch.setattr(release, "erase_moved_drives", broken)
     rig.advance(60, step=60)
 
     fault = api.try_bind(SMALL).fault

@@ -33,17 +33,19 @@ OFFER = Offer(
 )
 PLACE = OFFER.at(OFFER.positions[0], IMAGE)
 UNIT = Unit(uuid="van", deployable=NAME, place=PLACE, handle=pci_handle(ADDRESS, function_id="f"))
-SHAPE = Deployable(
+SPEC = Deployable(
     name=NAME, offers=(OFFER,), counters={"functions": 4}, foreign=(Holding("theirs", PLACE),)
 )
-DEVICE = Device(address=ADDRESS, type="FPGA", vendor="0x8086", model="OFS", deployables=(SHAPE,))
+DEVICE = Device(address=ADDRESS, type="FPGA", vendor="0x8086", model="OFS", deployables=(SPEC,))
 UNITS = (m.UnitReport(UNIT, Outcome.LOST, "the host rebooted"),)
 STATE = m.DeployableReport(name=NAME, generation=7, units=UNITS, loaded=IMAGE)
-BOOK = DeployableJournal(
+DEPLOYABLE = DeployableJournal(
     7, {"van": UnitRecord(UNIT, Outcome.READY, inherited=IMAGE)}, IMAGE, True, ["function"]
 )
-RECORD = DeviceJournal(ADDRESS, boot_id="boot", driver="fpga", device=DEVICE, books={NAME: BOOK})
-DRIVE = RECORD.drives[ADDRESS] = Drive(ADDRESS, "SERIAL", 12, "erasure")
+JOURNAL = DeviceJournal(
+    ADDRESS, boot_id="boot", driver="fpga", device=DEVICE, deployables={NAME: DEPLOYABLE}
+)
+DRIVE = JOURNAL.drives[ADDRESS] = Drive(ADDRESS, "SERIAL", 12, "erasure")
 STORAGE = StorageReport(
     drives=(DRIVE,),
     ticket="new",
@@ -96,16 +98,16 @@ def written(name, current):
     return forms
 
 
-def from_the_future(record, data):
+def with_later_fields(record, data):
     """The data, with one more field in each of its records."""
     if is_dataclass(record):
-        known = {
-            f.name: from_the_future(getattr(record, f.name), data[f.name]) for f in fields(record)
-        }
+        # By position, since a field may be stored under another name.
+        pairs = zip(fields(record), data, strict=True)
+        known = {key: with_later_fields(getattr(record, f.name), data[key]) for f, key in pairs}
         return {**known, "invented_later": [1]}
     if isinstance(record, dict):
-        return {key: from_the_future(record[key], value) for key, value in data.items()}
-    return list(map(from_the_future, record, data)) if isinstance(data, list) else data
+        return {key: with_later_fields(record[key], value) for key, value in data.items()}
+    return list(map(with_later_fields, record, data)) if isinstance(data, list) else data
 
 
 @pytest.mark.parametrize("kind", wire.KINDS)
@@ -115,7 +117,7 @@ def test_a_message_of_an_earlier_or_a_later_release_is_read(kind):
 
     for old in written(f"message-{kind}", current):
         assert keeps(wire.encode(wire.decode(**old)), old)
-    assert wire.decode(kind, from_the_future(message, current["body"])) == message
+    assert wire.decode(kind, with_later_fields(message, current["body"])) == message
 
 
 def test_a_kind_of_message_from_a_later_release_costs_one_line_in_the_log(caplog):
@@ -132,13 +134,13 @@ def test_a_journal_of_an_earlier_or_a_later_release_is_read(tmp_path):
         (record,) = Journal(tmp_path).load()
         return record
 
-    Journal(tmp_path).save(RECORD)
+    Journal(tmp_path).save(JOURNAL)
     (file,) = tmp_path.iterdir()
     current = json.loads(file.read_text())
 
     for old in written("journal", current):
         assert keeps(codec.dump(read(old)), old)
-    assert read(from_the_future(RECORD, current)) == RECORD
+    assert read(with_later_fields(JOURNAL, current)) == JOURNAL
 
 
 @pytest.mark.parametrize("version", [journal.VERSION + 1, "2.0", [2]])
