@@ -23,6 +23,7 @@ INCONSISTENT = 3
 
 
 def _upgrade(conf: cfg.ConfigOpts) -> None:
+    """Run `db upgrade`: create or upgrade the tables."""
     with ExitStack() as stack:
         ledger = open_ledger(conf, stack, None, upgrade=True)
         print(f"The database has schema {schema.current_version(ledger.database)}.")
@@ -39,7 +40,7 @@ def _import_cyborg(conf: cfg.ConfigOpts) -> None:
     snapshot, dry_run = cyborg_database.read_snapshot(conf.command.source), conf.command.dry_run
     with ExitStack() as stack:
         if dry_run and not _has_tables(conf):
-            # A dry_run run must not even create the tables.
+            # A dry run must not even create the tables.
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             conf.set_override(
                 "connection", loading.escape_dollars(f"sqlite:///{scratch}/db"), "database"
@@ -85,7 +86,7 @@ def _add_commands(commands: Any) -> None:
     importer.add_argument(
         "--from", dest="source", required=True, metavar="DB_URL", help="Its database."
     )
-    importer.add_argument("--dry_run-run", action="store_true", help="Report, and change nothing.")
+    importer.add_argument("--dry-run", action="store_true", help="Report, and change nothing.")
     importer.set_defaults(run=_import_cyborg)
 
 
