@@ -217,6 +217,7 @@ class SimulatedHost(FullHost):
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        """Hold the lock that keeps other processes from changing the machine's file."""
         with self._file.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield

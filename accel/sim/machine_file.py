@@ -14,7 +14,8 @@ from pydantic import TypeAdapter
 from accel import jsonfile
 from accel.drivers.host_access import pci
 from accel.errors import Invalid
-from accel.sim.cards.nvidia import TYPES, NvidiaGpu
+from accel.sim.cards.nvidia import NvidiaGpu
+from accel.sim.cards.nvidia_models import TYPES
 from accel.sim.machine import Machine
 from accel.sim.pci_bus import Card, Function
 

@@ -50,6 +50,7 @@ class MdevParent:
             del self.mdevs[mdev]
 
     def _create(self, bus: Bus, kind: str, available: bool, value: str) -> None:
+        """Handle a write of a UUID to a type's `create` file."""
         if not UUID.fullmatch(value):
             raise os_error(errno.EINVAL)
         name = value.strip().lower()
@@ -60,5 +61,6 @@ class MdevParent:
         self.mdevs[name] = kind
 
     def _remove(self, mdev: str, value: str) -> None:
+        """Handle a write to an mdev's `remove` file. It goes once it is closed."""
         if value.strip() != "0":
             self.removing.append(mdev)

@@ -27,7 +27,7 @@ def hgx_h100() -> Machine:
         made.nvidia.append(
             NvidiaGpu(
                 model="h100",
-                address=_address(bus),
+                address=_pci_address(bus),
                 numa_node=node,
                 pci_path=_behind_switch(root, port=1),
                 persistent=True,
@@ -35,7 +35,7 @@ def hgx_h100() -> Machine:
         )
         made.plain.append(
             PlainCard(
-                address=_address(bus - 1),
+                address=_pci_address(bus - 1),
                 numa_node=node,
                 pci_path=_behind_switch(root, port=0),
                 name="Mellanox ConnectX-7",
@@ -47,7 +47,7 @@ def hgx_h100() -> Machine:
         )
     made.plain += [
         PlainCard(
-            address=_address(bus),
+            address=_pci_address(bus),
             pci_path=_behind_switch(NVSWITCH_BUSES[0] - 3, port),
             driver="nvidia-nvswitch",
             name="NVIDIA H100 NVSwitch",
@@ -66,7 +66,7 @@ def l40s() -> Machine:
         nvidia=[
             NvidiaGpu(
                 model="l40s",
-                address=_address(bus),
+                address=_pci_address(bus),
                 numa_node=number // 2,
                 pci_path=_behind_root_port(bus - 1),
                 interface="vfio",
@@ -80,7 +80,7 @@ def alveo() -> Machine:
     """Return a server with two Alveo cards."""
     return Machine(
         alveos=[
-            Alveo(address=_address(bus), numa_node=node, pci_path=_behind_root_port(bus - 1))
+            Alveo(address=_pci_address(bus), numa_node=node, pci_path=_behind_root_port(bus - 1))
             for node, bus in enumerate(ALVEO_BUSES)
         ]
     )
@@ -117,15 +117,15 @@ def device_specs(simulated: Machine) -> dict[str, list[str]]:
     }
 
 
-def _address(bus: int, slot: int = 0) -> str:
+def _pci_address(bus: int, slot: int = 0) -> str:
     return f"0000:{bus:02x}:{slot:02x}.0"
 
 
 def _behind_root_port(root: int) -> tuple[str, ...]:
     """Return the `pci_path` of a card that is directly on a root port."""
-    return f"pci0000:{root:02x}", _address(root, 1)
+    return f"pci0000:{root:02x}", _pci_address(root, 1)
 
 
 def _behind_switch(root: int, port: int) -> tuple[str, ...]:
     """Return the `pci_path` of a card behind a switch's upstream and downstream ports."""
-    return *_behind_root_port(root), _address(root + 1), _address(root + 2, port)
+    return *_behind_root_port(root), _pci_address(root + 1), _pci_address(root + 2, port)

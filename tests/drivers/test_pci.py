@@ -12,7 +12,8 @@ from accel.drivers.host_access import pci
 from accel.drivers.linux import LinuxHost
 from accel.errors import BadConfiguration
 from accel.sim.cards.mdev_gpu import Gpu
-from accel.sim.cards.nvidia import NvidiaGpu, VgpuSlot
+from accel.sim.cards.nvidia import NvidiaGpu
+from accel.sim.cards.nvidia_state import VgpuSlot
 from accel.sim.cards.nvme import Drive
 from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.host import SimulatedHost

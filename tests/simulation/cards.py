@@ -8,8 +8,8 @@ from accel.model.handles import MDEV, PCI, PciAddress
 from accel.sim import bitstreams
 from accel.sim.cards.intel_fpga import Fpga
 from accel.sim.cards.mdev_gpu import Gpu, GpuType
-from accel.sim.cards.nvidia import PROFILES as MIG_PROFILES
 from accel.sim.cards.nvidia import NvidiaGpu
+from accel.sim.cards.nvidia_models import PROFILES as MIG_PROFILES
 from accel.sim.cards.nvme import Drive
 from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.pci_bus import VFIO

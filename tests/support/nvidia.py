@@ -5,7 +5,8 @@ from contextlib import closing, contextmanager
 from accel.drivers import Unit
 from accel.drivers.contract.nvml import VgpuType
 from accel.model.scheduling import fit
-from accel.sim.cards.nvidia import PROFILES, NvidiaGpu
+from accel.sim.cards.nvidia import NvidiaGpu
+from accel.sim.cards.nvidia_models import PROFILES
 from accel.sim.machine import Machine
 from accel.sim.pci_bus import Function
 from tests.support.api import new_uuid

@@ -4,7 +4,8 @@ import uuid
 from types import SimpleNamespace
 
 from accel.db.tables import hosts
-from accel.sim.cards.nvidia import PROFILES, NvidiaGpu
+from accel.sim.cards.nvidia import NvidiaGpu
+from accel.sim.cards.nvidia_models import PROFILES
 from accel.sim.machine import Machine
 from tests.support.api import function, vgpu
 from tests.support.fleet import machine
@@ -24,7 +25,7 @@ def as_role(api, role, project="vision"):
 
 
 def rename_silent(rig, name):
-    """Its only host. An agent's option refuses an odd name, but a report or an import may not."""
+    """Stop the only agent and rename its host in the database, where odd names can get in."""
     rig.stop_agent()
     rig.seconds += 120
     with rig.ledger.database.engine.begin() as connection:

@@ -2,117 +2,23 @@
 
 import errno
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 from accel.drivers import Output
 from accel.drivers.contract.host import Holder
-from accel.drivers.contract.nvml import MigInstance, MigProfile, VgpuType
-from accel.sim.cards.nvidia_models import MODELS
+from accel.drivers.contract.nvml import MigInstance, VgpuType
 from accel.sim.cards.nvidia_software import NvidiaSoftware
-from accel.sim.mdevs import MdevParent
-from accel.sim.pci_bus import VFIO, Bus, Card, Function
+from accel.sim.cards.nvidia_state import DRIVER, NvidiaState, VgpuSlot
+from accel.sim.pci_bus import VFIO, Bus, Function
 from accel.sim.sysfs_tree import WouldBlock, os_error
 
-DRIVER = "nvidia"
 FIRST_VF = 4
-TYPES = (
-    VgpuType(746, "NVIDIA A2-4Q", 4096, 4, 4),
-    VgpuType(747, "NVIDIA A2-8Q", 8192, 2, 4),
-    VgpuType(754, "NVIDIA A2-4C", 4096, 4, 1),
-)
-PROFILES = (
-    MigProfile(19, "1g.5gb", 7, 1, tuple(range(7))),
-    MigProfile(20, "1g.5gb+me", 1, 1, tuple(range(7))),
-    MigProfile(9, "3g.20gb", 2, 4, (0, 4)),
-    MigProfile(5, "4g.20gb", 1, 4, (0,)),
-)
 
 
 @dataclass(kw_only=True)
-class VgpuSlot(MdevParent):
-    """The vGPUs on one PCI function: the PF, or one VF."""
-
-    current: int = 0
-    """The type that was set through the vendor's VFIO interface."""
-    instance: int | None = None  # The MIG instance that backs its vGPU.
-
-    def type_ids(self) -> list[int]:
-        """Return the type id of each vGPU on this function."""
-        numbers = [int(kind.removeprefix("nvidia-")) for kind in self.mdevs.values()]
-        return [*numbers, self.current] if self.current else numbers
-
-
-@dataclass(kw_only=True)
-class NvidiaGpu(Card):
-    drivers = (DRIVER, "snd_hda_intel")
-
-    driver: str | None = DRIVER
-    model: str | None = None
-    """A key of MODELS, which gives the values of the fields that are left at their defaults."""
-    product: str = "25b6"
-    name: str = ""
-    memory_mb: int | None = None
-    serial: str = ""
-    """Its UUIDs are made from this, or else from its address."""
-    minor: int | None = None
-    """Of /dev/nvidiaN. By default, the card's place among the machine's NVIDIA cards."""
-    drm: bool = False
-    """nvidia-drm has given it nodes in /dev/dri."""
-    modeset: bool = False
-    """nvidia-drm has that parameter set, and so keeps the card open from within the kernel."""
-    version: str = "580.105.08"
-    """The kernel driver's version. From 580.105 on, an unbind makes nvidia-drm close the card."""
-    interface: Literal["mdev-pf", "mdev-vf", "vfio"] | None = None
-    """None is the driver for compute, which has no vGPUs."""
-    types: tuple[VgpuType, ...] = TYPES
-    total_vfs: int = 6
-    audio: Function | None = None
-    slots: dict[str, VgpuSlot] = field(default_factory=dict)
-    profiles: tuple[MigProfile, ...] = ()
-    mig: bool = False
-    mig_pending: bool = False
-    """The next reset changes the mode."""
-    ampere: bool = False
-    """Its MIG mode changes only with a reset, outlasts reboots, and hides profiles when off."""
-    nvml_resets: bool = True
-    """NVML itself resets an idle Ampere card to change its mode, as nvml.h says that it may."""
-    in_guest: bool = False
-    """The machine is a VM, where the card cannot be reset."""
-    instances: list[MigInstance] = field(default_factory=list)
-    processes: int = 0
-    boot_vga: bool = False
-    persistent: bool = False
-    persistence_daemon: bool = True
-    """nvidia-persistenced manages it. The daemon loses a card that has left the driver."""
-    locked: bool = False
-    """The unbind lock, which only the vGPU host driver has, is held."""
-    lock_refusals: int = 0
-    """How many more times a short-lived client keeps the unbind lock from being taken."""
-    has_nvml: bool = True
-    """NVML and nvidia-smi are installed."""
-    has_module: bool = True
-    """NVIDIA's kernel driver is installed."""
-    has_admin_tools: bool = False
-    in_vfio_ids: bool = False
-    """`vfio-pci.ids` lists it, so a probe gives it to that driver, if it is loaded."""
-    ecc_errors: int = 0
-    needs_reset: bool = False
-    xids: list[int | None] = field(default_factory=list)
-    """Its Xid errors in the kernel's log. None is the record of a reset."""
-    xids_overwritten: int = 0
-    """How many of those the log no longer has."""
-
-    def __post_init__(self) -> None:
-        if self.model is not None and self.model not in MODELS:
-            raise ValueError(f"there is no model {self.model!r}; use {', '.join(MODELS)}")
-        values = MODELS[self.model] if self.model else {}
-        for each in fields(self):
-            if each.name in values and getattr(self, each.name) == each.default:
-                setattr(self, each.name, values[each.name])
-        if not self.has_module:
-            vars(self)["drivers"] = ("nouveau", "snd_hda_intel")
+class NvidiaGpu(NvidiaState):
+    """What the kernel and NVIDIA's driver do with the card: sysfs, VFs and vGPUs."""
 
     def populate(self, bus: Bus) -> None:
         ids = "10de", self.product, "030200"
@@ -159,16 +65,6 @@ class NvidiaGpu(Card):
             self.persistent = self.persistence_daemon = self.locked = False
             self.mig = self.mig and self.ampere
 
-    def minor_number(self, bus: Bus) -> int:
-        """Return N of the card's /dev/nvidiaN."""
-        others = [card.address for card in bus.cards if isinstance(card, NvidiaGpu)]
-        return others.index(self.address) if self.minor is None else self.minor
-
-    def finish_reset(self) -> None:
-        """Apply a reset: change a pending MIG mode, and clear MIG instances and errors."""
-        self.mig = self.ampere and self.mig != self.mig_pending
-        self.mig_pending, self.instances, self.ecc_errors, self.needs_reset = False, [], 0, False
-
     def settle(self, opened: Sequence[str]) -> None:
         for slot in self.slots.values():
             slot.finish_removals(opened)
@@ -210,6 +106,7 @@ class NvidiaGpu(Card):
             tree.holders.append(Holder(900, "nvidia-persiste", node))
 
     def _reset(self, _value: str) -> None:
+        """Handle a write to the card's `reset` file."""
         self.resets += 1
         self.finish_reset()
 

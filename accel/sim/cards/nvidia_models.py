@@ -8,6 +8,19 @@ from typing import Any
 
 from accel.drivers.contract.nvml import MigProfile, VgpuType
 
+# The vGPU types of the default card, an A2, and a short list of MIG profiles for tests.
+TYPES = (
+    VgpuType(746, "NVIDIA A2-4Q", 4096, 4, 4),
+    VgpuType(747, "NVIDIA A2-8Q", 8192, 2, 4),
+    VgpuType(754, "NVIDIA A2-4C", 4096, 4, 1),
+)
+PROFILES = (
+    MigProfile(19, "1g.5gb", 7, 1, tuple(range(7))),
+    MigProfile(20, "1g.5gb+me", 1, 1, tuple(range(7))),
+    MigProfile(9, "3g.20gb", 2, 4, (0, 4)),
+    MigProfile(5, "4g.20gb", 1, 4, (0,)),
+)
+
 # The size in memory slices, and the first slices, of each shape on cards with seven compute slices.
 ONE, ONE_WIDE, TWO = (1, tuple(range(7))), (2, (0, 2, 4, 6)), (2, (0, 2, 4))
 THREE, FOUR, SEVEN = (4, (0, 4)), (4, (0,)), (8, (0,))
@@ -73,6 +86,7 @@ _L40S = tuple(
 
 
 def _model(product: str, name: str, memory_mb: int, **more: Any) -> dict[str, Any]:
+    """Return the fields of a card that one product sets."""
     return {"product": product, "name": name, "memory_mb": memory_mb, **more}
 
 

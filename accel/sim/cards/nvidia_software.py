@@ -4,7 +4,6 @@ import errno
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from accel.drivers import Output
 from accel.drivers.contract.nvml import (
@@ -15,16 +14,14 @@ from accel.drivers.contract.nvml import (
     Nvml,
     XidEntry,
 )
+from accel.sim.cards.nvidia_state import NvidiaState
 from accel.sim.pci_bus import Bus
 from accel.sim.sysfs_tree import os_error
-
-if TYPE_CHECKING:
-    from accel.sim.cards.nvidia import NvidiaGpu
 
 
 @dataclass
 class NvidiaSoftware(Nvml):
-    card: "NvidiaGpu"
+    card: NvidiaState
     bus: Bus
 
     def is_held_by_daemon(self) -> bool:

@@ -13,7 +13,8 @@ from accel.sim import bitstreams
 from accel.sim.cards.alveo import Alveo
 from accel.sim.cards.intel_fpga import Fpga
 from accel.sim.cards.mdev_gpu import Gpu
-from accel.sim.cards.nvidia import PROFILES, NvidiaGpu
+from accel.sim.cards.nvidia import NvidiaGpu
+from accel.sim.cards.nvidia_models import PROFILES
 from accel.sim.cards.nvme import Drive
 from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.machine import Machine

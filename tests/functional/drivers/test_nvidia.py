@@ -8,7 +8,9 @@ import pytest
 from accel.drivers import DriverError, Handle, InUse, Unit, Unsuitable, mdev_handle, pci_handle
 from accel.drivers.contract.nvml import VgpuType
 from accel.errors import Invalid
-from accel.sim.cards.nvidia import FIRST_VF, TYPES, VgpuSlot
+from accel.sim.cards.nvidia import FIRST_VF
+from accel.sim.cards.nvidia_models import TYPES
+from accel.sim.cards.nvidia_state import VgpuSlot
 from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.pci_bus import Function
 from tests.support import nvidia
