@@ -19,8 +19,7 @@ def say(what, figure):
     print(f"{what:58} {figure}", flush=True)
 
 
-def spread(values, unit=""):
-    """The median, and the range."""
+def median_and_range(values, unit=""):
     values = list(values)
     return f"{median(values):.3g}{unit} ({min(values):.3g} to {max(values):.3g})"
 
@@ -31,58 +30,69 @@ def run_start(options):
         "accel serve, until it answers": startup.serve_seconds,
     }.items():
         measure()  # For the bytecode.
-        say(what, spread((measure() for _ in range(options.rounds)), " s"))
+        say(what, median_and_range((measure() for _ in range(options.rounds)), " s"))
 
 
 def compare(title, both, clients, rounds, seconds, *options):
-    results = cycles.interleaved(both, clients, rounds, seconds, *options)
+    results = cycles.run_interleaved(both, clients, rounds, seconds, *options)
     pairs = zip(results["accel"], results["cyborg"], strict=True)
-    say(title, spread((ours.per_second / theirs.per_second for ours, theirs in pairs), " x Cyborg"))
+    say(
+        title,
+        median_and_range(
+            (ours.per_second / theirs.per_second for ours, theirs in pairs), " x Cyborg"
+        ),
+    )
     for name, made in results.items():
         cpu, servers, statements, events = (
             median(getattr(each, field) for each in made)
             for field in ("cpu_ms", "servers_cpu_ms", "statements", "events")
         )
         say(
-            f"  {name}: {spread((each.per_second for each in made), '/s')}",
+            f"  {name}: {median_and_range((each.per_second for each in made), '/s')}",
             f"{cpu:.0f} ms of CPU, {servers:.0f} in MariaDB and RabbitMQ; "
             f"{statements:.0f} statements, {events:.2f} events",
         )
 
 
-def run_cycles(site, options):
+def run_cycles(infrastructure, options):
     with ExitStack() as stack:
-        both = [kind(stack, site, config=site.clients_config()).start() for kind in (Accel, Cyborg)]
+        both = [
+            kind(stack, infrastructure, config=infrastructure.clients_config()).start()
+            for kind in (Accel, Cyborg)
+        ]
         accel = both[0]
         for each in both:  # To compile the statements, and open the connections.
             cycles.one_round(each, 16, 3)
         compare("Cycles, 16 clients", both, 16, options.rounds, options.seconds)
         compare("Cycles, 1 client", both, 1, options.rounds, options.seconds)
-        sink, rounds = f"--sink={site.nova_url.removesuffix('/v2.1')}", options.rounds
+        sink, rounds = f"--sink={infrastructure.nova_url.removesuffix('/v2.1')}", options.rounds
         for clients in (16, 1):
             title = f"Cycles that wait for Nova's event, {clients} at a time"
             compare(title, both, clients, rounds, options.seconds, sink)
         say("Memory of an agent", f"{accel.megabytes(accel.hosts[0]):.0f} MB")
         for each in both:
-            cycles.store(each, 1000)
+            cycles.store_requests(each, 1000)
         compare("Cycles, 1 client, 1,000 stored", both, 1, rounds, options.seconds)
 
 
-def run_lookup(site, options):
+def run_lookup(infrastructure, options):
     with ExitStack() as stack:
-        accel = Accel(stack, site, config=site.clients_config()).start()
+        accel = Accel(stack, infrastructure, config=infrastructure.clients_config()).start()
         times = cycles.lookups(accel, 100, 100_000, options.rounds)
-    say("Lookup, 100,000 stored against 100", spread((many / few for few, many in times), " x"))
-    say("  100 stored", spread((1000 * few for few, _ in times), " ms"))
+    say(
+        "Lookup, 100,000 stored against 100",
+        median_and_range((many / few for few, many in times), " x"),
+    )
+    say("  100 stored", median_and_range((1000 * few for few, _ in times), " ms"))
 
 
-def cyborgs_report(site, count=50):
-    """The CPU seconds that an unchanged host's report costs Cyborg's conductor."""
+def measure_cyborg_report(infrastructure, count=50):
+    """Return the CPU seconds that an unchanged host's report costs Cyborg's conductor."""
     with ExitStack() as stack:
-        cyborg = Cyborg(stack, site, config=site.clients_config()).start()
+        cyborg = Cyborg(stack, infrastructure, config=infrastructure.clients_config()).start()
 
         def used():
-            return cyborg.cpu("conductor"), cyborg.statements(), site.placement_calls()
+            return cyborg.cpu("conductor"), cyborg.statements(), infrastructure.placement_calls()
 
         cyborg.report(3)
         before = used()
@@ -94,10 +104,12 @@ def cyborgs_report(site, count=50):
     return cpu
 
 
-def run_choosing(site, options):
+def run_host_search(infrastructure, options):
     with ExitStack() as stack:
         small, large = (
-            host_search.Fleet(stack, site.database("bench_accel", f"_{size}"), size, "half full")
+            host_search.Fleet(
+                stack, infrastructure.database("bench_accel", f"_{size}"), size, "half full"
+            )
             for size in (10, options.hosts)
         )
         cases = list(host_search.fleet.PROFILES)
@@ -106,15 +118,18 @@ def run_choosing(site, options):
             pairs = [(small.bind(case), large.bind(case)) for _ in range(3 * options.rounds)]
             times[case] = [median(each) for each in zip(*pairs, strict=True)]
     ratios = (many / few for few, many in times.values())
-    say(f"POST /v2/bindings, {8 * options.hosts:,} deployables against 80", spread(ratios, " x"))
+    say(
+        f"POST /v2/bindings, {8 * options.hosts:,} deployables against 80",
+        median_and_range(ratios, " x"),
+    )
     for case, (few, many) in times.items():
         say(f"  {case}", f"{1000 * many:.0f} ms against {1000 * few:.0f}")
 
 
-def run_fleet(site, options):
-    theirs = cyborgs_report(site)
+def run_fleet(infrastructure, options):
+    theirs = measure_cyborg_report(infrastructure)
     with ExitStack() as stack:
-        fleet = Fleet(stack, site, options.hosts)
+        fleet = Fleet(stack, infrastructure, options.hosts)
         minute = fleet.minute()
         say(f"{minute.hosts:,} hosts reporting each minute", f"{minute.cores:.2f} conductor cores")
         each = minute.cores * 60 / minute.hosts
@@ -152,11 +167,11 @@ def main():
     if set(parts) == {"start"}:
         return
     with tempfile.TemporaryDirectory(prefix="bench") as directory, ExitStack() as stack:
-        site = Infrastructure(stack, Path(directory), options.peer.absolute() / "bin")
-        runs = run_cycles, run_lookup, run_choosing, run_fleet
+        infrastructure = Infrastructure(stack, Path(directory), options.peer.absolute() / "bin")
+        runs = run_cycles, run_lookup, run_host_search, run_fleet
         for part, run in zip(PARTS[1:], runs, strict=True):
             if part in parts:
-                run(site, options)
+                run(infrastructure, options)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from tools.arqload import Client
 
 @dataclass
 class Round:
+    """The rate and the cost per cycle of one round of load."""
+
     per_second: float
     cpu_ms: float
     """Of the API, the conductor and the agents, for each cycle; as are those below."""
@@ -44,8 +46,8 @@ def one_round(deployment, clients, seconds, *options):
     return Round(result["completed"] / result["elapsed_s"], *costs)
 
 
-def interleaved(deployments, clients, rounds, seconds, *options):
-    """The rounds of each deployment. They take turns at going first."""
+def run_interleaved(deployments, clients, rounds, seconds, *options):
+    """Return each deployment's rounds. They take turns at going first."""
     results = {each.name: [] for each in deployments}
     for number in range(rounds):
         for each in deployments[:: -1 if number % 2 else 1]:
@@ -53,7 +55,7 @@ def interleaved(deployments, clients, rounds, seconds, *options):
     return results
 
 
-def store(deployment, count, batch=50):
+def store_requests(deployment, count, batch=50):
     """Add unbound requests."""
     body = {"device_profile_name": deployment.api.profile({"resources:FPGA": str(batch)})}
     for _ in range(count // batch):
@@ -61,7 +63,7 @@ def store(deployment, count, batch=50):
 
 
 def lookup_seconds(deployment, instance, count=300):
-    """The median time of Nova's question for an instance's requests."""
+    """Return the median time of Nova's query for an instance's requests."""
     client = Client(deployment.api.target, deployment.api.headers, 120)
     times = []
     for _ in range(count):
@@ -73,12 +75,12 @@ def lookup_seconds(deployment, instance, count=300):
 
 
 def lookups(deployment, few, many, rounds):
-    """Seconds with few and with many stored, for each round."""
+    """Return, for each round, the lookup's seconds with few and with many requests stored."""
     api, instance, site = deployment.api, new_uuid(), deployment.site
     (arq,) = api.arqs({"resources:FPGA": "1"})
     patch = {arq: bind_patch(api.deployable("FakeDevice"), instance)}
     api.expect(202, "PATCH", f"{ARQS}?wait=60", patch)
-    store(deployment, many, batch=250)
+    store_requests(deployment, many, batch=250)
     # Two tables take turns. Deleting the rows instead would leave MariaDB busy purging them.
     table = f"{deployment.account}.accel_arqs"
     site.sql(f"CREATE TABLE {table}_other LIKE {table}")

@@ -94,7 +94,7 @@ class Accel(Deployment):
         self._launch("api", "api")
         self._launch("conductor", "conductor")
         self.api = Api(f"http://127.0.0.1:{port}", HEADERS)
-        # The first line is a rehearsal's, before the workers start.
+        # The first line is from the trial start, before the workers start.
         eventually(lambda: self.services["api"].log.read_text().count("Listening on") >= 3, 600)
 
 

@@ -18,11 +18,11 @@ VERSION = {
 }
 
 
-TOLD = {}
+ARRIVALS = {}
 
 
-def told(arq):
-    return TOLD.setdefault(arq, threading.Event())
+def arrival_of(arq):
+    return ARRIVALS.setdefault(arq, threading.Event())
 
 
 class Nova(BaseHTTPRequestHandler):
@@ -32,7 +32,7 @@ class Nova(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if "/events/" in self.path:
-            self.reply(200 if told(self.path.rpartition("/")[2]).wait(120) else 504, {})
+            self.reply(200 if arrival_of(self.path.rpartition("/")[2]).wait(120) else 504, {})
         elif "/servers/" in self.path:
             self.reply(404, {"itemNotFound": {"message": f"There is no {self.path}"}})
         else:
@@ -42,7 +42,7 @@ class Nova(BaseHTTPRequestHandler):
         events = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["events"]
         Nova.events += len(events)
         for event in events:
-            told(event["tag"]).set()
+            arrival_of(event["tag"]).set()
         self.reply(200, {"events": [{**event, "code": 200} for event in events]})
 
     def reply(self, status, body):

@@ -62,7 +62,7 @@ supply_wait = {DRAIN}
 
 
 @dataclass(frozen=True)
-class Ask:
+class BootRequest:
     number: int
     type: str
     ends: int
@@ -70,24 +70,26 @@ class Ask:
 
 def workload(seed, count):
     chance = random.Random(seed)
-    asks = []
+    boots = []
     for number in range(count):
         turn = number // ROTATION % len(SHARES)
         (kind,) = chance.choices(list(UNITS), SHARES[-turn:] + SHARES[:-turn])
-        asks.append(Ask(number, kind, number + max(1, round(chance.expovariate(1 / LIFETIME)))))
-    return asks
+        boots.append(
+            BootRequest(number, kind, number + max(1, round(chance.expovariate(1 / LIFETIME))))
+        )
+    return boots
 
 
-def best_split(asks):
+def best_split(boots):
     """With hindsight, the number of cards for each type that serves the most."""
 
     def served(kind, cards):
         ends, count = [], 0
-        for ask in (ask for ask in asks if ask.type == kind):
-            while ends and ends[0] <= ask.number:
+        for boot in (boot for boot in boots if boot.type == kind):
+            while ends and ends[0] <= boot.number:
                 heapq.heappop(ends)
             if len(ends) < cards * UNITS[kind]:
-                heapq.heappush(ends, ask.ends)
+                heapq.heappush(ends, boot.ends)
                 count += 1
         return count
 
@@ -100,7 +102,7 @@ def best_split(asks):
     return dict(zip(UNITS, best, strict=True))
 
 
-def model(asks, fixed, seed):
+def simulate_fixed_split(boots, fixed, seed):
     """What a replay of fixed inventories counts, one request at a time and with no servers."""
     chance, count, ending = random.Random(seed), Counter(), defaultdict(list)
     held = [[] for _ in fixed]
@@ -108,21 +110,21 @@ def model(asks, fixed, seed):
     def fits(card, kind):
         return set(card) <= {kind} and len(card) < UNITS[kind]
 
-    for ask in asks:
-        for card in ending.pop(ask.number, ()):
+    for boot in boots:
+        for card in ending.pop(boot.number, ()):
             card.pop()
         first_of_host = {}
         for number, (card, kinds) in enumerate(zip(held, fixed, strict=True)):
-            if ask.type in kinds and card.count(ask.type) < UNITS[ask.type]:
+            if boot.type in kinds and card.count(boot.type) < UNITS[boot.type]:
                 first_of_host.setdefault(number % HOSTS, card)
         card = chance.choice(list(first_of_host.values())) if first_of_host else None
-        if card is not None and fits(card, ask.type):
-            card.append(ask.type)
-            ending[ask.ends].append(card)
+        if card is not None and fits(card, boot.type):
+            card.append(boot.type)
+            ending[boot.ends].append(card)
             count["served"] += 1
         else:
             count.update({"refused": card is not None, "over-allocated": card is not None})
-            count["missed"] += any(fits(each, ask.type) for each in held)
+            count["missed"] += any(fits(each, boot.type) for each in held)
     return count
 
 
@@ -218,7 +220,7 @@ def report(host):
     )
 
 
-def obey(tx):
+def completed_reports(tx):
     """What the agents would report, once they had done as told."""
     for account in deployable_store.lock(tx, deployables.c.due_at.is_not(None)):
         units = []
@@ -275,54 +277,56 @@ class Replay:
             where = {"uuid": card["rp_uuid"], "parent_provider_uuid": roots[card["hostname"]]}
             self.placement.add(card["name"], totals, **where)
 
-    def run(self, asks):
+    def run(self, boots):
         """The clients send their requests together, once there is one for each."""
         wave = []
-        for ask in asks:
-            self.rig.seconds = ask.number
-            for each in self.ending.pop(ask.number, ()):
+        for boot in boots:
+            self.rig.seconds = boot.number
+            for each in self.ending.pop(boot.number, ()):
                 self._delete(*each)
             self._conduct()
-            wave.append(ask)
-            if len(wave) == CLIENTS or ask is asks[-1]:
+            wave.append(boot)
+            if len(wave) == CLIENTS or boot is boots[-1]:
                 self._race(wave)
                 wave = []
-            if ask.number % 200 == 199:
-                print(f"  after {ask.number + 1}: {dict(self.count)}", file=sys.stderr)
+            if boot.number % 200 == 199:
+                print(f"  after {boot.number + 1}: {dict(self.count)}", file=sys.stderr)
         for uuid, kinds in self.granted.items():
             seen = self.placement.call("GET", f"/resource_providers/{uuid}/allocations").json()
             assert len(seen["allocations"]) == len(kinds), "Placement disagrees with the replay"
         return self.count
 
     def _race(self, wave):
-        clients = [self.pool.submit(self._boot, ask) for ask in wave]
+        clients = [self.pool.submit(self._boot, boot) for boot in wave]
         while wait(clients, timeout=0.25).not_done:
             if self.steers:
                 self.rig.run("publish")
-        results = [(ask, *client.result()) for ask, client in zip(wave, clients, strict=True)]
-        for ask, _, provider, _ in results:
+        results = [(boot, *client.result()) for boot, client in zip(wave, clients, strict=True)]
+        for boot, _, provider, _ in results:
             if provider:
                 kinds = self.granted[provider]
-                kinds.append(ask.type)
-                self.count["over-allocated"] += len(set(kinds)) > 1 or len(kinds) > UNITS[ask.type]
-        for ask, instance, provider, bound in results:
+                kinds.append(boot.type)
+                self.count["over-allocated"] += len(set(kinds)) > 1 or len(kinds) > UNITS[boot.type]
+        for boot, instance, provider, bound in results:
             self.count["served"] += bound
             if bound:
-                self.ending[wave[-1].number + ask.ends - ask.number].append(
-                    (ask, instance, provider)
+                self.ending[wave[-1].number + boot.ends - boot.number].append(
+                    (boot, instance, provider)
                 )
             elif provider:
                 self.count["refused"] += 1
-                self._delete(ask, instance, provider)
-        if failed := [ask.type for ask, *_, bound in results if not bound]:
+                self._delete(boot, instance, provider)
+        if failed := [boot.type for boot, *_, bound in results if not bound]:
             self.count["missed"] += self.rig.ledger.read(could_fit, failed)
 
-    def _boot(self, ask):
-        instance, name = new_uuid(), self.profiles[ask.type]
-        group = {f"resources:CUSTOM_{ask.type.upper()}": "1"}
+    def _boot(self, boot):
+        instance, name = new_uuid(), self.profiles[boot.type]
+        group = {f"resources:CUSTOM_{boot.type.upper()}": "1"}
         if self.steers:
             (group,) = self.api.all("device_profiles", f"name={name}")[0]["groups"]
-        provider = self.placement.claim(group, instance, random.Random(f"{self.seed} {ask.number}"))
+        provider = self.placement.claim(
+            group, instance, random.Random(f"{self.seed} {boot.number}")
+        )
         if provider is None:
             return instance, None, False
         (arq,) = self.api.expect(201, "POST", ARQS, {"device_profile_name": name}).json["arqs"]
@@ -331,13 +335,13 @@ class Replay:
         assert status in (202, 404, 409), status
         return instance, provider, status == 202
 
-    def _delete(self, ask, instance, provider):
+    def _delete(self, boot, instance, provider):
         self.api.expect(204, "DELETE", f"{ARQS}?instance={instance}")
         self.placement.call("DELETE", f"/allocations/{instance}")
-        self.granted[provider].remove(ask.type)
+        self.granted[provider].remove(boot.type)
 
     def _conduct(self):
-        self.rig.ledger.write(obey)
+        self.rig.ledger.write(completed_reports)
         if self.steers:
             self.rig.run("publish")
 
@@ -350,23 +354,23 @@ def main():
     parser.add_argument("--only", choices=["accel", "fixed", "everything"], action="append")
     parser.add_argument("--model", action="store_true", help="take the baselines from a model")
     options = parser.parse_args()
-    asks = workload(options.seed, options.requests)
-    split = best_split(asks)
+    boots = workload(options.seed, options.requests)
+    split = best_split(boots)
     ways = {
         "accel": None,
         "fixed": [[kind] for kind, cards in split.items() for _ in range(cards)],
         "everything": [list(UNITS)] * (HOSTS * CARDS),
     }
-    print(f"Seed {options.seed}, {len(asks)} requests. The best fixed split is {split}.")
+    print(f"Seed {options.seed}, {len(boots)} requests. The best fixed split is {split}.")
     print("Supply      Served  Could fit  Share   Over-allocated  Refused after a claim")
     failed = False
     for way in options.only or ways:
         if options.model and ways[way]:
-            count, name = model(asks, ways[way], options.seed), f"{way}*"
+            count, name = simulate_fixed_split(boots, ways[way], options.seed), f"{way}*"
         else:
             name = way
             with ExitStack() as stack:
-                count = Replay(stack, options.lab.absolute(), options.seed, ways[way]).run(asks)
+                count = Replay(stack, options.lab.absolute(), options.seed, ways[way]).run(boots)
         fitted = count["served"] + count["missed"]
         share, over, refused = count["served"] / fitted, count["over-allocated"], count["refused"]
         print(

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def option(help_text: str) -> Decorator:
+    """Return the repeatable `--config-file` option, whose values arrive as `config_files`."""
     return click.option(
         "--config-file",
         "config_files",

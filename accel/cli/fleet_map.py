@@ -249,6 +249,7 @@ def _badges(host: HostMap, address: str | None) -> Text:
 
 
 def _badge(kind: str) -> Text:
+    """Return a problem's kind as coloured text."""
     return _text(kind, "yellow" if kind in HARMLESS_PROBLEMS else "bold red")
 
 

@@ -11,6 +11,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def instance(help_text: str, *, required: bool = False) -> Decorator:
+    """Return the `--instance` option, with this help text."""
     return click.option(
         "--instance",
         metavar="UUID",
@@ -21,24 +22,28 @@ def instance(help_text: str, *, required: bool = False) -> Decorator:
 
 
 def host(help_text: str) -> Decorator:
+    """Return the `--host` option, whose value arrives as `hostname`."""
     return click.option(
         "--host", "hostname", metavar="NAME", shell_complete=completion.hosts, help=help_text
     )
 
 
 def function(help_text: str) -> Decorator:
+    """Return the `--function` option, which names an FPGA function."""
     return click.option(
         "--function", metavar="NAME", shell_complete=completion.functions, help=help_text
     )
 
 
 def bitstream(help_text: str) -> Decorator:
+    """Return the `--bitstream` option, which takes a bitstream's id."""
     return click.option(
         "--bitstream", metavar="ID", shell_complete=completion.bitstreams, help=help_text
     )
 
 
 def handle_types(help_text: str) -> Decorator:
+    """Return the repeatable `--handle-type` option."""
     help_text += " May be repeated."
     return click.option(
         "--handle-type", "handle_types", multiple=True, metavar="TYPE", help=help_text
@@ -46,6 +51,7 @@ def handle_types(help_text: str) -> Decorator:
 
 
 def wait(default: int, help_text: str) -> Decorator:
+    """Return the `--wait SECONDS` option."""
     return click.option(
         "--wait",
         type=click.IntRange(min=0),

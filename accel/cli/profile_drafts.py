@@ -72,6 +72,7 @@ def _parse_flag(kind: str, text: str, default: str) -> Pair:
 
 
 def _api_field_name(group: int, key: str) -> str:
+    """Return the name by which the API's errors refer to one key of a group."""
     return f"groups[{group}][{key!r}]"
 
 

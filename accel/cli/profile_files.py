@@ -41,18 +41,18 @@ class _Loader(yaml.BaseLoader):
         """Refuse deep nesting: the scanner takes quadratic time, and the composer recurses."""
         if self.flow_level + len(self.indents) > MAX_DEPTH:
             why = "it is nested too deeply to be a profile"
-            raise yaml.MarkedYAMLError(problem=why, problem_mark=_mark(self.line))
+            raise yaml.MarkedYAMLError(problem=why, problem_mark=_mark_at_line(self.line))
         super().fetch_more_tokens()
 
     def check_printable(self, data: str) -> None:
         """Refuse control characters, with the line number that PyYAML's own error lacks."""
         if found := self.NON_PRINTABLE.search(data):
             why = f"it has the control character {found[0]!r}; save the file as plain UTF-8 text"
-            mark = _mark(data.count("\n", 0, found.start()))
+            mark = _mark_at_line(data.count("\n", 0, found.start()))
             raise yaml.MarkedYAMLError(problem=why, problem_mark=mark)
 
 
-def _mark(line: int) -> yaml.Mark:
+def _mark_at_line(line: int) -> yaml.Mark:
     return yaml.Mark("", 0, line, 0, None, 0)
 
 
@@ -85,7 +85,7 @@ class ProfileFile:
         except (ValueError, OverflowError):
             raise Invalid(f"{self._name} has an escape that is no Unicode character.") from None
         except yaml.MarkedYAMLError as error:
-            mark = error.problem_mark or _mark(0)
+            mark = error.problem_mark or _mark_at_line(0)
             raise Invalid(
                 f"{self._line_location(mark.line)}{_explain_syntax_error(error, mark)}."
             ) from None
@@ -157,9 +157,11 @@ class ProfileFile:
         return str(node.value).strip()
 
     def _error(self, node: Node, why: str) -> Invalid:
+        """Return an error about the node, prefixed with its file and line."""
         return Invalid(f"{self._location(node)}{why}{'' if why.endswith('?') else '.'}")
 
     def _location(self, node: Node) -> str:
+        """Return the prefix "FILE, line N: " for a message about the node."""
         return self._line_location(node.start_mark.line)
 
     def _line_location(self, index: int) -> str:

@@ -33,6 +33,7 @@ def connected_application(conf: cfg.ConfigOpts, stack: ExitStack) -> WSGIApplica
 
 
 def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> None:
+    """Start one API worker's HTTP server."""
     server = stack.enter_context(closing(Server(conf, connected_application(conf, stack))))
     LOG.info("Listening on %s", server.url)
 

@@ -100,6 +100,7 @@ def start(
 
 
 def _start(conf: cfg.ConfigOpts, stack: ExitStack) -> None:
+    """Start `accel-conductor` on the message broker."""
     from accel.rpc import amqp
 
     transport = stack.enter_context(closing(amqp.AmqpTransport(conf)))

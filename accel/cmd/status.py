@@ -62,6 +62,8 @@ class Checks(upgradecheck.UpgradeCommands):
 
     @cached_property
     def _deployables(self) -> list[DeployableRecord]:
+        """All deployables, read from the ledger once."""
+
         def pages(stack: ExitStack) -> Iterator[DeployableRecord]:
             ledger, paging = open_ledger(self._conf, stack, None), Paging(500)
             while True:

@@ -15,7 +15,7 @@ from tests.support.api import eventually
 
 
 def invoke(line, status=0, *, env, input=None):
-    """`line` is words, or text to split into them. JSON comes back parsed."""
+    """Run `accel` with these words, check its status, and return its output or parsed JSON."""
     words = line.split() if isinstance(line, str) else [str(word) for word in line]
     done = CliRunner().invoke(main, words, input, env, catch_exceptions=False)
     assert done.exit_code == status, done.output
@@ -52,7 +52,7 @@ class Terminal:
 
 @contextmanager
 def at_terminal(*command, env, stdout=None):
-    """With the terminal as its controlling one, so that Ctrl-C can be typed."""
+    """Run a command with a controlling terminal, so that Ctrl-C can be typed."""
     screen, line = pty.openpty()
     child = subprocess.Popen(
         ["setsid", "--ctty", *command],

@@ -45,7 +45,10 @@ HELD = {
 
 
 def machine(*cards):
-    """Each card is a kind of GPU, or the number of an FPGA's VFs. Half are on each NUMA node."""
+    """Return a machine whose cards are each a kind of GPU, or an FPGA with so many VFs.
+
+    Half of the cards are on each NUMA node.
+    """
     made = Machine()
     for n, card in enumerate(cards):
         where = {"address": f"0000:{16 + 2 * n:02x}:00.0", "numa_node": n % 2}
@@ -66,7 +69,7 @@ TEMPLATES = {
 
 
 def build(rig, size, fill="half full"):
-    """`size` hosts of eight deployables, rounded down to one more than a multiple of three."""
+    """Make `size` hosts of eight deployables, rounded down to a multiple of three plus one."""
     for name, cards in TEMPLATES.items():
         rig.start_agent(name, machine(*cards))
         if groups := HELD[fill][name]:
@@ -118,7 +121,7 @@ def try_bind(rig, profile):
 
 
 def undo(rig, reply):
-    """A copy has no agent to clean what is released, so the VANs are deleted."""
+    """Release a bind and delete its VANs: a copied host has no agent to clean them."""
     if reply.status == 202:
         rig.api.release(reply.json)
         theirs = vans.c.instance_uuid == reply.json["instance_uuid"]

@@ -9,7 +9,7 @@ HINT = "run this test on SQLite with ACCEL_REGENERATE=1, and commit what it adds
 
 
 def keeps(now, then):
-    """Whether nothing is lost or changed. Fields may be gained."""
+    """Return whether `now` has all that `then` had, unchanged. It may have gained fields."""
     if isinstance(then, dict):
         return all(name in now and keeps(now[name], value) for name, value in then.items())
     if isinstance(then, list):

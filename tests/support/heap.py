@@ -14,7 +14,7 @@ from tests.support.rig import Rig
 
 
 def peaks(directory, store, size):
-    """In bytes, by step. The image is signed, and ends up on a simulated card."""
+    """Return the peak heap in bytes of each step, from signing an image to loading it."""
     found = {}
 
     @contextmanager

@@ -9,7 +9,7 @@ LOCKING = ("BEGIN IMMEDIATE", "FOR UPDATE", "INSERT ", "UPDATE ", "DELETE ")
 
 @contextmanager
 def before_statement(rig, number, act, *, locks=LOCKING):
-    """Statements count from 0. After one that locks, `act` would wait for ever, and is not run."""
+    """Run `act` before a statement, counting from 0; not after one that locks, as it would hang."""
     seen = []
 
     def note(_connection, _cursor, statement, *_rest):

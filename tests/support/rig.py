@@ -25,6 +25,8 @@ enabled_drivers = mdev_driver, intel_fpga_driver, fake_driver
 
 
 class Rig:
+    """A whole deployment in one thread. The rig is its clock and its message transport."""
+
     def __init__(self, directory, database_url=None, config=""):
         self.directory = directory
         self.bitstreams = directory / "bitstreams"
@@ -50,6 +52,7 @@ class Rig:
         self.api = Api(api.application(conf, self.ledger))
 
     def run(self, *duties):
+        """Run the conductor's periodic tasks with these names, once each."""
         for name in duties:
             self.duties[name][1]()
 
@@ -87,6 +90,7 @@ class Rig:
             self.messages.append((host, json.dumps(wire.encode(message))))
 
     def deliver(self):
+        """Deliver the queued messages, without running the agents' driver jobs."""
         while self.messages:
             host, text = self.messages.popleft()
             if receiver := self.agents.get(host) if host else self.conductor:
@@ -100,6 +104,7 @@ class Rig:
             self.deliver()
 
     def advance(self, seconds, step=1):
+        """Move the clock forward in steps, ticking every agent and the conductor."""
         for _ in range(0, seconds, step):
             self.seconds += step
             for each in (*self.agents.values(), self.conductor):
@@ -108,6 +113,7 @@ class Rig:
 
     @contextmanager
     def losing(self, *kinds):
+        """Drop messages of these classes during the block."""
         self.lose = lambda message: isinstance(message, kinds)
         yield
         self.lose = lambda message: False
@@ -128,9 +134,11 @@ class Rig:
         self.settle()
 
     def van(self, binding):
+        """Return the binding's first VAN, as the API shows it now."""
         return self.api.get(f"/v2/vans/{binding['vans'][0]['uuid']}")
 
     def dump(self):
+        """Return every row of the database, as a backup for `restore`."""
         with self.ledger.database.reading() as connection:
             return {
                 table: connection.execute(table.select().order_by(table.c.id)).mappings().all()
@@ -147,6 +155,7 @@ class Rig:
 
     @contextmanager
     def statements(self):
+        """Yield a list that collects the SQL statements of the block."""
         seen = []
 
         def note(_connection, _cursor, statement, *_rest):

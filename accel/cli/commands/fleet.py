@@ -58,6 +58,7 @@ class Filters:
         return not self.hosts or any(_matches(host.name, pattern) for pattern in self.hosts)
 
     def _keeps_card(self, host: "HostMap", card: Any) -> bool:
+        """Return whether the card passes --type, --free and --problems."""
         offers = self._matching_offers(card)
         troubled = any(each["address"] in (None, card["address"]) for each in host.problems)
         return (
@@ -67,6 +68,7 @@ class Filters:
         )
 
     def _matching_offers(self, card: Any) -> list[Any]:
+        """Return the card's offers that --type names; all of them without --type."""
         return [
             offer
             for part in card["deployables"]
@@ -131,6 +133,7 @@ def fleet(
 
 
 def _matches(name: str, pattern: str) -> bool:
+    """Return whether the name matches the shell-style pattern, ignoring case."""
     return name == pattern or fnmatchcase(name.lower(), pattern.lower())
 
 

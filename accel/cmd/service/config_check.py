@@ -26,6 +26,7 @@ class ConfigNotice(NamedTuple):
 
 
 def log_notices(conf: cfg.ConfigOpts) -> None:
+    """Check the configuration files, and log what is found."""
     for notice in check_files(conf):
         LOG.log(logging.WARNING if notice.is_mistake else logging.INFO, "%s", notice.text)
 

@@ -30,7 +30,7 @@ ESCAPES = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 def shown(open_rig):
     with open_rig(showcase.CONFIG, hosts=()) as rig, ExitStack() as stack:
         showcase.build(rig)
-        # Work that is under way stays so.
+        # Work that is in progress stays so.
         rig.settle = lambda: None
         yield Served(rig, stack)
 
