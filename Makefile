@@ -13,7 +13,7 @@ FORM := $(if $(SHORT),-m short)
 
 .PHONY: demo test lint test-deps test-services test-kernel test-openstack test-kube test-install \
     test-lowest test-released test-chaos test-simulation simulate test-fuzz test-samples \
-    test-browser bench samples constraints replay
+    test-browser bench samples protos constraints replay
 
 demo: .venv/.run
 	$(BIN)/accel demo
@@ -140,6 +140,13 @@ test-install: .venv/.test
 samples: .venv/.run
 	$(BIN)/oslo-config-generator --config-file tools/config-generator.conf
 	$(BIN)/oslopolicy-sample-generator --config-file tools/policy-generator.conf
+
+# Stubs refuse a protobuf older than their protoc, so this one is setup.cfg's floor, 6.31.0.
+protos:
+	$(PYTHON) -m venv $(LABS)/protoc
+	$(LABS)/protoc/bin/pip install -q grpcio-tools==1.73.0
+	$(LABS)/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. \
+	    accel/kube/kubelet/proto/*.proto
 
 # Pins the newest versions that work together.
 constraints:

@@ -1,4 +1,4 @@
-"""accel-kube. It is a client, so it reads none of the services' configuration."""
+"""The accel-kube command. It is a client of the API, and reads no service's configuration."""
 
 import logging
 import signal
@@ -93,24 +93,24 @@ def _run(
     retire: bool,
     **others: Any,
 ) -> None:
+    """Serve the node until a signal comes, or with `retire` take its idle devices back."""
     from accel.client.kube_supply import SupplyClient
-    from accel.kube.checkpoint import KUBERNETES
     from accel.kube.errors import LOG
     from accel.kube.k8s_client import K8sClient
     from accel.kube.node import Node
-    from accel.kube.settings import PluginResource, Settings
+    from accel.kube.settings import KUBERNETES, PluginResource, Settings
 
     try:
-        parsed = tuple(map(PluginResource.parse, resources))
+        plugin_resources = tuple(map(PluginResource.parse, resources))
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--resource") from None
-    if not (parsed or others["dra"]):
+    if not (plugin_resources or others["dra"]):
         raise click.UsageError("With --no-dra, name at least one --resource.")
     node = (node or socket.gethostname()).strip().lower()
     settings = Settings(
         node=node,
         host=(host or node).strip(),
-        resources=parsed,
+        resources=plugin_resources,
         kubelet_dir=kubelet_dir.absolute(),
         **others,
     )
@@ -119,29 +119,30 @@ def _run(
         client = stack.enter_context(SupplyClient.from_environment())
         if retire:
             supply = client.supply(settings.host, retire=True)
-            if left := [each.name for each in supply.deployables if each.scheduler == KUBERNETES]:
+            left = [each.name for each in supply.deployables if each.scheduler == KUBERNETES]
+            if left:
                 raise click.ClickException(
                     f"Still in use: {', '.join(left)}. Release their VANs, and repeat this."
                 )
             click.echo(f"Kubernetes has nothing of {supply.hostname}.")
             return
-        cluster = stack.enter_context(closing(K8sClient(node, kubeconfig)))
-        served = Node(settings, client, cluster, stack)
+        k8s = stack.enter_context(closing(K8sClient(node, kubeconfig)))
+        server = Node(settings, client, k8s, stack)
 
-        def step() -> None:
+        def step_until_stopped() -> None:
             while not stop.is_set():
-                served.step()
+                server.step()
                 stop.wait(interval)
 
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.default_int_handler)
-        stepper = threading.Thread(target=step, name="step", daemon=True)
-        stepper.start()
+        loop = threading.Thread(target=step_until_stopped, name="step", daemon=True)
+        loop.start()
         LOG.info("accel-kube is serving node %s", node)
         try:
-            while stepper.is_alive():
-                served.register()
-                stepper.join(0.2)
+            while loop.is_alive():
+                server.register()
+                loop.join(0.2)
         except KeyboardInterrupt:
             stop.set()
         else:

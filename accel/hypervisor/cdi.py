@@ -47,7 +47,7 @@ class Cdi(Hypervisor):
         driver = self.nvidia_driver() if any(map(gpu_uuid, vans)) else None
         for van in vans:
             address = addresses.get(van.uuid) or _free(van, {*addresses.values(), *devices})
-            devices[address] = self.edits(van, address, driver)
+            devices[address] = self.edits_for(van, address, driver)
         name = f"instance-{vans[0].instance_uuid}"
         return _specification(name, devices, driver.common if driver else {})
 
@@ -75,7 +75,7 @@ class Cdi(Hypervisor):
         if address in devices and self._address_of(guest, van) is None:
             raise HypervisorError(f"{guest} has another device as {address}; detach that first.")
         driver = self.nvidia_driver() if gpu_uuid(van) else None
-        devices[address] = self.edits(van, address, driver)
+        devices[address] = self.edits_for(van, address, driver)
         self._write(guest, devices, driver.common if driver else common)
         return address
 
@@ -118,7 +118,7 @@ class Cdi(Hypervisor):
             sysfs=self._sysfs,
         ).driver()
 
-    def edits(self, van: Van, address: str, driver: DriverEdits | None) -> Edits:
+    def edits_for(self, van: Van, address: str, driver: DriverEdits | None) -> Edits:
         """What a container gets for this VAN alone. `address` names its variables."""
         said = {"UUID": van.uuid, "TYPE": van.type, "SOURCE": self.source(van)}
         edits: Edits

@@ -1,1 +1,1 @@
-"""Kubernetes as one more consumer of the public API: a DRA driver and a device plugin."""
+"""accel-kube: a DRA driver and a device plugin that are clients of accel's REST API."""

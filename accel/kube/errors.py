@@ -1,4 +1,4 @@
-"""What goes wrong outside this package, and how it is logged."""
+"""accel-kube's errors, and its log."""
 
 import logging
 from collections.abc import Iterator
@@ -10,43 +10,48 @@ from accel.hypervisor import HypervisorError
 from accel.model import process_names
 
 
-def _on_one_line(record: logging.LogRecord) -> bool:
-    """Messages quote claims, selectors and other services' answers, which tenants can shape."""
+def _escape_message(record: logging.LogRecord) -> bool:
+    """Keep a log message on one line. It may quote claims and selectors, which tenants write."""
     record.msg, record.args = escape_unprintable(record.getMessage()), ()
     return True
 
 
 LOG = logging.getLogger("accel.kube")
-LOG.addFilter(_on_one_line)
+LOG.addFilter(_escape_message)
 
 
 class KubeError(Exception):
     """A refusal, or a failure of Kubernetes. The message ends up in the pod's events."""
 
 
+# Failures from outside this package. Any other exception is a bug, and is logged with a traceback.
 EXPECTED_ERRORS = (KubeError, ClientError, HypervisorError, OSError)
 
 
 def message_for_tenant(error: Exception) -> str:
-    """For a pod's events. accel-kube may have an admin's token, to which processes are named."""
+    """Return the error's message for a pod's events, without the names of the host's processes.
+
+    The API names those to an admin, and accel-kube may have an admin's token.
+    """
     return process_names.redact(str(error))
 
 
 class FailureLog:
-    """Logs the failure of repeated work when it begins, changes and ends."""
+    """Logs a repeated task's failure only when it begins, changes or ends."""
 
     def __init__(self) -> None:
-        self._last: dict[str, str] = {}
+        self._last_error: dict[str, str] = {}
 
     @contextmanager
-    def about(self, work: str) -> Iterator[None]:
+    def catch(self, task: str) -> Iterator[None]:
+        """Suppress any exception from the block, and log it as "Cannot TASK" unless it repeats."""
         try:
             yield
         except Exception as error:
-            if self._last.get(work) != str(error):
+            if self._last_error.get(task) != str(error):
                 unexpected = not isinstance(error, EXPECTED_ERRORS)
-                LOG.warning("Cannot %s: %s", work, error, exc_info=unexpected)
-            self._last[work] = str(error)
+                LOG.warning("Cannot %s: %s", task, error, exc_info=unexpected)
+            self._last_error[task] = str(error)
         else:
-            if self._last.pop(work, None) is not None:
-                LOG.info("Can %s again", work)
+            if self._last_error.pop(task, None) is not None:
+                LOG.info("Can %s again", task)

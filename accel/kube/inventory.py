@@ -1,4 +1,4 @@
-"""What this host has for Kubernetes, and the names under which its units are advertised."""
+"""What this host offers to Kubernetes, and the names and attributes of the devices advertised."""
 
 import hashlib
 import re
@@ -13,59 +13,69 @@ from accel.kube.errors import KubeError
 from accel.kube.settings import DRIVER, Settings
 from accel.model.hardware import UNLIMITED
 
-# More than a node has pods, by default, and as many as a ResourceSlice holds.
+# Kubernetes' limits. An unlimited offer fills one slice, which is more than a node has pods.
 MAX_SLICE_DEVICES = 128
-TRAITS = f"trait.{DRIVER}"
 MAX_ATTRIBUTES = 32
+TRAIT_DOMAIN = f"trait.{DRIVER}"
 
 
 def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
-def shorten(text: str, length: int) -> str:
-    """Kubernetes counts bytes."""
-    if len(text.encode()) <= length:
+def shorten(text: str, max_bytes: int) -> str:
+    """Return the text if it fits, and otherwise its beginning followed by a hash of the whole."""
+    if len(text.encode()) <= max_bytes:
         return text
-    return f"{text.encode()[: length - 9].decode(errors='ignore')}_{short_hash(text)}"
+    return f"{text.encode()[: max_bytes - 9].decode(errors='ignore')}_{short_hash(text)}"
 
 
-def group_name_of(name: str) -> str:
-    return name.rpartition("-")[0]
+def group_name_of(device_name: str) -> str:
+    """Return the name of the DeviceGroup that an advertised device belongs to."""
+    return device_name.rpartition("-")[0]
 
 
 @dataclass(frozen=True)
 class DeviceGroup:
-    """One offer of one deployable. Its units are alike, so their names are only numbered."""
+    """The units of one offer on one deployable. They are advertised as devices named GROUP-N."""
 
     deployable: SupplyDeployable
     offer: Offer
-    route: str
+    resource: str
+    """The device plugin's resource that advertises them, or DRA."""
     supplied: bool
-    """False if it is only something that the deployable could become."""
+    """False if the deployable would have to be retyped to provide the offer."""
     withheld: str | None = None
     """Why no further pod may have one of its units."""
 
     @cached_property
     def name(self) -> str:
+        """A stable DNS label, made of the card's address, the offer's name and a hash."""
         words = f"{self.deployable.address}-{self.offer.name}".lower()
         readable = re.sub(r"[^a-z0-9]+", "-", words)[:48].strip("-")
         return f"{readable}-{short_hash(f'{self.deployable.name} {self.offer.name}')}".lstrip("-")
 
     @property
-    def open(self) -> bool:
+    def is_open(self) -> bool:
+        """Whether its free units may be advertised."""
         return self.supplied and self.deployable.state == "open" and not self.withheld
 
-    def names(self, leased: Mapping[str, str]) -> list[str]:
-        """Its units, those in use among them. `leased` has the route of each name in use."""
-        taken = {name: route for name, route in leased.items() if group_name_of(name) == self.name}
-        total = MAX_SLICE_DEVICES if self.offer.total >= UNLIMITED // 2 else self.offer.total
-        unused = (name for n in count() if (name := f"{self.name}-{n}") not in taken)
-        free = islice(unused, max(0, total - len(taken)) if self.open else 0)
-        return sorted([*(name for name in taken if taken[name] == self.route), *free])
+    def device_names(self, in_use: Mapping[str, str]) -> list[str]:
+        """Return the names to advertise: those in use, and the free ones if the group is open.
+
+        `in_use` gives, for each device name in use on the node, the resource that has it.
+        """
+        taken = [name for name in in_use if group_name_of(name) == self.name]
+        names = [name for name in taken if in_use[name] == self.resource]
+        if self.is_open:
+            total = MAX_SLICE_DEVICES if self.offer.total >= UNLIMITED // 2 else self.offer.total
+            numbered = (f"{self.name}-{number}" for number in count())
+            free = (name for name in numbered if name not in in_use)
+            names += islice(free, max(0, total - len(taken)))
+        return sorted(names)
 
     def attributes(self) -> dict[str, str | int | bool]:
-        """By qualified name. Kubernetes limits their number, names and values."""
+        """Return its devices' DRA attributes by qualified name, cut to Kubernetes' limits."""
         texts = {
             "resourceClass": self.offer.resource_class,
             "offer": self.offer.name,
@@ -73,58 +83,67 @@ class DeviceGroup:
             "address": self.deployable.address,
             "deployable": self.deployable.name,
         }
-        found: dict[str, str | int | bool] = {
+        attributes: dict[str, str | int | bool] = {
             f"{DRIVER}/{name}": shorten(text, 64) for name, text in texts.items()
         }
         if self.deployable.numa_node is not None:
-            found[f"{DRIVER}/numaNode"] = self.deployable.numa_node
+            attributes[f"{DRIVER}/numaNode"] = self.deployable.numa_node
         if self.offer.for_container:
-            found[f"{DRIVER}/forContainer"] = True
-        for trait in sorted(self.offer.traits)[: MAX_ATTRIBUTES - len(found)]:
-            found[f"{TRAITS}/{shorten(re.sub('^CUSTOM_(?=[A-Z])', '', trait), 32)}"] = True
-        # Last, so that they take the place of no trait on which a claim relies.
-        described: dict[str, str | int | None] = {
+            attributes[f"{DRIVER}/forContainer"] = True
+        for trait in sorted(self.offer.traits)[: MAX_ATTRIBUTES - len(attributes)]:
+            name = re.sub("^CUSTOM_(?=[A-Z])", "", trait)
+            attributes[f"{TRAIT_DOMAIN}/{shorten(name, 32)}"] = True
+        # These come last, so that they displace no trait that a claim relies on.
+        optional: dict[str, str | int | None] = {
             "productName": shorten(self.deployable.product_name or "", 64),
             "displayName": shorten(self.offer.display_name, 64),
             "memoryMb": self.offer.memory_mb,
         }
-        known = [(f"{DRIVER}/{name}", value) for name, value in described.items() if value]
-        return found | dict(known[: MAX_ATTRIBUTES - len(found)])
+        known = [(f"{DRIVER}/{name}", value) for name, value in optional.items() if value]
+        return attributes | dict(known[: MAX_ATTRIBUTES - len(attributes)])
 
 
 class NodeInventory:
-    """accel's last answer. It is kept through an outage."""
+    """The node's device groups, as accel last gave them. They are kept through an outage."""
 
-    def __init__(self, settings: Settings, objection: Callable[[Offer], str | None]) -> None:
+    def __init__(self, settings: Settings, why_withheld: Callable[[Offer], str | None]) -> None:
         self._settings = settings
-        self._objection = objection
-        self.kinds: Sequence[DeviceGroup] | None = None
-        self.draining: Sequence[SupplyDeployable] = ()
-        self.fault: str | None = "accel has not answered yet"
+        self._why_withheld = why_withheld
+        self.groups: Sequence[DeviceGroup] | None = None
+        """None until accel has answered once."""
+        self.retyping: Sequence[SupplyDeployable] = ()
+        """The deployables that accel wants back, for another type or for Nova."""
+        self.outage: str | None = "accel has not answered yet"
+        """Why the last call to accel failed, if it did."""
 
     def update(self, supply: HostSupply) -> None:
-        self.kinds = [kind for each in supply.deployables for kind in self._kinds(each)]
-        self.draining = [each for each in supply.deployables if each.state == "draining"]
-        self.fault = None
+        """Replace the inventory with accel's latest answer."""
+        self.groups = [group for each in supply.deployables for group in self._groups_of(each)]
+        self.retyping = [each for each in supply.deployables if each.state == "draining"]
+        self.outage = None
 
-    def known(self) -> Sequence[DeviceGroup]:
-        if self.kinds is None:
-            raise KubeError(f"The devices of this node are not known: {self.fault}")
-        return self.kinds
+    def require_groups(self) -> Sequence[DeviceGroup]:
+        """Return the device groups. Raise KubeError if accel has never answered."""
+        if self.groups is None:
+            raise KubeError(f"The devices of this node are not known: {self.outage}")
+        return self.groups
 
-    def kind(self, name: str, route: str) -> DeviceGroup:
-        """For a new owner of the named unit."""
-        for kind in self.known():
-            if kind.name == group_name_of(name) and kind.route == route:
-                if kind.withheld:
-                    raise KubeError(f"Device {name} is withheld: {kind.withheld}.")
-                return kind
-        raise KubeError(f"Node {self._settings.node} has no device {name!r} in {route or DRIVER}.")
+    def group_for_new_owner(self, name: str, resource: str) -> DeviceGroup:
+        """Return the named device's group. Raise KubeError if it is unknown or withheld."""
+        for group in self.require_groups():
+            if group.name == group_name_of(name) and group.resource == resource:
+                if group.withheld:
+                    raise KubeError(f"Device {name} is withheld: {group.withheld}.")
+                return group
+        node = self._settings.node
+        raise KubeError(f"Node {node} has no device {name!r} in {resource or DRIVER}.")
 
-    def _kinds(self, deployable: SupplyDeployable) -> Iterable[DeviceGroup]:
+    def _groups_of(self, deployable: SupplyDeployable) -> Iterable[DeviceGroup]:
+        """Yield a group for each offer that the deployable has or could have, if it is served."""
+        possible = {offer.name: offer for offer in deployable.possible}
         supplied = {offer.name: offer for offer in deployable.offers}
-        for offer in ({each.name: each for each in deployable.possible} | supplied).values():
-            if (route := self._settings.route(offer)) is not None:
-                yield DeviceGroup(
-                    deployable, offer, route, offer.name in supplied, self._objection(offer)
-                )
+        for name, offer in (possible | supplied).items():
+            resource = self._settings.resource_for(offer)
+            if resource is not None:
+                withheld = self._why_withheld(offer)
+                yield DeviceGroup(deployable, offer, resource, name in supplied, withheld)

@@ -14,44 +14,44 @@ from accel.kube.settings import Settings
 from accel.model.handles import MDEV
 
 # virt-handler sets this label, to either value, on each node that it runs on.
-HANDLED = "kubevirt.io/schedulable"
-GATE = "DisableMDEVConfiguration"
-UNKNOWN = "accel-kube has not yet been able to check whether KubeVirt would remove its mdevs"
+VIRT_HANDLER_LABEL = "kubevirt.io/schedulable"
+FEATURE_GATE = "DisableMDEVConfiguration"
+NOT_CHECKED = "accel-kube has not yet been able to check whether KubeVirt would remove its mdevs"
 
 
 class KubeVirtCheck:
-    def __init__(self, settings: Settings, cluster: K8sClient) -> None:
+    def __init__(self, settings: Settings, k8s: K8sClient) -> None:
         self._settings = settings
-        self._cluster = cluster
+        self._k8s = k8s
         self._kept: list[set[str]] | None = None
-        """The types that each KubeVirt keeps, of those that remove mdevs here. None if unknown."""
-        self._look_at = 0.0
+        """For each KubeVirt that removes mdevs here, the types that it keeps. None if unknown."""
+        self._next_refresh = 0.0
         self._logged: set[str] = set()
 
-    def look(self) -> None:
-        """If this fails, the last finding stands."""
-        if (now := self._settings.clock()) < self._look_at:
+    def refresh(self) -> None:
+        """Read KubeVirt's configuration, once per `--grace`. If that fails, keep the last one."""
+        if (now := self._settings.clock()) < self._next_refresh:
             return
-        labels = dig(self._cluster.node(), "metadata", "labels")
-        installed = self._cluster.kubevirts() if HANDLED in labels else []
+        labels = dig(self._k8s.get_node(), "metadata", "labels")
+        installed = self._k8s.list_kubevirts() if VIRT_HANDLER_LABEL in labels else []
         configs = (dig(each, "spec", "configuration") for each in installed)
         kept = [set(_kept_types(each, labels)) for each in configs if _removes_mdevs(each)]
         if kept != self._kept:
             self._logged.clear()
-        self._kept, self._look_at = kept, now + self._settings.grace
+        self._kept, self._next_refresh = kept, now + self._settings.grace
 
-    def objection(self, offer: Offer) -> str | None:
-        """Why no pod may be given a unit of this offer."""
+    def why_withheld(self, offer: Offer) -> str | None:
+        """Return why no pod may be given a unit of this offer, or None if one may."""
         if offer.handle_type != MDEV:
             return None
         if self._kept is None:
-            return UNKNOWN
-        if all(kept.intersection(_names(offer)) for kept in self._kept):
+            return NOT_CHECKED
+        if all(kept.intersection(_type_names(offer)) for kept in self._kept):
             return None
         why = (
             f"KubeVirt would remove mdevs of type {offer.name} from this node; in the KubeVirt "
             "resource set mediatedDevicesConfiguration.enabled to false (before 1.8, the feature "
-            f"gate {GATE}), or list the type with externalResourceProvider"
+            f"gate {FEATURE_GATE}), or list the type with externalResourceProvider"
         )
         if offer.name not in self._logged:
             self._logged.add(offer.name)
@@ -60,13 +60,15 @@ class KubeVirtCheck:
 
 
 def _removes_mdevs(config: K8sObject) -> bool:
+    """Return whether KubeVirt's configuration lets virt-handler remove mdevs."""
     enabled = dig(config, "mediatedDevicesConfiguration").get("enabled")
     if enabled is None:
-        return GATE not in dig(config, "developerConfiguration", "featureGates")
+        return FEATURE_GATE not in dig(config, "developerConfiguration", "featureGates")
     return bool(enabled)
 
 
 def _kept_types(config: K8sObject, labels: K8sObject) -> Iterator[str]:
+    """Yield the mdev types that KubeVirt leaves alone on a node with these labels."""
     for device in dig(config, "permittedHostDevices", "mediatedDevices"):
         if device.get("externalResourceProvider"):
             yield device.get("mdevNameSelector", "").replace(" ", "_").strip()
@@ -81,12 +83,15 @@ def _kept_types(config: K8sObject, labels: K8sObject) -> Iterator[str]:
 
 
 def _listed_types(entry: K8sObject) -> list[str]:
-    """The second is the deprecated spelling."""
+    """Return an entry's mdev types, from the current field or from its deprecated spelling."""
     return list(dig(entry, "mediatedDeviceTypes") or dig(entry, "mediatedDevicesTypes"))
 
 
-def _names(offer: Offer) -> Iterator[str]:
-    """The type's id, and its name in sysfs. The display name lacks the brand; a trait has it."""
+def _type_names(offer: Offer) -> Iterator[str]:
+    """Yield the names by which KubeVirt may know the offer's mdev type: its id and sysfs name.
+
+    The offer's display name lacks the brand that sysfs has, so that is found from a trait.
+    """
     yield offer.name
     for brand in ("", "NVIDIA ", "GRID "):
         name = brand + offer.display_name

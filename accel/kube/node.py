@@ -1,14 +1,15 @@
-"""accel-kube on one node: its servers, and the step that keeps both sides up to date."""
+"""accel-kube on one node: starts its servers, and keeps accel and Kubernetes in step."""
 
 import fcntl
 from contextlib import ExitStack
 
 from accel.client import ClientError, Van
 from accel.client.kube_supply import SupplyClient
+from accel.kube.binder import Binder
 from accel.kube.cdi_files import CdiFiles
 from accel.kube.checkpoint import Checkpoint, PreparedDevice
 from accel.kube.demand.pending_pods import PendingPods
-from accel.kube.demand.retypes import RetypeResponder, Serials
+from accel.kube.demand.retypes import RetypeAnswers, RetypeResponder
 from accel.kube.device_plugin.allocations import PluginAllocations
 from accel.kube.device_plugin.server import DevicePlugin
 from accel.kube.dra import slices
@@ -21,104 +22,117 @@ from accel.kube.settings import Settings
 
 
 class Node:
-    """It serves until the stack is closed, which releases nothing."""
+    """Serves the kubelet until `stack` is closed. Closing it releases no device."""
 
     def __init__(
-        self, settings: Settings, client: SupplyClient, cluster: K8sClient, stack: ExitStack
+        self, settings: Settings, client: SupplyClient, k8s: K8sClient, stack: ExitStack
     ) -> None:
         self._settings = settings
         self._client = client
-        self._cluster = cluster
-        _lock(settings, stack)
-        edits = self._edits = CdiFiles(settings)
-        self._kubevirt = KubeVirtCheck(settings, cluster)
-        self._stock = NodeInventory(settings, self._kubevirt.objection)
-        self._leases = Checkpoint(settings.state_dir / "leases", client, edits)
-        self._driver = DraDriver(settings, cluster, self._stock, self._leases, edits)
-        self._tenancy = PluginAllocations(settings, cluster, self._stock, self._leases, edits)
-        self._demands = PendingPods(settings, cluster)
-        self._drains = RetypeResponder(settings, cluster)
-        self._complaints = FailureLog()
-        self._sweep_at = 0.0
-        # A name that is no longer configured is served for the pods that still have it.
+        self._k8s = k8s
+        _lock_state_dir(settings, stack)
+        cdi_files = self._cdi_files = CdiFiles(settings)
+        self._kubevirt = KubeVirtCheck(settings, k8s)
+        inventory = self._inventory = NodeInventory(settings, self._kubevirt.why_withheld)
+        checkpoint = self._checkpoint = Checkpoint(settings.state_dir / "leases")
+        binder = self._binder = Binder(client, checkpoint, cdi_files)
+        self._dra = DraDriver(settings, k8s, inventory, checkpoint, binder, cdi_files)
+        self._allocations = PluginAllocations(
+            settings, k8s, inventory, checkpoint, binder, cdi_files
+        )
+        self._pending_pods = PendingPods(settings, k8s)
+        self._retypes = RetypeResponder(settings, k8s)
+        self._failures = FailureLog()
+        self._next_claim_check = 0.0
+        # A resource that is no longer configured is served for the pods that still have it.
         resources = [each.name for each in settings.resources]
-        resources += [lease.route for lease in self._tenancy.leases()]
+        resources += [device.resource for device in checkpoint.plugin_devices()]
         self._plugins = [
-            DevicePlugin(name, settings, self._stock, self._leases, self._tenancy)
+            DevicePlugin(name, settings, inventory, checkpoint, self._allocations)
             for name in dict.fromkeys(resources)
         ]
         for plugin in self._plugins:
             stack.callback(plugin.stop)
         if settings.dra:
-            server = self._driver.serve()
+            server = self._dra.serve()
             stack.callback(lambda: server.stop(None).wait())
 
     def register(self) -> None:
-        """Apart from `step`, which an outage slows: a restarted kubelet does not wait."""
+        """Register with the kubelet each device plugin that is not registered.
+
+        This is apart from `step`, which an outage slows: a restarted kubelet does not wait.
+        """
         for plugin in self._plugins:
-            with self._complaints.about(f"register {plugin.resource}"):
+            with self._failures.catch(f"register {plugin.resource}"):
                 plugin.register()
 
     def step(self) -> None:
-        """Each part fails alone, and leaves things as they were."""
-        about = self._complaints.about
-        withdrawn: Serials = {}
-        kept: Serials = {}
-        with about("read KubeVirt's configuration"):
-            self._kubevirt.look()
-        if kinds := self._stock.kinds:
-            with about("list pending pods"):
-                self._demands.look([k for k in kinds if not k.withheld], self._leases.all())
-        with about("answer drains"):
-            withdrawn, kept = self._drains.answers(kinds or (), self._leases.all())
-        leases, vans = self._leases.all(), None
-        with about("reach accel"):
-            vans = self._exchange(leases, withdrawn, kept)
-            leases = self._leases.update_handles(leases, vans)
-            self._tenancy.check(leases, vans)
+        """Run one round: tell accel what pods need, and advertise what it supplies.
+
+        A part that fails is logged and leaves things as they were, and the other parts still run.
+        """
+        catch = self._failures.catch
+        with catch("read KubeVirt's configuration"):
+            self._kubevirt.refresh()
+        groups = self._inventory.groups or ()
+        if groups:
+            with catch("list pending pods"):
+                offerable = [group for group in groups if not group.withheld]
+                self._pending_pods.refresh(offerable, self._checkpoint.all())
+        answers = RetypeAnswers()
+        with catch("answer drains"):
+            answers = self._retypes.decide(groups, self._checkpoint.all())
+        devices, vans = self._checkpoint.all(), None
+        with catch("reach accel"):
+            vans = self._sync_with_accel(devices, answers)
+            devices = self._binder.update_handles(devices, vans)
+            self._allocations.sync_with_ledger(devices, vans)
         nvidia = None
-        with about("give containers NVIDIA's driver"):
-            nvidia = self._edits.follow_driver(self._leases.vans)
-        with about("update CDI files"):
-            self._driver.follow(leases, vans, nvidia)
-        with about("follow the device plugin's pods"):
-            self._tenancy.sweep()
+        with catch("give containers NVIDIA's driver"):
+            nvidia = self._cdi_files.refresh_driver(self._checkpoint.vans)
+        with catch("update CDI files"):
+            self._dra.refresh_cdi_files(devices, vans, nvidia)
+        with catch("follow the device plugin's pods"):
+            self._allocations.sync_with_kubelet()
         for plugin in self._plugins:
             plugin.refresh()
-        if self._stock.kinds is None:
+        if self._inventory.groups is None:
             return
-        with about("publish ResourceSlices"):
+        with catch("publish ResourceSlices"):
+            groups = self._inventory.groups
             if self._settings.dra:
-                devices = slices.devices(self._stock.known(), self._leases.routes())
-                slices.publish(self._cluster, self._settings.node, devices)
-            healthy = {plugin.resource: plugin.healthy() for plugin in self._plugins}
-            self._drains.hidden(self._stock.draining, self._stock.known(), healthy)
-        if self._settings.clock() >= self._sweep_at:
-            with about("look for deleted claims"):
-                self._driver.sweep()
-                self._sweep_at = self._settings.clock() + self._settings.grace
+                advertised = slices.list_devices(groups, self._checkpoint.resources_by_name())
+                slices.publish(self._k8s, self._settings.node, advertised)
+            healthy = {plugin.resource: plugin.count_healthy() for plugin in self._plugins}
+            self._retypes.note_unadvertised(self._inventory.retyping, groups, healthy)
+        if self._settings.clock() >= self._next_claim_check:
+            with catch("look for deleted claims"):
+                self._dra.release_deleted_claims()
+                self._next_claim_check = self._settings.clock() + self._settings.grace
 
-    def _exchange(
-        self, leases: list[PreparedDevice], withdrawn: Serials, kept: Serials
+    def _sync_with_accel(
+        self, devices: list[PreparedDevice], answers: RetypeAnswers
     ) -> dict[str, Van]:
-        demands = self._demands.stated(leases)
+        """Send the demands and answers, update the inventory, and return the host's VANs."""
+        demands = self._pending_pods.demands(devices)
         try:
             supply = self._client.supply(
-                self._settings.host, demands, withdrawn=withdrawn, kept=kept
+                self._settings.host, demands, withdrawn=answers.withdrawn, kept=answers.kept
             )
-            self._leases.hostname = supply.hostname
+            self._binder.hostname = supply.hostname
             vans = self._client.vans(hostname=supply.hostname)
-            self._leases.recover(vans)
+            self._binder.recover_unrecorded(vans)
         except ClientError as error:
-            self._stock.fault = str(error)
+            self._inventory.outage = str(error)
             raise
-        # Only now, with every lease known, may the kubelet's calls change any.
-        self._stock.update(supply)
-        self._demands.hear(supply.demands)
+        # This lets the kubelet's calls through, so it waits until the checkpoint is complete.
+        self._inventory.update(supply)
+        self._pending_pods.note_answers(supply.demands)
         return {van.uuid: van for van in vans}
 
 
-def _lock(settings: Settings, stack: ExitStack) -> None:
+def _lock_state_dir(settings: Settings, stack: ExitStack) -> None:
+    """Lock the state directory until `stack` closes. Raise if another accel-kube has it."""
     if not settings.kubelet_dir.is_dir():
         raise KubeError(f"{settings.kubelet_dir} is not a directory; see --kubelet-dir.")
     settings.state_dir.mkdir(parents=True, exist_ok=True)

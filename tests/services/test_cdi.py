@@ -99,7 +99,7 @@ def test_a_pods_files_and_fields_of_later_versions_are_valid(instance, read, tmp
         common["deviceNodes"][0]["hostPath"] = "/run/nvidia/driver/dev/nvidia-modeset"
     places = {"kubelet_dir": tmp_path, "cdi_dir": tmp_path / "cdi", "sysfs": tmp_path / "sys"}
     edits = CdiFiles(Settings(node="one", host="one", grace=1, nvidia_spec=spec, **places))
-    unit, driver = edits.write("card-0", mig, edits.of(mig, "gpu_0"))
+    unit, driver = edits.write("card-0", mig, edits.edits_for(mig, "gpu_0"))
     assert f"ACCEL_GPU_0_GPU_UUID={mig.info['uuid']}" in read(tmp_path / "cdi", unit)[1]
     assert read(tmp_path / "cdi", driver, common=True)["mounts"] == common["mounts"]
 

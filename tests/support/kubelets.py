@@ -8,6 +8,9 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from google.protobuf import json_format
+from google.protobuf.message_factory import GetMessageClass
+
 from accel.client.kube_supply import SupplyClient
 from accel.kube.k8s_client import K8sClient
 from accel.kube.kubelet import rpc
@@ -19,6 +22,21 @@ from tests.support.guests import Served
 from tests.support.stand_in import StandIn
 
 GRACE = 30
+
+
+def to_message(descriptor, fields):
+    return json_format.ParseDict(fields, GetMessageClass(descriptor)())
+
+
+def to_dict(message):
+    return json_format.MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+
+
+def call(socket, method, fields):
+    """Make a gRPC call, with dictionaries for its messages."""
+    return to_dict(rpc.call(socket, method, to_message(method.input_type, fields), 100))
 
 
 class ApiServer:
@@ -67,7 +85,7 @@ class Kubelet:
             rpc.serve(self.directory / folder / "kubelet.sock", {method: handler})
             for folder, method, handler in (
                 ("device-plugins", rpc.REGISTER, self._register),
-                ("pod-resources", rpc.LIST_PODS, lambda *_: {"pods": self.pods}),
+                ("pod-resources", rpc.LIST_PODS, self._list_pods),
             )
         ]
 
@@ -83,11 +101,12 @@ class Kubelet:
         )
 
     def call(self, resource, method, request):
-        return rpc.call(self.sockets[resource], method, request, 100)
+        return call(self.sockets[resource], method, request)
 
     def devices(self, resource):
-        with rpc.connection(self.sockets[resource]) as channel:
-            listed = next(rpc.stub(channel, rpc.LIST_AND_WATCH)({}, timeout=100))
+        with rpc.connect(self.sockets[resource]) as channel:
+            request = to_message(rpc.LIST_AND_WATCH.input_type, {})
+            listed = to_dict(next(rpc.stub(channel, rpc.LIST_AND_WATCH)(request, timeout=100)))
         return {each.pop("id"): each for each in listed["devices"]}
 
     def allocate(self, resource, *ids):
@@ -99,13 +118,16 @@ class Kubelet:
     def claims(self, method, claim, **changed):
         named = {key: claim["metadata"][key] for key in ("namespace", "name", "uid")} | changed
         socket = self.directory / "plugins_registry/accel.local.sock"
-        return rpc.call(socket, method, {"claims": [named]}, 100)["claims"][named["uid"]]
+        return call(socket, method, {"claims": [named]})["claims"][named["uid"]]
 
     def _register(self, request, _context):
-        socket = self.directory / "device-plugins" / request["endpoint"]
-        assert rpc.call(socket, rpc.GET_OPTIONS, {}) == request["options"]
-        self.sockets[request["resource"]] = socket
-        return {}
+        socket = self.directory / "device-plugins" / request.endpoint
+        assert call(socket, rpc.GET_OPTIONS, {}) == to_dict(request.options)
+        self.sockets[request.resource] = socket
+        return to_message(rpc.REGISTER.output_type, {})
+
+    def _list_pods(self, _request, _context):
+        return to_message(rpc.LIST_PODS.output_type, {"pods": self.pods})
 
 
 class Site(Served):
@@ -169,8 +191,8 @@ class Plugin:
             clock=lambda: self.site.seconds,
         )
         client = self._stack.enter_context(SupplyClient(self.site.url))
-        cluster = self._stack.enter_context(closing(K8sClient(self.name, self.kubeconfig)))
-        self.node = Node(settings, client, cluster, self._stack)
+        k8s = self._stack.enter_context(closing(K8sClient(self.name, self.kubeconfig)))
+        self.node = Node(settings, client, k8s, self._stack)
         self.step()
 
     def step(self, after=0):

@@ -1,4 +1,4 @@
-"""A claim's CEL selectors, tried on devices that no slice shows yet."""
+"""Evaluates a claim's CEL selectors on devices that no ResourceSlice lists yet."""
 
 import functools
 import re
@@ -15,18 +15,22 @@ from accel.kube.settings import DRIVER
 
 
 def matching_groups(
-    selectors: Iterable[K8sObject], kinds: Iterable[DeviceGroup]
+    selectors: Iterable[K8sObject], groups: Iterable[DeviceGroup]
 ) -> list[DeviceGroup]:
-    """The API server has limited each expression's length and cost."""
+    """Return the groups whose devices meet all the selectors.
+
+    The API server has already limited each expression's length and cost.
+    """
     expressions = [dig(each, "cel", "expression") or "false" for each in selectors]
-    return [kind for kind in kinds if all(_holds(each, kind) for each in expressions)]
+    return [group for group in groups if all(_selects(each, group) for each in expressions)]
 
 
-def _holds(expression: str, kind: DeviceGroup) -> bool:
+def _selects(expression: str, group: DeviceGroup) -> bool:
+    """Return whether the CEL expression is true of the group's devices."""
     # In Kubernetes, a domain that the device lacks is an empty map.
     domains = re.findall(r"""["']([a-z0-9.-]+)["']""", expression)
     attributes: dict[str, K8sObject] = {domain: {} for domain in domains}
-    for qualified, value in kind.attributes().items():
+    for qualified, value in group.attributes().items():
         domain, _, name = qualified.partition("/")
         attributes.setdefault(domain, {})[name] = value
     device = {
@@ -35,12 +39,13 @@ def _holds(expression: str, kind: DeviceGroup) -> bool:
         "capacity": {domain: {} for domain in domains},
         "allowMultipleAllocations": False,
     }
-    program = _compiled(expression)
+    program = _compile(expression)
     return program is not None and program.eval(data={"device": device}).value() is True
 
 
 @functools.lru_cache(256)
-def _compiled(expression: str) -> Any:
+def _compile(expression: str) -> Any:
+    """Return the CEL expression as a program, or None if it does not compile."""
     try:
         return _environment().compile(expression)
     except RuntimeError as error:
@@ -52,5 +57,6 @@ def _compiled(expression: str) -> Any:
 
 @functools.cache
 def _environment() -> cel.Env:
+    """Return the CEL environment for selectors, with the variable `device`."""
     extensions = [ext_bindings.ExtBindings(), ext_optional.ExtOptional(), ext_strings.ExtStrings()]
     return cel.NewEnv(variables={"device": cel.Type.DYN}, extensions=extensions)

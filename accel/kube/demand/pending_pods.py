@@ -1,4 +1,4 @@
-"""What pending pods would take from this node. accel lets one of the nodes that ask have each."""
+"""Turns unschedulable pods into demands on this node. accel serves each demand on one node."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from accel.backoff import Backoff
 from accel.client.kube_supply import SupplyAnswer, SupplyDemand
+from accel.kube import pod_requests
 from accel.kube.checkpoint import PreparedDevice
 from accel.kube.demand import cel_selectors, pod_fit
 from accel.kube.dra.claims import allocated_devices
@@ -14,150 +15,190 @@ from accel.kube.inventory import DeviceGroup, shorten
 from accel.kube.k8s_client import K8sClient, K8sObject, dig, namespaced_name
 from accel.kube.settings import DRA, DRIVER, Settings
 
-MOST_DEMANDS = 100
-REST = Backoff(first=2, longest=32)
-"""In grace periods."""
+MAX_DEMANDS = 100
+# In periods of `--grace`.
+PAUSE = Backoff(first=2, longest=32)
+
+# Returns the selectors of the DeviceClass with that name.
+ClassSelectors = Callable[[str], Sequence[K8sObject]]
 
 
-class Unfit(Exception):
-    """The pod needs something of accel's that this node cannot have."""
+class PodDoesNotFit(Exception):
+    """The pod needs something of accel's that this node cannot provide."""
 
 
 @dataclass
 class PendingPod:
-    """A pending pod."""
-
     name: str
     demands: Sequence[SupplyDemand] = ()
     stale_at: float = 0
+    """When its demands must be worked out again."""
     offered_at: float | None = None
-    resting_until: float = 0
-    rests: int = 0
+    """Since when accel has offered its devices on this node."""
+    paused_until: float = 0
+    """Until then its demands are not sent, so that another node can serve them."""
+    pauses: int = 0
 
 
 class PendingPods:
-    def __init__(self, settings: Settings, cluster: K8sClient) -> None:
+    def __init__(self, settings: Settings, k8s: K8sClient) -> None:
         self._settings = settings
-        self._cluster = cluster
-        self._waiting: dict[str, PendingPod] = {}
+        self._k8s = k8s
+        self._pods: dict[str, PendingPod] = {}
 
-    def look(self, kinds: Sequence[DeviceGroup], leases: Sequence[PreparedDevice]) -> None:
-        """If this fails, the demands stay as they were."""
-        busy = {lease.deployable for lease in leases if lease.van}
-        # Every node lists the whole cluster's pending pods, so only one that could change does.
-        if all(kind.open or kind.deployable.uuid in busy for kind in kinds):
-            self._waiting = {uid: each for uid, each in self._waiting.items() if each.demands}
-            if not self._waiting:
+    def refresh(self, groups: Sequence[DeviceGroup], devices: Sequence[PreparedDevice]) -> None:
+        """List the unschedulable pods, and work out what each needs from this node.
+
+        If this fails, the demands stay as they were.
+        """
+        busy = {device.deployable for device in devices if device.van}
+        # Listing the whole cluster's pods is costly, so a node with nothing to retype skips it.
+        if all(group.is_open or group.deployable.uuid in busy for group in groups):
+            self._pods = {uid: pod for uid, pod in self._pods.items() if pod.demands}
+            if not self._pods:
                 return
-        pending = list(filter(pod_fit.is_unschedulable, self._cluster.unscheduled_pods()))
-        pending.sort(
-            key=lambda p: (-p["spec"].get("priority", 0), p["metadata"]["creationTimestamp"])
-        )
-        node, classes = functools.cache(self._cluster.node), functools.cache(self._selectors)
-        found, budget, now = {}, MOST_DEMANDS, self._settings.clock()
-        for pod in pending:
+        pods = list(filter(pod_fit.is_unschedulable, self._k8s.list_unscheduled_pods()))
+        pods.sort(key=_scheduling_order)
+        get_node = functools.cache(self._k8s.get_node)
+        class_selectors = functools.cache(self._class_selectors)
+        found, budget, now = {}, MAX_DEMANDS, self._settings.clock()
+        for pod in pods:
             uid = pod["metadata"]["uid"]
-            waiting = found[uid] = self._waiting.get(uid) or PendingPod(namespaced_name(pod))
-            if now >= waiting.stale_at and budget:
-                budget -= bool(pod_fit.claim_names(pod))  # Those cost further calls.
-                try:
-                    demands = [
-                        *self._of_resources(pod, kinds),
-                        *self._of_claims(pod, kinds, classes),
-                    ]
-                except Unfit:
-                    demands = []
-                waiting.demands = demands if demands and self._suits(pod, node()) else ()
-                waiting.stale_at = now + self._settings.grace
-        self._waiting = found
+            pending = found[uid] = self._pods.get(uid) or PendingPod(namespaced_name(pod))
+            if now < pending.stale_at or not budget:
+                continue
+            if pod_requests.claim_names(pod):  # Reading its claims costs further calls.
+                budget -= 1
+            demands = self._demands_of(pod, groups, class_selectors)
+            pending.demands = demands if demands and self._node_suits(pod, get_node()) else ()
+            pending.stale_at = now + self._settings.grace
+        self._pods = found
 
-    def stated(self, leases: Sequence[PreparedDevice]) -> list[SupplyDemand]:
-        # A scheduler that was late may have allocated a device that had just been withdrawn.
-        groups: list[Sequence[SupplyDemand]] = [
-            [
-                SupplyDemand(
-                    key=f"{e.instance}/{e.name}", offers=[e.offer], deployables=[e.deployable]
+    def demands(self, devices: Sequence[PreparedDevice]) -> list[SupplyDemand]:
+        """Return the demands to send to accel. Those of one pod are sent together or not at all."""
+        batches: list[Sequence[SupplyDemand]] = []
+        for device in devices:
+            # A scheduler that was late may have allocated a device that had just been withdrawn.
+            if device.resource == DRA and device.refused:
+                key = f"{device.instance}/{device.name}"
+                batches.append(
+                    [SupplyDemand(key=key, offers=[device.offer], deployables=[device.deployable])]
                 )
-            ]
-            for e in leases
-            if e.route == DRA and e.refused
-        ]
         now = self._settings.clock()
-        groups += [each.demands for each in self._waiting.values() if now >= each.resting_until]
-        listed: dict[str, SupplyDemand] = {}  # By key, as pods may share a claim.
-        for group in groups:
-            if len(listed) + len(group) <= MOST_DEMANDS:
-                listed |= {each.key: each for each in group}
-        return list(listed.values())
+        batches += [pod.demands for pod in self._pods.values() if now >= pod.paused_until]
+        by_key: dict[str, SupplyDemand] = {}  # Pods may share a claim.
+        for batch in batches:
+            if len(by_key) + len(batch) <= MAX_DEMANDS:
+                by_key |= {demand.key: demand for demand in batch}
+        return list(by_key.values())
 
-    def hear(self, answers: Sequence[SupplyAnswer]) -> None:
-        """A pod that does not come lacks something else here, so another node gets a turn."""
-        offered = {each.key for each in answers if each.state == "offered"}
+    def note_answers(self, answers: Sequence[SupplyAnswer]) -> None:
+        """Pause the demands of each pod that stays pending although accel offers its devices here.
+
+        Such a pod lacks something else on this node, so another node should get a turn.
+        """
+        offered = {answer.key for answer in answers if answer.state == "offered"}
         now = self._settings.clock()
-        for waiting in self._waiting.values():
-            if not any(each.key in offered for each in waiting.demands):
-                waiting.offered_at = None
-            elif waiting.offered_at is None:
-                waiting.offered_at = now
-            elif now - waiting.offered_at > 2 * self._settings.grace:
-                LOG.info("Pod %s was offered its devices here, and is still pending", waiting.name)
-                waiting.resting_until = now + REST.delay(waiting.rests) * self._settings.grace
-                waiting.offered_at, waiting.rests = None, waiting.rests + 1
+        for pod in self._pods.values():
+            if not any(demand.key in offered for demand in pod.demands):
+                pod.offered_at = None
+            elif pod.offered_at is None:
+                pod.offered_at = now
+            elif now - pod.offered_at > 2 * self._settings.grace:
+                LOG.info("Pod %s was offered its devices here, and is still pending", pod.name)
+                pod.offered_at = None
+                pod.paused_until = now + PAUSE.delay(pod.pauses) * self._settings.grace
+                pod.pauses += 1
 
-    def _suits(self, pod: K8sObject, node: K8sObject) -> bool:
+    def _node_suits(self, pod: K8sObject, node: K8sObject) -> bool:
+        """Return whether the pod could run on the node if it had accel's devices."""
         ours = [each.name for each in self._settings.resources]
-        return pod_fit.may_run(pod, node) and not pod_fit.is_too_big(pod, node, ours)
+        return pod_fit.may_run(pod, node) and not pod_fit.is_too_big(pod, node, ignored=ours)
 
-    def _of_resources(self, pod: K8sObject, kinds: Sequence[DeviceGroup]) -> Iterator[SupplyDemand]:
-        for resource in dict.fromkeys(each.name for each in self._settings.resources):
-            if amount := pod_fit.requested_units(pod, resource):
-                able = [kind for kind in kinds if kind.route == resource]
-                yield _demand(f"{pod['metadata']['uid']}/{resource}", amount, able)
+    def _demands_of(
+        self, pod: K8sObject, groups: Sequence[DeviceGroup], class_selectors: ClassSelectors
+    ) -> list[SupplyDemand]:
+        """Return all of the pod's demands, or none if this node could not meet one of them."""
+        try:
+            demands = list(self._resource_demands(pod, groups))
+            if self._settings.dra:
+                dra_groups = [group for group in groups if group.resource == DRA]
+                demands += self._claim_demands(pod, dra_groups, class_selectors)
+        except PodDoesNotFit:
+            return []
+        return demands
 
-    def _of_claims(
-        self,
-        pod: K8sObject,
-        kinds: Sequence[DeviceGroup],
-        classes: Callable[[str], Sequence[K8sObject]],
+    def _resource_demands(
+        self, pod: K8sObject, groups: Sequence[DeviceGroup]
     ) -> Iterator[SupplyDemand]:
-        ours = [kind for kind in kinds if kind.route == DRA]
-        for name in pod_fit.claim_names(pod) if self._settings.dra else ():
-            claim = self._cluster.claim(pod["metadata"]["namespace"], name)
-            if not claim or any(
-                each.pool != self._settings.node for each in allocated_devices(claim)
-            ):
-                raise Unfit
+        """Yield a demand for each of the device plugin's resources that the pod requests."""
+        for resource in dict.fromkeys(each.name for each in self._settings.resources):
+            if amount := pod_requests.requested_units(pod, resource):
+                matching = [group for group in groups if group.resource == resource]
+                if _total_units(matching) < amount:
+                    raise PodDoesNotFit
+                yield _demand_for(f"{pod['metadata']['uid']}/{resource}", amount, matching)
+
+    def _claim_demands(
+        self, pod: K8sObject, groups: Sequence[DeviceGroup], class_selectors: ClassSelectors
+    ) -> Iterator[SupplyDemand]:
+        """Yield a demand for each request of the pod's unallocated claims that accel can serve."""
+        for name in pod_requests.claim_names(pod):
+            claim = self._k8s.get_claim(pod["metadata"]["namespace"], name)
+            if not claim or any(d.pool != self._settings.node for d in allocated_devices(claim)):
+                raise PodDoesNotFit
             if dig(claim, "status", "allocation"):
                 continue
             for request in dig(claim, "spec", "devices", "requests"):
-                key, only_ours = f"{claim['metadata']['uid']}/{request['name']}", True
-                for way in request.get("firstAvailable") or [request["exactly"]]:
-                    rules = [*classes(way["deviceClassName"]), *dig(way, "selectors")]
-                    only_ours &= any(DRIVER in dig(rule, "cel", "expression") for rule in rules)
-                    able = cel_selectors.matching_groups(rules, ours)
-                    if _room(able) >= (amount := way.get("count") or 1):
-                        yield _demand(key, amount, able)
-                        break
-                else:
-                    if only_ours:
-                        raise Unfit
+                key = f"{claim['metadata']['uid']}/{request['name']}"
+                if demand := _request_demand(key, request, groups, class_selectors):
+                    yield demand
 
-    def _selectors(self, device_class: str) -> Sequence[K8sObject]:
-        if found := self._cluster.device_class(device_class):
-            return list(dig(found, "spec", "selectors"))
-        raise Unfit
+    def _class_selectors(self, name: str) -> Sequence[K8sObject]:
+        """Return the named DeviceClass's selectors. Raise PodDoesNotFit if it does not exist."""
+        if device_class := self._k8s.get_device_class(name):
+            return list(dig(device_class, "spec", "selectors"))
+        raise PodDoesNotFit
 
 
-def _room(kinds: Sequence[DeviceGroup]) -> int:
-    return sum(kind.offer.total for kind in kinds)
+def _request_demand(
+    key: str, request: K8sObject, groups: Sequence[DeviceGroup], class_selectors: ClassSelectors
+) -> SupplyDemand | None:
+    """Return the demand for the first of a claim request's alternatives that the groups can meet.
+
+    With no such alternative, return None if another driver may serve the request, and otherwise
+    raise PodDoesNotFit.
+    """
+    only_accel = True
+    for alternative in request.get("firstAvailable") or [request["exactly"]]:
+        selectors = [
+            *class_selectors(alternative["deviceClassName"]),
+            *dig(alternative, "selectors"),
+        ]
+        only_accel &= any(DRIVER in dig(each, "cel", "expression") for each in selectors)
+        matching = cel_selectors.matching_groups(selectors, groups)
+        amount = alternative.get("count") or 1
+        if _total_units(matching) >= amount:
+            return _demand_for(key, amount, matching)
+    if only_accel:
+        raise PodDoesNotFit
+    return None
 
 
-def _demand(key: str, amount: int, kinds: Sequence[DeviceGroup]) -> SupplyDemand:
-    if _room(kinds) < amount:
-        raise Unfit
+def _scheduling_order(pod: K8sObject) -> tuple[int, str]:
+    """Return a sort key that puts the highest priority first, and then the oldest pod."""
+    return -pod["spec"].get("priority", 0), pod["metadata"]["creationTimestamp"]
+
+
+def _total_units(groups: Sequence[DeviceGroup]) -> int:
+    return sum(group.offer.total for group in groups)
+
+
+def _demand_for(key: str, amount: int, groups: Sequence[DeviceGroup]) -> SupplyDemand:
+    """Return a demand for `amount` units from any of the groups."""
     return SupplyDemand(
         key=shorten(key, 255),
         amount=amount,
-        offers=sorted({kind.offer.name for kind in kinds}),
-        deployables=sorted({kind.deployable.uuid for kind in kinds}),
+        offers=sorted({group.offer.name for group in groups}),
+        deployables=sorted({group.deployable.uuid for group in groups}),
     )

@@ -1,60 +1,90 @@
-"""Kubernetes' answer when accel wants an idle deployable for another type, or for Nova."""
+"""Answers accel when it wants an idle deployable back, for another type or for Nova.
+
+The node stops advertising the deployable, and gives the scheduler time to see that. It then agrees
+only if no claim or pod has been given one of its devices. The API calls this state `draining`.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from accel.client.kube_supply import SupplyDeployable
-from accel.kube.checkpoint import KUBERNETES, PreparedDevice
-from accel.kube.demand import pod_fit
+from accel.kube import pod_requests
+from accel.kube.checkpoint import PreparedDevice
 from accel.kube.dra.claims import allocated_devices
 from accel.kube.inventory import DeviceGroup, group_name_of
 from accel.kube.k8s_client import K8sClient, dig
-from accel.kube.settings import DRA, Settings
+from accel.kube.settings import DRA, KUBERNETES, Settings
 
-Serials = dict[str, int]
+
+@dataclass
+class RetypeAnswers:
+    """Both map a deployable's UUID to the serial number of the retype that is answered."""
+
+    withdrawn: dict[str, int] = field(default_factory=dict)
+    kept: dict[str, int] = field(default_factory=dict)
 
 
 class RetypeResponder:
-    def __init__(self, settings: Settings, cluster: K8sClient) -> None:
+    def __init__(self, settings: Settings, k8s: K8sClient) -> None:
         self._settings = settings
-        self._cluster = cluster
-        self._hidden_since: dict[tuple[str, int], float] = {}
+        self._k8s = k8s
+        self._unadvertised_since: dict[tuple[str, int], float] = {}
+        """By the deployable's UUID and the retype's serial number."""
 
-    def hidden(
+    def note_unadvertised(
         self,
-        draining: Sequence[SupplyDeployable],
-        kinds: Sequence[DeviceGroup],
-        healthy: Mapping[str, int],
+        retyping: Sequence[SupplyDeployable],
+        groups: Sequence[DeviceGroup],
+        healthy_counts: Mapping[str, int],
     ) -> None:
-        """They are no longer listed. For a device plugin, the node's status must show that."""
-        ours = {each.uuid: each.serial for each in draining if each.scheduler == KUBERNETES}
-        leaving = [k for k in kinds if k.supplied and k.deployable.uuid in ours and k.route != DRA]
-        shown = dig(self._cluster.node(), "status", "allocatable") if leaving else {}
-        for kind in leaving:
-            if pod_fit.parse_amount(shown.get(kind.route)) > healthy[kind.route]:
-                ours.pop(kind.deployable.uuid, None)
-        now = self._settings.clock()
-        self._hidden_since = {key: self._hidden_since.get(key, now) for key in ours.items()}
+        """Start the wait for each retyping deployable that the scheduler can no longer see.
 
-    def answers(
-        self, kinds: Sequence[DeviceGroup], leases: Sequence[PreparedDevice]
-    ) -> tuple[Serials, Serials]:
-        """Those withdrawn and those kept, once the scheduler has had time to see them go."""
-        waited = self._settings.clock() - self._settings.grace / 3
-        due = {uuid: serial for (uuid, serial), at in self._hidden_since.items() if at <= waited}
-        leaving = [kind for kind in kinds if kind.supplied and kind.deployable.uuid in due]
-        routes = {kind.route for kind in leaving}
-        # The ledger knows of a claim only once the kubelet has prepared it.
-        claims = self._cluster.claims() if DRA in routes else []
-        devices = (each for claim in claims for each in allocated_devices(claim))
-        stems = {group_name_of(each.name) for each in devices if each.pool == self._settings.node}
-        stems |= {group_name_of(lease.name) for lease in leases if lease.route != DRA}
-        arriving = self._cluster.own_pods() if routes - {DRA} else []
-        arriving = [pod for pod in arriving if not dig(pod, "status", "startTime")]
-        taken = {
-            kind.deployable.uuid
-            for kind in leaving
-            if kind.name in stems
-            or any(pod_fit.requested_units(pod, kind.route) for pod in arriving)
+        Call this once the slices are published. A device plugin's devices count as gone only when
+        the node's status shows no more of their resource than `healthy_counts` does.
+        """
+        serials = {each.uuid: each.serial for each in retyping if each.scheduler == KUBERNETES}
+        plugin_groups = [
+            group
+            for group in groups
+            if group.supplied and group.deployable.uuid in serials and group.resource != DRA
+        ]
+        allocatable = dig(self._k8s.get_node(), "status", "allocatable") if plugin_groups else {}
+        for group in plugin_groups:
+            shown = pod_requests.parse_amount(allocatable.get(group.resource))
+            if shown > healthy_counts[group.resource]:
+                serials.pop(group.deployable.uuid, None)
+        now, before = self._settings.clock(), self._unadvertised_since
+        self._unadvertised_since = {key: before.get(key, now) for key in serials.items()}
+
+    def decide(
+        self, groups: Sequence[DeviceGroup], devices: Sequence[PreparedDevice]
+    ) -> RetypeAnswers:
+        """Answer the retypes whose wait is over: keep a deployable in use, withdraw the others."""
+        cutoff = self._settings.clock() - self._settings.grace / 3
+        due = dict(key for key, since in self._unadvertised_since.items() if since <= cutoff)
+        leaving = [group for group in groups if group.supplied and group.deployable.uuid in due]
+        in_use = self._deployables_in_use(leaving, devices)
+        return RetypeAnswers(
+            withdrawn={uuid: serial for uuid, serial in due.items() if uuid not in in_use},
+            kept={uuid: serial for uuid, serial in due.items() if uuid in in_use},
+        )
+
+    def _deployables_in_use(
+        self, groups: Sequence[DeviceGroup], devices: Sequence[PreparedDevice]
+    ) -> set[str]:
+        """Return the UUIDs of the groups' deployables that a claim or a pod has, or may get."""
+        resources = {group.resource for group in groups}
+        names = [device.name for device in devices if device.resource != DRA]
+        if DRA in resources:  # The ledger learns of a claim only when the kubelet prepares it.
+            node = self._settings.node
+            for claim in self._k8s.list_claims():
+                names += [each.name for each in allocated_devices(claim) if each.pool == node]
+        used_groups = set(map(group_name_of, names))
+        pods = self._k8s.list_node_pods() if resources - {DRA} else []
+        unstarted = [pod for pod in pods if not dig(pod, "status", "startTime")]
+        return {
+            group.deployable.uuid
+            for group in groups
+            if group.name in used_groups
+            or any(pod_requests.requested_units(pod, group.resource) for pod in unstarted)
         }
-        withdrawn = {uuid: serial for uuid, serial in due.items() if uuid not in taken}
-        return withdrawn, {uuid: serial for uuid, serial in due.items() if uuid in taken}

@@ -1,4 +1,8 @@
-"""The life of a device plugin's units. The kubelet names no pod, and never says one is done."""
+"""Binds, checks and releases the units that pods get through the device plugin.
+
+The kubelet's calls name no pod, and it never says when a pod is done with a device. Both have to
+be found out from its PodResources API.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -8,199 +12,234 @@ from pathlib import Path
 
 from accel.client import ApiError, BindError, Unreachable, Van
 from accel.hypervisor.nvidia_toolkit import NO_OTHER_GPUS, gpu_uuid
+from accel.kube import pod_requests
+from accel.kube.binder import USABLE_STATES, Binder
 from accel.kube.cdi_files import CdiFiles
-from accel.kube.checkpoint import USABLE_STATES, Checkpoint, PreparedDevice, new_uuid
-from accel.kube.demand import pod_fit
+from accel.kube.checkpoint import Checkpoint, PreparedDevice, new_uuid
 from accel.kube.errors import LOG, KubeError
 from accel.kube.inventory import NodeInventory
-from accel.kube.k8s_client import K8sClient, namespaced_name
+from accel.kube.k8s_client import K8sClient, K8sObject, namespaced_name
 from accel.kube.kubelet.pod_resources import PodResources
-from accel.kube.kubelet.rpc import Message
-from accel.kube.route import Route
+from accel.kube.kubelet.proto.device_plugin_pb2 import CdiDevice, ContainerAllocation, DeviceSpec
 from accel.kube.settings import DRA, Settings
 from accel.model.handles import CPUSET, MDEV, PCI
 
-PREFIXES = {PCI: "PCI_RESOURCE", MDEV: "MDEV_PCI_RESOURCE"}
+VARIABLE_PREFIXES = {PCI: "PCI_RESOURCE", MDEV: "MDEV_PCI_RESOURCE"}
 # An error fails the pod for good, but the kubelet admits no other pod while Allocate runs.
 ALLOCATE_TIMEOUT = 60
+BUSY_STATUSES = (429, 502, 503, 504)
 
 
-def variable(handle_type: str, resource: str) -> str:
-    """As KubeVirt spells it, hyphens included."""
-    return f"{PREFIXES[handle_type]}_{resource.upper().replace('/', '_').replace('.', '_')}"
+def kubevirt_variable(handle_type: str, resource: str) -> str:
+    """Return the variable from which KubeVirt reads a resource's addresses. It keeps hyphens."""
+    suffix = resource.upper().replace("/", "_").replace(".", "_")
+    return f"{VARIABLE_PREFIXES[handle_type]}_{suffix}"
 
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-class PluginAllocations(Route):
+class PluginAllocations:
     def __init__(
         self,
         settings: Settings,
-        cluster: K8sClient,
-        stock: NodeInventory,
-        leases: Checkpoint,
-        edits: CdiFiles,
+        k8s: K8sClient,
+        inventory: NodeInventory,
+        checkpoint: Checkpoint,
+        binder: Binder,
+        cdi_files: CdiFiles,
     ) -> None:
-        super().__init__(settings, cluster, stock, leases, edits)
-        self._absent_since: dict[str, float] = {}
+        self._settings = settings
+        self._k8s = k8s
+        self._inventory = inventory
+        self._checkpoint = checkpoint
+        self._binder = binder
+        self._cdi_files = cdi_files
+        # Both by allocation id.
+        self._unused_since: dict[str, float] = {}
         self._faults: dict[str, str] = {}
 
-    def leases(self) -> list[PreparedDevice]:
-        return [lease for lease in self._leases.all() if lease.route != DRA]
+    def in_use(self, device: PreparedDevice) -> bool:
+        """Return whether the device is bound, and a pod may still have it."""
+        return device.van is not None and device.allocation_id not in self._unused_since
 
-    def in_use(self, lease: PreparedDevice) -> bool:
-        return lease.van is not None and lease.turn not in self._absent_since
+    def fault_of(self, device: PreparedDevice) -> str | None:
+        """Return why the device's unit cannot be used, as the ledger last told."""
+        return self._faults.get(device.allocation_id)
 
-    def fault(self, lease: PreparedDevice) -> str | None:
-        return self._faults.get(lease.turn)
+    def allocate(self, resource: str, names: Sequence[str]) -> ContainerAllocation:
+        """Bind a clean unit for each named device, and return what the container gets.
 
-    def allocate(self, resource: str, names: Sequence[str]) -> Message:
-        until = time.monotonic() + ALLOCATE_TIMEOUT
+        While accel is busy or unreachable, it tries again until ALLOCATE_TIMEOUT.
+        """
+        deadline = time.monotonic() + ALLOCATE_TIMEOUT
         while True:
             try:
-                # All are under way before any is waited for.
-                for deadline in (0, until):
-                    leases = [self._take(resource, name, deadline) for name in names]
+                for name in names:  # Start every bind before waiting for any.
+                    self._bind_clean_unit(resource, name, deadline=0)
+                devices = [self._bind_clean_unit(resource, name, deadline) for name in names]
                 break
             except (Unreachable, ApiError) as error:
-                busy = not isinstance(error, ApiError) or error.status in (429, 502, 503, 504)
-                if not busy or time.monotonic() > until:
+                refused = isinstance(error, ApiError) and error.status not in BUSY_STATUSES
+                if refused or time.monotonic() > deadline:
                     raise
                 time.sleep(0.5)
-        if late := [lease.name for lease in leases if not lease.van]:
+        if late := [device.name for device in devices if not device.van]:
             raise KubeError(f"{', '.join(late)} was not ready within {ALLOCATE_TIMEOUT} s.")
         LOG.info("Allocated %s as %s", ", ".join(names), resource)
-        return self._answer(resource, leases)
+        return self._hand_over(resource, devices)
 
-    def start(self, resource: str, name: str) -> None:
-        """A container is about to start, or to start again, with what Allocate once answered."""
-        with self._leases.lock(name):
-            lease = self._leases.get(name)
-            if lease is None or lease.van is None or lease.route != resource:
+    def check_before_start(self, resource: str, name: str) -> None:
+        """Mark the device as used by a container. Raise if it is not what Allocate answered.
+
+        The kubelet repeats Allocate's answer at every start of the container, even after a reboot.
+        """
+        with self._checkpoint.lock(name):
+            device = self._checkpoint.get(name)
+            if device is None or device.van is None or device.resource != resource:
                 raise KubeError(f"{name} is not allocated as {resource}; delete the pod.")
-            if fault := self.fault(lease):
+            if fault := self.fault_of(device):
                 raise KubeError(f"{name} cannot be used: {fault}.")
-            van = lease.van
-            if lease.boot != boot_id():
-                self._stock.known()
-                van = self._leases.confirm(lease)
-            nodes, _ = self._render(lease, van)
-            if lease.nodes is not None and list(lease.nodes) != nodes:
+            van = device.van
+            if device.boot != boot_id():
+                self._inventory.require_groups()
+                van = self._binder.fetch_ready_van(device)
+            nodes, _ = self._nodes_and_cdi_ids(name, van)
+            if device.nodes is not None and list(device.nodes) != nodes:
                 raise KubeError(
                     f"{name} is now {', '.join(nodes)}, and the kubelet would give the container "
-                    f"{', '.join(lease.nodes)}, which may be another's; delete the pod."
+                    f"{', '.join(device.nodes)}, which may be another's; delete the pod."
                 )
-            self._leases.put(replace(lease, van=van, started=True, boot=boot_id()))
+            self._checkpoint.save(replace(device, van=van, started=True, boot=boot_id()))
 
-    def check(self, leases: Sequence[PreparedDevice], vans: Mapping[str, Van]) -> None:
-        """Note what the ledger says of them, and tell it their owners. `vans` was read second."""
-        faults, ready = {}, []
-        for lease in (each for each in leases if each.route != DRA):
-            van = vans.get(lease.van.uuid) if lease.van else None
+    def sync_with_ledger(self, devices: Sequence[PreparedDevice], vans: Mapping[str, Van]) -> None:
+        """Note which units the ledger has as lost or released, and tell it the others' owners.
+
+        `vans` must have been read after `devices`.
+        """
+        faults, usable = {}, []
+        for device in devices:
+            if device.resource == DRA or device.van is None:
+                continue
+            van = vans.get(device.van.uuid)
             if van and van.state in USABLE_STATES:
-                ready.append((lease, van))
-            elif lease.van:
-                why = van.fault if van else None
-                faults[lease.turn] = why or f"VAN {lease.van.uuid} has been released"
-        self._faults = faults
-        for lease, van in ready:
-            if lease.started or lease.owner:
-                self._leases.if_unchanged(lease, partial(self._leases.record, van=van))
-
-    def sweep(self) -> None:
-        """Learn the owners, and release what no pod has had for a while."""
-        leases, now = self.leases(), self._settings.clock()
-        before, self._absent_since = self._absent_since, {}
-        if not leases:
-            return
-        # If this fails, the time of absence starts again.
-        holdings = PodResources.read(self._settings.kubelet_dir)
-        absent = []
-        for lease in leases:
-            if owner := holdings.owners.get((lease.route, lease.name)):
-                self._leases.if_unchanged(lease, partial(self._set_owner, owner))
+                usable.append((device, van))
             else:
-                absent.append(lease)
+                fault = van.fault if van else None
+                faults[device.allocation_id] = fault or f"VAN {device.van.uuid} has been released"
+        self._faults = faults
+        for device, van in usable:
+            if device.started or device.owner:
+                record = partial(self._binder.record_attachment, van=van)
+                self._checkpoint.run_if_unchanged(device, record)
+
+    def sync_with_kubelet(self) -> None:
+        """Learn which pod has each device, and release those that none has had for `--grace`."""
+        devices, now = self._checkpoint.plugin_devices(), self._settings.clock()
+        # Emptied first, so that the grace period starts again if a call below fails.
+        unused_before, self._unused_since = self._unused_since, {}
+        if not devices:
+            return
+        pod_resources = PodResources.read(self._settings.kubelet_dir)
+        unlisted = []
+        for device in devices:
+            if owner := pod_resources.owners.get((device.resource, device.name)):
+                self._checkpoint.run_if_unchanged(device, partial(self._set_owner, owner))
+            else:
+                unlisted.append(device)
         # A kubelet that starts without its API server lists no pods, though they still run.
-        running = self._cluster.own_pods() if absent else []
-        for lease in absent:
-            unlisted = (
-                pod
-                for pod in running
-                if lease.owner in (None, namespaced_name(pod))
-                and pod_fit.requested_units(pod, lease.route)
-                > holdings.count(namespaced_name(pod), lease.route)
-            )
-            if not any(unlisted):
-                self._absent_since[lease.turn] = before.get(lease.turn, now)
-        for lease in absent:
-            if now - self._absent_since.get(lease.turn, now) >= self._settings.grace:
-                self._leases.if_unchanged(lease, self._leases.release)
+        pods = self._k8s.list_node_pods() if unlisted else []
+        for device in unlisted:
+            if not any(_may_hold(pod, device, pod_resources) for pod in pods):
+                key = device.allocation_id
+                self._unused_since[key] = unused_before.get(key, now)
+        for device in unlisted:
+            if now - self._unused_since.get(device.allocation_id, now) >= self._settings.grace:
+                self._checkpoint.run_if_unchanged(device, self._binder.release)
 
-    def _set_owner(self, owner: str, lease: PreparedDevice) -> None:
-        self._leases.put(replace(lease, owner=owner))
+    def _set_owner(self, owner: str, device: PreparedDevice) -> None:
+        self._checkpoint.save(replace(device, owner=owner))
 
-    def _take(self, resource: str, name: str, until: float) -> PreparedDevice:
-        with self._leases.lock(name):
-            kind, lease = self._stock.kind(name, resource), self._leases.get(name)
-            if lease and lease.route != resource:
-                raise KubeError(f"{name} is in use through {lease.route or 'a claim'}.")
+    def _bind_clean_unit(self, resource: str, name: str, deadline: float) -> PreparedDevice:
+        """Bind a unit for the device, first releasing one that is faulty or has been used."""
+        with self._checkpoint.lock(name):
+            group = self._inventory.group_for_new_owner(name, resource)
+            device = self._checkpoint.get(name)
+            if device and device.resource != resource:
+                raise KubeError(f"{name} is in use through {device.resource or 'a claim'}.")
             # Allocate proves that the last owner has gone. A unit on which no container started
             # is kept: an init container's is allocated again, and its answer must stay true.
-            if lease and (lease.started or self.fault(lease)):
-                self._leases.release(lease)
-                lease = None
-            lease = lease or PreparedDevice(
-                name=name,
-                route=resource,
-                instance=new_uuid(),
-                binding=new_uuid(),
-                deployable=kind.deployable.uuid,
-                offer=kind.offer.name,
-                profile=self._settings.profile(resource),
-                private_bitstreams=self._settings.profile(resource) is not None,
-            )
+            if device and (device.started or self.fault_of(device)):
+                self._binder.release(device)
+                device = None
+            if device is None:
+                profile = self._settings.profile_for(resource)
+                device = PreparedDevice(
+                    name=name,
+                    resource=resource,
+                    instance=new_uuid(),
+                    binding=new_uuid(),
+                    deployable=group.deployable.uuid,
+                    offer=group.offer.name,
+                    profile=profile,
+                    private_bitstreams=profile is not None,
+                )
+            device = replace(device, allocation_id=new_uuid(), owner=None)
             try:
-                return self._leases.bind(replace(lease, turn=new_uuid(), owner=None), until)
+                return self._binder.bind(device, deadline)
             except BindError:
-                # A leased name stays listed, and would draw one pod after another to fail.
-                self._leases.release(self._leases.get(name) or lease)
+                # A device in the checkpoint stays advertised, and would fail one pod after another.
+                self._binder.release(self._checkpoint.get(name) or device)
                 raise
 
-    def _answer(self, resource: str, leases: Sequence[PreparedDevice]) -> Message:
-        sources: dict[str, list[str]] = {}
-        paths: list[str] = []
-        cdi_ids: list[str] = []
-        for lease in leases:
-            assert lease.van
-            nodes, ids = self._render(lease, lease.van)
-            paths += nodes
-            cdi_ids += ids
-            if lease.van.type in PREFIXES:
-                listed = sources.setdefault(variable(lease.van.type, resource), [])
-                listed.append(self._edits.source(lease.van))
-            with self._leases.lock(lease.name):
-                if not (now := self._leases.get(lease.name)) or now.turn != lease.turn:
-                    raise KubeError(f"{lease.name} was released before it could be handed over.")
-                self._leases.put(replace(now, nodes=nodes, boot=boot_id()))
-        envs = {name: ",".join(values) for name, values in sources.items()}
-        # Here as well as in CDI, which a runtime may ignore.
-        has_gpu = any(gpu_uuid(lease.van) for lease in leases if lease.van)
-        return {
-            "envs": envs | NO_OTHER_GPUS if has_gpu else envs,
-            "devices": [
-                {"container_path": path, "host_path": path, "permissions": "mrw"}
-                for path in dict.fromkeys(paths)
+    def _hand_over(self, resource: str, devices: Sequence[PreparedDevice]) -> ContainerAllocation:
+        """Build Allocate's answer for bound devices, and save the nodes that it gives for each."""
+        addresses: dict[str, list[str]] = {}
+        all_nodes: list[str] = []
+        all_cdi_ids: list[str] = []
+        for device in devices:
+            assert device.van
+            nodes, cdi_ids = self._nodes_and_cdi_ids(device.name, device.van)
+            all_nodes += nodes
+            all_cdi_ids += cdi_ids
+            if device.van.type in VARIABLE_PREFIXES:
+                variable = kubevirt_variable(device.van.type, resource)
+                addresses.setdefault(variable, []).append(self._cdi_files.source(device.van))
+            with self._checkpoint.lock(device.name):
+                current = self._checkpoint.get(device.name)
+                if current is None or current.allocation_id != device.allocation_id:
+                    raise KubeError(f"{device.name} was released before it could be handed over.")
+                self._checkpoint.save(replace(current, nodes=nodes, boot=boot_id()))
+        envs = {variable: ",".join(values) for variable, values in addresses.items()}
+        if any(gpu_uuid(device.van) for device in devices if device.van):
+            envs |= NO_OTHER_GPUS  # The CDI file has it too, but a runtime may ignore that.
+        return ContainerAllocation(
+            envs=envs,
+            devices=[
+                DeviceSpec(container_path=path, host_path=path, permissions="mrw")
+                for path in dict.fromkeys(all_nodes)
             ],
-            "cdi_devices": [{"name": name} for name in dict.fromkeys(cdi_ids)],
-        }
+            cdi_devices=[CdiDevice(name=name) for name in dict.fromkeys(all_cdi_ids)],
+        )
 
-    def _render(self, lease: PreparedDevice, van: Van) -> tuple[list[str], list[str]]:
-        """Device nodes and CDI ids. Only CPUs and libraries need CDI, which old runtimes lack."""
-        edits = self._edits.of(van, lease.name.replace("-", "_"))
+    def _nodes_and_cdi_ids(self, name: str, van: Van) -> tuple[list[str], list[str]]:
+        """Return the unit's device nodes and CDI ids, and write its CDI file if it needs one.
+
+        Only CPU sets and GPUs' libraries need CDI, which old runtimes lack. A VFIO group needs no
+        hook here, because `check_before_start` checks its number.
+        """
+        edits = self._cdi_files.edits_for(van, name.replace("-", "_"))
         nodes = [each["path"] for each in edits.get("deviceNodes", ())]
-        # A VFIO group needs no hook here, as `start` checks its number.
-        needs_cdi = van.type == CPUSET or gpu_uuid(van)
-        return nodes, self._edits.write(lease.name, van, edits) if needs_cdi else []
+        if van.type == CPUSET or gpu_uuid(van):
+            return nodes, self._cdi_files.write(name, van, edits)
+        return nodes, []
+
+
+def _may_hold(pod: K8sObject, device: PreparedDevice, listed: PodResources) -> bool:
+    """Return whether the pod may have the device, though the kubelet does not list it so."""
+    name = namespaced_name(pod)
+    if device.owner not in (None, name):
+        return False
+    requested = pod_requests.requested_units(pod, device.resource)
+    return requested > listed.count_devices(name, device.resource)

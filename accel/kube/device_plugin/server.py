@@ -1,9 +1,10 @@
-"""The device plugin: one socket for each resource name."""
+"""The device plugin's gRPC server: one socket for each resource name."""
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -12,109 +13,135 @@ from accel.kube.device_plugin.allocations import PluginAllocations
 from accel.kube.errors import EXPECTED_ERRORS, LOG, message_for_tenant
 from accel.kube.inventory import NodeInventory, group_name_of, short_hash
 from accel.kube.kubelet import rpc
-from accel.kube.kubelet.rpc import Message
+from accel.kube.kubelet.proto import device_plugin_pb2 as pb
 from accel.kube.settings import Settings
 
-OPTIONS = {"pre_start": True, "preferred_allocation": True}
+OPTIONS = pb.Options(pre_start=True, preferred_allocation=True)
+HEALTHY, UNHEALTHY = "Healthy", "Unhealthy"
 
 
-def prefer(choice: Message, numa: Mapping[str, int | None], used: Collection[str]) -> list[str]:
-    """One NUMA node, then one card, then units that need no cleaning, then the fullest card."""
-    chosen: list[str] = list(choice["required"])
-    left = set(choice["available"]) - set(chosen)
-    while left and (needed := choice["size"] - len(chosen)) > 0:
-        nodes, cards = {numa.get(name) for name in chosen}, set(map(group_name_of, chosen))
-        on_node, on_card = Counter(map(numa.get, left)), Counter(map(group_name_of, left))
-        costs = [
-            (
-                numa.get(name) not in nodes,
-                on_node[numa.get(name)] < needed,
-                group_name_of(name) not in cards,
-                on_card[group_name_of(name)] < needed,
-                name in used,
-                on_card[group_name_of(name)],
+def choose_preferred(
+    choice: pb.ContainerChoice, numa: Mapping[str, int | None], dirty: Collection[str]
+) -> list[str]:
+    """Return the devices that a container should best get, of those that the kubelet offers.
+
+    It prefers one NUMA node, then one card, then units that are not `dirty` and so need no
+    cleaning, then the fullest card.
+    """
+    chosen = list(choice.required)
+    left = set(choice.available) - set(chosen)
+    while left and len(chosen) < choice.size:
+        needed = choice.size - len(chosen)
+        chosen_nodes, chosen_cards = set(map(numa.get, chosen)), set(map(group_name_of, chosen))
+        left_on_node, left_on_card = Counter(map(numa.get, left)), Counter(map(group_name_of, left))
+        costs = {}
+        for name in left:
+            node, card = numa.get(name), group_name_of(name)
+            costs[name] = (
+                node not in chosen_nodes,
+                left_on_node[node] < needed,
+                card not in chosen_cards,
+                left_on_card[card] < needed,
+                name in dirty,
+                left_on_card[card],
                 name,
             )
-            for name in left
-        ]
-        chosen.append(min(costs)[-1])
-        left.remove(chosen[-1])
+        best = min(left, key=costs.__getitem__)
+        chosen.append(best)
+        left.remove(best)
     return chosen
 
 
 class DevicePlugin:
+    """Serves one resource to the kubelet."""
+
     def __init__(
         self,
         resource: str,
         settings: Settings,
-        stock: NodeInventory,
-        leases: Checkpoint,
-        tenancy: PluginAllocations,
+        inventory: NodeInventory,
+        checkpoint: Checkpoint,
+        allocations: PluginAllocations,
     ) -> None:
         self.resource = resource
-        self._stock = stock
-        self._leases = leases
-        self._tenancy = tenancy
-        self._kubelet = settings.kubelet_dir / "device-plugins/kubelet.sock"
-        self._socket = self._kubelet.with_name(f"accel-{short_hash(resource)}.sock")
+        self._inventory = inventory
+        self._checkpoint = checkpoint
+        self._allocations = allocations
+        self._kubelet_socket = settings.kubelet_dir / "device-plugins/kubelet.sock"
+        self._socket = self._kubelet_socket.with_name(f"accel-{short_hash(resource)}.sock")
         self._server: grpc.Server | None = None
         self._registered_with: tuple[int, int] | None = None
+        """The identity of the kubelet's socket when the plugin last registered."""
         self._changed = threading.Condition()
-        self._devices: list[Message] = []
+        self._devices: list[pb.Device] = []
         self._numa: dict[str, int | None] = {}
         self.refresh()
 
     def refresh(self) -> None:
-        """Free units are unhealthy while accel is away, which keeps new pods pending."""
-        numa, healthy, leased = {}, {}, self._leases.routes()
-        for kind in self._stock.kinds or ():
-            if kind.route == self.resource and kind.supplied:
-                usable = kind.open and not (kind.deployable.unavailable or self._stock.fault)
-                for name in kind.names(leased):
-                    numa[name], healthy[name] = kind.deployable.numa_node, usable
-        for lease in self._tenancy.leases():
-            if lease.route == self.resource and lease.van and self._tenancy.in_use(lease):
-                numa[lease.name] = lease.van.numa_node
-                healthy[lease.name] = not self._tenancy.fault(lease)
-        devices = [_device(name, healthy[name], numa[name]) for name in sorted(numa)]
+        """Rebuild the list of devices and their health that ListAndWatch sends.
+
+        Free devices are unhealthy while accel is unreachable, which keeps new pods pending.
+        """
+        numa, healthy = {}, {}
+        in_use = self._checkpoint.resources_by_name()
+        for group in self._inventory.groups or ():
+            if group.resource == self.resource and group.supplied:
+                out_of_service = group.deployable.unavailable or self._inventory.outage
+                for name in group.device_names(in_use):
+                    numa[name] = group.deployable.numa_node
+                    healthy[name] = group.is_open and not out_of_service
+        for device in self._checkpoint.plugin_devices():
+            if device.resource == self.resource and device.van and self._allocations.in_use(device):
+                numa[device.name] = device.van.numa_node
+                healthy[device.name] = not self._allocations.fault_of(device)
+        devices = [_device_message(name, healthy[name], numa[name]) for name in sorted(numa)]
         with self._changed:
             self._devices, self._numa = devices, numa
             self._changed.notify_all()
 
-    def healthy(self) -> int:
-        return sum(each["health"] == "Healthy" for each in self._devices)
+    def count_healthy(self) -> int:
+        return sum(device.health == HEALTHY for device in self._devices)
 
     def register(self) -> None:
-        """Unless it is registered. A kubelet that starts deletes the socket, and makes its own."""
-        kubelet = _identity(self._kubelet)
+        """Start the server and register with the kubelet, unless this kubelet already has it.
+
+        A kubelet that starts deletes the plugins' sockets, and makes its own anew.
+        """
+        kubelet = _file_identity(self._kubelet_socket)
         if kubelet == self._registered_with and self._socket.exists():
             return
         self.stop()
-        handlers: dict[rpc.Method, rpc.Handler] = {
+        handlers: rpc.Handlers = {
             rpc.GET_OPTIONS: lambda _request, _context: OPTIONS,
-            rpc.LIST_AND_WATCH: self._watch,
-            rpc.PREFER: self._prefer,
-            rpc.ALLOCATE: _reporting(self._allocate),
-            rpc.PRE_START: _reporting(self._start),
+            rpc.LIST_AND_WATCH: self._list_and_watch,
+            rpc.PREFER: self._get_preferred_allocation,
+            rpc.ALLOCATE: _abort_on_error(self._allocate),
+            rpc.PRE_START: _abort_on_error(self._pre_start_container),
         }
-        # First, as the kubelet calls back before it answers.
+        # The server starts first, because the kubelet calls back before it answers.
         self._server = rpc.serve(self._socket, handlers)
-        named = {"version": "v1beta1", "endpoint": self._socket.name, "resource": self.resource}
+        request = pb.RegisterRequest(
+            version="v1beta1", endpoint=self._socket.name, resource=self.resource, options=OPTIONS
+        )
         self._registered_with = kubelet
         try:
-            rpc.call(self._kubelet, rpc.REGISTER, {**named, "options": OPTIONS})
+            rpc.call(self._kubelet_socket, rpc.REGISTER, request)
         except BaseException:
             self._registered_with = None
             raise
         LOG.info("The kubelet has registered %s", self.resource)
 
     def stop(self) -> None:
+        """Stop the gRPC server, if it runs."""
         if server := self._server:
             self._server = None
             server.stop(None).wait()
         self._registered_with = None
 
-    def _watch(self, _request: Message, context: grpc.ServicerContext) -> Iterator[Message]:
+    def _list_and_watch(
+        self, _request: pb.Empty, context: grpc.ServicerContext
+    ) -> Iterator[pb.DeviceList]:
+        """Stream the device list to the kubelet: at once, and then after each change."""
         server, sent = self._server, None
         try:
             while context.is_active():
@@ -123,29 +150,38 @@ class DevicePlugin:
                         self._changed.wait(0.2)
                     devices = self._devices
                 if devices != sent:
-                    yield {"devices": (sent := devices)}
+                    sent = devices
+                    yield pb.DeviceList(devices=devices)
         finally:
-            if server and server is self._server:  # The kubelet never asks a second time.
+            # The kubelet never opens a second stream, so the plugin must register again.
+            if server and server is self._server:
                 self._registered_with = None
 
-    def _prefer(self, request: Message, _context: grpc.ServicerContext) -> Message:
-        used = {lease.name for lease in self._tenancy.leases() if lease.started}
-        return {"containers": [{"ids": prefer(c, self._numa, used)} for c in request["containers"]]}
+    def _get_preferred_allocation(
+        self, request: pb.PreferenceRequest, _context: grpc.ServicerContext
+    ) -> pb.DeviceIdsByContainer:
+        dirty = {device.name for device in self._checkpoint.plugin_devices() if device.started}
+        choices = [choose_preferred(each, self._numa, dirty) for each in request.containers]
+        return pb.DeviceIdsByContainer(containers=[pb.DeviceIds(ids=ids) for ids in choices])
 
-    def _allocate(self, request: Message) -> Message:
-        wanted: Sequence[Message] = request["containers"]
-        return {"containers": [self._tenancy.allocate(self.resource, c["ids"]) for c in wanted]}
+    def _allocate(self, request: pb.DeviceIdsByContainer) -> pb.AllocateResponse:
+        """Handle Allocate: bind each container's devices."""
+        allocated = [self._allocations.allocate(self.resource, c.ids) for c in request.containers]
+        return pb.AllocateResponse(containers=allocated)
 
-    def _start(self, request: Message) -> Message:
-        for name in request["ids"]:
-            self._tenancy.start(self.resource, name)
-        return {}
+    def _pre_start_container(self, request: pb.DeviceIds) -> pb.Empty:
+        """Handle PreStartContainer: refuse the start unless each device is still usable."""
+        for name in request.ids:
+            self._allocations.check_before_start(self.resource, name)
+        return pb.Empty()
 
 
-def _reporting(work: Callable[[Message], Message]) -> rpc.Handler:
-    def handle(request: Message, context: grpc.ServicerContext) -> Message:
+def _abort_on_error(handler: Callable[[Any], Any]) -> rpc.Handler:
+    """Wrap a handler so that an expected error is logged, and fails the call with its message."""
+
+    def handle(request: Any, context: grpc.ServicerContext) -> Any:
         try:
-            return work(request)
+            return handler(request)
         except EXPECTED_ERRORS as error:
             LOG.warning("%s", error)
             context.abort(grpc.StatusCode.UNAVAILABLE, message_for_tenant(error))
@@ -153,12 +189,13 @@ def _reporting(work: Callable[[Message], Message]) -> rpc.Handler:
     return handle
 
 
-def _device(name: str, healthy: bool, numa_node: int | None) -> Message:
-    topology = {} if numa_node is None else {"topology": {"nodes": [{"id": numa_node}]}}
-    return {"id": name, "health": "Healthy" if healthy else "Unhealthy", **topology}
+def _device_message(name: str, healthy: bool, numa_node: int | None) -> pb.Device:
+    """Return a device's entry in the list that the kubelet is sent."""
+    topology = None if numa_node is None else pb.Topology(nodes=[pb.NumaNode(id=numa_node)])
+    return pb.Device(id=name, health=HEALTHY if healthy else UNHEALTHY, topology=topology)
 
 
-def _identity(path: Path) -> tuple[int, int]:
-    """A new file may well get the inode of the one that it replaces."""
-    found = path.stat()
-    return found.st_ino, found.st_mtime_ns
+def _file_identity(path: Path) -> tuple[int, int]:
+    """Return the file's inode and mtime. A new file may well get the old one's inode."""
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns

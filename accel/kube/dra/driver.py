@@ -1,125 +1,161 @@
-"""The DRA driver. A claim's UID is its instance in the ledger, and each device is one binding."""
+"""The DRA driver, which prepares and unprepares claims for the kubelet.
+
+A claim's UID is its instance in the ledger, and each of its devices is one binding.
+"""
 
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import grpc
 
 from accel.client import Van
 from accel.hypervisor.nvidia_toolkit import DriverEdits
-from accel.kube.checkpoint import USABLE_STATES, PreparedDevice, new_uuid
-from accel.kube.dra.claims import (
-    NAME,
-    AllocatedDevice,
-    allocated_devices,
-    metadata_file,
-    profile_of,
-)
+from accel.kube.binder import USABLE_STATES, Binder
+from accel.kube.cdi_files import CdiFiles, Readiness
+from accel.kube.checkpoint import Checkpoint, PreparedDevice, new_uuid
+from accel.kube.dra import claims
+from accel.kube.dra.claims import AllocatedDevice, allocated_devices
 from accel.kube.errors import EXPECTED_ERRORS, LOG, KubeError, message_for_tenant
-from accel.kube.k8s_client import K8sObject
+from accel.kube.inventory import NodeInventory
+from accel.kube.k8s_client import K8sClient, K8sObject
 from accel.kube.kubelet import rpc
 from accel.kube.kubelet.pod_resources import PodResources
-from accel.kube.kubelet.rpc import Message
-from accel.kube.route import Route
-from accel.kube.settings import DRA, DRIVER
+from accel.kube.kubelet.proto import dra_pb2, registration_pb2
+from accel.kube.settings import DRA, DRIVER, Settings
 from accel.model.handles import MDEV, PCI
 
 UID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # The kubelet allows 45 s. An answer in time tells the pod why it waits, and the bind goes on.
 PREPARE_TIMEOUT = 30
-# The attribute that KubeVirt reads for each type.
-ADDRESSES = {PCI: "resource.kubernetes.io/pciBusID", MDEV: "mdevUUID"}
+# The attribute from which KubeVirt reads the address of each type of handle.
+ADDRESS_ATTRIBUTES = {PCI: "resource.kubernetes.io/pciBusID", MDEV: "mdevUUID"}
 
 
-class DraDriver(Route):
+class DraDriver:
+    """A claim's lock is taken before those of its devices."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        k8s: K8sClient,
+        inventory: NodeInventory,
+        checkpoint: Checkpoint,
+        binder: Binder,
+        cdi_files: CdiFiles,
+    ) -> None:
+        self._settings = settings
+        self._k8s = k8s
+        self._inventory = inventory
+        self._checkpoint = checkpoint
+        self._binder = binder
+        self._cdi_files = cdi_files
+
     def serve(self) -> grpc.Server:
-        """The kubelet finds the socket by itself, also after a restart."""
+        """Start the gRPC server. The kubelet finds its socket by itself, also after a restart."""
         socket = self._settings.kubelet_dir / "plugins_registry" / f"{DRIVER}.sock"
-        info = {
-            "type": "DRAPlugin",
-            "name": DRIVER,
-            "endpoint": str(socket),
-            "versions": ["v1.DRAPlugin"],
-        }
-        handlers: dict[rpc.Method, rpc.Handler] = {
+        info = registration_pb2.PluginInfo(
+            type="DRAPlugin", name=DRIVER, endpoint=str(socket), versions=["v1.DRAPlugin"]
+        )
+        handlers: rpc.Handlers = {
             rpc.GET_INFO: lambda _request, _context: info,
-            rpc.NOTIFY: _note_registration,
-            rpc.PREPARE: self._prepare_all,
-            rpc.UNPREPARE: lambda request, _context: _each(request, self._unprepare),
+            rpc.NOTIFY: _log_registration,
+            rpc.PREPARE: self._prepare_claims,
+            rpc.UNPREPARE: self._unprepare_claims,
         }
         return rpc.serve(socket, handlers)
 
-    def sweep(self) -> None:
-        """Free the claims that ended with no call from the kubelet."""
-        claims = {each.instance: each for each in self._leases.all() if each.route == DRA}
-        for lease in claims.values():
-            self._free_if_gone(lease)
+    def release_deleted_claims(self) -> None:
+        """Release the devices of claims that ended with no call from the kubelet."""
+        one_per_claim = {device.instance: device for device in self._checkpoint.dra_devices()}
+        for device in one_per_claim.values():
+            self._release_if_claim_is_gone(device)
 
-    def follow(
+    def refresh_cdi_files(
         self,
-        leases: Sequence[PreparedDevice],
+        devices: Sequence[PreparedDevice],
         vans: Mapping[str, Van] | None,
         nvidia: DriverEdits | None,
     ) -> None:
-        """Keep the CDI files up to date. `vans` was read second, or could not be."""
+        """Bring the CDI files of claims' devices up to date.
 
-        def follow_one(lease: PreparedDevice) -> None:
-            assert lease.van
-            now = vans.get(lease.van.uuid) if vans else None
-            ready = now is not None and now.state in USABLE_STATES
-            self._edits.follow(lease.name, lease.van, None if vans is None else ready, nvidia)
+        `vans` must have been read after `devices`. It is None if accel could not be reached.
+        """
 
-        for lease in leases:
-            if lease.route == DRA and lease.van:
-                self._leases.if_unchanged(lease, follow_one)
+        def refresh(device: PreparedDevice) -> None:
+            assert device.van
+            self._cdi_files.refresh(device.name, device.van, _readiness(device.van, vans), nvidia)
 
-    def _prepare_all(self, request: Message, _context: grpc.ServicerContext) -> Message:
-        until = time.monotonic() + PREPARE_TIMEOUT
-        return _each(request, lambda named: self._prepare(named, until))
+        for device in devices:
+            if device.resource == DRA and device.van:
+                self._checkpoint.run_if_unchanged(device, refresh)
 
-    def _prepare(self, named: Message, until: float) -> Message:
-        uid, owner = named["uid"], _title(named)
-        self._stock.known()
-        with self._leases.lock(uid):
-            claim = self._claim(named)
-            devices = allocated_devices(claim)
-            used = [each for each in devices if not each.watching]
-            self._clear_the_way(uid, owner, used)
-            # All are under way before any is waited for.
-            for deadline in (0, until):
-                leases = [self._bind(claim, owner, each, deadline) for each in used]
-            vans = {lease.name: lease.van for lease in leases if lease.van}
-            if late := [each.name for each in used if each.name not in vans]:
+    def _prepare_claims(
+        self, request: dra_pb2.ClaimsRequest, _context: grpc.ServicerContext
+    ) -> dra_pb2.PrepareResponse:
+        """Handle NodePrepareResources. Each claim succeeds or fails by itself."""
+        deadline = time.monotonic() + PREPARE_TIMEOUT
+        results = {}
+        for ref in request.claims:
+            try:
+                results[ref.uid] = dra_pb2.PrepareResult(devices=self._prepare(ref, deadline))
+            except EXPECTED_ERRORS as error:
+                results[ref.uid] = dra_pb2.PrepareResult(error=_report_failure(ref, error))
+        return dra_pb2.PrepareResponse(claims=results)
+
+    def _unprepare_claims(
+        self, request: dra_pb2.ClaimsRequest, _context: grpc.ServicerContext
+    ) -> dra_pb2.UnprepareResponse:
+        """Handle NodeUnprepareResources. Each claim succeeds or fails by itself."""
+        results = {}
+        for ref in request.claims:
+            try:
+                self._inventory.require_groups()  # Until then, the checkpoint may lack devices.
+                self._release_claim(ref.uid)
+                results[ref.uid] = dra_pb2.UnprepareResult()
+            except EXPECTED_ERRORS as error:
+                results[ref.uid] = dra_pb2.UnprepareResult(error=_report_failure(ref, error))
+        return dra_pb2.UnprepareResponse(claims=results)
+
+    def _prepare(self, ref: dra_pb2.Claim, deadline: float) -> list[dra_pb2.Device]:
+        """Bind one claim's devices and write their CDI files. Raise if any is not ready in time."""
+        owner = _owner_name(ref)
+        self._inventory.require_groups()
+        with self._checkpoint.lock(ref.uid):
+            claim = self._fetch_claim(ref)
+            allocated = allocated_devices(claim)
+            wanted = [each for each in allocated if not each.admin_access]
+            self._release_stale_devices(ref.uid, owner, wanted)
+            for each in wanted:  # Start every bind before waiting for any.
+                self._bind(claim, owner, each, deadline=0)
+            devices = [self._bind(claim, owner, each, deadline) for each in wanted]
+            vans = {device.name: device.van for device in devices if device.van}
+            if late := [each.name for each in wanted if each.name not in vans]:
                 raise KubeError(f"Still preparing {', '.join(late)}; the kubelet will try again.")
-            ids = {each.name: self._write(claim, each, used, vans) for each in used}
-            for lease in leases:
-                self._leases.record(lease, vans[lease.name])
+            ids = {each.name: self._write_cdi_file(claim, each, wanted, vans) for each in wanted}
+            for device in devices:
+                self._binder.record_attachment(device, vans[device.name])
         LOG.info("Prepared claim %s with %s", owner, ", ".join(ids) or "no unit")
-        shown = [
-            {
-                "requests": [each.main_request],
-                "pool": each.pool,
-                "device": each.name,
-                "cdi_ids": [] if each.watching else ids[each.name],
-            }
-            for each in devices
+        return [
+            dra_pb2.Device(
+                requests=[each.main_request],
+                pool=each.pool,
+                device=each.name,
+                cdi_ids=[] if each.admin_access else ids[each.name],
+            )
+            for each in allocated
         ]
-        return {"devices": shown}
 
-    def _unprepare(self, named: Message) -> Message:
-        self._stock.known()  # Until then, a lease may be missing.
-        self._release(named["uid"])
-        return {}
-
-    def _claim(self, named: Message) -> K8sObject:
-        if not (UID.fullmatch(named["uid"]) and all(map(NAME.fullmatch, _title(named).split("/")))):
-            raise KubeError(f"That is not a claim's name and UID (UID {named['uid']!r}).")
-        claim = self._cluster.claim(named["namespace"], named["name"])
+    def _fetch_claim(self, ref: dra_pb2.Claim) -> K8sObject:
+        """Return the ResourceClaim. Raise unless it has this UID and is allocated on this node."""
+        names_are_valid = all(map(claims.NAME.fullmatch, (ref.namespace, ref.name)))
+        if not (names_are_valid and UID.fullmatch(ref.uid)):
+            raise KubeError(f"That is not a claim's name and UID (UID {ref.uid!r}).")
+        claim = self._k8s.get_claim(ref.namespace, ref.name)
         if claim is None:
             raise KubeError("Kubernetes has no such claim.")
-        if claim["metadata"]["uid"] != named["uid"]:
-            raise KubeError(f"It has the UID {claim['metadata']['uid']}, not {named['uid']}.")
+        if claim["metadata"]["uid"] != ref.uid:
+            raise KubeError(f"It has the UID {claim['metadata']['uid']}, not {ref.uid}.")
         pools = {each.pool for each in allocated_devices(claim)}
         if not pools:
             raise KubeError(f"It has no allocation from {DRIVER}.")
@@ -127,69 +163,77 @@ class DraDriver(Route):
             raise KubeError(f"It is allocated on {min(others)}, not on {self._settings.node}.")
         return claim
 
-    def _clear_the_way(self, uid: str, owner: str, used: Sequence[AllocatedDevice]) -> None:
-        names = {each.name for each in used}
-        leases = self._leases.all()
-        if not any(lease.instance == uid for lease in leases):
-            self._leases.release_elsewhere(uid)
-        for lease in leases:
-            if lease.instance == uid:
-                if lease.name not in names:  # From an earlier allocation.
-                    with self._leases.lock(lease.name):
-                        self._leases.release(lease)
-            elif lease.route == DRA and lease.owner == owner:
+    def _release_stale_devices(
+        self, uid: str, owner: str, wanted: Sequence[AllocatedDevice]
+    ) -> None:
+        """Release what is left from this claim's earlier allocations, or from ended claims."""
+        names = {each.name for each in wanted}
+        devices = self._checkpoint.all()
+        if not any(device.instance == uid for device in devices):
+            self._binder.release_on_other_hosts(uid)
+        for device in devices:
+            if device.instance == uid:
+                if device.name not in names:
+                    with self._checkpoint.lock(device.name):
+                        self._binder.release(device)
+            elif device.resource == DRA and device.owner == owner:
                 # The kubelet prepares a name again only when it is done with the former claim.
-                self._release(lease.instance)
-            elif lease.route == DRA and lease.name in names:
-                self._free_if_gone(lease)
+                self._release_claim(device.instance)
+            elif device.resource == DRA and device.name in names:
+                self._release_if_claim_is_gone(device)
 
     def _bind(
-        self, claim: K8sObject, owner: str, device: AllocatedDevice, until: float
+        self, claim: K8sObject, owner: str, allocated: AllocatedDevice, deadline: float
     ) -> PreparedDevice:
-        uid = claim["metadata"]["uid"]
-        with self._leases.lock(device.name):
-            lease = self._leases.get(device.name)
-            if lease and lease.instance != uid:
-                raise KubeError(f"Device {device.name} has not been given up by its last owner.")
-            if lease is None:
-                kind = self._stock.kind(device.name, DRA)
-                first = not any(each.instance == uid for each in self._leases.all())
-                profile, of_class = profile_of(claim, device)
-                lease = PreparedDevice(
-                    name=device.name,
-                    route=DRA,
+        """Bind one device for the claim, or go on with its bind. Raise if another has it."""
+        uid, name = claim["metadata"]["uid"], allocated.name
+        with self._checkpoint.lock(name):
+            device = self._checkpoint.get(name)
+            if device and device.instance != uid:
+                raise KubeError(f"Device {name} has not been given up by its last owner.")
+            if device is None:
+                group = self._inventory.group_for_new_owner(name, DRA)
+                is_first = not any(each.instance == uid for each in self._checkpoint.all())
+                profile, from_class = claims.profile_of(claim, allocated)
+                device = PreparedDevice(
+                    name=name,
+                    resource=DRA,
                     instance=uid,
-                    binding=uid if first else new_uuid(),
-                    deployable=kind.deployable.uuid,
-                    offer=kind.offer.name,
+                    binding=uid if is_first else new_uuid(),
+                    deployable=group.deployable.uuid,
+                    offer=group.offer.name,
                     profile=profile,
-                    private_bitstreams=of_class,
+                    private_bitstreams=from_class,
                     owner=owner,
                 )
-            return self._leases.bind(lease, until)
+            return self._binder.bind(device, deadline)
 
-    def _write(
+    def _write_cdi_file(
         self,
         claim: K8sObject,
         device: AllocatedDevice,
-        used: Sequence[AllocatedDevice],
-        vans: dict[str, Van],
+        all_devices: Sequence[AllocatedDevice],
+        vans: Mapping[str, Van],
     ) -> list[str]:
-        request = device.main_request
-        alike = [each for each in used if each.main_request == request]
-        label = f"{request.replace('-', '_')}_{alike.index(device)}"
-        edits = self._edits.of(vans[device.name], label)
-        if device == alike[0] and vans[device.name].type in ADDRESSES:
-            described = [self._described(each, vans[each.name]) for each in alike]
-            edits["mounts"] = [
-                self._edits.mount(device.name, *metadata_file(claim, request, described))
-            ]
-        with self._leases.lock(device.name):
-            return self._edits.write(device.name, vans[device.name], edits)
+        """Write one device's CDI file, and return its CDI ids.
 
-    def _described(self, device: AllocatedDevice, van: Van) -> K8sObject:
-        key = ADDRESSES.get(van.type or "")
-        attributes = {key: {"string": self._edits.source(van)}} if key else {}
+        The first device of each request also mounts the metadata file that KubeVirt reads.
+        """
+        request, van = device.main_request, vans[device.name]
+        siblings = [each for each in all_devices if each.main_request == request]
+        label = f"{request.replace('-', '_')}_{siblings.index(device)}"
+        edits = self._cdi_files.edits_for(van, label)
+        if device == siblings[0] and van.type in ADDRESS_ATTRIBUTES:
+            entries = [self._metadata_entry(each, vans[each.name]) for each in siblings]
+            path, content = claims.metadata_file(claim, request, entries)
+            edits["mounts"] = [self._cdi_files.write_mount(device.name, path, content)]
+        with self._checkpoint.lock(device.name):
+            return self._cdi_files.write(device.name, van, edits)
+
+    def _metadata_entry(self, device: AllocatedDevice, van: Van) -> K8sObject:
+        """Return the device's entry in the metadata file that KubeVirt reads."""
+        key = ADDRESS_ATTRIBUTES.get(van.type or "")
+        attributes = {key: {"string": self._cdi_files.source(van)}} if key else {}
         return {
             "driver": DRIVER,
             "pool": device.pool,
@@ -197,51 +241,58 @@ class DraDriver(Route):
             "attributes": attributes,
         }
 
-    def _release(self, uid: str) -> None:
-        with self._leases.lock(uid):
-            for lease in self._leases.all():
-                if (lease.route, lease.instance) == (DRA, uid):
-                    with self._leases.lock(lease.name):
-                        self._leases.release(lease)
+    def _release_claim(self, uid: str) -> None:
+        """Release every device that the claim has on this node."""
+        with self._checkpoint.lock(uid):
+            for device in self._checkpoint.dra_devices():
+                if device.instance == uid:
+                    with self._checkpoint.lock(device.name):
+                        self._binder.release(device)
 
-    def _free_if_gone(self, lease: PreparedDevice) -> None:
-        if self._is_gone(lease):
-            with self._leases.lock(lease.instance):
-                if self._is_gone(lease):  # It may have been allocated and prepared meanwhile.
-                    self._release(lease.instance)
+    def _release_if_claim_is_gone(self, device: PreparedDevice) -> None:
+        if self._claim_is_gone(device):
+            with self._checkpoint.lock(device.instance):
+                if self._claim_is_gone(device):  # It may have been prepared again meanwhile.
+                    self._release_claim(device.instance)
 
-    def _is_gone(self, lease: PreparedDevice) -> bool:
-        """The API must say so, and the kubelet too: a pod deleted by force may still run."""
-        namespace, _, name = (lease.owner or "").partition("/")
-        claim = self._cluster.claim(namespace, name)
-        same = claim and claim["metadata"]["uid"] == lease.instance
-        if (
-            claim
-            and same
-            and any(each.pool == self._settings.node for each in allocated_devices(claim))
-        ):
-            return False
-        return lease.owner not in PodResources.read(self._settings.kubelet_dir).claims
+    def _claim_is_gone(self, device: PreparedDevice) -> bool:
+        """Return whether both the API and the kubelet say that the claim has left this node.
 
-
-def _each(request: Message, work: Callable[[Message], Message]) -> Message:
-    answers = {}
-    for named in request["claims"]:
-        try:
-            answers[named["uid"]] = work(named)
-        except EXPECTED_ERRORS as error:
-            answers[named["uid"]] = {"error": f"Claim {_title(named)}: {message_for_tenant(error)}"}
-            LOG.warning("Claim %s: %s", _title(named), error)
-    return {"claims": answers}
+        The API is not enough: a pod that was deleted by force may still run.
+        """
+        namespace, _, name = (device.owner or "").partition("/")
+        claim = self._k8s.get_claim(namespace, name)
+        if claim and claim["metadata"]["uid"] == device.instance:
+            pools = {each.pool for each in allocated_devices(claim)}
+            if self._settings.node in pools:
+                return False
+        return device.owner not in PodResources.read(self._settings.kubelet_dir).claims
 
 
-def _title(named: Message) -> str:
-    return f"{named['namespace']}/{named['name']}"
+def _readiness(van: Van, ledger_vans: Mapping[str, Van] | None) -> Readiness:
+    """Return whether the ledger has the VAN as usable. `ledger_vans` is None in an outage."""
+    if ledger_vans is None:
+        return Readiness.UNKNOWN
+    current = ledger_vans.get(van.uuid)
+    return Readiness.READY if current and current.state in USABLE_STATES else Readiness.NOT_READY
 
 
-def _note_registration(status: Message, _context: grpc.ServicerContext) -> Message:
-    if status["registered"]:
+def _owner_name(ref: dra_pb2.Claim) -> str:
+    return f"{ref.namespace}/{ref.name}"
+
+
+def _report_failure(ref: dra_pb2.Claim, error: Exception) -> str:
+    """Log a claim's failure, and return the message for its pod's events."""
+    LOG.warning("Claim %s: %s", _owner_name(ref), error)
+    return f"Claim {_owner_name(ref)}: {message_for_tenant(error)}"
+
+
+def _log_registration(
+    status: registration_pb2.RegistrationStatus, _context: grpc.ServicerContext
+) -> registration_pb2.RegistrationStatusResponse:
+    """Handle NotifyRegistrationStatus, by logging whether the kubelet accepted the driver."""
+    if status.registered:
         LOG.info("The kubelet has registered %s", DRIVER)
     else:
-        LOG.error("The kubelet has refused %s: %s", DRIVER, status["error"])
-    return {}
+        LOG.error("The kubelet has refused %s: %s", DRIVER, status.error)
+    return registration_pb2.RegistrationStatusResponse()

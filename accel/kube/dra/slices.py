@@ -1,4 +1,4 @@
-"""The node's ResourceSlices: one pool, named after the node."""
+"""Publishes the node's ResourceSlices: one pool, named after the node."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,46 +6,53 @@ from accel.kube.inventory import MAX_SLICE_DEVICES, DeviceGroup, short_hash
 from accel.kube.k8s_client import K8sClient, K8sObject
 from accel.kube.settings import DRA, DRIVER
 
-TYPES = {str: "string", int: "int", bool: "bool"}
+ATTRIBUTE_TYPES = {str: "string", int: "int", bool: "bool"}
 
 
-def devices(kinds: Sequence[DeviceGroup], leased: Mapping[str, str]) -> list[K8sObject]:
-    found = []
-    for kind in kinds:
-        if kind.route == DRA and kind.supplied:
-            attributes = {name: {TYPES[type(v)]: v} for name, v in kind.attributes().items()}
-            # A slice has no way to say "unhealthy" without an alpha feature.
-            names = [
-                n for n in kind.names(leased) if n in leased or not kind.deployable.unavailable
-            ]
-            found += [{"name": name, "attributes": attributes} for name in names]
-    return found
+def list_devices(groups: Sequence[DeviceGroup], in_use: Mapping[str, str]) -> list[K8sObject]:
+    """Return the devices that the slices should list. `in_use` is as for `device_names`."""
+    devices = []
+    for group in groups:
+        if group.resource != DRA or not group.supplied:
+            continue
+        attributes = {
+            name: {ATTRIBUTE_TYPES[type(value)]: value}
+            for name, value in group.attributes().items()
+        }
+        names = group.device_names(in_use)
+        if group.deployable.unavailable:  # Only an alpha feature lets a slice say "unhealthy".
+            names = [name for name in names if name in in_use]
+        devices += [{"name": name, "attributes": attributes} for name in names]
+    return devices
 
 
-def publish(cluster: K8sClient, node: str, listed: Sequence[K8sObject]) -> None:
-    """It looks each time, as a kubelet deletes the node's slices when it starts."""
-    chunks = [
-        listed[start : start + MAX_SLICE_DEVICES]
-        for start in range(0, len(listed), MAX_SLICE_DEVICES)
-    ]
+def publish(k8s: K8sClient, node: str, devices: Sequence[K8sObject]) -> None:
+    """Make the node's slices list exactly these devices, writing nothing if they already do.
+
+    The slices are read each time, because a kubelet deletes them when it starts.
+    """
     prefix = node if len(node) < 200 else short_hash(node)
-    wanted = {f"{prefix}-{DRIVER}-{n}": chunk for n, chunk in enumerate(chunks)}
-    old = {each["metadata"]["name"]: each for each in cluster.slices()}
+    wanted = {
+        f"{prefix}-{DRIVER}-{number}": devices[start : start + MAX_SLICE_DEVICES]
+        for number, start in enumerate(range(0, len(devices), MAX_SLICE_DEVICES))
+    }
+    old = {each["metadata"]["name"]: each for each in k8s.list_slices()}
     pools = [each["spec"]["pool"] for each in old.values()]
-    whole = all(pool == pools[0] and pool["resourceSliceCount"] == len(old) for pool in pools)
-    if whole and wanted == {name: each["spec"].get("devices") for name, each in old.items()}:
+    complete = all(pool == pools[0] and pool["resourceSliceCount"] == len(old) for pool in pools)
+    if complete and wanted == {name: each["spec"].get("devices") for name, each in old.items()}:
         return
     generation = 1 + max((pool["generation"] for pool in pools), default=0)
     pool = {"name": node, "generation": generation, "resourceSliceCount": len(wanted)}
     for name, chunk in wanted.items():
-        metadata = old[name]["metadata"] if name in old else _new(cluster, node, name)
+        metadata = old[name]["metadata"] if name in old else _new_metadata(k8s, node, name)
         spec = {"driver": DRIVER, "nodeName": node, "pool": pool, "devices": chunk}
-        cluster.save_slice({"metadata": metadata, "spec": spec})
+        k8s.save_slice({"metadata": metadata, "spec": spec})
     for name in old.keys() - wanted.keys():
-        cluster.delete_slice(name)
+        k8s.delete_slice(name)
 
 
-def _new(cluster: K8sClient, node: str, name: str) -> K8sObject:
-    uid = cluster.node()["metadata"]["uid"]
+def _new_metadata(k8s: K8sClient, node: str, name: str) -> K8sObject:
+    """Return a new slice's metadata. The node owns the slice, so that they are deleted together."""
+    uid = k8s.get_node()["metadata"]["uid"]
     owner = {"apiVersion": "v1", "kind": "Node", "name": node, "uid": uid, "controller": True}
     return {"name": name, "ownerReferences": [owner]}

@@ -4,6 +4,7 @@ import pytest
 
 from accel.client import Offer
 from accel.client.kube_supply import SupplyDeployable
+from accel.kube import pod_requests
 from accel.kube.demand import cel_selectors, pod_fit
 from accel.kube.inventory import DeviceGroup
 from tests.support import kube
@@ -14,7 +15,7 @@ NODE = {
 }
 
 
-def kind(name="nvidia-231", traits=("CUSTOM_VGPU_2Q",)):
+def group(name="nvidia-231", traits=("CUSTOM_VGPU_2Q",)):
     offer = Offer(
         name=name,
         resource_class="VGPU",
@@ -42,13 +43,13 @@ def kind(name="nvidia-231", traits=("CUSTOM_VGPU_2Q",)):
 def test_a_pod_asks_for_what_the_scheduler_counts():
     def asks(main, *inits):
         listed = [kube.container(limits={"a/b": n}) | more for n, more in inits]
-        return pod_fit.requested_units(
+        return pod_requests.requested_units(
             kube.pod("p", limits={"a/b": main}, initContainers=listed), "a/b"
         )
 
     sidecar = {"restartPolicy": "Always"}
     assert [asks(2, (1, {})), asks(1, (1, sidecar)), asks(1, (1, sidecar), (3, {}))] == [2, 2, 4]
-    assert (asks("1k"), pod_fit.requested_units(kube.pod("p"), "a/b")) == (1000, 0)
+    assert (asks("1k"), pod_requests.requested_units(kube.pod("p"), "a/b")) == (1000, 0)
     assert asks("1e30") > 10**9
 
 
@@ -95,16 +96,16 @@ def test_taints_and_cordons():
 )
 def test_selectors(expression, holds):
     assert (
-        bool(cel_selectors.matching_groups([{"cel": {"expression": expression}}], [kind()]))
+        bool(cel_selectors.matching_groups([{"cel": {"expression": expression}}], [group()]))
         == holds
     )
 
 
 @pytest.mark.parametrize("name", ["GRID T4/2Q", "1g.5gb", "é" * 255, "x" * 255])
 def test_names_and_attributes_keep_to_kubernetes_limits(name):
-    long = kind(name, ["CUSTOM_1G", *(f"CUSTOM_{'A' * 40}_{n}" for n in range(40))])
+    long = group(name, ["CUSTOM_1G", *(f"CUSTOM_{'A' * 40}_{n}" for n in range(40))])
     assert re.fullmatch(r"[a-z0-9][-a-z0-9]{0,57}", long.name)
-    assert long.name != kind(f"{name}!").name
+    assert long.name != group(f"{name}!").name
     attributes = long.attributes()
     assert len(attributes) == 32
     for key, value in attributes.items():

@@ -1,0 +1,212 @@
+"""Binds and releases the node's devices through accel's API, in step with the checkpoint."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from accel.client import ApiError, Attachment, Binding, Client, Van
+from accel.kube.cdi_files import CdiFiles
+from accel.kube.checkpoint import Checkpoint, PreparedDevice, new_uuid
+from accel.kube.errors import LOG, KubeError
+from accel.kube.settings import DRA, KUBERNETES
+
+USABLE_STATES = ("Ready", "Programming")
+# In an attachment's location, this stands where a device plugin's pod has the resource name.
+_CLAIM = "ResourceClaim"
+_UNKNOWN_OWNER = "unknown/unknown"
+
+
+class Binder:
+    """The caller holds the lock of any device that it binds, records or releases."""
+
+    def __init__(self, client: Client, checkpoint: Checkpoint, cdi_files: CdiFiles) -> None:
+        self._client = client
+        self._checkpoint = checkpoint
+        self._cdi_files = cdi_files
+        self.hostname = ""
+        """This host's name in the ledger."""
+
+    def bind(self, device: PreparedDevice, deadline: float = 0) -> PreparedDevice:
+        """Bind the device's unit unless it is bound, and return the updated record.
+
+        Its `van` is None if the unit was not ready by `deadline`, a time of `time.monotonic`.
+        """
+        while True:
+            self._checkpoint.save(device)
+            if binding := self._send_bind(device, wait=max(0, deadline - time.monotonic())):
+                break
+            device = replace(device, binding=new_uuid(), van=None)
+        if len(binding.vans) > 1:
+            self._release_if_on_this_host(device.binding)
+            raise KubeError(
+                f"Profile {device.profile} asks for {len(binding.vans)} units, and Kubernetes "
+                "needs one that asks for 1: it does the counting itself."
+            )
+        if binding.state != "Bound":
+            return self._checkpoint.save(replace(device, van=None, refused=False))
+        van = binding.vans[0]
+        if van.state != "Ready":
+            raise KubeError(f"Device {device.name} is {van.state}: {van.fault}.")
+        return self._checkpoint.save(replace(device, van=van, refused=False))
+
+    def fetch_ready_van(self, device: PreparedDevice) -> Van:
+        """Return the device's VAN as the ledger has it now. Raise KubeError unless it is ready."""
+        assert device.van
+        van = self._client.van(device.van.uuid)
+        if van.state != "Ready":
+            raise KubeError(f"Device {device.name} is {van.state}: {van.fault or 'not ready'}.")
+        return van
+
+    def update_handles(
+        self, devices: Sequence[PreparedDevice], vans: Mapping[str, Van]
+    ) -> list[PreparedDevice]:
+        """Save each attach handle that has changed in the ledger, and return the updated devices.
+
+        A GPU or a MIG device that is made again, as after a reboot, may have other device nodes.
+        `vans` must have been read after `devices`.
+        """
+        updated = {device.name: device for device in devices}
+
+        def update(van: Van, device: PreparedDevice) -> None:
+            updated[device.name] = self._checkpoint.save(replace(device, van=van))
+
+        for device in devices:
+            if device.van is None:
+                continue
+            van = vans.get(device.van.uuid)
+            if van and van.state in USABLE_STATES and van.info != device.van.info:
+                self._checkpoint.run_if_unchanged(device, partial(update, van))
+        return list(updated.values())
+
+    def record_attachment(self, device: PreparedDevice, van: Van) -> None:
+        """Record the claim or pod as the VAN's attachment, so that nobody else can release it."""
+        wanted = _attachment_of(device)
+        if van.attachment != wanted:
+            if van.attachment:
+                self._client.clear_attachment(van.uuid)
+            self._client.set_attachment(van.uuid, wanted)
+
+    def release(self, device: PreparedDevice) -> None:
+        """Remove the device's CDI files, release its binding, and delete its record."""
+        self._cdi_files.remove(device.name)  # First, so that no container gets a stale unit.
+        self._release_if_on_this_host(device.binding)
+        self._checkpoint.remove(device.name)
+        self._cdi_files.remove_driver_if_unused(self._checkpoint.vans)
+        LOG.info("Released %s, which was held for %s", device.name, device.owner or "a pod")
+
+    def release_on_other_hosts(self, instance: str) -> None:
+        """Release the bindings that a claim still has on another node, such as one that died."""
+        for binding in self._client.bindings(instance):
+            if binding.hostname != self.hostname:
+                self._detach_and_release(binding)
+
+    def recover_unrecorded(self, vans: Sequence[Van]) -> None:
+        """Restore or release each of Kubernetes' VANs that the checkpoint lacks.
+
+        Such a VAN comes from a bind that arrived late, or the node's files were lost.
+        """
+        known = {van.uuid for van in self._checkpoint.vans()}
+        for van in vans:
+            if van.scheduler != KUBERNETES or van.slot is None or van.uuid in known:
+                continue
+            for binding in self._client.bindings(van.instance_uuid):
+                # Read after the binding, because a record is saved before its bind is sent.
+                recorded = any(each.binding == binding.uuid for each in self._checkpoint.all())
+                if not recorded and [each.uuid for each in binding.vans] == [van.uuid]:
+                    self._restore_or_release(binding)
+
+    def _restore_or_release(self, binding: Binding) -> None:
+        """Rebuild the binding's record from its attachment. Release it if that cannot be done."""
+        device = _device_from_attachment(binding)
+        if device is None or self._checkpoint.get(device.name):
+            LOG.info("Releasing binding %s, which no claim or pod has", binding.uuid)
+            self._detach_and_release(binding)
+            return
+        with self._checkpoint.lock(device.name):
+            if not self._checkpoint.get(device.name):
+                self._checkpoint.save(device)
+
+    def _send_bind(self, device: PreparedDevice, wait: float) -> Binding | None:
+        """Ask accel for the device's binding. Return None if it needs a new UUID."""
+        try:
+            binding = self._client.bind(
+                device.instance,
+                device.profile,
+                uuid=device.binding,
+                deployable_uuid=device.deployable,
+                offer=device.offer,
+                scheduler=KUBERNETES,
+                private_bitstreams=device.private_bitstreams,
+                wait=wait,
+            )
+        except ApiError as error:
+            if error.code == "released":
+                return None
+            if error.code == "bind_failed":  # So that the next attempt starts afresh.
+                self._release_if_on_this_host(device.binding)
+            self._checkpoint.save(replace(device, refused=error.code == "refused"))
+            raise
+        if binding.hostname == self.hostname:
+            return binding
+        if device.binding == device.instance:  # The claim's former node used its UID.
+            return None
+        raise KubeError(f"{device.name} is a device of {binding.hostname}; see --host.")
+
+    def _release_if_on_this_host(self, binding_uuid: str) -> None:
+        """Release the binding, unless a claim that has moved now uses its UUID on another host."""
+        with _ignore_not_found():
+            binding = self._client.binding(binding_uuid)
+            if binding.hostname == self.hostname:
+                self._detach_and_release(binding)
+
+    def _detach_and_release(self, binding: Binding) -> None:
+        with _ignore_not_found():
+            for van in binding.vans:
+                if van.attachment and van.attachment.hypervisor == KUBERNETES:
+                    self._client.clear_attachment(van.uuid)
+            self._client.release(binding.uuid)
+
+
+def _attachment_of(device: PreparedDevice) -> Attachment:
+    """Return the attachment that names the device's owner, and from which it can be rebuilt."""
+    namespace, _, name = (device.owner or _UNKNOWN_OWNER).partition("/")
+    location = f"{device.resource or _CLAIM} in {namespace}"
+    return Attachment(hypervisor=KUBERNETES, guest=name, address=device.name, location=location)
+
+
+def _device_from_attachment(binding: Binding) -> PreparedDevice | None:
+    """Rebuild a one-unit binding's record, or return None if accel-kube did not attach its VAN."""
+    van = binding.vans[0]
+    attachment = van.attachment
+    if attachment is None or attachment.hypervisor != KUBERNETES:
+        return None
+    name = attachment.address or ""
+    if not re.fullmatch("[a-z0-9-]+", name):  # It becomes a file's name.
+        return None
+    resource, _, namespace = attachment.location.partition(" in ")
+    owner = f"{namespace}/{attachment.guest}"
+    return PreparedDevice(
+        name=name,
+        resource=DRA if resource == _CLAIM else resource,
+        instance=binding.instance_uuid,
+        binding=binding.uuid,
+        deployable=van.deployable_uuid,
+        offer=van.offer,
+        profile=binding.device_profile_name,
+        owner=None if owner == _UNKNOWN_OWNER else owner,
+        van=van,
+        started=True,
+    )
+
+
+@contextmanager
+def _ignore_not_found() -> Iterator[None]:
+    """Suppress accel's own 404, but not a proxy's, which has no error code."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code != "not_found":
+            raise
