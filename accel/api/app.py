@@ -28,8 +28,7 @@ from accel.api.controllers import (
     vans,
 )
 from accel.api.http.routing import Application, Route, list_routes
-from accel.api.long_poll import BindPoller
-from accel.api.waiters import WaitSlots
+from accel.api.long_poll import BindPoller, WaitSlots
 from accel.conf import loading
 from accel.ledger.allocation.arqs import find_unresolved
 from accel.ledger.transaction import Ledger

@@ -10,8 +10,7 @@ from urllib.parse import urlencode
 import webob
 
 from accel.api import auth, microversions, policy, replies
-from accel.api.long_poll import BindPoller
-from accel.api.waiters import WaitSlots
+from accel.api.long_poll import BindPoller, WaitSlots
 from accel.backoff import Backoff
 from accel.errors import (
     BindFailed,

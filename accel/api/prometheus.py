@@ -8,7 +8,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from accel.ledger.reporting import metrics
-from accel.ledger.reporting.counters import counter_totals
 from accel.ledger.transaction import Transaction
 from accel.model.reporting import counters
 from accel.openstack.cloud import Cloud
@@ -28,7 +27,7 @@ class _Collector:
 
 def render(tx: Transaction, cloud: Cloud) -> bytes:
     """Read all the metrics from the ledger, and return them as the body of /metrics."""
-    totals = counter_totals(tx)
+    totals = metrics.counter_totals(tx)
     families = [*_capacity_gauges(tx), *_health_gauges(tx), *_backlog_gauges(tx, cloud)]
     return generate_latest(
         _Collector([*families, *_bind_time_histograms(totals), *_failure_counters(totals)])

@@ -19,7 +19,7 @@ from accel.conf import loading
 from accel.db import database
 from accel.errors import AccelError, Invalid
 from accel.ledger.inventory import deployables
-from accel.ledger.reporting import binding_warnings, host_drivers, upgrade_checks
+from accel.ledger.reporting import binding_warnings, upgrade_checks
 from accel.ledger.transaction import Transaction
 from accel.model.devices import fpga_wiping
 from accel.model.handles import MDEV
@@ -107,7 +107,7 @@ class Checks(upgradecheck.UpgradeCommands):
         enabled = list(filter(None, self._conf.agent.enabled_drivers or ()))
         for name in enabled:
             driver_loader.load_class(name)
-        return check_fake_devices(self._read(host_drivers.drivers_by_host), enabled)
+        return check_fake_devices(self._read(upgrade_checks.drivers_by_host), enabled)
 
     def _check_drives(self) -> Result:
         """Warn about drives that need an operator's action for the upgrade."""

@@ -1,4 +1,4 @@
-"""Sends what is in the outbox."""
+"""Sends what is in the ledger's outbox: events for Nova, and notifications."""
 
 from datetime import timedelta
 
@@ -9,8 +9,10 @@ from accel.rpc.notifications import Notify
 
 
 def send_nova_events(ledger: Ledger, nova: Nova, expiry: timedelta) -> None:
+    """Tell Nova how binds have ended. Events older than `expiry` are dropped unsent."""
     while due := ledger.read(outbox.due_nova_events):
-        too_old, delivered = ledger.read(clock_jumps.cutoff, expiry), False
+        too_old = ledger.read(clock_jumps.cutoff, expiry)
+        delivered = False
         try:
             if events := [event for event in due if event.ended_at > too_old]:
                 nova.send_events((e.instance_uuid, e.arq_uuid, e.completed) for e in events)
@@ -22,6 +24,7 @@ def send_nova_events(ledger: Ledger, nova: Nova, expiry: timedelta) -> None:
 
 
 def send_notifications(ledger: Ledger, notify: Notify) -> None:
+    """Send the notifications that are due, and delete each batch once the broker has it."""
     while ledger.read(outbox.has_due_notifications):
         taken = ledger.write(outbox.lease_notifications)
         for payload in taken.values():

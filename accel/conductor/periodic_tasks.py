@@ -1,31 +1,36 @@
-"""Notices silent hosts, and clears away old records and the requests that were left behind."""
+"""The conductor's periodic tasks: silent hosts, expired and orphaned requests, old records."""
 
 from datetime import timedelta
 
 from accel.ledger.admin import retention
 from accel.ledger.allocation import arq_expiry, ownership
 from accel.ledger.supply import assignment_times
+from accel.ledger.sync import heartbeats
 from accel.ledger.transaction import Ledger
 from accel.openstack.nova import Nova
 from accel.openstack.placement import Placement
 
 
 def update_host_liveness(ledger: Ledger) -> None:
-    for host in ledger.read(arq_expiry.list_liveness_changes):
-        ledger.write(arq_expiry.record_liveness, host)
+    """Record which hosts have fallen silent or come back."""
+    for host in ledger.read(heartbeats.list_liveness_changes):
+        ledger.write(heartbeats.record_liveness, host)
 
 
 def repair_assignment_times(ledger: Ledger, longest: timedelta) -> None:
+    """Bring back the times of scheduler assignments that a wrong clock put too far ahead."""
     for deployable in ledger.read(assignment_times.list_future_dated, longest):
         ledger.write(assignment_times.clamp_times, deployable, longest)
 
 
 def expire_requests(ledger: Ledger, age: timedelta) -> None:
+    """Delete the requests that have held no unit for `age`."""
     while ids := ledger.read(arq_expiry.list_expired, age):
         ledger.write(arq_expiry.delete_expired, ids, age)
 
 
 def delete_old_records(ledger: Ledger, age: timedelta) -> None:
+    """Delete the released VANs, history and other finished records that are older than `age`."""
     for batch in (
         retention.delete_old_vans,
         retention.delete_old_bindings,
@@ -37,14 +42,17 @@ def delete_old_records(ledger: Ledger, age: timedelta) -> None:
 
 
 def trim_notifications(ledger: Ledger) -> None:
-    """Not the sender's job: that waits for as long as the broker is down."""
+    """Delete the unsent notifications that are too old or too many.
+
+    The sender cannot do this, as it blocks for as long as the broker is down.
+    """
     for batch in (retention.delete_expired_notifications, retention.delete_surplus_notifications):
         while ledger.write(batch):
             pass
 
 
 class OrphanCleaner:
-    """Nova does not retry a delete that failed. Each round looks at the next batch of instances."""
+    """Releases the units of deleted servers, as Nova does not retry a delete that failed."""
 
     def __init__(self, ledger: Ledger, nova: Nova, placement: Placement, grace: timedelta) -> None:
         self._ledger = ledger
@@ -54,13 +62,16 @@ class OrphanCleaner:
         self._after = ""
 
     def check_next_batch(self) -> None:
-        """A service that does not answer ends the round: nothing is released on a guess."""
+        """Check the next batch of instances, and release those that have been gone for `grace`.
+
+        A service that does not answer ends the round: nothing is released on a guess.
+        """
         batch = self._ledger.read(arq_expiry.list_nova_instances, self._after)
         self._after = batch[-1] if len(batch) == arq_expiry.BATCH else ""
-        present, recorded = [], self._ledger.read(ownership.list_nova_arq_projects, batch)
-        for instance in dict.fromkeys(
-            [*self._ledger.read(arq_expiry.list_orphaned_instances, self._grace), *batch]
-        ):
+        recorded = self._ledger.read(ownership.list_nova_arq_projects, batch)
+        suspected = self._ledger.read(arq_expiry.list_orphaned_instances, self._grace)
+        present = []
+        for instance in dict.fromkeys([*suspected, *batch]):
             consumer = self._placement.consumer(instance)
             if consumer.project_id and recorded[instance] - {consumer.project_id}:
                 self._correct_project(instance)
@@ -72,11 +83,17 @@ class OrphanCleaner:
             self._ledger.write(arq_expiry.record_servers_present, present)
 
     def _correct_project(self, instance: str) -> None:
-        """Earlier releases, and Cyborg, gave an evacuated server's requests the admin's project."""
+        """Give an instance's requests the project of its server.
+
+        Earlier releases, and Cyborg, gave an evacuated server's requests the admin's project.
+        """
         if server := self._nova.server(instance):
             self._ledger.write(ownership.reassign_nova_arqs, instance, server.project_id)
 
     def _may_need_devices(self, instance: str) -> bool:
-        """An unshelve that fails leaves its requests behind, and the server on no host."""
+        """Whether Nova has the server, and it is on a host or on its way to one.
+
+        An unshelve that fails leaves its requests behind, and the server on no host.
+        """
         server = self._nova.server(instance)
         return server is not None and (server.busy or not server.offloaded)

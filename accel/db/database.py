@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -16,7 +16,7 @@ from oslo_db.sqlalchemy import exc_filters
 from oslo_log import log
 
 from accel.conf.loading import bad_option, missing_library
-from accel.db import tls
+from accel.db import server_engine
 from accel.errors import AccelError, Unavailable, Unconfirmed
 
 LOG = log.getLogger(__name__)
@@ -26,7 +26,10 @@ MAX_ATTEMPTS = 30
 MAX_VIOLATIONS = 10
 """An attempt reads the row that the last one collided with, so no race explains this many."""
 SQLITE_TIMEOUT = 30
-PING_AFTER_IDLE = 0.1
+RETRY_JITTER = 0.002
+"""Seconds by which the longest random pause grows with each attempt."""
+# SQLAlchemy's own defaults are not in accel's extras, and differ between its versions.
+DEFAULT_DRIVERS = {"mysql": "pymysql", "mariadb": "pymysql", "postgresql": "psycopg"}
 OUTAGES = (db_errors.DBConnectionError, sa.exc.OperationalError, sa.exc.TimeoutError)
 VIOLATIONS = (db_errors.DBDuplicateEntry, db_errors.DBReferenceError)
 """A transaction that loses a race may get one of these, and so may one that is wrong."""
@@ -41,6 +44,8 @@ class Raced(Exception):
 
 
 class Database:
+    """An engine, with transactions that are repeated when they lose a race."""
+
     def __init__(self, engine: sa.Engine) -> None:
         self.engine = engine
         self._sqlite = engine.dialect.name == "sqlite"
@@ -56,24 +61,32 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
-        """Each statement sees what was committed when it began."""
+        """Yield a connection on which each statement sees what was committed when it began.
+
+        An outage or a full disk is raised as Unavailable.
+        """
         try:
             with self.engine.connect() as connection:
                 yield connection
         except (db_errors.DBError, sa.exc.SQLAlchemyError) as error:
-            cause = _cause(error)
-            complaint = _lack_of_room(cause) or (isinstance(error, OUTAGES) and "is not available")
+            cause = _driver_error(error)
+            complaint = _describe_full_disk(cause)
+            if not complaint and isinstance(error, OUTAGES):
+                complaint = "is not available"
             if not complaint:
                 raise
             LOG.error("The database %s: %s", complaint, cause)
             raise Unavailable(f"The database {complaint}; try again later.") from error
 
     def write(self, work: Callable[[sa.Connection], T], *, keep: bool = True) -> T:
-        """Run `work` in a transaction, from the start again whenever it loses a race."""
+        """Run `work` in a transaction, from the start again whenever it loses a race.
+
+        Without `keep`, the transaction is rolled back.
+        """
         violations = 0
         for attempt in range(MAX_ATTEMPTS):
             try:
-                with self._turn() if self._sqlite else nullcontext(), self.reading() as connection:
+                with self._write_turn(), self.reading() as connection:
                     if self._sqlite:
                         connection.exec_driver_sql("BEGIN IMMEDIATE")
                     result = work(connection)
@@ -83,13 +96,17 @@ class Database:
             except (Raced, db_errors.DBDeadlock, *VIOLATIONS) as error:
                 violations += isinstance(error, VIOLATIONS)
                 if violations == MAX_VIOLATIONS:
-                    raise _violated(error) from error
+                    raise _constraint_error(error) from error
                 LOG.debug("Starting a transaction again: %r", error)
-                time.sleep(random.uniform(0, 0.002 * attempt))
+                time.sleep(random.uniform(0, RETRY_JITTER * attempt))
         raise Unavailable("Too many requests are changing the same records; try again.")
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _write_turn(self) -> Iterator[None]:
+        """On SQLite, hold the lock by which this process's writers take turns."""
+        if not self._sqlite:
+            yield
+            return
         if not self._writer.acquire(timeout=SQLITE_TIMEOUT):
             raise Unavailable("The database is busy with other writers; try again later.")
         try:
@@ -98,9 +115,12 @@ class Database:
             self._writer.release()
 
 
-def _violated(error: Exception) -> AccelError:
-    """Only the log has the database's own words, which quote other projects' values."""
-    LOG.error("A change violates a constraint of the database: %r", _cause(error))
+def _constraint_error(error: Exception) -> AccelError:
+    """Log a violated constraint, and return the error for the caller.
+
+    Only the log has the database's own words, which quote other projects' values.
+    """
+    LOG.error("A change violates a constraint of the database: %r", _driver_error(error))
     kind = "unique" if isinstance(error, db_errors.DBDuplicateEntry) else "foreign key"
     return AccelError(
         f"The change violates a {kind} constraint of the database, and was not stored. "
@@ -110,6 +130,7 @@ def _violated(error: Exception) -> AccelError:
 
 
 def _commit(connection: sa.Connection) -> None:
+    """Commit. Raise Unconfirmed if the connection is lost, as the outcome is then unknown."""
     try:
         connection.commit()
     except Exception as error:
@@ -123,6 +144,7 @@ def _commit(connection: sa.Connection) -> None:
 
 
 def register_options(conf: cfg.ConfigOpts) -> None:
+    """Register oslo.db's `[database]` options, with a larger pool by default."""
     conf.register_opts(options.database_opts, "database")
     # A connection beyond the pool is opened for each transaction, and costs more than it does.
     conf.set_default("max_pool_size", 20, "database")
@@ -137,24 +159,27 @@ def connect(conf: cfg.ConfigOpts) -> Database:
     if re.match(r"[^/]*//[^:/]*:[^@]*@[^?]*@", conf.database.connection):
         raise bad_option(conf, "database", "connection", "write an @ in the password as %40")
     try:
-        url = tls.with_default_driver(sa.make_url(conf.database.connection))
+        url = _with_default_driver(sa.make_url(conf.database.connection))
         sqlite = url.get_backend_name() == "sqlite"
-        engine = _sqlite_engine(url) if sqlite else _server_engine(url, conf.database)
+        engine = _sqlite_engine(url) if sqlite else server_engine.create(url, conf.database)
         engine.connect().close()
     except ImportError as error:
         raise missing_library(conf, "database", "connection", error.name or str(error)) from error
     except (sa.exc.SQLAlchemyError, db_errors.DBError, ValueError, RuntimeError) as error:
-        raise bad_option(conf, "database", "connection", str(_cause(error)).strip()) from error
+        raise bad_option(
+            conf, "database", "connection", str(_driver_error(error)).strip()
+        ) from error
     return Database(engine)
 
 
-def _cause(error: Exception) -> Exception:
-    """The driver's own error, from inside oslo.db's and SQLAlchemy's."""
+def _driver_error(error: Exception) -> Exception:
+    """Return the driver's own error, from inside oslo.db's and SQLAlchemy's."""
     inner = getattr(error, "inner_exception", None) or error
     return getattr(inner, "orig", None) or inner
 
 
-def _lack_of_room(error: Exception) -> str | None:
+def _describe_full_disk(error: Exception) -> str | None:
+    """Return what to say of the database if this error means a full disk, and otherwise None."""
     code, *words = error.args or [None]
     sqlite = getattr(error, "sqlite_errorname", None)
     if (
@@ -173,71 +198,13 @@ def _lack_of_room(error: Exception) -> str | None:
     return None
 
 
-def _server_engine(url: sa.URL, settings: Any) -> sa.Engine:
-    from oslo_db.sqlalchemy import engines  # It loads the ORM, which `accel serve` can do without.
-
-    if url.get_backend_name() in ("mysql", "mariadb"):
-        # MySQL's "utf8", which OpenStack's guides put in the URL, cannot hold all of Unicode.
-        url = url.update_query_dict({"charset": "utf8mb4"})
-
-    def create(url: sa.URL, **arguments: Any) -> tuple[sa.Engine, sa.Engine]:
-        # Whoever has waited for a lock must see what its last holder wrote.
-        arguments["isolation_level"] = "READ COMMITTED"
-        # Closing a connection ends its transaction. The pool's own rollback would cost a round
-        # trip after each commit, and log a traceback if the server went away just then.
-        arguments |= {"pool_reset_on_return": None, "pool_pre_ping": False, "pool_use_lifo": True}
-        engine = tls.create_engine(url, **arguments)
-        _ping_after_idling(engine)
-        if url.get_backend_name() in ("mysql", "mariadb"):
-            sa.event.listen(engine, "connect", _lock_newest_rows)
-        # oslo.db's listeners for savepoints, which accel has none of, would slow each statement.
-        # Those for the pool and for errors reach the engine through this copy.
-        return engine, engine.execution_options()
-
-    passed = (
-        "connection_debug",
-        "connection_parameters",
-        "connection_recycle_time",
-        "max_overflow",
-        "max_pool_size",
-        "max_retries",
-        "mysql_sql_mode",
-        "mysql_wsrep_sync_wait",
-        "pool_timeout",
-        "retry_interval",
-    )
-    engine: sa.Engine = engines.create_engine(
-        url, thread_checkin=False, _engine_target=create, **{n: settings[n] for n in passed}
-    )
-    return engine
-
-
-def _lock_newest_rows(connection: Any, _record: object) -> None:
-    """From 11.6 on, MariaDB may refuse to lock a row that changed while a statement waited."""
-    with connection.cursor() as cursor:
-        if cursor.execute("SHOW VARIABLES LIKE 'innodb_snapshot_isolation'"):
-            cursor.execute("SET SESSION innodb_snapshot_isolation = OFF")
-
-
-def _ping_after_idling(engine: sa.Engine) -> None:
-    """The pool's own check would cost every transaction a round trip."""
-
-    @sa.event.listens_for(engine, "checkin")
-    def note(_connection: object, record: Any) -> None:
-        record.info["idle_since"] = time.monotonic()
-
-    @sa.event.listens_for(engine, "checkout")
-    def check(connection: Any, record: Any, _proxy: object) -> None:
-        now = time.monotonic()
-        if now - record.info.pop("idle_since", now) > PING_AFTER_IDLE:
-            try:
-                engine.dialect.do_ping(connection)
-            except engine.dialect.loaded_dbapi.Error as error:
-                raise sa.exc.InvalidatePoolError from error
+def _with_default_driver(url: sa.URL) -> sa.URL:
+    driver = DEFAULT_DRIVERS.get(url.drivername)
+    return url.set(drivername=f"{url.drivername}+{driver}") if driver else url
 
 
 def _sqlite_engine(url: sa.URL) -> sa.Engine:
-    """oslo.db would open the file afresh for each transaction, so this makes its own pool."""
+    """Return an engine with a pool. oslo.db's would open the file for each transaction."""
     if url.database in (None, "", ":memory:"):
         raise ValueError("SQLite needs a file, because several connections share it")
     engine = sa.create_engine(

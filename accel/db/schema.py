@@ -31,6 +31,7 @@ def alembic_config() -> "Config":
 
 
 def current_version(database: Database) -> str | None:
+    """Return the database's schema version, or None if it has no accel tables."""
     with database.reading() as connection:
         if not sa.inspect(connection).has_table(VERSION.name):
             return None
@@ -38,8 +39,10 @@ def current_version(database: Database) -> str | None:
 
 
 def upgrade(database: Database, target: str | None = None) -> None:
+    """Migrate the database to the `target` schema, by default the newest."""
     found = current_version(database)
-    if found == _require_known(found):
+    _require_known(found)
+    if found == KNOWN_VERSIONS[-1]:
         return
     # In SQLite the tables are made all or not at all, and a migration would copy them.
     if found is None and target is None and database.engine.dialect.name == "sqlite":
@@ -49,6 +52,7 @@ def upgrade(database: Database, target: str | None = None) -> None:
 
 
 def _create(connection: sa.Connection) -> None:
+    """Make the newest schema in an empty database, without running the migrations."""
     if not sa.inspect(connection).has_table(VERSION.name):  # Another may have been quicker.
         tables.metadata.create_all(connection, checkfirst=False)
         VERSION.create(connection)
@@ -64,17 +68,18 @@ def _migrate(connection: sa.Connection, target: str) -> None:
 
 
 def require_current(database: Database) -> None:
+    """Raise BadConfiguration unless the database has this release's schema."""
     found = current_version(database)
-    if found != _require_known(found):
+    _require_known(found)
+    if found != KNOWN_VERSIONS[-1]:
         state = f"has the older schema {found}" if found else "has no accel tables"
         raise BadConfiguration(f"The database {state}; run `accel-manage db upgrade`.")
 
 
-def _require_known(found: str | None) -> str:
-    """Return the newest version."""
+def _require_known(found: str | None) -> None:
+    """Raise BadConfiguration if the schema is newer than this release's."""
     if found and found not in KNOWN_VERSIONS:
         raise BadConfiguration(
-            f"The database has schema {found}, which is newer than this release's {KNOWN_VERSIONS[-1]}; "
-            "upgrade accel."
+            f"The database has schema {found}, which is newer than this release's "
+            f"{KNOWN_VERSIONS[-1]}; upgrade accel."
         )
-    return KNOWN_VERSIONS[-1]

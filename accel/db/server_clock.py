@@ -13,12 +13,15 @@ MYSQL_NOW = "SELECT UTC_TIMESTAMP(6)"
 
 
 def utc_now() -> datetime:
-    """This machine's clock, which is also that of an SQLite database."""
+    """Return this machine's time as naive UTC. It is also that of an SQLite database."""
     return datetime.now(UTC).replace(tzinfo=None)
 
 
 class ServerClock:
-    """It reads the server as a connection leaves the pool, so a transaction has a fresh time."""
+    """Returns the database server's time when it is called.
+
+    It asks the server as a connection leaves the pool, so each transaction has a fresh reading.
+    """
 
     def __init__(self, engine: sa.Engine) -> None:
         self._query = POSTGRESQL_NOW if engine.dialect.name == "postgresql" else MYSQL_NOW
@@ -33,6 +36,7 @@ class ServerClock:
         return shown + timedelta(seconds=time.monotonic() - uptime)
 
     def _refresh(self, connection: Any, _record: object, _proxy: object) -> None:
+        """Read the server's clock on this connection, unless the last reading is still fresh."""
         asked = time.monotonic()
         if asked < self._refresh_at:
             return

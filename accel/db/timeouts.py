@@ -6,7 +6,10 @@ import sqlalchemy as sa
 
 
 def set_timeouts(engine: sa.Engine, seconds: int) -> None:
-    """Not for migrations and imports, whose statements may rightly take long."""
+    """Limit how long the engine's connects, statements and idle transactions may take.
+
+    It is not for migrations and imports, whose statements may rightly take long.
+    """
     if engine.dialect.name == "sqlite":
         return
     postgresql = engine.dialect.name == "postgresql"

@@ -1,4 +1,4 @@
-"""Chooses the driver for a database server, and has it check the server's certificate.
+"""Has a database's driver check the server's certificate.
 
 Left alone, the drivers accept any certificate for most URLs that ask for TLS.
 """
@@ -12,44 +12,47 @@ from oslo_utils.strutils import bool_from_string
 
 from accel import ca_bundle
 
-# SQLAlchemy's own defaults are not in accel's extras, and differ between its versions.
-DEFAULT_DRIVERS = {"mysql": "pymysql", "mariadb": "pymysql", "postgresql": "psycopg"}
 MYSQL_CLIENT_SSL = 1 << 11
 MYSQL_TLS_ERROR = 2026
 
 
-def create_engine(url: sa.URL, **arguments: Any) -> sa.Engine:
-    """TLS is used if the URL has any TLS parameter. Only an explicit one turns a check off."""
+def check_certificates(url: sa.URL, connect_args: dict[str, Any]) -> sa.URL:
+    """Return the URL, and add to `connect_args`, so that the driver verifies the server.
+
+    TLS is used if the URL has any TLS parameter. Only an explicit one turns a check off.
+    """
     given = {name: values[-1] for name, values in url.normalized_query.items()}
     tls = {name: value for name, value in given.items() if name.startswith("ssl")}
-    driver, context = url.get_driver_name(), None
     if url.get_backend_name() == "postgresql":
-        url = url.update_query_dict(_postgresql_parameters(tls))
-    elif driver == "pymysql":
-        url, context = url.difference_update_query(tls), _mysql_context(tls)
-        added = {"ssl": context} if context else {"ssl_disabled": True} if tls else {}
-        arguments["connect_args"] = {**arguments.get("connect_args", {}), **added}
-    elif driver == "mysqldb" and tls:
-        url = url.update_query_dict({"ssl_mode": tls.get("ssl_mode", "VERIFY_IDENTITY")})
-    engine = sa.create_engine(url, **arguments)
+        return url.update_query_dict(_postgresql_parameters(tls))
+    if not tls:
+        return url
+    if url.get_driver_name() == "pymysql":
+        context = _mysql_context(tls)
+        connect_args.update({"ssl": context} if context else {"ssl_disabled": True})
+        return url.difference_update_query(tls)
+    if url.get_driver_name() == "mysqldb":
+        return url.update_query_dict({"ssl_mode": tls.get("ssl_mode", "VERIFY_IDENTITY")})
+    return url
+
+
+def refuse_plain_connections(engine: sa.Engine, connect_args: dict[str, Any]) -> None:
+    """If PyMySQL was given a TLS context, fail when the server offers no TLS.
+
+    Before 1.2, PyMySQL would go on without it.
+    """
 
     def require_tls(connection: Any, _record: object) -> None:
-        """Before 1.2, PyMySQL goes on without TLS if the server does not offer it."""
         if not connection.server_capabilities & MYSQL_CLIENT_SSL:
             why = "SSL is required but the server doesn't support it"
             raise engine.dialect.loaded_dbapi.OperationalError(MYSQL_TLS_ERROR, why)
 
-    if context:
+    if "ssl" in connect_args:
         sa.event.listen(engine, "connect", require_tls, insert=True)
-    return engine
-
-
-def with_default_driver(url: sa.URL) -> sa.URL:
-    driver = DEFAULT_DRIVERS.get(url.drivername)
-    return url.set(drivername=f"{url.drivername}+{driver}") if driver else url
 
 
 def _postgresql_parameters(tls: dict[str, str]) -> dict[str, str]:
+    """Return the URL parameters that make libpq verify the server, if TLS is asked for."""
     mode = tls.get("sslmode") or os.environ.get("PGSSLMODE") or (tls and "require")
     if mode not in ("require", "verify-full"):
         return {}
@@ -61,6 +64,8 @@ def _postgresql_parameters(tls: dict[str, str]) -> dict[str, str]:
 
 
 def _mysql_context(tls: dict[str, str]) -> ssl.SSLContext | None:
+    """Return the TLS context that the URL's parameters describe, or None if they turn TLS off."""
+
     def flag(name: str, default: bool = True) -> bool:
         return bool(bool_from_string(tls.get(name, default), strict=True))
 

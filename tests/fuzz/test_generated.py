@@ -68,7 +68,7 @@ class Round:
         clock = SimpleNamespace(monotonic=lambda: rig.seconds, sleep=self._sleep)
         monkeypatch.setattr(context, "time", clock)
         monkeypatch.setattr(
-            "accel.api.long_poll.BindPoller.until_one_ends", lambda *_: self._sleep(0)
+            "accel.api.long_poll.BindPoller.wait_for_any", lambda *_: self._sleep(0)
         )
         self.rows = ledger.rows(rig)
 

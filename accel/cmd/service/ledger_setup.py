@@ -9,7 +9,7 @@ from oslo_config import cfg
 from accel.cmd.service import periodic
 from accel.db import database, schema, server_clock, timeouts
 from accel.ledger import fpga_memory
-from accel.ledger.reporting import counters
+from accel.ledger.reporting import metrics
 from accel.ledger.transaction import Ledger
 from accel.model.messages import MessageTransport
 from accel.rpc import notifications
@@ -54,7 +54,7 @@ def open_ledger(
 
 def store_counters_periodically(stack: ExitStack, ledger: Ledger) -> None:
     """Store this process's metric counters every few seconds, and once more at shutdown."""
-    store = partial(counters.flush_counters, ledger)
+    store = partial(metrics.flush_counters, ledger)
     # On a thread, so that a database that hangs does not hold up the end.
     last = SendQueue("last counters")
     stack.callback(last.close)

@@ -1,15 +1,13 @@
-"""A service's periodic steps, each on a thread of its own."""
+"""Runs a service's periodic tasks, each on a thread of its own."""
 
 import threading
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from accel.backoff import BatchPacer
 from accel.rpc.send_queue import run_logging_errors
 
 STOP_TIMEOUT = 3
-REST = 9
-"""A step that is asked to run sooner first rests this many times as long as it last took."""
 
 
 def run_periodically(
@@ -19,16 +17,22 @@ def run_periodically(
     step: Callable[[], object],
     sooner: threading.Event | None = None,
 ) -> None:
-    """Run a step now and then again and again, until the stack is closed."""
+    """Run `step` now and then every so many seconds, until the stack is closed.
+
+    Setting `sooner` brings the next run forward. A pause still comes first, so that the step takes
+    at most a tenth of the time.
+    """
     stop = threading.Event()
+    pacer = BatchPacer(factor=9, longest=seconds)
 
     def loop() -> None:
         while not stop.is_set():
-            began = time.monotonic()
-            run_logging_errors(step)
-            rest = min(seconds, REST * (time.monotonic() - began)) if sooner else seconds
-            if not stop.wait(rest) and sooner:
-                sooner.wait(seconds - rest)
+            with pacer.measure():
+                run_logging_errors(step)
+            if sooner is None:
+                stop.wait(seconds)
+            elif not stop.wait(pacer.pause):
+                sooner.wait(seconds - pacer.pause)
                 sooner.clear()
 
     thread = threading.Thread(target=loop, name=name, daemon=True)

@@ -1,32 +1,18 @@
-"""What time alone changes: hosts that fall silent, and requests that nobody came back for."""
+"""Deletes the requests that nobody came back for: unbound ones, and those of deleted servers."""
 
 from collections.abc import Sequence
 from datetime import timedelta
 
 import sqlalchemy as sa
 
-from accel.db.tables import arqs, devices, hosts
-from accel.ledger import clock_jumps, deployable_store
+from accel.db.tables import arqs
+from accel.ledger import clock_jumps
 from accel.ledger.allocation import releases
-from accel.ledger.transaction import ALIVE, Condition, Transaction
+from accel.ledger.transaction import Condition, Transaction
 from accel.model.states import ArqState
 
 BATCH = 200
-NEWS = (hosts.c.silent & ALIVE) | (~hosts.c.silent & ~ALIVE)
 BY_NOVA = arqs.c.instance_uuid.is_not(None) & arqs.c.binding_uuid.is_(None)
-
-
-def list_liveness_changes(tx: Transaction) -> list[int]:
-    return list(tx.execute(sa.select(hosts.c.id).where(NEWS).limit(BATCH)).scalars())
-
-
-def record_liveness(tx: Transaction, host_id: int) -> None:
-    tx.lock_hosts([host_id])
-    this = hosts.c.id == host_id
-    if row := tx.execute(sa.select(hosts.c.name, hosts.c.silent).where(this, NEWS)).first():
-        tx.execute(hosts.update().where(this).values(silent=not row.silent))
-        tx.record_event("host.returned" if row.silent else "host.silent", hostname=row.name)
-        deployable_store.mark_for_publish(tx, devices.c.host_id == host_id)
 
 
 def list_expired(tx: Transaction, age: timedelta) -> list[int]:

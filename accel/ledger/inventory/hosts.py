@@ -58,12 +58,15 @@ def lock_host(tx: Transaction, name: str) -> HostRecord:
     return host
 
 
-def drain_host(tx: Transaction, name: str, reason: str | None) -> None:
-    """Keep new binds off a host; its units stay. Without a reason, an earlier reason is kept."""
+def drain_host(tx: Transaction, name: str, reason: str | None, *, for_clone: bool = False) -> None:
+    """Keep new binds off a host; its units stay. Without a reason, an earlier reason is kept.
+
+    `for_clone` marks a drain that accel ends by itself when the host's clone has gone.
+    """
     host = lock_host(tx, name)
     if reason is None:
         reason = host.drained or ""
-    _set_drained(tx, host, reason)
+    _set_drained(tx, host, reason, for_clone)
 
 
 def resume_host(tx: Transaction, name: str) -> None:
@@ -71,10 +74,13 @@ def resume_host(tx: Transaction, name: str) -> None:
     _set_drained(tx, lock_host(tx, name), None)
 
 
-def _set_drained(tx: Transaction, host: HostRecord, reason: str | None) -> None:
+def _set_drained(
+    tx: Transaction, host: HostRecord, reason: str | None, for_clone: bool = False
+) -> None:
     """Store the reason why a host is drained, or None to resume it, and record the event."""
     if reason != host.drained:
-        tx.execute(hosts.update().where(hosts.c.id == host.id), {"drained": reason})
+        values = {"drained": reason, "drained_for_clone": for_clone}
+        tx.execute(hosts.update().where(hosts.c.id == host.id), values)
         event = "host.resumed" if reason is None else "host.drained"
         tx.record_event(event, hostname=host.name, detail=reason or None)
         deployable_store.mark_for_publish(tx, devices.c.host_id == host.id)

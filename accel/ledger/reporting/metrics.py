@@ -1,20 +1,30 @@
 """Counts of the fleet as it is now. The database does the counting, mostly from indexes."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
-from accel import codec
-from accel.db.tables import arqs, deployables, devices, hosts, kinds, notifications, stock, vans
+from accel.db.tables import (
+    arqs,
+    deployables,
+    devices,
+    hosts,
+    kinds,
+    notifications,
+    stock,
+    tallies,
+    vans,
+)
+from accel.errors import Unconfirmed
 from accel.ledger import availability
 from accel.ledger.availability import Closure
 from accel.ledger.capacity_index import OFFER_HASH_RANGE
-from accel.ledger.transaction import ALIVE, Condition, Transaction
-from accel.model.clone_detection import BootTracker
+from accel.ledger.inventory.hosts import BOOTS
+from accel.ledger.transaction import ALIVE, Condition, Ledger, Transaction
 from accel.model.states import LIVE, ArqState, VanState
 
 MAX_NAMED = 100
@@ -69,6 +79,11 @@ QUEUES: dict[str, tuple[sa.Column[Any], Condition]] = {
     ),
     "notifications": (notifications.c.created_at, sa.true()),
 }
+ADD_TO_TOTAL = (
+    tallies.update()
+    .where(tallies.c.series == sa.bindparam("name"))
+    .values(value=tallies.c.value + sa.bindparam("amount"))
+)
 UNPUBLISHED = sa.select(sa.func.count()).where(deployables.c.publish_at.is_not(None))
 
 
@@ -103,6 +118,26 @@ def capacity_by_offer(tx: Transaction) -> dict[tuple[str, str], Capacity]:
     return found
 
 
+def counter_totals(tx: Transaction) -> dict[str, float]:
+    """Return the stored total of every counter, by the name of its series."""
+    return {row.series: row.value for row in tx.execute(sa.select(tallies))}
+
+
+def flush_counters(ledger: Ledger) -> None:
+    """Add this process's counts to the totals in the database, so that all APIs show the same.
+
+    What cannot be stored is kept for the next time.
+    """
+    if amounts := ledger.counters.take():
+        try:
+            ledger.write(_add_to_totals, amounts)
+        except Unconfirmed:  # It may have been added, and a false alarm is worse than a gap.
+            raise
+        except Exception:
+            ledger.counters.add(amounts)
+            raise
+
+
 def hosts_by_state(tx: Transaction) -> dict[str, int]:
     return _by_state(tx, HOST_STATES)
 
@@ -122,8 +157,8 @@ def silent_hosts(tx: Transaction) -> dict[str, float]:
 
 def clones_by_host(tx: Transaction) -> dict[str, int]:
     """The number of other machines that use a host's name, for the hosts that have any."""
-    rows = tx.execute(sa.select(hosts.c.name, hosts.c.boots).where(hosts.c.boots.is_not(None)))
-    counts = ((row.name, len(codec.load(BootTracker, row.boots).clones)) for row in rows)
+    rows = tx.execute(sa.select(hosts.c.name, BOOTS).where(hosts.c.boots.is_not(None)))
+    counts = ((row.name, len(row.boots.clones)) for row in rows)
     return dict(sorted(each for each in counts if each[1])[:MAX_NAMED])
 
 
@@ -138,6 +173,13 @@ def backlogs(tx: Transaction, *, placement: bool, nova: bool) -> dict[str, Backl
     if placement:
         found["placement"] = Backlog(tx.execute(UNPUBLISHED).scalar_one())
     return found
+
+
+def _add_to_totals(tx: Transaction, amounts: Mapping[str, float]) -> None:
+    # In one order, so that two processes cannot deadlock.
+    for name, amount in sorted(amounts.items()):
+        if not tx.execute(ADD_TO_TOTAL, {"name": name, "amount": amount}).rowcount:
+            tx.execute(tallies.insert(), {"series": name, "value": amount})
 
 
 def _by_state(tx: Transaction, states: dict[str, Condition]) -> dict[str, int]:

@@ -1,4 +1,6 @@
-"""The drives that an agent of the first release offers, and that its successor will not."""
+"""What `accel-status upgrade check` reads about devices."""
+
+from collections import defaultdict
 
 import sqlalchemy as sa
 
@@ -16,6 +18,7 @@ PRESENT = (
 
 
 def drive_warnings(tx: Transaction) -> list[str]:
+    """Return a warning for each drive that an older agent offers, and an upgraded one will not."""
     found = []
     for row in tx.execute(PRESENT):
         title, info = f"{row.address} of {row.name}", row.board_info
@@ -30,3 +33,12 @@ def drive_warnings(tx: Transaction) -> list[str]:
                 'agent is upgraded; list it in [nvme] device_spec, or add "keep_data": "yes"'
             )
     return found
+
+
+def drivers_by_host(tx: Transaction) -> dict[str, set[str]]:
+    """Return the names of the drivers that have a device present, by the host's name."""
+    query = sa.select(hosts.c.name, devices.c.driver).join_from(devices, hosts)
+    found = defaultdict(set)
+    for row in tx.execute(query.where(~devices.c.missing).distinct()):
+        found[row.name].add(row.driver)
+    return dict(found)

@@ -17,7 +17,7 @@ from accel.model.reporting.counters import FailureReason
 from accel.model.states import LEAVING, LEAVING_OUTCOMES, WANTED, Outcome, VanState
 
 RELEASED_SINCE = "it was released after the backup from which the database was restored"
-STATES = {
+VAN_STATES = {
     Outcome.READY: VanState.READY,
     Outcome.LOST: VanState.LOST,
     Outcome.PREPARING: VanState.PROGRAMMING,
@@ -28,7 +28,7 @@ STATES = {
 
 
 def add_unowned_vans(
-    tx: Transaction, account: StoredDeployable, unknown: Sequence[UnitReport]
+    tx: Transaction, deployable: StoredDeployable, unknown: Sequence[UnitReport]
 ) -> None:
     """Write a VAN without an owner for each unit that the agent has made and the ledger lacks.
 
@@ -36,38 +36,40 @@ def add_unowned_vans(
     made is left for a later report: this one may be old, and a guest may have the unit by now.
     """
     made = [
-        news
-        for news in unknown
-        if news.outcome in LEAVING_OUTCOMES or (news.unit.handle and news.outcome in STATES)
+        each
+        for each in unknown
+        if each.outcome in LEAVING_OUTCOMES or (each.unit.handle and each.outcome in VAN_STATES)
     ]
     if not made:
         return
-    named = vans.c.uuid.in_([news.unit.uuid for news in made])
-    elsewhere = set(tx.execute(sa.select(vans.c.uuid).where(named)).scalars())
-    for news in made:
-        if news.unit.uuid not in elsewhere:
-            offer = account.spec.offer(news.unit.place.offer)
+    named = vans.c.uuid.in_([each.unit.uuid for each in made])
+    on_other_deployables = set(tx.execute(sa.select(vans.c.uuid).where(named)).scalars())
+    for each in made:
+        if each.unit.uuid not in on_other_deployables:
+            offer = deployable.spec.offer(each.unit.place.offer)
             request = Request(offer.resource_class if offer else "")
-            van = Van(STATES[news.outcome], request, news.unit, Owner(), None, news.fault)
-            account.add_van(van, "recovered")
+            van = Van(VAN_STATES[each.outcome], request, each.unit, Owner(), None, each.fault)
+            deployable.add_van(van, "recovered")
             if van.unit.preloads and van.state in WANTED:
-                account.release_van(van)  # It has loaded its bitstream, which was all its purpose.
+                deployable.release_van(van)  # It was claimed only to load a bitstream.
 
 
-def repeat_releases(tx: Transaction, account: StoredDeployable, report: DeployableReport) -> None:
-    """End the VANs that were released after the backup. The report is ahead of the ledger.
+def repeat_releases(
+    tx: Transaction, deployable: StoredDeployable, report: DeployableReport
+) -> None:
+    """End the VANs that were released after the backup, by a report that is ahead of the ledger.
 
-    An agent drops a unit from its journal only once it has released it. If something is still
-    in the unit's place, the journal may have been lost instead, and the next order decides.
+    An agent drops a unit from its journal only once it has released it. If something is still in
+    the unit's place, the journal may have been lost instead, and the next order decides.
     """
-    outcomes = {news.unit.uuid: news.outcome for news in report.units}
-    remains = {*outcomes, *(each.name for each in account.spec.foreign)}
-    for uuid, van in list(account.vans.items()):
+    outcomes = {each.unit.uuid: each.outcome for each in report.units}
+    present = {*outcomes, *(each.name for each in deployable.spec.foreign)}
+    for uuid, van in list(deployable.vans.items()):
         if van.unit.place == UNLOCATED:  # It is imported, so the agent may never have had it.
             continue
-        if van.state in LEAVING and uuid not in remains:
+        if van.state in LEAVING and uuid not in present:
             # To clean its place again would erase what a drive has been used for since.
-            account.update_van(replace(van, state=VanState.RELEASED, fault=None), "cleaned")
+            deployable.update_van(replace(van, state=VanState.RELEASED, fault=None), "cleaned")
         if van.state not in WANTED or not van.unit.handle:
             continue
         if uuid in outcomes:
@@ -75,27 +77,29 @@ def repeat_releases(tx: Transaction, account: StoredDeployable, report: Deployab
         else:
             released = not any(
                 each.name == uuid or each.place.overlaps(van.unit.place)
-                for each in account.spec.foreign
+                for each in deployable.spec.foreign
             )
         if released:
             releases.fail_bind(
-                tx, account, van, FailureReason.LOST, f"{account.row.name}: {RELEASED_SINCE}"
+                tx, deployable, van, FailureReason.LOST, f"{deployable.row.name}: {RELEASED_SINCE}"
             )
             if uuid not in outcomes:  # Its place was cleaned then, and may have other uses now.
-                account.update_van(replace(account.vans[uuid], state=VanState.RELEASED), "cleaned")
+                deployable.update_van(
+                    replace(deployable.vans[uuid], state=VanState.RELEASED), "cleaned"
+                )
 
 
-def abandon_bind(tx: Transaction, account: StoredDeployable, van: Van, fault: str) -> None:
-    """Fail a bind that a backup may have caught under way, and order nothing cleaned.
+def abandon_bind(tx: Transaction, deployable: StoredDeployable, van: Van, fault: str) -> None:
+    """Fail a bind that may have been in progress when a backup was taken, and clean nothing.
 
-    It may have ended long ago, and a guest may have its units. So their VANs are deleted: the
-    agent cleans what is half made, and what it has finished is recovered without an owner.
+    It may have ended long ago, and a guest may have its units. So their VANs are deleted: the agent
+    cleans what is half made, and what it has finished is recovered without an owner.
     """
     named = arqs.c.van_uuid == van.unit.uuid
     binding = tx.execute(sa.select(arqs.c.binding_uuid).where(named)).scalar()
     query = sa.select(arqs.c.van_uuid).where(arqs.c.binding_uuid == binding if binding else named)
     uuids = {van.unit.uuid, *filter(None, tx.execute(query).scalars())}
-    releases.fail_bind(tx, account, van, FailureReason.TIMEOUT, fault)
+    releases.fail_bind(tx, deployable, van, FailureReason.TIMEOUT, fault)
     tx.flush()
     tx.execute(vans.delete().where(vans.c.uuid.in_(uuids)))
     for each in deployable_store.cached(tx).values():

@@ -1,4 +1,4 @@
-"""Gives each deployable its row. A name is one deployable's, across the whole fleet."""
+"""Creates and renames the rows of deployables. A name is unique across the whole fleet."""
 
 import uuid
 from collections.abc import Sequence
@@ -16,19 +16,20 @@ from accel.model.hardware import Deployable
 from accel.model.messages import DeviceReport
 from accel.model.states import LIVE
 
-CLASH = "another device already has a deployable named"
-
 
 def add_reported(
-    tx: Transaction, device_id: int, news: DeviceReport, own: Sequence[sa.Row[Any]]
+    tx: Transaction, device_id: int, report: DeviceReport, own: Sequence[sa.Row[Any]]
 ) -> bool:
-    """Whether the device has reported a name that its `own` rows lack."""
-    names = [shape.name for shape in news.device.deployables]
+    """Make a row for each reported deployable that the device's `own` rows lack.
+
+    Return whether there was any. If a device's only deployable has a new name, it is renamed.
+    """
+    names = [spec.name for spec in report.device.deployables]
     new = sorted(set(names) - {row.name for row in own})
     for name in new:
-        if _is_taken(tx, name):
-            if not news.fault:
-                _take_over(tx, device_id, name)
+        if _is_name_taken(tx, name):
+            if not report.fault:
+                _transfer_from_other_device(tx, device_id, name)
         elif len(own) == len(names) == 1:
             # Its provider, with the allocations on it, lives on under the old UUID.
             tx.execute(deployables.update().where(deployables.c.id == own[0].id), {"name": name})
@@ -38,39 +39,50 @@ def add_reported(
 
 
 def add_imported(tx: Transaction, device_id: int, name: str, **columns: object) -> None:
-    if _is_taken(tx, name):
-        _clash(tx, device_id, name, "rename one of the hosts")
+    """Make the row of a deployable from Cyborg. If its name is taken, fault the device instead."""
+    if _is_name_taken(tx, name):
+        _record_name_clash(tx, device_id, name, "rename one of the hosts")
     else:
         _insert(tx, device_id, name, **columns)
 
 
-def _is_taken(tx: Transaction, name: str) -> bool:
+def _is_name_taken(tx: Transaction, name: str) -> bool:
     return bool(tx.execute(sa.select(deployables.c.id).where(deployables.c.name == name)).first())
 
 
-def _take_over(tx: Transaction, device_id: int, name: str) -> None:
-    """A VF passes between devices when its PF comes to be managed, or ceases to be."""
+def _transfer_from_other_device(tx: Transaction, device_id: int, name: str) -> None:
+    """Move the deployable with this name to this device, or else record a name clash.
+
+    A VF passes between devices when its PF comes to be managed, or ceases to be. The former device
+    must be on the same host, have a fault, and have no VANs on it.
+    """
     old = tx.execute(deployable_store.ROWS.where(deployables.c.name == name)).first()
     if old is None:  # It was another host's, which has just been forgotten.
         raise Raced
     host_id = tx.execute(sa.select(devices.c.host_id).where(devices.c.id == device_id)).scalar()
     live = sa.select(vans.c.id).where(vans.c.deployable_id == old.id, vans.c.state.in_(LIVE))
     if old.host_id != host_id:
-        _clash(tx, device_id, name, "rename one of the hosts")
+        _record_name_clash(tx, device_id, name, "rename one of the hosts")
     elif not old.fault or tx.execute(live).first():
-        _clash(tx, device_id, name, f"it passes to this one once {old.address} has let go of it")
+        _record_name_clash(
+            tx, device_id, name, f"it passes to this one once {old.address} has given it up"
+        )
     else:
         tx.execute(deployables.update().where(deployables.c.id == old.id), {"device_id": device_id})
         deployable_store.mark_for_publish(tx, devices.c.id == device_id)
 
 
-def _clash(tx: Transaction, device_id: int, name: str, remedy: str) -> None:
-    fault = f"{CLASH} {name}; {remedy}"
-    tx.execute(devices.update().where(devices.c.id == device_id), {"fault": fault})
+def _record_name_clash(tx: Transaction, device_id: int, name: str, remedy: str) -> None:
+    """Give a device the fault that another device has the name of one of its deployables."""
+    fault = f"another device already has a deployable named {name}; {remedy}"
+    tx.execute(
+        devices.update().where(devices.c.id == device_id), {"fault": fault, "name_clash": True}
+    )
     deployable_store.mark_for_publish(tx, devices.c.id == device_id)
 
 
 def _insert(tx: Transaction, device_id: int, name: str, **columns: object) -> None:
+    """Add a deployable that offers nothing yet. `columns` override the defaults."""
     # Cyborg's rule, so that allocations in Placement carry over.
     provider = str(uuid.uuid3(uuid.NAMESPACE_DNS, name))
     row = {

@@ -1,9 +1,10 @@
-"""Unfinished work: what to tell agents, when to tell them again, and when to give up."""
+"""Builds the orders for agents, schedules their resending, and times out binds."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from itertools import groupby
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -13,6 +14,7 @@ from accel.db.tables import deployables, devices, hosts, vans
 from accel.ledger import clock_jumps, delays, deployable_store
 from accel.ledger.allocation import releases
 from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST, Recovery
+from accel.ledger.inventory.hosts import BOOTS
 from accel.ledger.sync import backup_recovery, drive_erasure, host_clones
 from accel.ledger.transaction import ALIVE, Transaction
 from accel.model.devices import fpga_wiping
@@ -20,21 +22,21 @@ from accel.model.devices.drives import StorageRecord
 from accel.model.hardware import Unit
 from accel.model.messages import Apply
 from accel.model.reporting.counters import FailureReason
-from accel.model.states import IN_PROGRESS, LEAVING, LIVE, WANTED, VanState
+from accel.model.states import IN_PROGRESS, LIVE, WANTED, VanState
 
 BATCH = 500
 OUTAGE = timedelta(minutes=1)
 """A bind that is this long overdue is from before an outage, and so perhaps from a backup."""
-# What an imported device's deployables are called is not known until it has been reported.
+# The names of an imported device's deployables are not known until its agent has reported it.
 REACHABLE = ALIVE & (devices.c.serial > 0)
 # One statement, so that a generation is never sent with another generation's VANs.
 PENDING = (
-    sa.select(hosts.c.name, devices.c.address, deployables.c.name, deployables.c.generation)
-    .add_columns(deployables.c.shape["private"].as_boolean(), deployables.c.last_project)
-    .add_columns(deployables.c.device_id, parsed(devices.c.storage, StorageRecord))
+    sa.select(*deployables.c["id", "name", "generation", "last_project", "device_id"])
+    .add_columns(deployables.c.shape["private"].as_boolean().label("private"))
+    .add_columns(hosts.c.name.label("hostname"), hosts.c.boot_id, BOOTS)
+    .add_columns(*devices.c["address", "journal_id"], parsed(devices.c.storage, StorageRecord))
     .add_columns(*vans.c["state", "unit", "request_id", "recovery", "project_id", "instance_uuid"])
     .add_columns(vans.c.request["resource_class"].as_string().label("resource_class"))
-    .add_columns(hosts.c.boot_id, hosts.c.boots, devices.c.journal_id)
     .select_from(
         WITH_DEVICE_AND_HOST.outerjoin(
             vans, (vans.c.deployable_id == deployables.c.id) & vans.c.state.in_(LIVE)
@@ -58,54 +60,63 @@ OVERDUE = (
 
 
 def build_orders(tx: Transaction, ids: Collection[int]) -> list[tuple[str, Apply]]:
-    """Each deployable's order, with its host."""
+    """Return the host's name and the order for each of these deployables whose agent has work."""
     orders = []
-    for head, rows in groupby(tx.execute(PENDING, {"ids": list(ids)}), lambda row: row[:8]):
-        host, address, name, generation, private, last_project, device_id, storage = head
-        first, *rest = rows
-        held = [row for row in (first, *rest) if row.unit]
-        # A deployable may have been renamed since its units were written.
-        units = [(r.state, replace(codec.load(Unit, r.unit), deployable=name)) for r in held]
-        asked = {r.unit["uuid"]: codec.load(Recovery, r.recovery) for r in held if r.recovery}
-        order = Apply(
-            address=address,
-            deployable=name,
-            generation=generation,
-            journal_id=first.journal_id,
-            wanted=tuple(unit for state, unit in units if state in WANTED),
-            released=tuple(unit for state, unit in units if state in LEAVING),
-            unconfirmed=tuple(
-                u.uuid for state, u in units if u.programmings and state != VanState.READY
-            ),
-            private=bool(private),
-            storage=drive_erasure.storage_order(tx, device_id, storage),
-            projects={
-                r.unit["uuid"]: r.project_id or ""
-                for r in held
-                if r.resource_class in fpga_wiping.CLASSES and r.instance_uuid
-            },
-            last_project=last_project,
-            requests={
-                r.unit["uuid"]: r.request_id
-                for r in held
-                if r.request_id and (r.state in IN_PROGRESS or r.recovery)
-            },
-            marked_clean={
-                uuid: each.generation for uuid, each in asked.items() if each.marked_clean
-            },
-        )
-        orders += [
-            (host, each) for each in host_clones.address_order(order, first.boot_id, first.boots)
-        ]
+    for _, group in groupby(tx.execute(PENDING, {"ids": list(ids)}), lambda row: row.id):
+        rows = list(group)
+        first, order = rows[0], _build_order(tx, rows)
+        for addressed in host_clones.address_order(order, first.boot_id, first.boots):
+            orders.append((first.hostname, addressed))
     return orders
 
 
+def _build_order(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> Apply:
+    """Make one deployable's order from its rows of `PENDING`, which has one for each live VAN."""
+    deployable = rows[0]
+    wanted, released, unconfirmed = [], [], []
+    projects, requests, marked_clean = {}, {}, {}
+    for van in rows:
+        if not van.unit:  # The outer join gives this row to a deployable without VANs.
+            continue
+        # The deployable may have been renamed since the unit was written.
+        unit = replace(codec.load(Unit, van.unit), deployable=deployable.name)
+        if van.state in WANTED:
+            wanted.append(unit)
+        else:
+            released.append(unit)
+        if unit.programmings and van.state != VanState.READY:
+            unconfirmed.append(unit.uuid)
+        if van.resource_class in fpga_wiping.CLASSES and van.instance_uuid:
+            projects[unit.uuid] = van.project_id or ""
+        if van.request_id and (van.state in IN_PROGRESS or van.recovery):
+            requests[unit.uuid] = van.request_id
+        recovery = van.recovery and codec.load(Recovery, van.recovery)
+        if recovery and recovery.marked_clean:
+            marked_clean[unit.uuid] = recovery.generation
+    return Apply(
+        address=deployable.address,
+        deployable=deployable.name,
+        generation=deployable.generation,
+        journal_id=deployable.journal_id,
+        wanted=tuple(wanted),
+        released=tuple(released),
+        unconfirmed=tuple(unconfirmed),
+        private=bool(deployable.private),
+        storage=drive_erasure.storage_order(tx, deployable.device_id, deployable.storage),
+        projects=projects,
+        last_project=deployable.last_project,
+        requests=requests,
+        marked_clean=marked_clean,
+    )
+
+
 def due_for_resend(tx: Transaction) -> dict[int, int]:
-    """The deployables whose agents should be told again, with how often they have been."""
+    """Return the ids of deployables whose order is due again, with how often it was resent."""
     return {row.id: row.attempts for row in tx.execute(DUE, {"now": tx.now})}
 
 
 def schedule_resend(tx: Transaction, attempts: dict[int, int]) -> None:
+    """Set when each order is next due. `attempts` is what `due_for_resend` returned."""
     # The condition keeps work that was finished meanwhile from becoming due again.
     still_due = (deployables.c.id == sa.bindparam("which")) & (deployables.c.due_at <= tx.now)
     changes = [
@@ -120,7 +131,7 @@ def schedule_resend(tx: Transaction, attempts: dict[int, int]) -> None:
 
 
 def overdue_binds(tx: Transaction, timeout: timedelta) -> list[tuple[int, str]]:
-    """The deployable's id and the VAN's UUID of each bind that has taken too long."""
+    """Return the deployable's id and the VAN's UUID of each bind that has taken too long."""
     rows = tx.execute(OVERDUE, {"before": clock_jumps.cutoff(tx, timeout)})
     return [(row.deployable_id, row.uuid) for row in rows]
 
@@ -128,12 +139,15 @@ def overdue_binds(tx: Transaction, timeout: timedelta) -> list[tuple[int, str]]:
 def fail_overdue_bind(
     tx: Transaction, deployable_id: int, van_uuid: str, timeout: timedelta
 ) -> None:
-    for account in deployable_store.lock(tx, deployables.c.id == deployable_id):
-        van, row = account.vans.get(van_uuid), account.row
+    """Fail a bind that has timed out, unless its unit has become ready meanwhile."""
+    for deployable in deployable_store.lock(tx, deployables.c.id == deployable_id):
+        van, row = deployable.vans.get(van_uuid), deployable.row
         if van and van.state is VanState.PREPARING:
-            why = account.why_unusable(row.alive) or f"see the log of the agent on {row.hostname}"
+            why = (
+                deployable.why_unusable(row.alive) or f"see the log of the agent on {row.hostname}"
+            )
             fault = f"{row.name}: not ready within {timeout.total_seconds():.0f} s; {why}"
             if van.claimed_at and tx.now - van.claimed_at > timeout + OUTAGE:
-                backup_recovery.abandon_bind(tx, account, van, fault)
+                backup_recovery.abandon_bind(tx, deployable, van, fault)
             else:
-                releases.fail_bind(tx, account, van, FailureReason.TIMEOUT, fault)
+                releases.fail_bind(tx, deployable, van, FailureReason.TIMEOUT, fault)

@@ -1,6 +1,7 @@
-"""Records what agents say of their hosts and devices."""
+"""Records agents' reports of their hosts, devices and deployables."""
 
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
@@ -12,10 +13,16 @@ from accel.db.database import Raced
 from accel.db.tables import deployables, devices, hosts
 from accel.errors import escape_unprintable
 from accel.ledger import deployable_store, fpga_memory
-from accel.ledger.admin import removal
 from accel.ledger.allocation import quarantine
+from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.inventory import attributes
-from accel.ledger.sync import deployable_names, drive_erasure, host_clones, van_transitions
+from accel.ledger.sync import (
+    deployable_names,
+    drive_erasure,
+    forgotten_devices,
+    host_clones,
+    van_transitions,
+)
 from accel.ledger.transaction import Transaction
 from accel.model import device_validation
 from accel.model.clone_detection import MessageOrigin
@@ -34,77 +41,104 @@ UNREPORTED = "its agent no longer reports it"
 MAX_OVERTAKEN = 1_000_000
 """No report is overtaken by so many others from the same run of its agent."""
 
-NAMED = hosts.c.name == sa.bindparam("host")
+BY_NAME = hosts.c.name == sa.bindparam("host")
 LOCK_HOST = (
-    sa.select(*host_clones.HOST_COLUMNS, *hosts.c["node", "skipped"]).where(NAMED).with_for_update()
+    sa.select(*host_clones.HOST_COLUMNS, *hosts.c["node", "skipped"])
+    .where(BY_NAME)
+    .with_for_update()
 )
-CHANGE_HOST = hosts.update().where(NAMED)
-HOSTS_DEVICES = sa.select(devices).where(devices.c.host_id == sa.bindparam("host"))
-CHANGE_DEVICE = devices.update().where(devices.c.id == sa.bindparam("device"))
-PARTS = deployable_store.BRIEF_ROWS.where(devices.c.id.in_(sa.bindparam("ids"))).order_by(
-    deployables.c.id
-)
+UPDATE_HOST = hosts.update().where(BY_NAME)
+DEVICES_OF_HOST = sa.select(devices).where(devices.c.host_id == sa.bindparam("host"))
+UPDATE_DEVICE = devices.update().where(devices.c.id == sa.bindparam("device"))
+DEPLOYABLES_OF_DEVICES = deployable_store.BRIEF_ROWS.where(
+    devices.c.id.in_(sa.bindparam("ids"))
+).order_by(deployables.c.id)
 
 
 @dataclass(frozen=True)
 class ReportResult:
     has_nova_events: bool
     answers: list[ToAgent]
+    """What to send to the agent."""
 
 
 def record_report(tx: Transaction, report: Report) -> ReportResult:
-    host = _lock_host(tx, report)
-    sender = MessageOrigin(
+    """Store an agent's report of its host and devices, and move the VANs on to match.
+
+    A report may be late, repeated, or from a clone. Whatever in it is not newer is ignored.
+    """
+    host = _lock_or_add_host(tx, report)
+    origin = MessageOrigin(
         boot_id=report.boot_id,
         legacy=not report.checks_boot_id,
         previous_boot_id=report.previous_boot_id,
     )
-    if not (verdict := host_clones.identify_sender(tx, host, sender)).is_host:
-        return ReportResult(has_nova_events=False, answers=list(verdict.answers))
-    rows = {row.address: row for row in tx.execute(HOSTS_DEVICES, {"host": host.id})}
-    digests = {address: row.digest for address, row in rows.items()}
+    sender = host_clones.identify_sender(tx, host, origin)
+    if not sender.is_host:
+        return ReportResult(has_nova_events=False, answers=list(sender.answers))
 
-    fresh: dict[int, DeviceReport] = {}
-    for each in map(device_validation.sanitize_report, report.devices):
-        row = rows.get(each.device.address)
-        # Neither a late report nor an agent's old journal brings back what was forgotten.
-        is_new = row is None and not each.missing and report.serial >= host.serial
-        if is_new or (row and report.serial > row.serial):
-            fresh[_save_device(tx, report, host.id, row, each)] = each
-            digests[each.device.address] = each.digest
-    if fresh:
-        _save_deployables(tx, fresh)
-        drive_erasure.record_drives(tx, report.host, rows, fresh)
-
-    # A late report may still have news of its devices, but not of the host as a whole.
-    latest = {name: getattr(host, name) for name in ("node", "serial", "skipped")}
-    latest["boot_id"] = report.boot_id
+    stored = {row.address: row for row in tx.execute(DEVICES_OF_HOST, {"host": host.id})}
+    digests = {address: row.digest for address, row in stored.items()}
+    digests |= _save_newer_devices(tx, report, host, stored)
+    # A late report may still be the newest of its devices, but not of the host as a whole.
     if report.serial > host.serial:
-        latest = _host_columns(report)
-        for address in rows.keys() - set(report.addresses):
+        host_values = _host_columns(report)
+        for address in stored.keys() - set(report.addresses):
             if digests.pop(address):
-                gone = {"missing": True, "fault": UNREPORTED, "digest": "", "serial": report.serial}
-                _update_device(tx, report.host, rows[address], gone)
-                for account in deployable_store.load(tx, devices.c.id == rows[address].id):
-                    van_transitions.mark_all_lost(tx, account, UNREPORTED)
-    for address in rows.keys() - {each.device.address for each in report.devices}:
+                _mark_unreported(tx, report, stored[address])
+    else:
+        host_values = {name: getattr(host, name) for name in ("node", "serial", "skipped")}
+        host_values["boot_id"] = report.boot_id
+    for address in stored.keys() - {each.device.address for each in report.devices}:
         # This report may have freed the name. A digest that differs gets all devices reported.
-        if (rows[address].fault or "").startswith(deployable_names.CLASH):
+        if stored[address].name_clash:
             digests[address] = ""
-    skipped = codec.load(list[Skipped], latest["skipped"])
-    digest = host_digest(latest["node"], latest["boot_id"], skipped, filter(None, digests.values()))
-    tx.execute(CHANGE_HOST, {"host": host.name, **latest, "digest": digest, "seen_at": tx.now})
-    unknown = (each for each in report.devices if each.missing and each.device.address not in rows)
+    skipped = codec.load(list[Skipped], host_values["skipped"])
+    digest = host_digest(
+        host_values["node"], host_values["boot_id"], skipped, filter(None, digests.values())
+    )
+    tx.execute(UPDATE_HOST, {"host": host.name, **host_values, "digest": digest, "seen_at": tx.now})
+
     answers: list[ToAgent] = []
-    for each in unknown:
-        answers += removal.answer_forgotten_device(tx, each, report.boot_id, host.boots)
+    for each in report.devices:
+        if each.missing and each.device.address not in stored:
+            answers += forgotten_devices.answer_missing_device(tx, each, report.boot_id, host.boots)
     if report.serial < host.serial - MAX_OVERTAKEN:
         # Its serials start from a clock, which has been set back. Or it is from an earlier run.
         answers.append(Resync(host.serial))
     return ReportResult(tx.nova_event_due, answers)
 
 
+def _save_newer_devices(
+    tx: Transaction, report: Report, host: sa.Row[Any], stored: Mapping[str, sa.Row[Any]]
+) -> dict[str, str]:
+    """Save the devices of which this report is the newest, and return their digests by address."""
+    saved: dict[int, DeviceReport] = {}
+    for each in map(device_validation.sanitize_report, report.devices):
+        row = stored.get(each.device.address)
+        if row is not None:
+            is_newer = report.serial > row.serial
+        else:
+            # Neither a late report nor an agent's old journal brings back a forgotten device.
+            is_newer = not each.missing and report.serial >= host.serial
+        if is_newer:
+            saved[_save_device(tx, report, host.id, row, each)] = each
+    if saved:
+        _save_deployables(tx, saved)
+        drive_erasure.record_drives(tx, report.host, stored, saved)
+    return {each.device.address: each.digest for each in saved.values()}
+
+
+def _mark_unreported(tx: Transaction, report: Report, device: sa.Row[Any]) -> None:
+    """Mark a device that its agent no longer knows as missing, and its ready VANs as lost."""
+    values = {"missing": True, "fault": UNREPORTED, "name_clash": False, "digest": ""}
+    _update_device(tx, report.host, device, {**values, "serial": report.serial})
+    for deployable in deployable_store.load(tx, devices.c.id == device.id):
+        van_transitions.mark_all_lost(tx, deployable, UNREPORTED)
+
+
 def _host_columns(report: Report) -> dict[str, Any]:
+    """Return the values for the host's row that a report gives."""
     return {
         "node": report.node,
         "boot_id": report.boot_id,
@@ -114,22 +148,24 @@ def _host_columns(report: Report) -> dict[str, Any]:
 
 
 def add_host(tx: Transaction, report: Report, seen_at: datetime) -> int:
+    """Add the host that a report names, and return its id. It is silent unless seen just now."""
     new = {"uuid": str(uuid.uuid4()), "name": report.host, "created_at": tx.now, "digest": ""}
     liveness = {"seen_at": seen_at, "silent": seen_at != tx.now}
     tx.record_event("host.found", hostname=report.host)
-    return _new_id(tx.execute(hosts.insert(), {**new, **liveness, **_host_columns(report)}))
+    return _inserted_id(tx.execute(hosts.insert(), {**new, **liveness, **_host_columns(report)}))
 
 
-def _lock_host(tx: Transaction, report: Report) -> sa.Row[Any]:
+def _lock_or_add_host(tx: Transaction, report: Report) -> sa.Row[Any]:
+    """Lock the row of the report's host. A first report makes one, or takes an imported one."""
     if row := tx.execute(LOCK_HOST, {"host": report.host}).first():
         return row
     # A host that was imported has the hypervisor's name, until its agent says its own.
-    unheard = tx.execute(sa.select(hosts.c.id, hosts.c.name).where(hosts.c.serial == 0)).all()
-    alike = [row.id for row in unheard if row.name == report.node] or [
-        row.id for row in unheard if same_host(row.name, report.node)
-    ]
-    if len(alike) == 1:
-        tx.execute(hosts.update().where(hosts.c.id == alike[0]).values(name=report.host))
+    imported = tx.execute(sa.select(hosts.c.id, hosts.c.name).where(hosts.c.serial == 0)).all()
+    matches = [row.id for row in imported if row.name == report.node]
+    if not matches:
+        matches = [row.id for row in imported if same_host(row.name, report.node)]
+    if len(matches) == 1:
+        tx.execute(hosts.update().where(hosts.c.id == matches[0]).values(name=report.host))
     else:
         add_host(tx, report, tx.now)
     if row := tx.execute(LOCK_HOST, {"host": report.host}).first():
@@ -137,17 +173,18 @@ def _lock_host(tx: Transaction, report: Report) -> sa.Row[Any]:
     raise Raced  # The imported one has just been forgotten.
 
 
-def _new_id(result: sa.CursorResult[Any]) -> int:
+def _inserted_id(result: sa.CursorResult[Any]) -> int:
     assert result.inserted_primary_key is not None
     return int(result.inserted_primary_key[0])
 
 
 def _save_device(
-    tx: Transaction, report: Report, host_id: int, row: sa.Row[Any] | None, news: DeviceReport
+    tx: Transaction, report: Report, host_id: int, row: sa.Row[Any] | None, reported: DeviceReport
 ) -> int:
-    device = news.device
+    """Update the device's `row`, or insert one if that is None. Return the device's id."""
+    device = reported.device
     values = {
-        "driver": news.driver,
+        "driver": reported.driver,
         "type": device.type,
         "vendor": device.vendor,
         "model": device.model,
@@ -158,11 +195,12 @@ def _save_device(
         "product_name": escape_unprintable(device.product_name) or None,
         "memory_mb": device.memory_mb,
         "pci_path": list(device.pci_path) or None,
-        "missing": news.missing,
-        "fault": news.fault,
+        "missing": reported.missing,
+        "fault": reported.fault,
+        "name_clash": False,
         "serial": report.serial,
-        "digest": news.digest,
-        "journal_id": news.journal_id,
+        "digest": reported.digest,
+        "journal_id": reported.journal_id,
     }
     if row is not None:
         _update_device(tx, report.host, row, values)
@@ -170,50 +208,58 @@ def _save_device(
     new = {"uuid": str(uuid.uuid4()), "created_at": tx.now, "host_id": host_id, "enabled": True}
     result = tx.execute(devices.insert(), {**new, "address": device.address, **values})
     tx.record_event(
-        "device.found", hostname=report.host, subject=device.address, detail=news.driver
+        "device.found", hostname=report.host, subject=device.address, detail=reported.driver
     )
-    return _new_id(result)
+    return _inserted_id(result)
 
 
 def _update_device(tx: Transaction, host: str, row: sa.Row[Any], values: dict[str, Any]) -> None:
+    """Write the values that differ from the device's row, and record a change of its fault."""
     changed = {name: value for name, value in values.items() if value != getattr(row, name)}
     if "fault" in changed:
-        event = "missing" if values["missing"] else "faulty" if values["fault"] else "recovered"
-        tx.record_event(
-            f"device.{event}", hostname=host, subject=row.address, detail=values["fault"]
-        )
+        if values["missing"]:
+            event = "device.missing"
+        else:
+            event = "device.faulty" if values["fault"] else "device.recovered"
+        tx.record_event(event, hostname=host, subject=row.address, detail=values["fault"])
     if changed.keys() - {"serial", "digest"}:
         changed["updated_at"] = tx.now
-    tx.execute(CHANGE_DEVICE, {"device": row.id, **changed})
+    tx.execute(UPDATE_DEVICE, {"device": row.id, **changed})
     if changed.keys() & {"fault", "numa_node"}:
         deployable_store.mark_for_publish(tx, devices.c.id == row.id)
 
 
-def _save_deployables(tx: Transaction, reported: dict[int, DeviceReport]) -> None:
-    theirs = {"ids": list(reported)}
-    rows = tx.execute(PARTS, theirs).all()
-    grown = False
-    for device_id, news in reported.items():
+def _save_deployables(tx: Transaction, reported: Mapping[int, DeviceReport]) -> None:
+    """Add and update the deployables of the reported devices, which are given by id."""
+    device_ids = {"ids": list(reported)}
+    rows = tx.execute(DEPLOYABLES_OF_DEVICES, device_ids).all()
+    added = False
+    for device_id, report in reported.items():
         own = [row for row in rows if row.device_id == device_id]
-        grown |= deployable_names.add_reported(tx, device_id, news, own)
-    found = deployable_store.load_from_rows(tx, tx.execute(PARTS, theirs).all() if grown else rows)
+        added |= deployable_names.add_reported(tx, device_id, report, own)
+    if added:
+        rows = tx.execute(DEPLOYABLES_OF_DEVICES, device_ids).all()
+    for deployable in deployable_store.load_from_rows(tx, rows):
+        _update_deployable(tx, deployable, reported[deployable.row.device_id])
 
-    for account in found:
-        name, news, before = account.row.name, reported[account.row.device_id], account.spec
-        # One that the driver no longer finds keeps its VANs, and offers nothing.
-        account.spec = news.device.deployable(name) or replace(before, offers=(), foreign=())
-        state = next((each for each in news.deployables if each.name == name), None)
-        if before.private and not (state and state.generation):
-            # The agent has lost its journal, and hears of the bitstream with its next order.
-            account.spec = account.spec.concealed(needs_image=True)
-        attributes.mirror_default_offer(tx, account, before)
-        if before.offers and before.offers != account.spec.offers:
-            account.record_event(
-                "deployable.changed", detail=" ".join(o.name for o in account.spec.offers)
-            )
-        state = state or DeployableReport(name=name)
-        removal.release_reappeared_units(tx, account, state)
-        asked = [van for van in account.vans.values() if van.recovery]
-        van_transitions.apply_report(tx, account, state)
-        fpga_memory.record_last_project(tx, account, state)
-        quarantine.finish_recoveries(account, asked, state.generation)
+
+def _update_deployable(tx: Transaction, deployable: StoredDeployable, device: DeviceReport) -> None:
+    """Bring one deployable's description and VANs up to date with its device's report."""
+    name, before = deployable.row.name, deployable.spec
+    report = next((each for each in device.deployables if each.name == name), None)
+    report = report or DeployableReport(name=name)
+    # One that the driver no longer finds keeps its VANs, and offers nothing.
+    deployable.spec = device.device.deployable(name) or replace(before, offers=(), foreign=())
+    if before.private and not report.generation:
+        # The agent has lost its journal, and hears of the bitstream with its next order.
+        deployable.spec = deployable.spec.concealed(needs_image=True)
+    attributes.mirror_default_offer(tx, deployable, before)
+    if before.offers and before.offers != deployable.spec.offers:
+        offers = " ".join(offer.name for offer in deployable.spec.offers)
+        deployable.record_event("deployable.changed", detail=offers)
+
+    forgotten_devices.release_reappeared_units(tx, deployable, report)
+    recovering = [van for van in deployable.vans.values() if van.recovery]
+    van_transitions.apply_report(tx, deployable, report)
+    fpga_memory.record_last_project(tx, deployable, report)
+    quarantine.finish_recoveries(deployable, recovering, report.generation)

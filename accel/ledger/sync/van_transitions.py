@@ -1,4 +1,4 @@
-"""Moves a deployable's VANs on, by what its agent has done with them."""
+"""Changes the states of VANs, and of their ARQs, by what an agent reports of their units."""
 
 from dataclasses import replace
 
@@ -33,128 +33,154 @@ FAILURES = {
     Outcome.LOST: FailureReason.LOST,
     Outcome.BLOCKED: FailureReason.PLACE_TAKEN,
 }
+CONFIRMING_OUTCOMES = {
+    VanState.PREPARING: Outcome.PREPARING,
+    VanState.READY: Outcome.READY,
+    VanState.LOST: Outcome.LOST,
+    VanState.WITHHELD: Outcome.WITHHELD,
+    VanState.QUARANTINED: Outcome.QUARANTINED,
+    VanState.RELEASED: Outcome.RELEASED,
+}
+"""For each state, the outcome with which an agent confirms it."""
 GENERATION_JUMP = 1_000_000
-CHANGE_ARQ = arqs.update().where(arqs.c.van_uuid == sa.bindparam("van"))
+UPDATE_ARQ = arqs.update().where(arqs.c.van_uuid == sa.bindparam("van"))
 
 
-def apply_report(tx: Transaction, account: StoredDeployable, report: DeployableReport) -> None:
-    account.loaded = report.loaded
-    if report.generation > account.row.generation:
+def apply_report(tx: Transaction, deployable: StoredDeployable, report: DeployableReport) -> None:
+    """Update a deployable's VANs from its agent's report, and note if an order is still due."""
+    deployable.loaded = report.loaded
+    if report.generation > deployable.row.generation:
         # The database was restored from a backup. Only a higher generation gets past the agent.
-        _outdate_lost_orders(account, report)
-        backup_recovery.repeat_releases(tx, account, report)
-    _account_for_strangers(tx, account, report)
+        _jump_generation(deployable, report)
+        backup_recovery.repeat_releases(tx, deployable, report)
+    _record_unknown_units(tx, deployable, report)
 
     # A blocked unit needs a new place, which depends on what became of the others.
-    for news in sorted(report.units, key=lambda news: news.outcome is Outcome.BLOCKED):
-        if van := account.vans.get(news.unit.uuid):
-            _move_on(tx, account, van, news)
-            unmade = news.outcome is Outcome.BLOCKED and van.unit.handle
-            given_up = (news.outcome in GIVEN_UP or unmade) and van.state in WANTED
-            if given_up and report.generation == account.generation:
-                _outdate_lost_orders(account, report)  # One of them had this generation.
+    for each in sorted(report.units, key=lambda each: each.outcome is Outcome.BLOCKED):
+        van = deployable.vans.get(each.unit.uuid)
+        if van is None:
+            continue
+        _apply_unit_report(tx, deployable, van, each)
+        unmade = each.outcome is Outcome.BLOCKED and van.unit.handle
+        given_up = (each.outcome in GIVEN_UP or unmade) and van.state in WANTED
+        if given_up and report.generation == deployable.generation:
+            # The agent obeyed another order with this generation, from before a restore.
+            _jump_generation(deployable, report)
 
-    reported = {news.unit.uuid for news in report.units}
-    unfinished = report.generation != account.generation or any(
+    reported = {each.unit.uuid for each in report.units}
+    unfinished = report.generation != deployable.generation or any(
         van.state in IN_PROGRESS or name not in reported
-        for name, van in account.vans.items()
+        for name, van in deployable.vans.items()
         if van.state in LIVE
     )
     if not unfinished:
-        account.order_due = False
-    elif not account.order_due:
-        account.request_order()
+        deployable.order_due = False
+    elif not deployable.order_due:
+        deployable.request_order()
 
 
-def mark_all_lost(tx: Transaction, account: StoredDeployable, why: str) -> None:
-    """Nothing verifies the units of a device that its agent knows nothing of."""
-    for van in list(account.vans.values()):
+def mark_all_lost(tx: Transaction, deployable: StoredDeployable, why: str) -> None:
+    """Mark a deployable's ready VANs as lost, as no agent verifies their units any longer."""
+    for van in list(deployable.vans.values()):
         if van.state is VanState.READY:
-            _put(tx, account, replace(van, state=VanState.LOST, fault=why), Step.LOSE)
+            _update_van_and_arq(
+                tx, deployable, replace(van, state=VanState.LOST, fault=why), Step.LOSE
+            )
 
 
-def _outdate_lost_orders(account: StoredDeployable, report: DeployableReport) -> None:
-    """Orders from before a restore may be on their way, with generations above any yet reported."""
-    account.increment_generation(
-        beyond=max(report.generation, account.generation) + GENERATION_JUMP
+def _jump_generation(deployable: StoredDeployable, report: DeployableReport) -> None:
+    """Raise the generation far above that of any order from before a restore of the database.
+
+    Such orders may still be on their way, with generations above any that has been reported.
+    """
+    deployable.increment_generation(
+        beyond=max(report.generation, deployable.generation) + GENERATION_JUMP
     )
 
 
-def _account_for_strangers(
-    tx: Transaction, account: StoredDeployable, report: DeployableReport
+def _record_unknown_units(
+    tx: Transaction, deployable: StoredDeployable, report: DeployableReport
 ) -> None:
-    """Deal with what the host holds and the ledger does not.
+    """Record the units that the host holds and that have no live VAN.
 
     A unit that was once released is released again, and one that the agent has made gets a VAN
     without an owner. The rest is foreign.
     """
-    made = [news for news in report.units if news.outcome in HOLDS_PLACE]
-    held = [Holding(news.unit.uuid, news.unit.place) for news in made]
-    unknown = [each.name for each in held if each.name not in account.vans]
-    strangers = [each for each in (*account.spec.foreign, *held) if each.name not in account.vans]
-    if strangers:
-        named = vans.c.uuid.in_([each.name for each in strangers])
-        query = sa.select(*VAN_COLUMNS).where(named, vans.c.deployable_id == account.row.id)
+    made = [each for each in report.units if each.outcome in HOLDS_PLACE]
+    unknown = [each for each in made if each.unit.uuid not in deployable.vans]
+    holdings = [each for each in deployable.spec.foreign if each.name not in deployable.vans]
+    holdings += [Holding(each.unit.uuid, each.unit.place) for each in unknown]
+    if holdings:
+        named = vans.c.uuid.in_([each.name for each in holdings])
+        query = sa.select(*VAN_COLUMNS).where(named, vans.c.deployable_id == deployable.row.id)
         for row in tx.execute(query).all():
-            account.release_van(Van.from_row(row), "reappeared")
-    backup_recovery.add_unowned_vans(
-        tx, account, [n for n in made if n.unit.uuid not in account.vans]
-    )
-    foreign = tuple(each for each in strangers if each.name not in account.vans)
-    account.spec = replace(account.spec, foreign=foreign)
-    if set(unknown) - {each.name for each in account.row.shape.foreign}:
+            deployable.release_van(Van.from_row(row), "reappeared")
+    never_stored = [each for each in unknown if each.unit.uuid not in deployable.vans]
+    backup_recovery.add_unowned_vans(tx, deployable, never_stored)
+    foreign = tuple(each for each in holdings if each.name not in deployable.vans)
+    deployable.spec = replace(deployable.spec, foreign=foreign)
+    already_foreign = {each.name for each in deployable.row.shape.foreign}
+    if any(each.unit.uuid not in already_foreign for each in unknown):
         # Further orders from before a restore may follow the one that made this unit.
-        _outdate_lost_orders(account, report)
+        _jump_generation(deployable, report)
 
 
-def _move_on(tx: Transaction, account: StoredDeployable, van: Van, news: UnitReport) -> None:
+def _apply_unit_report(
+    tx: Transaction, deployable: StoredDeployable, van: Van, report: UnitReport
+) -> None:
+    """Take the step that `TRANSITIONS` gives for a VAN's state and its unit's outcome."""
+    unit = report.unit
     # The agent knows better where an imported unit is, and what a restored database has missed.
-    located = van.unit.place == UNLOCATED != news.unit.place
-    if located or news.unit.programmings > van.unit.programmings:
-        van = replace(van, unit=news.unit)
-        account.update_van(van, None)
-    changed = (news.unit.place, news.unit.programmings) != (van.unit.place, van.unit.programmings)
-    # A release is of the unit as the agent has it, which may not have heard of the change.
-    if changed and van.state not in LEAVING:
+    located = van.unit.place == UNLOCATED and unit.place != UNLOCATED
+    if located or unit.programmings > van.unit.programmings:
+        van = replace(van, unit=unit)
+        deployable.update_van(van, None)
+    agent_is_behind = (unit.place, unit.programmings) != (van.unit.place, van.unit.programmings)
+    # A release is of the unit as the agent has it, so there that does not matter.
+    if agent_is_behind and van.state not in LEAVING:
         return
     # The ledger keeps it, so that an agent that loses its journal still knows the card.
-    identity = news.unit.identity or van.unit.identity
-    if (van.state, news.outcome) not in TRANSITIONS:
-        same_state = van.state.lower() == news.outcome and van.state is not VanState.RELEASING
-        # The reason may have changed, or the handle when a reboot was made good.
-        unit = replace(van.unit, handle=news.unit.handle, identity=identity)
-        current = replace(van, unit=unit, fault=news.fault or van.fault)
-        if same_state and current != van:
-            _put(tx, account, current, None)
+    identity = unit.identity or van.unit.identity
+    if (van.state, report.outcome) not in TRANSITIONS:
+        # The fault may have changed, or the handle when the unit was remade after a reboot.
+        unit = replace(van.unit, handle=unit.handle, identity=identity)
+        current = replace(van, unit=unit, fault=report.fault or van.fault)
+        if CONFIRMING_OUTCOMES.get(van.state) is report.outcome and current != van:
+            _update_van_and_arq(tx, deployable, current, None)
         return
-    step, state = TRANSITIONS[van.state, news.outcome]
+
+    step, state = TRANSITIONS[van.state, report.outcome]
     if step is Step.FAIL:
-        _fail(tx, account, van, news)
+        _fail_bind(tx, deployable, van, report)
     elif step is Step.MOVE:
-        _place_again(tx, account, van, news)
+        _move_to_free_place(tx, deployable, van, report)
     else:
-        unit = replace(van.unit, handle=news.unit.handle or van.unit.handle, identity=identity)
+        unit = replace(van.unit, handle=unit.handle or van.unit.handle, identity=identity)
         # A clean release keeps the reason why its bind failed.
-        fault = van.fault if van.state is VanState.RELEASING and not news.fault else news.fault
+        fault = van.fault if van.state is VanState.RELEASING and not report.fault else report.fault
         van = replace(van, state=state, unit=unit, fault=fault)
-        _put(tx, account, van, step)
+        _update_van_and_arq(tx, deployable, van, step)
         if step is Step.COMPLETE and van.owner.arq_uuid is None:
-            account.release_van(van)
+            deployable.release_van(van)  # It was claimed only to load a bitstream.
         elif step is Step.COMPLETE and van.claimed_at:
             seconds = (tx.now - van.claimed_at).total_seconds()
             tx.counters.observe(TIME_TO_READY, seconds)
-            tx.counters.observe(BindStage.DRIVER, news.seconds)
-            tx.counters.observe(BindStage.WAIT, seconds - news.seconds)
+            tx.counters.observe(BindStage.DRIVER, report.seconds)
+            tx.counters.observe(BindStage.WAIT, seconds - report.seconds)
 
 
-def _fail(tx: Transaction, account: StoredDeployable, van: Van, news: UnitReport) -> None:
+def _fail_bind(tx: Transaction, deployable: StoredDeployable, van: Van, report: UnitReport) -> None:
+    """Fail the VAN's bind, with the fault that its agent reported."""
     releases.fail_bind(
-        tx, account, van, FAILURES[news.outcome], f"{account.row.name}: {news.fault}"
+        tx, deployable, van, FAILURES[report.outcome], f"{deployable.row.name}: {report.fault}"
     )
 
 
-def _put(tx: Transaction, account: StoredDeployable, van: Van, event: str | None) -> None:
-    account.update_van(van, event)
+def _update_van_and_arq(
+    tx: Transaction, deployable: StoredDeployable, van: Van, event: str | None
+) -> None:
+    """Store a changed VAN. If it is ready or lost, make its ARQ `Bound`, with the VAN's fault."""
+    deployable.update_van(van, event)
     if van.state in (VanState.READY, VanState.LOST):
         values: dict[str, object] = {
             "state": ArqState.BOUND,
@@ -164,19 +190,22 @@ def _put(tx: Transaction, account: StoredDeployable, van: Van, event: str | None
         if van.by_nova and event is Step.COMPLETE:
             values["event_due_at"] = tx.now
             tx.nova_event_due = True
-        tx.execute(CHANGE_ARQ, {"van": van.unit.uuid, **values})
+        tx.execute(UPDATE_ARQ, {"van": van.unit.uuid, **values})
         if event is Step.COMPLETE and van.owner.arq_uuid and not van.by_nova:
             bindings.record_unit_bound(tx, van.unit.uuid)
 
 
-def _place_again(tx: Transaction, account: StoredDeployable, van: Van, news: UnitReport) -> None:
-    site = account.state(without=van.unit.uuid)
-    same_offer = tuple(o for o in site.deployable.offers if o.name == van.unit.place.offer)
-    place = fit.fit(replace(site.deployable, offers=same_offer), site.held, van.request)
+def _move_to_free_place(
+    tx: Transaction, deployable: StoredDeployable, van: Van, report: UnitReport
+) -> None:
+    """Give a unit whose place was taken another place of its offer, or else fail its bind."""
+    state = deployable.state(without=van.unit.uuid)
+    same_offer = tuple(o for o in state.deployable.offers if o.name == van.unit.place.offer)
+    place = fit.fit(replace(state.deployable, offers=same_offer), state.held, van.request)
     if not isinstance(place, fit.Refusal):
-        place = ranking.least_blocking_place(site, site.held, place)
+        place = ranking.least_blocking_place(state, state.held, place)
     if isinstance(place, fit.Refusal) or place == van.unit.place:
-        _fail(tx, account, van, news)
+        _fail_bind(tx, deployable, van, report)
     else:
-        account.update_van(replace(van, unit=replace(van.unit, place=place)), Step.MOVE)
-        account.increment_generation()
+        deployable.update_van(replace(van, unit=replace(van.unit, place=place)), Step.MOVE)
+        deployable.increment_generation()

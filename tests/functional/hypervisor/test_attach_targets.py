@@ -10,7 +10,7 @@ from accel import hypervisor
 from accel.cli.exit_status import ExitStatus
 from accel.client import BindError
 from accel.drivers import Handle
-from accel.ledger.reporting import counters
+from accel.ledger.reporting import metrics
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.machine import Machine, Process
 from tests.support.api import ARQS, bind_patch, new_uuid
@@ -81,7 +81,7 @@ def test_a_plain_pgpu_is_told_to_add_the_key_and_only_an_admin_who_holds_the_car
         for text in (refused.fault, explained["summary"]):
             assert "add accel:attach_target=container" in text
             assert ("dcgm-exporter" in text) == is_admin
-    counters.flush_counters(rig.ledger)
+    metrics.flush_counters(rig.ledger)
     seen = scrape(rig.api)
     assert seen["accel_bind_refusals_total"]["form"] == 2
     assert seen["accel_capacity_units"] == {"PGPU container": 1}

@@ -23,7 +23,7 @@ class SlowConductor:
         self.go_on.wait()
         self.handled.append(message)
 
-    def hear(self, beats, unasked):
+    def receive_heartbeats(self, beats, unasked):
         self.heard += [(beat.host, beat.host in unasked) for beat in beats]
         return []
 

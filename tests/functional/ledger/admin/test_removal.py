@@ -101,6 +101,19 @@ def test_a_host_that_comes_back_cleans_what_was_released_once_its_guest_lets_go(
     rig.bind(vgpu("simgpu-large", 2))
 
 
+def test_a_host_that_comes_back_after_its_history_was_pruned_still_cleans(rig, api, hardware):
+    binding = rig.bind(SMALL)
+    silence(rig)
+    api.release(binding)
+    api.expect(204, "DELETE", "/v2/hosts/one")
+    rig.ledger.write(lambda tx: tx.execute(tables.history.delete()))
+
+    rig.start_agent()
+    rig.advance(10)
+
+    assert (api.all("vans"), hardware.mdevs()) == ([], {})
+
+
 def test_a_device_stays_forgotten_until_it_is_back(rig, api):
     binding = rig.bind(SMALL)
     late = [each for each in rig.sent if isinstance(each, Report)]

@@ -12,7 +12,7 @@ from accel.cmd.api import application
 from accel.db import database
 from accel.errors import Unavailable, Unconfirmed
 from accel.ledger import outbox
-from accel.ledger.reporting import counters
+from accel.ledger.reporting import metrics
 from accel.model.messages import Apply, Heartbeat, Report
 from accel.model.reporting.counters import Counters, FailureReason
 from accel.sim import bitstreams
@@ -33,7 +33,7 @@ FAILURES, REFUSALS = "accel_bind_failures_total", "accel_bind_refusals_total"
 
 
 def stored(rig):
-    counters.flush_counters(rig.ledger)
+    metrics.flush_counters(rig.ledger)
     return scrape(rig.api)
 
 
@@ -259,7 +259,7 @@ def test_an_outage_neither_loses_a_count_nor_doubles_it(rig, error):
 
     rig.api.try_bind(vgpu("absent"))
     with patch.object(database, "_commit", commit), suppress(error):
-        counters.flush_counters(rig.ledger)
+        metrics.flush_counters(rig.ledger)
     assert above_zero(stored(rig)[REFUSALS]) == {"traits": 1}
 
 
@@ -270,7 +270,7 @@ def test_processes_that_store_at_once_lose_nothing(rig):
         for _ in range(10):
             for reason in sorted(FailureReason, reverse=number % 2):
                 ledger.counters.count(reason)
-            counters.flush_counters(ledger)
+            metrics.flush_counters(ledger)
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(process, range(6)))
