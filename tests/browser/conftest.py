@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.viewing import chromium
-from tests.support import showcase
+from tests.support import sample_fleet
 from tests.support.rig import Rig
 
 # It only keeps a failure from hanging.
@@ -36,5 +36,5 @@ def page(browser):
 
 @pytest.fixture
 def rig(tmp_path):
-    with closing(Rig(tmp_path, config=showcase.CONFIG)) as rig:
+    with closing(Rig(tmp_path, config=sample_fleet.CONFIG)) as rig:
         yield rig

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from accel.api.http.server import Server
 from tests.browser.viewing import chromium
-from tests.support import fleet, showcase
+from tests.support import fleet, sample_fleet
 from tests.support.rig import Rig
 
 RUNS = 5
@@ -59,7 +59,7 @@ def visit(browser, url):
 def main():
     with (
         tempfile.TemporaryDirectory() as directory,
-        closing(Rig(Path(directory), config=showcase.CONFIG)) as rig,
+        closing(Rig(Path(directory), config=sample_fleet.CONFIG)) as rig,
     ):
         fleet.build(rig, 1000)
         conf = rig.conf("controller")

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from tests.browser.viewing import Proxy, chromium, sign_in
-from tests.support import showcase
+from tests.support import sample_fleet
 from tests.support.processes import ROOT
 from tests.support.rig import Rig
 
@@ -13,11 +13,11 @@ from tests.support.rig import Rig
 def main():
     with (
         tempfile.TemporaryDirectory() as directory,
-        closing(Rig(Path(directory), config=showcase.CONFIG)) as rig,
+        closing(Rig(Path(directory), config=sample_fleet.CONFIG)) as rig,
         closing(Proxy(rig)) as proxy,
         chromium() as browser,
     ):
-        showcase.build(rig)
+        sample_fleet.build(rig)
         page = browser.new_page(viewport={"width": 1360, "height": 934}, timezone_id="UTC")
         page.clock.set_fixed_time(rig.ledger.clock().isoformat() + "Z")
         page.goto(proxy.page)

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from accel.db.tables import profiles
 from accel.sim import bitstreams
 from tests.browser.viewing import PREFIX, Proxy, sign_in
-from tests.support import fleet, showcase
+from tests.support import fleet, sample_fleet
 from tests.support.api import function, vgpu
 from tests.support.processes import Serve
 from tests.support.rig import Rig
@@ -19,9 +19,9 @@ HOSTS = ["fpga-01", "gpu-01", "gpu-02", "gpu-03", "mig-01", "mixed-01"]
 
 @pytest.fixture(scope="module")
 def shown(tmp_path_factory):
-    rig = Rig(tmp_path_factory.mktemp("shown"), config=showcase.CONFIG)
+    rig = Rig(tmp_path_factory.mktemp("shown"), config=sample_fleet.CONFIG)
     with closing(rig), closing(Proxy(rig)) as proxy:
-        proxy.made = showcase.build(rig)
+        proxy.made = sample_fleet.build(rig)
         yield proxy
 
 
@@ -213,7 +213,7 @@ def test_markup_and_control_characters_stay_text(page, rig, proxy):
     # The API refuses such a name, but one may have come with an import.
     with rig.ledger.database.engine.begin() as connection:
         connection.execute(profiles.update().values(name=f"profile{markup}\x07"))
-    showcase.rename_silent(rig, host)
+    sample_fleet.rename_silent(rig, host)
 
     enter(page, proxy)
     page.locator("#problems button").click()

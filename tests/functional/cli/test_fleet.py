@@ -16,20 +16,20 @@ import webob
 from click.testing import CliRunner
 
 from accel.cli.main import main
-from tests.support import showcase
+from tests.support import sample_fleet
 from tests.support.api import vgpu
 from tests.support.guests import Served
 from tests.support.hardware import GPU
 from tests.support.processes import BIN
-from tests.support.showcase import FIFTH, FIRST, FOURTH, SECOND, THIRD
+from tests.support.sample_fleet import FIFTH, FIRST, FOURTH, SECOND, THIRD
 
 ESCAPES = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 
 
 @pytest.fixture(scope="module")
 def shown(open_rig):
-    with open_rig(showcase.CONFIG, hosts=()) as rig, ExitStack() as stack:
-        showcase.build(rig)
+    with open_rig(sample_fleet.CONFIG, hosts=()) as rig, ExitStack() as stack:
+        sample_fleet.build(rig)
         # Work that is in progress stays so.
         rig.settle = lambda: None
         yield Served(rig, stack)
@@ -129,7 +129,7 @@ def test_a_name_that_matches_nothing_is_an_error(shown):
 
 def test_markup_and_control_characters_stay_text(served):
     name = "[red]a[b]:smile:\x1b[2J\u202e\nb"
-    showcase.rename_silent(served.rig, name)
+    sample_fleet.rename_silent(served.rig, name)
 
     output = fleet(served, name)
 

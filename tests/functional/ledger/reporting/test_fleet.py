@@ -5,16 +5,16 @@ import json
 import pytest
 
 from accel.db.tables import deployables, devices
-from tests.support import fleet, showcase
+from tests.support import fleet, sample_fleet
 from tests.support.api import vgpu
 from tests.support.hardware import GPU
-from tests.support.showcase import FIFTH, FIRST, FOURTH, SECOND, THIRD, as_role
+from tests.support.sample_fleet import FIFTH, FIRST, FOURTH, SECOND, THIRD, as_role
 
 
 @pytest.fixture(scope="module")
 def shown(open_rig):
-    with open_rig(showcase.CONFIG, hosts=()) as rig:
-        yield rig.api, showcase.build(rig)
+    with open_rig(sample_fleet.CONFIG, hosts=()) as rig:
+        yield rig.api, sample_fleet.build(rig)
 
 
 def hosts(api):
