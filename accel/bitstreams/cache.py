@@ -18,10 +18,13 @@ from accel.bitstreams.source import ALGORITHMS, Source
 from accel.errors import Invalid
 from accel.model.hardware import Image
 
-CLAIMS = ("format", "size", "interface", "function_id", "contexts", "payload_offset")
+HEADER_FIELDS = ("format", "size", "interface", "function_id", "contexts", "payload_offset")
+"""The fields of an image that must agree with its file's header."""
 
 
 class Cache:
+    """The directory of copies, with a cap on its size."""
+
     def __init__(
         self, directory: Path, source: Source, max_bytes: int, rules: Rules | None = None
     ) -> None:
@@ -32,10 +35,11 @@ class Cache:
         files.remove_partial(directory)
 
     def get(self, image: Image) -> Path | None:
-        """A copy that is fit to load, or None if one must be fetched. It reads the whole file.
+        """Return the path of a verified copy, or None if one must be fetched.
 
-        Nothing in `image` is believed, and nothing is remembered: since the last load
-        a key may have been withdrawn, or the copy damaged.
+        It reads the whole file, and raises Invalid if the image breaks the rules or differs from
+        the file's header. Nothing in `image` is trusted, and no result is remembered: since the
+        last load a key may have been withdrawn, or the copy damaged.
         """
         path = self._path(image)
         self._rules.check_size(image.id, image.size)
@@ -50,20 +54,23 @@ class Cache:
                 return None
             file.seek(0)
             actual = formats.read_header(file, image.id, os.fstat(file.fileno()).st_size)
-        if wrong := [name for name in CLAIMS if getattr(actual, name) != getattr(image, name)]:
+        if wrong := [
+            name for name in HEADER_FIELDS if getattr(actual, name) != getattr(image, name)
+        ]:
             raise Invalid(f"Bitstream {image.id} differs from the request in {', '.join(wrong)}.")
         return path
 
     def fetch(self, image: Image) -> None:
+        """Copy a bitstream from its source. Raise Invalid if its size or digest is wrong."""
         path, size = self._path(image), 0
         digest = hashlib.new(ALGORITHMS[len(image.digest)])
         with files.atomic_write(path) as copy:
-            for piece in self._source.read(image):
-                size += len(piece)
+            for chunk in self._source.read(image):
+                size += len(chunk)
                 if size > image.size:
                     break
-                digest.update(piece)
-                copy.write(piece)
+                digest.update(chunk)
+                copy.write(chunk)
             if size != image.size or digest.hexdigest() != image.digest:
                 raise Invalid(f"Bitstream {image.id} differs here from what its checksum says.")
 
@@ -79,6 +86,7 @@ class Cache:
                 excess -= copies[path].st_size
 
     def _path(self, image: Image) -> Path:
+        """Return where an image's copy is kept. Raise Invalid unless its digest is a SHA-2."""
         if len(image.digest) not in ALGORITHMS or not re.fullmatch(r"[0-9a-f]+", image.digest):
             raise Invalid(f"Bitstream {image.id} has no SHA-2 digest.")
         return self._directory / image.digest

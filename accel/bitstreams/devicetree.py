@@ -9,9 +9,9 @@ BEGIN_NODE, END_NODE, PROPERTY, NOP, END = 1, 2, 3, 4, 9
 
 
 def child_values(blob: bytes, parent: bytes, name: bytes) -> list[bytes]:
-    """One property of each child of a top-level node, or empty bytes where a child lacks it.
+    """Return the property `name` of each child of the top-level node `parent`.
 
-    It raises ValueError if the tree is damaged.
+    A child that lacks it gives empty bytes. Raise ValueError if the tree is damaged.
     """
     values: list[bytes] = []
     try:
@@ -27,23 +27,23 @@ def child_values(blob: bytes, parent: bytes, name: bytes) -> list[bytes]:
 
 
 def _walk(blob: bytes) -> Iterator[tuple[list[bytes], int | None, bytes]]:
-    """Each node, and each property with the offset of its name."""
-    magic, size, at, names, *_ = HEADER.unpack_from(blob)
+    """Yield (path, None, b"") for each node, and (path, name's offset, value) for each property."""
+    magic, size, offset, names, *_ = HEADER.unpack_from(blob)
     if magic != MAGIC or size > len(blob):
         raise ValueError("it has no valid header")
     path: list[bytes] = []
-    while (token := struct.unpack_from(">I", blob, at)[0]) != END:
-        at += 4
+    while (token := struct.unpack_from(">I", blob, offset)[0]) != END:
+        offset += 4
         if token == BEGIN_NODE:
-            path.append(blob[at : blob.index(0, at)])
+            path.append(blob[offset : blob.index(0, offset)])
             yield path, None, b""
-            at += len(path[-1]) + 1
+            offset += len(path[-1]) + 1
         elif token == PROPERTY:
-            length, key = struct.unpack_from(">II", blob, at)
-            yield path, names + key, blob[at + 8 : at + 8 + length]
-            at += 8 + length
+            length, key = struct.unpack_from(">II", blob, offset)
+            yield path, names + key, blob[offset + 8 : offset + 8 + length]
+            offset += 8 + length
         elif token == END_NODE:
             path.pop()
         elif token != NOP:
             raise ValueError(f"it has the unknown token {token}")
-        at += -at % 4
+        offset += -offset % 4  # Tokens are aligned to four bytes.

@@ -21,10 +21,12 @@ FileVersion = tuple[int, int, int]
 
 
 def file_version(stat: os.stat_result) -> FileVersion:
+    """Return a value that changes whenever the file is replaced or written to."""
     return stat.st_ino, stat.st_size, stat.st_ctime_ns
 
 
 def read_header(path: Path) -> Image:
+    """Return the image that a file's header describes. Raise Invalid if it is unusable."""
     try:
         with path.open("rb") as file:
             return formats.read_header(file, path.stem, os.fstat(file.fileno()).st_size)
@@ -37,7 +39,7 @@ def unreadable_error(path: Path, error: OSError) -> Invalid:
 
 
 class Index:
-    """Files by their name, and by the function id and function name in their headers."""
+    """Finds a directory's files by name, or by the function id or name in their headers."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -50,33 +52,36 @@ class Index:
         self._unusable: list[Path] = []
 
     def files(self) -> Sequence[Path]:
+        """Scan the directory, and return the paths of its bitstream files, sorted by name."""
         with self._lock:
-            self._list()
+            self._rescan()
             return self._files
 
     def unusable(self) -> Sequence[Path]:
-        """The files whose headers the last search by function could not read."""
+        """Return the files whose headers the last search by function could not read."""
         return self._unusable
 
     def find(self, field: str, value: str) -> Sequence[Path]:
-        """The files that have the value. `field` is "id", "function_id" or "function_name"."""
+        """Return the files whose `field` ("id", "function_id" or "function_name") has the value."""
         with self._lock:
             if self._is_current():
-                found = self._table(field).get(normalize_id(value), [])
+                found = self._lookup_table(field).get(normalize_id(value), [])
                 # An unusable file may be one that is still being copied.
                 suspects = () if field == "id" else (*found, *self._unusable)
-                if found and all(self._headers[p][0] == _version_of(p) for p in suspects):
+                if found and all(self._headers[p][0] == _version_or_none(p) for p in suspects):
                     return found
-            # Only a fresh look shows that no file has it.
-            self._list()
-            return self._table(field).get(normalize_id(value), [])
+            # Only a new scan shows that no file has it.
+            self._rescan()
+            return self._lookup_table(field).get(normalize_id(value), [])
 
     def _is_current(self) -> bool:
-        unchanged = self._listed is not None and self._listed == _version_of(self._directory)
+        """Return whether the last scan is recent, and the directory has not changed since."""
+        unchanged = self._listed is not None and self._listed == _version_or_none(self._directory)
         return unchanged and time.monotonic() < self._expires
 
-    def _list(self) -> None:
-        listed = _version_of(self._directory)
+    def _rescan(self) -> None:
+        """List the directory again, and drop the lookup tables."""
+        listed = _version_or_none(self._directory)
         settled = listed is not None and abs(time.time_ns() - listed[2]) > TICK_NS
         try:
             with os.scandir(self._directory) as entries:
@@ -88,13 +93,15 @@ class Index:
             raise Unavailable(why) from error
         known = {path.name: path for path in self._files}
         self._files = [known.get(name) or self._directory / name for name in names]
-        self._listed, self._expires = listed if settled else None, time.monotonic() + MAX_AGE
+        self._listed = listed if settled else None
+        self._expires = time.monotonic() + MAX_AGE
         self._tables = {}
 
-    def _table(self, field: str) -> Mapping[str, list[Path]]:
+    def _lookup_table(self, field: str) -> Mapping[str, list[Path]]:
+        """Return the files by their value of `field`, building the table if a scan dropped it."""
         if field not in self._tables:
             if field != "id" and self._tables.keys() <= {"id"}:
-                self._headers = {path: self._header(path) for path in self._files}
+                self._headers = {path: self._versioned_header(path) for path in self._files}
                 self._unusable = [path for path, (_, image) in self._headers.items() if not image]
             table = defaultdict(list)
             for path in self._files:
@@ -105,8 +112,9 @@ class Index:
             self._tables[field] = dict(table)
         return self._tables[field]
 
-    def _header(self, path: Path) -> tuple[FileVersion | None, Image | None]:
-        current, known = _version_of(path), self._headers.get(path)
+    def _versioned_header(self, path: Path) -> tuple[FileVersion | None, Image | None]:
+        """Return a file's version, and its image or None. It is read only if it has changed."""
+        current, known = _version_or_none(path), self._headers.get(path)
         if known and known[0] == current and known[1]:
             return known
         try:
@@ -115,7 +123,7 @@ class Index:
             return current, None
 
 
-def _version_of(path: Path) -> FileVersion | None:
+def _version_or_none(path: Path) -> FileVersion | None:
     try:
         return file_version(path.stat())
     except OSError:
@@ -123,6 +131,7 @@ def _version_of(path: Path) -> FileVersion | None:
 
 
 def _is_bitstream(entry: os.DirEntry[str]) -> bool:
+    """Return whether a directory entry is a file with a printable name and a known suffix."""
     name = entry.name
     try:
         return formats.without_suffix(name) != name and name.isprintable() and entry.is_file()

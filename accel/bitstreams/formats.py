@@ -12,6 +12,8 @@ from accel.model.hardware import Image
 
 @dataclass(frozen=True)
 class Format:
+    """A container format: its name, which is also its suffix, its first bytes, and its readers."""
+
     name: str
     magic: bytes
     read_header: Callable[[IO[bytes], str, int, str], Image]
@@ -28,19 +30,23 @@ SUFFIXES = tuple(f".{each.name}" for each in FORMATS)
 
 
 def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> Image:
-    return _format(file, image_id).read_header(file, image_id, size, digest)
+    """Return the image that a file describes. Raise Invalid if no card could load it."""
+    return _detect_format(file, image_id).read_header(file, image_id, size, digest)
 
 
 def describe(file: IO[bytes], image_id: str, size: int) -> dict[str, Any]:
-    return _format(file, image_id).describe(file, size)
+    """Return the container's own header fields, for display."""
+    return _detect_format(file, image_id).describe(file, size)
 
 
 def without_suffix(name: str) -> str:
+    """Return a file name without its `.gbs` or `.xclbin`."""
     stem, suffix = os.path.splitext(name)
     return stem if suffix.lower() in SUFFIXES else name
 
 
-def _format(file: IO[bytes], image_id: str) -> Format:
+def _detect_format(file: IO[bytes], image_id: str) -> Format:
+    """Return the format that the file's first bytes show, and rewind it. Raise Invalid if none."""
     start = file.read(max(len(each.magic) for each in FORMATS))
     file.seek(0)
     for each in FORMATS:

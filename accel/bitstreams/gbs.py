@@ -36,7 +36,7 @@ class _Metadata(BaseModel):
 
 
 def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> Image:
-    """Describe the file from its first bytes."""
+    """Return the image that a GBS file's header describes. Raise Invalid if it is malformed."""
     metadata, offset = _parse(file, size, f"Bitstream {image_id!r}")
     cluster = metadata.afu.clusters[0]
     return Image(
@@ -52,6 +52,7 @@ def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> 
 
 
 def describe(file: IO[bytes], size: int) -> dict[str, Any]:
+    """Return a GBS file's header fields, for display."""
     metadata, offset = _parse(file, size, "This")
     afu = metadata.afu
     return {
@@ -68,7 +69,7 @@ def describe(file: IO[bytes], size: int) -> dict[str, Any]:
 
 
 def _parse(file: IO[bytes], size: int, subject: str) -> tuple[_Metadata, int]:
-    """The metadata, and where the payload begins."""
+    """Return the metadata and the payload's offset. `subject` begins the message of an error."""
 
     def bad(why: str) -> Invalid:
         return Invalid(f"{subject} is not a usable GBS file: {why}.")

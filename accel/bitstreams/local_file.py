@@ -19,42 +19,47 @@ from accel.model.hardware import Image
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,199}")
 
 Progress = Callable[[Iterator[bytes], str, int], Iterator[bytes]]
-"""Passes the pieces on. It is also told what is being done, and to how many bytes."""
+"""Wraps the chunks, to show progress. It also gets the activity's name and the total size."""
 
 
 @dataclass(frozen=True)
 class LocalFile:
+    """An open bitstream file, whose reads show their progress."""
+
     path: Path
     file: IO[bytes]
     size: int
     progress: Progress
 
     def header(self, image_id: str) -> Image:
+        """Return the image that the file's header describes, under this id and with no digest."""
         self.file.seek(0)
         return formats.read_header(self.file, image_id, self.size)
 
     def read_chunks(self, doing: str) -> Iterator[bytes]:
-        return self.progress(self._pieces(), doing, self.size)
+        """Yield the whole file in chunks, showing progress under the label `doing`."""
+        return self.progress(self._chunks(), doing, self.size)
 
     def digests(self, algorithms: Iterable[str] = ALGORITHMS.values()) -> dict[str, str]:
+        """Read the file once, and return its hex digest by algorithm."""
         running = {name: hashlib.new(name) for name in algorithms}
-        for piece in self.read_chunks("Reading"):
+        for chunk in self.read_chunks("Reading"):
             for each in running.values():
-                each.update(piece)
+                each.update(chunk)
         return {name: each.hexdigest() for name, each in running.items()}
 
-    def _pieces(self) -> Iterator[bytes]:
+    def _chunks(self) -> Iterator[bytes]:
         self.file.seek(0)
         for offset in range(0, self.size, CHUNK_SIZE):
             wanted = min(CHUNK_SIZE, self.size - offset)
-            if len(piece := self.file.read(wanted)) < wanted:
+            if len(chunk := self.file.read(wanted)) < wanted:
                 raise Invalid(f"{self.path} changed while it was being read.")
-            yield piece
+            yield chunk
 
 
 @dataclass(frozen=True)
 class CheckedFile:
-    """A file that is fit to be stored."""
+    """A local file that has passed the checks of a bind, and so may be stored."""
 
     local: LocalFile
     image: Image
@@ -62,18 +67,19 @@ class CheckedFile:
     signature: str | None
 
     def read_chunks(self, doing: str) -> Iterator[bytes]:
-        """The last piece comes only if the file is still the one that was checked."""
+        """Yield the file in chunks. Raise before the last if it has changed since its check."""
         digest, left = hashlib.sha256(), self.image.size
-        for piece in self.local.read_chunks(doing):
-            digest.update(piece)
-            left -= len(piece)
+        for chunk in self.local.read_chunks(doing):
+            digest.update(chunk)
+            left -= len(chunk)
             if not left and digest.hexdigest() != self.image.digest:
                 raise Invalid(f"{self.local.path} changed while it was being read.")
-            yield piece
+            yield chunk
 
 
 @contextmanager
 def open_file(path: Path, progress: Progress) -> Iterator[LocalFile]:
+    """Open a regular file for reading. Raise Invalid if that cannot be done."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise Invalid(f"{path} is not a regular file.")
@@ -85,7 +91,10 @@ def open_file(path: Path, progress: Progress) -> Iterator[LocalFile]:
 
 
 def check_file(local: LocalFile, name: str | None, rules: Rules) -> CheckedFile:
-    """Apply the checks of a bind, cheapest first. Who signed is judged only with a trust store."""
+    """Apply a bind's checks to a file, cheapest first, and raise Invalid if one fails.
+
+    Who signed it is checked only if there is a trust store.
+    """
     name = local.path.stem if name is None else formats.without_suffix(name)
     if not NAME.fullmatch(name) or name != formats.without_suffix(name):
         raise Invalid(

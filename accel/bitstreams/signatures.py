@@ -21,17 +21,22 @@ MAX_TEXT = 16384
 MAX_PEM = 65536
 WORD = re.compile(r"([0-9a-f]{64,128}):([A-Za-z0-9+/]+={0,2})")
 HASHES = {32: hashes.SHA256(), 48: hashes.SHA384(), 64: hashes.SHA512()}
-KINDS = "an Ed25519 key, an ECDSA key of 256 bits or more, or an RSA key of 2048 bits or more"
+ACCEPTED_KEYS = (
+    "an Ed25519 key, an ECDSA key of 256 bits or more, or an RSA key of 2048 bits or more"
+)
 
 PrivateKey = ed25519.Ed25519PrivateKey | ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 PublicKey = ed25519.Ed25519PublicKey | ec.EllipticCurvePublicKey | rsa.RSAPublicKey
 
 
 class NeedsPassphrase(Invalid):
+    """The private key is encrypted, and no passphrase was given."""
+
     pass
 
 
 def sign(key: PrivateKey, digests: Iterable[str]) -> str:
+    """Return the text of a signature file, with one line for each of a file's hex digests."""
     words = []
     for digest in digests:
         raw = bytes.fromhex(digest)
@@ -47,6 +52,7 @@ def sign(key: PrivateKey, digests: Iterable[str]) -> str:
 
 
 def is_signed_by(key: PublicKey, digest: str, signature: str) -> bool:
+    """Return whether `signature`, in base64, is this key's signature of the hex digest."""
     try:
         raw, signed = bytes.fromhex(digest), base64.b64decode(signature, validate=True)
         hashed = utils.Prehashed(HASHES[len(raw)])
@@ -62,7 +68,10 @@ def is_signed_by(key: PublicKey, digest: str, signature: str) -> bool:
 
 
 def select_signature(text: str | None, image_id: str, digest: str) -> str:
-    """The signature of this digest, or "" if there is no text. Nothing is verified yet."""
+    """Return the signature of this digest from a signature file's text, or "" if there is none.
+
+    Raise Invalid if the text is malformed, or is for another file. Nothing is verified yet.
+    """
     if text is None:
         return ""
     words = [WORD.fullmatch(word) for word in text.split()] if len(text) <= MAX_TEXT else []
@@ -83,11 +92,15 @@ def select_signature(text: str | None, image_id: str, digest: str) -> str:
 
 
 def path_for(bitstream: Path) -> Path:
+    """Return the path of a bitstream's signature file."""
     return bitstream.with_name(bitstream.name + SUFFIX)
 
 
 def read_signature_file(bitstream: Path) -> str | None:
-    """The text of the file's signature. One that cannot be read does not count as absent."""
+    """Return the text of a bitstream's signature file, or None if there is no such file.
+
+    Raise Invalid if it cannot be read: that must not count as unsigned.
+    """
     path = path_for(bitstream)
     if not os.path.lexists(path):
         return None
@@ -95,6 +108,7 @@ def read_signature_file(bitstream: Path) -> str | None:
 
 
 def load_private_key(path: Path, passphrase: str | None = None) -> PrivateKey:
+    """Read a private key in PEM. Raise Invalid if it is damaged, locked or too weak."""
     pem = _read(path, MAX_PEM)
     encrypted = b"ENCRYPTED" in pem
     if encrypted and not passphrase:
@@ -103,14 +117,15 @@ def load_private_key(path: Path, passphrase: str | None = None) -> PrivateKey:
     try:
         key = serialization.load_pem_private_key(pem, secret)
     except (ValueError, TypeError, UnsupportedAlgorithm):
-        doubt = ", or the passphrase is wrong" * encrypted
+        doubt = ", or the passphrase is wrong" if encrypted else ""
         raise Invalid(f"{path.name} is not a private key in PEM{doubt}.") from None
-    if not (isinstance(key, PrivateKey) and _strong(key.public_key())):
-        raise Invalid(f"{path.name} is not {KINDS}.")
+    if not (isinstance(key, PrivateKey) and _is_strong_enough(key.public_key())):
+        raise Invalid(f"{path.name} is not {ACCEPTED_KEYS}.")
     return key
 
 
 def load_public_keys(path: Path) -> list[PublicKey]:
+    """Read all the public keys in a PEM file. Raise Invalid if any is damaged or too weak."""
     blocks = re.findall(
         rb"-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----", _read(path, MAX_PEM)
     )
@@ -122,23 +137,24 @@ def load_public_keys(path: Path) -> list[PublicKey]:
             key = serialization.load_pem_public_key(block)
         except (ValueError, UnsupportedAlgorithm):
             raise Invalid(f"{path.name} holds a damaged public key.") from None
-        if not (isinstance(key, PublicKey) and _strong(key)):
-            raise Invalid(f"{path.name} is not {KINDS}.")
+        if not (isinstance(key, PublicKey) and _is_strong_enough(key)):
+            raise Invalid(f"{path.name} is not {ACCEPTED_KEYS}.")
         keys.append(key)
     return keys
 
 
-def _strong(key: PublicKey) -> bool:
+def _is_strong_enough(key: PublicKey) -> bool:
     if isinstance(key, ed25519.Ed25519PublicKey):
         return True
     return key.key_size >= (2048 if isinstance(key, rsa.RSAPublicKey) else 256)
 
 
-def _read(path: Path, most: int) -> bytes:
+def _read(path: Path, max_bytes: int) -> bytes:
+    """Return up to `max_bytes` of a regular file. Raise Invalid if it cannot be read."""
     try:
         if path.exists() and not path.is_file():  # Opening a pipe could block for good.
             raise Invalid(f"{path.name} is not a regular file.")
         with path.open("rb") as file:
-            return file.read(most)
+            return file.read(max_bytes)
     except OSError as error:
         raise Invalid(f"{path.name} cannot be read: {error.strerror}.") from error

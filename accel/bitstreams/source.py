@@ -1,4 +1,4 @@
-"""Where bitstreams come from."""
+"""The interface of a bitstream source, such as a directory or Glance, and a chain of several."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +20,7 @@ class ListedBitstream:
 
     source: str
     key: str
-    """Its place in its source's order."""
+    """Its sort key within its source."""
     id: str
     name: str | None
     image: Image | None = None
@@ -28,32 +28,39 @@ class ListedBitstream:
 
     @property
     def marker(self) -> str:
+        """The pagination marker that continues a listing after it."""
         return f"{self.source}:{self.key}"
 
 
 class Source(Protocol):
+    """A place where bitstreams are stored."""
+
     def find(self, query: ImageQuery, caller: Mapping[str, str] | None = None) -> tuple[Image, ...]:
-        """The matching image for each interface. It raises if there is none.
+        """Return the matching image for each interface. Raise NotFound if there is none.
 
         `caller` holds the headers that identify whoever is asking.
         """
 
     def read(self, image: Image) -> Iterator[bytes]:
-        """The file, in pieces. The caller checks the digest."""
+        """Yield the image's file in chunks. The caller checks the digest."""
 
     def listing(
         self, after: str | None, caller: Mapping[str, str] | None
     ) -> Iterator[ListedBitstream]:
-        """What the caller may use, in a stable order. Files are read as it is consumed."""
+        """Yield what the caller may use, in a stable order, from after the key `after`.
+
+        Files are read only as the iterator is consumed.
+        """
 
 
 class Sources:
-    """The first source that has a match answers."""
+    """Several named sources, in order of precedence, used as one."""
 
     def __init__(self, sources: Mapping[str, Source]) -> None:
         self._sources = sources
 
     def find(self, query: ImageQuery, caller: Mapping[str, str] | None = None) -> tuple[Image, ...]:
+        """Return the images of the first source that has a match. Raise NotFound if none has."""
         misses = []
         for source in self._sources.values():
             try:
@@ -63,6 +70,7 @@ class Sources:
         raise NotFound(" ".join(misses))
 
     def read(self, image: Image) -> Iterator[bytes]:
+        """Yield the image's file in chunks, from the source that the image names."""
         if image.source not in self._sources:
             raise NotFound(f"This host's configuration has no {image.source} to fetch it from.")
         return self._sources[image.source].read(image)
@@ -70,7 +78,7 @@ class Sources:
     def listing(
         self, after: str | None, caller: Mapping[str, str] | None
     ) -> Iterator[ListedBitstream]:
-        """Here `after` is an item's marker."""
+        """Yield the bitstreams of each source in turn, from after the marker `after`."""
         names = list(self._sources)
         first, _, key = (after or f"{names[0]}:").partition(":")
         if first not in names:
@@ -80,21 +88,24 @@ class Sources:
 
 
 def normalize_id(name: str) -> str:
-    """UUIDs are written in either case, and with or without hyphens."""
+    """Return a UUID in lower case and without hyphens, and any other name unchanged."""
     bare = name.lower().replace("-", "")
     return bare if len(bare) == 32 and not bare.strip("0123456789abcdef") else name
 
 
 def one_per_interface(query: ImageQuery, images: Iterable[Image]) -> tuple[Image, ...]:
-    """Copies of one file count once. Different files for one interface are a guess."""
+    """Return one image for each interface. Raise Conflict if different files match for one.
+
+    Copies of one file count once.
+    """
     builds: dict[str, dict[str, Image]] = defaultdict(dict)
     for image in images:
         builds[image.interface].setdefault(image.digest, image)
-    for interface, rivals in builds.items():
-        if len(rivals) > 1:
-            ids = ", ".join(image.id for image in rivals.values())
+    for interface, by_digest in builds.items():
+        if len(by_digest) > 1:
+            ids = ", ".join(image.id for image in by_digest.values())
             raise Conflict(
                 f"{query} matches several bitstreams for interface {interface} ({ids}); "
                 "name one with accel:bitstream_id."
             )
-    return tuple(image for rivals in builds.values() for image in rivals.values())
+    return tuple(image for by_digest in builds.values() for image in by_digest.values())

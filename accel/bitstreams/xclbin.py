@@ -30,11 +30,15 @@ MAX_INTERFACES = 4
 
 
 class _Damaged(Exception):
+    """The file is malformed or unusable. The message says how."""
+
     pass
 
 
 @dataclass(frozen=True)
 class _Contents:
+    """What is read from an xclbin's header and metadata sections."""
+
     signature_length: int
     version: list[int]
     mode: int
@@ -43,16 +47,21 @@ class _Contents:
     timestamp: int
     vbnv: str
     sections: list[tuple[int, int, int]]
+    """The kind, offset and length of each."""
     compute_units: list[str] | None
     partition_interfaces: list[uuid.UUID]
 
-    def needs(self) -> str:
-        """XRT reports success for a flat or logic-free file, and programs nothing."""
-        programs = self.mode != FLAT and any(kind in LOGIC for kind, _, _ in self.sections)
-        return self.shell() if programs else f"{self.shell()} {fpga_interfaces.PRELOADED}"
+    def required_interface(self) -> str:
+        """Return the interface that a card must offer to load the file.
 
-    def shell(self) -> str:
-        """The most exact name that the file has for the shell that it was built for."""
+        XRT reports success for a flat or logic-free file and programs nothing, so such a file also
+        needs its logic to be preloaded.
+        """
+        programs = self.mode != FLAT and any(kind in LOGIC for kind, _, _ in self.sections)
+        return self.shell_name() if programs else f"{self.shell_name()} {fpga_interfaces.PRELOADED}"
+
+    def shell_name(self) -> str:
+        """Return the most exact name that the file has for the shell that it was built for."""
         if self.partition_interfaces:
             return fpga_interfaces.from_uuids(self.partition_interfaces)
         # Before 2023 the header's interface field held the id of a ROM, which has a timestamp.
@@ -64,7 +73,7 @@ class _Contents:
 
 
 def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> Image:
-    """Describe a file that is meant for loading."""
+    """Return the image that an xclbin describes. Raise Invalid if no card should load it."""
     try:
         found = _parse(file, size)
         if found.mode in EMULATION:
@@ -80,7 +89,7 @@ def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> 
         id=image_id,
         digest=digest,
         size=size,
-        interface=found.needs(),
+        interface=found.required_interface(),
         function_id=str(found.id),
         function_name=found.compute_units[0].partition(":")[0] if found.compute_units else "",
         format="xclbin",
@@ -88,7 +97,7 @@ def read_header(file: IO[bytes], image_id: str, size: int, digest: str = "") -> 
 
 
 def describe(file: IO[bytes], size: int) -> dict[str, Any]:
-    """What a well-formed file says of itself, even if no card can load it."""
+    """Return a well-formed xclbin's header fields for display, even if no card can load it."""
     try:
         found = _parse(file, size)
     except _Damaged as why:
@@ -106,7 +115,8 @@ def describe(file: IO[bytes], size: int) -> dict[str, Any]:
 
 
 def _parse(file: IO[bytes], size: int) -> _Contents:
-    fields = HEADER.unpack(_read(file, 0, HEADER.size, "header"))
+    """Read and check the header, the section table and the metadata. Raise _Damaged if bad."""
+    fields = HEADER.unpack(_read_exactly(file, 0, HEADER.size, "header"))
     magic, signature, length, timestamp, patch, major, minor, mode = fields[:8]
     interface, vbnv, identity, count = fields[8:]
     if magic != MAGIC:
@@ -118,9 +128,9 @@ def _parse(file: IO[bytes], size: int) -> _Contents:
         raise _Damaged(f"it is {how}, with {size} bytes where its header says {length}")
     if not -1 <= signature <= size - HEADER.size:
         raise _Damaged(f"it claims a signature of {signature} bytes")
-    sections = _sections(file, count, size - max(signature, 0))
-    layout = _metadata(file, sections, IP_LAYOUT, "IP_LAYOUT")
-    tree = _metadata(file, sections, PARTITION_METADATA, "PARTITION_METADATA")
+    sections = _read_section_table(file, count, size - max(signature, 0))
+    layout = _read_section(file, sections, IP_LAYOUT, "IP_LAYOUT")
+    tree = _read_section(file, sections, PARTITION_METADATA, "PARTITION_METADATA")
     return _Contents(
         signature_length=signature,
         version=[major, minor, patch],
@@ -128,18 +138,19 @@ def _parse(file: IO[bytes], size: int) -> _Contents:
         id=uuid.UUID(bytes=identity),
         interface=uuid.UUID(bytes=interface),
         timestamp=timestamp,
-        vbnv=_text(vbnv, "platform name"),
+        vbnv=_decode_text(vbnv, "platform name"),
         sections=sections,
-        compute_units=None if layout is None else _compute_units(layout),
-        partition_interfaces=[] if tree is None else _interfaces(tree),
+        compute_units=None if layout is None else _parse_compute_units(layout),
+        partition_interfaces=[] if tree is None else _parse_interface_uuids(tree),
     )
 
 
-def _sections(file: IO[bytes], count: int, end: int) -> list[tuple[int, int, int]]:
+def _read_section_table(file: IO[bytes], count: int, end: int) -> list[tuple[int, int, int]]:
+    """Return each section's kind, offset and length. All must lie before the offset `end`."""
     start = HEADER.size + count * SECTION.size
     if count > MAX_SECTIONS or start > end:
         raise _Damaged(f"it claims {count} sections, which is more than it can hold")
-    table = _read(file, HEADER.size, count * SECTION.size, "table of sections")
+    table = _read_exactly(file, HEADER.size, count * SECTION.size, "table of sections")
     sections = list(SECTION.iter_unpack(table))
     for number, (_, offset, length) in enumerate(sections):
         if offset + length > end or (length and offset < start):
@@ -147,48 +158,51 @@ def _sections(file: IO[bytes], count: int, end: int) -> list[tuple[int, int, int
     return sections
 
 
-def _metadata(
+def _read_section(
     file: IO[bytes], sections: list[tuple[int, int, int]], kind: int, name: str
 ) -> bytes | None:
-    """XRT reads the first section of a kind."""
+    """Return the bytes of the first section of a kind, which is the one that XRT reads."""
     for found, offset, length in sections:
         if found == kind:
             if length > MAX_METADATA:
                 raise _Damaged(f"its {name} has {length} bytes, and the limit is {MAX_METADATA}")
-            return _read(file, offset, length, name)
+            return _read_exactly(file, offset, length, name)
     return None
 
 
-def _compute_units(layout: bytes) -> list[str]:
+def _parse_compute_units(layout: bytes) -> list[str]:
+    """Return the names of the compute units in an IP_LAYOUT section."""
     count = IP_COUNT.unpack_from(layout)[0] if len(layout) >= IP_COUNT.size else -1
     entries = layout[IP_COUNT.size :]
     if not 0 <= count <= len(entries) // IP.size:
         raise _Damaged("its IP_LAYOUT does not hold the entries that it claims")
     return [
-        _text(name, "compute unit's name")
+        _decode_text(name, "compute unit's name")
         for kind, name in IP.iter_unpack(entries[: count * IP.size])
         if kind in COMPUTE_UNITS
     ]
 
 
-def _interfaces(tree: bytes) -> list[uuid.UUID]:
+def _parse_interface_uuids(tree: bytes) -> list[uuid.UUID]:
+    """Return the shell interfaces that a PARTITION_METADATA section names."""
     try:
         values = set(devicetree.child_values(tree, b"interfaces", b"interface_uuid"))
         if len(values) > MAX_INTERFACES:
             raise ValueError(f"it names more than {MAX_INTERFACES} interfaces")
-        return [uuid.UUID(_text(value, "interface UUID")) for value in values]
+        return [uuid.UUID(_decode_text(value, "interface UUID")) for value in values]
     except ValueError as error:
         raise _Damaged(f"its PARTITION_METADATA is damaged ({error})") from None
 
 
-def _text(field: bytes, what: str) -> str:
+def _decode_text(field: bytes, what: str) -> str:
+    """Return a NUL-terminated field as text. Raise _Damaged unless it is printable ASCII."""
     text = field.partition(b"\0")[0].decode("latin-1")
     if not (text.isascii() and text.isprintable()):
         raise _Damaged(f"its {what} is not text")
     return text
 
 
-def _read(file: IO[bytes], offset: int, length: int, what: str) -> bytes:
+def _read_exactly(file: IO[bytes], offset: int, length: int, what: str) -> bytes:
     file.seek(offset)
     data = file.read(length)
     if len(data) < length:

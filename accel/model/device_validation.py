@@ -18,36 +18,40 @@ _NAMES = ("address", "type", "vendor", "model")
 
 
 def to_storable_text(text: str, longest: int = LONGEST_TEXT) -> str:
-    """The text with NULs and lone surrogates escaped, and cut to a length that can be stored."""
+    """Return the text with NULs and lone surrogates escaped, and cut to a storable length."""
     return text.encode(errors="backslashreplace").decode().replace("\0", r"\x00")[:longest]
 
 
 def find_name_error(what: str, name: object, longest: int = LONGEST_NAME) -> str | None:
+    """Return why a name cannot be stored as it is, or None if it can. `what` begins the message."""
     if isinstance(name, str) and name == to_storable_text(name, longest):
         return None
     return f"{what} {ascii(name)[:60]} is not text of up to {longest} characters without a NUL"
 
 
 def find_device_error(device: Device) -> str | None:
-    """Why the device cannot be recorded at all."""
-    return next(filter(None, _device_flaws(device)), None)
+    """Return the first reason why the device cannot be recorded at all, or None."""
+    return next(filter(None, _device_errors(device)), None)
 
 
 def without_malformed_offers(device: Device) -> Device:
-    """`board_info` says why an offer is left out. A deployable that has no other is closed."""
+    """Return the device without its malformed offers, and with the reasons in `board_info`.
+
+    A deployable that has no other offer is closed.
+    """
     notes: dict[str, str] = {}
     deployables = []
-    for shape in device.deployables:
+    for spec in device.deployables:
         offers, why = [], None
-        for offer in shape.offers:
-            if flaw := next(filter(None, _offer_flaws(shape, offer)), None):
+        for offer in spec.offers:
+            if problem := next(filter(None, _offer_errors(spec, offer)), None):
                 name = escape_unprintable(offer.name)[:60]
-                why = f"its driver's offer {name} is malformed: {flaw}; correct the driver"
+                why = f"its driver's offer {name} is malformed: {problem}; correct the driver"
                 notes[f"skipped offer {name}"] = why
             else:
                 offers.append(offer)
-        closed = shape.closed or (None if offers else why)
-        deployables.append(replace(shape, offers=tuple(offers), closed=closed))
+        closed = spec.closed or (None if offers else why)
+        deployables.append(replace(spec, offers=tuple(offers), closed=closed))
     if not notes:
         return device
     return replace(
@@ -55,21 +59,25 @@ def without_malformed_offers(device: Device) -> Device:
     )
 
 
-def sanitize_report(news: DeviceReport) -> DeviceReport:
-    """A report without what would fail its whole host's. The first release's agents check none."""
-    device, fault = news.device, news.fault
-    if flaw := find_device_error(device):
-        fault = f"its driver's description is malformed: {flaw}; correct the driver"
+def sanitize_report(report: DeviceReport) -> DeviceReport:
+    """Return a device's report without anything that would fail its whole host's report.
+
+    The conductor needs this because the first release's agents check nothing.
+    """
+    device, fault = report.device, report.fault
+    if problem := find_device_error(device):
+        fault = f"its driver's description is malformed: {problem}; correct the driver"
         address, kind, vendor, model = (
             to_storable_text(getattr(device, n), LONGEST_NAME) for n in _NAMES
         )
         device = Device(address=address, type=kind, vendor=vendor, model=model, deployables=())
     return replace(
-        news, device=without_malformed_offers(device), fault=fault and to_storable_text(fault)
+        report, device=without_malformed_offers(device), fault=fault and to_storable_text(fault)
     )
 
 
-def _device_flaws(device: Device) -> Iterator[str | None]:
+def _device_errors(device: Device) -> Iterator[str | None]:
+    """Yield, for each check of the device's own fields, what is wrong or None."""
     for name in _NAMES:
         yield find_name_error(f"its {name}", getattr(device, name))
     yield find_name_error("its product_name", escape_unprintable(device.product_name), LONGEST_TEXT)
@@ -77,16 +85,19 @@ def _device_flaws(device: Device) -> Iterator[str | None]:
     for name in ("numa_node", "memory_mb"):
         if abs(getattr(device, name) or 0) > LARGEST_NUMBER:
             yield f"its {name} is beyond {LARGEST_NUMBER}"
-    for name, count in Counter(shape.name for shape in device.deployables).items():
+    for name, count in Counter(spec.name for spec in device.deployables).items():
         yield find_name_error("the deployable's name", name, LONGEST_DEPLOYABLE_NAME)
         if count > 1:
             yield f"{count} of its deployables are named {name}"
-    for held in (each for shape in device.deployables for each in shape.foreign):
+    for held in (each for spec in device.deployables for each in spec.foreign):
         yield find_name_error("a foreign unit's name", held.name, LONGEST_TEXT)
 
 
-def _offer_flaws(shape: Deployable, offer: Offer) -> Iterator[str | None]:
-    """Each check may assume that the earlier ones have passed."""
+def _offer_errors(spec: Deployable, offer: Offer) -> Iterator[str | None]:
+    """Yield, for each check of an offer, what is wrong or None.
+
+    Each check may assume that the earlier ones have passed.
+    """
     yield find_name_error("its name", offer.name)
     yield find_name_error("its resource class", offer.resource_class)
     yield find_name_error("its display name", offer.display_name, LONGEST_TEXT)
@@ -98,5 +109,5 @@ def _offer_flaws(shape: Deployable, offer: Offer) -> Iterator[str | None]:
         yield "it has neither draws nor positions, so nothing limits it"
     if any(amount < 1 for amount in offer.draws.values()):
         yield "it draws less than 1 from a counter"
-    if max(fit.total_units(shape, offer), abs(offer.memory_mb or 0)) > LARGEST_NUMBER:
+    if max(fit.total_units(spec, offer), abs(offer.memory_mb or 0)) > LARGEST_NUMBER:
         yield f"its number of units or its memory_mb is beyond {LARGEST_NUMBER}"

@@ -16,14 +16,16 @@ SHARED = {"shared": "yes"}
 
 
 def is_shared(details: Mapping[str, str]) -> bool:
+    """Return whether a handle's details say that other units may have the same hardware."""
     return SHARED.items() <= details.items()
 
 
 @dataclass(frozen=True)
 class Handle:
-    """`info` has one shape for each type, and is Cyborg's `attach_handle_info`.
+    """What a consumer needs in order to attach a unit: its type, and where it is.
 
-    `details` holds what Cyborg's shape has no room for.
+    `info` has one shape for each type, and is Cyborg's `attach_handle_info`. `details` holds what
+    Cyborg's shape has no room for.
     """
 
     type: str
@@ -32,7 +34,10 @@ class Handle:
 
 
 class PciAddress(NamedTuple):
-    """Lower case and zero-padded, because Nova builds libvirt device names from the parts."""
+    """A PCI address in its four parts.
+
+    They are lower case and zero-padded, because Nova builds libvirt device names from them.
+    """
 
     domain: str
     bus: str
@@ -41,7 +46,7 @@ class PciAddress(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        """Read an address as the kernel spells it."""
+        """Read an address as the kernel spells it, or return None if the text is not one."""
         found = re.fullmatch(r"([0-9a-f]{4,8}):([0-9a-f]{2}):([0-9a-f]{2})\.([0-7])", text)
         return cls(*found.groups()) if found else None
 
@@ -56,6 +61,7 @@ class PciAddress(NamedTuple):
 
 
 def pci_handle(address: str, **details: str) -> Handle:
+    """Return the handle of a PCI function. Raise ValueError if the address is not one."""
     parsed = PciAddress.parse(address)
     if parsed is None:
         raise ValueError(f"{address!r} is not a PCI address")
@@ -63,7 +69,7 @@ def pci_handle(address: str, **details: str) -> Handle:
 
 
 def mdev_handle(parent: str, mdev_type: str, **details: str) -> Handle:
-    """The mdev's UUID is the VAN's, so the handle does not repeat it."""
+    """Return the handle of an mdev. It has no UUID, because the mdev's is the VAN's."""
     address = PciAddress.parse(parent)
     where = address._asdict() if address else {"parent": parent}
     return Handle(MDEV, {**where, "asked_type": mdev_type}, details)

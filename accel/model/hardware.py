@@ -40,6 +40,7 @@ class Position:
     cells: tuple[str, ...] = ()
 
     def overlaps(self, other: "Position") -> bool:
+        """Return whether the two share a cell. A position without cells is its own one cell."""
         return not set(self.cells or [self.name]).isdisjoint(other.cells or [other.name])
 
 
@@ -58,7 +59,7 @@ class Offer:
     positions: tuple[Position, ...] = ()
     """If there are any, each unit needs one to itself."""
     interface: str | None = None
-    """The interface of the bitstreams that it can load; see `accel.model.devices.fpga_interfaces`."""
+    """The interface of the bitstreams that it can load; see `model.devices.fpga_interfaces`."""
     per_context: bool = False
     """Each unit is one context of a bitstream: the first position serves the first, and so on."""
     one_owner: bool = False
@@ -79,6 +80,7 @@ class Offer:
     def at(
         self, position: Position | None = None, image: Image | None = None, owner: str | None = None
     ) -> "Place":
+        """Return the place that one unit of this offer takes, at a position and with an image."""
         owner = owner if self.one_owner else None
         return Place(self.name, self.mode, self.draws, position, image, owner, self.function_id)
 
@@ -110,6 +112,7 @@ class Place:
     """The function that a pre-programmed region must show."""
 
     def overlaps(self, other: "Place") -> bool:
+        """Return whether both places have a position, and those overlap."""
         return bool(self.position and other.position and self.position.overlaps(other.position))
 
 
@@ -177,14 +180,20 @@ class Deployable:
 
     @property
     def may_be_region(self) -> bool:
-        """False for a card of another kind, which has taken an FPGA's address and so its name."""
+        """Whether it may be an FPGA region, as it may if it has no offers.
+
+        It is not if a card of another kind has taken an FPGA's address, and so its name.
+        """
         return not self.offers or any(
             offer.interface or offer.function_id or offer.resource_class == "FPGA"
             for offer in self.offers
         )
 
     def concealed(self, *, needs_image: bool) -> "Deployable":
-        """With no word of what is loaded: that is a tenant's secret, and only its claim."""
+        """Return a copy that says nothing of the loaded bitstream, which is a tenant's secret.
+
+        With `needs_image`, its offers serve only requests that bring a bitstream.
+        """
         if not self.may_be_region:
             return self
         offers = (
@@ -199,7 +208,7 @@ class Deployable:
         return replace(self, offers=tuple(offers), not_offered=(), content_traits=(), private=True)
 
     def with_traits(self, traits: Sequence[str]) -> "Deployable":
-        """With these traits added to each offer."""
+        """Return a copy with these traits added to each offer."""
 
         def extended(offer: Offer) -> Offer:
             return replace(offer, traits=(*offer.traits, *traits))
@@ -211,7 +220,7 @@ class Deployable:
         return replace(self, offers=tuple(map(extended, self.offers)), not_offered=tuple(absent))
 
     def pinned(self, names: Sequence[str]) -> "Deployable":
-        """With only the offers that have one of these names or modes."""
+        """Return a copy with only the offers that have one of these names or modes."""
 
         def is_named(offer: Offer) -> bool:
             return offer.name in names or offer.mode in names
@@ -220,6 +229,7 @@ class Deployable:
         return replace(self, offers=tuple(filter(is_named, self.offers)), not_offered=tuple(absent))
 
     def offer(self, name: str) -> Offer | None:
+        """Return the offer with this name, or None."""
         return next((offer for offer in self.offers if offer.name == name), None)
 
 
@@ -242,6 +252,7 @@ class Device:
     """Its root complex, such as `pci0000:00`, and then each bridge down to it."""
 
     def deployable(self, name: str) -> Deployable | None:
+        """Return the deployable with this name, or None."""
         return next((each for each in self.deployables if each.name == name), None)
 
 
@@ -273,7 +284,7 @@ def was_handed_out(unit: Unit) -> bool:
 
 @dataclass(frozen=True)
 class Skipped:
-    """Something that a driver could not offer."""
+    """An address that a driver could not offer, and why. A failed scan has no address."""
 
     driver: str
     address: str

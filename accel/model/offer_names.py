@@ -17,20 +17,23 @@ class NamedOffer(Protocol):
 
 
 def label(offer: NamedOffer) -> str:
-    """A card has the same name whether it goes to a VM or to a container, so this says which."""
+    """Return an offer's name for display, with "(container)" added if it is for containers.
+
+    A card has the same display name whether it goes to a VM or to a container.
+    """
     if offer.for_container and offer.display_name not in ("", offer.name):
         return f"{offer.display_name} (container)"
     return offer.display_name or offer.name
 
 
 def label_by_id(deployable: Deployable, name: str) -> str:
-    """By an offer's id. A unit can outlive its offer, and then only the id is known."""
+    """Return the label of a deployable's offer, or only its id if the offer is gone."""
     offer = deployable.offer(name)
     return label(offer) if offer else name
 
 
 def short_label(offer: NamedOffer, product_name: object) -> str:
-    """For where the card's name is shown already."""
+    """Return an offer's label, or "whole" or "container" where that is the card's own name."""
     if offer.display_name == product_name:
         return "container" if offer.for_container else "whole"
     return label(offer)

@@ -15,7 +15,7 @@ MAX_GROUPS = 64
 MAX_GROUP_KEYS = 64
 MAX_UNITS = 256
 OFFER_PROFILE_PREFIX = "accel-offer-"
-"""Starts the names of those that accel makes for bindings that name an offer."""
+"""Starts the names of the profiles that accel makes for bindings that name an offer."""
 
 STANDARD_CLASSES = (
     os_resource_classes.FPGA,
@@ -40,7 +40,7 @@ class AttachTarget(StrEnum):
 
     @classmethod
     def parse(cls, text: str) -> "AttachTarget | None":
-        """In any case."""
+        """Return the target that the text names in any letter case, or None."""
         return next((each for each in cls if each.lower() == text.lower()), None)
 
 
@@ -57,7 +57,7 @@ class ImageQuery:
         return f"accel:{self.key}={self.value}"
 
     def function_id(self) -> str | None:
-        """The function that it asks for by id, as regions spell it."""
+        """Return the function id that it asks for as a canonical UUID, or None if it has none."""
         bare = self.value.replace("-", "")
         named = self.key == "function_id" and re.fullmatch(r"[0-9a-fA-F]{32}", bare)
         return str(uuid.UUID(bare)) if named else None
@@ -99,12 +99,13 @@ class Group:
     target: AttachTarget | None = None
 
     def classes(self) -> list[str]:
-        """The resource class of each unit."""
+        """Return the resource class of each of the group's units, with repeats."""
         return [name for name, amount in self.amounts.items() for _ in range(amount)]
 
     def request(
         self, resource_class: str, images: Images, owner: str, handle_types: Sequence[str] = ()
     ) -> Request:
+        """Return the request for one of the group's units, with its bitstreams from `images`."""
         built = images[self.image] if self.image else ()
         function_id = self.image.function_id() if self.image else None
         return Request(
@@ -120,6 +121,7 @@ class Group:
 
 
 def parse_groups(groups: Sequence[Mapping[str, str]]) -> list[Group]:
+    """Parse a profile's groups. Raise Invalid, naming the key, if one breaks a rule or a limit."""
     if not 1 <= len(groups) <= MAX_GROUPS:
         raise Invalid(f"groups: a profile needs 1 to {MAX_GROUPS} groups, not {len(groups)}.")
     parsed = [_parse_group(group, f"groups[{n}]") for n, group in enumerate(groups)]
@@ -130,6 +132,7 @@ def parse_groups(groups: Sequence[Mapping[str, str]]) -> list[Group]:
 
 
 def _parse_group(group: Mapping[str, str], where: str) -> Group:
+    """Parse one group's keys. `where` names the group in error messages."""
     if len(group) > MAX_GROUP_KEYS:
         raise Invalid(f"{where}: a group may have {MAX_GROUP_KEYS} keys, not {len(group)}.")
     amounts: dict[str, int] = {}
@@ -141,7 +144,7 @@ def _parse_group(group: Mapping[str, str], where: str) -> Group:
         kind, _, name = key.partition(":")
         field = f"{where}[{key!r}]"
         if kind == "resources":
-            amounts[name] = _amount(name, value, field)
+            amounts[name] = _parse_amount(name, value, field)
         elif kind == "trait":
             if not CUSTOM_NAME.fullmatch(name):
                 raise Invalid(f"{field}: a trait is CUSTOM_ followed by A-Z, 0-9 and _.")
@@ -166,7 +169,7 @@ def _parse_group(group: Mapping[str, str], where: str) -> Group:
     return Group(amounts, tuple(traits["required"]), tuple(traits["forbidden"]), image, target)
 
 
-def _amount(resource_class: str, value: str, field: str) -> int:
+def _parse_amount(resource_class: str, value: str, field: str) -> int:
     if resource_class == os_resource_classes.VGPU_DISPLAY_HEAD:
         raise Invalid(f"{field}: {DISPLAY_HEADS_HINT}.")
     if resource_class not in STANDARD_CLASSES and not CUSTOM_NAME.fullmatch(resource_class):

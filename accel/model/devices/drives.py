@@ -24,7 +24,7 @@ class Drive:
 
 @dataclass(frozen=True)
 class PendingErase:
-    """A released VAN's drive that has been out of its agent's sight, and may have a new owner."""
+    """An erase that waits for the ledger, since the released drive may have a new owner by now."""
 
     id: str
     """New each time the drive turns up, so that no answer from before that counts."""
@@ -53,6 +53,8 @@ class StorageReport:
 
 @dataclass(frozen=True, kw_only=True)
 class StorageOrder:
+    """The part of an order that concerns a device's drives."""
+
     lapsed: tuple[str, ...] = ()
     """The serials of the drives that have been elsewhere in the fleet since their erase."""
     ticket: str | None = None
@@ -74,13 +76,15 @@ class StorageRecord:
     """Why the last such erase failed."""
 
     def is_clean(self, drive: Drive) -> bool:
+        """Return whether the agent has erased the drive, and the ledger accepts that erase."""
         return drive.erasure is not None and drive.address not in self.lapsed
 
     def withheld(self) -> list[Drive]:
-        """The drives that only an admin's order will erase."""
+        """Return the idle drives that are not clean, which only an admin's order will erase."""
         idle = (each for each in self.report.drives if each.address not in self.report.handed_out)
         return [each for each in idle if not self.is_clean(each)]
 
 
 def clean_command(host: str, address: str) -> str:
+    """Return the command that erases a device's drives, quoted for a message."""
     return f"`accel device clean {host} {address}`"

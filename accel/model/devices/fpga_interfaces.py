@@ -13,17 +13,20 @@ PRELOADED = "logic:preloaded"
 
 
 def from_uuids(ids: Iterable[uuid.UUID]) -> str:
+    """Return the interface of a shell that is known by its interface UUIDs."""
     return " ".join(sorted(set(map(str, ids))))
 
 
 def from_timestamp(timestamp: int) -> str:
+    """Return the interface of an older shell, which is known by its ROM's timestamp."""
     return f"timestamp:{timestamp}"
 
 
 def from_platform_name(name: str) -> str:
-    """Tools disagree on the separators within a name."""
+    """Return the interface of a shell known by name. Tools' separators differ, so all become _."""
     return f"name:{re.sub(r'[^a-z0-9]', '_', name.lower())}"
 
 
 def is_compatible(offered: str | None, needed: str) -> bool:
+    """Return whether a shell's interface has every name that a bitstream needs."""
     return offered is not None and set(needed.split(" ")) <= set(offered.split(" "))
