@@ -1,4 +1,4 @@
-"""The NVML port on the real pynvml module, with only NVIDIA's C library replaced."""
+"""`LibraryNvml` on the real pynvml module, with only NVIDIA's C library replaced."""
 
 import errno
 import sys
@@ -23,7 +23,7 @@ def library(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def port(library):
+def gpu(library):
     return LinuxHost().nvml(CARD)
 
 
@@ -33,9 +33,9 @@ def change(library, **fields):
 
 
 @pytest.mark.parametrize(("mig", "processes"), [(False, 1), (True, 0)])
-def test_the_status_has_the_product_the_types_and_the_hosts_use(port, library, mig, processes):
+def test_the_status_has_the_product_the_types_and_the_hosts_use(gpu, library, mig, processes):
     change(library, interface="vfio", types=BACKED, processes=1, mig=mig, in_guest=True)
-    status = port.status()
+    status = gpu.status()
     assert status.uuid.startswith("GPU-")
     assert status._replace(uuid="") == GpuStatus(
         BACKED,
@@ -63,66 +63,66 @@ def test_the_status_has_the_product_the_types_and_the_hosts_use(port, library, m
         ({"retirement_pending": True}, "needs_reset"),
     ],
 )
-def test_each_way_in_which_the_driver_reports_a_fault_is_read(port, library, reported, fault):
-    well = port.status()
+def test_each_way_in_which_the_driver_reports_a_fault_is_read(gpu, library, reported, fault):
+    well = gpu.status()
     vars(library).update(reported)
-    assert port.status() == (well._replace(**{fault: True}) if fault else well)
+    assert gpu.status() == (well._replace(**{fault: True}) if fault else well)
 
 
-def test_only_uncorrected_ecc_errors_since_the_last_reset_are_counted(port, library):
+def test_only_uncorrected_ecc_errors_since_the_last_reset_are_counted(gpu, library):
     change(library, ecc_errors=2)
-    assert port.status().ecc_errors == 2
+    assert gpu.status().ecc_errors == 2
 
 
 @pytest.mark.parametrize("half_made", [False, True])
-def test_an_instance_is_made_once_at_its_place_and_removed(port, library, half_made):
-    port.set_mig(True)
+def test_an_instance_is_made_once_at_its_place_and_removed(gpu, library, half_made):
+    gpu.set_mig(True)
     if half_made:
-        port.create(9, 4)
+        gpu.create(9, 4)
         library.empty, library.computes = {105}, {}
-    port.create(9, 4)
-    port.create(9, 4)
+    gpu.create(9, 4)
+    gpu.create(9, 4)
 
     own = "/dev/nvidia-caps/nvidia-cap319", "/dev/nvidia-caps/nvidia-cap318", "/dev/nvidia2"
-    layout = port.layout()
+    layout = gpu.layout()
     [made] = layout.instances
     assert (made[:4], made.uuid[:4], made.nodes) == ((5, 9, 4, 4), "MIG-", (*own, *CONTROL_NODES))
     assert MigProfile(20, "1g.5gb+me", 1, 1, tuple(range(7)), 4864, 1, 0, 1, 1) in layout.profiles
     assert library.computes == {105: 12}
     with pytest.raises(OSError, match="cannot start at slice 2"):
-        port.create(9, 2)
+        gpu.create(9, 2)
 
     with library.host.machine() as machine:
         machine.opened = [own[0]]
     with pytest.raises(OSError, match="NVML") as refused:
-        port.destroy(5)
+        gpu.destroy(5)
     assert refused.value.errno == errno.EBUSY
     with library.host.machine() as machine:
         machine.opened = []
-    port.destroy(5)
-    assert port.layout().instances == ()
+    gpu.destroy(5)
+    assert gpu.layout().instances == ()
 
 
-def test_a_mode_that_cannot_be_activated_shows_as_pending(port, library):
+def test_a_mode_that_cannot_be_activated_shows_as_pending(gpu, library):
     change(library, in_guest=True)
-    port.set_mig(True)
-    assert (port.status().mig, port.status().mig_pending) == (False, True)
+    gpu.set_mig(True)
+    assert (gpu.status().mig, gpu.status().mig_pending) == (False, True)
 
 
-def test_only_an_address_names_the_unbind_lock_and_it_is_given_back(port, tmp_path):
+def test_only_an_address_names_the_unbind_lock_and_it_is_given_back(gpu, tmp_path):
     lock = tmp_path / "proc/driver/nvidia/gpus" / CARD / "unbindLock"
     lock.parent.mkdir(parents=True)
     lock.write_text("0\n")
     with pytest.raises(PermissionError, match="does not allow"):
         nvml.set_unbind_lock(f"../gpus/{CARD}", True)
     assert lock.read_text() == "0\n"
-    assert port.lock_for_unbind()
+    assert gpu.lock_for_unbind()
     assert lock.read_text() == "1\n"
-    port.unlock()
+    gpu.unlock()
     assert lock.read_text() == "0\n"
 
 
-def test_the_kernels_log_gives_the_cards_own_xids_in_each_of_the_drivers_formats(port, tmp_path):
+def test_the_kernels_log_gives_the_cards_own_xids_in_each_of_the_drivers_formats(gpu, tmp_path):
     records = [
         "4,10,1,-;NVRM: Xid (PCI:0000:41:00): 79, GPU has fallen off the bus.",
         " SUBSYSTEM=pci",
@@ -134,12 +134,12 @@ def test_the_kernels_log_gives_the_cards_own_xids_in_each_of_the_drivers_formats
         "12,16,1,-;accel: GPU 0000:42:00.0 has been reset",
     ]
     (tmp_path / "kmsg").write_text("\n".join(records))
-    assert port.kernel_log(True) == ((10, 79), (12, 94), (14, 31), (15, None))
+    assert gpu.kernel_log(True) == ((10, 79), (12, 94), (14, 31), (15, None))
 
 
-def test_a_missing_extra_is_named_and_a_copy_of_sysfs_has_no_nvml(port, monkeypatch, tmp_path):
+def test_a_missing_extra_is_named_and_a_copy_of_sysfs_has_no_nvml(gpu, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "pynvml", None)
     with pytest.raises(OSError, match=r"install accel\[nvidia\]") as refused:
-        port.status()
+        gpu.status()
     assert refused.value.errno == errno.ENOSYS
     assert LinuxHost(tmp_path).nvml(CARD) is None

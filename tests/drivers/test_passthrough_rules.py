@@ -43,7 +43,7 @@ def make(tmp_path):
     return made
 
 
-def survey(driver):
+def discover(driver):
     devices, skipped = discovery.discover_devices({"driver": driver})
     offers = (o for _, device in devices for part in device.deployables for o in part.offers)
     return {p.name: o for o in offers for p in o.positions}, " ".join(s.reason for s in skipped)
@@ -78,7 +78,7 @@ def used(driver):
 )
 def test_the_allow_list_selects_as_novas_does(make, spec, expected):
     config = f"[pci]\ndevice_spec = {json.dumps(spec)}"
-    offers, _ = survey(make("pci_driver", config, with_vfs(), PlainCard(address=B)))
+    offers, _ = discover(make("pci_driver", config, with_vfs(), PlainCard(address=B)))
     assert sorted(offers) == expected
 
 
@@ -154,7 +154,7 @@ def test_what_cannot_be_offered_has_its_reason_on_a_copy_of_sysfs_too(make, tmp_
                 path.mkdir()
 
     for each in (driver, load_driver("pci_driver", LinuxHost(tmp_path / "sys"), tmp_path, config)):
-        offers, reasons = survey(each)
+        offers, reasons = discover(each)
         assert A not in offers
         assert reason in reasons
 
@@ -163,7 +163,7 @@ def test_a_group_needs_all_its_members_listed_but_not_its_bridge(make):
     cards = [PlainCard(address=each, group="g") for each in (A, A1)]
     cards += [PlainCard(address=B, group="h"), PlainCard(address=A2, group="h", kind="060400")]
     config = '[pci]\ndevice_spec = {"address": ".0"}'
-    offers, reasons = survey(make("pci_driver", config, *cards))
+    offers, reasons = discover(make("pci_driver", config, *cards))
     assert list(offers) == [B]
     assert f"shares its IOMMU group with {A1}" in reasons
 
@@ -171,7 +171,7 @@ def test_a_group_needs_all_its_members_listed_but_not_its_bridge(make):
 def test_a_card_that_errors_on_every_read_does_not_hide_the_others(make):
     cards, faults = (nic(total_vfs=4), nic(B, interface="eth1")), {f"*{A}/*": "fail"}
     driver = make("intel_nic_driver", "[pci]\nnum_vfs = 3b:00.0=2", *cards, faults=faults)
-    offers, reasons = survey(driver)
+    offers, reasons = discover(driver)
     assert list(offers) == [B]
     assert "Input/output error" in reasons
 
@@ -275,12 +275,12 @@ def test_a_handle_from_cyborg_is_located_and_released(make):
     ],
 )
 def test_classes_and_traits_are_cyborgs(make, name, card, expected):
-    offers, _ = survey(make(f"{name}_driver", ALL, card))
+    offers, _ = discover(make(f"{name}_driver", ALL, card))
     assert [w for o in offers.values() for w in (o.resource_class, *o.traits)] == expected.split()
 
 
 def test_naming_the_spdk_driver_gives_a_warning(make, caplog):
-    assert survey(make("nvmf_spdk_driver", "", Drive(address=A))) == ({}, "")
+    assert discover(make("nvmf_spdk_driver", "", Drive(address=A))) == ({}, "")
     assert "nvmf_spdk_driver discovers nothing" in caplog.text
 
 
@@ -338,7 +338,7 @@ def test_a_sanitize_that_outlasts_its_timeout_is_not_started_again(make, monkeyp
 
 def test_controllers_that_share_their_media_are_not_offered(make):
     drives = Drive(address=A), Drive(address=B, controller=1)
-    offers, reasons = survey(make("nvme_driver", NVME, *drives))
+    offers, reasons = discover(make("nvme_driver", NVME, *drives))
     assert not offers
     assert f"{A} shares its media with nvme1" in reasons
 
@@ -359,7 +359,7 @@ def test_another_product_at_a_units_address_is_left_alone(make, call):
 
 @pytest.mark.parametrize("cmic", [0b01, 0b10])
 def test_a_drive_that_may_have_another_port_is_not_offered(make, cmic):
-    offers, reasons = survey(make("nvme_driver", NVME, Drive(address=A, cmic=cmic)))
+    offers, reasons = discover(make("nvme_driver", NVME, Drive(address=A, cmic=cmic)))
     assert not offers
     assert "allow_shared_media" in reasons
 
@@ -401,7 +401,7 @@ def test_an_idle_unlisted_function_of_the_card_is_never_offered_or_moved(
 ):
     cards = gpu_with(audio, its_driver, gpu)
     driver = make("pci_driver", GPU_ONLY, *cards, vfio_loaded=True)
-    assert (list(survey(driver)[0]), driver.scan(), driver.parts(A)) == ([gpu], [A], [A1])
+    assert (list(discover(driver)[0]), driver.scan(), driver.parts(A)) == ([gpu], [A], [A1])
 
     unit = bound(driver, A, gpu)
     assert driver.verify(A, unit)
@@ -413,7 +413,7 @@ def test_an_idle_unlisted_function_of_the_card_is_never_offered_or_moved(
 
 
 def test_an_unlisted_function_of_another_slot_on_vfio_is_no_companion(make):
-    offers, reasons = survey(make("pci_driver", GPU_ONLY, *gpu_with(B, "vfio-pci")))
+    offers, reasons = discover(make("pci_driver", GPU_ONLY, *gpu_with(B, "vfio-pci")))
     assert not offers
     assert f"shares its IOMMU group with {B}" in reasons
 

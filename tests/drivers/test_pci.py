@@ -50,7 +50,7 @@ def run(driver, *processes):
         machine.processes = list(processes)
 
 
-def survey(driver):
+def discover(driver):
     """The addresses that are open to binds, and the reasons for the others."""
     devices, skipped = discovery.discover_devices({"driver": driver})
     parts = (part for _, device in devices for part in device.deployables if not part.closed)
@@ -123,7 +123,7 @@ def test_a_member_blocks_its_group_by_its_driver_and_not_by_its_class(
     driver = make(PlainCard(address=A, group="g"), member)
     assert pci.Function(driver.host, A).group_blockers() == [LOW] * blocks
 
-    offered, reasons = survey(driver)
+    offered, reasons = discover(driver)
     if blocks:
         assert (offered, f"shares its IOMMU group with {LOW}" in reasons) == ([], True)
     else:
@@ -152,7 +152,7 @@ def test_a_driverless_member_goes_to_no_other_owner_and_does_not_leak(make, tmp_
 )
 def test_an_nvswitch_is_handed_out_but_nothing_that_the_host_needs(make, kind, reason):
     driver = make(PlainCard(address=A, kind=kind))
-    assert survey(driver) == (([], f"{A} is {reason}") if reason else ([A], ""))
+    assert discover(driver) == (([], f"{A} is {reason}") if reason else ([A], ""))
     if not reason:
         assert driver.verify(A, bound(driver, A))
 
@@ -162,7 +162,7 @@ def test_a_group_that_cannot_be_listed_is_reported(tmp_path):
     card.mkdir(parents=True)
     (card / "reset").touch()
     (card / "iommu_group").symlink_to("../../../../kernel/iommu_groups/7")
-    offered, reasons = survey(
+    offered, reasons = discover(
         load_driver("pci_driver", LinuxHost(tmp_path / "sys"), tmp_path, spec())
     )
     assert not offered
@@ -201,7 +201,7 @@ def test_a_held_member_closes_its_group_and_a_bind_moves_nothing(make, process, 
     unit = unit_of(driver, A, A1)
     run(driver, process)
 
-    assert survey(driver) == ([], f"{A1} is still {reason}")
+    assert discover(driver) == ([], f"{A1} is still {reason}")
     with pytest.raises(InUse) as refusal:
         driver.prepare(A, unit)
     assert str(refusal.value) == f"{A1} is still {reason}"
@@ -213,7 +213,7 @@ def test_a_held_member_closes_its_group_and_a_bind_moves_nothing(make, process, 
 
 def test_a_proc_that_cannot_be_read_means_no(make):
     driver = make(PlainCard(address=A, node=NODE), faults={"/proc": "fail"})
-    assert survey(driver) == (
+    assert discover(driver) == (
         [],
         f"cannot tell who is using {A}: [Errno 5] Input/output error: '/proc'",
     )
@@ -332,12 +332,12 @@ def test_an_unmanaged_function_is_guarded_and_reset_though_its_tag_has_gone(make
 def test_a_group_is_managed_or_unmanaged_as_a_whole(make):
     config = spec(address=A, managed="no") + spec(address=A1)
     driver = make(*(PlainCard(address=each, group="g") for each in (A, A1)), config=config)
-    assert survey(driver) == ([], f"{A}, {A1} share an IOMMU group, but differ in `managed`")
+    assert discover(driver) == ([], f"{A}, {A1} share an IOMMU group, but differ in `managed`")
 
 
 def test_an_unmanaged_drive_is_not_offered_as_it_could_not_be_erased(make):
     config = spec("nvme", address=A, managed=False)
-    offered, reasons = survey(make(name="nvme_driver", config=config, drives=[Drive(address=A)]))
+    offered, reasons = discover(make(name="nvme_driver", config=config, drives=[Drive(address=A)]))
     assert (offered, "managed=no" in reasons) == ([], True)
 
 
@@ -365,7 +365,7 @@ def test_tags_that_accel_does_not_act_on_are_shown(make):
 def test_qat_enables_every_vf_but_only_as_many_as_were_asked_for_are_offered(make):
     card = PlainCard(address=A, vendor="8086", product="4940", total_vfs=16, vf_product="4941")
     driver = make(card, name="intel_qat_driver", config=f"[pci]\nnum_vfs = {A}=2")
-    before = survey(driver)[0]
+    before = discover(driver)[0]
     bound(driver, A, A1)
     assert len(state(driver).plain[0].vfs) == len(driver.parts(A)) == 16
-    assert survey(driver)[0] == before == [A1, "0000:3b:00.2"]
+    assert discover(driver)[0] == before == [A1, "0000:3b:00.2"]

@@ -36,7 +36,7 @@ class TestHostDevices(Conformance):
         return replace(bench, hold=None)
 
 
-def survey(directory, config, host=None, **system):
+def discover(directory, config, host=None, **system):
     """The capacity of each open deployable, and the reasons for what is not offered."""
     name = "cpu_pool_driver" if "cpu_pools" in config else "host_device_driver"
     host = host or SimulatedHost(directory / "machine.json", Machine(system=System(**system)))
@@ -58,7 +58,7 @@ def test_a_list_of_cpus_is_read_as_it_was_written(numbers):
 )
 def test_a_pool_is_read_as_people_write_it(tmp_path, line):
     config = f"[cpu_pools]\nshared =\nexclusive = {line}\n"
-    assert survey(tmp_path, config) == ({"cpus-node0_fast": 2}, [])
+    assert discover(tmp_path, config) == ({"cpus-node0_fast": 2}, [])
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_pool_is_read_as_people_write_it(tmp_path, line):
 )
 def test_nodes_are_read_as_people_write_them(tmp_path, lines):
     config = f"[host_devices]\nnodes = {lines}\n"
-    assert survey(tmp_path, config) == ({"dev-hwrng": 3, "dev-kvm": 10_000}, [])
+    assert discover(tmp_path, config) == ({"dev-hwrng": 3, "dev-kvm": 10_000}, [])
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_nodes_are_read_as_people_write_them(tmp_path, lines):
 )
 def test_a_mistake_in_the_options_is_named(tmp_path, config, says):
     with pytest.raises(AccelError, match=says):
-        survey(tmp_path, config)
+        discover(tmp_path, config)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_a_pool_that_the_host_cannot_serve_is_refused_and_the_others_are_not(
     tmp_path, caplog, pool, system, says
 ):
     config = f"[cpu_pools]\nexclusive = fast:{pool}\nshared = batch:1\n"
-    totals, (reason,) = survey(tmp_path, config, **system)
+    totals, (reason,) = discover(tmp_path, config, **system)
     assert totals == {"cpus-node0_batch": 4}
     assert reason.startswith(f"CPU pool fast is refused: it {says}")
     assert reason in caplog.messages
@@ -118,33 +118,33 @@ def test_a_pool_that_the_host_cannot_serve_is_refused_and_the_others_are_not(
 
 @pytest.mark.parametrize("state", [kubelet_state("", policy="none"), kubelet_state("0,8", "4,12")])
 def test_pools_lie_beside_a_kubelet_that_leaves_their_cpus_alone(tmp_path, state):
-    totals, refused = survey(tmp_path, POOLS, kubelet_state=state)
+    totals, refused = discover(tmp_path, POOLS, kubelet_state=state)
     assert (list(totals.values()), refused) == ([8, 2, 8, 2], [])
 
 
 @pytest.mark.parametrize("state", ["", "[]", '{"policyName": "static"}', kubelet_state("x")])
 def test_a_kubelet_state_that_cannot_be_read_is_not_taken_for_none(tmp_path, state):
-    totals, reasons = survey(tmp_path, POOLS, kubelet_state=state)
+    totals, reasons = discover(tmp_path, POOLS, kubelet_state=state)
     assert (totals, len(reasons)) == ({}, 2)
     assert "cannot be checked against the kubelet's state in /var/lib/kubelet" in reasons[0]
 
 
 def test_a_core_of_one_thread_is_a_unit_too(tmp_path):
     config = "[cpu_pools]\nexclusive = fast:1-3\n"
-    assert survey(tmp_path, config, threads=1, numa_nodes=1) == ({"cpus-node0_fast": 3}, [])
+    assert discover(tmp_path, config, threads=1, numa_nodes=1) == ({"cpus-node0_fast": 3}, [])
 
 
 def test_this_machines_nodes_cpus_and_kubelet_are_read(tmp_path):
     host = LinuxHost(probing=False)
-    assert survey(tmp_path, "[host_devices]\nnodes = /dev/null=2, /dev/shm", host) == (
+    assert discover(tmp_path, "[host_devices]\nnodes = /dev/null=2, /dev/shm", host) == (
         {"dev-null": 2},
         ["this host has no character device /dev/shm"],
     )
     cpu = min(os.sched_getaffinity(0))
     config = f"[cpu_pools]\nshared = all:{cpu}\nkubelet_directory = {tmp_path}"
-    assert list(survey(tmp_path, config, host)[0].values()) == [4]
+    assert list(discover(tmp_path, config, host)[0].values()) == [4]
     (tmp_path / "cpu_manager_state").write_text(kubelet_state(str(cpu)))
-    assert "the kubelet's CPU manager uses" in survey(tmp_path, config, host)[1][0]
+    assert "the kubelet's CPU manager uses" in discover(tmp_path, config, host)[1][0]
 
 
 def test_a_core_is_not_released_while_a_process_is_pinned_to_it(tmp_path):

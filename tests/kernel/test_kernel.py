@@ -1,4 +1,4 @@
-"""`accel serve` with its real host port, under the kernel lab's Linux."""
+"""`accel serve` on the real host, under the kernel lab's Linux."""
 
 import os
 import shutil
@@ -12,13 +12,18 @@ from tests.support.processes import Serve
 
 DRIVERS = "[agent]\nenabled_drivers = mdev_driver, intel_fpga_driver\nallow_unwiped_fpgas = true\n"
 # Emulation is some thirty times slower than the machine.
-PATIENCE = "host_timeout = 600\n"
+LONG_HOST_TIMEOUT = "host_timeout = 600\n"
 
 
 @pytest.fixture(scope="module")
 def deployment(tmp_path_factory):
     hardware = KernelHardware()
-    config = scenarios.CONFIG.format(interval=5) + PATIENCE + DRIVERS + "operation_timeout = 600\n"
+    config = (
+        scenarios.CONFIG.format(interval=5)
+        + LONG_HOST_TIMEOUT
+        + DRIVERS
+        + "operation_timeout = 600\n"
+    )
     serve = Serve(tmp_path_factory.mktemp("serve"), config=config)
     yield scenarios.Deployment(serve.api, hardware, serve.state / "bitstreams", serve)
     serve.kill()

@@ -25,7 +25,7 @@ FILES = {
 
 
 @pytest.fixture(scope="module")
-def port(tmp_path_factory):
+def gpu(tmp_path_factory):
     """With the real helper, in the agent's sandbox."""
     require_lab()
     proc, section = tmp_path_factory.mktemp("proc"), privileged.context.cfg_section
@@ -42,16 +42,16 @@ def port(tmp_path_factory):
     subprocess.run("rm -rf /dev/nvidia*", shell=True, check=True)
 
 
-def test_missing_nodes_are_made_as_the_driver_asks_and_no_others(port):
+def test_missing_nodes_are_made_as_the_driver_asks_and_no_others(gpu):
     wanted = {
         "/dev/nvidia7": (195, 7, 0o20660, 44),
         "/dev/nvidiactl": (195, 255, 0o20660, 44),
         "/dev/nvidia-uvm-tools": (508, 1, 0o20666, 0),
         CAPABILITY: (511, 31, 0o20444, 0),
     }
-    port.make_nodes(list(wanted))
+    gpu.make_nodes(list(wanted))
     made = {path: os.stat(path) for path in wanted}
-    port.make_nodes(list(wanted))
+    gpu.make_nodes(list(wanted))
 
     assert wanted == {
         path: (os.major(each.st_rdev), os.minor(each.st_rdev), each.st_mode, each.st_gid)
@@ -60,13 +60,13 @@ def test_missing_nodes_are_made_as_the_driver_asks_and_no_others(port):
     assert [os.stat(path).st_ino for path in wanted] == [each.st_ino for each in made.values()]
     for path in ("/dev/nvidia-caps/nvidia-cap1", "/dev/other", "/dev/../tmp/nvidia0"):
         with pytest.raises(PermissionError, match="does not allow"):
-            port.make_nodes([path])
+            gpu.make_nodes([path])
         assert not os.path.exists(path)
 
 
-def test_a_reset_is_recorded_in_the_kernels_log_and_a_programs_words_are_no_xid(port):
+def test_a_reset_is_recorded_in_the_kernels_log_and_a_programs_words_are_no_xid(gpu):
     Path("/dev/kmsg").write_text("<4>NVRM: Xid (PCI:0000:41:00): 79, from a program\n")
-    port.log_reset()
+    gpu.log_reset()
 
-    assert [each.xid for each in port.kernel_log(True)] == [None]
+    assert [each.xid for each in gpu.kernel_log(True)] == [None]
     assert LinuxHost().nvml(OTHER).kernel_log(True) == ()

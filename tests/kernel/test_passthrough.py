@@ -1,4 +1,4 @@
-"""The passthrough drivers, with the real host port, under the kernel lab's Linux."""
+"""The passthrough drivers, on the real host, under the kernel lab's Linux."""
 
 import json
 import mmap
@@ -207,7 +207,7 @@ def test_a_shared_group_goes_to_vfio_together_and_comes_back_with_its_last_unit(
     first, second = unit_of(driver, NIC, SIBLING), unit_of(driver, NIC, NIC)
 
     first = replace(first, handle=driver.prepare(NIC, first))
-    with lab.held(SIBLING):  # The kernel allows this only if e1000e has let go of the other.
+    with lab.held(SIBLING):  # The kernel allows this only if the other is unbound from e1000e.
         second = replace(second, handle=driver.prepare(NIC, second))
         with pytest.raises(InUse):
             driver.release(NIC, second)
