@@ -42,7 +42,7 @@ def _erase_whatever_was_ordered(tracker, order, accept=DriveTracker.accept_order
 
 
 SAFEGUARDS = {
-    "reservation": [(fpga_wiping, "objection", _nothing)],
+    "reservation": [(fpga_wiping, "why_project_refused", _nothing)],
     "fence": [(accept, "accept_order", _accept_any_generation)],
     "in-use-check": [(pci, "require_closed", _nothing)],
     "read-back": [(mdevs.Parent, "create", _create_without_looking)],

@@ -25,7 +25,6 @@ class DeviceNumber(NamedTuple):
 class Inode(NamedTuple):
     """The parts of a `cached_stat` result that accel uses."""
 
-    is_directory: bool
     file_system: int
     device: DeviceNumber | None
 
@@ -45,7 +44,7 @@ def cached_stat(path: str, *, follow: bool = False) -> Inode:
     kind = stat.S_IFMT(mode)
     is_device = kind in (stat.S_IFCHR, stat.S_IFBLK)
     device = DeviceNumber(kind, os.makedev(*numbers[:2])) if is_device else None
-    return Inode(kind == stat.S_IFDIR, os.makedev(*numbers[2:]), device)
+    return Inode(os.makedev(*numbers[2:]), device)
 
 
 def share_descriptors(one: int, other: int) -> bool:
