@@ -2,7 +2,6 @@
 
 from accel.client.client import Client
 from accel.client.errors import ApiError, BindError, ClientError, Unreachable
-from accel.client.fleet import HostMap
 from accel.client.types import (
     Arq,
     Attachment,
@@ -17,6 +16,7 @@ from accel.client.types import (
     Explanation,
     Finding,
     Host,
+    HostMap,
     Offer,
     Profile,
     Unchecked,

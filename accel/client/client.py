@@ -1,4 +1,4 @@
-"""The client's calls."""
+"""The client of the REST API, with a method for each call."""
 
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,7 +9,6 @@ from uuid import uuid4
 from accel import codec
 from accel.client import environment, retries
 from accel.client.errors import BindError
-from accel.client.fleet import HostMap
 from accel.client.transport import Transport
 from accel.client.types import (
     Arq,
@@ -22,13 +21,17 @@ from accel.client.types import (
     Event,
     Explanation,
     Host,
+    HostMap,
     Profile,
     Van,
 )
 
 
 class Client:
-    """`url` may end in /v2 or not. Lists are whole: the client follows their pages."""
+    """A client of one accel service. `url` may end in /v2 or not.
+
+    Methods that return a list follow the pages, and return all of it.
+    """
 
     def __init__(self, url: str, token: str | None = None, *, timeout: float = 30) -> None:
         self._api = Transport(url, token, timeout)
@@ -36,11 +39,11 @@ class Client:
 
     @classmethod
     def from_environment(cls) -> Self:
-        """Through ACCEL_URL and ACCEL_TOKEN, the OS_* variables, or a local `accel serve`."""
+        """Connect through ACCEL_URL and ACCEL_TOKEN, the OS_* variables, or `accel serve`."""
         url, credentials = environment.locate_service()
         client = cls(url)
         client._api.credentials = credentials
-        client._api.session.verify = environment.ca_bundle()
+        client._api.session.verify = environment.tls_verify_setting()
         return client
 
     def close(self) -> None:
@@ -56,13 +59,15 @@ class Client:
         self, name: str, groups: Sequence[Mapping[str, str]], description: str | None = None
     ) -> Profile:
         body = [{"name": name, "groups": [dict(g) for g in groups], "description": description}]
-        return self._api.load(Profile, self._api.send("POST", ["device_profiles"], body))
+        return self._api.parse(Profile, self._api.send("POST", ["device_profiles"], body))
 
     def profiles(self) -> list[Profile]:
-        return self._api.all(Profile, "device_profiles")
+        """List the device profiles."""
+        return self._api.list_all(Profile, "device_profiles")
 
     def profile(self, name: str) -> Profile:
-        return self._api.load(
+        """Read a device profile, by name or UUID."""
+        return self._api.parse(
             Profile, self._api.send("GET", ["device_profiles", name]).get("device_profile")
         )
 
@@ -79,7 +84,7 @@ class Client:
         limit: int | None = None,
         handle_types: Collection[str] = (),
     ) -> Explanation:
-        """The best hosts for a profile now, and why it does not fit elsewhere."""
+        """Return the best hosts for a profile now, and why it does not fit elsewhere."""
         query = {
             "device_profile_name": profile,
             "hostname": hostname,
@@ -88,7 +93,7 @@ class Client:
             "limit": limit,
             "handle_types": ",".join(handle_types) or None,
         }
-        return self._api.load(Explanation, self._api.send("GET", ["candidates"], wait=0, **query))
+        return self._api.parse(Explanation, self._api.send("GET", ["candidates"], wait=0, **query))
 
     def bind(
         self,
@@ -134,23 +139,24 @@ class Client:
         deadline = time.monotonic() + wait
         reply = self._api.send("POST", ["bindings"], body, wait=wait)
         left = deadline - time.monotonic()
+        # A 202 has only the UUID if the service could not read the binding back.
         if "state" not in reply or (reply["state"] == "BindStarted" and left > 0):
-            made = self._api.load(str, reply.get("uuid"))
+            made = self._api.parse(str, reply.get("uuid"))
             with retries.after_stored_write(f"Binding {made}"):
                 binding = self.binding(made, wait=left)
         else:
-            binding = self._api.load(Binding, reply)
+            binding = self._api.parse(Binding, reply)
         if binding.state == "BindFailed":
             message = f"Binding {binding.uuid} failed: {binding.fault}."
             raise BindError(message, 409, "bind_failed", [str(binding.fault)])
         return binding
 
     def binding(self, uuid: str, *, wait: float = 0) -> Binding:
-        """Read a binding, waiting up to `wait` seconds while it is under way."""
+        """Read a binding, waiting up to `wait` seconds while it is in progress."""
         deadline = time.monotonic() + wait
         while True:
             left = max(0, deadline - time.monotonic())
-            binding = self._api.load(Binding, self._api.send("GET", ["bindings", uuid], wait=left))
+            binding = self._api.parse(Binding, self._api.send("GET", ["bindings", uuid], wait=left))
             if binding.state != "BindStarted" or time.monotonic() >= deadline:
                 return binding
             time.sleep(0.2)
@@ -158,9 +164,11 @@ class Client:
     def bindings(
         self, instance_uuid: str | None = None, *, hostname: str | None = None
     ) -> list[Binding]:
-        return self._api.all(Binding, "bindings", instance=instance_uuid, hostname=hostname)
+        """List the bindings, or those of one instance or host."""
+        return self._api.list_all(Binding, "bindings", instance=instance_uuid, hostname=hostname)
 
     def release(self, binding_uuid: str) -> None:
+        """Release a binding's units. They are cleaned afterwards."""
         self._api.send("DELETE", ["bindings", binding_uuid])
 
     def release_instance(self, instance_uuid: str) -> None:
@@ -168,21 +176,21 @@ class Client:
         self._api.send("DELETE", ["bindings"], instance=instance_uuid)
 
     def confirm_move(self, instance_uuid: str) -> None:
-        """Release the instance's bindings that others were made to replace, if there are any."""
+        """End an instance's move, if it has one, by releasing the replaced bindings."""
         self._api.send("POST", ["moves", instance_uuid, "confirm"])
 
     def revert_move(self, instance_uuid: str) -> None:
-        """Release the replacements instead."""
+        """Undo an instance's move, if it has one, by releasing the replacements."""
         self._api.send("POST", ["moves", instance_uuid, "revert"])
 
     def arqs(self, instance_uuid: str | None = None) -> list[Arq]:
-        """Cyborg's accelerator requests: those that Nova made, and those of bindings."""
-        return self._api.all(Arq, "accelerator_requests", "arqs", instance=instance_uuid)
+        """List the accelerator requests: those that Nova made, and those of bindings."""
+        return self._api.list_all(Arq, "accelerator_requests", "arqs", instance=instance_uuid)
 
     def force_release(
         self, *, instance_uuid: str | None = None, arq: str | None = None, van: str | None = None
     ) -> None:
-        """For admins: release one of these, even if Nova bound it and was not asked."""
+        """For admins: release an instance, an ARQ or a VAN, even one that Nova bound."""
         if van:
             self._api.send("DELETE", ["vans", van])
         else:
@@ -196,12 +204,14 @@ class Client:
         hostname: str | None = None,
         states: Sequence[str] = (),
     ) -> list[Van]:
-        """By default in every state but Released."""
+        """List the VANs, by default in every state but Released."""
         state = ",".join(states) or None
-        return self._api.all(Van, "vans", instance=instance_uuid, hostname=hostname, state=state)
+        return self._api.list_all(
+            Van, "vans", instance=instance_uuid, hostname=hostname, state=state
+        )
 
     def van(self, uuid: str) -> Van:
-        return self._api.load(Van, self._api.send("GET", ["vans", uuid]))
+        return self._api.parse(Van, self._api.send("GET", ["vans", uuid]))
 
     def adopt(
         self,
@@ -222,14 +232,14 @@ class Client:
             "scheduler": scheduler,
             "binding_uuid": binding_uuid,
         }
-        return self._api.load(list[Van], self._api.send("POST", ["adoptions"], body).get("vans"))
+        return self._api.parse(list[Van], self._api.send("POST", ["adoptions"], body).get("vans"))
 
     def set_attachment(self, van_uuid: str, attachment: Attachment) -> None:
-        """Change the record alone. `accel.hypervisor` calls this as it changes the guest."""
+        """Record that a guest has a VAN. `accel.hypervisor` changes the guest, and calls this."""
         self._api.send("PUT", ["vans", van_uuid, "attachment"], codec.dump(attachment))
 
     def clear_attachment(self, van_uuid: str, only: Attachment | None = None) -> None:
-        """With `only`, a record that names another guest stays."""
+        """Record that no guest has a VAN. With `only`, a record of another guest stays."""
         named = {"hypervisor": only.hypervisor, "guest": only.guest} if only else {}
         self._api.send("DELETE", ["vans", van_uuid, "attachment"], wait=0, **named)
 
@@ -261,11 +271,14 @@ class Client:
 
         The result is Released if that worked, and `retrying` if `wait` seconds were not enough.
         """
-        return self._recover(van_uuid, "clean", None, wait)
+        return self._clean_van(van_uuid, "clean", None, wait)
 
     def mark_clean(self, van_uuid: str, reason: str, *, wait: float = 300) -> Van:
-        """As `clean`, but the place is freed even if that fails, unless the unit is still there."""
-        return self._recover(van_uuid, "mark_clean", {"reason": reason}, wait)
+        """Try a VAN's cleaning again, and free its place even if that fails.
+
+        The place is not freed if the unit is still on the hardware. The result is as for `clean`.
+        """
+        return self._clean_van(van_uuid, "mark_clean", {"reason": reason}, wait)
 
     def history(
         self,
@@ -276,21 +289,21 @@ class Client:
         request_id: str | None = None,
         last: int | None = None,
     ) -> list[Event]:
-        """The events that match, or the `last` so many of them. The oldest comes first."""
+        """List the events that match, or the `last` so many of them, oldest first."""
         query = {
             "instance": instance_uuid,
             "van": van_uuid,
             "hostname": hostname,
             "request_id": request_id,
         }
-        newest_first = self._api.items(Event, "history", None, sort_dir="desc", **query)
+        newest_first = self._api.iter_items(Event, "history", None, sort_dir="desc", **query)
         return list(islice(newest_first, last))[::-1]
 
     def hosts(self) -> list[Host]:
-        return self._api.all(Host, "hosts")
+        return self._api.list_all(Host, "hosts")
 
     def host(self, name: str) -> Host:
-        return self._api.load(Host, self._api.send("GET", ["hosts", name]))
+        return self._api.parse(Host, self._api.send("GET", ["hosts", name]))
 
     def drain_host(self, name: str, reason: str | None = None) -> None:
         """Keep new binds off a host. It keeps its units."""
@@ -308,7 +321,7 @@ class Client:
         self._api.send("DELETE", ["hosts", name])
 
     def devices(self, *, hostname: str | None = None) -> list[Device]:
-        return self._api.all(Device, "devices", hostname=hostname)
+        return self._api.list_all(Device, "devices", hostname=hostname)
 
     def disable_device(self, uuid: str) -> None:
         """Keep new binds off a device. It keeps its units."""
@@ -325,10 +338,10 @@ class Client:
         deadline = time.monotonic() + wait
         reply = self._api.send("POST", ["devices", uuid, "clean"])
         with retries.after_stored_write(f"The order to erase device {uuid}"):
-            device = self._api.load(Device, reply)
+            device = self._api.parse(Device, reply)
             while device.cleaning and time.monotonic() < deadline:
                 time.sleep(0.5)
-                device = self._api.load(Device, self._api.send("GET", ["devices", uuid]))
+                device = self._api.parse(Device, self._api.send("GET", ["devices", uuid]))
         return device
 
     def forget_device(self, uuid: str) -> None:
@@ -336,19 +349,21 @@ class Client:
         self._api.send("DELETE", ["devices", uuid])
 
     def fleet(self) -> list[HostMap]:
-        """Every host, with its cards, their units and its problems."""
-        return self._api.all(HostMap, "fleet", "hosts")
+        """List every host, with its cards, their units and its problems."""
+        return self._api.list_all(HostMap, "fleet", "hosts")
 
     def traits(self) -> dict[str, list[str]]:
-        """Each resource class that a device has offered, with the traits that it came with."""
-        return self._api.load(dict[str, list[str]], self._api.send("GET", ["traits"]).get("traits"))
+        """Return each resource class that a device has offered, with its traits."""
+        return self._api.parse(
+            dict[str, list[str]], self._api.send("GET", ["traits"]).get("traits")
+        )
 
     def deployables(self, *, hostname: str | None = None) -> list[Deployable]:
-        return self._api.all(Deployable, "deployables", hostname=hostname)
+        return self._api.list_all(Deployable, "deployables", hostname=hostname)
 
     def bitstreams(self) -> list[Bitstream]:
-        """Those that the caller may use, and the unusable ones, which have a `fault`."""
-        return self._api.all(Bitstream, "bitstreams")
+        """List the bitstreams that the caller may use, and unusable ones with their `fault`."""
+        return self._api.list_all(Bitstream, "bitstreams")
 
     def audit(
         self,
@@ -358,17 +373,21 @@ class Client:
         repair: bool = False,
         skip: str | None = None,
     ) -> Audit:
-        """One look by the service. `accel.hypervisor.audit` adds the guests, as `seen`."""
+        """Have the service compare its ledger with the hardware, Placement and Nova, once.
+
+        `seen` holds the guests of `hostname`; `accel.hypervisor.audit` collects them.
+        """
         body = {"seen": seen, "repair": repair} if seen or repair else None
-        replies = self._api.pages("audit", body, hostname=hostname, skip=skip)
-        pages = [self._api.load(Audit, each) for each in replies]
+        replies = self._api.iter_pages("audit", body, hostname=hostname, skip=skip)
+        pages = [self._api.parse(Audit, each) for each in replies]
         return Audit(
             hosts=[name for page in pages for name in page.hosts],
             findings=[each for page in pages for each in page.findings],
             unchecked=list(dict.fromkeys(each for page in pages for each in page.unchecked)),
         )
 
-    def _recover(self, uuid: str, verb: str, body: object, wait: float) -> Van:
+    def _clean_van(self, uuid: str, verb: str, body: object, wait: float) -> Van:
+        """POST `clean` or `mark_clean` to a VAN, and wait for its agent's answer."""
         change = f"The call to clean VAN {uuid}"
         return self._change_van(uuid, verb, body, wait, change, lambda van: van.retrying)
 
@@ -379,13 +398,17 @@ class Client:
         body: object,
         wait: float,
         change: str,
-        busy: Callable[[Van], bool],
+        is_in_progress: Callable[[Van], bool],
     ) -> Van:
+        """POST an action to a VAN, and poll it until that has ended or `wait` runs out.
+
+        `change` names the action in the error that is raised if its result cannot be read.
+        """
         deadline = time.monotonic() + wait
         reply = self._api.send("POST", ["vans", uuid, verb], body, wait=wait)
         with retries.after_stored_write(change):
-            van = self._api.load(Van, reply) if "state" in reply else self.van(uuid)
-            while busy(van) and time.monotonic() < deadline:
+            van = self._api.parse(Van, reply) if "state" in reply else self.van(uuid)
+            while is_in_progress(van) and time.monotonic() < deadline:
                 time.sleep(0.2)
                 van = self.van(uuid)
         return van

@@ -1,4 +1,4 @@
-"""Finds the service, and the credentials for it."""
+"""Finds the service's URL and credentials, in environment variables or `accel serve`'s files."""
 
 import logging
 import os
@@ -7,48 +7,52 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from accel import ca_bundle as trust
+from accel import ca_bundle
 from accel.client.errors import ApiError, ClientError, Unreachable
 
 Credentials = Callable[[], Mapping[str, str]]
 """Gives the headers that identify the caller."""
 
-UNLOGGED = logging.NullHandler()
+NULL_HANDLER = logging.NullHandler()
 
 
-def ca_bundle() -> str | bool:
-    """What `requests` checks certificates against."""
-    return os.environ.get("OS_CACERT") or trust.for_requests() or True
+def tls_verify_setting() -> str | bool:
+    """Return the `verify` argument for `requests`: a CA bundle's path, or True."""
+    return os.environ.get("OS_CACERT") or ca_bundle.for_requests() or True
 
 
 def default_state_dir() -> Path:
+    """Return where `accel serve` keeps its state unless it is told otherwise."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "accel"
 
 
 def token_credentials(token: str | None) -> Credentials:
+    """Return credentials that send a token, or without one claim the admin role."""
     # Only the noauth strategy believes a role that the caller names.
     headers = {"X-Auth-Token": token} if token else {"X-Roles": "admin"}
     return lambda: headers
 
 
 def uses_keystone() -> bool:
-    return bool(_variable("OS_AUTH_URL")) and not _variable("ACCEL_TOKEN")
+    """Return whether the environment selects Keystone: OS_AUTH_URL, and no ACCEL_TOKEN."""
+    return bool(_getenv("OS_AUTH_URL")) and not _getenv("ACCEL_TOKEN")
 
 
 def local_url() -> str:
-    """That of the `accel serve` on the default state directory, or "" if none has left one."""
-    return _state("url")
+    """Return the URL that `accel serve` left in the default state directory, or an empty one."""
+    return _read_state_file("url")
 
 
 def locate_service() -> tuple[str, Credentials]:
-    url, token = _variable("ACCEL_URL"), _variable("ACCEL_TOKEN")
+    """Return the service's URL and credentials, or raise Unreachable if none is configured."""
+    url, token = _getenv("ACCEL_URL"), _getenv("ACCEL_TOKEN")
     if uses_keystone():
-        return _through_keystone(url)
+        return _locate_through_keystone(url)
     if url:
         return url, token_credentials(token)
     if url := local_url():
-        return url, token_credentials(token or _state("token"))
-    aside = "ACCEL_TOKEN rules out Keystone" if _variable("OS_AUTH_URL") else "nor is OS_AUTH_URL"
+        return url, token_credentials(token or _read_state_file("token"))
+    aside = "ACCEL_TOKEN rules out Keystone" if _getenv("OS_AUTH_URL") else "nor is OS_AUTH_URL"
     raise Unreachable(
         f"No service found: ACCEL_URL is not set, {aside}, and there is no `accel serve` "
         f"on {default_state_dir()}. Start one, or set ACCEL_URL and ACCEL_TOKEN."
@@ -56,26 +60,26 @@ def locate_service() -> tuple[str, Credentials]:
 
 
 def advice_for(error: ClientError) -> str | None:
-    """Where the address or the token behind this error came from, and what to do about it."""
+    """Say where the address or token behind an error came from, and what to do; or None."""
     if isinstance(error, ApiError) and error.status == 401:
-        return _on_credentials()
+        return _credentials_advice()
     if isinstance(error, Unreachable) and "CERTIFICATE_VERIFY_FAILED" in str(error):
         return "If a private authority signed its certificate, set OS_CACERT to its CA bundle."
     if isinstance(error, Unreachable) or (
         isinstance(error, ApiError) and not error.code and error.status != 403
     ):
-        return _on_address()
+        return _address_advice()
     return None
 
 
-def _on_address() -> str | None:
+def _address_advice() -> str | None:
     if uses_keystone():
-        source = "ACCEL_URL" if _variable("ACCEL_URL") else "its catalog's `accelerator` entry"
+        source = "ACCEL_URL" if _getenv("ACCEL_URL") else "its catalog's `accelerator` entry"
         return (
             f"Keystone's address is from OS_AUTH_URL, and accel's from {source}. "
             "Check them, and that both services run."
         )
-    if _variable("ACCEL_URL"):
+    if _getenv("ACCEL_URL"):
         return "The address is from ACCEL_URL. Correct it, or start the service there."
     if local_url():
         return (
@@ -85,26 +89,27 @@ def _on_address() -> str | None:
     return None
 
 
-def _on_credentials() -> str:
+def _credentials_advice() -> str:
     if uses_keystone():
         return "The credentials are from the OS_* variables. Correct them, or set ACCEL_TOKEN."
-    url = _variable("ACCEL_URL") or local_url()
+    url = _getenv("ACCEL_URL") or local_url()
     remedy = (
         "Set ACCEL_TOKEN to the content of its [api] token_file, "
         "or of STATE_DIR/token for `accel serve`."
     )
-    if _variable("ACCEL_TOKEN"):
+    if _getenv("ACCEL_TOKEN"):
         return f"{url} did not accept ACCEL_TOKEN. {remedy}"
-    if _variable("ACCEL_URL"):
+    if _getenv("ACCEL_URL"):
         return f"{url} wants a token. {remedy}"
     return f"{url} did not accept {default_state_dir() / 'token'}. {remedy}"
 
 
-def _variable(name: str) -> str:
+def _getenv(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def _state(name: str) -> str:
+def _read_state_file(name: str) -> str:
+    """Return a file of the default state directory, or an empty string if it is missing."""
     file = default_state_dir() / name
     try:
         return file.read_text("utf-8-sig").strip()
@@ -116,7 +121,7 @@ def _state(name: str) -> str:
 
 
 def glance_adapter() -> Any:
-    """A keystoneauth adapter for Glance, as the user of the OS_* variables."""
+    """Return a keystoneauth adapter for Glance, logged in with the OS_* variables."""
     from keystoneauth1 import adapter
 
     keystone, plugin, url = _log_in("image", "")
@@ -125,18 +130,21 @@ def glance_adapter() -> Any:
 
 
 def _log_in(service_type: str, url: str) -> tuple[Any, Any, str]:
-    """A session, its auth plugin, and `url` or else the catalog's."""
+    """Log in with the OS_* variables, and return the session, its auth plugin and a URL.
+
+    The URL is `url`, or if that is empty the catalog's for `service_type`.
+    """
     from keystoneauth1 import loading, session
 
-    if not _variable("OS_AUTH_URL").lower().startswith(("http://", "https://")):
+    if not _getenv("OS_AUTH_URL").lower().startswith(("http://", "https://")):
         raise ClientError("OS_AUTH_URL must start with http:// or https://.")
     # It logs what it then raises, and with no handler Python would print that too.
-    logging.getLogger("keystoneauth").addHandler(UNLOGGED)
-    with _asking_keystone():
+    logging.getLogger("keystoneauth").addHandler(NULL_HANDLER)
+    with _translate_keystone_errors():
         loader: Any = loading.get_plugin_loader(os.environ.get("OS_AUTH_TYPE") or "password")
         plugin = loader.load_from_options_getter(lambda option: option.argparse_default)
         # A session that held the plugin would deadlock if version discovery got a 401.
-        keystone = session.Session(timeout=30, verify=ca_bundle())
+        keystone = session.Session(timeout=30, verify=tls_verify_setting())
         if not (url or hasattr(plugin, "get_access")):
             raise ClientError("This OS_AUTH_TYPE has no catalog. Use another, or set ACCEL_URL.")
         url = url or plugin.get_access(keystone).service_catalog.url_for(
@@ -147,21 +155,22 @@ def _log_in(service_type: str, url: str) -> tuple[Any, Any, str]:
     return keystone, plugin, url
 
 
-def _through_keystone(url: str) -> tuple[str, Credentials]:
+def _locate_through_keystone(url: str) -> tuple[str, Credentials]:
     keystone, plugin, url = _log_in("accelerator", url)
 
     def credentials() -> Mapping[str, str]:
-        with _asking_keystone():
+        with _translate_keystone_errors():
             return plugin.get_headers(keystone) or {}
 
     return url, credentials
 
 
 @contextmanager
-def _asking_keystone() -> Iterator[None]:
+def _translate_keystone_errors() -> Iterator[None]:
+    """Turn keystoneauth's exceptions in the block into the client's."""
     from keystoneauth1 import exceptions
 
-    where = f"Keystone at {_variable('OS_AUTH_URL')}"
+    where = f"Keystone at {_getenv('OS_AUTH_URL')}"
     try:
         yield
     except exceptions.Unauthorized as error:

@@ -12,7 +12,7 @@ class Unreachable(ClientError):
 
 
 class ApiError(ClientError):
-    """The service said no."""
+    """The service answered with an error. Match on `code`, which is stable."""
 
     def __init__(self, message: str, status: int, code: str, reasons: Sequence[str] = ()) -> None:
         super().__init__(message)

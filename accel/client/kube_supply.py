@@ -1,4 +1,4 @@
-"""The call that accel-kube adds to the client. It is not public."""
+"""PUT /v2/supply, which only accel-kube calls. It is not part of the public client."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -61,7 +61,11 @@ class SupplyClient(Client):
         kept: Mapping[str, int] | None = None,
         retire: bool = False,
     ) -> HostSupply:
-        """State all that Kubernetes asks of a host, answer its drains, and learn what it offers."""
+        """Send all of a node's demands, and return what its host offers Kubernetes.
+
+        `withdrawn` and `kept` answer pending changes of type, with each deployable's serial.
+        `retire` says that the node has gone.
+        """
         answers = {"withdrawn": dict(withdrawn or {}), "kept": dict(kept or {})}
         body = {"demands": [codec.dump(each) for each in demands], "retire": retire, **answers}
-        return self._api.load(HostSupply, self._api.send("PUT", ["supply", hostname], body))
+        return self._api.parse(HostSupply, self._api.send("PUT", ["supply", hostname], body))

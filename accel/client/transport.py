@@ -19,6 +19,8 @@ LONGEST_WAIT = 20
 
 
 class Transport:
+    """One HTTP session with the service."""
+
     def __init__(self, url: str, token: str | None, timeout: float) -> None:
         self.url = url.rstrip("/").removesuffix("/v2")
         if not self.url.startswith(("http://", "https://")):
@@ -28,21 +30,28 @@ class Transport:
         self.session.verify = ca_bundle.for_requests() or True
         self._timeout = timeout
 
-    def all(self, kind: type[T], name: str, key: str | None = None, **query: Any) -> list[T]:
-        return list(self.items(kind, name, key, **query))
+    def list_all(
+        self, record_type: type[T], collection: str, key: str | None = None, **query: Any
+    ) -> list[T]:
+        """Return all the records of a collection. `key` is the reply's, if that differs."""
+        return list(self.iter_items(record_type, collection, key, **query))
 
-    def items(self, kind: type[T], name: str, key: str | None, **query: Any) -> Iterator[T]:
-        for page in self.pages(name, **query):
-            for item in self.load(list[Any], page.get(key or name)):
-                yield self.load(kind, item)
+    def iter_items(
+        self, record_type: type[T], collection: str, key: str | None, **query: Any
+    ) -> Iterator[T]:
+        """Yield a collection's records, fetching pages as they are needed."""
+        for page in self.iter_pages(collection, **query):
+            for item in self.parse(list[Any], page.get(key or collection)):
+                yield self.parse(record_type, item)
 
-    def pages(self, name: str, body: object = None, **query: Any) -> Iterator[Any]:
+    def iter_pages(self, collection: str, body: object = None, **query: Any) -> Iterator[Any]:
+        """Yield each page of a collection as JSON. With a `body`, they are fetched by POST."""
         while True:
-            page = self.send("POST" if body else "GET", [name], body, **query)
+            page = self.send("POST" if body else "GET", [collection], body, **query)
             yield page
             if "next" not in page:
                 return
-            # The marker alone, so that the token goes nowhere but to self.url.
+            # Take only the marker from `next`, so that the token goes only to self.url.
             query["marker"] = dict(parse_qsl(urlsplit(page["next"]).query))["marker"]
 
     def send(
@@ -54,6 +63,11 @@ class Transport:
         wait: float = 0,
         **query: Any,
     ) -> Any:
+        """Make a request under /v2 and return its JSON, or raise ClientError.
+
+        While the service is busy it is repeated, if that is safe, until `wait` and the timeout
+        have both passed.
+        """
         if any(part in ("", ".", "..") for part in path):
             raise ClientError(f"{path[-1]!r} is not a name or a UUID.")
         _require_utf8([path, query, body])
@@ -62,7 +76,7 @@ class Transport:
         # A bind has its UUID, so a repeat binds nothing more.
         repeatable = method in ("GET", "PUT") or (method, *path) == ("POST", "bindings")
         while (reply := self._request(method, path, body, wait, query)).status_code >= 300:
-            errors.append(_error(reply))
+            errors.append(_parse_error(reply))
             wait = max(0, waits_until - time.monotonic())
             pause = retries.retry_delay(errors[-1], reply.headers, wait, repeatable=repeatable)
             if pause is None or time.monotonic() + pause > waits_until + self._timeout:
@@ -70,19 +84,21 @@ class Transport:
             time.sleep(pause)
             wait = max(0, wait - pause)
         try:
-            return self.load(dict[str, Any], reply.json() if reply.content else {})
+            return self.parse(dict[str, Any], reply.json() if reply.content else {})
         except requests.JSONDecodeError as error:
             raise Unreachable(f"{self.url} did not answer in JSON; is accel there?") from error
 
-    def load(self, kind: type[T], data: object) -> T:
+    def parse(self, record_type: type[T], data: object) -> T:
+        """Convert JSON to a record, or raise Unreachable if it is not what accel sends."""
         try:
-            return codec.load(kind, data)
+            return codec.load(record_type, data)
         except ValueError as error:
             raise Unreachable(f"{self.url} did not answer as accel does; is it there?") from error
 
     def _request(
         self, method: str, path: Sequence[str], body: object, wait: float, query: Mapping[str, Any]
     ) -> requests.Response:
+        """Make one attempt, and return the response whatever its status."""
         try:
             return self.session.request(
                 method,
@@ -105,7 +121,10 @@ class Transport:
 
 
 def _require_utf8(data: object) -> None:
-    """Python passes on the bytes of an argument in another encoding as lone surrogates."""
+    """Raise ClientError if any string in the data cannot be sent as UTF-8.
+
+    Python passes on the bytes of an argument in another encoding as lone surrogates.
+    """
     if isinstance(data, str):
         try:
             # A pair, as YAML reads JSON's escapes, is sent as the character that it stands for.
@@ -119,12 +138,13 @@ def _require_utf8(data: object) -> None:
             _require_utf8(each)
 
 
-def _error(reply: requests.Response) -> ApiError:
+def _parse_error(reply: requests.Response) -> ApiError:
+    """Build the ApiError, or BindError, that an error response stands for."""
     try:
         body = reply.json()
         message = json.loads(body["error_message"])["faultstring"]
     except (ValueError, LookupError, TypeError):  # From Keystone's middleware, or a proxy.
         body, message = {}, f"{reply.url} answered {reply.status_code} {reply.reason}."
     code = body.get("code", "")
-    kind = BindError if code in ("refused", "bind_failed") else ApiError
-    return kind(message, reply.status_code, code, body.get("reasons", ()))
+    error_type = BindError if code in ("refused", "bind_failed") else ApiError
+    return error_type(message, reply.status_code, code, body.get("reasons", ()))

@@ -1,4 +1,8 @@
-"""The API's records. docs/api.md says what each field means."""
+"""The API's records, as the client returns them. /openapi.json says what each field means.
+
+A test checks them against the API's reply models. A field has a default if an older service
+does not send it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -57,7 +61,7 @@ class Van:
 
     @property
     def label(self) -> str:
-        """What to show people for its offer."""
+        """The name of its offer, for people to read."""
         return self.display_name or self.offer
 
 
@@ -89,7 +93,7 @@ class Binding:
 
 @dataclass(frozen=True, kw_only=True)
 class Bitstream:
-    """What is read from the file is None if it has a `fault`."""
+    """A bitstream. The fields that are read from its file are None if it has a `fault`."""
 
     id: str
     name: str | None
@@ -239,3 +243,15 @@ class Audit:
     hosts: Sequence[str]
     findings: Sequence[Finding]
     unchecked: Sequence[Unchecked]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostMap:
+    """A host's cards, with their deployables and units, and its problems."""
+
+    name: str
+    alive: bool
+    seen_at: str
+    drained: bool
+    cards: Sequence[Mapping[str, Any]]
+    problems: Sequence[Mapping[str, Any]]
