@@ -51,7 +51,7 @@ def test_the_map_is_drawn_behind_a_prefix_with_failures_first(page, shown, tail)
 
     expect(names(page)).to_have_text(HOSTS)
     expect(page.locator("#totals")).to_have_text(
-        "6 hosts · 26 cards · 37 units taken · 3 under way"
+        "6 hosts · 26 cards · 37 units taken · 3 in progress"
     )
     expect(page.locator(".type", has_text="SIM-4Q")).to_contain_text("24 free · 14 taken")
     expect(page.get_by_text("these counts do not add up")).to_be_visible()

@@ -4,7 +4,7 @@
 // The API lies beside this page, under whatever prefix a proxy has given both.
 const SERVICE = location.origin + location.pathname.replace(/\/ui\/*$/, "");
 const TOKEN = `token of ${SERVICE}`;
-const PATIENCE_MS = 30_000;
+const TIMEOUT_MS = 30_000;
 
 class Refused extends Error {
   constructor(status, message) {
@@ -22,7 +22,7 @@ async function get(path, query = {}) {
       headers: token ? { "X-Auth-Token": token } : { "X-Roles": "admin" },
       cache: "no-store",
       redirect: "error",
-      signal: AbortSignal.timeout(PATIENCE_MS),
+      signal: AbortSignal.timeout(TIMEOUT_MS),
     });
     if (reply.ok) return await reply.json();
   } catch {

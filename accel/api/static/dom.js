@@ -33,7 +33,7 @@ function el(name, ...children) {
 const byKey = (key) => document.querySelector(`[data-key="${CSS.escape(key)}"]`);
 
 // A refresh must not take away the focus or a selection, so only children that differ are replaced.
-function fill(parent, children) {
+function setChildren(parent, children) {
   const focused = parent.contains(document.activeElement) && document.activeElement.dataset.key;
   children.forEach((child, n) => {
     const old = parent.children[n];
@@ -44,7 +44,7 @@ function fill(parent, children) {
   if (focused) byKey(focused)?.focus({ preventScroll: true });
 }
 
-function say(id, text) {
+function setText(id, text) {
   $(id).hidden = !text;
   if ($(id).textContent !== printable(text)) $(id).textContent = printable(text);
 }

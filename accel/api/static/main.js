@@ -32,29 +32,29 @@ function draw() {
   const { hosts, types, totals } = view.fleet;
   const chosen = filters();
   const sums = [counted(hosts.length, "host"), counted(totals.cards, "card"), `${counted(totals.units, "unit")} taken`];
-  say("totals", [...sums, `${totals.working.toLocaleString("en")} under way`].join(" · "));
+  setText("totals", [...sums, `${totals.working.toLocaleString("en")} in progress`].join(" · "));
   drawAttention();
-  fill($("types"), types.map((type) => drawType(type, chosen.type)));
+  setChildren($("types"), types.map((type) => drawType(type, chosen.type)));
   const titles = new Map([["", "All types"], ...types.map((type) => [type.key, titleOf(type)])]);
   if (!titles.has(chosen.type)) titles.set(chosen.type, chosen.type);
-  fill(fields.type, [...titles].map(([value, title]) => el("option", { value }, title)));
+  setChildren(fields.type, [...titles].map(([value, title]) => el("option", { value }, title)));
   for (const [name, value] of Object.entries(chosen)) if (fields[name].value !== value) fields[name].value = value;
   drawHosts({ ...chosen, find: chosen.find.trim().toLowerCase() });
   $("fleet").hidden = false;
 }
 
 function drawAttention() {
-  const all = [...view.fleet.problems, ...view.findings].sort((a, b) => gravity(a.kind) - gravity(b.kind));
+  const all = [...view.fleet.problems, ...view.findings].sort((a, b) => severityRank(a.kind) - severityRank(b.kind));
   if (!all.some((problem) => problem.kind === view.kind)) view.kind = "";
   const chosen = all.filter((problem) => !view.kind || problem.kind === view.kind);
   const shown = chosen.slice(0, view.expanded ? MANY_PROBLEMS : FEW_PROBLEMS);
   const failing = all.some((problem) => !NOTICES.includes(problem.kind));
   $("attention").classList.toggle("failing", failing);
-  say("attention-title", failing ? "Needs attention" : "No failures");
-  fill($("kinds"), drawKinds(all, view.kind));
-  fill($("problems"), shown.map(drawProblem));
+  setText("attention-title", failing ? "Needs attention" : "No failures");
+  setChildren($("kinds"), drawKinds(all, view.kind));
+  setChildren($("problems"), shown.map(drawProblem));
   const more = view.expanded ? `Show fewer (${shown.length} of ${chosen.length} shown)` : `${chosen.length - shown.length} more`;
-  say("more", chosen.length > FEW_PROBLEMS ? more : "");
+  setText("more", chosen.length > FEW_PROBLEMS ? more : "");
 }
 
 function drawHosts(chosen) {
@@ -64,11 +64,11 @@ function drawHosts(chosen) {
   const first = view.page * HOSTS_A_PAGE;
   const shown = hosts.slice(first, first + HOSTS_A_PAGE);
   const nothing = view.fleet.hosts.length ? "Nothing passes these filters." : "No agent has reported yet. Start accel-agent on a host.";
-  fill($("hosts"), shown.length ? shown.map((host) => drawHost(host, { ...chosen, opened: view.opened })) : [el("p.empty.faint", nothing)]);
+  setChildren($("hosts"), shown.length ? shown.map((host) => drawHost(host, { ...chosen, opened: view.opened })) : [el("p.empty.faint", nothing)]);
   const states = shown.flatMap((host) => host.cards).flatMap(unitsOf).map((unit) => unit.state);
-  fill($("legend"), drawLegend(new Set(["ready", "free", "unavailable", ...states])));
+  setChildren($("legend"), drawLegend(new Set(["ready", "free", "unavailable", ...states])));
   const range = last ? `${first + 1}–${first + shown.length} of ` : "";
-  say("range", hosts.length ? range + counted(hosts.length, "host") : "");
+  setText("range", hosts.length ? range + counted(hosts.length, "host") : "");
   Object.assign($("previous"), { hidden: !last, disabled: view.page === 0 });
   Object.assign($("next"), { hidden: !last, disabled: view.page === last });
 }
@@ -77,12 +77,12 @@ async function drawPanel() {
   const key = view.opened;
   if (!key) return;
   const nodes = await details(view.fleet.hosts, JSON.parse(key)).catch((error) => [el("p.fault", error.message)]);
-  if (key === view.opened) fill($("details"), nodes.filter(Boolean));
+  if (key === view.opened) setChildren($("details"), nodes.filter(Boolean));
 }
 
 function openPanel(key) {
   change({ opened: key });
-  fill($("details"), [el("p.faint", "Loading…")]);
+  setChildren($("details"), [el("p.faint", "Loading…")]);
   $("panel").hidden = false;
   $("panel").focus();
   // The map has just made room for the panel, which may have moved what was clicked.
@@ -109,19 +109,19 @@ async function refresh() {
       hosts.push(...page.hosts);
       // The first pages are shown as they come; after that, one whole map replaces another.
       if (first || !page.next) {
-        view.fleet = survey(hosts);
+        view.fleet = summarizeFleet(hosts);
         $("sign-in").hidden = true;
         $("sign-out").hidden = !sessionStorage.getItem(TOKEN);
-        say("status", page.next ? "Loading…" : `Updated ${new Date().toLocaleTimeString()}`);
+        setText("status", page.next ? "Loading…" : `Updated ${new Date().toLocaleTimeString()}`);
         draw();
       }
     }
-    say("outage", "");
+    setText("outage", "");
     drawPanel();
   } catch (error) {
     if (mine !== round) return;
     if ([401, 403].includes(error.status)) return signOut(sessionStorage.getItem(TOKEN) ? refusal(error) : "");
-    say("outage", `${error.message} ${view.fleet ? "The map below is out of date. " : ""}Trying again…`);
+    setText("outage", `${error.message} ${view.fleet ? "The map below is out of date. " : ""}Trying again…`);
   }
   // A large fleet is asked less often, so that a viewer takes at most a fifth of one worker.
   const pause = Math.max(REFRESH_MS, $("outage").hidden ? 4 * (performance.now() - started) : 0);
@@ -137,12 +137,12 @@ function signOut(why) {
   sessionStorage.removeItem(TOKEN);
   closePanel();
   Object.assign(view, { fleet: null, findings: [] });
-  for (const id of ["kinds", "problems", "types", "legend", "hosts", "details"]) fill($(id), []);
-  fill(fields.type, []);
-  for (const id of ["totals", "status", "outage", "audited", "more", "range"]) say(id, "");
+  for (const id of ["kinds", "problems", "types", "legend", "hosts", "details"]) setChildren($(id), []);
+  setChildren(fields.type, []);
+  for (const id of ["totals", "status", "outage", "audited", "more", "range"]) setText(id, "");
   $("fleet").hidden = $("sign-out").hidden = true;
   $("sign-in").hidden = false;
-  say("refusal", why);
+  setText("refusal", why);
   $("token").focus();
 }
 
@@ -159,15 +159,15 @@ async function audit() {
       hosts += page.hosts.length;
       findings.push(...page.findings.filter((each) => !ON_THE_MAP.includes(each.kind)));
       for (const each of page.unchecked) unchecked.add(each.source);
-      say("audited", `Auditing: ${counted(hosts, "host")} so far…`);
+      setText("audited", `Auditing: ${counted(hosts, "host")} so far…`);
     }
     view.findings = findings.map((each) => ({ ...each, detail: `${each.detail}; ${each.remedy}` }));
     const gaps = unchecked.size ? ` Not checked in full: ${[...unchecked].join(", ")}; \`accel audit\` says why.` : "";
     const found = counted(findings.length, "further finding");
-    say("audited", `Audited ${counted(hosts, "host")} at ${new Date().toLocaleTimeString()}: ${found}.${gaps}`);
+    setText("audited", `Audited ${counted(hosts, "host")} at ${new Date().toLocaleTimeString()}: ${found}.${gaps}`);
     draw();
   } catch (error) {
-    say("audited", error.status === 403 ? "Your role may not run the audit." : error.message);
+    setText("audited", error.status === 403 ? "Your role may not run the audit." : error.message);
   } finally {
     $("audit").disabled = false;
   }
@@ -178,7 +178,7 @@ function change(values) {
   draw();
 }
 
-function turn(step) {
+function turnPage(step) {
   change({ page: view.page + step });
   $("filters").scrollIntoView();
 }
@@ -203,8 +203,8 @@ $("filters").addEventListener("submit", (event) => event.preventDefault());
 $("sign-out").addEventListener("click", () => signOut(""));
 $("audit").addEventListener("click", audit);
 $("more").addEventListener("click", () => change({ expanded: !view.expanded }));
-$("previous").addEventListener("click", () => turn(-1));
-$("next").addEventListener("click", () => turn(1));
+$("previous").addEventListener("click", () => turnPage(-1));
+$("next").addEventListener("click", () => turnPage(1));
 $("close").addEventListener("click", closePanel);
 addEventListener("keydown", (event) => event.key === "Escape" && closePanel());
 addEventListener("hashchange", () => change({ page: 0 }));

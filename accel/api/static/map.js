@@ -2,7 +2,7 @@
 "use strict";
 
 // By a unit's state: its class, and a mark for those who cannot tell the colours apart.
-const LOOKS = {
+const UNIT_STYLES = {
   ready: ["ready", ""],
   taken: ["taken", "·"],
   preparing: ["working", "↑"],
@@ -18,20 +18,20 @@ const LOOKS = {
 const MOST_CELLS = 16;
 
 const keyOf = (...words) => JSON.stringify(words);
-const looks = (state) => LOOKS[state] ?? ["taken", "?"];
+const styleOf = (state) => UNIT_STYLES[state] ?? ["taken", "?"];
 const badge = (kind) => el(`span.badge.${NOTICES.includes(kind) ? "notice" : "failure"}`, kind.replaceAll("_", " "));
 const kindsOf = (problems) => [...new Set(problems.map((problem) => problem.kind))];
 
-function grown(node, share) {
+function withShare(node, share) {
   node.style.flexGrow = share * 100;
   return node;
 }
 
 function drawLegend(states) {
   const names = { ready: "in use", taken: "another project's" };
-  return Object.keys(LOOKS)
+  return Object.keys(UNIT_STYLES)
     .filter((state) => states.has(state))
-    .map((state) => el("li", el(`span.cell.${looks(state)[0]}`, looks(state)[1]), names[state] ?? state));
+    .map((state) => el("li", el(`span.cell.${styleOf(state)[0]}`, styleOf(state)[1]), names[state] ?? state));
 }
 
 function drawKinds(problems, chosen) {
@@ -70,7 +70,7 @@ function drawType(type, chosen) {
       el(type.free ? "strong" : "strong.none", type.free.toLocaleString("en")),
       el("span.faint", ` free · ${type.taken.toLocaleString("en")} taken`),
     ),
-    el("span.meter", present.map(([name, n]) => grown(el(`i.${name}`), n))),
+    el("span.meter", present.map(([name, n]) => withShare(el(`i.${name}`), n))),
   );
 }
 
@@ -95,7 +95,7 @@ function drawCard(host, card, marked) {
       el("code.faint", card.address.replace(/^0000:/, "")),
     ),
     card.product_name && el("p.product", card.product_name),
-    partsOf(card).flatMap((part) => [drawBar(part, key, marked), el("p.faint", caption(part))]),
+    deployablesOf(card).flatMap((part) => [drawBar(part, key, marked), el("p.faint", caption(part))]),
     kinds.length > 0 && el("p.badges", kinds.map(badge)),
   );
 }
@@ -104,21 +104,21 @@ function drawCard(host, card, marked) {
 function drawBar(part, cardKey, { find, opened }) {
   const share = (unit) => 1 / (offerOf(part, unit)?.total || 1);
   const cells = part.units.map((unit, n) => {
-    const [look, mark] = looks(unit.state);
+    const [look, mark] = styleOf(unit.state);
     const name = offerOf(part, unit)?.label ?? unit.offer;
     const label = [name, unit.function_name, unit.state, unit.instance_uuid].filter(Boolean).join(", ");
     const key = unit.van_uuid ? keyOf("van", unit.van_uuid) : keyOf(...cardKey, part.name, n);
     const found = find && unitMentions(find, unit) ? ".found" : "";
     const properties = { key, title: label, ariaLabel: label, ariaExpanded: key === opened };
-    return grown(el(`button.cell.${look}${found}`, properties, mark), share(unit));
+    return withShare(el(`button.cell.${look}${found}`, properties, mark), share(unit));
   });
   const smallest = 1 / Math.max(1, ...part.offers.map((offer) => offer.total));
   const rest = Math.max(1 - part.units.reduce((sum, unit) => sum + share(unit), 0), part.vacancies * smallest);
   const drawn = part.vacancies > MOST_CELLS ? 1 : part.vacancies;
   for (let n = 0; n < drawn; n++) {
-    cells.push(grown(el(part.unavailable ? "span.cell.unavailable" : "span.cell.free"), rest / drawn));
+    cells.push(withShare(el(part.unavailable ? "span.cell.unavailable" : "span.cell.free"), rest / drawn));
   }
-  if (!drawn && rest > 0.01) cells.push(grown(el("span.cell.unavailable"), rest));
+  if (!drawn && rest > 0.01) cells.push(withShare(el("span.cell.unavailable"), rest));
   return el("div.bar", cells);
 }
 

@@ -4,12 +4,12 @@
 const LAST_EVENTS = 100;
 const REMEDIES = {
   Withheld: "Stop what has it open. The agent then cleans it, or at once with",
-  Quarantined: "Mend the card. The agent then cleans it, or at once with",
+  Quarantined: "Repair the card. The agent then cleans it, or at once with",
 };
 
-const moment = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+const formatTime = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
-function facts(rows) {
+function drawFacts(rows) {
   const known = Object.entries(rows).filter(([, value]) => value != null && value !== "");
   return el("dl", known.flatMap(([name, value]) => [el("dt", name), el("dd", value)]));
 }
@@ -21,7 +21,7 @@ const mono = (text) => text && el("code", text);
 const isUnowned = (van) => !van.instance_uuid && ["Ready", "Programming", "Lost"].includes(van.state);
 
 function stateOf(state) {
-  const [look, mark] = looks(state);
+  const [look, mark] = styleOf(state);
   return el("p.state", el(`span.cell.${look}`, mark), state);
 }
 
@@ -43,16 +43,16 @@ async function vanDetails(uuid) {
         ", or free it with ",
         mono(`accel release --van ${van.uuid}`),
       ),
-    facts({
+    drawFacts({
       Instance: mono(van.instance_uuid) ?? "none",
       Project: van.project_id,
       Profile: arq?.device_profile_name,
       Guest: van.attachment && `${van.attachment.guest} (${van.attachment.hypervisor})`,
       Scheduler: van.scheduler,
-      Since: moment(van.created_at),
+      Since: formatTime(van.created_at),
     }),
     el("h3", "Unit"),
-    facts({
+    drawFacts({
       VAN: mono(van.uuid),
       Host: van.hostname,
       Product: van.product_name,
@@ -81,7 +81,7 @@ async function drawHistory(van) {
     el(
       "li",
       el("b", each.event.replace(/^van\./, "")),
-      el("time.faint", moment(each.created_at)),
+      el("time.faint", formatTime(each.created_at)),
       each.detail && el("p", each.detail),
       each.request_id && el("code.faint", each.request_id),
     );
@@ -98,7 +98,7 @@ function placeDetails(host, part, unit) {
     el("h2", offerOf(part, unit)?.label ?? unit.offer),
     stateOf(unit.state),
     el("p", whose),
-    facts({ Host: host.name, Deployable: mono(part.name), Position: unit.position }),
+    drawFacts({ Host: host.name, Deployable: mono(part.name), Position: unit.position }),
   ];
 }
 
@@ -113,9 +113,9 @@ function cardDetails(host, card) {
   return [
     el("h2", `${card.product_name ?? card.type} ${card.address}`),
     ...problems.map((problem) => el("p.fault", badge(problem.kind), " ", problem.detail)),
-    facts({
+    drawFacts({
       Host: host.name,
-      "Last heard": moment(host.seen_at),
+      "Last heard": formatTime(host.seen_at),
       Vendor: card.vendor,
       Model: card.model,
       Memory: memory(card.memory_mb),
@@ -123,7 +123,7 @@ function cardDetails(host, card) {
       "NUMA node": card.numa_node,
       Device: mono(card.uuid),
     }),
-    ...partsOf(card).flatMap((part) => [
+    ...deployablesOf(card).flatMap((part) => [
       el("h3", part.name),
       part.unavailable && el("p", part.unavailable),
       el("table", el("tr", ["Offer", "Memory", "Class", "Free"].map((name) => el("th", name))), part.offers.map(drawOffer)),
@@ -136,7 +136,7 @@ async function details(hosts, [kind, name, address, partName, n]) {
   const host = hosts.find((each) => each.name === name);
   const card = host?.cards.find((each) => each.address === address);
   if (!card) return [el("p", "It is no longer on the map.")];
-  const part = partsOf(card).find((each) => each.name === partName);
+  const part = deployablesOf(card).find((each) => each.name === partName);
   const unit = part?.units[n];
   return unit && !unit.van_uuid ? placeDetails(host, part, unit) : cardDetails(host, card);
 }
