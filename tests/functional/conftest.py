@@ -2,9 +2,26 @@ from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
+from tests.support.api import Api
 from tests.support.guests import open_site
+from tests.support.reply_schemas import check_reply
 from tests.support.rig import Rig
 from tests.support.servers import scratch_database
+
+
+@pytest.fixture(autouse=True, scope="package")
+def replies_fit_their_schemas():
+    """Check every reply that a test gets through `Api` against the OpenAPI document."""
+    send = Api.send
+
+    def send_and_check(self, method, path, *arguments, **keywords):
+        reply = send(self, method, path, *arguments, **keywords)
+        check_reply(method, path, reply.status, reply.body)
+        return reply
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Api, "send", send_and_check)
+        yield
 
 
 @pytest.fixture(scope="session")

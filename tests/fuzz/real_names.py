@@ -17,20 +17,20 @@ GROUPS = [
 GONE = "gone"
 """A silent host, whose one card is missing."""
 INSTANCES = [str(uuid.UUID(int=number)) for number in range(8)]
-# Each further filter or wish makes it less likely that anything matches.
+# Each further filter or constraint makes it less likely that anything matches.
 NARROWING = ("hostname", "numa_node", "deployable_uuid", "replaces", "marker", "arqs")
 TABLES = {"accelerator_requests": "arqs", "van": "vans"}
 
 
-class Grafter:
-    """For one request. What has the wrong type, or is unknown, stays as it was generated."""
+class RealNames:
+    """Names for one request. What has the wrong type, or is unknown, stays as it was generated."""
 
     def __init__(self, chance, ledger):
         self.chance, self.ledger = chance, ledger
         # Some requests succeed only if their names belong together.
         self.binding = chance.choice([*ledger["bindings"], None])
 
-    def graft(self, case):
+    def put_into(self, case):
         noun = case.path.split("/")[2] if case.path.startswith("/v2/") else ""
         if "/program" in case.path:
             noun = f"programmable {noun}"

@@ -19,9 +19,10 @@ from accel.sim.cards.mdev_gpu import Gpu
 from accel.sim.machine import Machine
 from tests.fuzz import ledger
 from tests.fuzz.cases import Cases
-from tests.fuzz.real_names import GONE, GROUPS, Grafter
+from tests.fuzz.real_names import GONE, GROUPS, RealNames
 from tests.support.api import ADMIN, ARQS
 from tests.support.hardware import GPU
+from tests.support.reply_schemas import check_reply
 from tests.support.rig import Rig
 from tests.support.servers import scratch_database
 
@@ -79,8 +80,12 @@ class Round:
     def variants(self, generated):
         """Drawing costs more than sending, so a case also goes with other records' names in it."""
         seen = set()
-        for grafted in (self.chance.random() < 0.3, True, True):
-            case = Grafter(self.chance, self.rows).graft(generated) if grafted else generated
+        for with_real_names in (self.chance.random() < 0.3, True, True):
+            case = (
+                RealNames(self.chance, self.rows).put_into(generated)
+                if with_real_names
+                else generated
+            )
             if (text := repr((case.path_parameters, case.query, case.body))) not in seen:
                 seen.add(text)
                 yield case
@@ -119,6 +124,7 @@ class Round:
         assert status < 500
         if sent.method == case.operation.method.upper() and not _left_its_route(reply):
             case.validate_response(reply, checks=CONFORMANCE)
+            check_reply(sent.method, case.operation.path, status, reply.content)
         ledger.check_whole(self.rows)
         ledger.check_made_whole(before, self.rows)
         if sent.method in ("GET", "HEAD"):

@@ -1,9 +1,8 @@
 """/v2/attributes: the keys and values of deployables."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field, GetJsonSchemaHandler, model_validator
-from pydantic_core import CoreSchema
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from accel.api import replies, views
 from accel.api.context import RequestContext
@@ -38,18 +37,21 @@ class NewAttribute(Body):
     key: Name
     value: Text
 
-    @classmethod
-    def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> Any:
-        """Describe both forms of the body: bare, and wrapped in `attribute`."""
-        bare = handler(core)
-        wrapped = {"properties": {"attribute": bare}, "required": ["attribute"]}
-        return {"anyOf": [bare, {"type": "object", **wrapped, "additionalProperties": False}]}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _unwrap(cls, body: object) -> object:
-        """Accept a body that is wrapped as {"attribute": {...}}, which openstacksdk sends."""
-        return body["attribute"] if isinstance(body, dict) and [*body] == ["attribute"] else body
+class WrappedAttribute(Body):
+    """The form that openstacksdk sends."""
+
+    attribute: NewAttribute
+
+
+def _unwrap_attribute(body: object) -> object:
+    return body["attribute"] if isinstance(body, dict) and [*body] == ["attribute"] else body
+
+
+AttributeBody = Annotated[
+    NewAttribute,
+    BeforeValidator(_unwrap_attribute, json_schema_input_type=NewAttribute | WrappedAttribute),
+]
 
 
 class AttributeQuery(PageQuery):
@@ -73,7 +75,7 @@ class AttributesController:
         return views.show_attribute(ctx, ctx.ledger.read(attributes.get, uuid))
 
     @route("POST", "/v2/attributes", "cyborg:attribute:create", 201)
-    def create(self, ctx: RequestContext, body: NewAttribute) -> replies.Attribute:
+    def create(self, ctx: RequestContext, body: AttributeBody) -> replies.Attribute:
         named = body.deployable_id
         deployable = int(named) if named.isdecimal() else named
         made = ctx.ledger.write(attributes.create, deployable, body.key, body.value)

@@ -1,12 +1,18 @@
 """/openapi.json is valid, and says what the API does."""
 
+import json
+from types import NoneType
+
 import jsonschema
 import pytest
+import webob
 from openapi_spec_validator import validate
+from typing_extensions import is_typeddict
 
 from accel.api.app import ROUTES
 from accel.api.http import openapi
-from tests.support.api import ARQS, bind_patch, function, new_uuid
+from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
+from tests.support.reply_schemas import check_reply
 
 PROFILES = "/v2/device_profiles"
 UUID = "5107A6C2-0000-4000-8000-000000000000"
@@ -40,6 +46,80 @@ def test_it_is_valid_and_describes_every_route(document):
     assert document["servers"] == [{"url": "http://localhost"}]
     assert {"201", "202", "409"} <= operations["POST", "/v2/bindings"]["responses"].keys()
     assert "429" in operations["GET", "/v2/bindings/{uuid}"]["responses"]
+
+
+def test_every_route_declares_its_reply():
+    for route in ROUTES:
+        if route.media != "application/json":
+            assert route.reply_type is webob.Response, route.path
+        elif route.reply_type is NoneType:
+            assert route.status in (202, 204), route.path
+        else:
+            assert is_typeddict(route.reply_type), route.path
+
+
+def find_untyped(document, schema, where):
+    """Yield the places in a schema at which it says nothing of a value, or of an object's."""
+    if not isinstance(schema, dict):
+        yield where
+    elif "$ref" in schema:
+        name = schema["$ref"].rpartition("/")[2]
+        yield from find_untyped(document, document["components"]["schemas"][name], name)
+    elif "anyOf" in schema:
+        for choice in schema["anyOf"]:
+            yield from find_untyped(document, choice, where)
+    elif schema.get("properties"):
+        for name, field in schema["properties"].items():
+            yield from find_untyped(document, field, f"{where}.{name}")
+    elif schema.get("type") == "object":
+        yield from find_untyped(document, schema.get("additionalProperties"), where)
+    elif schema.get("type") == "array":
+        yield from find_untyped(document, schema.get("items"), where)
+    elif "type" not in schema:
+        yield where
+
+
+def test_every_field_of_every_reply_has_a_type():
+    document = openapi.build_document(ROUTES, "keystone")
+    responses = [*document["components"]["responses"].items()]
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            responses += [(path, response) for response in operation["responses"].values()]
+
+    untyped = {
+        place
+        for where, response in responses
+        for content in response.get("content", {}).values()
+        for place in find_untyped(document, content["schema"], where)
+    }
+
+    # OpenAPI's own specification describes these two.
+    assert untyped == {"OpenApiDocument.paths", "OpenApiDocument.components"}
+    # Pydantic would tell two models of one name apart by their modules' paths.
+    assert [name for name in document["components"]["schemas"] if "__" in name] == []
+
+
+def test_the_suites_notice_a_reply_that_departs_from_its_schema(rig):
+    binding = rig.bind(vgpu("simgpu-small"))
+    rig.release(binding)
+    (van,) = binding["vans"]
+
+    def check(body, status=200):
+        check_reply("GET", f"/v2/vans/{van['uuid']}", status, json.dumps(body).encode())
+
+    check(van)
+    for wrong in [
+        van | {"colour": "red"},
+        van | {"links": [van["links"][0] | {"colour": "red"}]},
+        van | {"slot": "0"},
+        van | {"created_at": "yesterday"},
+        van | {"type": "CPUSET"},
+        {name: value for name, value in van.items() if name != "fault"},
+    ]:
+        with pytest.raises(AssertionError, match="does not fit"):
+            check(wrong)
+    with pytest.raises(AssertionError, match="undocumented"):
+        check(van, 201)
 
 
 @pytest.mark.parametrize(

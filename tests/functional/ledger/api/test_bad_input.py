@@ -199,6 +199,6 @@ JSON = st.recursive(
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
-@given(route=st.sampled_from([r for r in ROUTES if "body" in r.models]), body=JSON)
+@given(route=st.sampled_from([r for r in ROUTES if "body" in r.validators]), body=JSON)
 def test_no_body_causes_a_server_error(rig, route, body):
     assert rig.api.send(route.method, re.sub(r"\{\w+\}", UUID, route.path), body).status < 500
