@@ -28,6 +28,11 @@ def rows(rig):
     return found
 
 
+def live_bindings(ledger):
+    """A released binding stays as a record, without requests."""
+    return [binding for binding in ledger["bindings"] if binding["state"] != "Released"]
+
+
 def check_whole(ledger):
     vans = {van["uuid"]: van for van in ledger["vans"]}
     arqs = {arq["uuid"]: arq for arq in ledger["arqs"]}
@@ -47,7 +52,7 @@ def check_whole(ledger):
         if van["state"] not in AT_REST:
             assert deployables[van["deployable_id"]]["due_at"], f"nobody will see to {van}"
     named = {arq["binding_uuid"] for arq in arqs.values()} - {None}
-    assert named == {binding["uuid"] for binding in ledger["bindings"]}
+    assert named == {binding["uuid"] for binding in live_bindings(ledger)}
 
 
 def check_made_whole(before, after):

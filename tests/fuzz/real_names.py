@@ -3,6 +3,7 @@
 import uuid
 
 from accel.model.states import WANTED
+from tests.fuzz.ledger import live_bindings
 from tests.support.api import bind_patch, function, vgpu
 
 GROUPS = [
@@ -28,7 +29,7 @@ class RealNames:
     def __init__(self, chance, ledger):
         self.chance, self.ledger = chance, ledger
         # Some requests succeed only if their names belong together.
-        self.binding = chance.choice([*ledger["bindings"], None])
+        self.binding = chance.choice([*live_bindings(ledger), None])
 
     def put_into(self, case):
         noun = case.path.split("/")[2] if case.path.startswith("/v2/") else ""

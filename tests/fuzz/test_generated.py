@@ -143,7 +143,7 @@ class Round:
             self.rig.api.send("DELETE", f"{ARQS}?force=true&arqs={arq['uuid']}")
         self.rig.advance(4)
         left = ledger.rows(self.rig)
-        assert (left["arqs"], left["bindings"]) == ([], [])
+        assert (left["arqs"], ledger.live_bindings(left)) == ([], [])
         assert {van["state"] for van in left["vans"]} == {"Released"}
         assert [hardware.mdevs() for hardware in self.rig.hardware.values()] == [{}, {}, {}]
         return sum(event["event"] == "van.bound" for event in left["history"]) - len(SEEDED) - 1
