@@ -32,7 +32,6 @@ PublicKey = ed25519.Ed25519PublicKey | ec.EllipticCurvePublicKey | rsa.RSAPublic
 class NeedsPassphrase(Invalid):
     """The private key is encrypted, and no passphrase was given."""
 
-    pass
 
 
 def sign(key: PrivateKey, digests: Iterable[str]) -> str:

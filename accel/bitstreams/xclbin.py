@@ -32,7 +32,6 @@ MAX_INTERFACES = 4
 class _Damaged(Exception):
     """The file is malformed or unusable. The message says how."""
 
-    pass
 
 
 @dataclass(frozen=True)
