@@ -22,7 +22,7 @@ SUBSTITUTED, REPLACED, SWAPPED, RENUMBERED, FULL_AT_BOOT = EVENTS = (
 )
 
 
-class Rearranger:
+class CardMoves:
     def __init__(self, world):
         self._world, self._scheduler, self._pick = world, world.scheduler, world.scheduler.pick
         self._strangers = {}
@@ -32,37 +32,37 @@ class Rearranger:
         self._shown = defaultdict(set)
         """By boot id, all that a guest could have opened at some time."""
         for card in world.cards:
-            if card.shelf == "nvidia":
+            if card.machine_list == "nvidia":
                 card.hardware.serial = "first"
 
     def act(self):
         card = self._pick(self._world.cards)
         others = [each for each in card.host.cards if each is not card]
         actions = [self._substitute, self._renumber, *[self._swap] * 3 * len(others)]
-        self._pick(actions + [self._replace] * 3 * (card.shelf == "nvidia"))(card)
+        self._pick(actions + [self._replace] * 3 * (card.machine_list == "nvidia"))(card)
 
     def boot_with_full_journal(self):
         host = self._pick(self._world.hosts.values())
         self._scheduler.count(FULL_AT_BOOT, host.name)
         self._world.faults.reboot(host)
-        host.troubles[hosts.DISK_FULL] = hosts.Trouble(0, self._pick((2, 8, 1000)))
+        host.armed_faults[hosts.DISK_FULL] = hosts.ArmedFault(0, self._pick((2, 8, 1000)))
 
     def remove_stranger(self, card):
         if stranger := self._strangers.pop(card, None):
-            _shelf(card.host, stranger).remove(stranger)
+            _machine_list(card.host, stranger).remove(stranger)
 
     def check(self):
         """No report calls a unit ready that its host has not had since it booted."""
         for host in self._world.hosts.values():
-            self._shown[host.machine.boot_id].update(*(card.things() for card in host.cards))
+            self._shown[host.machine.boot_id].update(*(card.openables() for card in host.cards))
             if any(one.addresses & other.addresses for one, other in pairwise(host.cards)):
-                # What an address has lost the memory of may have been either card's.
+                # Units whose records were lost at either address may have been either card's.
                 for flag in ("amnesic", "dismissed", "restored"):
                     if any(getattr(card, flag) for card in host.cards):
                         for card in host.cards:
                             setattr(card, flag, True)
-        for letter in self._world.network.letters:
-            if isinstance(report := letter.message, Report) and report.boot_id in self._shown:
+        for envelope in self._world.network.envelopes:
+            if isinstance(report := envelope.message, Report) and report.boot_id in self._shown:
                 for device in report.devices:
                     self._check_report(report, device)
 
@@ -94,8 +94,8 @@ class Rearranger:
             elif request:
                 world.clients.release(request, force=True)
             else:
-                world.restorer.release(van)
-            world.drain()
+                world.unowned_units.release(van)
+            world.run_until_idle()
 
     def _forget_if_unreported(self, van):
         """With its journal damaged and its card gone, the agent knows nothing of the address."""
@@ -110,22 +110,22 @@ class Rearranger:
 
     def _check_report(self, report, device):
         host = self._world.hosts[report.host]
-        for news in (news for book in device.deployables for news in book.units):
-            if news.outcome is not Outcome.READY:
+        for each in (unit for deployable in device.deployables for unit in deployable.units):
+            if each.outcome is not Outcome.READY:
                 continue
-            if cards.name_of(news.unit) not in self._shown[report.boot_id]:
+            if cards.name_of(each.unit) not in self._shown[report.boot_id]:
                 why = "is reported ready, but its card never showed it in this boot"
-                raise Violation(2, f"VAN {news.unit.uuid} {why}")
+                raise Violation(2, f"VAN {each.unit.uuid} {why}")
             for card in host.cards if report.boot_id == host.machine.boot_id else ():
                 if card.address == device.device.address:
-                    self._made_on.setdefault(news.unit.uuid, _key(card))
+                    self._made_on.setdefault(each.unit.uuid, _key(card))
 
     def _substitute(self, card):
         """With or without a reboot. `Faults.unplug` and the end of the faults undo it."""
         if not card.hardware.present:
             return
         self._scheduler.count(SUBSTITUTED, card)
-        # Limit: a look and the act after it are two calls.
+        # Limit: a check and the change after it are two calls.
         if card.host.is_in_pass(card) or self._scheduler.chance(0.6):
             self._world.faults.reboot(card.host)
         self._world.faults.power_cycle(card)
@@ -138,14 +138,14 @@ class Rearranger:
             )
         )
         card.hardware.present = False
-        _shelf(card.host, stranger).append(stranger)
-        card.host.hands.changed()
+        _machine_list(card.host, stranger).append(stranger)
+        card.host.direct.changed()
 
     def _replace(self, card):
         """A second replacement puts the first card back."""
         self._reboot(REPLACED, card)
         card.hardware.serial = "second" if card.hardware.serial == "first" else "first"
-        card.host.hands.changed()
+        card.host.direct.changed()
 
     def _renumber(self, card):
         """A second renumbering undoes the first."""
@@ -162,7 +162,7 @@ class Rearranger:
             for card, address in addresses.items():
                 card.hardware.address = address
                 card.addresses.add(address)
-                card.host.hands.changed()
+                card.host.direct.changed()
 
     def _reboot(self, event, card):
         self._scheduler.count(event, card)
@@ -175,7 +175,9 @@ class Rearranger:
     def _is_in_anothers_place(self, card):
         """Whether a VAN that was handed out at its address, on another card, is still owned."""
         # Limit: with a lost journal, or a restored ledger, new units may be made beside it.
-        if card.amnesic or card.restored or card.shelf == "drives":  # A stray drive is erased.
+        if (
+            card.amnesic or card.restored or card.machine_list == "drives"
+        ):  # A moved drive is erased.
             return False
         return any(
             (van.hostname, van.address) == (card.host.name, card.address)
@@ -189,5 +191,5 @@ def _key(card):
     return card, getattr(card.hardware, "serial", None)
 
 
-def _shelf(host, hardware):
+def _machine_list(host, hardware):
     return host.machine.drives if isinstance(hardware, Drive) else host.machine.plain

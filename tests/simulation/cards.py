@@ -43,13 +43,13 @@ PROFILES = {
 }
 
 
-class Thing(NamedTuple):
+class Openable(NamedTuple):
     """Something that a guest can open."""
 
     kind: str | None = None
     """A vGPU's type, or the function that its region runs."""
     wear: object = None
-    """It changes whenever the thing is reset or erased."""
+    """It changes whenever it is reset or erased."""
     loads: int = 0
 
 
@@ -61,7 +61,7 @@ def name_of(unit):
 
 
 class Card:
-    shelf = driver = None
+    machine_list = driver = None
     """Its list in `Machine`, and accel's driver for it."""
     profiles = ()
     capacity = None
@@ -76,12 +76,12 @@ class Card:
         self.foreign = {}
         """What other software has made, with the way to undo it."""
         self.data = {}
-        """Whose data each thing holds, with its `scrubs` when that was written."""
-        self.upset_at = -1
+        """Whose data each openable holds, with its `erase_marker` when that was written."""
+        self.lost_units_at = -1
         self.profile = None
         """The last that a client asked of it."""
         self.restored = self.amnesic = False
-        """Whether the ledger, or the journal, has ever lost its memory of it."""
+        """Whether the ledger, or the journal, has ever lost its records of it."""
         self.dismissed = False
         """Whether an operator has ever asked to forget it, or its host."""
 
@@ -96,21 +96,21 @@ class Card:
     def deployable(self):
         return f"{self.host.name}_{self.address}"
 
-    def things(self):
-        return self.present_things() if self.hardware.present else {}
+    def openables(self):
+        return self.present_openables() if self.hardware.present else {}
 
     def kind_for(self, unit):
         """What the hardware must show for the unit. None is anything."""
 
     def write(self, name, instance):
-        self.data[name] = instance, self.scrubs(name)
+        self.data[name] = instance, self.erase_marker(name)
 
-    def scrubs(self, name):
+    def erase_marker(self, name):
         """A value that changes when the data goes. An unbind alone removes none."""
-        return self.hardware.resets if name == self.address else name in self.things()
+        return self.hardware.resets if name == self.address else name in self.openables()
 
-    def drop_scrubbed(self):
-        self.data = {n: each for n, each in self.data.items() if each[1] == self.scrubs(n)}
+    def drop_erased_data(self):
+        self.data = {n: each for n, each in self.data.items() if each[1] == self.erase_marker(n)}
 
     def shows_secret(self):
         return False
@@ -128,7 +128,7 @@ class Card:
 
     def _write(self, path, value):
         with suppress(OSError):
-            self.host.hands.write(path, value)
+            self.host.direct.write(path, value)
 
     def _take_function(self, function):
         before = function.driver
@@ -137,7 +137,7 @@ class Card:
 
 
 class MdevGpu(Card):
-    shelf, driver, named = "gpus", "mdev_driver", True
+    machine_list, driver, named = "gpus", "mdev_driver", True
     profiles = ("small", "small", "two-small", "large", "small-and-drive")
     capacity: ClassVar = {"simgpu-small": 3, "simgpu-large": 1}
 
@@ -145,9 +145,11 @@ class MdevGpu(Card):
         types = {"simgpu-small": GpuType("S", 3, 2, 4096), "simgpu-large": GpuType("L", 1, 4, 8192)}
         return Gpu(address="0000:06:00.0", types=types)
 
-    def present_things(self):
+    def present_openables(self):
         gpu = self.hardware
-        return {name: Thing(kind) for name, kind in gpu.mdevs.items() if name not in gpu.removing}
+        return {
+            name: Openable(kind) for name, kind in gpu.mdevs.items() if name not in gpu.removing
+        }
 
     def kind_for(self, unit):
         return unit.place.offer
@@ -175,17 +177,17 @@ class MdevGpu(Card):
 class Ofs(Card):
     """Two VFs lead into its one region."""
 
-    shelf, driver = "fpgas", "intel_fpga_driver"
+    machine_list, driver = "fpgas", "intel_fpga_driver"
     profiles = ("gzip", "gzip", "two-gzip", "crypto", PRIVATE, "region")
     capacity: ClassVar = {"function": 2, "region": 1}
 
     def build(self):
         return Fpga(address="0000:07:00.0", total_vfs=2)
 
-    def present_things(self):
+    def present_openables(self):
         card = self.hardware
         return {
-            vf.address: Thing(card.function, (vf.resets, card.port_resets), card.loads)
+            vf.address: Openable(card.function, (vf.resets, card.port_resets), card.loads)
             for vf in card.vfs
             if vf.driver == VFIO
         }
@@ -196,7 +198,7 @@ class Ofs(Card):
     def overbooked(self, units):
         return super().overbooked(units) or len(set(map(self.kind_for, units))) > 1
 
-    def scrubs(self, name):
+    def erase_marker(self, name):
         card = self.hardware
         return [(vf.resets, card.port_resets, card.loads) for vf in card.vfs if vf.address == name]
 
@@ -219,26 +221,26 @@ class Pac(Ofs):
     def build(self):
         return Fpga(address="0000:05:00.0", total_vfs=1)
 
-    def present_things(self):
-        card, things = self.hardware, super().present_things()
+    def present_openables(self):
+        card, openables = self.hardware, super().present_openables()
         if card.driver and not card.released:
-            things[self.PORT] = Thing(card.function, card.port_resets, card.loads)
-        return things
+            openables[self.PORT] = Openable(card.function, card.port_resets, card.loads)
+        return openables
 
     def intrude(self, pick):
         return self.PORT, lambda: None
 
 
 class Passthrough(Card):
-    shelf, driver, profiles = "plain", "pci_driver", ("pci",)
+    machine_list, driver, profiles = "plain", "pci_driver", ("pci",)
     capacity: ClassVar = {"1234:11e8": 1}
 
     def build(self):
         return PlainCard(address="0000:3b:00.0")
 
-    def present_things(self):
+    def present_openables(self):
         card = self.hardware
-        return {self.address: Thing(None, card.resets)} if card.driver == VFIO else {}
+        return {self.address: Openable(None, card.resets)} if card.driver == VFIO else {}
 
     def intrude(self, pick):
         return self._take_function(self.hardware)
@@ -247,17 +249,17 @@ class Passthrough(Card):
 class Nvme(Passthrough):
     """It is erased by a format. Its data outlasts resets and the loss of power."""
 
-    shelf, driver, profiles = "drives", "nvme_driver", ("drive",)
+    machine_list, driver, profiles = "drives", "nvme_driver", ("drive",)
     capacity: ClassVar = {"1b36:0010": 1}
     DISK = "/dev/nvme7n1"
 
     def build(self):
         return Drive(address="0000:5e:00.0")
 
-    def present_things(self):
+    def present_openables(self):
         card = self.hardware
         name = {VFIO: self.address, "nvme": self.DISK}.get(card.driver)
-        return {name: Thing(None, (card.resets, len(card.erasures)))} if name else {}
+        return {name: Openable(None, (card.resets, len(card.erasures)))} if name else {}
 
     def write(self, name, instance):
         self.hardware.data[1] = instance
@@ -275,23 +277,25 @@ class SanitizingNvme(Nvme):
 
 
 class NvidiaMdevs(Card):
-    shelf, driver, profiles = "nvidia", "nvidia_gpu_driver", ("4q", "4q", "8q", "whole")
+    machine_list, driver, profiles = "nvidia", "nvidia_gpu_driver", ("4q", "4q", "8q", "whole")
     capacity: ClassVar = {"whole": 1, "nvidia-746": 2, "nvidia-747": 2, "nvidia-754": 2}
     interface = "mdev-vf"
 
     def build(self):
         return NvidiaGpu(address="0000:41:00.0", interface=self.interface, total_vfs=2)
 
-    def present_things(self):
+    def present_openables(self):
         card = self.hardware
-        things = {each.nodes[0]: Thing(None, each.uuid) for each in card.instances}
+        openables = {each.nodes[0]: Openable(None, each.uuid) for each in card.instances}
         for address, slot in card.slots.items():
-            things |= {n: Thing(kind) for n, kind in slot.mdevs.items() if n not in slot.removing}
+            openables |= {
+                n: Openable(kind) for n, kind in slot.mdevs.items() if n not in slot.removing
+            }
             if slot.current:
-                things[address] = Thing(f"nvidia-{slot.current}")
+                openables[address] = Openable(f"nvidia-{slot.current}")
         if card.driver == VFIO:
-            things[self.address] = Thing("whole", card.resets)
-        return things
+            openables[self.address] = Openable("whole", card.resets)
+        return openables
 
     def kind_for(self, unit):
         return unit.place.offer
@@ -321,7 +325,7 @@ class NvidiaMig(NvidiaMdevs):
         if card.instances or card.driver != "nvidia":
             return None
         card.mig = True
-        self.host.hands.nvml(self.address).create(9, pick((0, 4)))
+        self.host.direct.nvml(self.address).create(9, pick((0, 4)))
         (made,) = card.instances
         return made.nodes[0], lambda: card.instances.remove(made)
 

@@ -78,12 +78,12 @@ class Clients:
         for card, name, _ in request.opened:
             self._scheduler.note(f"the guest of {request} closes {name}")
             card.host.machine.opened.remove(name)
-            card.host.hands.changed()
+            card.host.direct.changed()
         request.opened = []
 
     def send(self, method, path, body=None, project=None):
         confined = project and {"X-Roles": "service,reader", "X-Project-Id": project}
-        reply = self._world.stage.api.send(method, path, body, confined)
+        reply = self._world.services.api.send(method, path, body, confined)
         self._scheduler.note(
             f"    {method} {path}: {reply.status} {reply.fault if reply.status >= 400 else ''}"
         )

@@ -23,12 +23,12 @@ class Clocks:
 
     def __init__(self, world):
         self._world, self._scheduler = world, world.scheduler
-        self._ledger = world.stage.ledger
+        self._ledger = world.services.ledger
         self._ledger.clock = self._read
         self._errors, self._claimed_at, self._request_began = {}, {}, {}
         self._subject, self._was_wrong = None, False
 
-    def upset(self):
+    def change_one(self):
         """Set a clock wrong, or right again. A seed keeps to the database's or to the services'."""
         scheduler = self._scheduler
         self._subject = self._subject or scheduler.pick(([DATABASE], [DATABASE], SERVICES))
@@ -47,7 +47,7 @@ class Clocks:
     def set_right(self):
         if self._errors:
             self._tick()
-            self._world.drain()
+            self._world.run_until_idle()
             self._errors.clear()
 
     def check(self):
@@ -60,7 +60,7 @@ class Clocks:
         for van in world.database.vans().values():
             age = now - self._claimed_at.setdefault(van.uuid, earliest)
             timed_out = "not ready within" in (van.fault or "")
-            if timed_out and age < world.stage.conf.bind_timeout and self._subject != SERVICES:
+            if timed_out and age < world.services.conf.bind_timeout and self._subject != SERVICES:
                 raise Violation(3, f"VAN {van.uuid} was timed out early, after {age:g} s")
 
     def require_nothing_wrong(self):
@@ -68,7 +68,7 @@ class Clocks:
             return
         world = self._world
         world.pass_time(61)
-        world.drain()
+        world.run_until_idle()
         horizon = self._read() + timedelta(seconds=70)
         for table, columns in WAITS.items():
             for column in columns:
@@ -79,7 +79,7 @@ class Clocks:
         events = {event for (event,) in world.database.rows("select event from accel_history")}
         if "profile.created" not in events:
             raise Violation(3, "the history was pruned early")
-        if "arq.expired" in events and self._scheduler.seconds < world.stage.conf.unbound_expiry:
+        if "arq.expired" in events and self._scheduler.seconds < world.services.conf.unbound_expiry:
             raise Violation(3, "a request expired early")
 
     def _read(self):
@@ -97,5 +97,5 @@ class Clocks:
 
     def _tick(self):
         self._scheduler.spawn(
-            "conductor-1", "a look at the clock", self._world.stage.conductor.tick
+            "conductor-1", "a look at the clock", self._world.services.conductor.tick
         )

@@ -12,7 +12,7 @@ from accel.bitstreams.cache import Cache
 from accel.model.clone_detection import MAX_STEP
 from accel.model.messages import Wake
 from tests.simulation.cards import DRIVERS
-from tests.simulation.hosts import Hands
+from tests.simulation.hosts import DirectAccess
 from tests.simulation.scheduler import Violation
 
 EVENTS = ("host cloned", "clone rebooted")
@@ -32,7 +32,7 @@ class Clone:
         self._generations = self._read_generations()
 
     def boot(self):
-        world, stage, conf = self._world, self._world.stage, self._world.stage.conf
+        world, services, conf = self._world, self._world.services, self._world.services.conf
         previous = self._machine.boot_id
         self._machine.reboot()
         self.boot_ids.append(self._machine.boot_id)
@@ -42,9 +42,9 @@ class Clone:
             return world.scheduler.seconds
 
         self._agent = Agent(
-            stage.drivers(self.name, names, Hands(self._machine)),
+            services.drivers(self.name, names, DirectAccess(self._machine)),
             Journal(self._directory / "journal"),
-            Cache(self._directory / "cache", stage.bitstreams, 1 << 20),
+            Cache(self._directory / "cache", services.bitstreams, 1 << 20),
             Reporter(
                 world.network,
                 host=self.name,
@@ -106,13 +106,13 @@ class Clones:
         if self._running:
             self._clone.tick()
 
-    def overhear(self, letter):
-        if self._running and letter.hostname == self._clone.name:
-            self._clone.receive(letter.message)
+    def receive_copy(self, envelope):
+        if self._running and envelope.hostname == self._clone.name:
+            self._clone.receive(envelope.message)
 
     def to_conductor(self, message):
         """Hand a conductor any message, and check that a clone's has not made it the host."""
-        receive, scheduler = self._world.stage.conductor.receive, self._scheduler
+        receive, scheduler = self._world.services.conductor.receive, self._scheduler
         if (
             isinstance(message, Wake)
             or not self._clone
@@ -139,11 +139,11 @@ class Clones:
 
     def _await(self, shown, complaint):
         for _ in range(12):
-            hosts = self._world.stage.api.get("/v2/fleet")["hosts"]
+            hosts = self._world.services.api.get("/v2/fleet")["hosts"]
             if any(p["kind"] == "cloned" for host in hosts for p in host["problems"]) == shown:
                 return
             self._world.pass_time(30)
-            self._world.drain()
+            self._world.run_until_idle()
         raise Violation(1, f"the clone of {self._clone.name} {complaint}")
 
     def _would_rightly_be_the_host(self, boot_id):
@@ -159,7 +159,7 @@ class Clones:
         known = boot_id, row[0], self._scheduler.counts["database restored"]
         if record.get("clone"):
             self._shown.add(known)
-        wait = self._world.stage.ledger.takeover_wait.total_seconds()
+        wait = self._world.services.ledger.takeover_wait.total_seconds()
         is_alone = boots.get("host_stopped") or record.get("alone_for", 0) + MAX_STEP >= wait
         return is_alone and known not in self._shown
 

@@ -6,7 +6,7 @@ from accel.sim.pci_bus import VFIO
 from tests.simulation.scheduler import Violation
 
 PATIENCE = 600
-"""Seconds. A card that has failed bind after bind gets its rest on top."""
+"""Seconds. A card that has failed bind after bind gets its cooldown on top."""
 
 
 def unsettled(what):
@@ -14,11 +14,11 @@ def unsettled(what):
 
 
 def settle(world):
-    world.drain()
+    world.run_until_idle()
     world.operator.resume_all()
     _wait(world, _open_work, _stop_guests_in_the_way)
     _require_foreign_counted(world)
-    world.restorer.resolve_all()
+    world.unowned_units.resolve_all()
     _wait(world, _open_work, _stop_guests_in_the_way)
 
     world.scheduler.note("EVERYTHING IS RELEASED")
@@ -35,8 +35,8 @@ def settle(world):
 def _wait(world, complaints, help_out):
     waited = 0
     for pause in chain((2, 4, 16), repeat(30)):
-        world.drain()
-        world.rearranger.end_displaced_vans()
+        world.run_until_idle()
+        world.card_moves.end_displaced_vans()
         world.drives.clean_withheld()
         help_out(world)
         if not (complaint := next(complaints(world), None)):
@@ -51,7 +51,7 @@ def _wait(world, complaints, help_out):
 def _stop_guests_in_the_way(world):
     """Limit: nothing is cleaned under a guest, nor a region loaded again after a failure."""
     lost = [world.card_of(van) for van in world.database.vans().values() if van.state == "Lost"]
-    regions = [card for card in lost if card.shelf == "fpgas"]
+    regions = [card for card in lost if card.machine_list == "fpgas"]
     for request in world.clients.requests:
         if any(c in regions or van in world.promises.ended for c, _, van in request.opened):
             world.clients.stop_guest(request)
@@ -67,15 +67,15 @@ ORDERS = (
 
 
 def _open_work(world):
-    if world.network.letters:
+    if world.network.envelopes:
         yield "messages are in flight"
     for name, boot_id in world.database.rows("select name, boot_id from accel_hosts"):
         if boot_id != world.hosts[name].machine.boot_id:
             yield f"{name} has rebooted, and is not yet the host again"
-    yield from world.restorer.unrecorded()
+    yield from world.unowned_units.unrecorded()
     for van in world.database.vans().values():
         card = world.card_of(van)
-        # Limit: a place that other software took meanwhile stays lost until that lets go.
+        # Limit: a place that other software took meanwhile stays lost until that frees it.
         if van.state == "Ready":
             if not world.promises.holds(van):
                 yield f"VAN {van.uuid} is Ready, but {card} does not have it"
@@ -87,8 +87,8 @@ def _open_work(world):
         yield f"{name} still has an order to carry out"
     known = {name for (name,) in world.database.rows("select name from accel_deployables")}
     for card in world.cards:
-        # A drive that the host is using is skipped, until other software lets go of it.
-        if card.deployable not in known and not (card.foreign and card.shelf == "drives"):
+        # A drive that the host is using is skipped, until other software closes it.
+        if card.deployable not in known and not (card.foreign and card.machine_list == "drives"):
             yield f"{card} was forgotten, and has not been found again"
         if card.named and not set(card.foreign) <= _reported_foreign(world, card):
             yield f"what other software made on {card} is not counted"
@@ -113,13 +113,13 @@ def _leftovers(world):
             yield f"VAN {van.uuid} is {van.state}: {van.fault}"
     for card in world.cards:
         hardware = card.hardware
-        left = [name for name in card.things() if not name.startswith(("/dev/dfl", "/dev/nvme"))]
+        left = [name for name in card.openables() if not name.startswith(("/dev/dfl", "/dev/nvme"))]
         left += [each.address for each in (hardware, *hardware.vfs) if each.driver == VFIO]
         # Limit: with no journal, a function found on VFIO is taken for one that belongs there.
-        if card.amnesic and card.shelf in ("plain", "drives"):
+        if card.amnesic and card.machine_list in ("plain", "drives"):
             left = []
         # Limit: only an FPGA needs its host driver to serve again, so only that is read back.
-        if left or (card.shelf == "fpgas" and not hardware.driver):
+        if left or (card.machine_list == "fpgas" and not hardware.driver):
             yield f"{card} still has {left or 'no driver'}"
         users = [user for name in (*card.data, None) if (user := card.user_of(name))]
         if users:
@@ -143,7 +143,7 @@ def _reported_foreign(world, card):
 
 
 def _deployables(world):
-    return world.stage.api.all("deployables")
+    return world.services.api.all("deployables")
 
 
 def _deployable(listed, card):

@@ -18,7 +18,7 @@ EVENTS = (
 class Drives:
     def __init__(self, world):
         self._world, self._scheduler = world, world.scheduler
-        self._cards = [card for card in world.cards if card.shelf == "drives"]
+        self._cards = [card for card in world.cards if card.machine_list == "drives"]
         for card in self._cards:
             card.hardware.serial, card.hardware.data[1] = f"SIM-{card.host.name}", STRANGER
         self._serials = {card: card.hardware.serial for card in self._cards}
@@ -36,10 +36,10 @@ class Drives:
 
     def check(self):
         """No data goes but by a release, or by an order that came after it was written."""
-        for letter in self._world.network.letters:
-            order = letter.message
+        for envelope in self._world.network.envelopes:
+            order = envelope.message
             if isinstance(order, Apply) and order.storage and order.storage.ticket:
-                self._last_orders[letter.hostname] = order
+                self._last_orders[envelope.hostname] = order
         for card in self._cards:
             drive = card.hardware
             if not drive.present or drive.serial != self._serials[card] or card.foreign:
@@ -58,9 +58,9 @@ class Drives:
             self._disturbed.add(card)
             self._ordered.discard(card.hardware.serial)
             card.hardware.data[1], card.hardware.writes = STRANGER, card.hardware.writes + 1
-            card.host.hands.changed()
+            card.host.direct.changed()
             # Limit: without its journal, an agent takes the rest of an old order for new.
-            if (order := self._last_orders.get(card.host.name)) and not self._is_forgetful():
+            if (order := self._last_orders.get(card.host.name)) and not self._has_lost_records():
                 for _ in range(2):
                     self._world.network.to_agent(card.host.name, order)
 
@@ -90,16 +90,16 @@ class Drives:
             partial(self._order, new),
             partial(clients.bind, new),
         ):
-            world.drain()
+            world.run_until_idle()
             action()
-        world.drain()
+        world.run_until_idle()
         for each in self._requests_ready_on(new):
             clients.boot(each)
-            world.drain()
+            world.run_until_idle()
             self._scheduler.count("drive returned with a new owner", old)
         self._exchange()
         old.host.start_agent()
-        world.drain()
+        world.run_until_idle()
 
     def order_erase(self):
         """At any moment, and whatever the drive holds."""
@@ -113,10 +113,10 @@ class Drives:
                 "select 1 from accel_deployables where json_extract(shape, '$.closed') "
                 f"like '%accel device clean%' and name = '{card.deployable}'"
             ):
-                if card not in self._disturbed and not self._is_forgetful():
+                if card not in self._disturbed and not self._has_lost_records():
                     raise Violation(3, f"{card} was never out of accel's care, and is withheld")
                 self._order(card)
-                self._world.drain()
+                self._world.run_until_idle()
 
     def _end_vans_of_moved_drives(self):
         """The drives stay where they are, so their owners give them up."""
@@ -131,8 +131,8 @@ class Drives:
             elif van.state == "Lost" and request:
                 world.clients.release(request, force=True)
             elif van.state == "Lost":
-                world.restorer.release(van)
-            world.drain()
+                world.unowned_units.release(van)
+            world.run_until_idle()
 
     def _order(self, card):
         found = self._world.database.rows(
@@ -167,11 +167,11 @@ class Drives:
             one[name], other[name] = other[name], one[name]
         for card in self._cards:
             self._disturbed.add(card)
-            card.host.hands.changed()
+            card.host.direct.changed()
 
     def _require_erasable(self, card, user):
         unordered = user == STRANGER and card.hardware.serial not in self._ordered
-        if unordered and not self._is_forgetful():
+        if unordered and not self._has_lost_records():
             raise Violation(5, f"{card} was erased with a stranger's data, and with no order")
         if any(each.restored for each in self._cards):
             return  # The ledger may want a VAN again that was released since the backup.
@@ -185,8 +185,8 @@ class Drives:
         busy = card.host.is_in_pass(card) or card.host.holds_units(card)
         return card.hardware.present and not (held or busy or card.hardware.polls_left > 0)
 
-    def _is_forgetful(self):
-        """Limit: a ledger or a journal that has lost its memory repeats old releases."""
+    def _has_lost_records(self):
+        """Limit: a ledger or a journal that has lost its records repeats old releases."""
         return any(card.restored or card.amnesic or card.dismissed for card in self._cards)
 
 

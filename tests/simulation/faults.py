@@ -48,13 +48,13 @@ class Faults:
             self.unplug,
             *[self.release_under_guest] * 3,
             self.intrude,
-            self.meddle,
+            self.tamper_with_mdev,
             self.set_clock,
             self.clone,
             self.mishandle_drive,
             self.rearrange,
             self.boot_with_full_journal,
-            *(partial(self.trouble, each) for each in hosts.TROUBLES),
+            *(partial(self.arm_fault, each) for each in hosts.HOST_FAULTS),
         ]
         self._chosen = [kind for kind in kinds if scheduler.chance(0.35)]
         self._chosen += [self.operate] * self._pick((0, 2))
@@ -70,13 +70,13 @@ class Faults:
         world = self._world
         self._scheduler.note("THE FAULTS STOP")
         self._scheduler.preemption, world.network.rates = 0, {}
-        for letter in world.network.letters:
-            letter.due = min(letter.due, self._scheduler.seconds + 2)
+        for envelope in world.network.envelopes:
+            envelope.due = min(envelope.due, self._scheduler.seconds + 2)
         for card in world.cards:
             if not card.hardware.present:
                 self._plug(card)
         for host in world.hosts.values():
-            host.troubles.clear()
+            host.armed_faults.clear()
             if not host.agent:
                 host.start_agent()
 
@@ -105,7 +105,7 @@ class Faults:
         host.start_agent(went_back)
 
     def set_clock(self):
-        self._world.clocks.upset()
+        self._world.clocks.change_one()
 
     def clone(self):
         self._world.clones.start_or_reboot()
@@ -130,13 +130,13 @@ class Faults:
         for card in host.cards:
             self.power_cycle(card)
         host.machine.reboot()
-        host.hands.changed()
+        host.direct.changed()
 
     def rearrange(self):
-        self._world.rearranger.act()
+        self._world.card_moves.act()
 
     def boot_with_full_journal(self):
-        self._world.rearranger.boot_with_full_journal()
+        self._world.card_moves.boot_with_full_journal()
 
     def unplug(self):
         if gone := self._pick(c for c in self._world.cards if not c.hardware.present):
@@ -146,21 +146,21 @@ class Faults:
         self._count("device removed", card)
         self.power_cycle(card)
         card.hardware.present = False
-        card.host.hands.changed()
+        card.host.direct.changed()
 
     def power_cycle(self, card):
-        self._world.promises.upset(card)
-        machine, names = card.host.machine, list(card.things())
+        self._world.promises.expect_losses(card)
+        machine, names = card.host.machine, list(card.openables())
         machine.opened[:] = [name for name in machine.opened if name not in names]
         card.hardware.reboot()
-        card.host.hands.changed()
+        card.host.direct.changed()
         card.foreign.clear()
         card.data.clear()
 
-    def trouble(self, fault):
+    def arm_fault(self, fault):
         skip = self._scheduler.random.randrange(40 if fault == hosts.UNREADABLE else 6)
         host = self._pick(self._world.hosts.values())
-        host.troubles[fault] = hosts.Trouble(skip, self._pick((1, 1, 1, 2, 8)))
+        host.armed_faults[fault] = hosts.ArmedFault(skip, self._pick((1, 1, 1, 2, 8)))
 
     def release_under_guest(self):
         clients = self._world.clients
@@ -182,19 +182,19 @@ class Faults:
             scheduler.preemption = usual
 
     def intrude(self):
-        """Other software makes a unit and opens it, or lets go of one."""
+        """Other software makes a unit and opens it, or closes one."""
         card = self._pick(self._world.cards)
         if card.foreign and self._scheduler.chance(0.5):
             self.withdraw(card)
         elif self._may_intrude(card) and (made := card.intrude(self._pick)):
             name, undo = made
-            card.host.hands.changed()
-            if name in card.things() and name not in card.foreign:
+            card.host.direct.changed()
+            if name in card.openables() and name not in card.foreign:
                 self._count("unit made by other software", f"{card} {name}")
                 card.foreign[name] = undo
                 if not card.named or self._scheduler.chance(0.5):
                     card.host.machine.opened.append(name)
-                    card.host.hands.changed()
+                    card.host.direct.changed()
 
     def withdraw(self, card):
         while card.foreign:
@@ -202,11 +202,11 @@ class Faults:
             self._scheduler.note(f"other software lets go of {name}")
             if name in card.host.machine.opened:
                 card.host.machine.opened.remove(name)
-            card.host.hands.changed()
+            card.host.direct.changed()
             undo()
-            card.host.hands.changed()
+            card.host.direct.changed()
 
-    def meddle(self):
+    def tamper_with_mdev(self):
         """Somebody removes an idle mdev of ours, or libvirt restarts one that was released."""
         world = self._world
         vans = world.database.vans().values()
@@ -214,11 +214,11 @@ class Faults:
         if not van or van.uuid in world.hosts[van.hostname].machine.opened:
             return
         card = world.card_of(van)
-        if van.state == "Ready" and van.uuid in card.things():
+        if van.state == "Ready" and van.uuid in card.openables():
             self._count("unit removed by other software", van.uuid)
-            world.promises.upset(card, van.uuid)
+            world.promises.expect_losses(card, van.uuid)
             card.remove(van.uuid)
-            card.drop_scrubbed()
+            card.drop_erased_data()
         # On a card that has moved since, the mdev would be other software's, as in `intrude`.
         elif van.state == "Released" and van.address == card.address:
             if card.host.is_in_pass(card):
@@ -228,8 +228,8 @@ class Faults:
 
     def restore(self):
         world = self._world
-        if (van := self._pick(world.restorer.unowned())) and self._scheduler.chance(0.5):
-            world.restorer.resolve(van)
+        if (van := self._pick(world.unowned_units.unowned())) and self._scheduler.chance(0.5):
+            world.unowned_units.resolve(van)
             return
         if self._scheduler.chance(0.6):
             self._scheduler.note("the database is backed up")
@@ -241,7 +241,7 @@ class Faults:
         del self._backups[self._pick((1, 2)) :]
         world.database.restore(self._backups[-1])
         world.promises.restored(before)
-        world.restorer.note_restore(before)
+        world.unowned_units.note_restore(before)
 
     def damage_journal(self):
         card = self._pick(self._world.cards)
@@ -261,12 +261,12 @@ class Faults:
 
     def _plug(self, card):
         self._count("device returned", card)
-        self._world.rearranger.remove_stranger(card)
+        self._world.card_moves.remove_stranger(card)
         card.hardware.present = True
-        card.host.hands.changed()
+        card.host.direct.changed()
 
     def _may_intrude(self, card):
-        """Limit: a look and the act after it are two calls, and only an mdev names its maker.
+        """Limit: a check and the change after it are two calls, and only an mdev names its maker.
 
         So nothing is taken in mid-pass, nor from a place that the journal has down as ours.
         """

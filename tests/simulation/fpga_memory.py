@@ -15,7 +15,7 @@ EVENTS = ("FPGA memory wiped", "wiping bitstream named or removed")
 class FpgaMemory:
     def __init__(self, world):
         self._world, self._scheduler = world, world.scheduler
-        self.cards = [card for card in world.cards if card.shelf == "fpgas"]
+        self.cards = [card for card in world.cards if card.machine_list == "fpgas"]
         self._data = {card: set() for card in self.cards}
         """The projects that have written to each card."""
         self._opened = set()
@@ -29,7 +29,7 @@ class FpgaMemory:
             self._world.clients.bind_for(project, new_uuid(), profile, card.host.name)
         else:
             self._scheduler.count(EVENTS[1], card.host.name)
-            chosen = self._scheduler.pick(b for b in self._world.stage.blanks if not b.waived)
+            chosen = self._scheduler.pick(b for b in self._world.services.blanks if not b.waived)
             self._configure(card.host, chosen)  # For the agent's next start.
 
     def check(self):
@@ -46,18 +46,18 @@ class FpgaMemory:
     def end_unknown_reservations(self):
         """The operator's remedy for a region whose last project nothing records."""
         for card in self.cards:
-            shown = self._world.stage.api.all("deployables", f"hostname={card.host.name}")
+            shown = self._world.services.api.all("deployables", f"hostname={card.host.name}")
             stuck = any("an unknown project's" in (each["unavailable"] or "") for each in shown)
             if stuck and not (card.restored or card.dismissed or len(card.addresses) > 1):
                 raise Violation(3, f"{card} has lost no record, and its last project is unknown")
             if stuck:
-                self._configure(card.host, self._world.stage.blanks[-1])
+                self._configure(card.host, self._world.services.blanks[-1])
                 card.host.kill_agent()
                 card.host.start_agent()
 
     def _require_only_own(self, card, van):
         others = self._data[card] - {van.project}
-        # Limit: once both the ledger and the journal have lost their memory, nothing knows.
+        # Limit: once both the ledger and the journal have lost their records, nothing knows.
         if others and not card.host.blanks.waived and not (card.restored and card.amnesic):
             raise Violation(4, f"VAN {van.uuid} got {card} with the memory of {sorted(others)}")
 

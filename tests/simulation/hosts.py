@@ -1,4 +1,4 @@
-"""A simulated machine with its agent, and the port through which the agent's faults strike."""
+"""A simulated machine with its agent, and the port that injects faults into its drivers."""
 
 import errno
 import json
@@ -17,7 +17,7 @@ from accel.sim.sysfs_tree import WouldBlock, os_error
 from tests.simulation.cards import DRIVERS
 from tests.simulation.scheduler import Violation
 
-FAILS, FAILS_LATE, HANGS, IGNORED, UNREADABLE, DISK_FULL = TROUBLES = (
+FAILS, FAILS_LATE, HANGS, IGNORED, UNREADABLE, DISK_FULL = HOST_FAULTS = (
     "driver call fails",
     "driver call fails after its effect",
     "driver call hangs",
@@ -28,12 +28,12 @@ FAILS, FAILS_LATE, HANGS, IGNORED, UNREADABLE, DISK_FULL = TROUBLES = (
 
 
 @dataclass
-class Trouble:
+class ArmedFault:
     skip: int
     times: int
 
 
-class Hands(SimulatedHost):
+class DirectAccess(SimulatedHost):
     """The machine in memory, as a person or other software reaches it."""
 
     def __init__(self, machine):
@@ -65,7 +65,7 @@ class Port(SimulatedHost):
 
     def __init__(self, host):
         self._host = host
-        self._snapshot, self._editing = host.hands._snapshot, host.hands._editing
+        self._snapshot, self._editing = host.direct._snapshot, host.direct._editing
         self._undetectable = False
 
     def write(self, path, value):
@@ -91,31 +91,31 @@ class Port(SimulatedHost):
         return super().run(name, arguments, timeout)
 
     def _apply_fault(self, path):
-        if self._host.troubles and self._host.strikes(UNREADABLE, path):
+        if self._host.armed_faults and self._host.fault_fires(UNREADABLE, path):
             raise os_error(errno.EIO, path)
 
     def _run_operation(self, path, operation, honest=False):
         host, scheduler = self._host, self._host.scheduler
         honest, self._undetectable = honest or self._undetectable, False
         scheduler.pause()
-        if host.strikes(HANGS, path):
+        if host.fault_fires(HANGS, path):
             until = scheduler.seconds + scheduler.pick((1, 5, 30, 130, 300))
-            scheduler.wait(lambda: scheduler.seconds >= until or host.world.calm)
-        if host.strikes(FAILS, path):
+            scheduler.wait(lambda: scheduler.seconds >= until or host.world.faults_off)
+        if host.fault_fires(FAILS, path):
             raise os_error(errno.EIO, path)
-        if not honest and host.strikes(IGNORED, path):
+        if not honest and host.fault_fires(IGNORED, path):
             return None
         scheduler.note(f"    {host.name}: {path}")
         try:
             with (
                 host.world.promises.watching(host),
-                host.world.rearranger.watching(host),
+                host.world.card_moves.watching(host),
                 self._editing() as view,
             ):
                 result = operation(view.tree)
         except WouldBlock:
             raise Violation(1, f"{path} on {host.name} pulls at something that is open") from None
-        if host.strikes(FAILS_LATE, path):
+        if host.fault_fires(FAILS_LATE, path):
             raise os_error(errno.EIO, path)
         scheduler.pause()
         return result
@@ -128,7 +128,7 @@ class CrashableJournal(Journal):
 
     def save(self, record):
         self._host.scheduler.pause()
-        if self._host.strikes(DISK_FULL, record.address):
+        if self._host.fault_fires(DISK_FULL, record.address):
             raise os_error(errno.ENOSPC)
         super().save(record)
         self._host.scheduler.pause()
@@ -138,19 +138,19 @@ class Host:
     def __init__(self, world, name, kinds):
         self.world, self.name, self.scheduler = world, name, world.scheduler
         self.machine = Machine()
-        self.hands = Hands(self.machine)
+        self.direct = DirectAccess(self.machine)
         self.cards = [kind(self) for kind in kinds]
         for card in self.cards:
-            getattr(self.machine, card.shelf).append(card.hardware)
-        self.directory = world.stage.directory / "agents" / name
+            getattr(self.machine, card.machine_list).append(card.hardware)
+        self.directory = world.services.directory / "agents" / name
         self.journal = self.directory / "journal"
-        self.blanks = self.scheduler.pick(world.stage.blanks)
-        self.troubles = {}
+        self.blanks = self.scheduler.pick(world.services.blanks)
+        self.armed_faults = {}
         self.agent = None
 
     def start_agent(self, clock_went_back=False):
-        stage, scheduler = self.world.stage, self.scheduler
-        conf, names = stage.conf, {card.driver for card in self.cards}
+        services, scheduler = self.world.services, self.scheduler
+        conf, names = services.conf, {card.driver for card in self.cards}
         if "nvidia_gpu_driver" in names:
             names.add("mdev_driver")  # It lists the card's VFs too, and must not get them.
 
@@ -158,9 +158,9 @@ class Host:
             return scheduler.seconds
 
         self.agent = Agent(
-            stage.drivers(self.name, [name for name in DRIVERS if name in names], Port(self)),
+            services.drivers(self.name, [name for name in DRIVERS if name in names], Port(self)),
             CrashableJournal(self),
-            Cache(self.directory / "cache", stage.bitstreams, 1 << 20),
+            Cache(self.directory / "cache", services.bitstreams, 1 << 20),
             Reporter(
                 self.world.network,
                 host=self.name,
@@ -181,14 +181,14 @@ class Host:
         self.scheduler.kill(self.name)
         self.agent = None
 
-    def strikes(self, fault, where):
-        if not (trouble := self.troubles.get(fault)):
+    def fault_fires(self, fault, where):
+        if not (armed := self.armed_faults.get(fault)):
             return False
-        trouble.skip -= 1
-        if trouble.skip >= 0:
+        armed.skip -= 1
+        if armed.skip >= 0:
             return False
-        if trouble.skip <= -trouble.times:
-            del self.troubles[fault]
+        if armed.skip <= -armed.times:
+            del self.armed_faults[fault]
         self.scheduler.count(fault, f"{self.name} {where}")
         return True
 
@@ -197,8 +197,8 @@ class Host:
 
     def holds_units(self, card):
         file = self.journal / f"{card.address}.json"
-        books = json.loads(file.read_bytes())["books"].values() if file.exists() else ()
-        return any(e["outcome"] in HOLDS_PLACE for b in books for e in b["entries"].values())
+        deployables = json.loads(file.read_bytes())["books"].values() if file.exists() else ()
+        return any(e["outcome"] in HOLDS_PLACE for b in deployables for e in b["entries"].values())
 
     def _spawn(self, job):
         about = getattr(getattr(job, "args", [None])[0], "address", None)

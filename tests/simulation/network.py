@@ -7,7 +7,7 @@ from accel.rpc import wire
 
 
 @dataclass(eq=False)
-class Letter:
+class Envelope:
     hostname: str | None
     """None is the conductors' queue."""
     message: object
@@ -17,7 +17,7 @@ class Letter:
 class Network:
     def __init__(self, scheduler):
         self._scheduler = scheduler
-        self.letters = []
+        self.envelopes = []
         self.rates = {}
         """How likely each fault is, for each message."""
 
@@ -26,33 +26,33 @@ class Network:
 
     def to_agent(self, host, message):
         message = wire.decode(**wire.encode(message))
-        if self._suffers("message lost", message):
+        if self._fault_fires("message lost", message):
             return
-        letter = Letter(host, message)
-        self.letters.append(letter)
-        if self._suffers("message repeated", message):
-            self.letters.append(Letter(host, message, self._later(0, 1, 2, 5, 20, 90)))
-        elif self._suffers("message delayed", message):
-            letter.due = self._later(1, 2, 5, 20, 90, 300)
+        envelope = Envelope(host, message)
+        self.envelopes.append(envelope)
+        if self._fault_fires("message repeated", message):
+            self.envelopes.append(Envelope(host, message, self._later(0, 1, 2, 5, 20, 90)))
+        elif self._fault_fires("message delayed", message):
+            envelope.due = self._later(1, 2, 5, 20, 90, 300)
 
     def ready(self, listening):
         now = self._scheduler.seconds
-        return [each for each in self.letters if each.due <= now and each.hostname in listening]
+        return [each for each in self.envelopes if each.due <= now and each.hostname in listening]
 
     def take(self, ready):
-        letter = ready[0]
-        if len(ready) > 1 and self._suffers("message reordered", letter.message):
-            letter = self._scheduler.pick(ready[1:])
-        self.letters.remove(letter)
-        return letter
+        envelope = ready[0]
+        if len(ready) > 1 and self._fault_fires("message reordered", envelope.message):
+            envelope = self._scheduler.pick(ready[1:])
+        self.envelopes.remove(envelope)
+        return envelope
 
     def _later(self, *delays):
         return self._scheduler.seconds + self._scheduler.pick(delays)
 
-    def _suffers(self, fault, message):
-        if struck := self._scheduler.chance(self.rates.get(fault, 0)):
+    def _fault_fires(self, fault, message):
+        if fired := self._scheduler.chance(self.rates.get(fault, 0)):
             self._scheduler.count(fault, describe(message))
-        return struck
+        return fired
 
 
 def describe(message):
@@ -72,10 +72,10 @@ def describe(message):
 def _device(report):
     foreign = [each.name[:12] for part in report.device.deployables for each in part.foreign]
     words = [report.device.address, report.fault, foreign and f"foreign {foreign}"]
-    for book in report.deployables:
-        words.append(f"#{book.generation}")
+    for deployable in report.deployables:
+        words.append(f"#{deployable.generation}")
         words += [
-            f"{_unit(n.unit)}={n.outcome}{f'({n.fault})' * bool(n.fault)}" for n in book.units
+            f"{_unit(n.unit)}={n.outcome}{f'({n.fault})' * bool(n.fault)}" for n in deployable.units
         ]
     return " ".join(filter(None, words))
 

@@ -14,7 +14,7 @@ class Operator:
     def act(self):
         world, rows = self._world, self._world.database.rows
         stuck = [v for v in world.database.vans().values() if v.live and not v.wanted]
-        # An mdev takes its data with it, so the word that it is clean is never a lie.
+        # An mdev takes its data with it, so marking it clean is always true.
         mdevs = [v for v in stuck if v.state == "Quarantined" and world.card_of(v).named]
         options = [
             (1, self._drain, list(world.hosts)),

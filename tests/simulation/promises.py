@@ -1,6 +1,6 @@
 """The six promises. What accel says is compared with the hardware, and with what clients asked.
 
-1 One owner   2 No silent success   3 Nothing stranded (see also settling.py)
+1 One owner   2 No silent success   3 Nothing stranded (see also convergence.py)
 4 Clean between owners   5 Not ours, not touched   6 Every refusal says why
 """
 
@@ -29,7 +29,7 @@ class Promises:
         """The VANs that the ledger has ever released, though a restore may bring them back."""
 
     def check(self):
-        if errors := self._world.stage.surprises.errors:
+        if errors := self._world.services.unexpected.errors:
             raise Violation(6, f"an unexpected error: {errors[0]!r}") from errors[0]
         before, self._vans = self._vans, self._world.database.vans()
         if before is self._vans:
@@ -51,13 +51,13 @@ class Promises:
     @contextmanager
     def watching(self, host):
         """Around each call by which an agent may change the hardware."""
-        before = [(card, card.things()) for card in host.cards]
+        before = [(card, card.openables()) for card in host.cards]
         try:
             yield
         finally:
             for card, old in before:
-                card.drop_scrubbed()
-                if (new := card.things()) != old:
+                card.drop_erased_data()
+                if (new := card.openables()) != old:
                     self._note_shown(card, old)
                     for name in {**old, **new}:
                         if old.get(name) != new.get(name):
@@ -90,13 +90,13 @@ class Promises:
             world.scheduler.note(f"the guest of {request} opens {name}")
             card.write(name, request.instance)
             card.host.machine.opened.append(name)
-            card.host.hands.changed()
+            card.host.direct.changed()
         request.opened = found
 
-    def upset(self, card, only=None):
+    def expect_losses(self, card, only=None):
         """The hardware is about to lose units through no act of accel's."""
-        self._note_shown(card, card.things())
-        card.upset_at = self._world.scheduler.steps
+        self._note_shown(card, card.openables())
+        card.lost_units_at = self._world.scheduler.steps
         self._leases = {
             uuid: lease
             for uuid, lease in self._leases.items()
@@ -106,9 +106,9 @@ class Promises:
             request.opened = [each for each in request.opened if only or each[0] is not card]
 
     def restored(self, before):
-        """Limit: the ledger's word may be as old as its backup, until the agents have reported.
+        """Limit: what the ledger says may be as old as its backup, until the agents have reported.
 
-        What it has forgotten keeps its lease. A bind that the backup has as under way may fail.
+        What it has forgotten keeps its lease. A bind that was in progress at the backup may fail.
         """
         self._vans = self._world.database.vans()
         for van in before.values():
@@ -119,8 +119,8 @@ class Promises:
 
     def holds(self, van):
         card = self._world.card_of(van)
-        thing = card.things().get(cards.name_of(van.unit))
-        return bool(thing) and card.kind_for(van.unit) in (None, thing.kind)
+        openable = card.openables().get(cards.name_of(van.unit))
+        return bool(openable) and card.kind_for(van.unit) in (None, openable.kind)
 
     def _follow(self, van, old):
         scheduler = self._world.scheduler
@@ -142,7 +142,7 @@ class Promises:
 
     def _begin(self, van, old):
         card, name = self._world.card_of(van), cards.name_of(van.unit)
-        self._note_shown(card, card.things())
+        self._note_shown(card, card.openables())
         # A report takes time, so the hardware may have lost the unit again since.
         if self._shown[card].get((name, card.kind_for(van.unit)), -1) < self._asked_at[van.uuid]:
             raise Violation(2, f"VAN {van.uuid} is Ready, but {card} never showed it as {name}")
@@ -155,7 +155,7 @@ class Promises:
         for uuid, lease in self._leases.items():
             if lease == (card, name) and uuid != van.uuid:
                 raise Violation(1, f"{name} on {card} is both VAN {uuid} and VAN {van.uuid}")
-        if card.upset_at < self._asked_at[van.uuid]:
+        if card.lost_units_at < self._asked_at[van.uuid]:
             self._leases[van.uuid] = card, name
 
     def _end(self, van, old):
@@ -165,7 +165,7 @@ class Promises:
             (r for r in self._world.clients.requests if old and r.uuid == old.request), None
         )
         if old and not old.instance:
-            self._world.restorer.require_given_up(van)
+            self._world.unowned_units.require_given_up(van)
         if request and van.attached and not (request.forced or van.fault):
             raise Violation(1, f"VAN {van.uuid} was released without force while it was attached")
         if request and not request.given_up:
@@ -181,7 +181,9 @@ class Promises:
         if name in card.foreign:
             raise Violation(5, f"{name} on {card} is another program's: {old} became {new}")
         requests = self._world.clients.requests
-        owners = [uuid for r in requests for *thing, uuid in r.opened if thing == [card, name]]
+        owners = [
+            uuid for r in requests for *openable, uuid in r.opened if openable == [card, name]
+        ]
         owners += [uuid for uuid, lease in self._leases.items() if lease == (card, name)]
         for uuid in owners:
             reloaded = old and new and old.wear == new.wear
@@ -200,9 +202,9 @@ class Promises:
         if card.shows_secret() and not van.unit.place.image and van.uuid not in self._reprogrammed:
             raise Violation(4, f"VAN {van.uuid} got a region with another's private bitstream")
 
-    def _note_shown(self, card, things):
-        for name, thing in things.items():
-            for kind in (None, thing.kind):
+    def _note_shown(self, card, openables):
+        for name, openable in openables.items():
+            for kind in (None, openable.kind):
                 self._shown[card][name, kind] = self._world.scheduler.steps
 
     def _on(self, card):

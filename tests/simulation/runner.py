@@ -13,7 +13,7 @@ from functools import partial
 
 from tests.simulation import sabotage
 from tests.simulation.scheduler import Violation
-from tests.simulation.stage import Stage
+from tests.simulation.shared_services import SharedServices
 from tests.simulation.world import STEPS, World
 
 BATCH = 5
@@ -32,8 +32,8 @@ class Result:
         return f"Seed {self.seed} fails at step {self.steps}: {self.failure}\n  Replay: {replay}"
 
 
-def run_seed(stage, seed, steps=STEPS, say=None, focus=None):
-    world, failure, promise = World(stage, seed, say, focus), None, None
+def run_seed(services, seed, steps=STEPS, say=None, focus=None):
+    world, failure, promise = World(services, seed, say, focus), None, None
     try:
         world.run(steps)
     except (Violation, Exception) as error:
@@ -45,7 +45,7 @@ def run_seed(stage, seed, steps=STEPS, say=None, focus=None):
 
 
 def _run_batches(options, batches, results):
-    with Stage() as stage, ExitStack() as stack:
+    with SharedServices() as services, ExitStack() as stack:
         focus = sabotage.FOCUS.get(options.without)
         if options.without:
             stack.enter_context(sabotage.without(options.without))
@@ -53,7 +53,7 @@ def _run_batches(options, batches, results):
         gc.set_threshold(50_000)
         say = partial(print, flush=True) if options.trace else None
         for batch in iter(batches.get, None):
-            results.put([run_seed(stage, seed, options.steps, say, focus) for seed in batch])
+            results.put([run_seed(services, seed, options.steps, say, focus) for seed in batch])
 
 
 def _results(options):

@@ -70,7 +70,7 @@ FOCUS = {
     "reservation": Focus([cards.Ofs]),
     "fence": Focus([cards.MdevGpu], messages=("message repeated",)),
     "in-use-check": Focus([cards.MdevGpu, cards.Ofs], [("release_under_guest",)]),
-    "read-back": Focus([cards.MdevGpu], [("trouble", hosts.IGNORED)]),
+    "read-back": Focus([cards.MdevGpu], [("arm_fault", hosts.IGNORED)]),
     "cleaning": Focus([cards.Nvme, cards.Passthrough]),
     "withholding": Focus([cards.Nvme]),
     "erase-ticket": Focus([cards.Nvme], [("write_to_drive",)]),

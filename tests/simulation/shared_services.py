@@ -44,7 +44,7 @@ class Bitstreams(Directory):
         return tuple(replace(each, public=each.id != cards.PRIVATE) for each in found)
 
 
-class Surprises(logging.Handler):
+class UnexpectedErrors(logging.Handler):
     """The services log the errors that they did not expect, and go on."""
 
     def __init__(self):
@@ -56,7 +56,7 @@ class Surprises(logging.Handler):
             self.errors.append(record.exc_info[1])
 
 
-class Stage(ExitStack):
+class SharedServices(ExitStack):
     def __enter__(self):
         memory = "/dev/shm" if Path("/dev/shm").is_dir() else None
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(dir=memory)))
@@ -65,11 +65,11 @@ class Stage(ExitStack):
         self.scheduler, self._slept, self._uuids = Scheduler(0), 0.0, random.Random(0)
         self._start_services()
         self._host_confs = {}
-        self.surprises = Surprises()
+        self.unexpected = UnexpectedErrors()
         self.callback(logging.disable, logging.NOTSET)
         logging.disable(logging.WARNING)
         for target, stand_in in {
-            "logging.root.handlers": [self.surprises],
+            "logging.root.handlers": [self.unexpected],
             "pecan.core.state": TaskLocal(),
             "uuid.uuid4": lambda: uuid.UUID(int=self._uuids.getrandbits(128), version=4),
             "time.sleep": self._sleep,
@@ -87,7 +87,7 @@ class Stage(ExitStack):
         self.to_conductor, self.to_agent = post.to_conductor, post.to_agent
         self.database.restore(self._empty)
         self.ledger.timekeeping.__init__(uptime=lambda: scheduler.seconds)
-        self.surprises.errors.clear()
+        self.unexpected.errors.clear()
         shutil.rmtree(self.directory / "agents", ignore_errors=True)
 
     def drivers(self, hostname, names, port):
@@ -99,7 +99,7 @@ class Stage(ExitStack):
         return {name: classes[name](port, conf) for name in names}
 
     def to_conductor(self, message):
-        """The services' post, which `reset` connects to each seed's network."""
+        """The services' transport, which `reset` connects to each seed's network."""
 
     to_agent = to_conductor
 

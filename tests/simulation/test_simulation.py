@@ -8,7 +8,7 @@ import pytest
 
 from tests.simulation import cards, drives, faults, hosts, sabotage
 from tests.simulation.runner import run_seed
-from tests.simulation.stage import Stage
+from tests.simulation.shared_services import SharedServices
 from tests.simulation.world import Focus
 
 FEWEST_SEEDS = 30
@@ -25,15 +25,15 @@ MOVING_DRIVES = Focus(
 
 
 @pytest.fixture(scope="module")
-def stage():
-    with Stage() as stage:
-        yield stage
+def services():
+    with SharedServices() as services:
+        yield services
 
 
-def test_the_first_seeds_keep_every_promise_under_every_fault(stage):
-    untried = {*faults.MESSAGES, *faults.EVENTS, *hosts.TROUBLES}
+def test_the_first_seeds_keep_every_promise_under_every_fault(services):
+    untried = {*faults.MESSAGES, *faults.EVENTS, *hosts.HOST_FAULTS}
     for seed in range(300):
-        result = run_seed(stage, seed)
+        result = run_seed(services, seed)
         assert not result.failure, str(result)
         assert result.steps >= 100
         untried -= result.counts.keys()
@@ -42,7 +42,7 @@ def test_the_first_seeds_keep_every_promise_under_every_fault(stage):
     assert not untried
 
 
-def test_no_command_of_an_operator_breaks_a_promise(stage):
+def test_no_command_of_an_operator_breaks_a_promise(services):
     untried = {
         "host drained",
         "cleaning retried",
@@ -51,17 +51,17 @@ def test_no_command_of_an_operator_breaks_a_promise(stage):
         "device forgotten",
     }
     for seed in range(300):
-        result = run_seed(stage, seed, focus=OPERATING)
+        result = run_seed(services, seed, focus=OPERATING)
         assert not result.failure, str(result)
         if not (untried := untried - result.counts.keys()):
             break
     assert not untried
 
 
-def test_drives_that_are_moved_or_written_to_neither_leak_nor_lose_data(stage):
+def test_drives_that_are_moved_or_written_to_neither_leak_nor_lose_data(services):
     untried = {*drives.EVENTS, "erase ordered"}
     for seed in range(300):
-        result = run_seed(stage, seed, focus=MOVING_DRIVES)
+        result = run_seed(services, seed, focus=MOVING_DRIVES)
         assert not result.failure, str(result)
         untried -= result.counts.keys()
         if seed >= 10 and not untried:
@@ -88,20 +88,20 @@ def test_drives_that_are_moved_or_written_to_neither_leak_nor_lose_data(stage):
         ("serialised-claim", 1, "cannot hold all that was granted"),
     ],
 )
-def test_without_a_safeguard_a_promise_is_found_broken(stage, safeguard, promise, says):
+def test_without_a_safeguard_a_promise_is_found_broken(services, safeguard, promise, says):
     focus = sabotage.FOCUS[safeguard]
     with sabotage.without(safeguard):
-        results = (run_seed(stage, seed, focus=focus) for seed in range(200))
+        results = (run_seed(services, seed, focus=focus) for seed in range(200))
         found = next(each for each in results if each.promise == promise and says in each.failure)
 
     assert f"make simulate FIRST={found.seed} SEEDS=1 TRACE=1" in str(found)
-    assert run_seed(stage, found.seed, focus=focus).failure is None
+    assert run_seed(services, found.seed, focus=focus).failure is None
 
 
-def test_a_seed_replays_in_another_process_whatever_ran_before_it(stage):
+def test_a_seed_replays_in_another_process_whatever_ran_before_it(services):
     trace = []
     for seed in (7, 8):
-        run_seed(stage, seed, say=trace.append)
+        run_seed(services, seed, say=trace.append)
 
     replayed = subprocess.run(
         [sys.executable, "-m", "tests.simulation", "--first=7", "--seeds=2", "--trace"],

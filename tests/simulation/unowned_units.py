@@ -7,7 +7,7 @@ from tests.simulation import cards
 from tests.simulation.scheduler import Violation
 
 
-class Restorer:
+class UnownedUnits:
     def __init__(self, world):
         self._world = world
         self.forgotten = {}
@@ -30,8 +30,8 @@ class Restorer:
             # The ledger hears nothing of an address that it never knew and that has no card.
             files = (host.journal / f"{card.address}.json" for card in host.cards)
             for file in (each for each in files if each.exists()):
-                for book in json.loads(file.read_bytes())["books"].values():
-                    for uuid, entry in book["entries"].items():
+                for deployable in json.loads(file.read_bytes())["books"].values():
+                    for uuid, entry in deployable["entries"].items():
                         if entry["outcome"] in HOLDS_PLACE and uuid not in live:
                             yield f"the agent of {host.name} holds {uuid}, which has no VAN"
 
@@ -64,7 +64,7 @@ class Restorer:
             for van in self.unowned():
                 if van.uuid in {each.uuid for each in self.unowned()}:
                     attempt(van)
-                    self._world.drain()
+                    self._world.run_until_idle()
 
     def require_given_up(self, van):
         """Only an admin ends a recovered VAN that its client has been given and still wants."""
@@ -79,7 +79,7 @@ class Restorer:
             wanted = old.unit.handle and old.wanted and uuid not in world.promises.ended
             if wanted and not self.request_of(old).given_up and uuid not in vans:
                 raise Violation(3, f"VAN {uuid} was forgotten by a restore, and is still unknown")
-        hosts = world.stage.api.get("/v2/fleet")["hosts"]
+        hosts = world.services.api.get("/v2/fleet")["hosts"]
         shown = {
             p["van_uuid"] for host in hosts for p in host["problems"] if p["kind"] == "unowned"
         }

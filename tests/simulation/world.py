@@ -1,10 +1,10 @@
-"""One seed: its hosts, its steps, and the calm after them."""
+"""One seed: its hosts, its steps, and the settling once its faults stop."""
 
 from functools import partial
 from typing import NamedTuple
 
 from tests.simulation import cards, convergence
-from tests.simulation.card_moves import Rearranger
+from tests.simulation.card_moves import CardMoves
 from tests.simulation.clients import Clients
 from tests.simulation.clocks import Clocks
 from tests.simulation.clones import Clones
@@ -16,7 +16,7 @@ from tests.simulation.network import Network, describe
 from tests.simulation.operator_commands import Operator
 from tests.simulation.promises import Promises
 from tests.simulation.scheduler import Scheduler
-from tests.simulation.unowned_units import Restorer
+from tests.simulation.unowned_units import UnownedUnits
 
 STEPS = 100
 """Before the faults stop. Starting up and settling add to them."""
@@ -33,17 +33,21 @@ class Focus(NamedTuple):
 
 
 class World:
-    def __init__(self, stage, seed, say=None, focus=None):
+    def __init__(self, services, seed, say=None, focus=None):
         self._focus = focus
-        self.stage, self.database = stage, stage.database
+        self.services, self.database = services, services.database
         self.scheduler = scheduler = Scheduler(seed, say)
         self.network = Network(scheduler)
-        stage.reset(seed, scheduler, self.network)
-        self.calm = True
+        services.reset(seed, scheduler, self.network)
+        self.faults_off = True
         # Few cards, so that requests compete for them.
         kinds = focus.kinds if focus else cards.KINDS
         main, other = scheduler.pick(kinds), scheduler.pick(kinds)
-        both = [main, other] if other.shelf != main.shelf and scheduler.chance(0.3) else [main]
+        both = (
+            [main, other]
+            if other.machine_list != main.machine_list and scheduler.chance(0.3)
+            else [main]
+        )
         second = [main if scheduler.chance(0.7) else other]
         self.hosts = {"one": Host(self, "one", both), "two": Host(self, "two", second)}
         self.cards = [card for host in self.hosts.values() for card in host.cards]
@@ -51,12 +55,12 @@ class World:
         self.fpga_memory = FpgaMemory(self)
         self.clients = Clients(self)
         self.operator = Operator(self)
-        self.restorer = Restorer(self)
+        self.unowned_units = UnownedUnits(self)
         self.drives = Drives(self)
-        self.rearranger = Rearranger(self)
+        self.card_moves = CardMoves(self)
         self.clocks, self.clones = Clocks(self), Clones(self)
         self.faults = Faults(self)
-        self._duties_at = dict.fromkeys(stage.duties, 0)
+        self._duties_at = dict.fromkeys(services.duties, 0)
 
     def run(self, steps=STEPS):
         scheduler = self.scheduler
@@ -64,13 +68,13 @@ class World:
         try:
             for host in self.hosts.values():
                 host.start_agent()
-            self.drain()
+            self.run_until_idle()
             self.drives.put_into_service()
-            self.calm = False
+            self.faults_off = False
             self.faults.begin(self._focus)
             for _ in range(steps):
                 self.step(self._choose())
-            self.calm = True
+            self.faults_off = True
             self.faults.end()
             self.clocks.set_right()
             convergence.settle(self)
@@ -87,9 +91,9 @@ class World:
         self.fpga_memory.check()
         self.clients.ownership.check()
         self.drives.check()
-        self.rearranger.check()
+        self.card_moves.check()
 
-    def drain(self):
+    def run_until_idle(self):
         """Run until nothing more can happen without time passing."""
         for _ in range(2000):
             if tasks := self.scheduler.runnable():
@@ -116,8 +120,8 @@ class World:
         scheduler.spawn(scheduler.pick(CONDUCTORS), "its periodic work", self._periodic)
 
     def _periodic(self):
-        self.stage.conductor.tick()
-        for name, (interval, duty) in self.stage.duties.items():
+        self.services.conductor.tick()
+        for name, (interval, duty) in self.services.duties.items():
             if self.scheduler.seconds >= self._duties_at[name] + max(interval, 60):
                 self._duties_at[name] = self.scheduler.seconds
                 duty()
@@ -142,12 +146,12 @@ class World:
         return self.network.ready([None, *(h.name for h in self.hosts.values() if h.agent)])
 
     def _deliver(self, ready):
-        scheduler, letter = self.scheduler, self.network.take(ready)
-        name = describe(letter.message)
-        if letter.hostname:
-            scheduler.note(f"{letter.hostname} gets {name}")
-            self.hosts[letter.hostname].agent.receive(letter.message)
-            self.clones.overhear(letter)
+        scheduler, envelope = self.scheduler, self.network.take(ready)
+        name = describe(envelope.message)
+        if envelope.hostname:
+            scheduler.note(f"{envelope.hostname} gets {name}")
+            self.hosts[envelope.hostname].agent.receive(envelope.message)
+            self.clones.receive_copy(envelope)
         else:
-            work = partial(self.clones.to_conductor, letter.message)
+            work = partial(self.clones.to_conductor, envelope.message)
             scheduler.resume(scheduler.spawn(scheduler.pick(CONDUCTORS), name, work))

@@ -51,7 +51,7 @@ def test_each_xclbin_finds_its_shell_and_only_the_user_function_is_given(rig, ap
     assert rig.van(binding)["info"]["function"] == "1"
 
 
-def test_a_card_is_reset_once_its_guest_lets_go(rig, hardware):
+def test_a_card_is_reset_once_its_guest_closes_it(rig, hardware):
     binding = rig.bind(function("vadd"))
     before = cards(hardware)[0]
     with hardware.held(USER):

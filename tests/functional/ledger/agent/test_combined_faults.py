@@ -298,7 +298,7 @@ def test_a_drive_that_the_first_release_dropped_is_withheld_until_it_is_erased(d
         assert state.drives[0].data == {1: ""}
 
 
-def test_a_bind_that_a_backup_has_as_under_way_is_taken_up_and_not_failed(rig, api, hardware):
+def test_a_bind_in_progress_at_the_backup_is_resumed_and_not_failed(rig, api, hardware):
     binding = api.try_bind(vgpu("simgpu-small")).json
     backup = rig.dump()
     rig.settle()
