@@ -57,7 +57,7 @@ def list_periodic_tasks(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, Perio
             services.placement,
             services.supply,
             partial(nova_version_check.check_nova_version, ledger, services),
-            unmanaged_too=services.publishes_unmanaged,
+            include_unmanaged=services.publishes_unmanaged,
         )
         tasks |= {
             "sweep": (period, placement_sync.sweep),

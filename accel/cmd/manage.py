@@ -15,7 +15,7 @@ from accel.cmd.service.ledger_setup import open_ledger
 from accel.conf import loading
 from accel.db import database, schema
 from accel.ledger import transaction
-from accel.ledger.admin import cyborg_import
+from accel.ledger.admin import cyborg_import, index_rebuild
 from accel.openstack import cyborg_database
 
 INCONSISTENT = 3
@@ -31,6 +31,12 @@ def _upgrade(conf: cfg.ConfigOpts) -> None:
 
 def _print_version(conf: cfg.ConfigOpts) -> None:
     print(schema.current_version(database.connect(conf)) or "none")
+
+
+def _reindex(conf: cfg.ConfigOpts) -> None:
+    with ExitStack() as stack:
+        count = index_rebuild.rebuild_indexes(open_ledger(conf, stack, None))
+    print(f"Deployables reindexed: {count}.")
 
 
 def _import_cyborg(conf: cfg.ConfigOpts) -> None:
@@ -82,6 +88,7 @@ def _add_commands(commands: Any) -> None:
     actions.add_parser("version", help="Print the schema's version.").set_defaults(
         run=_print_version
     )
+    actions.add_parser("reindex", help="Rebuild the capacity indexes.").set_defaults(run=_reindex)
     importer = commands.add_parser("import-cyborg", help="Take over what Cyborg manages.")
     importer.add_argument(
         "--from", dest="source", required=True, metavar="DB_URL", help="Its database."

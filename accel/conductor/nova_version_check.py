@@ -1,4 +1,4 @@
-"""Asks Nova for its release, which decides whether it is offered mdevs."""
+"""Asks Nova for its version, which decides whether it is offered mdevs."""
 
 from oslo_log import log
 
@@ -10,6 +10,7 @@ LOG = log.getLogger(__name__)
 
 
 def check_nova_version(ledger: Ledger, cloud: Cloud) -> None:
+    """Ask Nova whether it attaches mdevs, store the answer, and log any change."""
     answer, asked = cloud.nova_attaches_mdev(), cloud.nova is not None
     refusal = ledger.write(nova_version.record, answer, cloud.oldest_compute_release, asked=asked)
     if refusal:

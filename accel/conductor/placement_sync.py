@@ -1,4 +1,4 @@
-"""Keeps Placement what the ledger says, whatever has happened to it."""
+"""Makes the resource providers in Placement match the ledger, and changes types for Nova."""
 
 import random
 from collections import defaultdict
@@ -8,11 +8,15 @@ from datetime import timedelta
 
 from oslo_log import log
 
-from accel.conductor import retirement
 from accel.errors import Conflict, Unavailable
 from accel.ledger import clock_jumps
-from accel.ledger.supply import nova_retyping, placement_jobs, retired_providers
-from accel.ledger.supply.placement_jobs import PublishJob, PublishResult, RetypeStep
+from accel.ledger.supply import nova_functions, nova_retyping, placement_jobs, retired_providers
+from accel.ledger.supply.placement_jobs import (
+    PublishedProvider,
+    PublishJob,
+    PublishResult,
+    RetypeStep,
+)
 from accel.ledger.transaction import Ledger
 from accel.model.hostnames import same_host
 from accel.model.supply.nova_policy import SupplyOptions
@@ -25,10 +29,11 @@ BATCHES_PER_DECISION = 5
 MAX_ROUNDS = 6
 SWEEP = 1000
 """The deployables that one sweep looks at."""
+RESYNC_BATCH = 500
 
 
 class ComputeNodes:
-    """Root providers, found by a host's name with or without its domain."""
+    """Placement's root providers, to be found by a host's name with or without its domain."""
 
     def __init__(self, providers: Iterable[ProviderSummary]) -> None:
         self._by_first_label: dict[str, list[ProviderSummary]] = defaultdict(list)
@@ -37,125 +42,137 @@ class ComputeNodes:
                 self._by_first_label[each.name.lower().partition(".")[0]].append(each)
 
     def find(self, names: Iterable[str]) -> list[ProviderSummary]:
-        """More than one means that a short name is ambiguous."""
+        """Return the nodes that match the first name that has any. Several make it ambiguous."""
         for name in names:
-            near = self._by_first_label.get(name.lower().partition(".")[0], [])
-            alike = [each for each in near if same_host(each.name, name)]
-            if found := [each for each in alike if each.name == name] or alike:
-                return found
+            same_label = self._by_first_label.get(name.lower().partition(".")[0], [])
+            matches = [each for each in same_label if same_host(each.name, name)]
+            if matches:
+                return [each for each in matches if each.name == name] or matches
         return []
 
 
 class PlacementSync:
+    """A conductor's two periodic tasks for Placement: `publish` often, and `sweep` rarely."""
+
     def __init__(
         self,
         ledger: Ledger,
         placement: Placement,
-        settings: SupplyOptions,
+        options: SupplyOptions,
         check_nova: Callable[[], None],
         *,
-        unmanaged_too: bool,
+        include_unmanaged: bool,
     ) -> None:
         self._check_nova = check_nova
         self._ledger = ledger
         self._placement = placement
-        self._settings = settings
-        self._unmanaged_too = unmanaged_too
+        self._options = options
+        self._include_unmanaged = include_unmanaged
         self._nodes: ComputeNodes | None = None
-        self._swept = 0
-        self._news: nova_retyping.DemandVersion | None = None
-        self._wants: Sequence[NovaRequest] = ()
-        self._has_changed = True
+        self._last_swept_id = 0
+        self._demand_version: nova_retyping.DemandVersion | None = None
+        self._profile_requests: Sequence[NovaRequest] = ()
+        self._supply_changed = True
 
     def publish(self) -> None:
-        """Write what has changed in the ledger, and change the types that should.
+        """Write the ledger's changes to Placement, and change the types that demand calls for.
 
         What changes during a round is left to the next, or a busy fleet would never let one end.
         """
         for _ in range(MAX_ROUNDS):
-            began, batches, follows = self._ledger.clock(), 0, False
+            began, batches, more_to_publish = self._ledger.clock(), 0, False
             while ids := self._ledger.read(placement_jobs.list_due, began):
-                self._has_changed, batches = True, batches + 1
-                follows |= self._publish(ids)
+                self._supply_changed = True
+                more_to_publish |= self._publish_batch(ids)
+                batches += 1
                 if batches % BATCHES_PER_DECISION == 0:
-                    follows |= self._steer()
+                    more_to_publish |= self._run_policy()
                 if len(ids) < placement_jobs.BATCH:
                     break
-            if not (self._steer() or follows):
+            more_to_publish |= self._run_policy()
+            if not more_to_publish:
                 return
 
     def sweep(self) -> None:
-        """Find what changed behind accel's back: any write raises a generation.
+        """Find the providers that others have changed in Placement, and have them published again.
 
-        Placement has no paging, so a large fleet is looked at in turns, host by host.
+        Also remove the providers of forgotten devices, and check Nova's version.
         """
         # Here, because nothing is published before the first sweep.
         self._check_nova()
-        self._has_changed = True  # Another conductor may have died before it could decide.
-        self._ledger.write(nova_retyping.expire_functions)
-        retirement.remove_providers(self._ledger, self._placement)
-        known = self._ledger.read(placement_jobs.list_published, self._swept, SWEEP)
-        if self._nodes is None and len(known) == SWEEP:
-            # Or conductors that restart often would all keep to the first hosts.
-            self._swept = random.randrange(self._ledger.read(placement_jobs.last_deployable_id))
-            known = self._ledger.read(placement_jobs.list_published, self._swept, SWEEP)
-        if self._swept or len(known) == SWEEP:
+        self._supply_changed = True  # Another conductor may have died before it could decide.
+        self._ledger.write(nova_functions.expire_functions)
+        self._remove_retired_providers()
+        published = self._ledger.read(placement_jobs.list_published, self._last_swept_id, SWEEP)
+        if self._nodes is None and len(published) == SWEEP:
+            # Start at random, or conductors that restart often would all keep to the first hosts.
+            start = random.randrange(self._ledger.read(placement_jobs.last_deployable_id))
+            self._last_swept_id = start
+            published = self._ledger.read(placement_jobs.list_published, start, SWEEP)
+        if self._last_swept_id or len(published) == SWEEP:
+            # Placement has no paging, so a large fleet is read in turns, host by host.
             self._nodes = nodes = ComputeNodes(self._placement.providers(required="COMPUTE_NODE"))
-            self._swept = known[-1].id if len(known) == SWEEP else 0
-            roots = {node.uuid for each in known for node in nodes.find(each.host_names)}
+            self._last_swept_id = published[-1].id if len(published) == SWEEP else 0
+            roots = {node.uuid for each in published for node in nodes.find(each.host_names)}
             found = [each for root in roots for each in self._placement.providers(in_tree=root)]
         else:
             found = self._placement.providers()
             self._nodes = nodes = ComputeNodes(found)
-        listed = {each.uuid: each for each in found}
-        suspect = []
-        for each in known:
-            parents = [node.uuid for node in nodes.find(each.host_names)]
-            if provider := listed.get(each.rp_uuid):
-                strayed = len(parents) == 1 and provider.parent not in parents
-                changed = strayed or provider.generation != each.generation
-            else:
-                changed = each.generation is not None or (each.needed and len(parents) == 1)
-            if changed:
-                suspect.append(each.id)
-        for start in range(0, len(suspect), 500):
-            self._ledger.write(placement_jobs.force_resync, suspect[start : start + 500])
+        by_uuid = {each.uuid: each for each in found}
+        drifted = [p.id for p in published if _has_drifted(p, by_uuid.get(p.rp_uuid), nodes)]
+        for start in range(0, len(drifted), RESYNC_BATCH):
+            self._ledger.write(placement_jobs.force_resync, drifted[start : start + RESYNC_BATCH])
 
-    def _steer(self) -> bool:
-        """While nothing happens this costs one statement."""
-        news, before = self._ledger.read(nova_retyping.read_demand_version), self._news
-        if news == before and not (self._has_changed or news.urgent):
+    def _remove_retired_providers(self) -> None:
+        for each in self._ledger.read(retired_providers.list_due):
+            done = each.returned or self._delete_provider(each.rp_uuid)
+            self._ledger.write(retired_providers.record_removal, each, done=done)
+
+    def _delete_provider(self, uuid: str) -> bool:
+        """Delete a provider, and return whether it is gone. One with allocations is reserved."""
+        placement = self._placement
+        try:
+            for provider in placement.providers(uuid=uuid):
+                shown = placement.inventories(uuid)
+                placement.set_inventories(uuid, shown, {}, provider.generation)
+                if consumers := placement.allocations(uuid):
+                    raise Conflict(f"it has allocations of {', '.join(consumers)}")
+                placement.delete(uuid)
+        except Conflict as error:
+            LOG.warning("The provider %s of a forgotten device stays: %s", uuid, error)
             return False
-        if before is None or news.profiles != before.profiles:
-            self._wants = self._ledger.read(nova_retyping.list_profile_requests)
-        self._has_changed = True
-        if decision := self._ledger.read(nova_retyping.decide_types, self._wants, self._settings):
-            self._ledger.write(
-                nova_retyping.apply_decision, decision, unmanaged_too=self._unmanaged_too
-            )
-        self._news, self._has_changed = news, False
+        return True
+
+    def _run_policy(self) -> bool:
+        """Change types if supply or demand has changed, and return whether any was changed.
+
+        While nothing happens this costs one statement.
+        """
+        ledger, before = self._ledger, self._demand_version
+        version = ledger.read(nova_retyping.read_demand_version)
+        if version == before and not (self._supply_changed or version.urgent):
+            return False
+        if before is None or version.profiles != before.profiles:
+            self._profile_requests = ledger.read(nova_retyping.list_profile_requests)
+        self._supply_changed = True  # So that the policy runs again if what follows fails.
+        decision = ledger.read(nova_retyping.decide_types, self._profile_requests, self._options)
+        if decision:
+            unmanaged = self._include_unmanaged
+            ledger.write(nova_retyping.apply_decision, decision, include_unmanaged=unmanaged)
+        self._demand_version, self._supply_changed = version, False
         return bool(decision.changes)
 
-    def _publish(self, ids: Sequence[int]) -> bool:
-        """Whether it has changed a listing, which has to be published in its turn."""
-        ledger, unmanaged_too = self._ledger, self._unmanaged_too
+    def _publish_batch(self, ids: Sequence[int]) -> bool:
+        """Publish these deployables. Return whether an assignment changed, and so is due again."""
+        ledger, unmanaged = self._ledger, self._include_unmanaged
         if self._nodes is None:
             self.sweep()
-        jobs, unsettled = ledger.write(placement_jobs.take_jobs, ids, unmanaged_too=unmanaged_too)
-        if unsettled:
-            ledger.write(placement_jobs.update_assignments, unsettled, unmanaged_too=unmanaged_too)
+        jobs, stale = ledger.write(placement_jobs.take_jobs, ids, include_unmanaged=unmanaged)
+        if stale:
+            ledger.write(placement_jobs.update_assignments, stale, include_unmanaged=unmanaged)
         for done, job in enumerate(jobs):
             try:
-                if result := self._write(job):
-                    ledger.write(
-                        placement_jobs.finish_job,
-                        job,
-                        result,
-                        self._settings,
-                        unmanaged_too=unmanaged_too,
-                    )
-                else:
-                    ledger.write(retired_providers.abandon_job, job)
+                self._run_job(job)
             except Conflict as error:
                 LOG.log(log.WARNING if job.publication.failures else log.DEBUG, "%s", error)
                 ledger.write(placement_jobs.retry_jobs, [job], str(error), refused=True)
@@ -164,32 +181,49 @@ class PlacementSync:
                 ledger.write(placement_jobs.retry_jobs, jobs[done:], str(error))
                 ledger.write(retired_providers.retire_if_forgotten, job)
                 raise
-        return bool(unsettled) or any(job.is_retyping for job in jobs)
+        return bool(stale) or any(job.is_retyping for job in jobs)
 
-    def _write(self, job: PublishJob) -> PublishResult | None:
-        """None if the job has been overtaken."""
+    def _run_job(self, job: PublishJob) -> None:
+        """Write one provider, and record the result in the ledger."""
+        result = self._write_provider(job)
+        if result is None:
+            self._ledger.write(retired_providers.abandon_job, job)
+            return
+        unmanaged = self._include_unmanaged
+        self._ledger.write(
+            placement_jobs.finish_job, job, result, self._options, include_unmanaged=unmanaged
+        )
+
+    def _write_provider(self, job: PublishJob) -> PublishResult | None:
+        """Write a provider's traits and inventories. Return None if the job is out of date."""
         placement, uuid, wanted = self._placement, job.rp_uuid, job.wanted
-        if absent := self._find_or_create(job):
+        if absent := self._ensure_provider(job):
             return absent
         before, generation = placement.traits(uuid)
         # Asked after the generation was read, so whoever acts on a later change fails our writes.
-        if not self._ledger.read(
-            placement_jobs.is_job_current, job, unmanaged_too=self._unmanaged_too
-        ):
+        unmanaged = self._include_unmanaged
+        if not self._ledger.read(placement_jobs.is_job_current, job, include_unmanaged=unmanaged):
             return None
         shown = placement.inventories(uuid)
         traits = (before - set(job.publication.own_traits)) | set(wanted.traits)
         try:
             generation = placement.set_traits(uuid, before, traits, generation)
         except Conflict:
-            if job.publication.failures:  # No race, then: it must not be scheduled to as it is.
+            if job.publication.failures:
+                # A repeated conflict is no race. Reserve it, as its traits are wrong.
                 placement.set_inventories(uuid, shown, {}, placement.traits(uuid)[1])
             raise
-        result = (self._drain if job.is_retyping else self._show)(job, shown, generation)
+        if job.is_retyping:
+            result = self._advance_retype(job, shown, generation)
+        else:
+            result = self._write_inventories(job, shown, generation)
         return replace(result, outside_traits=traits - set(wanted.traits))
 
-    def _find_or_create(self, job: PublishJob) -> PublishResult | None:
-        """A result if there can be no provider."""
+    def _ensure_provider(self, job: PublishJob) -> PublishResult | None:
+        """Create the provider under its compute node, or move it there.
+
+        Return None once it exists, or the job's result if it is not needed or has no parent.
+        """
         placement = self._placement
         parents = self._nodes.find(job.host_names) if self._nodes else []
         if current := next(iter(placement.providers(uuid=job.rp_uuid)), None):
@@ -202,73 +236,93 @@ class PlacementSync:
         if len(parents) != 1:
             parents = placement.providers(name=job.host_names[0]) or parents
         if len(parents) != 1:
-            return replace(absent, fault=_no_parent(job, parents))
+            return replace(absent, fault=_log_missing_parent(job, parents))
         placement.create(job.rp_uuid, job.name, parents[0].uuid)
         return None
 
-    def _show(self, job: PublishJob, shown: Records, generation: int) -> PublishResult:
-        """Every write is under `generation`, which a claim raises, so none slips past a look."""
+    def _write_inventories(self, job: PublishJob, shown: Records, generation: int) -> PublishResult:
+        """Write the wanted inventories, or reserve all if an earlier allocation conflicts.
+
+        Each write carries `generation`, which a claim raises, so no claim can come unseen
+        between the reading of the allocations and the write.
+        """
         placement, wanted, last = self._placement, job.wanted, job.publication.shown
-        surplus = _own(job, shown) - wanted.inventories.keys()
-        turns = bool(last and shown and wanted.offer and wanted.claim_terms != last.claim_terms)
-        granted = placement.allocations(job.rp_uuid) if surplus or turns else {}
-        rivals = [name for name, amounts in granted.items() if _is_rival(job, name, amounts)]
-        if turns and rivals:
+        surplus = _own_classes(job, shown) - wanted.inventories.keys()
+        new_terms = bool(last and shown and wanted.offer and wanted.claim_terms != last.claim_terms)
+        granted = placement.allocations(job.rp_uuid) if surplus or new_terms else {}
+        conflicting = [name for name in granted if _is_conflicting(job, name, granted[name])]
+        if new_terms and conflicting:
             placement.set_inventories(job.rp_uuid, shown, {}, generation)
             raise Conflict(
-                f"{job.name} is reserved, as {rivals[0]} has an allocation there and no bind"
+                f"{job.name} is reserved, as {conflicting[0]} has an allocation there and no bind"
             )
         unused = surplus.difference(*granted.values())
         return PublishResult(
             placement.set_inventories(job.rp_uuid, shown, wanted.inventories, generation, unused)
         )
 
-    def _drain(self, job: PublishJob, shown: Records, generation: int) -> PublishResult:
-        """Reserve, wait, check, drop. Each step starts from what Placement shows."""
+    def _advance_retype(self, job: PublishJob, shown: Records, generation: int) -> PublishResult:
+        """Take the next step in withdrawing a provider from Nova, going by what Placement shows.
+
+        The steps are: reserve all units, wait, check for allocations, and drop the classes.
+        """
         placement, uuid = self._placement, job.rp_uuid
         reserved = placement.set_inventories(uuid, shown, {}, generation)
         if reserved != generation or job.assignment.until is None:
             return PublishResult(reserved, retype=RetypeStep.BEGUN)
         if not job.retype_wait_over:
             return PublishResult(generation)
-        if self._ledger.read(
-            clock_jumps.jumped_forward_within, timedelta(seconds=self._settings.drain_time)
-        ):
-            return PublishResult(
-                generation, retype=RetypeStep.BEGUN
-            )  # The wait may not have passed.
+        wait = timedelta(seconds=self._options.drain_time)
+        if self._ledger.read(clock_jumps.jumped_forward_within, wait):
+            # The wait may not really have passed, so it starts again.
+            return PublishResult(generation, retype=RetypeStep.BEGUN)
         if placement.allocations(uuid):
             return PublishResult(generation, retype=RetypeStep.VETOED)
-        dropped = placement.set_inventories(uuid, shown, {}, generation, _own(job, shown))
+        dropped = placement.set_inventories(uuid, shown, {}, generation, _own_classes(job, shown))
         return PublishResult(dropped, retype=RetypeStep.DONE)
 
 
-def _own(job: PublishJob, shown: Records) -> set[str]:
-    """While its driver offers nothing, a provider's classes stay, reserved."""
-    return {
-        name
-        for name in shown
-        if job.offer_set and (name in job.classes or name.startswith(CLASS_PREFIX))
-    }
+def _has_drifted(
+    published: PublishedProvider, actual: ProviderSummary | None, nodes: ComputeNodes
+) -> bool:
+    """Return whether a provider differs from the ledger's record. Any write raises a generation."""
+    parents = [node.uuid for node in nodes.find(published.host_names)]
+    if actual is None:
+        can_be_created = published.needed and len(parents) == 1
+        return published.generation is not None or can_be_created
+    wrong_parent = len(parents) == 1 and actual.parent not in parents
+    return wrong_parent or actual.generation != published.generation
 
 
-def _is_rival(job: PublishJob, consumer: str, amounts: Mapping[str, int]) -> bool:
-    """Whether it was granted under earlier terms, and may yet be bound. One unit excludes all."""
-    units = job.wanted.inventories
-    alone = any(
+def _own_classes(job: PublishJob, shown: Records) -> set[str]:
+    """Return those of a provider's resource classes that accel may remove.
+
+    There are none while its driver offers nothing: the classes then stay, reserved.
+    """
+    if not job.offer_set:
+        return set()
+    return {name for name in shown if name in job.classes or name.startswith(CLASS_PREFIX)}
+
+
+def _is_conflicting(job: PublishJob, consumer: str, amounts: Mapping[str, int]) -> bool:
+    """Return whether an allocation under earlier terms could collide with one under the new."""
+    if consumer in job.instances:  # It is bound, so the new inventories account for it.
+        return False
+    inventories = job.wanted.inventories
+    excludes_all_others = any(
         each.total == 1 and name in amounts
-        for name, each in units.items()
+        for name, each in inventories.items()
         if name in job.classes or name == CLAIM_CLASS
     )
-    same_type = len(amounts) > 1 and amounts.keys() <= units.keys()
-    return not (consumer in job.instances or alone or same_type)
+    same_type = len(amounts) > 1 and amounts.keys() <= inventories.keys()
+    return not (excludes_all_others or same_type)
 
 
-def _no_parent(job: PublishJob, found: list[ProviderSummary]) -> str:
-    names = ", ".join(each.name for each in found)
-    what = (
-        f"several compute nodes match ({names})" if found else "there is no such compute node yet"
-    )
-    fault = f"host {job.host_names[0]}: {what}; see [agent] resource_provider_name"
+def _log_missing_parent(job: PublishJob, matches: list[ProviderSummary]) -> str:
+    """Log that no single compute node matches the job's host, and return that as a fault."""
+    problem = "there is no such compute node yet"
+    if matches:
+        problem = f"several compute nodes match ({', '.join(each.name for each in matches)})"
+    fault = f"host {job.host_names[0]}: {problem}; see [agent] resource_provider_name"
     LOG.warning("%r is not in Placement: %r", job.name, fault)
     return fault

@@ -124,57 +124,59 @@ deployables = _record(
     sa.Column("provider_generation", sa.BigInteger),
     # To which scheduler it is offered, and as what.
     sa.Column("listing", JSON),
-    # What Nova is offered, as the conductor last saw it: an index for its policy.
-    sa.Column("menu", WORD),
-    sa.Column("listed_as", NAME),
+    # Nova's offer index, which `accel.ledger.supply.nova_offer_index` describes.
+    sa.Column("offer_set", WORD),
+    sa.Column("offered_type", NAME),
     sa.Column("idle", sa.Boolean),
-    sa.Column("on_offer", sa.Integer),
-    sa.Index(None, "menu", "listed_as", "idle", "on_offer"),
+    sa.Column("offered_units", sa.Integer),
+    sa.Index(None, "offer_set", "offered_type", "idle", "offered_units"),
 )
 
-# Each distinct offer, as far as matching it to a request goes. Rows are only added.
-kinds = _table(
-    "kinds",
-    sa.Column("tag", sa.BigInteger, nullable=False, unique=True),
+# Each distinct offer, as far as matching it to a request goes. A row outlives its offers.
+offer_classes = _table(
+    "offer_classes",
+    sa.Column("offer_hash", sa.BigInteger, nullable=False, unique=True),
     sa.Column("resource_class", NAME, nullable=False, index=True),
     # Each between spaces, for LIKE.
     sa.Column("traits", sa.Text, nullable=False),
-    # What is loaded may give it further traits.
-    sa.Column("varies", sa.Boolean, nullable=False),
-    sa.Column("most", sa.Integer, nullable=False),
+    # A loaded bitstream may give it further traits.
+    sa.Column("content_varies", sa.Boolean, nullable=False),
+    # Its driver knows the offer, but cannot make it now.
+    sa.Column("absent", sa.Boolean, nullable=False),
+    sa.Column("max_units", sa.Integer, nullable=False),
     sa.Column("offer", JSON, nullable=False),
 )
 
-# An index for finding hosts, which `accel.ledger.capacity_index` describes. It never decides a claim.
-stock = _table(
-    "stock",
+# The index for finding hosts, which `accel.ledger.capacity_index` describes.
+capacity_rows = _table(
+    "capacity_rows",
     sa.Column("deployable_id", ID, sa.ForeignKey("accel_deployables.id"), nullable=False),
-    sa.Column("line", sa.Integer, nullable=False),
-    sa.Column("shelf", sa.BigInteger, nullable=False),
+    sa.Column("ordinal", sa.Integer, nullable=False),
+    sa.Column("sort_key", sa.BigInteger, nullable=False),
     sa.Column("free", sa.Integer, nullable=False),
-    sa.Column("likeness", sa.BigInteger, nullable=False),
-    # Copies of what its device and its host say.
+    sa.Column("state_hash", sa.BigInteger, nullable=False),
+    # Copies of the state of its device and its host.
     sa.Column("host_id", ID, nullable=False, index=True),
     sa.Column("numa_node", sa.Integer),
     sa.Column("closed", sa.SmallInteger, nullable=False),
-    sa.UniqueConstraint("deployable_id", "line"),
-    sa.Index("ix_accel_stock_shelf", "shelf", "closed", "host_id", "free", "numa_node"),
+    sa.UniqueConstraint("deployable_id", "ordinal"),
+    sa.Index("ix_accel_capacity_rows_search", "sort_key", "closed", "host_id", "free", "numa_node"),
 )
 
 # Each distinct set of types that deployables can offer to Nova.
-menus = _table(
-    "menus",
+offer_sets = _table(
+    "offer_sets",
     sa.Column("digest", WORD, nullable=False, unique=True),
-    sa.Column("menu", JSON, nullable=False),
+    sa.Column("content", JSON, nullable=False),
 )
 
 # A group of a profile that Nova has just read, and so is about to schedule.
-fetches = _table(
-    "fetches",
+pending_requests = _table(
+    "pending_requests",
     sa.Column("created_at", TIME, nullable=False),
     sa.Column("expires_at", TIME, nullable=False),
     sa.Column("digest", WORD, nullable=False),
-    sa.Column("want", JSON, nullable=False),
+    sa.Column("request", JSON, nullable=False),
     sa.Column("answered", sa.Boolean, nullable=False),
     # Set once a bind has followed.
     sa.Column("instance_uuid", UUID),

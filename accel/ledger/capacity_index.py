@@ -1,30 +1,36 @@
-"""Keeps the stock: an index of what each deployable could still serve.
+"""Writes the capacity index: how many units of each offer each deployable has free.
 
-Offers that match the same requests are of one kind, so a request is matched against the few
-kinds and never against the fleet. Each offer of each deployable has a line on a shelf: a number
-made of what would have to be set up, how many units are free, and the kind's tag. So the best
-hosts for a request are the first entries on a few shelves.
+A host search reads it (see `accel.ledger.scheduling.host_filter`), but it never decides a claim.
+It is updated in the transaction that changes a deployable. It has two tables:
 
-What a region has loaded stays out of its kind, or every bitstream would make a new one. It has
-further lines instead, under tags that join the kind to the digest, or to a trait of its content.
+`offer_classes` has a row for each distinct offer, identified by its *offer hash*. Offers that
+match the same requests are one class, so a request is matched against a few classes and never
+against the whole fleet.
 
-A region that is reserved for one project has no room on those lines. It has each of them once
-more, with its room, under a tag that joins the line's own to the project.
+`capacity_rows` has a row for each offer of each deployable. Its *sort key* is one number made of
+the disruption that a claim would cause, the free units and the offer hash. So the best hosts for
+a request are the first rows under a few sort keys. There are extra rows in three cases:
 
-An offer that a deployable cannot make now has a line with no room, by which a refusal finds it.
+* An FPGA region has a row for its loaded bitstream, and one for each trait of that, under a
+  `content_hash`. If the bitstream were part of the class, each one would make a new class.
+* A region that is reserved for a project has no free units on its usual rows. It has a copy of
+  each, with the free units, under a `project_hash`.
+* An offer that the driver cannot make now has a row with no free units, so that a refusal can
+  find it and give the driver's reason.
 
-A release that changes how lines or tags are worked out has to rewrite the stock as it upgrades.
+The hashes are stored, so tests pin them. A migration that changes the rows must delete them all;
+`accel.ledger.admin.index_rebuild` then writes them again.
 """
 
 import functools
 import hashlib
-import itertools
-from collections.abc import Iterator
-from typing import Any
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from accel.db.tables import deployables, devices, hosts, kinds, stock
+from accel.db.tables import capacity_rows, deployables, devices, hosts, offer_classes
 from accel.ledger import availability
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.hardware import Deployable, Offer
@@ -33,9 +39,11 @@ from accel.model.scheduling.ranking import MAX_COUNTED_FREE, Disruption
 from accel.model.scheduling.state import DeployableState
 
 OFFER_HASH_RANGE = 2**48
+STATE_HASH_RANGE = 2**36
+"""Small enough for the database to add up those of a host."""
 IDLE_LEVEL = MAX_COUNTED_FREE + 1
-"""The levels below it are numbers of free units."""
-MATCHED = (
+"""The level of a deployable that holds nothing. Each lower level is a number of free units."""
+MATCHED_FIELDS = (
     "name",
     "resource_class",
     "handle_type",
@@ -43,168 +51,229 @@ MATCHED = (
     "per_context",
     "function_id",
     "needs_image",
+    "for_container",
 )
-"""What `fit.matching` reads of an offer, beside its traits and `for_container`."""
+"""What `fit.matching_offers` reads of an offer, beside its traits."""
 
-OURS = stock.c.deployable_id == sa.bindparam("deployable")
-ADD, CHANGE, REMOVE = stock.insert(), stock.update().where(OURS), stock.delete().where(OURS)
-KNOWN = sa.select(kinds.c.tag).where(kinds.c.tag.in_(sa.bindparam("tags")))
-STATES = sa.select(deployables.c.id, devices.c.numa_node, *availability.COLUMNS).select_from(
-    deployables.join(devices).join(hosts)
+_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+_OF_DEPLOYABLE = capacity_rows.c.deployable_id == sa.bindparam("deployable")
+_INSERT_ROWS = capacity_rows.insert()
+_UPDATE_ROWS = capacity_rows.update().where(_OF_DEPLOYABLE)
+_DELETE_ROWS = capacity_rows.delete().where(_OF_DEPLOYABLE)
+_STORED_HASHES = sa.select(offer_classes.c.offer_hash).where(
+    offer_classes.c.offer_hash.in_(sa.bindparam("hashes"))
 )
+_DEVICE_STATES = sa.select(
+    deployables.c.id, devices.c.numa_node, *availability.COLUMNS
+).select_from(deployables.join(devices).join(hosts))
 
 
-def sort_key(setup: Disruption, level: int, tag: int) -> int:
-    return (setup * (IDLE_LEVEL + 1) + level) * OFFER_HASH_RANGE + tag
+class _IndexRow(NamedTuple):
+    sort_key: int
+    free: int
 
 
-def content_hash(kind: int, content: str | None) -> int:
-    """The tag of a kind's regions that have this digest, or this trait."""
-    return _hash((kind, content))
+def sort_key(disruption: Disruption, level: int, offer_hash: int) -> int:
+    """Return one number that orders rows by disruption, then by level, then by offer hash."""
+    return (disruption * (IDLE_LEVEL + 1) + level) * OFFER_HASH_RANGE + offer_hash
 
 
-def project_hash(tag: int, project: str | None) -> int:
-    """The tag of those lines under `tag` whose regions only this project may use."""
-    return _hash((tag, "project", project or ""))
+def content_hash(offer_hash: int, digest_or_trait: str | None) -> int:
+    """Return the offer hash for those regions of a class that have this bitstream or trait."""
+    return _stable_hash(["content", offer_hash, digest_or_trait])
+
+
+def project_hash(offer_hash: int, project: str | None) -> int:
+    """Return the offer hash for those regions under `offer_hash` that a project has reserved."""
+    return _stable_hash(["project", offer_hash, project or ""])
 
 
 def update(
     tx: Transaction, row: sa.Row[Any], before: DeployableState, after: DeployableState
 ) -> None:
-    """No statement unless something has changed, and one if the offers are the same."""
-    old, new = before.deployable, after.deployable
-    recounted = (before.reserved_for is None) != (after.reserved_for is None)
-    if recounted or _described(old) != _described(new):
+    """Bring the index up to date with a change to the deployable whose row is given.
+
+    This takes no statement if the index is not affected, and one if the offers are the same.
+    """
+    spec = after.deployable
+    if _layout_inputs(before) != _layout_inputs(after):
         rebuild_deployable(tx, row, after)
-    elif (new.offers or new.not_offered) and _state(before) != _state(after):
-        lines = list(_lines(after))
-        values = {"deployable": row.id, "likeness": _likeness(after, lines)}
-        for number, (where, free) in enumerate(lines):
-            values |= {f"shelf{number}": where, f"free{number}": free}
-        tx.execute(_change(len(lines)), values)
+    elif (spec.offers or spec.not_offered) and _value_inputs(before) != _value_inputs(after):
+        index_rows = _build_rows(after)
+        values = {"deployable": row.id, "state_hash": _state_hash(after, index_rows)}
+        for ordinal, each in enumerate(index_rows):
+            values |= {f"sort_key{ordinal}": each.sort_key, f"free{ordinal}": each.free}
+        tx.execute(_update_statement(len(index_rows)), values)
 
 
-def rebuild_deployable(tx: Transaction, row: sa.Row[Any], site: DeployableState) -> None:
-    tx.execute(REMOVE, {"deployable": row.id})
-    lines = list(_lines(site))
-    if not lines:
+def rebuild_deployable(tx: Transaction, row: sa.Row[Any], state: DeployableState) -> None:
+    """Replace all of one deployable's index rows, and store its offer classes if they are new."""
+    tx.execute(_DELETE_ROWS, {"deployable": row.id})
+    index_rows = _build_rows(state)
+    if not index_rows:
         return
-    _add_kinds(tx, site.deployable)
-    same = {"deployable_id": row.id, "host_id": row.host_id, "likeness": _likeness(site, lines)}
-    same |= _copied(row)
-    tx.execute(ADD, [{**same, "line": n, "shelf": s, "free": f} for n, (s, f) in enumerate(lines)])
+    _add_offer_classes(tx, state.deployable)
+    common = {
+        "deployable_id": row.id,
+        "host_id": row.host_id,
+        "state_hash": _state_hash(state, index_rows),
+        **_device_columns(row),
+    }
+    numbered = [{**common, "ordinal": n, **each._asdict()} for n, each in enumerate(index_rows)]
+    tx.execute(_INSERT_ROWS, numbered)
 
 
 def copy_device_state(tx: Transaction, where: Condition) -> list[int]:
-    """Copy the state of the devices that match, and return the ids of their deployables."""
-    rows = tx.execute(STATES.where(where)).all()
+    """Copy the NUMA node and availability of the matching devices to their index rows.
+
+    Return the ids of their deployables.
+    """
+    rows = tx.execute(_DEVICE_STATES.where(where)).all()
     if rows:
-        tx.execute(CHANGE, [{"deployable": row.id, **_copied(row)} for row in rows])
+        tx.execute(_UPDATE_ROWS, [{"deployable": row.id, **_device_columns(row)} for row in rows])
     return [row.id for row in rows]
 
 
-def _copied(row: sa.Row[Any]) -> dict[str, Any]:
+def delete_damaged_classes(tx: Transaction) -> None:
+    """Delete the offer classes whose columns contradict each other."""
+    for row in tx.execute(sa.select(offer_classes)).mappings().all():
+        if not isinstance(row["offer"], dict) or dict(row) != _class_row(dict(row)):
+            tx.execute(offer_classes.delete().where(offer_classes.c.id == row["id"]))
+
+
+def _device_columns(row: sa.Row[Any]) -> dict[str, Any]:
+    """Return the columns that are copies of the state of the device and its host."""
     closed = availability.find_closure(row, silent=row.silent)
     return {"numa_node": row.numa_node, "closed": int(closed)}
 
 
 @functools.cache
-def _change(lines: int) -> sa.Update:
-    def by_line(name: str) -> sa.Case[Any]:
-        cases = (sa.bindparam(f"{name}{n}", type_=sa.BigInteger) for n in range(lines))
-        numbered = {sa.literal_column(str(n), sa.Integer): each for n, each in enumerate(cases)}
-        return sa.case(numbered, value=stock.c.line, else_=stock.c[name])
+def _update_statement(row_count: int) -> sa.Update:
+    """Return one UPDATE that gives each of a deployable's rows its own sort key and free units."""
 
-    return CHANGE.values(shelf=by_line("shelf"), free=by_line("free"))
+    def by_ordinal(column: str) -> sa.Case[Any]:
+        cases = {
+            sa.literal_column(str(n), sa.Integer): sa.bindparam(f"{column}{n}", type_=sa.BigInteger)
+            for n in range(row_count)
+        }
+        return sa.case(cases, value=capacity_rows.c.ordinal, else_=capacity_rows.c[column])
 
-
-def _described(shape: Deployable) -> object:
-    """All that the kinds, and the number of lines, depend on."""
-    absent = [each.offer for each in shape.not_offered]
-    return shape.offers, absent, shape.counters, shape.content_traits
+    return _UPDATE_ROWS.values(sort_key=by_ordinal("sort_key"), free=by_ordinal("free"))
 
 
-def _state(site: DeployableState) -> object:
-    """All that the lines depend on, apart from the offers."""
-    taken = [(each.place, each.tenure) for each in site.occupants()]
-    return taken, site.effective_digest(), site.deployable.closed, _listed(site), site.reserved_for
+def _layout_inputs(state: DeployableState) -> object:
+    """Return all that a deployable's offer classes and its number of rows depend on."""
+    spec = state.deployable
+    absent = [each.offer for each in spec.not_offered]
+    return spec.offers, absent, spec.counters, spec.content_traits, state.reserved_for is None
 
 
-def _listed(site: DeployableState) -> object:
-    return site.assignment.scheduler, site.assignment.offer, site.assignment.draining
-
-
-def _lines(site: DeployableState) -> Iterator[tuple[int, int]]:
-    """Each line's shelf and free units."""
-    lines = list(_unreserved_lines(site))
-    if site.reserved_for is None:
-        return iter(lines)
-    own = (
-        (at - at % OFFER_HASH_RANGE + project_hash(at % OFFER_HASH_RANGE, site.reserved_for), free)
-        for at, free in lines
+def _value_inputs(state: DeployableState) -> object:
+    """Return all that the values in a deployable's rows depend on, apart from its offers."""
+    return (
+        [(each.place, each.tenure) for each in state.occupants()],
+        state.effective_digest(),
+        state.deployable.closed,
+        _assignment_inputs(state),
+        state.reserved_for,
     )
-    return itertools.chain(((at % OFFER_HASH_RANGE, 0) for at, _ in lines), own)
 
 
-def _unreserved_lines(site: DeployableState) -> Iterator[tuple[int, int]]:
-    """Their number depends on the offers alone."""
-    shape, idle = site.deployable, not site.occupants()
-    tie, runs = site.required_digest(), site.effective_digest()
+def _assignment_inputs(state: DeployableState) -> object:
+    """Return the parts of the scheduler assignment that affect ranking."""
+    return state.assignment.scheduler, state.assignment.offer, state.assignment.retyping
 
-    def line(setup: Disruption, tag: int, free: int) -> tuple[int, int]:
+
+def _build_rows(state: DeployableState) -> list[_IndexRow]:
+    """Return a deployable's index rows, with the copies for the project that has reserved it."""
+    rows = list(_unreserved_rows(state))
+    if state.reserved_for is None:
+        return rows
+    for_others, for_project = [], []
+    for row in rows:
+        offer_hash = row.sort_key % OFFER_HASH_RANGE
+        project_key = row.sort_key - offer_hash + project_hash(offer_hash, state.reserved_for)
+        for_others.append(_IndexRow(offer_hash, 0))
+        for_project.append(_IndexRow(project_key, row.free))
+    return for_others + for_project
+
+
+def _unreserved_rows(state: DeployableState) -> Iterator[_IndexRow]:
+    """Yield a deployable's rows as if any project could use it. The offers fix their number."""
+    spec, idle = state.deployable, not state.occupants()
+    required, digest = state.required_digest(), state.effective_digest()
+
+    def index_row(disruption: Disruption, offer_hash: int, free: int) -> _IndexRow:
+        if not free:
+            return _IndexRow(offer_hash, 0)
         level = IDLE_LEVEL if idle else min(free, MAX_COUNTED_FREE)
-        return (sort_key(setup, level, tag) if free else tag), free
+        return _IndexRow(sort_key(disruption, level, offer_hash), free)
 
-    for offer in shape.offers:
-        kind, free = _hash(_terms(shape, offer)), fit.free_units(shape, site.held, offer)
-        yield line(ranking.disruption_of(site, offer, None), kind, 0 if tie else free)
+    for offer in spec.offers:
+        offer_hash = _class_hash(_offer_class(spec, offer))
+        free = fit.free_units(spec, state.held, offer)
+        disruption = ranking.disruption_of(state, offer, None)
+        # A region in use has room only for its own bitstream, which the next row shows.
+        yield index_row(disruption, offer_hash, 0 if required else free)
         if offer.interface:
-            yield line(Disruption.NONE, content_hash(kind, runs), free if runs else 0)
-        for trait in shape.content_traits:
-            yield line(Disruption.NONE, content_hash(kind, trait), free)
-    for terms in _absent_terms(shape):
-        yield line(Disruption.NONE, _hash(terms), 0)
+            loaded = content_hash(offer_hash, digest)
+            yield index_row(Disruption.NONE, loaded, free if digest else 0)
+        for trait in spec.content_traits:
+            yield index_row(Disruption.NONE, content_hash(offer_hash, trait), free)
+    for each in spec.not_offered:
+        yield _IndexRow(_class_hash(_offer_class(spec, each.offer, absent=True)), 0)
 
 
-def _likeness(site: DeployableState, lines: list[tuple[int, int]]) -> int:
-    """Deployables that share it give a request the same answer, so one can speak for all."""
-    taken = {(e.place.mode, e.tenure.value, bool(e.place.owner)) for e in site.occupants()}
-    return _hash((lines, sorted(taken), site.deployable.closed, _listed(site))) % 2**36
+def _state_hash(state: DeployableState, rows: list[_IndexRow]) -> int:
+    """Return a hash that deployables share if they give every request the same answer."""
+    occupants = {(e.place.mode, e.tenure.value, bool(e.place.owner)) for e in state.occupants()}
+    inputs = [rows, sorted(occupants), state.deployable.closed, _assignment_inputs(state)]
+    return _stable_hash(inputs) % STATE_HASH_RANGE
 
 
-def _terms(shape: Deployable, offer: Offer) -> dict[str, Any]:
-    limits = [shape.counters.get(counter, 0) // draw for counter, draw in offer.draws.items()]
+def _offer_class(spec: Deployable, offer: Offer, *, absent: bool = False) -> dict[str, Any]:
+    """Return the columns that identify an offer's class. An absent offer cannot be made now."""
+    limits = [spec.counters.get(counter, 0) // draw for counter, draw in offer.draws.items()]
+    if offer.positions:
+        limits.append(len(offer.positions))
+    matched = {name: getattr(offer, name) for name in MATCHED_FIELDS}
+    matched["traits"] = sorted(set(offer.traits) - set(spec.content_traits))
     return {
-        **{name: getattr(offer, name) for name in MATCHED},
-        # Only where it is set, so that the tags of other offers stay as they are stored.
-        **({"for_container": True} if offer.for_container else {}),
-        "traits": sorted(set(offer.traits) - set(shape.content_traits)),
-        "most": min([*limits, len(offer.positions)] if offer.positions else limits, default=0),
-        "varies": bool(offer.interface or shape.content_traits),
+        "offer": matched,
+        "max_units": 0 if absent else min(limits, default=0),
+        "content_varies": bool(offer.interface or spec.content_traits),
+        "absent": absent,
     }
 
 
-def _absent_terms(shape: Deployable) -> list[dict[str, Any]]:
-    return [_terms(shape, each.offer) | {"most": 0, "absent": True} for each in shape.not_offered]
+def _class_hash(columns: Mapping[str, Any]) -> int:
+    """Return the offer hash of a class, from its columns."""
+    names = ("offer", "max_units", "content_varies", "absent")
+    return _stable_hash([columns[name] for name in names])
 
 
-def _add_kinds(tx: Transaction, shape: Deployable) -> None:
-    every = [*(_terms(shape, offer) for offer in shape.offers), *_absent_terms(shape)]
-    found = {_hash(terms): terms for terms in every}
-    known = set(tx.execute(KNOWN, {"tags": list(found)}).scalars())
-    rows = [
-        {
-            "tag": tag,
-            "traits": f" {' '.join(terms['traits'])} ",
-            "offer": {name: terms[name] for name in terms if name not in ("most", "varies")},
-            **{name: terms[name] for name in ("resource_class", "most", "varies")},
-        }
-        for tag, terms in sorted(found.items())
-        if tag not in known
-    ]
-    if rows:
-        tx.execute(kinds.insert(), rows)
+def _class_row(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a class's columns, together with those that are derived from them for look-ups."""
+    return {
+        **columns,
+        "offer_hash": _class_hash(columns),
+        "resource_class": columns["offer"].get("resource_class"),
+        "traits": f" {' '.join(columns['offer'].get('traits', ()))} ",
+    }
 
 
-def _hash(value: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=6).digest())
+def _add_offer_classes(tx: Transaction, spec: Deployable) -> None:
+    """Store the classes of a deployable's offers, unless they are stored already."""
+    classes = [_offer_class(spec, offer) for offer in spec.offers]
+    classes += [_offer_class(spec, each.offer, absent=True) for each in spec.not_offered]
+    by_hash = {row["offer_hash"]: row for row in map(_class_row, classes)}
+    stored = set(tx.execute(_STORED_HASHES, {"hashes": list(by_hash)}).scalars())
+    new_rows = [by_hash[each] for each in sorted(by_hash.keys() - stored)]
+    if new_rows:
+        tx.execute(offer_classes.insert(), new_rows)
+
+
+def _stable_hash(value: object) -> int:
+    """Return 48 bits of the BLAKE2b of canonical JSON, which no version of Python changes."""
+    return int.from_bytes(hashlib.blake2b(_canonical_json(value).encode(), digest_size=6).digest())

@@ -16,9 +16,9 @@ from accel.db.tables import (
     clock,
     demands,
     deployables,
-    fetches,
     hosts,
     notifications,
+    pending_requests,
     retired,
     vans,
 )
@@ -44,7 +44,7 @@ DUE_TIMES = (
     (notifications.c.due_at, delays.NOTIFICATION_LEASE),
     (retired.c.due_at, delays.PROVIDER_REMOVAL_RETRY),
     (demands.c.expires_at, delays.DEMAND_LEASE),
-    (fetches.c.expires_at, delays.MAX_SUPPLY_WAIT + delays.NOVA_SCHEDULING_TIME),
+    (pending_requests.c.expires_at, delays.MAX_SUPPLY_WAIT + delays.NOVA_SCHEDULING_TIME),
 )
 # Each column from which a wait is counted, with the rows that are waiting. The dates of finished
 # work stay as they are: the clock may as well be wrong now as have been wrong then.
@@ -57,7 +57,7 @@ START_TIMES: tuple[tuple[sa.Column[Any], Condition], ...] = (
     (arqs.c.updated_at, arqs.c.event_due_at.is_not(None)),
     (arqs.c.orphaned_at, sa.true()),
     (notifications.c.created_at, sa.true()),
-    (fetches.c.created_at, sa.true()),
+    (pending_requests.c.created_at, sa.true()),
 )
 
 

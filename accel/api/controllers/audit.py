@@ -79,7 +79,7 @@ def _run_audit(ctx: RequestContext, query: AuditQuery, options: AuditOptions) ->
         page = ledger.read(hosts.list_hosts, query.paging(), None)
         page = Page([host for host in page.items if host.name != query.skip], page.next)
     snapshot = ledger.read(
-        audit_snapshot.read_snapshot, page.items, unmanaged_too=cloud.publishes_unmanaged
+        audit_snapshot.read_snapshot, page.items, include_unmanaged=cloud.publishes_unmanaged
     )
     findings = list(audit.check_hardware(snapshot.vans))
     unchecked = [

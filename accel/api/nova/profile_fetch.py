@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from accel.api.context import RequestContext
 from accel.errors import AccelError, Overloaded, TooManyWaiting
-from accel.ledger.supply import nova_offer_index, nova_retyping
+from accel.ledger.supply import nova_functions, nova_offer_index, nova_pending_requests
 from accel.model.hardware import Image
 from accel.model.profiles import ImageQuery, parse_groups
 from accel.model.records import ProfileRecord
@@ -48,16 +48,18 @@ def prepare_profile_for_nova(ctx: RequestContext, profile: ProfileRecord) -> Pro
     wait = timedelta(seconds=cloud.supply.supply_wait)
     varying = [want for want in wants if not want.request.images and want.may_need_retype(fleet)]
     if varying and len(wants) > 1:
-        host = ledger.read(nova_retyping.choose_common_host, profile.name, wants)
+        host = ledger.read(nova_pending_requests.choose_common_host, profile.name, wants)
         varying = [replace(want, host=host) for want in varying]
     short = (
-        ledger.write(nova_retyping.add_pending_requests, varying, fleet, wait) if varying else []
+        ledger.write(nova_pending_requests.add_pending_requests, varying, fleet, wait)
+        if varying
+        else []
     )
-    new = bool(functions) and ledger.write(nova_retyping.add_functions, functions, wait)
+    new = bool(functions) and ledger.write(nova_functions.add_functions, functions, wait)
 
     def is_on_offer() -> bool:
-        answered = not short or ledger.read(nova_retyping.are_answered, short)
-        return answered and (not new or ledger.read(nova_retyping.regions_are_published, fleet))
+        answered = not short or ledger.read(nova_pending_requests.are_answered, short)
+        return answered and (not new or ledger.read(nova_functions.regions_are_published, fleet))
 
     with suppress(TooManyWaiting, Overloaded):  # Nova may be lucky without it.
         ctx.wait(wait.total_seconds(), is_on_offer, bool)

@@ -62,7 +62,7 @@ def _delete_devices(tx: Transaction, title: str, which: Condition) -> None:
     own_traits = {each.row.rp_uuid: each.publication.own_traits for each in published}
     retired_providers.retire(tx, own_traits)
     ids = [each.row.id for each in found]
-    for table in (vans, tables.attributes, tables.stock):
+    for table in (vans, tables.attributes, tables.capacity_rows):
         tx.execute(table.delete().where(table.c.deployable_id.in_(ids)))
     tx.execute(deployables.delete().where(deployables.c.id.in_(ids)))
     tx.execute(devices.delete().where(which))

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from accel.db.tables import deployables, devices, hosts, kinds, vans
+from accel.db.tables import deployables, devices, hosts, offer_classes, vans
 from accel.errors import NotFound
 from accel.ledger import deployable_store, paging
 from accel.ledger.inventory import attributes
@@ -46,7 +46,7 @@ def traits_by_class(tx: Transaction) -> dict[str, list[str]]:
     It reads one row for each distinct offer, however many cards have that offer.
     """
     found = defaultdict(set)
-    for row in tx.execute(sa.select(kinds.c.resource_class, kinds.c.traits)):
+    for row in tx.execute(sa.select(offer_classes.c.resource_class, offer_classes.c.traits)):
         found[row.resource_class].update(row.traits.split())
     return {name: sorted(found[name]) for name in sorted(found)}
 

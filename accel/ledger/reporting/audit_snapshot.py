@@ -9,7 +9,7 @@ from accel.db import tables
 from accel.ledger import deployable_store
 from accel.ledger.allocation import vans
 from accel.ledger.inventory.deployables import find_deployables
-from accel.ledger.supply import nova_retyping, placement_jobs
+from accel.ledger.supply import nova_functions, placement_jobs
 from accel.ledger.transaction import Transaction
 from accel.model.records import DeployableRecord, HostRecord, VanRecord
 from accel.model.states import LIVE
@@ -27,18 +27,18 @@ class AuditSnapshot:
 
 
 def read_snapshot(
-    tx: Transaction, hosts: Sequence[HostRecord], *, unmanaged_too: bool
+    tx: Transaction, hosts: Sequence[HostRecord], *, include_unmanaged: bool
 ) -> AuditSnapshot:
     theirs = tables.hosts.c.id.in_([host.id for host in hosts])
     deployables = find_deployables(tx, theirs)
     moves = sa.select(tables.bindings.c.instance_uuid).where(tables.bindings.c.replaces > "")
-    functions = nova_retyping.list_functions(tx)
+    functions = nova_functions.list_functions(tx)
     return AuditSnapshot(
         deployables,
         vans.find(tx, theirs & tables.vans.c.state.in_(LIVE)),
         {
             d.id: placement_jobs.build_job(
-                tx, deployable_store.cached(tx)[d.id], unmanaged_too, functions
+                tx, deployable_store.cached(tx)[d.id], include_unmanaged, functions
             ).wanted
             for d in deployables
         },

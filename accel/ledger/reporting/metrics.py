@@ -10,12 +10,12 @@ import sqlalchemy as sa
 
 from accel.db.tables import (
     arqs,
+    capacity_rows,
     deployables,
     devices,
     hosts,
-    kinds,
     notifications,
-    stock,
+    offer_classes,
     tallies,
     vans,
 )
@@ -50,22 +50,29 @@ SILENT = (
     .limit(MAX_NAMED)
 )
 SHELVES = sa.select(
-    *stock.c["shelf", "closed"], COUNT, sa.func.sum(stock.c.free).label("free")
-).group_by(stock.c.shelf, stock.c.closed)
+    *capacity_rows.c["sort_key", "closed"], COUNT, sa.func.sum(capacity_rows.c.free).label("free")
+).group_by(capacity_rows.c.sort_key, capacity_rows.c.closed)
 # Only a conductor closes a silent host's stock, and its absence may be the very cause.
-UNNOTICED = SHELVES.where(stock.c.host_id.in_(sa.select(hosts.c.id).where(~ALIVE, ~hosts.c.silent)))
+UNNOTICED = SHELVES.where(
+    capacity_rows.c.host_id.in_(sa.select(hosts.c.id).where(~ALIVE, ~hosts.c.silent))
+)
 # A region in use has nothing on its first line. The next has what its bitstream can still serve.
-NEXT = stock.alias()
+NEXT = capacity_rows.alias()
 SPARE = (
-    sa.select(stock.c.shelf, sa.func.sum(NEXT.c.free).label("free"))
+    sa.select(capacity_rows.c.sort_key, sa.func.sum(NEXT.c.free).label("free"))
     .join_from(
-        stock,
+        capacity_rows,
         NEXT,
-        (NEXT.c.deployable_id == stock.c.deployable_id) & (NEXT.c.line == stock.c.line + 1),
+        (NEXT.c.deployable_id == capacity_rows.c.deployable_id)
+        & (NEXT.c.ordinal == capacity_rows.c.ordinal + 1),
     )
-    .join(hosts, hosts.c.id == stock.c.host_id)
-    .where(stock.c.shelf.in_(sa.bindparam("tags")), stock.c.closed == int(Closure.NO), ALIVE)
-    .group_by(stock.c.shelf)
+    .join(hosts, hosts.c.id == capacity_rows.c.host_id)
+    .where(
+        capacity_rows.c.sort_key.in_(sa.bindparam("tags")),
+        capacity_rows.c.closed == int(Closure.NO),
+        ALIVE,
+    )
+    .group_by(capacity_rows.c.sort_key)
 )
 VANS = sa.select(vans.c.state, COUNT).where(vans.c.state.in_(LIVE)).group_by(vans.c.state)
 # Since when each has waited, and which do.
@@ -101,19 +108,19 @@ class Backlog:
 
 def capacity_by_offer(tx: Transaction) -> dict[tuple[str, str], Capacity]:
     """By resource class and offer."""
-    known = {row.tag: row for row in tx.execute(sa.select(kinds)) if "absent" not in row.offer}
+    known = {row.offer_hash: row for row in tx.execute(sa.select(offer_classes)) if not row.absent}
     found: dict[tuple[str, str], Capacity] = defaultdict(Capacity)
-    unnoticed = {(row.shelf, row.closed): row.free for row in tx.execute(UNNOTICED)}
+    unnoticed = {(row.sort_key, row.closed): row.free for row in tx.execute(UNNOTICED)}
     for row in tx.execute(SHELVES):
         # A region's further lines are of no kind, and would count its units again.
-        if kind := known.get(row.shelf % OFFER_HASH_RANGE):
+        if kind := known.get(row.sort_key % OFFER_HASH_RANGE):
             each = found[kind.resource_class, kind.offer["name"]]
-            each.total += row.number * kind.most
+            each.total += row.number * kind.max_units
             if row.closed == Closure.NO:
-                each.free += max(0, int(row.free - unnoticed.get((row.shelf, row.closed), 0)))
+                each.free += max(0, int(row.free - unnoticed.get((row.sort_key, row.closed), 0)))
     regions = [tag for tag, kind in known.items() if kind.offer["interface"]]
     for row in tx.execute(SPARE, {"tags": regions}):
-        kind = known[row.shelf]
+        kind = known[row.sort_key]
         found[kind.resource_class, kind.offer["name"]].free += int(row.free)
     return found
 

@@ -1,4 +1,4 @@
-"""Answers where a profile would go, without claiming anything."""
+"""Answers `accel explain` and Nova's weigher: where a profile would go. Nothing is claimed."""
 
 import functools
 from collections import Counter, defaultdict
@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from accel.db.tables import deployables, hosts, stock
+from accel.db.tables import capacity_rows, deployables, hosts
 from accel.ledger import deployable_store
 from accel.ledger.availability import Closure
 from accel.ledger.deployable_store import StoredDeployable
@@ -17,61 +17,69 @@ from accel.ledger.scheduling.host_search import HostCandidate
 from accel.ledger.transaction import ALIVE, Transaction
 from accel.model.profiles import Request
 from accel.model.scheduling import explanations, planner, ranking
-from accel.model.scheduling.explanations import Reason, ReasonTemplate
+from accel.model.scheduling.explanations import Reason, ReasonTemplate, format_reason
 from accel.model.scheduling.fit import Cause
 from accel.model.scheduling.planner import BindRequest
 from accel.model.scheduling.ranking import Preference
 from accel.model.scheduling.state import GroupRequest
 
-MAX_STATES = 500
+MAX_BUCKETS = 500
+"""A bucket is all the deployables in one state. Those in further buckets are only counted."""
 MAX_GROUPS = 8
-"""That differ. Further ones are not explained."""
+"""The distinct groups that are explained."""
 MAX_REASONS = 20
 MAX_EXAMPLES = 3
 
-BY_ID = deployables.c.id.in_(sa.bindparam("ids"))
-PROVIDERS = (
-    sa.select(deployables.c.rp_uuid, deployables.c.id, deployables.c.due_at)
-    .add_columns(stock.c.likeness, stock.c.closed, stock.c.numa_node, host_filter.HOST_ALIVE)
-    .join(stock)
-    .where(deployable_store.BY_PROVIDER, stock.c.line == 0)
-)
-CLOSURES = {
+_CLOSURE_REASONS = {
     Closure.DRAINED: explanations.DRAINED,
     Closure.DISABLED: explanations.DISABLED,
     Closure.FAULTY: explanations.FAULTY,
 }
-# Deployables of one likeness have the same lines, and exactly one that is the first.
-SIZE = sa.func.sum(sa.case((stock.c.line == 0, 1), else_=0)).label("size")
-SUITS = sa.func.max(sa.case((host_filter.has_offer_hash(stock, "tags"), 1), else_=0)).label("suits")
-ALIKE = sa.select(
-    stock.c.closed,
-    host_filter.HOST_ALIVE.label("alive"),
-    SIZE,
-    SUITS,
-    sa.func.min(stock.c.deployable_id).label("sample"),
-).where(host_filter.on_numa_node(stock))
-ALIKE = ALIKE.group_by(stock.c.likeness, stock.c.closed, "alive")
-ALIKE = ALIKE.order_by(SUITS.desc(), SIZE.desc(), "sample").limit(sa.bindparam("limit"))
-ALL = sa.select(SIZE).where(host_filter.on_numa_node(stock))
-SUITED = sa.exists().where(
-    stock.c.host_id == hosts.c.id,
-    host_filter.has_offer_hash(stock, "tags"),
-    host_filter.on_numa_node(stock),
+
+_BY_ID = deployables.c.id.in_(sa.bindparam("ids"))
+_IS_FIRST_ROW = capacity_rows.c.ordinal == 0
+_ON_NODE = host_filter.on_numa_node(capacity_rows)
+_HAS_OFFER = host_filter.has_offer_hash(capacity_rows, "hashes")
+_PROVIDER_STATES = (
+    sa.select(
+        *deployables.c["rp_uuid", "id", "due_at"],
+        *capacity_rows.c["state_hash", "closed", "numa_node"],
+        host_filter.HOST_ALIVE.label("alive"),
+    )
+    .join(capacity_rows)
+    .where(deployable_store.BY_PROVIDER, _IS_FIRST_ROW)
 )
-SILENT = sa.select(sa.func.count().label("size"), sa.func.min(hosts.c.name).label("name"))
-SILENT = SILENT.where(~ALIVE, SUITED)
+# Each deployable has exactly one first row, so this counts deployables.
+_SIZE = sa.func.sum(sa.case((_IS_FIRST_ROW, 1), else_=0)).label("size")
+_SUITS = sa.func.max(sa.case((_HAS_OFFER, 1), else_=0)).label("suits")
+_BUCKETS = (
+    sa.select(
+        capacity_rows.c.closed,
+        host_filter.HOST_ALIVE.label("alive"),
+        _SIZE,
+        _SUITS,
+        sa.func.min(capacity_rows.c.deployable_id).label("sample"),
+    )
+    .where(_ON_NODE)
+    .group_by(capacity_rows.c.state_hash, capacity_rows.c.closed, "alive")
+    .order_by(_SUITS.desc(), _SIZE.desc(), "sample")
+    .limit(sa.bindparam("limit"))
+)
+_DEPLOYABLE_COUNT = sa.select(_SIZE).where(_ON_NODE)
+_SILENT_HOSTS = sa.select(
+    sa.func.count().label("size"), sa.func.min(hosts.c.name).label("name")
+).where(~ALIVE, sa.exists().where(capacity_rows.c.host_id == hosts.c.id, _HAS_OFFER, _ON_NODE))
 
 
 @dataclass(frozen=True)
 class GroupExplanation:
-    """The fleet as one group finds it."""
+    """On how many deployables one group fits, and why it does not fit on the others."""
 
     group: int
     room: int
-    """On how many deployables it fits."""
+    """The number of deployables on which it fits."""
     offered: Mapping[str, int]
-    """Those, by `explaining.offered`."""
+    """That number, split by `explanations.supply_category`."""
     reasons: Sequence[Reason]
 
 
@@ -82,48 +90,43 @@ class ProfileExplanation:
     gave_up: bool
 
 
-def explain_request(tx: Transaction, wish: BindRequest, limit: int) -> ProfileExplanation:
-    """The database counts the deployables in each state, and one of each is examined."""
-    only = host_search.requested_host_id(tx, wish)
-    wish = host_search.with_default_project(tx, wish)
-    search = host_search.HostSearch(tx, wish)
-    prospects = search.run(only, limit)[:limit]
+def explain_request(tx: Transaction, request: BindRequest, limit: int) -> ProfileExplanation:
+    """Return the best `limit` hosts for a request, and what keeps each group off the rest.
 
-    distinct = list(dict.fromkeys(map(tuple, wish.groups)))[:MAX_GROUPS]
-    tags = {
-        g: host_filter.offer_hashes(host_filter.build_queries(tx, [g[:1]], wish.project))
-        for g in distinct
+    The database counts the deployables in each state, and one of each is examined.
+    """
+    only_host = host_search.requested_host_id(tx, request)
+    request = host_search.with_default_project(tx, request)
+    search = host_search.HostSearch(tx, request)
+    best_hosts = search.run(only_host, limit)[:limit]
+
+    groups = [tuple(group) for group in request.groups]
+    hashes = {
+        group: host_filter.offer_hashes(host_filter.build_queries(tx, [group[:1]], request.project))
+        for group in list(dict.fromkeys(groups))[:MAX_GROUPS]
     }
-    values = {"node": wish.numa_node, "tags": sorted({t for each in tags.values() for t in each})}
-    here = sa.true() if only is None else stock.c.host_id == only
-    states = tx.execute(ALIKE.where(here), {**values, "limit": MAX_STATES}).all()
-    loaded = deployable_store.load(tx, BY_ID, ids=[state.sample for state in states])
-    samples = {account.row.id: account for account in loaded}
-    rest = 0
-    if len(states) == MAX_STATES:
-        rest = (tx.execute(ALL.where(here), values).scalar() or 0) - sum(s.size for s in states)
-    states = [state for state in states if state.sample in samples]  # Or it was just forgotten.
+    values = {"node": request.numa_node, "hashes": sorted(set().union(*hashes.values()))}
+    buckets, unexamined = _read_buckets(tx, only_host, values)
+    loaded = deployable_store.load(tx, _BY_ID, ids=[bucket.sample for bucket in buckets])
+    samples = {each.row.id: each for each in loaded}
+    # A sample that is missing has only just been forgotten.
+    buckets = [bucket for bucket in buckets if bucket.sample in samples]
 
-    censuses = {}
-    for group in distinct:
-        room, reasons = _count(group, states, samples, wish.project, for_admin=tx.caller.sees_all)
-        if not all(state.alive for state in states):
-            silent = SILENT if only is None else SILENT.where(hosts.c.id == only)
-            row = tx.execute(silent, {**values, "tags": tags[group]}).one()
-            if row.size:
-                reasons.append(
-                    explanations.format_reason(explanations.SILENT, row.size, "host", [row.name])
-                )
-        if rest > 0:
-            reasons.append(explanations.format_reason(explanations.UNEXAMINED, int(rest), "device"))
+    results = {}
+    for group in hashes:
+        room, reasons = _examine_buckets(
+            group, buckets, samples, request.project, for_admin=tx.caller.sees_all
+        )
+        if not all(bucket.alive for bucket in buckets):
+            reasons += _silent_host_reasons(tx, only_host, {**values, "hashes": hashes[group]})
+        if unexamined > 0:
+            reasons.append(format_reason(explanations.UNEXAMINED, unexamined, "device"))
         if not room and not reasons:
-            reasons = [
-                Reason("class", 0, f"no device{_where(wish)} offers {group[0].resource_class}")
-            ]
-        censuses[group] = room.total(), dict(room), reasons
-    groups = enumerate(map(tuple, wish.groups))
-    counted = [GroupExplanation(n, *censuses[group]) for n, group in groups if group in censuses]
-    return ProfileExplanation(prospects, counted, search.gave_up)
+            message = f"no device{_describe_scope(request)} offers {group[0].resource_class}"
+            reasons = [Reason("class", 0, message)]
+        results[group] = room.total(), dict(room), reasons
+    explained = [GroupExplanation(n, *results[g]) for n, g in enumerate(groups) if g in results]
+    return ProfileExplanation(best_hosts, explained, search.gave_up)
 
 
 def score_allocations(
@@ -132,75 +135,105 @@ def score_allocations(
     allocations: Sequence[Sequence[str]],
     spread: bool,
 ) -> list[float]:
-    """Each allocation names a provider for each group. One that cannot be bound scores 0."""
+    """Return a score for each of Nova's allocation candidates: 1 for the best, 0 if it fails.
+
+    An allocation names a resource provider for each group.
+    """
     providers = list({provider for allocation in allocations for provider in allocation})
-    # One deployable speaks for all that are alike. The stock knows nothing of work under way.
+    # One sample stands for all the deployables in its state. The index does not show work in
+    # progress, so a deployable that has some is its own sample.
     samples: dict[object, int] = {}
-    alike = {
-        row.rp_uuid: samples.setdefault(row.id if row.due_at else row[3:], row.id)
-        for row in tx.execute(PROVIDERS, {"providers": providers})
-    }
-    found = deployable_store.load(tx, BY_ID, ids=list(samples.values()))
-    sites = {account.row.id: account.state() for account in found}
+    sample_of = {}
+    for row in tx.execute(_PROVIDER_STATES, {"providers": providers}):
+        bucket = row.id if row.due_at else (row.state_hash, row.closed, row.numa_node, row.alive)
+        sample_of[row.rp_uuid] = samples.setdefault(bucket, row.id)
+    loaded = deployable_store.load(tx, _BY_ID, ids=list(samples.values()))
+    states = {each.row.id: each.state() for each in loaded}
 
     @functools.cache
-    def planned(parts: tuple[tuple[str, int], ...]) -> float | None:
-        demands = [
-            GroupRequest(group, [name]) for group, (name, _) in zip(groups, parts, strict=True)
-        ]
-        named = {name: sites[sample] for name, sample in parts}
-        chosen = planner.plan_groups(named, demands, Preference(spread))
-        return planner.total_cost(chosen) if isinstance(chosen, list) else None
+    def plan_cost(targets: tuple[tuple[str, int], ...]) -> float | None:
+        """Return the cost with each group on a named copy of a sample, or None if that fails."""
+        requests = [GroupRequest(g, [name]) for g, (name, _) in zip(groups, targets, strict=True)]
+        named = {name: states[sample] for name, sample in targets}
+        plans = planner.plan_groups(named, requests, Preference(spread))
+        return planner.total_cost(plans) if isinstance(plans, list) else None
 
-    def cost(allocation: Sequence[str]) -> float | None:
-        if not all(alike.get(provider) in sites for provider in allocation):
+    def allocation_cost(allocation: Sequence[str]) -> float | None:
+        if not all(sample_of.get(provider) in states for provider in allocation):
             return None
-        return planned(tuple((str(allocation.index(each)), alike[each]) for each in allocation))
+        # Providers are named by position, so that allocations of the same form share a result.
+        return plan_cost(tuple((str(allocation.index(p)), sample_of[p]) for p in allocation))
 
-    costs = list(map(cost, allocations))
+    costs = list(map(allocation_cost, allocations))
     best = min((each for each in costs if each is not None), default=0)
     return [0 if each is None else ranking.score(each, best) for each in costs]
 
 
-def _count(
+def _read_buckets(
+    tx: Transaction, only_host: int | None, values: Mapping[str, object]
+) -> tuple[Sequence[sa.Row[Any]], int]:
+    """Return a row for each state that deployables are in, and how many deployables it omits."""
+    in_scope = sa.true() if only_host is None else capacity_rows.c.host_id == only_host
+    buckets = tx.execute(_BUCKETS.where(in_scope), {**values, "limit": MAX_BUCKETS}).all()
+    if len(buckets) < MAX_BUCKETS:
+        return buckets, 0
+    total = tx.execute(_DEPLOYABLE_COUNT.where(in_scope), values).scalar() or 0
+    return buckets, int(total - sum(bucket.size for bucket in buckets))
+
+
+def _silent_host_reasons(
+    tx: Transaction, only_host: int | None, values: Mapping[str, object]
+) -> list[Reason]:
+    """Return a reason that counts the silent hosts with a suitable offer, if there are any."""
+    query = _SILENT_HOSTS if only_host is None else _SILENT_HOSTS.where(hosts.c.id == only_host)
+    row = tx.execute(query, values).one()
+    return [format_reason(explanations.SILENT, row.size, "host", [row.name])] if row.size else []
+
+
+def _examine_buckets(
     group: Sequence[Request],
-    states: Sequence[sa.Row[Any]],
+    buckets: Sequence[sa.Row[Any]],
     samples: Mapping[int, StoredDeployable],
     project: str | None,
     *,
     for_admin: bool,
 ) -> tuple[Counter[str], list[Reason]]:
+    """Try a group on each bucket's sample. Return where it fits, by category, and why not else."""
     room: Counter[str] = Counter()
     counts: Counter[ReasonTemplate] = Counter()
     examples: dict[ReasonTemplate, list[str]] = defaultdict(list)
     notes: dict[ReasonTemplate, str] = {}
-    for state in states:
-        site = samples[state.sample].state()
-        site = replace(site, closed=site.deployable.closed).for_project(project)
-        refusal = explanations.find_refusal(site, group)
-        suits = refusal is None or refusal.cause >= Cause.CLOSED
-        if (refusal and refusal.cause is Cause.CLASS) or (suits and not state.alive):
-            continue  # The one is no news, and the other is counted by host.
-        why = CLOSURES.get(state.closed) if suits else None
-        if refusal and not why:
-            why = explanations.classify_refusal(site, group, refusal)
+    for bucket in buckets:
+        sample = samples[bucket.sample]
+        # The bucket says whether the device or host is closed, in terms that hold for all of it.
+        state = sample.state()
+        state = replace(state, closed=state.deployable.closed).for_project(project)
+        refusal = explanations.find_refusal(state, group)
+        if refusal and refusal.cause is Cause.CLASS:
+            continue  # Devices of other classes are not listed.
+        has_offer = refusal is None or refusal.cause >= Cause.CLOSED
+        if has_offer and not bucket.alive:
+            continue  # These are counted by host.
+        template = _CLOSURE_REASONS.get(bucket.closed) if has_offer else None
+        if refusal and not template:
+            template = explanations.classify_refusal(state, group, refusal)
             # Cards in one state may differ in the driver's reason, so it is given for one by name.
             if refusal.detail and for_admin:
-                notes.setdefault(why, f"; on {samples[state.sample].row.name}, {refusal.detail}")
-        if why:
-            counts[why] += int(state.size)
-            examples[why].append(samples[state.sample].row.name)
+                notes.setdefault(template, f"; on {sample.row.name}, {refusal.detail}")
+        if template:
+            counts[template] += int(bucket.size)
+            examples[template].append(sample.row.name)
         else:
-            room[explanations.supply_category(site, group[0])] += int(state.size)
+            room[explanations.supply_category(state, group[0])] += int(bucket.size)
     noun = explanations.device_noun(group[0])
     return room, [
-        explanations.format_reason(
-            why, count, noun, examples[why][:MAX_EXAMPLES], notes.get(why, "")
-        )
-        for why, count in counts.most_common(MAX_REASONS)
+        format_reason(each, count, noun, examples[each][:MAX_EXAMPLES], notes.get(each, ""))
+        for each, count in counts.most_common(MAX_REASONS)
     ]
 
 
-def _where(wish: BindRequest) -> str:
-    host = f" of {wish.hostname}" if wish.hostname else ""
-    return host + ("" if wish.numa_node is None else f" on NUMA node {wish.numa_node}")
+def _describe_scope(request: BindRequest) -> str:
+    """Return words such as " of HOST on NUMA node 0" for where the request must go."""
+    host = f" of {request.hostname}" if request.hostname else ""
+    node = "" if request.numa_node is None else f" on NUMA node {request.numa_node}"
+    return host + node

@@ -1,358 +1,410 @@
-"""Reads the stock for the hosts that are worth a look, at a cost that the fleet does not set."""
+"""Reads the capacity index for the hosts that are worth planning on.
+
+The work does not grow with the fleet. `accel.ledger.capacity_index` describes the index.
+"""
 
 import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from accel import codec
-from accel.db.tables import hosts, kinds, stock
+from accel.db.tables import capacity_rows, hosts, offer_classes
+from accel.ledger import capacity_index
 from accel.ledger.availability import Closure
-from accel.ledger.capacity_index import (
-    IDLE_LEVEL,
-    OFFER_HASH_RANGE,
-    content_hash,
-    project_hash,
-    sort_key,
-)
+from accel.ledger.capacity_index import IDLE_LEVEL, OFFER_HASH_RANGE
 from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model.devices import fpga_wiping
-from accel.model.hardware import Deployable, Offer
+from accel.model.hardware import Deployable, Image, Offer
 from accel.model.profiles import Request
 from accel.model.scheduling import fit, ranking
 from accel.model.scheduling.planner import BindRequest
 from accel.model.scheduling.ranking import MAX_COUNTED_FREE, Disruption
 
 MAX_QUERIES = 8
-"""Further ones are left to the planner."""
+"""The distinct requests that are looked up in the index. Further ones are left to the planner."""
 MAX_SORT_KEYS = 900
 """In one statement. MariaDB turns a list of 1,000 into a join, which loses the index's order."""
 WINDOW = 32
-"""Hosts at the head of one need's shelves on which the other needs are looked for."""
+"""How many of one query's best hosts are checked against the others, before a full scan."""
 
-KINDS = sa.select(kinds.c.tag, kinds.c.offer, kinds.c.most, kinds.c.varies).where(
-    kinds.c.resource_class == sa.bindparam("resource_class"),
-    kinds.c.traits.like(sa.bindparam("trait")) | kinds.c.varies,
-)
-ON_SHELVES = stock.c.shelf.in_(sa.bindparam("shelves"))
-ROOM = (
-    ON_SHELVES
-    & (stock.c.closed == sa.bindparam("closed"))
-    & (stock.c.free >= sa.bindparam("amount"))
-)
 # As a subquery, it cannot tempt the optimiser to start from the hosts.
-HOST_ALIVE = sa.select(ALIVE).where(hosts.c.id == stock.c.host_id).scalar_subquery()
+HOST_ALIVE = sa.select(ALIVE).where(hosts.c.id == capacity_rows.c.host_id).scalar_subquery()
 
 
-def has_offer_hash(lines: sa.FromClause, name: str) -> Condition:
-    return (lines.c.shelf % sa.literal_column(str(OFFER_HASH_RANGE), sa.BigInteger)).in_(
-        sa.bindparam(name)
-    )
+def has_offer_hash(rows: sa.FromClause, parameter: str) -> Condition:
+    """Return the condition that an index row's offer hash is in the list named `parameter`."""
+    hash_range = sa.literal_column(str(OFFER_HASH_RANGE), sa.BigInteger)
+    return (rows.c.sort_key % hash_range).in_(sa.bindparam(parameter))
 
 
-def on_numa_node(lines: sa.FromClause) -> Condition:
+def on_numa_node(rows: sa.FromClause) -> Condition:
+    """Return the condition that an index row suits the parameter `node`. NULL suits any node."""
     node = sa.bindparam("node", type_=sa.Integer)
-    return node.is_(None) | lines.c.numa_node.is_(None) | (lines.c.numa_node == node)
+    return node.is_(None) | rows.c.numa_node.is_(None) | (rows.c.numa_node == node)
 
 
-ANY = (
-    sa.select(stock.c.host_id)
-    .where(ON_SHELVES, on_numa_node(stock))
-    .group_by(stock.c.shelf, stock.c.closed, stock.c.host_id)
-    .order_by(stock.c.shelf, stock.c.closed, stock.c.host_id)
+_CLASSES = sa.select(*offer_classes.c["offer_hash", "offer", "max_units", "content_varies"]).where(
+    offer_classes.c.resource_class == sa.bindparam("resource_class"),
+    offer_classes.c.traits.like(sa.bindparam("trait")) | offer_classes.c.content_varies,
+)
+_INDEX_ORDER = tuple(capacity_rows.c["sort_key", "closed", "host_id"])
+_HAS_SORT_KEY = capacity_rows.c.sort_key.in_(sa.bindparam("sort_keys"))
+_HAS_ROOM = (
+    _HAS_SORT_KEY
+    & (capacity_rows.c.closed == sa.bindparam("closed"))
+    & (capacity_rows.c.free >= sa.bindparam("amount"))
+)
+_HOSTS_WITH_SORT_KEY = (
+    sa.select(capacity_rows.c.host_id)
+    .where(_HAS_SORT_KEY, on_numa_node(capacity_rows))
+    .group_by(*_INDEX_ORDER)
+    .order_by(*_INDEX_ORDER)
     .limit(sa.bindparam("limit"))
 )
-LIKENESS = sa.func.sum(stock.c.likeness * (sa.func.coalesce(stock.c.numa_node, -1) + 2))
-LIKENESSES = (
-    sa.select(stock.c.host_id, LIKENESS.label("likeness"))
-    .where(stock.c.host_id.in_(sa.bindparam("hosts")))
-    .where(stock.c.free > 0, stock.c.closed == int(Closure.NO))
-    .group_by(stock.c.host_id)
+# The sum is equal for hosts whose deployables are in the same states, on the same NUMA nodes.
+_NODE_WEIGHT = sa.func.coalesce(capacity_rows.c.numa_node, -1) + 2
+_HOST_HASHES = (
+    sa.select(
+        capacity_rows.c.host_id,
+        sa.func.sum(capacity_rows.c.state_hash * _NODE_WEIGHT).label("host_hash"),
+    )
+    .where(capacity_rows.c.host_id.in_(sa.bindparam("hosts")))
+    .where(capacity_rows.c.free > 0, capacity_rows.c.closed == int(Closure.NO))
+    .group_by(capacity_rows.c.host_id)
 )
-TAGGED_LIKENESSES = LIKENESSES.where(has_offer_hash(stock, "tags"))
+_HOST_HASHES_FOR_OFFERS = _HOST_HASHES.where(has_offer_hash(capacity_rows, "hashes"))
 
 
 @dataclass(frozen=True)
 class OfferClass:
+    """All the offers in the fleet that match the same requests."""
+
     offer_hash: int
     offer: Offer
     max_units: int
     """No deployable has more units of it."""
     content_varies: bool
+    """A loaded bitstream may give it further traits."""
 
 
 @dataclass(frozen=True)
 class IndexRange:
-    """The lines under one tag."""
+    """The index rows with one offer hash and any of these disruptions."""
 
     offer_hash: int
     max_units: int
     disruptions: Sequence[Disruption] = tuple(Disruption)
     programs: bool = False
+    """A claim on these rows would load a bitstream."""
 
 
 @dataclass(frozen=True)
 class CapacityQuery:
-    """Units of one request. One deployable must have `amount` of them, and the host `total`."""
+    """What the index must show for the units of one request."""
 
     request: Request
     ranges: Sequence[IndexRange]
+    """The rows that could serve it."""
     amount: int
+    """The units that one deployable must have free."""
     total: int
+    """The units that the host must have free."""
 
     def sort_key_costs(self, spread: bool) -> dict[int, float]:
-        """Those with room, each with the least that a place there costs, best first."""
+        """Return the sort keys that have room, cheapest first, each with its least cost."""
         costs = {}
-        for source in self.ranges:
-            in_use = range(
-                min(self.amount, MAX_COUNTED_FREE), min(source.max_units, MAX_COUNTED_FREE) + 1
-            )
-            for level in (*in_use, IDLE_LEVEL) if source.max_units >= self.amount else ():
-                load = ranking.fullness_cost(None if level == IDLE_LEVEL else level, spread)
-                for setup in source.disruptions:
-                    cost = load + ranking.disruption_cost(setup, loads_image=source.programs)
-                    costs[sort_key(setup, level, source.offer_hash)] = cost
+        for each in self.ranges:
+            if each.max_units < self.amount:
+                continue
+            lowest = min(self.amount, MAX_COUNTED_FREE)
+            highest = min(each.max_units, MAX_COUNTED_FREE)
+            for level in (*range(lowest, highest + 1), IDLE_LEVEL):
+                fullness = ranking.fullness_cost(None if level == IDLE_LEVEL else level, spread)
+                for disruption in each.disruptions:
+                    cost = fullness + ranking.disruption_cost(disruption, loads_image=each.programs)
+                    costs[capacity_index.sort_key(disruption, level, each.offer_hash)] = cost
         return dict(sorted(costs.items(), key=lambda item: (item[1], item[0])))
 
     def without_programming(self) -> "CapacityQuery":
-        """Narrowed to what needs no programming."""
+        """Return the query narrowed to the rows on which no bitstream would be loaded."""
         return replace(self, ranges=[each for each in self.ranges if not each.programs])
+
+
+class HostList(NamedTuple):
+    """Hosts that the index shows to have room."""
+
+    costs: dict[int, float]
+    """By host id, best first: the least that one group would cost there."""
+    complete: bool
+    """No other host has room."""
 
 
 def build_queries(
     tx: Transaction, groups: Sequence[Sequence[Request]], project: str | None
 ) -> list[CapacityQuery]:
-    least: dict[Request, int] = {}
+    """Return a query for each distinct request in the groups, the most selective first."""
+    amounts: dict[Request, int] = {}
     for group in groups:
         for request, amount in Counter(group).items():
-            least[request] = min(amount, least.get(request, amount))
+            amounts[request] = min(amount, amounts.get(request, amount))
     totals = Counter(request for group in groups for request in group)
-    particular = sorted(least, key=lambda request: (not request.images, -len(request.required)))
-    return [
-        CapacityQuery(
-            each, list(_sources(tx, each, least[each], project)), least[each], totals[each]
-        )
-        for each in particular[:MAX_QUERIES]
-    ]
+    selective = sorted(amounts, key=lambda request: (not request.images, -len(request.required)))
+    queries = []
+    for request in selective[:MAX_QUERIES]:
+        ranges = list(_matching_ranges(tx, request, amounts[request], project))
+        queries.append(CapacityQuery(request, ranges, amounts[request], totals[request]))
+    return queries
 
 
-def widen_across_offers(wanted: Sequence[CapacityQuery]) -> list[CapacityQuery]:
-    """The needs, with a group's units allowed to come from several offers; empty if none can.
+def widen_across_offers(queries: Sequence[CapacityQuery]) -> list[CapacityQuery]:
+    """Return the queries with a group's units allowed to come from several offers.
 
-    The stock counts each offer by itself, and so misses a group that takes, say, both a GPU and
-    its audio function.
+    The index counts each offer by itself, and so misses a group that takes, say, both a GPU and
+    its audio function. The result is empty if no query can be widened.
     """
-    wider = [replace(need, amount=1) if len(need.ranges) > 1 else need for need in wanted]
-    return [] if wider == list(wanted) else wider
+    wider = [replace(each, amount=1) if len(each.ranges) > 1 else each for each in queries]
+    return [] if wider == list(queries) else wider
+
+
+def offer_hashes(queries: Iterable[CapacityQuery]) -> list[int]:
+    """Return the offer hashes of all the rows that could serve any of the queries."""
+    return sorted({each.offer_hash for query in queries for each in query.ranges})
 
 
 def hosts_with_room(
     tx: Transaction,
-    wish: BindRequest,
-    wanted: Sequence[CapacityQuery],
+    request: BindRequest,
+    queries: Sequence[CapacityQuery],
     limit: int,
     closed: Closure = Closure.NO,
-) -> tuple[dict[int, float], bool]:
-    """The ids of hosts, best first, and whether they are all.
+) -> HostList:
+    """Return the best hosts that satisfy all the queries, counting rows whose closure is `closed`.
 
-    For a wish of one group, each comes with the least that it costs.
-    Several needs may have room on many hosts each, and together on few. Only then is more read
-    than the heads of their shelves.
+    Several queries may each have room on many hosts, and together on few. So the best few hosts
+    of each query are tried first, and only if that fails are all the rows of one query scanned.
     """
-    if not all(need.ranges for need in wanted):
-        return {}, True
-    if len(wanted) > 1 or wanted[0].total > wanted[0].amount:
-        for lead in wanted:
-            found, ended = _walk(tx, wish, wanted, lead, WINDOW, closed, sifted=False)
-            if ended or (found and limit <= WINDOW):
-                return found, ended
-    return _walk(tx, wish, wanted, wanted[0], limit, closed, sifted=True)
+    if not all(query.ranges for query in queries):
+        return HostList({}, complete=True)
+    if len(queries) > 1 or queries[0].total > queries[0].amount:
+        for lead in queries:
+            found = _scan(tx, request, queries, lead, WINDOW, closed, only_matches=False)
+            if found.complete or (found.costs and limit <= WINDOW):
+                return found
+    return _scan(tx, request, queries, queries[0], limit, closed, only_matches=True)
 
 
 def distinct_hosts(
-    tx: Transaction, wanted: Sequence[CapacityQuery], ids: Sequence[int]
+    tx: Transaction, queries: Sequence[CapacityQuery], host_ids: Sequence[int]
 ) -> list[int]:
-    """The first of each set of hosts that have just the same room for these needs."""
-    if not ids:
+    """Return the hosts, without those whose room for the queries equals an earlier one's."""
+    if not host_ids:
         return []
-    if len(wanted) < MAX_QUERIES:
-        rows = tx.execute(TAGGED_LIKENESSES, {"hosts": ids, "tags": offer_hashes(wanted)})
-    else:  # The hosts may differ in what a further need asks for.
-        rows = tx.execute(LIKENESSES, {"hosts": ids})
-    likenesses = {row.host_id: row.likeness for row in rows}
-    firsts: dict[object, int] = {}
-    for host in ids:
-        firsts.setdefault(likenesses.get(host), host)
-    return list(firsts.values())
+    values = {"hosts": host_ids}
+    if len(queries) < MAX_QUERIES:
+        rows = tx.execute(_HOST_HASHES_FOR_OFFERS, {**values, "hashes": offer_hashes(queries)})
+    else:  # The hosts may differ in an offer for a request that got no query.
+        rows = tx.execute(_HOST_HASHES, values)
+    hashes = {row.host_id: row.host_hash for row in rows}
+    first_hosts: dict[object, int] = {}
+    for host in host_ids:
+        first_hosts.setdefault(hashes.get(host), host)
+    return list(first_hosts.values())
 
 
 def nearest_misses(
-    tx: Transaction, wish: BindRequest, wanted: Sequence[CapacityQuery], limit: int
+    tx: Transaction, request: BindRequest, queries: Sequence[CapacityQuery], limit: int
 ) -> list[int]:
-    """Hosts on which to see why the wish is refused."""
-    short = (need for need in wanted if not hosts_with_room(tx, wish, [need], 1)[0])
-    need = next(short, wanted[0]) if len(wanted) > 1 else wanted[0]
-    if found := _having(tx, offer_hashes([need]), wish.numa_node, limit):
+    """Return hosts that come near to serving a request that fits nowhere, to explain the refusal.
+
+    Those with a matching offer are preferred, then those with the traits, then any with the class.
+    """
+    query = queries[0]
+    if len(queries) > 1:
+        unmet = (each for each in queries if not hosts_with_room(tx, request, [each], 1).costs)
+        query = next(unmet, query)
+    if found := _hosts_with_offers(tx, offer_hashes([query]), request.numa_node, limit):
         return found
-    like = _kinds(tx, need.request.resource_class, None)
-    # A missing offer without traits stands for any; see `NotOffered`.
-    required = set(need.request.required)
-    with_traits = {k.offer_hash for k in like if required <= set(k.offer.traits or required)}
-    if found := _having(tx, list(with_traits), wish.numa_node, limit):
-        return found
-    others = [kind.offer_hash for kind in like if kind.offer_hash not in with_traits]
-    return _having(tx, others, wish.numa_node, limit)
+    required = set(query.request.required)
+    with_traits, others = [], []
+    for each in _find_classes(tx, query.request.resource_class, None):
+        # An absent offer without traits stands for any; see `NotOffered`.
+        if required <= set(each.offer.traits or required):
+            with_traits.append(each.offer_hash)
+        else:
+            others.append(each.offer_hash)
+    found = _hosts_with_offers(tx, with_traits, request.numa_node, limit)
+    return found or _hosts_with_offers(tx, others, request.numa_node, limit)
 
 
 def is_preprogrammed(tx: Transaction, function_id: str) -> bool:
-    """Whether any region serves the function without a bitstream."""
-    query = sa.select(kinds.c.tag).where(kinds.c.offer["function_id"].as_string() == function_id)
-    return bool(_having(tx, tx.execute(query).scalars().all(), None, 1))
+    """Return whether any region serves the function without a bitstream."""
+    serves = offer_classes.c.offer["function_id"].as_string() == function_id
+    hashes = tx.execute(sa.select(offer_classes.c.offer_hash).where(serves)).scalars().all()
+    return bool(_hosts_with_offers(tx, hashes, None, 1))
 
 
 def was_ever_offered(tx: Transaction, resource_class: str, traits: Collection[str]) -> bool:
-    """Whether an offer with all these traits has been seen."""
-    found = _kinds(tx, resource_class, min(traits))
-    return any(set(traits) <= set(kind.offer.traits) for kind in found)
+    """Return whether any deployable, present or past, had an offer with all these traits."""
+    classes = _find_classes(tx, resource_class, min(traits))
+    return any(set(traits) <= set(each.offer.traits) for each in classes)
 
 
-def _kinds(tx: Transaction, resource_class: str, trait: str | None) -> list[OfferClass]:
-    """It may return some that lack the trait."""
-    rows = tx.execute(
-        KINDS, {"resource_class": resource_class, "trait": f"% {trait} %" if trait else "%"}
-    )
-    return [OfferClass(row.tag, codec.load(Offer, row.offer), row.most, row.varies) for row in rows]
+def _find_classes(tx: Transaction, resource_class: str, trait: str | None) -> list[OfferClass]:
+    """Return the offer classes of a resource class that may have the trait. Some may lack it."""
+    pattern = f"% {trait} %" if trait else "%"
+    return [
+        OfferClass(row.offer_hash, codec.load(Offer, row.offer), row.max_units, row.content_varies)
+        for row in tx.execute(_CLASSES, {"resource_class": resource_class, "trait": pattern})
+    ]
 
 
-def _sources(
+def _matching_ranges(
     tx: Transaction, request: Request, amount: int, project: str | None
 ) -> Iterator[IndexRange]:
-    for kind in _kinds(tx, request.resource_class, max(request.required, key=len, default=None)):
-        lacking = [trait for trait in request.required if trait not in kind.offer.traits]
-        if lacking and not kind.content_varies:
+    """Yield the ranges of index rows that could serve `amount` units of a project's request."""
+    longest_trait = max(request.required, key=len, default=None)
+    for offer_class in _find_classes(tx, request.resource_class, longest_trait):
+        traits = offer_class.offer.traits
+        lacking = [trait for trait in request.required if trait not in traits]
+        if lacking and not offer_class.content_varies:
             continue
-        offer = replace(kind.offer, traits=(*kind.offer.traits, *lacking))
+        offer = replace(offer_class.offer, traits=(*traits, *lacking))
         matches = fit.matching_offers(Deployable(name="", offers=(offer,)), request)
-        for _, image in () if isinstance(matches, fit.Refusal) else matches:
-            # One that is too small still helps to explain a refusal.
-            most = 0 if image and offer.per_context and image.contexts < amount else kind.max_units
-            if lacking:
-                found = [
-                    IndexRange(content_hash(kind.offer_hash, lacking[0]), most, [Disruption.NONE])
-                ]
-            elif image:
-                found = [
-                    IndexRange(
-                        content_hash(kind.offer_hash, image.digest), most, [Disruption.NONE]
-                    ),
-                    IndexRange(
-                        kind.offer_hash,
-                        most,
-                        [Disruption.MINOR, Disruption.DISPLACING],
-                        programs=True,
-                    ),
-                ]
-            else:
-                found = [IndexRange(kind.offer_hash, most)]
-            yield from found
+        if isinstance(matches, fit.Refusal):
+            continue
+        for _, image in matches:
+            ranges = _class_ranges(offer_class, image, lacking, amount)
+            yield from ranges
             if fpga_wiping.keeps_data(offer):
-                yield from (
-                    replace(each, offer_hash=project_hash(each.offer_hash, project))
-                    for each in found
-                )
+                for each in ranges:
+                    reserved = capacity_index.project_hash(each.offer_hash, project)
+                    yield replace(each, offer_hash=reserved)
 
 
-def offer_hashes(wanted: Iterable[CapacityQuery]) -> list[int]:
-    return sorted({source.offer_hash for need in wanted for source in need.ranges})
+def _class_ranges(
+    offer_class: OfferClass, image: Image | None, content_traits: Sequence[str], amount: int
+) -> list[IndexRange]:
+    """Return the ranges of one class for a request with this image or these bitstream traits."""
+    offer_hash, max_units = offer_class.offer_hash, offer_class.max_units
+    if image and offer_class.offer.per_context and image.contexts < amount:
+        max_units = 0  # It is too small, but still helps to explain a refusal.
+
+    def already_loaded(content: str) -> IndexRange:
+        loaded = capacity_index.content_hash(offer_hash, content)
+        return IndexRange(loaded, max_units, [Disruption.NONE])
+
+    if content_traits:
+        return [already_loaded(content_traits[0])]
+    if image:
+        disruptions = [Disruption.MINOR, Disruption.DISPLACING]
+        to_program = IndexRange(offer_hash, max_units, disruptions, programs=True)
+        return [already_loaded(image.digest), to_program]
+    return [IndexRange(offer_hash, max_units)]
 
 
-def _runs(shelves: Iterable[int]) -> Iterator[list[int]]:
-    """Cut the shelves where the index's order departs from theirs."""
+def _ascending_runs(sort_keys: Iterable[int]) -> Iterator[list[int]]:
+    """Split the sort keys into ascending lists of at most MAX_SORT_KEYS, one for each statement.
+
+    The database returns rows in ascending order of sort key. To get them in the order given,
+    which is by cost, a new statement must start wherever a key is lower than the one before.
+    """
     run: list[int] = []
-    for each in shelves:
-        if run and (each < run[-1] or len(run) == MAX_SORT_KEYS):
+    for key in sort_keys:
+        if run and (key < run[-1] or len(run) == MAX_SORT_KEYS):
             yield run
             run = []
-        run.append(each)
+        run.append(key)
     if run:
         yield run
 
 
-def _walk(
+def _scan(
     tx: Transaction,
-    wish: BindRequest,
-    wanted: Sequence[CapacityQuery],
+    request: BindRequest,
+    queries: Sequence[CapacityQuery],
     lead: CapacityQuery,
     limit: int,
     closed: Closure,
     *,
-    sifted: bool,
-) -> tuple[dict[int, float], bool]:
-    """Go along one need's shelves for hosts that have the rest too, and say if the end was reached.
+    only_matches: bool,
+) -> HostList:
+    """Read the rows of `lead`, cheapest first, for hosts that satisfy the other queries too.
 
-    `limit` counts those that are found if `sifted`, and otherwise those that are looked at.
+    `limit` counts the hosts that match if `only_matches`, and otherwise all that are read.
     """
-    also = [need for need in wanted if need is not lead or need.total > need.amount]
-    values: dict[str, Any] = {"closed": int(closed), "amount": lead.amount, "node": wish.numa_node}
-    for n, need in enumerate(also):
-        values |= {
-            f"tags{n}": offer_hashes([need]),
-            f"amount{n}": need.amount,
-            f"total{n}": need.total,
-        }
-    costs, query = (
-        lead.sort_key_costs(wish.spread),
-        _walking(len(also), wish.same_numa_node, sifted),
-    )
-    found: dict[int, float] = {}
-    for run in _runs(costs):
-        rows = tx.execute(query, {**values, "shelves": run, "limit": limit}).all()
+    others = [each for each in queries if each is not lead or each.total > each.amount]
+    values: dict[str, Any] = {
+        "closed": int(closed),
+        "amount": lead.amount,
+        "node": request.numa_node,
+    }
+    for n, other in enumerate(others):
+        values[f"hashes{n}"] = offer_hashes([other])
+        values[f"amount{n}"] = other.amount
+        values[f"total{n}"] = other.total
+    statement = _scan_statement(len(others), request.same_numa_node, only_matches)
+    key_costs = lead.sort_key_costs(request.spread)
+    host_costs: dict[int, float] = {}
+    for run in _ascending_runs(key_costs):
+        rows = tx.execute(statement, {**values, "sort_keys": run, "limit": limit}).all()
         for row in rows:
-            if row.whole:
-                found.setdefault(row.host_id, costs[row.shelf])
+            if row.has_all:
+                host_costs.setdefault(row.host_id, key_costs[row.sort_key])
         limit -= len(rows)
         if not limit:
-            return found, False
-    return found, True
-
-
-def _having(tx: Transaction, under: Sequence[int], node: int | None, limit: int) -> list[int]:
-    """Hosts with lines under these tags, with room or without."""
-    levels = range(IDLE_LEVEL + 1)
-    shelves = sorted(
-        sort_key(s, level, tag) for tag in under for s in Disruption for level in levels
-    )
-    found: dict[int, None] = {}
-    for run in _runs(shelves):
-        rows = tx.execute(ANY, {"shelves": run, "node": node, "limit": 4 * limit})
-        found |= dict.fromkeys(rows.scalars())
-        if len(found) >= limit:
-            break
-    return list(found)[:limit]
+            return HostList(host_costs, complete=False)
+    return HostList(host_costs, complete=True)
 
 
 @functools.cache
-def _walking(others: int, one_node: bool, sifted: bool) -> sa.Select[Any]:
-    def also(n: int) -> Condition:
-        lines = stock.alias()
-        query = sa.select(sa.func.sum(lines.c.free)).where(
-            lines.c.host_id == stock.c.host_id,
-            has_offer_hash(lines, f"tags{n}"),
-            lines.c.free >= sa.bindparam(f"amount{n}"),
-            lines.c.closed == sa.bindparam("closed"),
-            on_numa_node(lines),
-        )
-        if one_node:
-            # It is NULL if either names no node.
-            query = query.where(sa.func.coalesce(lines.c.numa_node - stock.c.numa_node, 0) == 0)
-        return query.scalar_subquery() >= sa.bindparam(f"total{n}")
+def _scan_statement(other_queries: int, same_node: bool, only_matches: bool) -> sa.Select[Any]:
+    """Return the SELECT for `_scan`, with a subquery for each of the other queries."""
 
-    order = stock.c.shelf, stock.c.closed, stock.c.host_id
-    whole = sa.and_(sa.true(), *map(also, range(others)))
-    flag = sa.literal_column("1") if sifted else sa.func.max(sa.case((whole, 1), else_=0))
-    query = sa.select(stock.c.shelf, stock.c.host_id, flag.label("whole"))
-    query = query.where(ROOM, on_numa_node(stock), HOST_ALIVE, whole if sifted else sa.true())
-    return query.group_by(*order).order_by(*order).limit(sa.bindparam("limit"))
+    def host_satisfies(n: int) -> Condition:
+        rows = capacity_rows.alias()
+        free = sa.select(sa.func.sum(rows.c.free)).where(
+            rows.c.host_id == capacity_rows.c.host_id,
+            has_offer_hash(rows, f"hashes{n}"),
+            rows.c.free >= sa.bindparam(f"amount{n}"),
+            rows.c.closed == sa.bindparam("closed"),
+            on_numa_node(rows),
+        )
+        if same_node:
+            # The difference is NULL if either names no node.
+            difference = rows.c.numa_node - capacity_rows.c.numa_node
+            free = free.where(sa.func.coalesce(difference, 0) == 0)
+        return free.scalar_subquery() >= sa.bindparam(f"total{n}")
+
+    has_all = sa.and_(sa.true(), *map(host_satisfies, range(other_queries)))
+    flag = sa.literal_column("1") if only_matches else sa.func.max(sa.case((has_all, 1), else_=0))
+    statement = (
+        sa.select(capacity_rows.c.sort_key, capacity_rows.c.host_id, flag.label("has_all"))
+        .where(_HAS_ROOM, on_numa_node(capacity_rows), HOST_ALIVE)
+        .group_by(*_INDEX_ORDER)
+        .order_by(*_INDEX_ORDER)
+        .limit(sa.bindparam("limit"))
+    )
+    return statement.where(has_all) if only_matches else statement
+
+
+def _hosts_with_offers(
+    tx: Transaction, hashes: Sequence[int], node: int | None, limit: int
+) -> list[int]:
+    """Return up to `limit` hosts that have index rows with these offer hashes, full or not."""
+    sort_keys = sorted(
+        capacity_index.sort_key(disruption, level, offer_hash)
+        for offer_hash in hashes
+        for disruption in Disruption
+        for level in range(IDLE_LEVEL + 1)
+    )
+    found: dict[int, None] = {}
+    for run in _ascending_runs(sort_keys):
+        values = {"sort_keys": run, "node": node, "limit": 4 * limit}
+        found |= dict.fromkeys(tx.execute(_HOSTS_WITH_SORT_KEY, values).scalars())
+        if len(found) >= limit:
+            break
+    return list(found)[:limit]

@@ -1,4 +1,4 @@
-"""Finds the hosts on which a profile fits, or says why there are none."""
+"""Finds the hosts on which a bind request fits, or says why there are none."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +12,7 @@ from accel.ledger.availability import Closure
 from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.inventory.hosts import get_host
 from accel.ledger.scheduling import host_filter
+from accel.ledger.scheduling.host_filter import CapacityQuery
 from accel.ledger.transaction import Transaction
 from accel.model.scheduling import planner
 from accel.model.scheduling.fit import Cause
@@ -19,202 +20,221 @@ from accel.model.scheduling.planner import BindRequest, NoFit
 from accel.model.scheduling.ranking import COST_TIE_BREAK, GroupPlan, Preference
 from accel.model.states import WANTED
 
-# Numbers of hosts: to compare, to list first, and to list if none of those fits.
-FEW = 4
-FEW_TO_SPREAD_OVER = 8
+BATCH_SIZE = 4
+"""The hosts that are planned on and compared at a time."""
+SPREAD_BATCH_SIZE = 8
 SHORT_LIST = 24
+"""The hosts that are read from the index at first."""
 LONG_LIST = 2000
+"""The hosts that are read if the first batch is not enough."""
 MAX_DISTINCT_HOSTS = 128
+"""Of the long list, the most that are planned on."""
 MAX_REASONS = 20
 
-ON_HOSTS = devices.c.host_id.in_(sa.bindparam("hosts"))
+_ON_HOSTS = devices.c.host_id.in_(sa.bindparam("hosts"))
 
 
 @dataclass(frozen=True)
 class HostCandidate:
+    """A host that has room for a request, and what binding there would cost."""
+
     host: int
     cost: float
     plans: Sequence[GroupPlan] = ()
-    """Empty if only the stock says that it has room."""
+    """Empty if the host has not been planned on, and only the index says that it has room."""
     deployables: Sequence[StoredDeployable] = ()
 
 
 @dataclass
 class HostSearch:
-    """Looks at hosts, ever further down the stock's order. Nothing is locked."""
+    """Plans a request on one batch of hosts after another, in the index's order, with no lock."""
 
     tx: Transaction
     request: BindRequest
     found: list[HostCandidate] = field(default_factory=list)
     index_costs: dict[int, float] = field(default_factory=dict)
+    """The short list: by host id, the cost that the index shows."""
     failures: list[NoFit] = field(default_factory=list)
     gave_up: bool = False
-    """Hosts with room for each group remain, which it has not tried, or not to the end."""
-    _seen: set[int] = field(default_factory=set)
+    """The search reached a limit, so the request may fit on a host that it did not find."""
+    _tried: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.request = with_default_project(self.tx, self.request)
 
-    def run(self, only: int | None, wanted: int = 1) -> list[HostCandidate]:
-        """The hosts that were seen to fit, best first: at least `wanted`, if there are as many."""
-        for ids in self._batches(wanted) if only is None else [[only]]:
-            self._look(ids)
+    def run(self, only_host: int | None, wanted: int = 1) -> list[HostCandidate]:
+        """Return hosts on which the request fits, best first: `wanted` or more, if there are."""
+        batches = self._batches(wanted) if only_host is None else [[only_host]]
+        for host_ids in batches:
+            self._try_hosts(host_ids)
             if len(self.found) >= wanted:
                 break
         return sorted(self.found, key=lambda each: each.cost)
 
     def untried(self) -> list[HostCandidate]:
-        return [
-            HostCandidate(h, cost) for h, cost in self.index_costs.items() if h not in self._seen
-        ]
+        """Return the hosts of the short list that have not been planned on."""
+        costs = self.index_costs.items()
+        return [HostCandidate(host, cost) for host, cost in costs if host not in self._tried]
 
     def _batches(self, wanted: int) -> Iterator[Sequence[int]]:
-        """After each, the search ends if it has enough."""
-        tx, wish = self.tx, self.request
-        needs = host_filter.build_queries(tx, wish.groups, wish.project)
-        few = max(wanted, FEW_TO_SPREAD_OVER if wish.spread else FEW)
-        if len(needs) > 1 and any(need.request.images for need in needs):
-            # A list follows one need, and would miss the hosts that have another's bitstream.
-            loaded = [need.without_programming() for need in needs]
-            self.index_costs, _ = host_filter.hosts_with_room(tx, wish, loaded, SHORT_LIST)
-            yield list(self.index_costs)[:few]
-        self.index_costs, ended = host_filter.hosts_with_room(tx, wish, needs, SHORT_LIST)
-        ids = list(self.index_costs)
-        if len(wish.groups) == wanted == 1 and not wish.spread and ids:
-            # The stock knows all about one group but cleanings, so its first host is mostly best.
-            self._look(ids[:1])
-            if self.found and self.found[0].cost < self.index_costs[ids[0]] + COST_TIE_BREAK:
-                yield []
-        yield ids[:few]
-        if ids[few:] or not ended:
-            yield from self._remaining(needs, few)
-        if not self.found and (mixed := host_filter.widen_across_offers(needs)):
-            yield from self._remaining(mixed, few)
-        # A host is heard from before the conductor marks it so.
-        yield list(host_filter.hosts_with_room(tx, wish, needs, few, Closure.SILENT)[0])[:few]
+        """Yield lists of hosts to try, the most promising first. `run` may stop after any."""
+        tx, request = self.tx, self.request
+        needed = host_filter.build_queries(tx, request.groups, request.project)
+        size = max(wanted, SPREAD_BATCH_SIZE if request.spread else BATCH_SIZE)
+        if len(needed) > 1 and any(query.request.images for query in needed):
+            # A list is ordered by one query, and would miss the hosts with another's bitstream.
+            loaded = [query.without_programming() for query in needed]
+            self.index_costs = host_filter.hosts_with_room(tx, request, loaded, SHORT_LIST).costs
+            yield list(self.index_costs)[:size]
+        self.index_costs, complete = host_filter.hosts_with_room(tx, request, needed, SHORT_LIST)
+        host_ids = list(self.index_costs)
+        if len(request.groups) == wanted == 1 and not request.spread and host_ids:
+            # For one group the index's cost is exact, unless the place is being cleaned.
+            self._try_hosts(host_ids[:1])
+            if self.found and self.found[0].cost < self.index_costs[host_ids[0]] + COST_TIE_BREAK:
+                return
+        yield host_ids[:size]
+        if len(host_ids) > size or not complete:
+            yield from self._long_list_batches(needed, size)
+        if not self.found and (widened := host_filter.widen_across_offers(needed)):
+            yield from self._long_list_batches(widened, size)
+        # A host whose heartbeats have resumed stays silent in the index until a conductor notices.
+        revived = host_filter.hosts_with_room(tx, request, needed, size, Closure.SILENT)
+        yield list(revived.costs)[:size]
         if not self.found:
-            yield host_filter.nearest_misses(tx, wish, needs, FEW)
+            yield host_filter.nearest_misses(tx, request, needed, BATCH_SIZE)
 
-    def _remaining(
-        self, needs: Sequence[host_filter.CapacityQuery], few: int
+    def _long_list_batches(
+        self, needed: Sequence[CapacityQuery], size: int
     ) -> Iterator[Sequence[int]]:
-        """The hosts with room for each need that have not been looked at, a few at a time."""
-        more, ended = host_filter.hosts_with_room(self.tx, self.request, needs, LONG_LIST)
-        rest = [host for host in more if host not in self._seen]
-        # To find one at all, look-alikes are a waste, unless Nova's claims set them apart.
+        """Yield the untried hosts that satisfy the queries, `size` at a time."""
+        listed = host_filter.hosts_with_room(self.tx, self.request, needed, LONG_LIST)
+        untried = [host for host in listed.costs if host not in self._tried]
+        # Hosts in the same state give the same answer, unless Placement's allocations differ.
         if not self.found and not self.request.closed_providers:
-            rest = host_filter.distinct_hosts(self.tx, needs, rest)
-        for start in range(0, min(len(rest), MAX_DISTINCT_HOSTS), few):
-            yield rest[start : start + few]
-        self.gave_up |= not ended or len(rest) > MAX_DISTINCT_HOSTS
+            untried = host_filter.distinct_hosts(self.tx, needed, untried)
+        for start in range(0, min(len(untried), MAX_DISTINCT_HOSTS), size):
+            yield untried[start : start + size]
+        self.gave_up |= not listed.complete or len(untried) > MAX_DISTINCT_HOSTS
 
-    def _look(self, ids: Sequence[int]) -> None:
-        ids = [host for host in ids if host not in self._seen]
-        self._seen.update(ids)
-        for host, found in load_usable_deployables(self.tx, self.request, ids).items():
-            planned = plan_on_host(found, self.request)
-            if isinstance(planned, NoFit):
-                self.failures.append(planned)
-                self.gave_up |= planned.hit_limit
+    def _try_hosts(self, host_ids: Sequence[int]) -> None:
+        """Plan on each of the hosts that is untried, and add it to `found` or to `failures`."""
+        host_ids = [host for host in host_ids if host not in self._tried]
+        self._tried.update(host_ids)
+        for host, usable in load_usable_deployables(self.tx, self.request, host_ids).items():
+            plans = plan_on_host(usable, self.request)
+            if isinstance(plans, NoFit):
+                self.failures.append(plans)
+                self.gave_up |= plans.hit_limit
                 continue
-            cost = planner.total_cost(planned)
+            cost = planner.total_cost(plans)
             if self.request.spread:
-                cost += planner.crowding_cost([account.state() for account in found])
-            self.found.append(HostCandidate(host, cost, planned, found))
+                cost += planner.crowding_cost([each.state() for each in usable])
+            self.found.append(HostCandidate(host, cost, plans, usable))
 
 
-def rank_hosts(tx: Transaction, wish: BindRequest, only: int | None) -> list[HostCandidate]:
-    """Hosts that have room now, best first, and then others that seem to."""
-    search = HostSearch(tx, wish)
-    found = search.run(only)
+def rank_hosts(tx: Transaction, request: BindRequest, only_host: int | None) -> list[HostCandidate]:
+    """Return the hosts on which the request fits, best first, and then others that seem to.
+
+    Raise Refused, with the reasons, if it fits on none.
+    """
+    search = HostSearch(tx, request)
+    found = search.run(only_host)
     if not found:
-        raise _refusal(search)
-    # The stock's cost leaves out the other groups, which may cost as little there as here.
-    others = found[0].cost - search.index_costs.get(found[0].host, found[0].cost)
-    return found + [
-        HostCandidate(each.host, each.cost + max(0, others)) for each in search.untried()
-    ]
+        raise _build_refusal(search)
+    # The index's cost is for one group. Assume that the others cost what they do on the best host.
+    best = found[0]
+    other_groups = max(0, best.cost - search.index_costs.get(best.host, best.cost))
+    return found + [HostCandidate(each.host, each.cost + other_groups) for each in search.untried()]
 
 
-def with_default_project(tx: Transaction, wish: BindRequest) -> BindRequest:
-    return replace(wish, project=tx.caller.project_id or "") if wish.project is None else wish
+def with_default_project(tx: Transaction, request: BindRequest) -> BindRequest:
+    """Return the request with the caller's project, unless it names one."""
+    if request.project is None:
+        return replace(request, project=tx.caller.project_id or "")
+    return request
 
 
 def load_usable_deployables(
-    tx: Transaction, wish: BindRequest, ids: Sequence[int]
+    tx: Transaction, request: BindRequest, host_ids: Sequence[int]
 ) -> dict[int, list[StoredDeployable]]:
-    """By host, the deployables that the wish may use."""
-    found: dict[int, list[StoredDeployable]] = {host: [] for host in ids}
-    for account in deployable_store.load(tx, ON_HOSTS, hosts=list(ids)) if ids else ():
-        row = account.row
-        on_node = None in (wish.numa_node, row.numa_node) or wish.numa_node == row.numa_node
-        if on_node and wish.deployable_uuid in (None, row.uuid):
-            found[row.host_id].append(account)
+    """Return, by host id, the deployables that the request's NUMA node and UUID allow."""
+    found: dict[int, list[StoredDeployable]] = {host: [] for host in host_ids}
+    if not host_ids:
+        return found
+    for deployable in deployable_store.load(tx, _ON_HOSTS, hosts=list(host_ids)):
+        row = deployable.row
+        on_node = request.numa_node is None or row.numa_node in (None, request.numa_node)
+        if on_node and request.deployable_uuid in (None, row.uuid):
+            found[row.host_id].append(deployable)
     return found
 
 
-def plan_on_host(found: Sequence[StoredDeployable], wish: BindRequest) -> list[GroupPlan] | NoFit:
-    instance = wish.groups[0][0].owner
-    nodes = {wish.numa_node} | {
-        account.row.numa_node
-        for account in found
-        for van in account.vans.values()
+def plan_on_host(
+    usable: Sequence[StoredDeployable], request: BindRequest
+) -> list[GroupPlan] | NoFit:
+    """Plan the request on one host's deployables, near the units that its instance already has."""
+    instance = request.groups[0][0].owner
+    nodes = {request.numa_node} | {
+        deployable.row.numa_node
+        for deployable in usable
+        for van in deployable.vans.values()
         if van.owner.instance_uuid == instance and van.state in WANTED
     }
-    preference = Preference(wish.spread, frozenset(node for node in nodes if node is not None))
-    sites = {each.row.name: each.state().for_project(wish.project) for each in found}
-    for each in found:
-        if each.row.rp_uuid in wish.closed_providers:
-            sites[each.row.name] = availability.close_for_allocations(sites[each.row.name])
-    return planner.plan_host(sites, wish.groups, preference, one_node=wish.same_numa_node)
+    preference = Preference(request.spread, frozenset(node for node in nodes if node is not None))
+    states = {each.row.name: each.state().for_project(request.project) for each in usable}
+    for each in usable:
+        if each.row.rp_uuid in request.closed_providers:
+            states[each.row.name] = availability.close_for_allocations(states[each.row.name])
+    return planner.plan_host(states, request.groups, preference, one_node=request.same_numa_node)
 
 
-def requested_host_id(tx: Transaction, wish: BindRequest) -> int | None:
-    """The id of the host that the wish names, itself or through a deployable."""
-    found: int | None = None
-    if wish.hostname is not None:
+def requested_host_id(tx: Transaction, request: BindRequest) -> int | None:
+    """Return the id of the host that the request names, directly or through a deployable.
+
+    Return None if it names neither, and raise NotFound if what it names does not exist.
+    """
+    host_id: int | None = None
+    if request.hostname is not None:
         try:
-            found = get_host(tx, wish.hostname).id
+            host_id = get_host(tx, request.hostname).id
         except NotFound as error:
             raise NotFound(f"hostname: {error}") from None
-    if wish.deployable_uuid is not None:
-        chosen = paging.filter_by(
-            (deployables.c.uuid, wish.deployable_uuid), (devices.c.host_id, found)
-        )
-        found = tx.execute(sa.select(devices.c.host_id).join(deployables).where(chosen)).scalar()
-        if found is None:
-            where = f" on {wish.hostname}" if wish.hostname else ""
-            raise NotFound(
-                f"deployable_uuid: there is no deployable {wish.deployable_uuid}{where}."
-            )
-    return found
+    if (uuid := request.deployable_uuid) is not None:
+        named = paging.filter_by((deployables.c.uuid, uuid), (devices.c.host_id, host_id))
+        host_id = tx.execute(sa.select(devices.c.host_id).join(deployables).where(named)).scalar()
+        if host_id is None:
+            where = f" on {request.hostname}" if request.hostname else ""
+            raise NotFound(f"deployable_uuid: there is no deployable {uuid}{where}.")
+    return host_id
 
 
-def _refusal(search: HostSearch) -> Refused:
-    wish = search.request
-    several = len(wish.groups) > 1
-    for_admin = search.tx.caller.sees_all
-    refusals = {
-        f"{name}{f', group {each.group}' * several}: {refusal.text(for_admin)}": refusal.cause
-        for each in search.failures
-        for name, refusal in each.refusals.items()
-    }
-    # A card of another class is no news while there is one of the right class to speak of.
-    reasons = [reason for reason, cause in refusals.items() if cause > Cause.CLASS]
-    if not reasons and wish.numa_node is None:
-        reasons = [*refusals]
-    reasons = sorted(reasons, key=lambda reason: -refusals[reason])[:MAX_REASONS]
+def _build_refusal(search: HostSearch) -> Refused:
+    """Return the error for a search that found no host, with the nearest misses first."""
+    request = search.request
+    several_groups = len(request.groups) > 1
+    causes: dict[str, Cause] = {}
+    for failure in search.failures:
+        group = f", group {failure.group}" if several_groups else ""
+        for name, refusal in failure.refusals.items():
+            causes[f"{name}{group}: {refusal.text(search.tx.caller.sees_all)}"] = refusal.cause
+    # Cards of another class are mentioned only if there is none of the right class.
+    reasons = [reason for reason, cause in causes.items() if cause > Cause.CLASS]
+    if not reasons and request.numa_node is None:
+        reasons = list(causes)
+    reasons = sorted(reasons, key=lambda reason: -causes[reason])[:MAX_REASONS]
     if not reasons:
-        classes = dict.fromkeys(r.resource_class for group in wish.groups for r in group)
-        where = "" if wish.numa_node is None else f" on NUMA node {wish.numa_node}"
+        classes = dict.fromkeys(unit.resource_class for units in request.groups for unit in units)
+        where = "" if request.numa_node is None else f" on NUMA node {request.numa_node}"
         reasons = [f"no device{where} offers {' with '.join(classes)}"]
-    if wish.same_numa_node and several:
+    if request.same_numa_node and several_groups:
         reasons = ["all its groups must be on one NUMA node", *reasons[: MAX_REASONS - 1]]
+    verdict = "fits nowhere"
     if search.gave_up:
-        tried = "not every host that has room for each group was tried; name one"
+        verdict = "found no place within the search's limits"
+        advice = "not every host that has room for each group was tried; name one"
         if any(each.hit_limit for each in search.failures):
-            tried = planner.NOT_ALL_TRIED
-        reasons = [*reasons[: MAX_REASONS - 1], tried]
-    verdict = "found no place within the search's limits" if search.gave_up else "fits nowhere"
-    message = f"Device profile {wish.profile_name} {verdict}: {'; '.join(reasons)}."
-    return Refused(message, reasons, max(refusals.values(), default=Cause.CLASS))
+            advice = planner.NOT_ALL_TRIED
+        reasons = [*reasons[: MAX_REASONS - 1], advice]
+    message = f"Device profile {request.profile_name} {verdict}: {'; '.join(reasons)}."
+    return Refused(message, reasons, max(causes.values(), default=Cause.CLASS))

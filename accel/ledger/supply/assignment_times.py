@@ -1,4 +1,4 @@
-"""Pulls in the times in deployables' listings that a wrong clock has left in the future."""
+"""Repairs the times in scheduler assignments that a wrong clock has left in the future."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -11,7 +11,10 @@ from accel.ledger.transaction import Transaction
 
 
 def list_future_dated(tx: Transaction, longest: timedelta) -> list[int]:
-    """The ids of those deployables. `longest` is the most that a listing is ever made to wait."""
+    """Return the ids of the deployables whose assignment has a time that is too far ahead.
+
+    `longest` is the most that an assignment is ever made to wait.
+    """
     now = tx.now + clock_jumps.MARGIN
     until, idle_since = (deployables.c.listing[key].as_string() for key in ("until", "idle_since"))
     ahead = (until > (now + longest).isoformat()) | (idle_since > now.isoformat())
@@ -19,8 +22,9 @@ def list_future_dated(tx: Transaction, longest: timedelta) -> list[int]:
 
 
 def clamp_times(tx: Transaction, deployable_id: int, longest: timedelta) -> None:
-    for account in deployable_store.lock(tx, deployables.c.id == deployable_id):
-        old = account.assignment
+    """Limit the wait in a deployable's assignment to `longest`, and its idle time to now."""
+    for deployable in deployable_store.lock(tx, deployables.c.id == deployable_id):
+        old = deployable.assignment
         until = old.until and min(old.until, tx.now + longest)
         idle_since = old.idle_since and min(old.idle_since, tx.now)
-        account.set_assignment(replace(old, until=until, idle_since=idle_since))
+        deployable.set_assignment(replace(old, until=until, idle_since=idle_since))

@@ -1,4 +1,8 @@
-"""Supply for Kubernetes. Each node's plugin drives its own host's, so no conductor takes part."""
+"""Offers a host's deployables to Kubernetes, on each call of that node's plugin.
+
+`accel.model.supply.kubernetes_policy` decides, and no conductor takes part. Each demand is leased
+to one host, so that several nodes do not all change a card for the same pod.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +38,8 @@ from accel.model.supply.kubernetes_policy import (
 
 @dataclass(frozen=True)
 class OfferUnits:
+    """An offer, with the number of its units that Kubernetes can have in all and now."""
+
     offer: Offer
     total: int
     free: int
@@ -41,6 +47,8 @@ class OfferUnits:
 
 @dataclass(frozen=True)
 class DeployableSupply:
+    """A deployable as a node's plugin sees it."""
+
     uuid: str
     name: str
     address: str
@@ -49,40 +57,48 @@ class DeployableSupply:
     unavailable: str | None
     assignment: SchedulerAssignment
     offers: Sequence[OfferUnits]
+    """What it offers to Kubernetes now."""
     possible: Sequence[OfferUnits]
+    """The types that a demand could ask it for."""
 
 
 @dataclass(frozen=True)
 class KubernetesSupplyOptions:
     has_placement: bool
-    unmanaged_too: bool
+    include_unmanaged: bool
     hold: timedelta
+    """For how long Kubernetes keeps an idle deployable that Nova could use."""
 
 
-class _Changes(Exception):
-    """Most statements repeat the last, and need neither a lock nor a write."""
+class _NeedsWrite(Exception):
+    """A read-only attempt found something to change."""
 
 
 def update_supply(
-    ledger: Ledger, hostname: str, said: NodeRequest, terms: KubernetesSupplyOptions
+    ledger: Ledger, hostname: str, request: NodeRequest, options: KubernetesSupplyOptions
 ) -> tuple[str, list[DeployableSupply], list[DemandAnswer]]:
-    """The agent's name for the host, its deployables, and an answer to each demand."""
+    """Apply a node's demands to its host's scheduler assignments.
+
+    Return the agent's name for the host, its deployables, and an answer to each demand.
+    """
     try:
-        return ledger.read(_state, hostname, said, terms, writes=False)
-    except _Changes:
-        return ledger.write(_state, hostname, said, terms, writes=True)
+        # Most requests repeat the last, and need neither a lock nor a write.
+        return ledger.read(_apply_request, hostname, request, options, may_write=False)
+    except _NeedsWrite:
+        return ledger.write(_apply_request, hostname, request, options, may_write=True)
 
 
 def ensure_offer_profile(ledger: Ledger, deployable: str, name: str) -> ProfileRecord:
-    """Every request belongs to a profile, so one that names just an offer gets one made."""
+    """Return the built-in profile for one unit of a deployable's offer, creating it if need be.
+
+    Every ARQ belongs to a profile, also in a binding that names just an offer.
+    """
     offer = ledger.read(get_deployable, deployable).state.deployable.offer(name)
     if offer is None:
         raise NotFound(f"offer: deployable {deployable} has no offer {name!r}.")
-    title, group = (
-        f"{OFFER_PROFILE_PREFIX}{offer.resource_class}",
-        {f"resources:{offer.resource_class}": "1"},
-    )
-    if offer.for_container:  # A move binds by the profile alone.
+    title = f"{OFFER_PROFILE_PREFIX}{offer.resource_class}"
+    group = {f"resources:{offer.resource_class}": "1"}
+    if offer.for_container:  # The profile must say so, because a move binds by the profile alone.
         title = f"{OFFER_PROFILE_PREFIX}container-{offer.resource_class}"
         group[ATTACH_TARGET] = AttachTarget.CONTAINER
     title = title[:255]
@@ -90,109 +106,115 @@ def ensure_offer_profile(ledger: Ledger, deployable: str, name: str) -> ProfileR
         return ledger.read(profiles.get, title)
     except NotFound:
         try:
-            about = "Made by accel for bindings that name an offer."
-            return ledger.write(profiles.create, title, [group], about)
+            description = "Made by accel for bindings that name an offer."
+            return ledger.write(profiles.create, title, [group], description)
         except Conflict:
             return ledger.read(profiles.get, title)
 
 
-def _state(
+def _apply_request(
     tx: Transaction,
     hostname: str,
-    said: NodeRequest,
-    terms: KubernetesSupplyOptions,
+    request: NodeRequest,
+    options: KubernetesSupplyOptions,
     *,
-    writes: bool,
+    may_write: bool,
 ) -> tuple[str, list[DeployableSupply], list[DemandAnswer]]:
-    record = get_host(tx, hostname)
-    host = record.id
-    if writes:
-        tx.lock_hosts([host])
-    keys = [each.key for each in said.demands]
-    query = sa.select(demands).where((demands.c.host_id == host) | demands.c.name.in_(keys))
-    rows = tx.execute(query.order_by(demands.c.id).with_for_update() if writes else query).all()
-    lost = {row.name for row in rows if row.host_id != host and row.expires_at > tx.now}
-    held = {row.name: row for row in rows if row.host_id == host}
-    # Those that the host has taken on come first, or a newcomer would have their units.
-    own = sorted((d for d in said.demands if d.key not in lost), key=lambda d: d.key not in held)
+    """Do the work of `update_supply`. Raise _NeedsWrite if that takes a write which it may not."""
+    host = get_host(tx, hostname)
+    keys = [each.key for each in request.demands]
+    query = sa.select(demands).where((demands.c.host_id == host.id) | demands.c.name.in_(keys))
+    if may_write:
+        tx.lock_hosts([host.id])
+        query = query.order_by(demands.c.id).with_for_update()
+    leases = tx.execute(query).all()
+    elsewhere = {row.name for row in leases if row.host_id != host.id and row.expires_at > tx.now}
+    expiries = {row.name: row.expires_at for row in leases if row.host_id == host.id}
+    ours = [each for each in request.demands if each.key not in elsewhere]
+    # Those that the host has already leased come first, or a newcomer would have their units.
+    ours.sort(key=lambda each: each.key not in expiries)
 
-    found = {account.row.uuid: account for account in deployable_store.load(tx, hosts.c.id == host)}
-    parts = {uuid: _part(account, terms) for uuid, account in found.items()}
-    listings, answers = kubernetes_policy.assign_deployables(
-        parts, replace(said, demands=own), tx.now, terms.hold
+    found = {each.row.uuid: each for each in deployable_store.load(tx, hosts.c.id == host.id)}
+    inputs = {uuid: _to_policy_input(each, options) for uuid, each in found.items()}
+    decided, answers = kubernetes_policy.assign_deployables(
+        inputs, replace(request, demands=ours), tx.now, options.hold
     )
-    won = {answer.key for answer in answers if answer.state != REFUSED}
-    fresh = {
-        name for name in won & held.keys() if held[name].expires_at > tx.now + DEMAND_LEASE / 2
-    }
-    gone = [row.id for row in rows if row.name not in lost | fresh]
-    changed = {uuid: new for uuid, new in listings.items() if new != found[uuid].assignment}
-    if (changed or gone or won - fresh) and not writes:
-        raise _Changes
+    changed = {uuid: new for uuid, new in decided.items() if new != found[uuid].assignment}
+    accepted = {answer.key for answer in answers if answer.state != REFUSED}
+    # A lease is renewed once half of it has passed.
+    kept = {key for key in accepted & expiries.keys() if expiries[key] > tx.now + DEMAND_LEASE / 2}
+    to_delete = [row.id for row in leases if row.name not in elsewhere | kept]
+    to_lease = sorted(accepted - kept)
+    if (changed or to_delete or to_lease) and not may_write:
+        raise _NeedsWrite
     for uuid, new in changed.items():
         found[uuid].set_assignment(new)
-    if gone:
-        tx.execute(demands.delete().where(demands.c.id.in_(gone)))
-    for name in sorted(won - fresh):
+    if to_delete:
+        tx.execute(demands.delete().where(demands.c.id.in_(to_delete)))
+    for key in to_lease:
         # The name is unique, so of the hosts that race for it all but one start over.
-        tx.execute(
-            demands.insert(), {"name": name, "host_id": host, "expires_at": tx.now + DEMAND_LEASE}
-        )
+        lease = {"name": key, "host_id": host.id, "expires_at": tx.now + DEMAND_LEASE}
+        tx.execute(demands.insert(), lease)
     by_key = {answer.key: answer for answer in answers}
     return (
-        record.name,
-        [_supplied(account) for account in found.values()],
+        host.name,
+        [_describe_supply(each) for each in found.values()],
         [by_key.get(key) or DemandAnswer(key, ELSEWHERE) for key in keys],
     )
 
 
-def _part(account: StoredDeployable, terms: KubernetesSupplyOptions) -> KubernetesDeployable:
-    site = account.state().for_schedulers()
-    novas = any(van.by_nova and van.state in WANTED for van in account.vans.values())
-    if not terms.has_placement:
-        if site.assignment.scheduler == NOVA:  # From when the site had Placement.
-            site = replace(site, assignment=SchedulerAssignment(serial=site.assignment.serial + 1))
-        return KubernetesDeployable(site, off_limits=novas)
-    usable = bool(
-        nova_offer_index.state_for_nova(account, terms.unmanaged_too)[0].deployable.offers
-    )
-    known = account.publication
+def _to_policy_input(
+    deployable: StoredDeployable, options: KubernetesSupplyOptions
+) -> KubernetesDeployable:
+    """Return a deployable as the policy sees it, with what Nova has or could have of it."""
+    state = deployable.state().for_schedulers()
+    held_by_nova = any(van.by_nova and van.state in WANTED for van in deployable.vans.values())
+    if not options.has_placement:
+        if state.assignment.scheduler == NOVA:  # Left from when the site had Placement.
+            blank = SchedulerAssignment(serial=state.assignment.serial + 1)
+            state = replace(state, assignment=blank)
+        return KubernetesDeployable(state, off_limits=held_by_nova)
+    nova_state, _ = nova_offer_index.state_for_nova(deployable, options.include_unmanaged)
+    usable = bool(nova_state.deployable.offers)
+    publication = deployable.publication
     # Until the conductor has looked, its provider may show what Cyborg left there.
-    unseen = usable and known.shown is None and site.assignment.scheduler is None
+    unpublished = usable and publication.shown is None and state.assignment.scheduler is None
     return KubernetesDeployable(
-        site, nova_can_use=usable and not known.absent, off_limits=novas or unseen
+        state,
+        nova_can_use=usable and not publication.absent,
+        off_limits=held_by_nova or unpublished,
     )
 
 
-def _supplied(account: StoredDeployable) -> DeployableSupply:
-    site, row = account.state().for_schedulers(), account.row
-    shape, ours = site.deployable, site.assignment.scheduler == KUBERNETES
+def _describe_supply(deployable: StoredDeployable) -> DeployableSupply:
+    """Return what a deployable offers to Kubernetes now, and what it could offer."""
+    state, row = deployable.state().for_schedulers(), deployable.row
+    spec = state.deployable
 
-    def on_offer(offer: Offer) -> OfferUnits:
+    def units_on_offer(offer: Offer) -> OfferUnits:
         held = sum(
             (van.request.scheduler, van.unit.place.offer) == (KUBERNETES, offer.name)
-            for van in account.vans.values()
+            for van in deployable.vans.values()
             if van.state in WANTED
         )
-        free = kubernetes_policy.free_units_for_pods(site, offer)
+        free = kubernetes_policy.free_units_for_pods(state, offer)
         return OfferUnits(offer, held + free, free)
 
-    def possible(offer: Offer) -> OfferUnits:
-        total = 1 if offer.one_owner else fit.total_units(shape, offer)
-        return OfferUnits(offer, total, kubernetes_policy.free_units_for_pods(site, offer))
+    def units_possible(offer: Offer) -> OfferUnits:
+        total = 1 if offer.one_owner else fit.total_units(spec, offer)
+        return OfferUnits(offer, total, kubernetes_policy.free_units_for_pods(state, offer))
 
+    offered = []
+    if state.assignment.scheduler == KUBERNETES:
+        offered = assignments.offered_together(spec.offers, state.assignment.offer)
     return DeployableSupply(
         uuid=row.uuid,
         name=row.name,
         address=row.address,
         product_name=row.product_name,
         numa_node=row.numa_node,
-        unavailable=site.closed,
-        assignment=site.assignment,
-        offers=[
-            on_offer(o)
-            for o in assignments.offered_together(shape.offers, site.assignment.offer)
-            if ours
-        ],
-        possible=[possible(offer) for offer in assignments.offerable_types(shape.offers)],
+        unavailable=state.closed,
+        assignment=state.assignment,
+        offers=[units_on_offer(offer) for offer in offered],
+        possible=[units_possible(offer) for offer in assignments.offerable_types(spec.offers)],
     )

@@ -1,4 +1,10 @@
-"""An index of what Nova is offered. The conductor keeps it, so a bind pays nothing for it."""
+"""The index of what each deployable offers to Nova, from which Nova's policy draws a sample.
+
+It is four columns of `deployables`, and the table `offer_sets`. It is apart from the capacity
+index because it holds something else, and is written at another time. It leaves out the offers
+that Nova cannot use, which depends on the conductor's options and on Nova's version. And a
+conductor writes it as it publishes, so it follows what Placement shows and costs a bind nothing.
+"""
 
 import hashlib
 from collections.abc import Collection, Iterator, Sequence
@@ -8,127 +14,169 @@ from typing import Any
 import sqlalchemy as sa
 
 from accel import codec
-from accel.db.tables import deployables, devices, menus
+from accel.db.tables import deployables, devices, offer_sets
+from accel.ledger import deployable_store
 from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.scheduling import fit
 from accel.model.scheduling.assignments import KUBERNETES, SchedulerAssignment
 from accel.model.scheduling.state import DeployableState
 from accel.model.supply import nova_mdev_support, placement_inventory
-from accel.model.supply.nova_policy import NovaDeployable
+from accel.model.supply.nova_policy import NovaDeployable, TypeDemand, TypeKey
 from accel.model.supply.nova_requests import OfferSet, OfferSets
 
 SAMPLE_SIZE = 32
-BLANK = ""
-"""What those that are blank or draining are listed as."""
+NO_TYPE = ""
+"""The `offered_type` of a deployable that is blank or being retyped, but could go to Nova."""
 
-CARDS = (
-    sa.select(
-        *(
-            deployables.c[name]
-            for name in ("id", "menu", "listed_as", "on_offer", "idle", "listing")
-        ),
-        deployables.c.provider_generation,
-        devices.c.host_id,
-    )
-    .join(devices)
-    .limit(SAMPLE_SIZE)
+_ROWS = sa.select(
+    *deployables.c["id", "offer_set", "offered_type", "offered_units", "idle", "listing"],
+    deployables.c.provider_generation,
+    devices.c.host_id,
+).join(devices)
+_SAMPLE = _ROWS.limit(SAMPLE_SIZE)
+_SETS_IN_USE = sa.select(offer_sets).where(
+    sa.exists().where(deployables.c.offer_set == offer_sets.c.digest)
 )
-IN_FLEET = sa.select(menus).where(sa.exists().where(deployables.c.menu == menus.c.digest))
 
 
 def state_for_nova(
-    account: StoredDeployable, unmanaged_too: bool
+    deployable: StoredDeployable, include_unmanaged: bool
 ) -> tuple[DeployableState, dict[str, str]]:
-    """With the offers that Nova can use, and why it cannot use the others."""
-    site = account.state(for_placement=True).for_schedulers()
-    refusal = account.row.mdev_refusal
-    shape, left_out = placement_inventory.usable_by_nova(
-        site.deployable,
-        account.row.address,
-        unmanaged_too=unmanaged_too,
+    """Return the state with only the offers that Nova can use, and why it cannot use the rest."""
+    state = deployable.state(for_placement=True).for_schedulers()
+    refusal = deployable.row.mdev_refusal
+    spec, left_out = placement_inventory.usable_by_nova(
+        state.deployable,
+        deployable.row.address,
+        include_unmanaged=include_unmanaged,
         mdev_refusal=nova_mdev_support.VERSION_UNKNOWN if refusal is None else refusal,
     )
-    return replace(site, deployable=shape), left_out
+    return replace(state, deployable=spec), left_out
 
 
-def offer_set_of(account: StoredDeployable, site: DeployableState) -> OfferSet | None:
-    shape = site.deployable.with_traits(account.overrides.outside)
-    return OfferSet.from_deployable(shape) if shape.offers else None
+def offer_set_of(deployable: StoredDeployable, state: DeployableState) -> OfferSet | None:
+    """Return the offer set for a `state_for_nova`, or None if Nova can use none of its offers."""
+    spec = state.deployable.with_traits(deployable.overrides.outside)
+    return OfferSet.from_deployable(spec) if spec.offers else None
 
 
-def offer_set_digest(menu: OfferSet) -> str:
-    return hashlib.sha256(codec.to_json(menu)).hexdigest()[:32]
+def offer_set_digest(offer_set: OfferSet) -> str:
+    """Return the key under which an offer set is stored."""
+    return hashlib.sha256(codec.to_json(offer_set)).hexdigest()[:32]
 
 
-def index_columns(tx: Transaction, site: DeployableState) -> dict[str, Any]:
-    """All but the menu. Listed as nothing, it is neither on offer nor to be had."""
-    listing, shape = site.assignment, site.deployable
-    if site.closed or listing.scheduler == KUBERNETES or listing.then or not shape.offers:
-        return {"listed_as": None, "on_offer": 0, "idle": False}
-    offer = None if listing.draining else shape.offer(listing.offer or BLANK)
+def index_columns(tx: Transaction, state: DeployableState) -> dict[str, Any]:
+    """Return a deployable's index columns, apart from `offer_set`, for its `state_for_nova`.
+
+    `offered_type` is None if Nova neither has the deployable nor can be given it.
+    """
+    assignment, spec = state.assignment, state.deployable
+    for_kubernetes = assignment.scheduler == KUBERNETES or assignment.next_offer
+    if state.closed or for_kubernetes or not spec.offers:
+        return {"offered_type": None, "offered_units": 0, "idle": False}
+    offer = None if assignment.retyping else spec.offer(assignment.offer or NO_TYPE)
     return {
-        "listed_as": offer.name if offer else BLANK,
-        "on_offer": fit.free_units(shape, site.held, offer) if offer else 0,
-        "idle": not (
-            fit.without_cleaning(site.held) or shape.foreign or listing.is_on_hold(tx.now)
-        ),
+        "offered_type": offer.name if offer else NO_TYPE,
+        "offered_units": fit.free_units(spec, state.held, offer) if offer else 0,
+        "idle": not (state.occupants() or assignment.is_on_hold(tx.now)),
     }
 
 
-def add_offer_sets(tx: Transaction, found: OfferSets) -> None:
-    stored = sa.select(menus.c.digest).where(menus.c.digest.in_(found))
-    for name in sorted(found.keys() - set(tx.execute(stored).scalars())) if found else ():
-        tx.execute(menus.insert(), {"digest": name, "menu": codec.dump(found[name])})
+def add_offer_sets(tx: Transaction, by_digest: OfferSets) -> None:
+    """Store the offer sets that are not stored yet."""
+    if not by_digest:
+        return
+    stored = sa.select(offer_sets.c.digest).where(offer_sets.c.digest.in_(by_digest))
+    for digest in sorted(by_digest.keys() - set(tx.execute(stored).scalars())):
+        row = {"digest": digest, "content": codec.dump(by_digest[digest])}
+        tx.execute(offer_sets.insert(), row)
 
 
 def list_offer_sets(tx: Transaction) -> OfferSets:
-    return {row.digest: codec.load(OfferSet, row.menu) for row in tx.execute(IN_FLEET)}
+    """Return the offer sets that at least one deployable has."""
+    return {row.digest: codec.load(OfferSet, row.content) for row in tx.execute(_SETS_IN_USE)}
+
+
+def delete_damaged_offer_sets(tx: Transaction) -> None:
+    """Delete the offer sets that cannot be read."""
+    for row in tx.execute(sa.select(offer_sets)).all():
+        try:
+            codec.load(OfferSet, row.content)
+        except ValueError:
+            tx.execute(offer_sets.delete().where(offer_sets.c.id == row.id))
+
+
+def mark_for_reindex(tx: Transaction, ids: Sequence[int]) -> None:
+    """Have a conductor write these deployables' index columns, and missing offer sets, again."""
+    # A conductor stores an offer set only when the digest in a deployable's row changes.
+    stored = sa.select(offer_sets.c.digest).where(offer_sets.c.digest == deployables.c.offer_set)
+    values = {"offer_set": stored.scalar_subquery(), **deployable_store.publish_values(tx)}
+    tx.execute(deployables.update().where(deployables.c.id.in_(ids)).values(values))
 
 
 def sample_rows(
-    tx: Transaction, found: OfferSets, asked: Collection[tuple[str, str]]
-) -> Sequence[sa.Row[Any]]:
-    """Up to SAMPLE of each type and state that matters, however large the fleet."""
-    row = deployables.c
+    tx: Transaction, sets: OfferSets, demands: Collection[TypeDemand]
+) -> dict[int, sa.Row[Any]]:
+    """Return, by deployable id, enough index rows for the policy to decide on these demands.
 
-    def strata(name: str, menu: OfferSet) -> Iterator[Condition]:
-        wanted = [offer for offer in menu.types if (name, offer) in asked]
-        for offer in wanted:
-            yield (row.listed_as == offer) & (row.idle == sa.false()) & (row.on_offer > 0)
-        for offer in wanted + [BLANK] * menu.has_several_types:
-            yield (row.listed_as == offer) & (row.idle == sa.true())
-        if menu.has_several_types and (
-            others := [offer for offer in menu.types if offer not in wanted]
-        ):
-            yield row.listed_as.in_(others) & (row.idle == sa.true())
-
-    return [
-        each
-        for name, menu in found.items()
-        for stratum in strata(name, menu)
-        for each in tx.execute(CARDS.where(row.menu == name, stratum))
-    ]
+    That is up to SAMPLE_SIZE for each offer set, type and state that matters, however large the
+    fleet, and all the rows of any host that a demand names.
+    """
+    asked = {key for demand in demands for key in demand.offers}
+    host_ids = {demand.host for demand in demands if demand.host is not None}
+    rows: list[sa.Row[Any]] = []
+    for digest, offer_set in sets.items():
+        for stratum in _strata(digest, offer_set, asked):
+            rows += tx.execute(_SAMPLE.where(deployables.c.offer_set == digest, stratum))
+    if host_ids:
+        available = deployables.c.offered_type.is_not(None)
+        rows += tx.execute(_ROWS.where(devices.c.host_id.in_(host_ids), available))
+    return {row.id: row for row in rows}
 
 
-def rows_on_hosts(tx: Transaction, ids: Collection[int]) -> Sequence[sa.Row[Any]]:
-    theirs = devices.c.host_id.in_(ids) & deployables.c.listed_as.is_not(None)
-    return tx.execute(CARDS.where(theirs).limit(None)).all() if ids else ()
+def count_published(demand: TypeDemand, rows: Sequence[sa.Row[Any]], sets: OfferSets) -> int:
+    """Return how many of a demand's requests fit on those rows that Placement already shows."""
+    return sum(
+        demand.requests_served_by(to_nova_deployable(row, sets[row.offer_set]))
+        for row in rows
+        if row.provider_generation is not None
+    )
 
 
-def to_nova_deployable(row: sa.Row[Any], menu: OfferSet) -> NovaDeployable:
+def to_nova_deployable(row: sa.Row[Any], offer_set: OfferSet) -> NovaDeployable:
+    """Turn an index row into the record that Nova's policy works on."""
+    # In the driver's order of offers, as the database may reorder the keys of `types`.
+    names = [offer.name for offer in offer_set.shape.offers if offer.name in offer_set.types]
     return NovaDeployable(
         id=row.id,
         host=row.host_id,
-        offer_set=row.menu,
-        types={o.name: menu.types[o.name] for o in menu.shape.offers if o.name in menu.types},
-        offer=row.listed_as or None,
-        free=row.on_offer,
-        idle=row.idle and menu.has_several_types,
-        retyping=assignment_of(row).draining,
-        one_mode=menu.one_mode,
+        offer_set=row.offer_set,
+        types={name: offer_set.types[name] for name in names},
+        offer=row.offered_type or None,
+        free=row.offered_units,
+        idle=row.idle and offer_set.has_several_types,
+        retyping=assignment_of(row).retyping,
+        one_mode=offer_set.one_mode,
     )
 
 
 def assignment_of(row: sa.Row[Any]) -> SchedulerAssignment:
+    """Return the scheduler assignment in an index row."""
     return codec.load(SchedulerAssignment, row.listing or {})
+
+
+def _strata(digest: str, offer_set: OfferSet, asked: Collection[TypeKey]) -> Iterator[Condition]:
+    """Yield a condition for each kind of deployable with this offer set that is sampled apart."""
+    offered, idle = deployables.c.offered_type, deployables.c.idle == sa.true()
+    in_use_with_room = (deployables.c.idle == sa.false()) & (deployables.c.offered_units > 0)
+    wanted = [name for name in offer_set.types if (digest, name) in asked]
+    others = [name for name in offer_set.types if name not in wanted]
+    for name in wanted:
+        yield (offered == name) & in_use_with_room
+    for name in wanted:
+        yield (offered == name) & idle
+    if offer_set.has_several_types:
+        yield (offered == NO_TYPE) & idle
+        if others:
+            yield offered.in_(others) & idle

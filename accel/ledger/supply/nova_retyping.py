@@ -1,294 +1,182 @@
-"""Supply for Nova: what it asks for, and the changes of type that follow."""
+"""Changes the types that idle deployables offer to Nova, as profiles and pending requests demand.
 
-import hashlib
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+`accel.model.supply.nova_policy` decides. This module gathers its input and stores the result.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from accel import codec
-from accel.db.tables import deployables, fetches, functions, profiles, vans
+from accel.db.tables import deployables, pending_requests, profiles
 from accel.errors import Invalid
-from accel.ledger import clock_jumps, delays, deployable_store
-from accel.ledger.scheduling import host_search
-from accel.ledger.supply import nova_offer_index
+from accel.ledger import deployable_store
+from accel.ledger.deployable_store import StoredDeployable
+from accel.ledger.supply import nova_offer_index, nova_pending_requests
 from accel.ledger.transaction import Transaction
-from accel.model.profiles import OFFER_PROFILE_PREFIX, Request, parse_groups
+from accel.model.profiles import OFFER_PROFILE_PREFIX, parse_groups
 from accel.model.scheduling.assignments import NOVA
-from accel.model.scheduling.planner import BindRequest
-from accel.model.states import VanState
-from accel.model.supply import nova_policy, placement_inventory
+from accel.model.supply import nova_policy
 from accel.model.supply.nova_policy import SupplyOptions, TypeDemand
-from accel.model.supply.nova_requests import NovaRequest, OfferSets
+from accel.model.supply.nova_requests import NovaRequest
 
-# Any tenant can make Nova fetch.
-MAX_PENDING = 64
-MAX_BINDS = 2000
-HOSTS_TO_TRY = 8
-FUNCTION_RETENTION = timedelta(days=30)
-
-NEWS = sa.select(
-    sa.select(sa.func.count()).select_from(profiles).label("number"),
-    sa.select(sa.func.max(profiles.c.id)).label("newest"),
-    sa.select(sa.func.max(fetches.c.id)).label("last"),
-    sa.select(sa.func.min(fetches.c.expires_at)).label("expiry"),
-    sa.exists().where(~fetches.c.answered).label("awaited"),
+_DEMAND_VERSION = sa.select(
+    sa.select(sa.func.count()).select_from(profiles).label("profile_count"),
+    sa.select(sa.func.max(profiles.c.id)).label("last_profile"),
+    sa.select(sa.func.max(pending_requests.c.id)).label("last_request"),
+    sa.select(sa.func.min(pending_requests.c.expires_at)).label("first_expiry"),
+    sa.exists().where(~pending_requests.c.answered).label("unanswered"),
 )
 
 
 @dataclass(frozen=True)
 class DemandVersion:
+    """A summary that changes whenever Nova's demand does."""
+
     profiles: tuple[int, int | None]
-    """Differs whenever the profiles do."""
+    """Their number, and the highest id."""
     last_request: int | None
     urgent: bool
-    """A fetch is waiting, or has expired."""
+    """A pending request is unanswered, or has expired."""
+
+
+class TypeChange(NamedTuple):
+    serial: int
+    """That of the assignment on which the decision was based."""
+    offer: str | None
+    """The type to open a blank deployable as, or None to start retyping an open one."""
 
 
 @dataclass
 class RetypeDecision:
-    changes: dict[int, tuple[int, str | None]] = field(default_factory=dict)
-    """By deployable: the serial of the listing that was seen, and the type or None."""
+    """What to write after one run of the policy. It is false if there is nothing."""
+
+    changes: dict[int, TypeChange] = field(default_factory=dict)
+    """By the id of a deployable. The other fields have the ids of pending requests."""
     answered: list[int] = field(default_factory=list)
     dropped: list[int] = field(default_factory=list)
     bound: dict[int, str] = field(default_factory=dict)
-    """The instance that each of these fetches turned out to be for."""
+    """The instance that each turned out to be for."""
 
     def __bool__(self) -> bool:
-        return any(vars(self).values())
+        return bool(self.changes or self.answered or self.dropped or self.bound)
 
 
 def read_demand_version(tx: Transaction) -> DemandVersion:
-    row = tx.execute(NEWS).one()
-    expired = row.expiry and row.expiry <= tx.now
-    return DemandVersion((row.number, row.newest), row.last, bool(row.awaited or expired))
+    """Return, in one statement, a value that tells whether the policy has to run again."""
+    row = tx.execute(_DEMAND_VERSION).one()
+    expired = row.first_expiry and row.first_expiry <= tx.now
+    urgent = bool(row.unanswered or expired)
+    return DemandVersion((row.profile_count, row.last_profile), row.last_request, urgent)
 
 
 def list_profile_requests(tx: Transaction) -> list[NovaRequest]:
-    """What the profiles ask for. A region needs no policy, as it is open to every function."""
-    theirs = ~profiles.c.name.startswith(OFFER_PROFILE_PREFIX)
-    found: list[NovaRequest | None] = []
-    for groups in tx.execute(sa.select(profiles.c.groups).where(theirs)).scalars():
+    """Return the distinct requests that Nova could make for the groups of the stored profiles.
+
+    Groups with a bitstream are left out: a region is open to every function, so it has no type.
+    """
+    made_by_users = ~profiles.c.name.startswith(OFFER_PROFILE_PREFIX)
+    found: set[NovaRequest | None] = set()
+    for stored in tx.execute(sa.select(profiles.c.groups).where(made_by_users)).scalars():
         try:
-            found += [
-                NovaRequest.from_group(group) for group in parse_groups(groups) if not group.image
-            ]
-        except Invalid:  # Stored under laxer rules.
+            groups = parse_groups(stored)
+        except Invalid:  # It was stored under laxer rules.
             continue
-    return sorted(set(filter(None, found)), key=repr)
-
-
-def choose_common_host(
-    tx: Transaction, profile_name: str, wants: Sequence[NovaRequest]
-) -> int | None:
-    """A host on which Nova could be offered all these groups, if possible one not yet chosen."""
-    wish = BindRequest(profile_name, [[want.request] * want.amount for want in wants])
-    pending = sa.select(fetches.c.want).where(fetches.c.instance_uuid.is_(None))
-    chosen = Counter(codec.load(NovaRequest, each).host for each in tx.execute(pending).scalars())
-    usable = []
-    for found in host_search.HostSearch(tx, wish).run(None, HOSTS_TO_TRY):
-        listed = {each.row.name for each in found.deployables if each.row.listed_as is not None}
-        if listed.issuperset(choice.deployable for choice in found.plans):
-            usable.append(found.host)
-    return min(usable, key=chosen.__getitem__, default=None)
-
-
-def add_pending_requests(
-    tx: Transaction, wants: Sequence[NovaRequest], menus: OfferSets, wait: timedelta
-) -> list[int]:
-    """Nova is about to schedule these. Returns the fetches that are not yet provided for."""
-    short = []
-    for want in wants:
-        need, name = (
-            TypeDemand(want.serving_types(menus), want.amount, host=want.host),
-            _digest(want),
-        )
-        same = (fetches.c.digest == name) & (fetches.c.expires_at > tx.now)
-        ahead = sa.select(sa.func.count()).where(same, fetches.c.instance_uuid.is_(None))
-        before = tx.execute(ahead).scalar_one()
-        if before >= MAX_PENDING:
-            continue
-        theirs = {digest: menus[digest] for digest, _ in need.offers}
-        rows = _sample(tx, theirs if want.host is None else {}, [need]).values()
-        enough = _published(need, [row for row in rows if row.menu in theirs], menus) > before
-        row = {"digest": name, "want": codec.dump(want), "answered": enough}
-        times = {"created_at": tx.now, "expires_at": tx.now + wait + delays.NOVA_SCHEDULING_TIME}
-        made = tx.execute(fetches.insert(), row | times).inserted_primary_key
-        short += [made[0]] if made and not enough else []
-    return short
-
-
-def are_answered(tx: Transaction, ids: Sequence[int]) -> bool:
-    query = sa.select(fetches.c.id).where(fetches.c.id.in_(ids), ~fetches.c.answered)
-    return tx.execute(query.limit(1)).first() is None
+        found.update(NovaRequest.from_group(group) for group in groups if not group.image)
+    return sorted(filter(None, found), key=repr)
 
 
 def decide_types(
-    tx: Transaction, wants: Sequence[NovaRequest], settings: SupplyOptions
+    tx: Transaction, profile_requests: Sequence[NovaRequest], options: SupplyOptions
 ) -> RetypeDecision:
-    menus, rows = (
-        nova_offer_index.list_offer_sets(tx),
-        tx.execute(sa.select(fetches).order_by(fetches.c.id)).all(),
-    )
-    decision = RetypeDecision(dropped=[row.id for row in rows if row.expires_at <= tx.now])
-    waiting = _unbound(tx, [row for row in rows if row.expires_at > tx.now], decision)
-    lately = tx.now - timedelta(seconds=settings.drain_time)
-    bound = (row for row in rows if row.instance_uuid or row.id in decision.bound)
-    recent = Counter(row.digest for row in bound if row.created_at > lately)
-    needs = {
-        want: TypeDemand(
-            want.serving_types(menus),
-            want.amount,
-            len(waiting.get(want, ())),
-            recent[_digest(want)],
-            want.host,
-        )
-        for want in dict.fromkeys([*wants, *waiting])
-        if want.may_need_retype(menus)
-    }
-    sampled = {n: row for n, row in _sample(tx, menus, needs.values()).items() if row.menu in menus}
-    cards = [nova_offer_index.to_nova_deployable(row, menus[row.menu]) for row in sampled.values()]
-    plan = nova_policy.plan_types(cards, list(dict.fromkeys(needs.values())), settings)
-    for number, offer in plan.changes.items():
-        decision.changes[number] = nova_offer_index.assignment_of(sampled[number]).serial, offer
+    """Run the policy: decide which deployables change type, and which requests stop waiting."""
+    sets = nova_offer_index.list_offer_sets(tx)
+    pending = tx.execute(sa.select(pending_requests).order_by(pending_requests.c.id)).all()
+    live = [row for row in pending if row.expires_at > tx.now]
+    expired = [row.id for row in pending if row.expires_at <= tx.now]
+    waiting, newly_bound = nova_pending_requests.match_binds(tx, live)
+    decision = RetypeDecision(dropped=expired, bound=newly_bound)
 
-    patient = settings.supply_wait > settings.drain_time
-    soon = [card for card in plan.expected if patient or not card.retyping]
-    for want, theirs in waiting.items():
-        need = needs.get(want, TypeDemand(()))
-        now = _published(need, [r for r in sampled.values() if r.id not in plan.changes], menus)
-        coming = sum(map(need.requests_served_by, soon))
-        for place, row in enumerate(theirs):
-            if not row.answered and not now <= place < coming:
-                # One that Nova will find no host for must not hold a card against the others.
-                (decision.answered if place < now else decision.dropped).append(row.id)
+    since = tx.now - timedelta(seconds=options.drain_time)
+    bound = (row for row in pending if row.instance_uuid or row.id in newly_bound)
+    recently_bound = Counter(row.digest for row in bound if row.created_at > since)
+    demands = {
+        request: TypeDemand(
+            request.serving_types(sets),
+            request.amount,
+            waiting=len(waiting.get(request, ())),
+            recent=recently_bound[nova_pending_requests.request_digest(request)],
+            host=request.host,
+        )
+        for request in dict.fromkeys([*profile_requests, *waiting])
+        if request.may_need_retype(sets)
+    }
+    sampled = nova_offer_index.sample_rows(tx, sets, demands.values())
+    rows = [row for row in sampled.values() if row.offer_set in sets]
+    plan = nova_policy.plan_types(
+        [nova_offer_index.to_nova_deployable(row, sets[row.offer_set]) for row in rows],
+        list(dict.fromkeys(demands.values())),
+        options,
+    )
+    for deployable_id, offer in plan.changes.items():
+        serial = nova_offer_index.assignment_of(sampled[deployable_id]).serial
+        decision.changes[deployable_id] = TypeChange(serial, offer)
+
+    unchanged = [row for row in rows if row.id not in plan.changes]
+    waits_out_retype = options.supply_wait > options.drain_time
+    ready_in_time = [each for each in plan.expected if waits_out_retype or not each.retyping]
+    for request, queue in waiting.items():
+        demand = demands.get(request, TypeDemand(()))
+        served_now = nova_offer_index.count_published(demand, unchanged, sets)
+        served_soon = sum(map(demand.requests_served_by, ready_in_time))
+        _decide_queue(decision, queue, served_now, served_soon)
     return decision
 
 
-def apply_decision(tx: Transaction, decision: RetypeDecision, *, unmanaged_too: bool) -> None:
-    """A move is dropped if a bind or another conductor was quicker."""
-    chosen = deployables.c.id.in_(decision.changes)
-    for account in deployable_store.lock(tx, chosen) if decision.changes else ():
-        (serial, offer), before = decision.changes[account.row.id], account.assignment
-        site, _ = nova_offer_index.state_for_nova(account, unmanaged_too)
-        if before.serial == serial and nova_offer_index.index_columns(tx, site)["idle"]:
-            if offer and before.scheduler is None and site.deployable.offer(offer):
-                account.set_assignment(before.open_to(NOVA, offer))
-            elif offer is None and before.scheduler == NOVA:
-                account.set_assignment(before.start_retype())
-        values = nova_offer_index.index_columns(
-            tx, nova_offer_index.state_for_nova(account, unmanaged_too)[0]
-        )
-        if account.assignment != before:
-            values["provider_generation"] = None
-        tx.execute(deployables.update().where(deployables.c.id == account.row.id), values)
-    for number, instance in decision.bound.items():
-        seen = {"instance_uuid": instance, "answered": True}
-        tx.execute(fetches.update().where(fetches.c.id == number), seen)
+def apply_decision(tx: Transaction, decision: RetypeDecision, *, include_unmanaged: bool) -> None:
+    """Store a decision: change the deployables' assignments, and update the pending requests."""
+    if decision.changes:
+        for deployable in deployable_store.lock(tx, deployables.c.id.in_(decision.changes)):
+            _apply_change(tx, deployable, decision.changes[deployable.row.id], include_unmanaged)
+    request_id, update = pending_requests.c.id, pending_requests.update()
+    for each, instance in decision.bound.items():
+        tx.execute(update.where(request_id == each), {"instance_uuid": instance, "answered": True})
     if decision.answered:
-        tx.execute(fetches.update().where(fetches.c.id.in_(decision.answered)), {"answered": True})
+        tx.execute(update.where(request_id.in_(decision.answered)), {"answered": True})
     if decision.dropped:
-        tx.execute(fetches.delete().where(fetches.c.id.in_(decision.dropped)))
+        tx.execute(pending_requests.delete().where(request_id.in_(decision.dropped)))
 
 
-def list_functions(tx: Transaction) -> placement_inventory.FunctionRequests:
-    rows = tx.execute(sa.select(functions).order_by(functions.c.name))
-    return {row.name: codec.load(Request, row.request) for row in rows}
-
-
-def add_functions(tx: Transaction, asked: Mapping[str, Request], wait: timedelta) -> bool:
-    """Whether one is so new that regions may not show it yet."""
-    named = functions.c.name.in_(asked)
-    since = {row.name: row.created_at for row in tx.execute(sa.select(functions).where(named))}
-    tx.execute(functions.update().where(named), {"asked_at": tx.now})
-    new = sorted(asked.keys() - since.keys())
-    for name in new:
-        row = {"name": name, "request": codec.dump(asked[name])}
-        tx.execute(functions.insert(), {**row, "created_at": tx.now, "asked_at": tx.now})
-    if new:
-        _outdate_regions(tx)
-    return bool(new) or any(abs(tx.now - each) < wait for each in since.values())
-
-
-def regions_are_published(tx: Transaction, menus: OfferSets) -> bool:
-    row = deployables.c
-    behind = (
-        row.menu.in_(_regions(menus))
-        & row.listed_as.is_not(None)
-        & row.provider_generation.is_(None)
-    )
-    return tx.execute(sa.select(row.id).where(behind).limit(1)).first() is None
-
-
-def expire_functions(tx: Transaction) -> None:
-    """Those that Nova no longer asks for."""
-    unused = functions.c.asked_at < clock_jumps.cutoff(tx, FUNCTION_RETENTION)
-    if tx.execute(functions.delete().where(unused)).rowcount:
-        _outdate_regions(tx)
-
-
-def _outdate_regions(tx: Transaction) -> None:
-    row = deployables.c
-    first_time = row.menu.is_(None) & row.publish_at.is_not(None)
-    change = deployables.update().where(
-        row.menu.in_(_regions(nova_offer_index.list_offer_sets(tx))) | first_time
-    )
-    tx.execute(change.values(provider_generation=None, **deployable_store.publish_values(tx)))
-
-
-def _regions(menus: OfferSets) -> list[str]:
-    return [digest for digest, menu in menus.items() if menu.is_region]
-
-
-def _sample(
-    tx: Transaction, menus: OfferSets, needs: Collection[TypeDemand]
-) -> dict[int, sa.Row[Any]]:
-    asked = {offer for need in needs for offer in need.offers}
-    named = nova_offer_index.rows_on_hosts(
-        tx, {need.host for need in needs if need.host is not None}
-    )
-    return {row.id: row for row in (*nova_offer_index.sample_rows(tx, menus, asked), *named)}
-
-
-def _published(need: TypeDemand, rows: Sequence[sa.Row[Any]], menus: OfferSets) -> int:
-    shown = (row for row in rows if row.provider_generation is not None)
-    return sum(
-        need.requests_served_by(nova_offer_index.to_nova_deployable(row, menus[row.menu]))
-        for row in shown
-    )
-
-
-def _unbound(
-    tx: Transaction, rows: Sequence[sa.Row[Any]], decision: RetypeDecision
-) -> dict[NovaRequest, list[sa.Row[Any]]]:
-    """A fetch names no server, so each bind is taken to end the oldest fetch like it."""
-    waiting: dict[NovaRequest, list[sa.Row[Any]]] = defaultdict(list)
-    if not rows:
-        return waiting
-    # One that a wrong clock has dated ahead would answer every fetch until then.
-    lately = vans.c.created_at.between(min(r.created_at for r in rows), tx.now + clock_jumps.MARGIN)
-    since = vans.c.state.in_(VanState) & lately  # Naming every state lets the index serve.
-    query = sa.select(vans.c.request, vans.c.instance_uuid, vans.c.created_at)
-    units: dict[Request, Counter[str]] = defaultdict(Counter)
-    when = {}
-    for van in tx.execute(query.where(since, vans.c.by_nova).order_by(vans.c.id).limit(MAX_BINDS)):
-        units[NovaRequest.normalize(codec.load(Request, van.request))][van.instance_uuid] += 1
-        when[van.instance_uuid] = van.created_at
-    for row in sorted(rows, key=lambda row: row.instance_uuid is None):
-        want = codec.load(NovaRequest, row.want)
-        left = +units[want.request]
-        instance = row.instance_uuid or next((i for i in left if when[i] >= row.created_at), None)
-        if instance is None:
-            waiting[want].append(row)
+def _decide_queue(
+    decision: RetypeDecision, queue: Sequence[sa.Row[Any]], served_now: int, served_soon: int
+) -> None:
+    """Answer the oldest of some equal requests, let the next wait, and drop the rest."""
+    for position, row in enumerate(queue):
+        if row.answered:
             continue
-        units[want.request][instance] -= want.amount
-        if row.instance_uuid is None:
-            decision.bound[row.id] = instance
-    return waiting
+        if position < served_now:
+            decision.answered.append(row.id)
+        elif position >= served_soon:
+            # Nova will find no host for it, so it must not hold a card against the others.
+            decision.dropped.append(row.id)
 
 
-def _digest(want: NovaRequest) -> str:
-    return hashlib.sha256(codec.to_json(want)).hexdigest()[:32]
+def _apply_change(
+    tx: Transaction, deployable: StoredDeployable, change: TypeChange, include_unmanaged: bool
+) -> None:
+    """Change an assignment, unless a bind or another conductor was quicker, and reindex it."""
+    before = deployable.assignment
+    state, _ = nova_offer_index.state_for_nova(deployable, include_unmanaged)
+    if before.serial == change.serial and nova_offer_index.index_columns(tx, state)["idle"]:
+        if change.offer and before.scheduler is None and state.deployable.offer(change.offer):
+            deployable.set_assignment(before.open_to(NOVA, change.offer))
+        elif change.offer is None and before.scheduler == NOVA:
+            deployable.set_assignment(before.start_retype())
+    state, _ = nova_offer_index.state_for_nova(deployable, include_unmanaged)
+    values = nova_offer_index.index_columns(tx, state)
+    if deployable.assignment != before:
+        values["provider_generation"] = None
+    tx.execute(deployables.update().where(deployables.c.id == deployable.row.id), values)

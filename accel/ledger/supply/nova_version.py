@@ -1,4 +1,4 @@
-"""What Nova's API last said of its release. It is stored, so that an outage changes nothing."""
+"""Whether Nova's version attaches mdevs. It is stored, so that an outage changes nothing."""
 
 import sqlalchemy as sa
 
@@ -9,7 +9,7 @@ from accel.model.supply import nova_mdev_support
 
 
 def api_attaches_mdev(tx: Transaction) -> bool | None:
-    """None if Nova has never answered."""
+    """Return whether Nova's API is new enough to attach mdevs; None if it has never answered."""
     return tx.execute(sa.select(nova.c.api_attaches_mdev)).scalar()
 
 

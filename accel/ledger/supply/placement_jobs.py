@@ -1,4 +1,8 @@
-"""The ledger's side of Placement: which providers are out of date, and what they should show."""
+"""The ledger's side of publishing to Placement: which providers are due, and what each should show.
+
+A conductor takes jobs, writes to Placement outside any transaction, and then finishes or retries
+each. `accel.conductor.placement_sync` does that.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +16,7 @@ from accel import codec
 from accel.db.tables import deployables, hosts
 from accel.ledger import delays, deployable_store
 from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST, StoredDeployable
-from accel.ledger.supply import nova_offer_index, nova_retyping
+from accel.ledger.supply import nova_functions, nova_offer_index
 from accel.ledger.transaction import Transaction
 from accel.model.hardware import Tenure
 from accel.model.scheduling.assignments import NOVA, SchedulerAssignment
@@ -23,54 +27,69 @@ from accel.model.supply.nova_requests import OfferSet
 from accel.model.supply.placement_inventory import FunctionRequests, ProviderContents, Publication
 
 BATCH = 20
-# Nova may schedule onto a unit as soon as it has released it; that only works if cleaning is quick.
+MAX_COUNTED_FAILURES = 10
 SLOW_CLEANING = timedelta(seconds=10)
+"""Nova may schedule onto a unit as soon as it is released, unless its cleaning lasts longer."""
 
 
 @dataclass(frozen=True)
 class PublishJob:
+    """All that a conductor needs to bring one deployable's resource provider up to date."""
+
     id: int
+    """The deployable's."""
     revision: int
     name: str
     rp_uuid: str
     host_names: tuple[str, str]
+    """The hypervisor's name for the host, and the agent's."""
     assignment: SchedulerAssignment
     wanted: ProviderContents
     publication: Publication
     again_after: timedelta | None
+    """When time alone will change what it should show."""
     offer_set: OfferSet | None
     """None if Nova can use none of its offers."""
     index_columns: Mapping[str, Any]
+    """Its columns in Nova's offer index."""
     classes: Collection[str]
-    """Those of all its offers."""
+    """The resource classes of all its offers."""
     instances: Collection[str | None]
-    """Those whose allocations have been followed by a bind."""
+    """The instances that Nova has bound on it."""
     retype_wait_over: bool
-    """Its drain has lasted long enough."""
 
     @property
     def is_retyping(self) -> bool:
-        return self.assignment.draining and self.assignment.scheduler == NOVA
+        """Whether the deployable is being withdrawn from Nova, to change its type or scheduler."""
+        return self.assignment.retyping and self.assignment.scheduler == NOVA
 
 
 class RetypeStep(Enum):
+    """How far withdrawing a provider from Nova has got."""
+
     BEGUN = auto()
+    """All its units are reserved, and the wait for late claims starts."""
     VETOED = auto()
+    """It has an allocation, so it stays as it was."""
     DONE = auto()
 
 
 @dataclass(frozen=True)
 class PublishResult:
-    """What became of a job. `generation` is None if there is no provider."""
+    """What a job did in Placement."""
 
     generation: int | None = None
+    """None if there is no provider."""
     outside_traits: Collection[str] | None = None
+    """The traits that others have set on the provider."""
     fault: str | None = None
     retype: RetypeStep | None = None
 
 
 @dataclass(frozen=True)
 class PublishedProvider:
+    """What the ledger believes of a deployable's provider, for comparing with Placement."""
+
     id: int
     rp_uuid: str
     host_names: tuple[str, str]
@@ -80,62 +99,61 @@ class PublishedProvider:
 
 
 def list_due(tx: Transaction, by: datetime) -> list[int]:
+    """Return the ids of the next batch of deployables that were due for publishing by then."""
     query = sa.select(deployables.c.id).where(deployables.c.publish_at <= by)
     return list(tx.execute(query.order_by(deployables.c.publish_at).limit(BATCH)).scalars())
 
 
 def take_jobs(
-    tx: Transaction, ids: Sequence[int], *, unmanaged_too: bool
+    tx: Transaction, ids: Sequence[int], *, include_unmanaged: bool
 ) -> tuple[list[PublishJob], list[int]]:
-    """The jobs that need Placement, and the deployables that must `settle` first.
+    """Lease a job for each of these deployables whose provider is out of date.
 
-    No host is locked: a change that comes in between raises the revision, so its turn will come.
+    Return the jobs, and the ids of the deployables that need `update_assignments` first.
+    No host is locked: a change that comes in between raises the revision, and is published next.
     """
-    found = deployable_store.load(
-        tx, deployables.c.id.in_(ids) & (deployables.c.publish_at <= tx.now)
-    )
-    functions = nova_retyping.list_functions(tx)
-    jobs, unsettled, menus = [], [], {}
-    for account in found:
-        job, known = build_job(tx, account, unmanaged_too, functions), account.publication
-        if job.assignment != account.assignment:
-            unsettled.append(job.id)
+    still_due = deployables.c.id.in_(ids) & (deployables.c.publish_at <= tx.now)
+    found = deployable_store.load(tx, still_due)
+    functions = nova_functions.list_functions(tx)
+    jobs, stale_assignments, new_sets = [], [], {}
+    for deployable in found:
+        job = build_job(tx, deployable, include_unmanaged, functions)
+        if job.assignment != deployable.assignment:
+            stale_assignments.append(job.id)
             continue
-        if job.offer_set and job.index_columns["menu"] != account.row.menu:
-            menus[job.index_columns["menu"]] = job.offer_set
-        in_step = job.wanted == known.shown and account.row.provider_generation is not None
-        if in_step and not (job.is_retyping and (job.retype_wait_over or not job.assignment.until)):
-            _close(tx, job, {})
-            continue
-        # Noted before they are set, so that a crash leaves no trait without an owner.
-        owned = tuple(sorted({*known.own_traits, *job.wanted.traits}))
-        job = replace(job, publication=replace(known, own_traits=owned))
-        lease = {"publication": codec.dump(job.publication), "provider_generation": None}
-        _update(tx, job, {**lease, "publish_at": tx.now + delays.PLACEMENT_LEASE})
-        jobs.append(job)
-    nova_offer_index.add_offer_sets(tx, menus)
-    return jobs, unsettled
-
-
-def update_assignments(tx: Transaction, ids: Sequence[int], *, unmanaged_too: bool) -> None:
-    for account in deployable_store.lock(tx, deployables.c.id.in_(ids)):
-        account.set_assignment(
-            placement_inventory.updated_assignment(
-                nova_offer_index.state_for_nova(account, unmanaged_too)[0]
-            )
+        digest = job.index_columns["offer_set"]
+        if job.offer_set and digest != deployable.row.offer_set:
+            new_sets[digest] = job.offer_set
+        in_sync = (
+            job.wanted == job.publication.shown and deployable.row.provider_generation is not None
         )
+        retype_step_due = job.is_retyping and (job.retype_wait_over or not job.assignment.until)
+        if in_sync and not retype_step_due:
+            _mark_published(tx, job, {})
+        else:
+            jobs.append(_lease(tx, job))
+    nova_offer_index.add_offer_sets(tx, new_sets)
+    return jobs, stale_assignments
 
 
-def is_job_current(tx: Transaction, job: PublishJob, *, unmanaged_too: bool) -> bool:
-    """A conductor that was held up must not reopen what another has closed since."""
-    for account in deployable_store.load(tx, deployables.c.id == job.id):
-        if account.row.revision == job.revision:
+def update_assignments(tx: Transaction, ids: Sequence[int], *, include_unmanaged: bool) -> None:
+    """Store the changes to these deployables' assignments that need no policy decision."""
+    for deployable in deployable_store.lock(tx, deployables.c.id.in_(ids)):
+        state, _ = nova_offer_index.state_for_nova(deployable, include_unmanaged)
+        deployable.set_assignment(placement_inventory.updated_assignment(state))
+
+
+def is_job_current(tx: Transaction, job: PublishJob, *, include_unmanaged: bool) -> bool:
+    """Return whether the deployable still has the assignment and claim terms that a job writes.
+
+    A conductor that was held up must not reopen what another has closed since.
+    """
+    for deployable in deployable_store.load(tx, deployables.c.id == job.id):
+        if deployable.row.revision == job.revision:
             return True
-        now = build_job(tx, account, unmanaged_too, nova_retyping.list_functions(tx))
-        return (now.assignment.serial, now.wanted.claim_terms) == (
-            job.assignment.serial,
-            job.wanted.claim_terms,
-        )
+        fresh = build_job(tx, deployable, include_unmanaged, nova_functions.list_functions(tx))
+        same_assignment = fresh.assignment.serial == job.assignment.serial
+        return same_assignment and fresh.wanted.claim_terms == job.wanted.claim_terms
     return False
 
 
@@ -143,57 +161,75 @@ def finish_job(
     tx: Transaction,
     job: PublishJob,
     result: PublishResult,
-    settings: SupplyOptions,
+    options: SupplyOptions,
     *,
-    unmanaged_too: bool,
+    include_unmanaged: bool,
 ) -> None:
-    for account in deployable_store.lock(tx, deployables.c.id == job.id):
+    """Record what a job wrote to Placement, and move a retype on to its next step."""
+    for deployable in deployable_store.lock(tx, deployables.c.id == job.id):
         if result.outside_traits is not None:
-            _learn(account, result.outside_traits)
-        site, _ = nova_offer_index.state_for_nova(account, unmanaged_too)
-        # A bind since the job was taken ends the drain, whatever Placement said.
-        if (
-            result.retype
-            and placement_inventory.updated_assignment(site).serial == job.assignment.serial
-        ):
-            account.set_assignment(_after(tx, account.assignment, result.retype, settings))
+            _set_outside_traits(deployable, result.outside_traits)
+        state, _ = nova_offer_index.state_for_nova(deployable, include_unmanaged)
+        # A bind since the job was taken ends the retype, whatever Placement said.
+        unchanged = placement_inventory.updated_assignment(state).serial == job.assignment.serial
+        if result.retype and unchanged:
+            after = _after_retype_step(deployable.assignment, result.retype, tx.now, options)
+            deployable.set_assignment(after)
     absent = result.generation is None
-    owned = job.publication.own_traits if absent else job.wanted.traits
-    shown = Publication(job.wanted, owned, result.fault, absent=absent)
-    trusted = None if result.retype in (RetypeStep.VETOED, RetypeStep.DONE) else result.generation
+    own_traits = job.publication.own_traits if absent else job.wanted.traits
+    publication = Publication(job.wanted, own_traits, result.fault, absent=absent)
+    retype_ended = result.retype in (RetypeStep.VETOED, RetypeStep.DONE)
+    values = {
+        "publication": codec.dump(publication),
+        "provider_generation": None if retype_ended else result.generation,
+    }
     if absent:
-        job = replace(job, index_columns={**job.index_columns, "listed_as": None})
-    _close(tx, job, {"publication": codec.dump(shown), "provider_generation": trusted})
+        job = replace(job, index_columns={**job.index_columns, "offered_type": None})
+    _mark_published(tx, job, values)
 
 
 def retry_jobs(
     tx: Transaction, jobs: Sequence[PublishJob], fault: str, *, refused: bool = False
 ) -> None:
-    """A race is soon over. What is refused again and again is tried ever more rarely."""
+    """Record that the jobs failed, and schedule each again after a back-off.
+
+    One refusal by Placement may be a race. After more, the policy stops counting on the provider.
+    """
     for job in jobs:
-        failures = min(job.publication.failures + 1, 10)
-        publication = codec.dump(replace(job.publication, fault=fault, failures=failures))
-        pause = delays.PLACEMENT_RETRY.delay(failures - 1)
-        values = {"publication": publication, "publish_at": tx.now + pause}
-        _update(tx, job, {**values, "listed_as": None} if refused and failures > 1 else values)
+        failures = min(job.publication.failures + 1, MAX_COUNTED_FAILURES)
+        values = {
+            "publication": codec.dump(replace(job.publication, fault=fault, failures=failures)),
+            "publish_at": tx.now + delays.PLACEMENT_RETRY.delay(failures - 1),
+        }
+        if refused and failures > 1:
+            values["offered_type"] = None
+        tx.execute(deployables.update().where(deployables.c.id == job.id), values)
 
 
 def record_outside_traits(tx: Transaction, rp_uuid: str, traits: Collection[str]) -> None:
-    """What others set on a provider can be asked for, as the scheduler has already granted it."""
-    for account in deployable_store.lock(tx, deployables.c.rp_uuid == rp_uuid):
-        _learn(account, traits)
+    """Store those of a provider's traits that others have set, so that a bind can require them.
+
+    Nova's scheduler has already matched them in Placement.
+    """
+    for deployable in deployable_store.lock(tx, deployables.c.rp_uuid == rp_uuid):
+        _set_outside_traits(deployable, traits)
 
 
 def list_published(tx: Transaction, after: int, limit: int) -> list[PublishedProvider]:
-    """The next deployables, by id, that are not waiting to be published anyway."""
-    columns = (deployables.c[name] for name in ("id", "rp_uuid", "provider_generation", "menu"))
-    query = sa.select(*columns, hosts.c.node, hosts.c.name).select_from(WITH_DEVICE_AND_HOST)
-    query = query.where(deployables.c.id > after, deployables.c.publish_at.is_(None))
+    """Return the providers of the deployables after this id that are not due for publishing."""
+    columns = deployables.c["id", "rp_uuid", "provider_generation", "offer_set"]
+    query = (
+        sa.select(*columns, hosts.c.node, hosts.c.name)
+        .select_from(WITH_DEVICE_AND_HOST)
+        .where(deployables.c.id > after, deployables.c.publish_at.is_(None))
+        .order_by(deployables.c.id)
+        .limit(limit)
+    )
     return [
         PublishedProvider(
-            row.id, row.rp_uuid, (row.node, row.name), row.provider_generation, bool(row.menu)
+            row.id, row.rp_uuid, (row.node, row.name), row.provider_generation, bool(row.offer_set)
         )
-        for row in tx.execute(query.order_by(deployables.c.id).limit(limit))
+        for row in tx.execute(query)
     ]
 
 
@@ -202,79 +238,95 @@ def last_deployable_id(tx: Transaction) -> int:
 
 
 def force_resync(tx: Transaction, ids: Sequence[int]) -> None:
-    """Have these providers read again."""
+    """Have these deployables' providers read and written again, even if they seem up to date."""
     change = deployables.update().where(deployables.c.id.in_(ids))
     tx.execute(change.values(provider_generation=None, **deployable_store.publish_values(tx)))
 
 
 def build_job(
-    tx: Transaction, account: StoredDeployable, unmanaged_too: bool, functions: FunctionRequests
+    tx: Transaction,
+    deployable: StoredDeployable,
+    include_unmanaged: bool,
+    functions: FunctionRequests,
 ) -> PublishJob:
-    (site, left_out), row = nova_offer_index.state_for_nova(account, unmanaged_too), account.row
-    listing = placement_inventory.updated_assignment(site)
-    waits = {
-        name: (van.changed_at or tx.now) + SLOW_CLEANING - tx.now
-        for name, van in account.vans.items()
+    """Work out what a deployable's provider should show now. Nothing is written."""
+    row = deployable.row
+    state, left_out = nova_offer_index.state_for_nova(deployable, include_unmanaged)
+    assignment = placement_inventory.updated_assignment(state)
+    cleaning_deadlines = {
+        uuid: (van.changed_at or tx.now) + SLOW_CLEANING
+        for uuid, van in deployable.vans.items()
         if van.state is VanState.RELEASING
     }
-    slow = {name for name, wait in waits.items() if wait <= timedelta(0)}
-    held = tuple(replace(h, tenure=Tenure.WITHHELD) if h.name in slow else h for h in site.held)
-    site = replace(site, held=held, assignment=listing)
-    novas = [van for van in account.vans.values() if van.by_nova and van.state in WANTED]
-    used = [van.request.resource_class for van in novas]
-    timers = [*waits.values(), (listing.until or tx.now) - tx.now]
-    menu = nova_offer_index.offer_set_of(account, site)
+    slow = {uuid for uuid, deadline in cleaning_deadlines.items() if deadline <= tx.now}
+    held = tuple(replace(h, tenure=Tenure.WITHHELD) if h.name in slow else h for h in state.held)
+    state = replace(state, held=held, assignment=assignment)
+
+    nova_vans = [van for van in deployable.vans.values() if van.by_nova and van.state in WANTED]
+    used = [van.request.resource_class for van in nova_vans]
+    outside = deployable.overrides.outside
+    wanted = placement_inventory.build_provider(state, used, functions, outside)
+    deadlines = [*cleaning_deadlines.values(), assignment.until or tx.now]
+    offer_set = nova_offer_index.offer_set_of(deployable, state)
     return PublishJob(
         id=row.id,
         revision=row.revision,
         name=row.name,
         rp_uuid=row.rp_uuid,
         host_names=(row.node, row.hostname),
-        assignment=listing,
-        wanted=replace(
-            placement_inventory.build_provider(site, used, functions, account.overrides.outside),
-            left_out=left_out,
-        ),
-        publication=account.publication,
-        again_after=min((each for each in timers if each > timedelta(0)), default=None),
-        offer_set=menu,
+        assignment=assignment,
+        wanted=replace(wanted, left_out=left_out),
+        publication=deployable.publication,
+        again_after=min((each - tx.now for each in deadlines if each > tx.now), default=None),
+        offer_set=offer_set,
         index_columns={
-            **nova_offer_index.index_columns(tx, site),
-            "menu": menu and nova_offer_index.offer_set_digest(menu),
+            **nova_offer_index.index_columns(tx, state),
+            "offer_set": offer_set and nova_offer_index.offer_set_digest(offer_set),
         },
-        classes={offer.resource_class for offer in account.spec.offers},
-        instances={van.owner.instance_uuid for van in novas},
-        retype_wait_over=listing.until is not None and listing.until <= tx.now,
+        classes={offer.resource_class for offer in deployable.spec.offers},
+        instances={van.owner.instance_uuid for van in nova_vans},
+        retype_wait_over=assignment.until is not None and assignment.until <= tx.now,
     )
 
 
-def _after(
-    tx: Transaction, listing: SchedulerAssignment, drain: RetypeStep, settings: SupplyOptions
+def _lease(tx: Transaction, job: PublishJob) -> PublishJob:
+    """Keep other conductors off a job for a while. Return it with its traits recorded as ours."""
+    # They are recorded before they are set, so that a crash leaves no trait without an owner.
+    own_traits = tuple(sorted({*job.publication.own_traits, *job.wanted.traits}))
+    publication = replace(job.publication, own_traits=own_traits)
+    values = {
+        "publication": codec.dump(publication),
+        "provider_generation": None,
+        "publish_at": tx.now + delays.PLACEMENT_LEASE,
+    }
+    tx.execute(deployables.update().where(deployables.c.id == job.id), values)
+    return replace(job, publication=publication)
+
+
+def _after_retype_step(
+    assignment: SchedulerAssignment, step: RetypeStep, now: datetime, options: SupplyOptions
 ) -> SchedulerAssignment:
-    if drain is RetypeStep.BEGUN:  # Only now is it certain that no further claim can succeed.
-        return replace(listing, until=tx.now + timedelta(seconds=settings.drain_time))
-    hold = timedelta(seconds=settings.hold_time)
-    return (
-        listing.finish_retype()
-        if drain is RetypeStep.DONE
-        else listing.cancel_retype(tx.now + hold)
-    )
+    """Return the assignment that follows a step of a retype."""
+    if step is RetypeStep.BEGUN:  # Only now is it certain that no further claim can succeed.
+        return replace(assignment, until=now + timedelta(seconds=options.drain_time))
+    if step is RetypeStep.DONE:
+        return assignment.finish_retype()
+    return assignment.cancel_retype(now + timedelta(seconds=options.hold_time))
 
 
-def _learn(account: StoredDeployable, traits: Collection[str]) -> None:
-    ours = {trait for offer in account.spec.offers for trait in offer.traits}
-    ours.update(account.publication.own_traits)
-    account.overrides = replace(account.overrides, outside=tuple(sorted(set(traits) - ours)))
+def _set_outside_traits(deployable: StoredDeployable, traits: Collection[str]) -> None:
+    """Store as the deployable's outside traits those that neither its driver nor accel set."""
+    ours = {trait for offer in deployable.spec.offers for trait in offer.traits}
+    ours.update(deployable.publication.own_traits)
+    deployable.overrides = replace(deployable.overrides, outside=tuple(sorted(set(traits) - ours)))
 
 
-def _close(tx: Transaction, job: PublishJob, values: dict[str, Any]) -> None:
-    again = tx.now + job.again_after if job.again_after else None
-    same = (deployables.c.id == job.id) & (deployables.c.revision == job.revision)
-    changes = {**values, **job.index_columns, "publish_at": again}
-    if not tx.execute(deployables.update().where(same), changes).rowcount and values:
+def _mark_published(tx: Transaction, job: PublishJob, values: dict[str, Any]) -> None:
+    """End a job and store `values` with its index columns, unless the deployable has changed."""
+    publish_at = tx.now + job.again_after if job.again_after else None
+    unchanged = (deployables.c.id == job.id) & (deployables.c.revision == job.revision)
+    changes = {**values, **job.index_columns, "publish_at": publish_at}
+    updated = tx.execute(deployables.update().where(unchanged), changes).rowcount
+    if values and not updated:
         # Another conductor may have written newer figures, before or after ours.
         force_resync(tx, [job.id])
-
-
-def _update(tx: Transaction, job: PublishJob, values: dict[str, Any]) -> None:
-    tx.execute(deployables.update().where(deployables.c.id == job.id), values)

@@ -1,4 +1,4 @@
-"""The providers of forgotten deployables, which Placement has yet to let go of."""
+"""The resource providers of forgotten deployables, until they are deleted from Placement."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -14,45 +14,53 @@ from accel.ledger.transaction import Transaction
 from accel.model.supply.placement_inventory import Publication
 
 BATCH = 200
-RETURNED = sa.exists().where(deployables.c.rp_uuid == retired.c.rp_uuid).label("returned")
+_RETURNED = sa.exists().where(deployables.c.rp_uuid == retired.c.rp_uuid).label("returned")
 
 
 @dataclass(frozen=True)
 class RetiredProvider:
+    """A provider that is due to be deleted from Placement."""
+
     id: int
-    """A provider that is retired again gets another, so an earlier turn cannot settle it."""
+    """A provider that is retired again gets a new id, so an earlier attempt cannot end that."""
     rp_uuid: str
     returned: bool
     """Its deployable has come back, and needs it again."""
 
 
 def retire(tx: Transaction, providers: Mapping[str, Collection[str]]) -> None:
-    """Each comes with the traits that accel may have set on it."""
-    if providers:
-        these = retired.c.rp_uuid.in_(list(providers))
-        earlier = {row.rp_uuid: row.traits for row in tx.execute(sa.select(retired).where(these))}
-        tx.execute(retired.delete().where(these))
-        rows = [
-            {"rp_uuid": each, "due_at": tx.now, "traits": sorted({*own, *earlier.get(each, ())})}
-            for each, own in providers.items()
-        ]
-        tx.execute(retired.insert(), rows)
+    """Queue providers for deletion. Each UUID comes with the traits that accel may have set."""
+    if not providers:
+        return
+    these = retired.c.rp_uuid.in_(list(providers))
+    earlier = {row.rp_uuid: row.traits for row in tx.execute(sa.select(retired).where(these))}
+    tx.execute(retired.delete().where(these))
+    rows = [
+        {"rp_uuid": uuid, "due_at": tx.now, "traits": sorted({*traits, *earlier.get(uuid, ())})}
+        for uuid, traits in providers.items()
+    ]
+    tx.execute(retired.insert(), rows)
 
 
 def inherited_publication(tx: Transaction, provider: str) -> Any:
-    """A new deployable's publication. Old traits of accel's must not pass for an operator's."""
+    """Return the `publication` column for a new deployable, whose provider may still exist.
+
+    It lists the traits that accel set there earlier, so that they do not pass for an operator's.
+    """
     query = sa.select(retired.c.traits).where(retired.c.rp_uuid == provider)
     traits = tx.execute(query).scalar()
     return codec.dump(Publication(own_traits=tuple(traits))) if traits else {}
 
 
 def list_due(tx: Transaction) -> list[RetiredProvider]:
-    query = sa.select(retired.c.id, retired.c.rp_uuid, RETURNED).where(retired.c.due_at <= tx.now)
+    """Return the next batch of providers whose deletion should be tried now."""
+    query = sa.select(retired.c.id, retired.c.rp_uuid, _RETURNED).where(retired.c.due_at <= tx.now)
     rows = tx.execute(query.order_by(retired.c.due_at).limit(BATCH))
     return [RetiredProvider(row.id, row.rp_uuid, bool(row.returned)) for row in rows]
 
 
 def record_removal(tx: Transaction, provider: RetiredProvider, *, done: bool) -> None:
+    """Take a provider off the queue if `done`, or else schedule another attempt."""
     this = retired.c.id == provider.id
     again = retired.update().where(this).values(due_at=tx.now + delays.PROVIDER_REMOVAL_RETRY)
     tx.execute(retired.delete().where(this) if done else again)
@@ -63,12 +71,16 @@ def record_removal(tx: Transaction, provider: RetiredProvider, *, done: bool) ->
 
 
 def abandon_job(tx: Transaction, job: placement_jobs.PublishJob) -> None:
+    """Give up an outdated job: publish its deployable afresh, or retire it if it is gone."""
     if not retire_if_forgotten(tx, job):
         placement_jobs.force_resync(tx, [job.id])
 
 
 def retire_if_forgotten(tx: Transaction, job: placement_jobs.PublishJob) -> bool:
-    """An unfinished job may have made the provider of what has been forgotten since."""
+    """Queue a job's provider for deletion if its deployable is gone, and return whether it is.
+
+    The job may have created the provider after the deployable was forgotten.
+    """
     if tx.execute(sa.select(deployables.c.id).where(deployables.c.id == job.id)).first():
         return False
     retire(tx, {job.rp_uuid: job.publication.own_traits})

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from typing import ClassVar
 
 from accel.model.hardware import Deployable, Holding, Offer
 from accel.model.scheduling import fit
@@ -10,48 +11,70 @@ from accel.model.scheduling import fit
 NOVA = "nova"
 KUBERNETES = "kubernetes"
 
+_STORED_NAMES = {"retyping": "draining", "next_offer": "then"}
+
 
 @dataclass(frozen=True)
 class SchedulerAssignment:
-    """Blank, open as one type, or draining: withdrawn, while a claim may be on its way."""
+    """Which scheduler a deployable is offered to, and as which type.
+
+    It is *blank* (offered to none), *open*, or *retyping*: withdrawn from its scheduler, which may
+    still have a claim on its way. The API and the options call that last state "draining".
+    """
+
+    __pydantic_config__: ClassVar[dict[str, object]] = {
+        "alias_generator": lambda name: _STORED_NAMES.get(name, name),
+        "serialize_by_alias": True,
+    }
 
     scheduler: str | None = None
     offer: str | None = None
-    draining: bool = False
+    retyping: bool = False
     serial: int = 0
-    """Rises with each change of the above, so that a late answer to a drain is known."""
+    """Rises with each change of the above, so that a late answer to a retype can be ignored."""
     until: datetime | None = None
-    """Draining from Nova, when the wait ends. Open, until when it is not drained again."""
-    then: str | None = None
-    """What Kubernetes gets it as, once it has drained."""
+    """While retyping from Nova, when the wait ends. While open, until when it is on hold."""
+    next_offer: str | None = None
+    """The type as which Kubernetes gets it when the retype ends."""
     idle_since: datetime | None = None
     """Since when Kubernetes has had no use for it."""
 
     @property
     def state(self) -> str:
-        return "draining" if self.draining else "open" if self.scheduler else "blank"
+        """The API's word for it: blank, open or draining."""
+        if self.retyping:
+            return "draining"
+        return "open" if self.scheduler else "blank"
 
     def __str__(self) -> str:
         return f"{self.offer} for {self.scheduler}" if self.scheduler else "blank"
 
     def open_to(self, scheduler: str, offer: str) -> "SchedulerAssignment":
-        same = (self.scheduler, self.offer, self.draining) == (scheduler, offer, False)
-        return self if same else SchedulerAssignment(scheduler, offer, serial=self.serial + 1)
+        """Return the assignment that is open to the scheduler as this type."""
+        if (self.scheduler, self.offer, self.retyping) == (scheduler, offer, False):
+            return self
+        return SchedulerAssignment(scheduler, offer, serial=self.serial + 1)
 
-    def start_retype(self, then: str | None = None) -> "SchedulerAssignment":
-        if self.draining:
-            return replace(self, then=then)
-        return SchedulerAssignment(self.scheduler, self.offer, True, self.serial + 1, then=then)
+    def start_retype(self, next_offer: str | None = None) -> "SchedulerAssignment":
+        """Return the assignment withdrawn, to go blank or else to Kubernetes as `next_offer`."""
+        if self.retyping:
+            return replace(self, next_offer=next_offer)
+        return SchedulerAssignment(
+            self.scheduler, self.offer, retyping=True, serial=self.serial + 1, next_offer=next_offer
+        )
 
     def finish_retype(self) -> "SchedulerAssignment":
-        return SchedulerAssignment(self.then and KUBERNETES, self.then, serial=self.serial + 1)
+        """Return the assignment after a retype: open to Kubernetes as `next_offer`, or blank."""
+        scheduler = KUBERNETES if self.next_offer else None
+        return SchedulerAssignment(scheduler, self.next_offer, serial=self.serial + 1)
 
     def cancel_retype(self, until: datetime) -> "SchedulerAssignment":
-        """Its scheduler had granted a unit after all."""
+        """Return the assignment open again and on hold, as its scheduler had granted a unit."""
         return SchedulerAssignment(self.scheduler, self.offer, serial=self.serial + 1, until=until)
 
     def is_on_hold(self, now: datetime) -> bool:
-        return not self.draining and self.until is not None and now < self.until
+        """Return whether a retype was cancelled so recently that no other may start."""
+        return not self.retyping and self.until is not None and now < self.until
 
 
 BLANK = SchedulerAssignment()

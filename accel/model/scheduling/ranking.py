@@ -101,7 +101,7 @@ def disruption_of(site: DeployableState, offer: Offer, digest: str | None) -> Di
 def is_on_offer(site: DeployableState, offer: Offer) -> bool:
     """Whether the deployable's scheduler is shown the offer's mode."""
     shown = site.deployable.offer(site.assignment.offer or "")
-    return shown is not None and shown.mode == offer.mode and not site.assignment.draining
+    return shown is not None and shown.mode == offer.mode and not site.assignment.retyping
 
 
 def disruption_cost(change: Disruption, *, loads_image: bool) -> int:

@@ -83,7 +83,7 @@ def assign_deployables(
 def _retired(part: KubernetesDeployable) -> SchedulerAssignment:
     current = part.state.assignment
     if current.scheduler != KUBERNETES:
-        return replace(current, then=None)
+        return replace(current, next_offer=None)
     return current if _in_use(part, current) else SchedulerAssignment(serial=current.serial + 1)
 
 
@@ -104,7 +104,7 @@ def _followed(
     shown = [offer.name for offer in assignments.offered_together(offers, current.offer)]
     if used := _in_use(part, current):
         return current.open_to(KUBERNETES, shown[0] if used in shown else used)
-    if not current.draining:
+    if not current.retyping:
         return current if shown or not offers else current.start_retype()
     if said.kept.get(uuid) == current.serial:
         return current.cancel_retype(kept_until)
@@ -135,7 +135,7 @@ class _Host:
             self._listings[uuid] = after
             self._promised.setdefault(uuid, Counter())[offer] += units
         return DemandAnswer(
-            demand.key, COMING if any(way[-1].draining for way in chosen) else OFFERED
+            demand.key, COMING if any(way[-1].retyping for way in chosen) else OFFERED
         )
 
     def refusal(self, demand: PodDemand) -> DemandAnswer:
@@ -167,7 +167,7 @@ class _Host:
                 if current.scheduler
                 else current.open_to(KUBERNETES, first)
             )
-        if current.draining:
+        if current.retyping:
             return current.start_retype()
         if (
             current.scheduler != KUBERNETES
@@ -206,16 +206,16 @@ class _Host:
             return next((o.name for o in among if units.get(o.name, 0) > 0), None)
 
         ours = current.offer if current.scheduler == KUBERNETES else None
-        if not current.draining and (offer := first(assignments.offered_together(offers, ours))):
+        if not current.retyping and (offer := first(assignments.offered_together(offers, ours))):
             return 0, uuid, offer, units[offer], current
-        if offer := first(assignments.offered_together(offers, current.then)):
+        if offer := first(assignments.offered_together(offers, current.next_offer)):
             return 2, uuid, offer, units[offer], current
         offer = first(offers)
         if offer is None or promised:
             return None
-        if current.scheduler is None or (current.draining and offer == ours):
+        if current.scheduler is None or (current.retyping and offer == ours):
             return 1, uuid, offer, units[offer], current.open_to(KUBERNETES, offer)
         if _in_use(part, current) or current.is_on_hold(self._now):
             return None
-        effort = 3 if current.draining else 5 if current.scheduler == NOVA else 4
+        effort = 3 if current.retyping else 5 if current.scheduler == NOVA else 4
         return effort, uuid, offer, units[offer], current.start_retype(offer)

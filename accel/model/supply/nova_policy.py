@@ -7,6 +7,8 @@ from enum import IntEnum
 
 MIN_HOSTS = 2
 
+TypeKey = tuple[str, str]
+
 
 @dataclass(frozen=True)
 class SupplyOptions:

@@ -71,10 +71,10 @@ class Publication:
 
 
 def usable_by_nova(
-    shape: Deployable, address: str, *, unmanaged_too: bool, mdev_refusal: str = ""
+    shape: Deployable, address: str, *, include_unmanaged: bool, mdev_refusal: str = ""
 ) -> tuple[Deployable, dict[str, str]]:
     """With only the offers that Nova can use, and why it cannot use the others."""
-    reasons = {o.name: _unusable(o, address, unmanaged_too, mdev_refusal) for o in shape.offers}
+    reasons = {o.name: _unusable(o, address, include_unmanaged, mdev_refusal) for o in shape.offers}
     left_out = {name: reason for name, reason in reasons.items() if reason}
     offers = [o for o in shape.offers if o.name not in left_out and fit.total_units(shape, o)]
     # Nova misses nothing by not seeing the container offer of a card that it can use.
@@ -95,7 +95,7 @@ def updated_assignment(site: DeployableState) -> SchedulerAssignment:
     if current.scheduler is None:
         return current.open_to(NOVA, types[0].name) if len(types) == 1 else current
     gone = all(offer.name != current.offer for offer in types)
-    return current.start_retype(current.then) if gone and types else current
+    return current.start_retype(current.next_offer) if gone and types else current
 
 
 def build_provider(
@@ -124,7 +124,7 @@ def build_provider(
         whole = (WHOLE_CLASS, CLAIM_CLASS) if offer.resource_class == "FPGA" else ()
         classes = filter(None, (offer.resource_class, type_class(shape, offer), *whole))
         shown = ProviderContents(offer.name, dict.fromkeys(classes, units), _traits([offer]))
-    if site.closed or site.assignment.draining:
+    if site.closed or site.assignment.retyping:
         closed = {name: Inventory(i.total, i.total) for name, i in shown.inventories.items()}
         return replace(shown, inventories=closed)
     return shown
@@ -222,14 +222,14 @@ def _word(text: str) -> str:
     return re.sub(r"[^A-Z0-9]+", "_", text.upper()).strip("_")
 
 
-def _unusable(offer: Offer, address: str, unmanaged_too: bool, mdev_refusal: str) -> str | None:
+def _unusable(offer: Offer, address: str, include_unmanaged: bool, mdev_refusal: str) -> str | None:
     if offer.for_container:
         return "it is for containers"
     if offer.handle_type not in NOVA_HANDLES:
         return f"Nova would skip its {offer.handle_type} handle, and start the guest without it"
     if offer.handle_type == MDEV and PciAddress.parse(address) is None:
         return "Nova attaches an mdev only if its parent is a PCI device"
-    if offer.unmanaged and not unmanaged_too:
+    if offer.unmanaged and not include_unmanaged:
         return "Nova would have libvirt rebind it to vfio-pci; see [placement] publish_unmanaged"
     if offer.handle_type == MDEV and mdev_refusal:
         return mdev_refusal

@@ -12,6 +12,8 @@ from oslo_config import cfg
 
 from accel.cmd import all_in_one
 from accel.db import database, schema, tables
+from accel.db.tables import capacity_rows, offer_classes
+from accel.ledger.admin import index_rebuild
 from accel.model.messages import Apply
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
 from tests.support.golden import GOLDEN, HINT, REGENERATE, keeps
@@ -160,3 +162,17 @@ def test_every_request_is_as_it_was_and_can_be_carried_on(upgraded):
     rig.settle()
     assert (api.all("vans"), api.all("accelerator_requests"), hardware.mdevs()) == ([], [], {})
     rig.bind(vgpu("simgpu-large", 2), function("crypto"))
+
+
+def test_the_upgrade_leaves_the_capacity_index_as_a_rebuild_would(upgraded):
+    rig, _ = upgraded
+
+    def index():
+        rows = rig.dump()
+        return sorted((*row.values(),)[1:] for row in rows[capacity_rows]), rows[offer_classes]
+
+    upgraded_index = index()
+    index_rebuild.rebuild_indexes(rig.ledger)
+    assert all(upgraded_index) and index() == upgraded_index
+    offers = [(row["offer"], row["max_units"], row["absent"]) for row in rig.dump()[offer_classes]]
+    assert all(offers.count(each) == 1 for each in offers)

@@ -107,7 +107,7 @@ def test_the_drivers_reason_goes_only_with_requests_that_the_missing_offer_would
 def test_nova_is_shown_no_offer_for_containers_whatever_its_handle():
     def usable(*offers):
         shape, left_out = placement_inventory.usable_by_nova(
-            card(*offers), "0000:41:00.0", unmanaged_too=True
+            card(*offers), "0000:41:00.0", include_unmanaged=True
         )
         return [each.name for each in shape.offers], left_out
 

@@ -19,14 +19,14 @@ def test_what_nova_would_mishandle_is_left_out_with_the_reason(address, terms, s
     offer = Offer(name="only", resource_class="VGPU", draws={"units": 1}, **terms)
     card = Deployable(name="card", offers=(offer,), counters={"units": 2})
 
-    shape, left_out = usable_by_nova(card, address, unmanaged_too=False)
+    shape, left_out = usable_by_nova(card, address, include_unmanaged=False)
 
     shown = build_provider(
         DeployableState(shape, assignment=SchedulerAssignment(NOVA, "only")), [], {}
     )
     assert (shown.inventories, shown.traits) == ({}, ())
     assert says in left_out["only"]
-    assert bool(usable_by_nova(card, address, unmanaged_too=True)[0].offers) == offer.unmanaged
+    assert bool(usable_by_nova(card, address, include_unmanaged=True)[0].offers) == offer.unmanaged
 
 
 def test_a_unit_of_another_class_is_not_counted_as_used():

@@ -1,5 +1,7 @@
 """Store the state that was derived from other rows, or from the wording of a message."""
 
+import hashlib
+import json
 import uuid
 from collections import defaultdict
 from typing import Any
@@ -34,6 +36,10 @@ VANS = sa.table(
 
 
 def upgrade() -> None:
+    _replace_capacity_index()
+    _rehash_offer_classes()
+    _rename_nova_offer_index()
+    _rename_pending_requests()
     _add_binding_columns()
     _fill_bindings()
     _add_released_bindings()
@@ -147,3 +153,105 @@ def _add_flag(table_name: str, flag: str, text_column: str, prefix: str) -> None
     op.add_column(table_name, column)
     table = sa.table(table_name, sa.column(flag, sa.Boolean), sa.column(text_column))
     op.execute(table.update().where(table.c[text_column].like(f"{prefix}%")).values({flag: True}))
+
+
+def _replace_capacity_index() -> None:
+    """Leave it empty: `accel.ledger.admin.index_rebuild` fills it once the schema is whole."""
+    op.drop_table("accel_stock")
+    op.create_table(
+        "accel_capacity_rows",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("deployable_id", ID, sa.ForeignKey("accel_deployables.id"), nullable=False),
+        sa.Column("ordinal", sa.Integer, nullable=False),
+        sa.Column("sort_key", sa.BigInteger, nullable=False),
+        sa.Column("free", sa.Integer, nullable=False),
+        sa.Column("state_hash", sa.BigInteger, nullable=False),
+        sa.Column("host_id", ID, nullable=False, index=True),
+        sa.Column("numa_node", sa.Integer),
+        sa.Column("closed", sa.SmallInteger, nullable=False),
+        sa.UniqueConstraint("deployable_id", "ordinal"),
+        sa.Index(
+            "ix_accel_capacity_rows_search", "sort_key", "closed", "host_id", "free", "numa_node"
+        ),
+        **OPTIONS,
+    )
+
+
+def _rehash_offer_classes() -> None:
+    """Copy them under stable hashes, as they also record the offers that the fleet once had."""
+    classes = op.create_table(
+        "accel_offer_classes",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("offer_hash", sa.BigInteger, nullable=False, unique=True),
+        sa.Column("resource_class", NAME, nullable=False, index=True),
+        sa.Column("traits", sa.Text, nullable=False),
+        sa.Column("content_varies", sa.Boolean, nullable=False),
+        sa.Column("absent", sa.Boolean, nullable=False),
+        sa.Column("max_units", sa.Integer, nullable=False),
+        sa.Column("offer", sa.JSON, nullable=False),
+        **OPTIONS,
+    )
+    plain = map(sa.column, ("resource_class", "traits", "most"))
+    old = sa.table("accel_kinds", *plain, sa.column("varies"), sa.column("offer", sa.JSON))
+    rows = {}
+    for row in op.get_bind().execute(old.select()).all():
+        offer = {"for_container": False, **row.offer}
+        absent, varies = offer.pop("absent", False), bool(row.varies)
+        text = json.dumps([offer, row.most, varies, absent], sort_keys=True, separators=(",", ":"))
+        offer_hash = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest())
+        rows[offer_hash] = {
+            "offer_hash": offer_hash,
+            "resource_class": row.resource_class,
+            "traits": row.traits,
+            "content_varies": varies,
+            "absent": absent,
+            "max_units": row.most,
+            "offer": offer,
+        }
+    op.bulk_insert(classes, list(rows.values()))
+    op.drop_table("accel_kinds")
+
+
+def _rename_nova_offer_index() -> None:
+    op.drop_index("ix_accel_deployables_menu_listed_as_idle_on_offer", "accel_deployables")
+    for old, new, kind in (
+        ("menu", "offer_set", WORD),
+        ("listed_as", "offered_type", NAME),
+        ("on_offer", "offered_units", sa.Integer()),
+    ):
+        op.alter_column("accel_deployables", old, new_column_name=new, existing_type=kind)
+    op.create_index(
+        None, "accel_deployables", ["offer_set", "offered_type", "idle", "offered_units"]
+    )
+    offer_sets = op.create_table(
+        "accel_offer_sets",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("digest", WORD, nullable=False, unique=True),
+        sa.Column("content", sa.JSON, nullable=False),
+        **OPTIONS,
+    )
+    _move_rows("accel_menus", offer_sets, content="menu")
+
+
+def _rename_pending_requests() -> None:
+    pending_requests = op.create_table(
+        "accel_pending_requests",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("created_at", TIME, nullable=False),
+        sa.Column("expires_at", TIME, nullable=False),
+        sa.Column("digest", WORD, nullable=False),
+        sa.Column("request", sa.JSON, nullable=False),
+        sa.Column("answered", sa.Boolean, nullable=False),
+        sa.Column("instance_uuid", UUID),
+        **OPTIONS,
+    )
+    _move_rows("accel_fetches", pending_requests, request="want")
+
+
+def _move_rows(old_table: str, table: sa.Table, **old_names: str) -> None:
+    """Copy a table's rows to a new one, and drop it. A rename would keep its constraints' names."""
+    names = [column.name for column in table.c if column.name != "id"]
+    columns = [sa.column(old_names.get(name, name)) for name in names]
+    rows = sa.select(*columns).select_from(sa.table(old_table)).order_by(sa.column("id"))
+    op.execute(table.insert().from_select(names, rows))
+    op.drop_table(old_table)

@@ -69,7 +69,7 @@ def test_a_host_is_forgotten_only_when_silent_and_unowned_and_keeps_its_history(
         "devices",
         "deployables",
         "vans",
-        "stock",
+        "capacity_rows",
         "attributes",
         "demands",
         "retired",

@@ -49,7 +49,7 @@ def test_the_rest_of_the_fleet_is_counted_by_reason(rig, api, monkeypatch):
         == (found["candidates"][0]["hostname"])
     )
 
-    monkeypatch.setattr(candidates, "MAX_STATES", 1)
+    monkeypatch.setattr(candidates, "MAX_BUCKETS", 1)
     assert "devices are in states too rare" in explain(api, LARGE)["summary"]
 
 

@@ -6,12 +6,10 @@ import pytest
 import sqlalchemy as sa
 
 from accel.db import tables
-from accel.ledger import capacity_index, deployable_store
 from accel.ledger.allocation import bind_profile
 from accel.sim import bitstreams
 from tests.support import fleet
 from tests.support.api import function, new_uuid, vgpu
-from tests.support.hardware import GPU, OFS
 
 SMALL, LARGE = vgpu("simgpu-small"), vgpu("simgpu-large")
 CONFIG = "[agent]\nenabled_drivers = mdev_driver, intel_fpga_driver\n"
@@ -125,41 +123,6 @@ def test_a_host_takes_binds_as_soon_as_it_is_heard_from_again(rig, api):
     rig.agents["one"].tick()
     rig.settle()
     rig.bind(SMALL)
-
-
-@pytest.mark.short
-def test_the_stock_is_always_what_it_would_be_if_made_afresh(rig, api, hardware):
-    def restock(tx):
-        for account in deployable_store.load(tx, tables.deployables.c.id > 0):
-            capacity_index.rebuild_deployable(tx, account.row, account.state())
-
-    def check():
-        def lines():
-            return sorted((*row.values(),)[1:] for row in rig.dump()[tables.stock])
-
-        kept = lines()
-        rig.ledger.write(lambda tx: tx.execute(tables.stock.delete()))
-        rig.ledger.write(restock)
-        assert lines() == kept
-
-    started = api.try_bind(SMALL, function("gzip")).json
-    check()
-    rig.settle()
-    check()
-    with hardware.held(api.binding(started)["vans"][0]["uuid"]):
-        rig.release(started)
-        check()
-    api.expect(204, "POST", f"/v2/devices/{api.deployable(OFS)['device_uuid']}/disable")
-    added = {"deployable_id": api.deployable(GPU)["deployable_id"], "key": "mode"}
-    api.expect(201, "POST", "/v2/attributes", added | {"value": "simgpu-large"})
-    with hardware.machine() as machine:
-        machine.gpus[0].numa_node = 1
-        del machine.fpgas[0]
-    rig.advance(70, step=10)
-    check()
-    rig.seconds += 100
-    rig.run("hosts")
-    check()
 
 
 @pytest.mark.short

@@ -8,7 +8,9 @@ import pytest
 
 from accel.bitstreams.directory import Directory
 from accel.cmd.conductor import list_periodic_tasks
+from accel.db import tables
 from accel.errors import Unavailable
+from accel.ledger.admin import index_rebuild
 from accel.sim import bitstreams
 from accel.sim.cards.intel_fpga import Fpga
 from accel.sim.cards.mdev_gpu import Gpu, GpuType
@@ -425,3 +427,29 @@ def test_the_groups_of_a_profile_are_offered_on_one_host(open_rig, monkeypatch):
         nova.conduct_while_waiting(monkeypatch)
         rig.api.all("device_profiles", f"name={name}")
         assert most_on_a_host() == 3
+
+
+@pytest.mark.short
+@pytest.mark.parametrize(
+    "damage",
+    [
+        tables.offer_sets.delete(),
+        tables.offer_sets.update().values(content={}),
+        tables.deployables.update().values(offer_set="wrong", offered_type=None, offered_units=0),
+    ],
+)
+def test_a_rebuild_has_the_conductor_repair_novas_offer_index(nova, damage):
+    def index():
+        rows = nova.rig.dump()
+        columns = "offer_set", "offered_type", "offered_units", "idle"
+        sets = [(row["digest"], row["content"]) for row in rows[tables.offer_sets]]
+        return sets, [[row[name] for name in columns] for row in rows[tables.deployables]]
+
+    before = index()
+    nova.rig.ledger.write(lambda tx: tx.execute(damage))
+    assert index() != before
+
+    index_rebuild.rebuild_indexes(nova.rig.ledger)
+    nova.conduct()
+
+    assert index() == before

@@ -285,7 +285,7 @@ def test_a_bind_that_is_dated_ahead_is_not_taken_for_the_next_servers(open_rig, 
         nova.fetch(small)
         nova.conduct(5)
 
-        assert [row["instance_uuid"] for row in rig.dump()[tables.fetches]] == [None]
+        assert [row["instance_uuid"] for row in rig.dump()[tables.pending_requests]] == [None]
 
 
 @pytest.mark.short
