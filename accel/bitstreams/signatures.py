@@ -33,7 +33,6 @@ class NeedsPassphrase(Invalid):
     """The private key is encrypted, and no passphrase was given."""
 
 
-
 def sign(key: PrivateKey, digests: Iterable[str]) -> str:
     """Return the text of a signature file, with one line for each of a file's hex digests."""
     words = []

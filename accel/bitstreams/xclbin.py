@@ -33,7 +33,6 @@ class _Damaged(Exception):
     """The file is malformed or unusable. The message says how."""
 
 
-
 @dataclass(frozen=True)
 class _Contents:
     """What is read from an xclbin's header and metadata sections."""

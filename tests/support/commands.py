@@ -22,11 +22,11 @@ def invoke(line, status=0, *, env, input=None):
     return json.loads(done.stdout) if "json" in words and not status else done.output
 
 
-def leaves(group=main, path=()):
+def leaf_commands(group=main, path=()):
     """Each command, with the words that lead to it."""
     for name, command in group.commands.items():
         if isinstance(command, click.Group):
-            yield from leaves(command, (*path, name))
+            yield from leaf_commands(command, (*path, name))
         else:
             yield " ".join((*path, name)), command
 

@@ -18,7 +18,7 @@ from webob import Response
 
 from accel.cli.exit_status import ExitStatus
 from tests.support.api import new_uuid, vgpu
-from tests.support.commands import invoke, leaves
+from tests.support.commands import invoke, leaf_commands
 from tests.support.guests import Served
 from tests.support.processes import BIN, ROOT
 from tests.support.rig import Rig
@@ -43,7 +43,7 @@ FURTHER = {
 def lines(tmp_path):
     """A line that runs each command that uses the service."""
     found = []
-    for name, command in leaves():
+    for name, command in leaf_commands():
         words = [name, FURTHER.get(name, "")]
         for parameter in command.params:
             if parameter.required:

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from accel.cli import completion
 from accel.cli.main import main
 from tests.support.api import ADMIN, new_uuid, vgpu
-from tests.support.commands import at_terminal, invoke, leaves
+from tests.support.commands import at_terminal, invoke, leaf_commands
 from tests.support.guests import Served
 from tests.support.processes import BIN, ROOT, run
 
@@ -201,7 +201,7 @@ def test_odd_names_stay_text_in_what_any_command_prints(served, rig, tmp_path):
         assert SHOWN in said(*words)
         said(*words, "--format", "json")
 
-    for name, command in leaves():
+    for name, command in leaf_commands():
         if name not in ("demo", "serve"):
             plugin = any("--hypervisor" in each.opts for each in command.params)
             start = [*name.split(), *["--hypervisor=cdi", f"--connect={tmp_path}"] * plugin]
@@ -241,5 +241,5 @@ def test_help_names_each_command_and_loads_no_library_but_click():
 def test_the_manual_names_each_command():
     page = (ROOT / "docs/cli.md").read_text()
     rows = [line.split(" | ")[0] for line in page.splitlines() if line.startswith("| `accel ")]
-    for name, _ in leaves():
+    for name, _ in leaf_commands():
         assert any(all(word in row for word in name.split()) for row in rows), name

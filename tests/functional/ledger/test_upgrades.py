@@ -16,7 +16,7 @@ from accel.db.tables import capacity_rows, offer_classes
 from accel.ledger.admin import index_rebuild
 from accel.model.messages import Apply
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
-from tests.support.golden import GOLDEN, HINT, REGENERATE, keeps
+from tests.support.golden import GOLDEN, HINT, REGENERATE, is_superset
 from tests.support.hardware import GPU, PAC
 from tests.support.rig import Rig
 from tests.support.servers import scratch_database
@@ -132,10 +132,10 @@ def test_every_request_is_as_it_was_and_can_be_carried_on(upgraded):
     rig, old = upgraded
     api = rig.api
     for name in ("bound", "failed", "started"):
-        assert keeps(api.binding(old[name]), old[name]), name
+        assert is_superset(api.binding(old[name]), old[name]), name
     for name in ("by_nova", "initial"):
-        assert keeps(api.get(f"{ARQS}/{old[name]['uuid']}"), old[name]), name
-    assert keeps(api.all("history"), old["history"])
+        assert is_superset(api.get(f"{ARQS}/{old[name]['uuid']}"), old[name]), name
+    assert is_superset(api.all("history"), old["history"])
 
     # The cards are fresh, as after a reboot, and only the old journal says what they held.
     with rig.losing(Apply):

@@ -18,7 +18,7 @@ from accel.model.handles import pci_handle
 from accel.model.hardware import Deployable, Device, Holding, Image, Offer, Position, Skipped, Unit
 from accel.model.states import Outcome
 from accel.rpc import send_queue, wire
-from tests.support.golden import GOLDEN, HINT, REGENERATE, keeps
+from tests.support.golden import GOLDEN, HINT, REGENERATE, is_superset
 
 ADDRESS, NAME = "0000:05:00.0", "one_0000:05:00.0"
 IMAGE = Image("gzip", "ab" * 32, 4096, "interface", "function", "gzip", 4, 96, public=False)
@@ -116,7 +116,7 @@ def test_a_message_of_an_earlier_or_a_later_release_is_read(kind):
     current = wire.encode(message)
 
     for old in written(f"message-{kind}", current):
-        assert keeps(wire.encode(wire.decode(**old)), old)
+        assert is_superset(wire.encode(wire.decode(**old)), old)
     assert wire.decode(kind, with_later_fields(message, current["body"])) == message
 
 
@@ -139,7 +139,7 @@ def test_a_journal_of_an_earlier_or_a_later_release_is_read(tmp_path):
     current = json.loads(file.read_text())
 
     for old in written("journal", current):
-        assert keeps(codec.dump(read(old)), old)
+        assert is_superset(codec.dump(read(old)), old)
     assert read(with_later_fields(JOURNAL, current)) == JOURNAL
 
 
