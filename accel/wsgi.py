@@ -15,6 +15,7 @@ from accel.db import database
 
 
 def _load() -> WSGIApplication:
+    """Read the configuration, connect to the database and the broker, and build the API."""
     conf = loading.new()
     database.register_options(conf)
     file = os.environ.get("ACCEL_CONFIG_FILE")

@@ -112,6 +112,7 @@ class PageQuery(Query):
     )
 
     def paging(self) -> Paging:
+        """Return the page that the query asks for, in the ledger's terms."""
         return Paging(self.limit, self.marker)
 
 

@@ -72,6 +72,7 @@ class DeleteQuery(Query):
 class ArqsController:
     @route("GET", "/v2/accelerator_requests", "cyborg:arq:get_all", also=[409, 423, 429])
     def get_all(self, ctx: RequestContext, query: ArqQuery) -> replies.ArqList:
+        """List accelerator requests. With `instance`, this is also Nova's lookup."""
         resolved = [ArqState.BOUND]
         if not ctx.backend.cloud.nova:  # With Nova, BindFailed is shown as BindStarted.
             resolved.append(ArqState.BIND_FAILED)
@@ -98,11 +99,13 @@ class ArqsController:
 
     @route("POST", "/v2/accelerator_requests", "cyborg:arq:create", 201)
     def create(self, ctx: RequestContext, body: NewArqs) -> replies.ArqList:
+        """Create an unbound accelerator request for each unit of a profile."""
         made = ctx.ledger.write(arqs.create, body.device_profile_name)
         return {"arqs": [views.show_arq(ctx, arq) for arq in made]}
 
     @route("PATCH", "/v2/accelerator_requests", "cyborg:arq:update", 202)
     def patch(self, ctx: RequestContext, query: WaitQuery, body: Patch) -> None:
+        """Bind or unbind accelerator requests, with a service token."""
         _bind_or_unbind(ctx, body, query.wait)
 
     @route("PATCH", "/v2/accelerator_requests/{uuid}", "cyborg:arq:update", 202)
@@ -114,6 +117,7 @@ class ArqsController:
 
     @route("DELETE", "/v2/accelerator_requests", "cyborg:arq:delete", 204)
     def delete_many(self, ctx: RequestContext, query: DeleteQuery) -> None:
+        """Delete accelerator requests, by their UUIDs or by their instance."""
         if bool(query.arqs) == bool(query.instance):
             raise Invalid("query: give either arqs or instance.")
         if query.force:
@@ -196,6 +200,7 @@ def _parse_target(
             raise Forbidden("/project_id may be set only by an admin.")
 
     def required(name: str) -> str:
+        """Return the value given for a path, or raise Invalid if it is missing or malformed."""
         value = values.get(name)
         if not value:
             raise Invalid(f"{uuid}: binding needs a value for /{name}.")

@@ -45,6 +45,7 @@ class WrappedAttribute(Body):
 
 
 def _unwrap_attribute(body: object) -> object:
+    """Return the inner object of {"attribute": {...}}, and any other body as it is."""
     return body["attribute"] if isinstance(body, dict) and [*body] == ["attribute"] else body
 
 

@@ -166,6 +166,7 @@ def _check_guests(
 def _republish_wrong_providers(
     ctx: RequestContext, snapshot: AuditSnapshot, findings: Sequence[Finding]
 ) -> None:
+    """Have the conductor rewrite in Placement each provider that the findings call wrong."""
     wrong = {each.deployable_name for each in findings if each.kind is FindingKind.PROVIDER}
     if wrong:
         ctx.ledger.write(

@@ -64,6 +64,7 @@ class DeleteQuery(Query):
 class BindingsController:
     @route("POST", "/v2/bindings", "accel:binding:create", 201)
     def create(self, ctx: RequestContext, query: WaitQuery, body: NewBinding) -> replies.Binding:
+        """Bind a profile to an instance, on devices that accel picks."""
         ctx.reply_reaches_tenant = bool(body.scheduler)  # It ends up in a pod's events.
         profile = _find_profile(ctx, body)
         uuid = body.uuid or str(uuids.uuid4())
@@ -99,10 +100,12 @@ class BindingsController:
 
     @route("DELETE", "/v2/bindings", "accel:binding:delete", 204)
     def delete_many(self, ctx: RequestContext, query: DeleteQuery) -> None:
+        """Release all the bindings of an instance."""
         ctx.ledger.write(releases.delete_instance_arqs, query.instance, bindings_only=True)
 
     @route("DELETE", "/v2/bindings/{uuid}", "accel:binding:delete", 204)
     def delete(self, ctx: RequestContext, uuid: Uuid) -> None:
+        """Release a binding."""
         ctx.ledger.write(releases.delete_binding, uuid)
 
 
@@ -213,4 +216,5 @@ def _wait_for_binding(ctx: RequestContext, uuid: str, seconds: float) -> Binding
 
 
 def _is_resolved(binding: BindingRecord) -> bool:
+    """Return whether the bind has ended, in success or failure."""
     return binding.state is not BindingState.BIND_STARTED

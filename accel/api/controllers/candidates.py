@@ -45,6 +45,7 @@ class Allocations(Body):
 class CandidatesController:
     @route("GET", "/v2/candidates", "accel:candidate:get_all", also=[404])
     def get_all(self, ctx: RequestContext, query: CandidateQuery) -> replies.Explanation:
+        """Show where a profile fits, and why not elsewhere."""
         profile = ctx.ledger.read(profiles.get, query.device_profile_name)
         groups = parse_groups(profile.groups)
         try:
@@ -71,6 +72,7 @@ class CandidatesController:
 
     @route("POST", "/v2/candidates", "accel:candidate:score")
     def score(self, ctx: RequestContext, body: Allocations) -> replies.Scores:
+        """Score the allocation candidates of Nova's scheduler, for the weigher."""
         # Scores tell what other tenants have loaded, and how full each card is.
         if not ctx.allows("accel:candidate:get_all"):
             ctx.require_service_token("Scoring candidates")

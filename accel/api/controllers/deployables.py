@@ -55,6 +55,7 @@ class DeployablesController:
 
     @route("PATCH", "/v2/deployables/{uuid}/program", "cyborg:deployable:program", also=[202])
     def program(self, ctx: RequestContext, uuid: Uuid, body: Patch) -> replies.Deployable:
+        """Load a bitstream into an idle FPGA region."""
         return _program_region(ctx, uuid, body)
 
     # openstacksdk repeats the UUID.

@@ -34,17 +34,21 @@ class DevicesController:
 
     @route("POST", "/v2/devices/{uuid}/enable", "cyborg:device:enable", 204)
     def enable(self, ctx: RequestContext, uuid: Text) -> None:
+        """Let a disabled device take binds again."""
         ctx.ledger.write(devices.set_enabled, uuid, True)
 
     @route("POST", "/v2/devices/{uuid}/disable", "cyborg:device:disable", 204)
     def disable(self, ctx: RequestContext, uuid: Text) -> None:
+        """Keep new binds off a device. It keeps its units."""
         ctx.ledger.write(devices.set_enabled, uuid, False)
 
     @route("POST", "/v2/devices/{uuid}/clean", "cyborg:device:clean", 202)
     def clean(self, ctx: RequestContext, uuid: Text) -> replies.Device:
+        """Have the agent erase an idle drive that is not known to be clean."""
         ctx.ledger.write(drive_erasure.request_erase, uuid)
         return views.show_device(ctx, ctx.ledger.read(devices.get_device, uuid))
 
     @route("DELETE", "/v2/devices/{uuid}", "accel:device:forget", 204)
     def forget(self, ctx: RequestContext, uuid: Text) -> None:
+        """Remove the records of a device that is gone for good."""
         ctx.ledger.write(removal.forget_device, uuid)

@@ -33,6 +33,7 @@ class FleetQuery(PageQuery):
 class FleetController:
     @route("GET", "/v2/fleet", "accel:fleet:get")
     def get(self, ctx: RequestContext, query: FleetQuery) -> replies.FleetMap:
+        """Show a page of hosts, with their cards, units and problems."""
         view = FleetView(ctx)
         page = ctx.ledger.read(fleet.list_hosts, query.paging())
         return {"hosts": [view.show_host(host) for host in page.items], **ctx.next_link(page)}
@@ -113,6 +114,7 @@ class FleetView:
         }
 
     def _show_unit(self, van: MappedVan) -> replies.FleetUnit:
+        """Build a VAN's entry in the map, with its owner only if the caller may see that."""
         if not self._may_see(van):
             # This tells no more than the message of a refused bind would.
             return _show_place("taken" if van.state in WANTED else van.state.lower(), van.place)
@@ -170,6 +172,7 @@ class FleetView:
                     yield _show_problem(van.state.lower(), what)
 
     def _may_see(self, van: MappedVan) -> bool:
+        """Return whether the caller may learn who owns a VAN."""
         own = self._sees_vans and self._project is not None and van.project_id == self._project
         return self._sees_all or own
 

@@ -48,4 +48,5 @@ class HostsController:
 
     @route("DELETE", "/v2/hosts/{name}", "accel:host:forget", 204)
     def forget(self, ctx: RequestContext, name: Text) -> None:
+        """Remove the records of a host that is gone for good."""
         ctx.ledger.write(removal.forget_host, name)

@@ -67,6 +67,7 @@ class VansController:
     def program(
         self, ctx: RequestContext, uuid: Uuid, query: WaitQuery, body: BitstreamChoice
     ) -> replies.Van:
+        """Load another bitstream for a VAN that has its region to itself."""
         ctx.ledger.read(vans.get, uuid)  # Its 404 comes before the bitstream's.
         (named,) = body.items()
         ctx.ledger.write(programming.reprogram_van, uuid, ctx.find_image(ImageQuery(*named)))
@@ -84,6 +85,7 @@ class VansController:
 
     @route("POST", "/v2/vans/{uuid}/clean", "accel:van:clean")
     def clean(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery) -> replies.Van:
+        """Have the agent try again now to clean a released VAN."""
         ctx.ledger.write(quarantine.retry_cleaning, uuid)
         return _wait_for_cleaning(ctx, uuid, query.wait)
 
@@ -91,6 +93,7 @@ class VansController:
     def mark_clean(
         self, ctx: RequestContext, uuid: Uuid, query: WaitQuery, body: MarkClean
     ) -> replies.Van:
+        """Declare a quarantined VAN clean, which frees its place."""
         ctx.ledger.write(quarantine.mark_clean, uuid, body.reason)
         return _wait_for_cleaning(ctx, uuid, query.wait)
 
@@ -113,6 +116,7 @@ class VansController:
 
     @route("DELETE", "/v2/vans/{uuid}", policy.FORCE, 204)
     def delete(self, ctx: RequestContext, uuid: Uuid) -> None:
+        """Release a VAN by force, and delete its accelerator request."""
         ctx.ledger.write(releases.force_release_van, uuid)
 
 

@@ -231,8 +231,8 @@ def _describe_response(route: Route, status: int, schemas: Schemas) -> Json:
 
 def _describe_error(status: int, schemas: Schemas) -> Json:
     schema = schemas[replies.Error]
-    if keystones := schemas.get(KEYSTONE_ERRORS.get(status)):
-        schema = {"anyOf": [schema, keystones]}
+    if keystone_schema := schemas.get(KEYSTONE_ERRORS.get(status)):
+        schema = {"anyOf": [schema, keystone_schema]}
     headers = {"headers": {"Retry-After": RETRY_AFTER}} if status in (429, 503) else {}
     return {"description": ERRORS[status], **headers, **_json_content(schema)}
 

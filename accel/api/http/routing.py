@@ -187,6 +187,7 @@ class ReplyHook(PecanHook):  # type: ignore[misc]
         oslo_context.RequestContext(request_id=state.request.environ.get("openstack.request_id"))
 
     def on_error(self, state: Any, error: Exception) -> webob.Response:
+        """Turn any exception into an error response."""
         if isinstance(error, webob.exc.WSGIHTTPException):
             return error_replies.http_error_response(error)
         ctx = state.request.context.get("ctx")

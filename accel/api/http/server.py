@@ -225,6 +225,7 @@ class _Exchange(httputil.HTTPMessageDelegate):
         self._answer(environ)
 
     async def send(self, response: webob.Response, *, close_after: bool) -> None:
+        """Write the response, and close the connection if `close_after` is set."""
         code, _, reason = response.status.partition(" ")
         headers = httputil.HTTPHeaders(Server="accel", Date=httputil.format_timestamp(time.time()))
         for name, value in response.headerlist:

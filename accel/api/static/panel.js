@@ -4,7 +4,7 @@
 const LAST_EVENTS = 100;
 const REMEDIES = {
   Withheld: "Stop what has it open. The agent then cleans it, or at once with",
-  Quarantined: "Repair the card. The agent then cleans it, or at once with",
+  Quarantined: "Fix the cause. The agent then cleans it, or at once with",
 };
 
 const formatTime = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });

@@ -237,7 +237,7 @@ def test_a_client_that_hangs_up_stops_waiting(rig, stack):
     served.fill_threads()
 
 
-def test_stopping_answers_the_requests_in_hand(rig, stack):
+def test_stopping_answers_the_requests_in_progress(rig, stack):
     served = Served(stack, rig)
     bind = served.pool.submit(served.api.try_bind, vgpu("simgpu-small"), wait=300)
     eventually(lambda: rig.api.all("bindings"))
