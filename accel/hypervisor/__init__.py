@@ -1,4 +1,4 @@
-"""The instance end: turns VANs into a hypervisor's terms. The names in `__all__` are public."""
+"""Attaches VANs to guests, through a hypervisor plugin. The names in `__all__` are public."""
 
 from accel.hypervisor.base import (
     Guest,

@@ -1,7 +1,7 @@
-"""Changes a guest and the record of its attachments together.
+"""Attaches and detaches VANs, changing the guest and the ledger's attachment records together.
 
-A VAN is recorded before it is plugged, and cleared after it has gone. So whenever this
-process dies, the ledger refuses to release anything that the guest may have.
+A VAN's attachment is recorded before it is plugged, and cleared after it is unplugged. So whenever
+this process dies, the ledger refuses to release anything that the guest may have.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from accel.client import Attachment, Client, Van
 from accel.hypervisor.base import Guest, Hypervisor, HypervisorError, UnknownGuest
 from accel.hypervisor.rollback import rollback_on_error
 
-HALF_DONE = "It could not be undone, so repeat it or detach"
+ROLLBACK_FAILED = "It could not be undone, so repeat it or detach"
 
 
 class Attacher:
@@ -21,11 +21,16 @@ class Attacher:
         self._client = client
         self._hypervisor = hypervisor
 
-    def addresses(self, vans: Sequence[Van]) -> dict[str, str]:
+    def stored_addresses(self, vans: Sequence[Van]) -> dict[str, str]:
+        """Return, by VAN UUID, the guest addresses that the ledger keeps for this hypervisor."""
         name = self._hypervisor.name
         return {van.uuid: van.guest_addresses[name] for van in vans if name in van.guest_addresses}
 
     def attach(self, guest: Guest, vans: Sequence[Van], *, readdress: bool = False) -> None:
+        """Record the VANs as attached to the guest and plug them in, or undo it all.
+
+        With `readdress`, a VAN that the guest lacks need not get its stored address.
+        """
         plugin, record = self._hypervisor, self._client.set_attachment
         here = Attachment(
             hypervisor=plugin.name,
@@ -33,13 +38,14 @@ class Attacher:
             guest=guest.name,
             guest_uuid=guest.instance_uuid,
         )
-        lacking = [van for van in vans if plugin.source(van) not in _addresses(guest)]
+        missing = [van for van in vans if plugin.source(van) not in _addresses_by_source(guest)]
         for van in vans:
-            self._require_no_other(van, guest)
-        addresses = self.addresses([van for van in vans if not (readdress and van in lacking)])
-        with plugin.changing(guest.name), rollback_on_error(HALF_DONE) as undo:
+            self._require_no_other_guest(van, guest)
+        keep_address = [van for van in vans if not (readdress and van in missing)]
+        addresses = self.stored_addresses(keep_address)
+        with plugin.changing(guest.name), rollback_on_error(ROLLBACK_FAILED) as undo:
             for van in vans:
-                if van.attachment and self._names(van.attachment, guest):
+                if van.attachment and self._is_about(van.attachment, guest):
                     continue
                 if van.attachment:  # Its guest has gone, or has been renamed.
                     undo.append(partial(record, van.uuid, van.attachment))
@@ -48,7 +54,7 @@ class Attacher:
                 record(van.uuid, here)
             for van in vans:
                 reserved = {at for uuid, at in addresses.items() if uuid != van.uuid}
-                if van in lacking:  # First, as an interrupt may come when it is already in.
+                if van in missing:  # Beforehand, as an interrupt may come once it is plugged.
                     undo.append(partial(plugin.detach, guest.name, van))
                 addresses[van.uuid] = plugin.attach(
                     guest.name, van, addresses.get(van.uuid), reserved
@@ -58,33 +64,38 @@ class Attacher:
                 record(van.uuid, replace(here, address=addresses[van.uuid]))
 
     def detach(self, guest: Guest | None, vans: Sequence[Van]) -> None:
-        """With no guest given, each VAN is taken from the one that its record names."""
+        """Unplug the VANs and clear their attachments.
+
+        With no guest given, each VAN is taken from the guest that its attachment names.
+        """
         holders: dict[str, tuple[Guest, list[Van]]] = {}
-        deserted = []
+        guestless = []
         for van in vans:
             if guest:
-                self._require_no_other(van, guest)
-            if not (holder := guest or self._holder(van)):
-                deserted.append(van)
-            elif van.attachment or self.source(van):
+                self._require_no_other_guest(van, guest)
+            holder = guest or self._recorded_guest(van)
+            if holder is None:
+                guestless.append(van)
+            elif van.attachment or self.source_or_none(van):
                 holders.setdefault(holder.name, (holder, []))[1].append(van)
         for holder, held in holders.values():
             self._unplug(holder, held)
-        for van in deserted:
+        for van in guestless:
             if van.attachment:
                 self._client.clear_attachment(van.uuid, van.attachment)
 
-    def source(self, van: Van) -> str | None:
-        """None for a VAN that no guest here can have."""
+    def source_or_none(self, van: Van) -> str | None:
+        """Return the host's name for the VAN's device, or None if no guest here can have it."""
         try:
             return self._hypervisor.source(van)
         except HypervisorError:
             return None
 
     def _unplug(self, guest: Guest, vans: Sequence[Van]) -> None:
-        plugin, before = self._hypervisor, _addresses(guest)
+        """Take the VANs from one guest and clear their attachments, or undo it all."""
+        plugin, before = self._hypervisor, _addresses_by_source(guest)
         marks = {device.source: device.van_uuid for device in guest.devices}
-        with plugin.changing(guest.name), rollback_on_error(HALF_DONE) as undo:
+        with plugin.changing(guest.name), rollback_on_error(ROLLBACK_FAILED) as undo:
             for van in vans:
                 source, bound = plugin.source(van), van.slot is not None
                 # A released VAN's device may by now be another VAN's, in the same guest.
@@ -92,52 +103,61 @@ class Attacher:
                     plugin.detach(guest.name, van)
                 if bound and source in before:
                     undo.append(partial(plugin.attach, guest.name, van, before[source], ()))
-                # At once, or an audit would put it back while the next one is awaited.
+                # Cleared at once, or an audit would attach it again during the next detach.
                 if van.attachment:
                     if bound:
                         undo.append(partial(self._client.set_attachment, van.uuid, van.attachment))
                     self._client.clear_attachment(van.uuid, van.attachment)
 
-    def _require_no_other(self, van: Van, guest: Guest) -> None:
-        if van.attachment and self._names(van.attachment, guest):
+    def _require_no_other_guest(self, van: Van, guest: Guest) -> None:
+        """Raise HypervisorError if the VAN is attached to a guest other than this one."""
+        if van.attachment and self._is_about(van.attachment, guest):
             return
-        if (holder := self._holder(van)) and holder.name != guest.name:
+        holder = self._recorded_guest(van)
+        if holder and holder.name != guest.name:
             raise HypervisorError(
                 f"VAN {van.uuid} is attached to {holder.name!r}; detach it from there first."
             )
 
-    def _names(self, record: Attachment, guest: Guest) -> bool:
-        """A guest's name may have passed to another."""
+    def _is_about(self, record: Attachment, guest: Guest) -> bool:
+        """Return whether the attachment names this guest, and not an earlier one of its name."""
         plugin = self._hypervisor
-        named = (record.hypervisor, record.location, record.guest)
-        return named == (plugin.name, plugin.location(), guest.name) and (
-            record.guest_uuid is None or guest.instance_uuid in (None, record.guest_uuid)
-        )
+        recorded = (record.hypervisor, record.location, record.guest)
+        if recorded != (plugin.name, plugin.location(), guest.name):
+            return False
+        return record.guest_uuid is None or guest.instance_uuid in (None, record.guest_uuid)
 
-    def _holder(self, van: Van) -> Guest | None:
-        """The guest that its record is about, under whatever name. None if that has gone."""
+    def _recorded_guest(self, van: Van) -> Guest | None:
+        """Return the guest that the VAN is recorded on, even if renamed, or None if it is gone.
+
+        Raise HypervisorError if the VAN was attached through another hypervisor.
+        """
         plugin, record = self._hypervisor, van.attachment
         if record is None:
             return None
         if record.hypervisor == plugin.name:
             with suppress(UnknownGuest):
                 guest = plugin.guest(record.guest)
-                if self._names(record, guest) or _is_marked(guest, van):
+                if self._is_about(record, guest) or _has_marked_device(guest, van):
                     return guest
         if (record.hypervisor, record.location) != (plugin.name, plugin.location()):
             where = f" at {record.location}" if record.location else ""
             raise HypervisorError(
                 f"VAN {van.uuid} was attached through {record.hypervisor}{where}; detach it there."
             )
-        for guest in plugin.guests() if plugin.lists_stopped_guests else ():
-            if _is_marked(guest, van) or guest.instance_uuid == (record.guest_uuid or ""):
+        if not plugin.lists_stopped_guests:
+            return None
+        for guest in plugin.guests():
+            if _has_marked_device(guest, van) or guest.instance_uuid == (record.guest_uuid or ""):
                 return guest
         return None
 
 
-def _addresses(guest: Guest) -> dict[str, str | None]:
+def _addresses_by_source(guest: Guest) -> dict[str, str | None]:
+    """Return the guest's address of each of its devices, by the host's name for the device."""
     return {device.source: device.address for device in guest.devices}
 
 
-def _is_marked(guest: Guest, van: Van) -> bool:
+def _has_marked_device(guest: Guest, van: Van) -> bool:
+    """Return whether one of the guest's devices is marked with the VAN's UUID."""
     return any(device.van_uuid == van.uuid for device in guest.devices)

@@ -1,4 +1,4 @@
-"""The contract of a hypervisor plugin, and its loading."""
+"""The contract of a hypervisor plugin, and the function that loads one."""
 
 import socket
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ NAMESPACE = "accel.hypervisors"
 
 
 class HypervisorError(Exception):
-    """The message names the cause and the remedy."""
+    """A hypervisor operation failed. The message names the cause and the remedy."""
 
 
 class UnknownGuest(HypervisorError):
@@ -24,47 +24,50 @@ class UnknownGuest(HypervisorError):
 
 @dataclass(frozen=True)
 class GuestDevice:
-    """A host's device that a guest has been given, by anyone."""
+    """A host device that a guest has been given, by accel or by anyone else."""
 
     source: str
-    """The host's own name for it, as `Hypervisor.source` gives it for a VAN."""
+    """The host's name for the device, as `Hypervisor.source` gives it for a VAN."""
     _: KW_ONLY
     address: str | None = None
     """Where the guest finds it."""
     van_uuid: str | None = None
-    """Set if the plugin attached or rendered it, and left its mark."""
+    """Set if the plugin attached or rendered the device, and marked it with its VAN."""
 
 
 @dataclass(frozen=True)
 class Guest:
+    """A virtual machine or a container, as its hypervisor shows it."""
+
     name: str
-    """`Hypervisor.guest` finds it by this."""
+    """The name by which `Hypervisor.guest` finds it."""
     _: KW_ONLY
     instance_uuid: str | None
     running: bool
     devices: Sequence[GuestDevice] = ()
-    """What it has now if it is running, and else what it will start with."""
+    """The devices that it has now if it is running, and otherwise those it will start with."""
 
 
 class Hypervisor(ABC):
-    """One host's hypervisor. An address is text of the plugin's own making, which accel stores.
+    """One host's hypervisor: the base class of plugins.
 
-    Every method may be repeated, and raises nothing but HypervisorError.
+    An address says where a guest finds a device. It is text in the plugin's own format, which accel
+    stores. Every method may be repeated, and raises nothing but HypervisorError.
     """
 
     name: ClassVar[str]
     """Its entry point's name."""
     options: ClassVar[Mapping[str, Collection[str] | range]] = {}
-    """The settings that it takes, each with its values or numbers, or none if any will do."""
+    """The settings that it takes, each with its allowed values. Empty allows any value."""
     handle_types: ClassVar[Collection[str]] = ()
     """The types of handle that it can attach. Only such units are bound for it; empty means any."""
     lists_stopped_guests: ClassVar[bool] = False
-    """If so, an audit takes an instance with no guest to be gone."""
+    """Whether `guests` includes stopped ones. If so, an audit takes a missing guest as deleted."""
 
     def __init__(
         self, connection: str | None = None, *, settings: Mapping[str, str | int] | None = None
     ) -> None:
-        """It connects on first use, so that rendering needs no hypervisor."""
+        """Check the settings. A plugin connects on first use, so rendering needs no hypervisor."""
         self.connection = connection
         self.settings = {key: str(value) for key, value in (settings or {}).items()}
         for key, value in self.settings.items():
@@ -73,7 +76,8 @@ class Hypervisor(ABC):
                 raise HypervisorError(f"{self.name} has no setting {key!r}; it has {known}.")
             values = self.options[key]
             if isinstance(values, range):
-                allowed, values = f"{values[0]} to {values[-1]}", set(map(str, values))
+                allowed = f"{values[0]} to {values[-1]}"
+                values = set(map(str, values))
             else:
                 allowed = " or ".join(values)
             if values and value not in values:
@@ -81,31 +85,34 @@ class Hypervisor(ABC):
 
     @abstractmethod
     def source(self, van: Van) -> str:
-        """The host's own name for the VAN's device. Raise if this kind cannot be attached."""
+        """Return the host's name for the VAN's device. Raise if its type cannot be attached."""
 
     @abstractmethod
     def render(self, vans: Sequence[Van], addresses: Mapping[str, str]) -> str:
-        """The VANs as configuration. `addresses` has, by UUID, those that are settled."""
+        """Return the VANs as this hypervisor's configuration.
+
+        `addresses` has, by VAN UUID, the addresses that are already decided.
+        """
 
     @abstractmethod
     def guest(self, name: str) -> Guest:
-        """Raise UnknownGuest if there is none."""
+        """Return the named guest. Raise UnknownGuest if there is none."""
 
     @abstractmethod
     def guests(self) -> list[Guest]:
-        """All of them, or an error."""
+        """Return all the guests. Raise rather than return only some."""
 
     @abstractmethod
     def attach(self, guest: str, van: Van, address: str | None, reserved: Collection[str]) -> str:
         """Give the guest the device, read it back, and return its address.
 
-        That is `address` if there is one, and else a free one that is not `reserved`.
-        A device that the guest already has stays where it is. A failure changes nothing.
+        That is `address` if one is given, and otherwise a free one that is not `reserved`. A device
+        that the guest already has stays where it is. A failure changes nothing.
         """
 
     @abstractmethod
     def detach(self, guest: str, van: Van) -> None:
-        """Return only once the guest no longer has the device."""
+        """Take the device from the guest, and return only once the guest no longer has it."""
 
     def check_before_bind(  # noqa: B027 (most plugins have nothing to check)
         self, units: Callable[[], Sequence[Mapping[str, Any]]]
@@ -117,18 +124,18 @@ class Hypervisor(ABC):
 
     @contextmanager
     def changing(self, guest: str) -> Iterator[None]:
-        """Surrounds a run of attaches or detaches, with the undoing of a failed one.
+        """Return a context that surrounds a series of attaches or detaches, and their rollback.
 
         A plugin may use it to lock the guest, or to put back what it changed along the way.
         """
         yield
 
     def location(self) -> str:
-        """Which hypervisor this is, if a host can have several with guests of the same name."""
+        """Return which hypervisor this is, if a host can have several, such as by its URI."""
         return ""
 
     def hostname(self) -> str:
-        """The host that its guests run on."""
+        """Return the name of the host that the guests run on."""
         return socket.gethostname()
 
     def close(self) -> None:  # noqa: B027 (a plugin that keeps no connection has nothing to do)
@@ -142,9 +149,12 @@ class Hypervisor(ABC):
 
 
 def load(name: str, connection: str | None = None, /, **settings: str | int) -> Hypervisor:
-    """`connection` says where the hypervisor is, in the plugin's terms."""
+    """Return the named plugin. `connection` says where its hypervisor is, such as by a URI."""
     manager: stevedore.ExtensionManager[Hypervisor] = stevedore.NamedExtensionManager(
-        NAMESPACE, [name], on_missing_entrypoints_callback=None, on_load_failure_callback=_broken
+        NAMESPACE,
+        [name],
+        on_missing_entrypoints_callback=None,
+        on_load_failure_callback=_raise_load_failure,
     )
     for extension in manager:
         return extension.plugin(connection, settings=settings)
@@ -152,5 +162,5 @@ def load(name: str, connection: str | None = None, /, **settings: str | int) -> 
     raise HypervisorError(f"There is no hypervisor plugin named {name!r}; there is {known}.")
 
 
-def _broken(_manager: object, entry_point: object, error: BaseException) -> None:
+def _raise_load_failure(_manager: object, entry_point: object, error: BaseException) -> None:
     raise HypervisorError(f"A hypervisor plugin cannot be loaded: {entry_point}: {error}")

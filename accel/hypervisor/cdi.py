@@ -1,4 +1,7 @@
-"""VANs as Container Device Interface files. A guest is one file, and so one kind of device."""
+"""The cdi plugin: gives VANs to containers through Container Device Interface files.
+
+A guest is one file, and so one CDI kind. An address is a device's name in that file.
+"""
 
 import fcntl
 import json
@@ -27,7 +30,7 @@ DIRECTORY = "/var/run/cdi"
 
 
 class Cdi(Hypervisor):
-    """A container reads its file when it is made, so it is never changed while it runs."""
+    """A runtime reads the file when it makes a container, so a running one never changes."""
 
     name = "cdi"
     options: ClassVar = {"sysfs": (), "nvidia_spec": (), "host_root": ()}
@@ -46,19 +49,19 @@ class Cdi(Hypervisor):
         devices: dict[str, Edits] = {}
         driver = self.nvidia_driver() if any(map(gpu_uuid, vans)) else None
         for van in vans:
-            address = addresses.get(van.uuid) or _free(van, {*addresses.values(), *devices})
+            address = addresses.get(van.uuid) or _free_address(van, {*addresses.values(), *devices})
             devices[address] = self.edits_for(van, address, driver)
         name = f"instance-{vans[0].instance_uuid}"
-        return _specification(name, devices, driver.common if driver else {})
+        return _spec_json(name, devices, driver.common if driver else {})
 
     def guest(self, name: str) -> Guest:
-        """Any name will do, as the file has to be there before the container."""
+        """Return the guest that the file describes. Any name will do: the file comes first."""
         instance, devices = None, []
         for address, edits in self._read(name)[0].items():
-            said, prefix = _variables(edits), _prefix(address)
-            instance = said.get("ACCEL_INSTANCE")
-            source, van = said.get(f"{prefix}_SOURCE", ""), said.get(f"{prefix}_UUID")
-            devices.append(GuestDevice(source, address=address, van_uuid=van))
+            instance = _variables(edits).get("ACCEL_INSTANCE")
+            source = _variable(edits, address, "SOURCE") or ""
+            van_uuid = _variable(edits, address, "UUID")
+            devices.append(GuestDevice(source, address=address, van_uuid=van_uuid))
         return Guest(name, instance_uuid=instance, running=False, devices=devices)
 
     def guests(self) -> list[Guest]:
@@ -71,8 +74,9 @@ class Cdi(Hypervisor):
 
     def attach(self, guest: str, van: Van, address: str | None, reserved: Collection[str]) -> str:
         devices, common = self._read(guest)
-        address = self._address_of(guest, van) or address or _free(van, {*reserved, *devices})
-        if address in devices and self._address_of(guest, van) is None:
+        current = self._address_of(guest, van)
+        address = current or address or _free_address(van, {*reserved, *devices})
+        if address in devices and current is None:
             raise HypervisorError(f"{guest} has another device as {address}; detach that first.")
         driver = self.nvidia_driver() if gpu_uuid(van) else None
         devices[address] = self.edits_for(van, address, driver)
@@ -83,17 +87,18 @@ class Cdi(Hypervisor):
         if address := self._address_of(guest, van):
             devices, common = self._read(guest)
             del devices[address]
-            has_gpu = any(f"{_prefix(at)}_GPU_UUID" in _variables(e) for at, e in devices.items())
+            has_gpu = any(_variable(edits, at, "GPU_UUID") for at, edits in devices.items())
             self._write(guest, devices, common if has_gpu else {})
 
     def check_before_bind(self, units: Callable[[], Sequence[Mapping[str, Any]]]) -> None:
-        if any(
-            (u["driver_name"], u["handle_type"]) == ("nvidia_gpu", DEVICE_NODE) for u in units()
-        ):
+        """Raise if the bind would take an NVIDIA GPU and NVIDIA's specification is unusable."""
+        kinds = {(unit["driver_name"], unit["handle_type"]) for unit in units()}
+        if ("nvidia_gpu", DEVICE_NODE) in kinds:
             self.nvidia_driver()
 
     @contextmanager
     def changing(self, guest: str) -> Iterator[None]:
+        """Lock the CDI directory against other callers."""
         try:
             self._directory.mkdir(parents=True, exist_ok=True)
             directory = os.open(self._directory, os.O_RDONLY)
@@ -109,33 +114,35 @@ class Cdi(Hypervisor):
         return str(self._directory.resolve())
 
     def nvidia_driver(self) -> DriverEdits:
-        """Read it from NVIDIA's specification. Raise if that is missing, malformed or stale."""
+        """Return the edits for NVIDIA's driver. Raise if its specification is unusable."""
         named = self.settings.get("nvidia_spec")
         return Toolkit(
             own_directory=self._directory,
             named=Path(named) if named else None,
             root=Path(self.settings.get("host_root", "/")),
             sysfs=self._sysfs,
-        ).driver()
+        ).read_driver()
 
     def edits_for(self, van: Van, address: str, driver: DriverEdits | None) -> Edits:
-        """What a container gets for this VAN alone. `address` names its variables."""
-        said = {"UUID": van.uuid, "TYPE": van.type, "SOURCE": self.source(van)}
+        """Return the containerEdits for one VAN, with variables named ACCEL_<ADDRESS>_*."""
+        values = {"UUID": van.uuid, "TYPE": van.type, "SOURCE": self.source(van)}
         edits: Edits
         if van.type == CPUSET:
-            said["CPUS"] = van.info["cpus"]
+            values["CPUS"] = van.info["cpus"]
             edits = {"hooks": [cpuset_hook.hook(van.info["cpus"])]}
         else:
             if van.type == DEVICE_NODE:
-                said["PATH"] = van.info["path"]
-            nodes = self._nodes(van)
+                values["PATH"] = van.info["path"]
+            nodes = self._device_nodes(van)
             edits = {"deviceNodes": [{"path": path} for path in nodes]}
             if uuid := gpu_uuid(van):
-                said["GPU_UUID"] = uuid
+                values["GPU_UUID"] = uuid
                 edits |= driver.hooks(uuid, nodes) if driver else {}
             if check := node_hook.hooks(van, nodes):
                 edits["hooks"] = [*check, *edits.get("hooks", ())]
-        variables = (f"{_prefix(address)}_{name}={value}" for name, value in said.items())
+        variables = (
+            f"{_variable_prefix(address)}_{name}={value}" for name, value in values.items()
+        )
         return {"env": [f"ACCEL_INSTANCE={van.instance_uuid}", *variables], **edits}
 
     @property
@@ -147,6 +154,7 @@ class Cdi(Hypervisor):
         return Path(self.settings.get("sysfs", "/sys"))
 
     def _address_of(self, guest: str, van: Van) -> str | None:
+        """Return the name under which the guest's file has the VAN's device, if it has it."""
         same = (
             each.address
             for each in self.guest(guest).devices
@@ -154,7 +162,8 @@ class Cdi(Hypervisor):
         )
         return next(same, None)
 
-    def _nodes(self, van: Van) -> list[str]:
+    def _device_nodes(self, van: Van) -> list[str]:
+        """Return the device nodes that a container needs for the VAN."""
         if van.type == DEVICE_NODE:
             return [van.info["path"], *filter(None, van.info.get("other_paths", "").split(","))]
         bus = "pci" if van.type == PCI else "mdev"
@@ -167,7 +176,8 @@ class Cdi(Hypervisor):
                 "whose card must be real, not simulated."
             ) from error
 
-    def _path(self, guest: str) -> Path:
+    def _spec_path(self, guest: str) -> Path:
+        """Return the path of the guest's file. Raise if CDI does not allow the guest's name."""
         if not GUEST_NAME.fullmatch(guest):
             raise HypervisorError(
                 f"{guest!r} cannot name a CDI kind; use 2 to 63 letters, digits, - and _, "
@@ -176,8 +186,8 @@ class Cdi(Hypervisor):
         return self._directory / f"{VENDOR}-{guest}.json"
 
     def _read(self, guest: str) -> tuple[dict[str, Edits], Edits]:
-        """Each VAN's edits by its address, and the common edits."""
-        path = self._path(guest)
+        """Return, from the guest's file, each VAN's edits by address and the common edits."""
+        path = self._spec_path(guest)
         try:
             whole = json.loads(path.read_bytes())
             devices = {each["name"]: each["containerEdits"] for each in whole["devices"]}
@@ -190,37 +200,50 @@ class Cdi(Hypervisor):
             raise HypervisorError(why) from error
 
     def _write(self, guest: str, devices: Mapping[str, Edits], common: Edits) -> None:
-        path = self._path(guest)
+        """Replace the guest's file, or remove it if there are no devices."""
+        path = self._spec_path(guest)
         try:
-            if not devices:  # A file with none is invalid.
+            if not devices:  # A file with no device is invalid.
                 path.unlink(missing_ok=True)
                 return
-            with files.atomic_write(
-                path, mode=files.READABLE
-            ) as file:  # A runtime may be rootless.
-                file.write(f"{_specification(guest, devices, common)}\n".encode())
+            # Readable by all, because a runtime may be rootless.
+            with files.atomic_write(path, mode=files.READABLE) as file:
+                file.write(f"{_spec_json(guest, devices, common)}\n".encode())
         except OSError as error:
             raise HypervisorError(f"{path} cannot be written: {error.strerror}.") from error
 
 
-def _specification(guest: str, devices: Mapping[str, Edits], common: Edits) -> str:
-    sets = {at: _variables(edits).get(f"{_prefix(at)}_CPUS", "") for at, edits in devices.items()}
-    parts = [{"env": edits["env"]} if sets[at] else edits for at, edits in devices.items()]
-    if any(sets.values()):  # One hook does what those of all the CPU sets would.
-        parts.append(
-            {"hooks": [cpuset_hook.hook(cpuset.to_text(cpuset.parse(",".join(sets.values()))))]}
-        )
+def _spec_json(guest: str, devices: Mapping[str, Edits], common: Edits) -> str:
+    """Return the text of a guest's file: its devices, and one named `all` that has them all."""
+    parts: list[Edits] = []
+    all_cpus: set[int] = set()
+    for address, edits in devices.items():
+        if cpus := _variable(edits, address, "CPUS"):
+            all_cpus |= cpuset.parse(cpus)
+            parts.append({"env": edits["env"]})
+        else:
+            parts.append(edits)
+    if all_cpus:  # One hook takes the place of each CPU set's own.
+        parts.append({"hooks": [cpuset_hook.hook(cpuset.to_text(all_cpus))]})
     named = {**devices, "all": cdi_spec.merge_edits(parts)}
     return json.dumps(cdi_spec.build_spec(f"{VENDOR}/{guest}", named, common), indent=2)
 
 
-def _free(van: Van, taken: Collection[str]) -> str:
+def _free_address(van: Van, taken: Collection[str]) -> str:
+    """Return the first name vanN that is not taken, counting from the VAN's slot."""
     return next(name for n in count(van.slot or 0) if (name := f"van{n}") not in taken)
 
 
-def _prefix(address: str) -> str:
+def _variable_prefix(address: str) -> str:
     return f"ACCEL_{address.upper()}"
 
 
 def _variables(edits: Edits) -> dict[str, str]:
-    return {name: value for name, _, value in (e.partition("=") for e in edits.get("env", ()))}
+    """Return the environment variables that the edits set."""
+    pairs = (entry.partition("=") for entry in edits.get("env", ()))
+    return {name: value for name, _, value in pairs}
+
+
+def _variable(edits: Edits, address: str, name: str) -> str | None:
+    """Return the value that the edits give to ACCEL_<ADDRESS>_<NAME>, if any."""
+    return _variables(edits).get(f"{_variable_prefix(address)}_{name}")

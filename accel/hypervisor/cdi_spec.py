@@ -18,7 +18,7 @@ _Id = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class _Object(BaseModel):
-    """Runtimes refuse an unknown field too."""
+    """An object of a CDI file. An unknown field is refused, as runtimes refuse it."""
 
     model_config = ConfigDict(
         extra="forbid", alias_generator=to_camel, coerce_numbers_to_str=True, defer_build=True
@@ -56,7 +56,7 @@ class Hook(_Object):
 
 
 def _without_nulls(value: object) -> object:
-    """Go writes an empty list as null."""
+    """Drop a mapping's null values, because Go writes an empty list as null."""
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 
@@ -70,6 +70,7 @@ class ContainerEdits(_Object):
     net_devices: object = Field(None, exclude=True)
 
     def as_json(self) -> Edits:
+        """Return the edits as CDI's JSON, without empty fields."""
         return self.model_dump(by_alias=True, exclude_defaults=True)
 
 
@@ -87,9 +88,9 @@ class Spec(_Object):
     container_edits: Annotated[ContainerEdits, BeforeValidator(_without_nulls)]
 
 
-@functools.lru_cache(16)  # accel-kube looks every few seconds, and YAML is slow to parse.
+@functools.lru_cache(16)  # accel-kube looks merged few seconds, and YAML is slow to parse.
 def parse(content: bytes, *, is_json: bool) -> Spec:
-    """Raise ValueError, with the cause, unless it is a specification with common edits."""
+    """Parse a CDI file that has common edits. Otherwise raise ValueError, with the cause."""
     try:
         data = json.loads(content) if is_json else yaml.safe_load(content)
     except yaml.MarkedYAMLError as error:
@@ -110,19 +111,19 @@ def parse(content: bytes, *, is_json: bool) -> Spec:
 
 
 def merge_edits(several: Iterable[Edits]) -> Edits:
-    """All of the edits, each once."""
-    every: Edits = {}
+    """Combine several containerEdits into one, leaving out repeated entries."""
+    merged: Edits = {}
     for edits in several:
         for key, entries in edits.items():
-            listed = every.setdefault(key, [])
-            listed += [each for each in entries if each not in listed]
-    return every
+            kept = merged.setdefault(key, [])
+            kept += [each for each in entries if each not in kept]
+    return merged
 
 
 def build_spec(
     kind: str, devices: Mapping[str, Edits], common: Edits | None = None
 ) -> dict[str, Any]:
-    """A whole file. A runtime applies `common` once, however many of the devices it is given."""
+    """Return a CDI file's content. A runtime applies `common` once, for any number of devices."""
     whole = {
         "cdiVersion": _lowest_version(devices, merge_edits([*devices.values(), common or {}])),
         "kind": kind,
@@ -132,7 +133,10 @@ def build_spec(
 
 
 def _lowest_version(names: Iterable[str], edits: Edits) -> str:
-    """A runtime refuses a version that it does not know, and a field that the version lacks."""
+    """Return the lowest CDI version that allows these device names and edits.
+
+    A runtime refuses a version that it does not know, and a field that the version lacks.
+    """
     if edits.get("additionalGids"):
         return "0.7.0"
     has_host_path = any("hostPath" in node for node in edits.get("deviceNodes", ()))

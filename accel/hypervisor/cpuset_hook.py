@@ -5,8 +5,9 @@ A hook runs on the host, which need not have accel, so the script is in the CDI 
 
 from typing import Any
 
-# A container may have several of these hooks, from several files. Each adds to what the one before
-# noted in the bundle. Any other set is its runtime's, which would also write it again later.
+# A container may have several of these hooks, from several files. Each adds its CPUs to the set
+# that the one before noted in the bundle. A set from elsewhere is refused: it is the runtime's,
+# which would write it again later.
 # `pid` and `bundle` come before the annotations, in which a tenant could repeat those names.
 SCRIPT = r"""
 fail() { echo "accel cannot give the container CPUs $cpus: $*" >&2; exit 1; }
@@ -30,6 +31,7 @@ echo "$pid $now" >"$note"
 
 
 def hook(cpus: str) -> dict[str, Any]:
+    """Return the CDI hook that confines a container to these CPUs."""
     return {
         "hookName": "createRuntime",
         "path": "/bin/sh",

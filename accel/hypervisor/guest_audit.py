@@ -1,4 +1,4 @@
-"""Has the service compare the ledger with this host's guests, and mends what is safe."""
+"""`accel audit`: has the service compare the ledger with this host's guests, and repairs drift."""
 
 import time
 import uuid
@@ -11,8 +11,8 @@ from accel.hypervisor.attachments import Attacher
 from accel.hypervisor.base import Guest, Hypervisor, HypervisorError
 from accel.model.hostnames import same_host
 
-# How many more looks a provider gets, while the conductor writes it.
-PATIENCE = 10
+# How often a repaired provider is checked, while the conductor writes it to Placement.
+MAX_RECHECKS = 10
 
 
 def audit(
@@ -26,30 +26,32 @@ def audit(
 ) -> Audit:
     """Audit every host, or `only` that one. `hostname` is as for `Instance`.
 
-    The sources cannot be read at one instant, so drift is what two looks, `pause` seconds
+    The sources cannot be read at one instant, so drift is what two checks, `pause` seconds
     apart, both find. A repair releases nothing, and takes nothing from a guest.
     """
     auditor = _Auditor(client, hypervisor, hostname, only)
-    report = auditor.look()
+    report = auditor.run()
     if report.findings:
         time.sleep(pause)
-        before, report = report.findings, auditor.look()
+        before = report.findings
+        report = auditor.run()
         report = replace(report, findings=[each for each in report.findings if each in before])
     if not (repair and any(each.repairable for each in report.findings)):
         return report
-    failures = auditor.mend([each for each in report.findings if each.repairable])
-    for _ in range(PATIENCE):
-        after = auditor.look()
-        left = {_key(each) for each in after.findings}
-        if not any(each.kind == "provider" and _key(each) in left for each in report.findings):
+    failures = auditor.repair([each for each in report.findings if each.repairable])
+    providers = {_finding_key(each) for each in report.findings if each.kind == "provider"}
+    for _ in range(MAX_RECHECKS):
+        after = auditor.run()
+        left = {_finding_key(each) for each in after.findings}
+        if left.isdisjoint(providers):
             break
         time.sleep(pause)
     # A source that has stopped answering shows no drift, and no repair either.
-    sure = set(after.unchecked) <= set(report.unchecked)
+    rechecked_all = set(after.unchecked) <= set(report.unchecked)
     findings = [
         replace(
             each,
-            repaired=sure and each.repairable and _key(each) not in left,
+            repaired=rechecked_all and each.repairable and _finding_key(each) not in left,
             remedy=failures.get(each, each.remedy),
         )
         for each in report.findings
@@ -66,9 +68,10 @@ class _Auditor:
         self._hostname = hostname
         self._only = only
 
-    def look(self) -> Audit:
+    def run(self) -> Audit:
+        """Audit once: this host with its guests, and the other hosts without theirs."""
         try:
-            local = self._look_here()
+            local = self._audit_this_host()
         except HypervisorError as error:
             whole = self._client.audit(self._only)
             unseen = Unchecked(source="guests", reason=str(error))
@@ -83,28 +86,33 @@ class _Auditor:
             unchecked=list(dict.fromkeys([*local.unchecked, *rest.unchecked])),
         )
 
-    def mend(self, findings: Sequence[Finding]) -> dict[Finding, str]:
-        """Return why each that failed did."""
+    def repair(self, findings: Sequence[Finding]) -> dict[Finding, str]:
+        """Repair the findings, and return the reason for each repair that failed."""
         failures = {}
         for host in {each.hostname for each in findings if each.kind == "provider"}:
             self._client.audit(host, repair=True)
         for each in findings:
             if each.guest and each.van_uuid:
+                recorded = each.kind == "missing_from_guest"
                 try:
-                    self._attach(
-                        each.guest, each.van_uuid, recorded=each.kind == "missing_from_guest"
-                    )
+                    self._repair_attachment(each.guest, each.van_uuid, recorded=recorded)
                 except (HypervisorError, ClientError) as error:
                     failures[each] = str(error)
         return failures
 
-    def _attach(self, name: str, van_uuid: str, *, recorded: bool) -> None:
+    def _repair_attachment(self, name: str, van_uuid: str, *, recorded: bool) -> None:
+        """Make the guest and the attachment record agree, unless the VAN was detached meanwhile.
+
+        `recorded` says that the ledger had it as attached; otherwise only the guest had it.
+        """
         guest, van = self._hypervisor.guest(name), self._client.van(van_uuid)
-        has = any(each.source == self._hypervisor.source(van) for each in guest.devices)
-        if van.attachment if recorded else has:  # Or else it has been detached meanwhile.
+        in_guest = any(each.source == self._hypervisor.source(van) for each in guest.devices)
+        still_attached = van.attachment is not None if recorded else in_guest
+        if still_attached:
             Attacher(self._client, self._hypervisor).attach(guest, [van])
 
-    def _look_here(self) -> Audit | None:
+    def _audit_this_host(self) -> Audit | None:
+        """Audit this host with its guests. Return None if only another host is asked for."""
         name = self._hostname or self._hypervisor.hostname()
         if self._only and not same_host(self._client.host(self._only).name, name):
             return None
@@ -115,37 +123,39 @@ class _Auditor:
                 raise
             raise HypervisorError(f"no agent has reported as {name}, which is this host") from None
         guests = self._hypervisor.guests()
-        sources = self._sources(self._client.vans(hostname=here))
+        sources = self._van_uuids_by_source(self._client.vans(hostname=here))
         seen = {
             "hypervisor": self._hypervisor.name,
             "location": self._hypervisor.location(),
             "lists_stopped_guests": self._hypervisor.lists_stopped_guests,
-            "guests": [_shown(guest, sources) for guest in guests],
+            "guests": [_guest_for_api(guest, sources) for guest in guests],
         }
         return self._client.audit(here, seen=seen)
 
-    def _sources(self, vans: Sequence[Van]) -> dict[str, str]:
-        """The VAN that each device is, or else that it last was."""
-        plugger = Attacher(self._client, self._hypervisor)
+    def _van_uuids_by_source(self, vans: Sequence[Van]) -> dict[str, str]:
+        """Return the UUID of the VAN that each host device belongs to, or last belonged to."""
+        attacher = Attacher(self._client, self._hypervisor)
         ordered = sorted(vans, key=lambda van: van.slot is not None)
-        return {source: van.uuid for van in ordered if (source := plugger.source(van))}
+        return {source: van.uuid for van in ordered if (source := attacher.source_or_none(van))}
 
 
-def _shown(guest: Guest, sources: Mapping[str, str]) -> dict[str, Any]:
+def _guest_for_api(guest: Guest, sources: Mapping[str, str]) -> dict[str, Any]:
+    """Return the guest as the audit call takes it, with the VAN of each of its devices."""
     devices = [
-        {"source": each.source, "van_uuid": sources.get(each.source) or _uuid(each.van_uuid)}
+        {"source": each.source, "van_uuid": sources.get(each.source) or _valid_uuid(each.van_uuid)}
         for each in guest.devices
     ]
     return {**vars(guest), "devices": devices}
 
 
-def _uuid(mark: str | None) -> str | None:
-    """A person may have given a device a name that looks like accel's mark."""
+def _valid_uuid(mark: str | None) -> str | None:
+    """Return the mark if it is a UUID. A person's name for a device may look like accel's mark."""
     try:
         return str(uuid.UUID(mark or ""))
     except ValueError:
         return None
 
 
-def _key(finding: Finding) -> tuple[str | None, ...]:
+def _finding_key(finding: Finding) -> tuple[str | None, ...]:
+    """Return what identifies a finding from one check to the next."""
     return finding.kind, finding.deployable_name, finding.van_uuid, finding.guest

@@ -1,4 +1,4 @@
-"""An instance's accelerators through its life, on any hypervisor."""
+"""Instance: binds, attaches, moves and releases one instance's accelerators, on any hypervisor."""
 
 import uuid as uuids
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,8 @@ from accel.hypervisor.rollback import UndoSteps, rollback_on_error
 from accel.model import arq_uuids
 from accel.model.hostnames import same_host
 
-WAIT = 300
-STILL_HELD = "What was bound meanwhile is still held"
+BIND_TIMEOUT = 300
+ROLLBACK_FAILED = "What was bound meanwhile is still held"
 
 
 class Instance:
@@ -34,7 +34,7 @@ class Instance:
         self._client = client
         self._hypervisor = hypervisor
         self._hostname = hostname
-        self._plugger = Attacher(client, hypervisor)
+        self._attacher = Attacher(client, hypervisor)
 
     def bind(
         self,
@@ -43,7 +43,7 @@ class Instance:
         uuid: str | None = None,
         numa_node: int | None = None,
         numa_policy: str | None = None,
-        wait: float = WAIT,
+        wait: float = BIND_TIMEOUT,
     ) -> Binding:
         """Bind the profile on this host, unless the instance has it already.
 
@@ -51,10 +51,12 @@ class Instance:
         For a further binding of the same profile, give it a `uuid`, which serves once.
         """
         options = {"numa_node": numa_node, "numa_policy": numa_policy, "wait": wait}
-        with rollback_on_error(STILL_HELD) as undo:
+        with rollback_on_error(ROLLBACK_FAILED) as undo:
             if uuid:
-                return self._bind_as(uuid.lower(), profile, self._bindings(), undo, **options)
-            return self._bind_once(profile, undo, **options)
+                return self._bind_with_uuid(
+                    uuid.lower(), profile, self._bindings(), undo, **options
+                )
+            return self._bind_unless_held(profile, undo, **options)
 
     def bind_later(
         self,
@@ -63,9 +65,9 @@ class Instance:
         uuid: str | None = None,
         numa_node: int | None = None,
         numa_policy: str | None = None,
-        wait: float = WAIT,
+        wait: float = BIND_TIMEOUT,
     ) -> Future[Binding]:
-        """As `bind`, in a thread, so that the caller can prepare other things meanwhile."""
+        """Start `bind` in a thread, so that the caller can prepare other things meanwhile."""
         pool = ThreadPoolExecutor(1, "accel-bind")
         try:
             return pool.submit(
@@ -80,16 +82,16 @@ class Instance:
             pool.shutdown(wait=False)
 
     def vans(self) -> list[Van]:
-        """What the guest should have here, in its order, or an error: never just a part.
+        """Return the VANs that the guest should have here, in order. Raise unless all are ready.
 
         At the destination of a move, those are the new VANs.
         """
-        return self._wanted(self._client.vans(self.uuid))
+        return self._vans_for_guest(self._client.vans(self.uuid))
 
     def render(self) -> str:
-        """The VANs as the hypervisor's configuration, at their addresses. Nothing is recorded."""
-        vans = self._wanted(self._client.vans(self.uuid), anywhere=True)
-        return self._hypervisor.render(vans, self._plugger.addresses(vans))
+        """Return the VANs as the hypervisor's configuration. Nothing is recorded."""
+        vans = self._vans_for_guest(self._client.vans(self.uuid), anywhere=True)
+        return self._hypervisor.render(vans, self._attacher.stored_addresses(vans))
 
     def attach(self, guest: str, *, profile: str | None = None, readdress: bool = False) -> None:
         """Give the guest all its VANs, each at the address that its slot had before.
@@ -97,32 +99,34 @@ class Instance:
         `profile` is bound first. `readdress` lets those that the guest lacks go anywhere.
         """
         found = self._hypervisor.guest(guest)
-        with rollback_on_error(STILL_HELD) as undo:
+        with rollback_on_error(ROLLBACK_FAILED) as undo:
             if profile:
-                self._hypervisor.check_before_bind(partial(self._would_take, profile))
-                self._bind_once(profile, undo)
+                self._hypervisor.check_before_bind(partial(self._preview_units, profile))
+                self._bind_unless_held(profile, undo)
             held = self._client.vans(self.uuid)
-            wanted = self._wanted(held)
-            for van in self._here(held):
+            wanted = self._vans_for_guest(held)
+            for van in self._on_this_host(held):
                 if van.attachment and van.slot is not None and van not in wanted:
                     raise HypervisorError(f"VAN {van.uuid} is being replaced; detach it first.")
-            self._plugger.attach(found, wanted, readdress=readdress)
+            self._attacher.attach(found, wanted, readdress=readdress)
 
     def detach(self, guest: str | None = None, *, vans: Sequence[str] | None = None) -> None:
         """Take all the VANs, or those of these UUIDs, from the guest. They stay bound.
 
-        Without `guest` it goes by the record, and a guest that no longer exists has let go.
+        Without `guest`, each is taken from the guest that its attachment names, if that exists.
         """
-        held, named = self._client.vans(self.uuid), {each.lower() for each in vans or ()}
+        held = self._client.vans(self.uuid)
+        named = {each.lower() for each in vans or ()}
         if unknown := named - {van.uuid for van in held}:
             raise HypervisorError(f"Instance {self.uuid} has no VAN {min(unknown)}.")
         chosen = [van for van in held if vans is None or van.uuid in named]
-        if not (here := self._here(chosen)):
-            self._require_here([van for van in chosen if van.attachment])
-        self._plugger.detach(self._hypervisor.guest(guest) if guest else None, here)
+        here = self._on_this_host(chosen)
+        if not here:
+            self._require_on_this_host([van for van in chosen if van.attachment])
+        self._attacher.detach(self._hypervisor.guest(guest) if guest else None, here)
 
     def release(self, binding: str | None = None) -> None:
-        """Give up all the bindings, or the one of this UUID. An attached VAN prevents it."""
+        """Release all the bindings, or the one of this UUID. An attached VAN prevents it."""
         if binding is None:
             self._client.release_instance(self.uuid)
         elif any(each.uuid == binding.lower() for each in self._bindings()):
@@ -140,24 +144,24 @@ class Instance:
         profiles: Mapping[str, str] | None = None,
         numa_node: int | None = None,
         numa_policy: str | None = None,
-        wait: float = WAIT,
+        wait: float = BIND_TIMEOUT,
     ) -> list[Binding]:
         """Bind a replacement on `hostname`, by default this host, for each binding elsewhere.
 
         Those whose profile is a key of `profiles` are replaced wherever they are, by its value.
-        The old bindings stay until `confirm_move` or `revert_move`. A binding's NUMA wishes
-        are not stored, so give them again.
+        The old bindings stay until `confirm_move` or `revert_move`. A binding's NUMA options
+        are not carried over, so give them again.
         """
         bindings, profiles = self._bindings(), profiles or {}
-        # One that has failed in part still holds units, and its replacement will be whole.
+        # A binding that has failed in part still holds units, and its replacement will be whole.
         old = [b for b in bindings if not b.replaces and any(v.slot is not None for v in b.vans)]
         if unknown := profiles.keys() - {each.device_profile_name for each in old}:
             raise HypervisorError(f"Instance {self.uuid} has no binding of {min(unknown)!r}.")
-        target = hostname or self._host()
-        old = [b for b in old if b.device_profile_name in profiles or not self._on(b, target)]
-        with rollback_on_error(STILL_HELD) as undo:
+        target = hostname or self._this_host()
+        old = [b for b in old if b.device_profile_name in profiles or not self._is_on(b, target)]
+        with rollback_on_error(ROLLBACK_FAILED) as undo:
             return [
-                self._bind(
+                self._bind_with_unspent_uuid(
                     str(uuids.uuid5(self._namespace, each.uuid)),
                     profiles.get(each.device_profile_name, each.device_profile_name),
                     self._bindings(),  # Afresh, as the bind before may have taken long.
@@ -178,40 +182,49 @@ class Instance:
     def revert_move(self) -> None:
         """Release the new bindings, after detaching those of their VANs that are on this host."""
         incoming = [van for van in self._client.vans(self.uuid) if van.incoming]
-        self._plugger.detach(None, self._here(incoming))
+        self._attacher.detach(None, self._on_this_host(incoming))
         self._client.revert_move(self.uuid)
 
-    def _would_take(self, profile: str) -> Sequence[Mapping[str, Any]]:
+    def _preview_units(self, profile: str) -> Sequence[Mapping[str, Any]]:
+        """Return the units that binding the profile would take, or none if that is not known."""
         if any(b.device_profile_name == profile and b.vans for b in self._bindings()):
             return []
         types = self._hypervisor.handle_types
         try:
-            found = self._client.explain(profile, hostname=self._host(), handle_types=types)
+            found = self._client.explain(profile, hostname=self._this_host(), handle_types=types)
         except ApiError:  # The caller's role may forbid it. The bind reports any other cause.
             return []
         return found.candidates[0].units if found.candidates else []
 
-    def _bind_once(self, profile: str, undo: UndoSteps, **options: Any) -> Binding:
+    def _bind_unless_held(self, profile: str, undo: UndoSteps, **options: Any) -> Binding:
+        """Return the instance's binding of the profile, making it only if there is none."""
         known = self._bindings()
         held = [each for each in known if each.device_profile_name == profile]
-        held.sort(key=lambda each: self._on(each, self._host()))
+        held.sort(key=lambda each: self._is_on(each, self._this_host()))
+        # The last is one on this host, if there is any.
         uuid = held[-1].uuid if held else str(uuids.uuid5(self._namespace, profile))
-        return self._bind(uuid, profile, known, undo, **options)
+        return self._bind_with_unspent_uuid(uuid, profile, known, undo, **options)
 
-    def _bind(
+    def _bind_with_unspent_uuid(
         self, uuid: str, profile: str, known: Sequence[Binding], undo: UndoSteps, **options: Any
     ) -> Binding:
-        """A released binding's UUID is spent. Every caller derives the same successor."""
+        """Bind with `uuid`, or with a UUID derived from it if that binding has been released.
+
+        A released binding's UUID cannot be used again. Every caller derives the same next one.
+        """
         while True:
             try:
-                return self._bind_as(uuid, profile, known, undo, **options)
+                return self._bind_with_uuid(uuid, profile, known, undo, **options)
             except ApiError as error:
                 if error.code != "released":
                     raise
-            uuid = self._successor(uuid, known)
+            uuid = self._next_uuid(uuid, known)
 
-    def _successor(self, uuid: str, known: Sequence[Binding]) -> str:
-        """It skips those that are seen to be spent, each of which would cost a refused bind."""
+    def _next_uuid(self, uuid: str, known: Sequence[Binding]) -> str:
+        """Derive the binding UUID that follows `uuid`, skipping those known to be released.
+
+        Each of those would cost a refused bind.
+        """
         spent = {van.arq_uuid for van in self._client.vans(self.uuid, states=["Released"])}
         # A failed binding outlasts its VANs.
         spent -= {arq_uuids.first_arq_uuid(each.uuid, self.uuid) for each in known}
@@ -220,19 +233,21 @@ class Instance:
             if arq_uuids.first_arq_uuid(uuid, self.uuid) not in spent:
                 return uuid
 
-    def _bind_as(
+    def _bind_with_uuid(
         self, uuid: str, profile: str, known: Sequence[Binding], undo: UndoSteps, **options: Any
     ) -> Binding:
-        host, wait = options.setdefault("hostname", self._host()), options.setdefault("wait", WAIT)
+        """Make or resume the binding of this UUID, and wait for it. Raise unless it is bound."""
+        host = options.setdefault("hostname", self._this_host())
+        wait = options.setdefault("wait", BIND_TIMEOUT)
         before = next((each for each in known if each.uuid == uuid), None)
-        if before and not self._on(before, host):
+        if before and not self._is_on(before, host):
             raise HypervisorError(
                 f"Binding {uuid} is on {before.hostname}, not on {host}; release or move it."
             )
         if before and before.state == "BindFailed" and not before.vans:
             self._client.release(uuid)
             before = None
-        # One that another call began is that call's to undo: it may be waiting, or using it.
+        # A binding that another call began is not undone here: that call may be using it.
         if before is None:
             undo.append(partial(self.release, uuid))
         types = self._hypervisor.handle_types
@@ -243,10 +258,15 @@ class Instance:
             )
         return binding
 
-    def _wanted(self, held: Sequence[Van], *, anywhere: bool = False) -> list[Van]:
-        vans, bindings = [van for van in held if van.slot is not None], self._bindings()
+    def _vans_for_guest(self, held: Sequence[Van], *, anywhere: bool = False) -> list[Van]:
+        """Return those of `held` that the guest should have, in order. Raise unless all are ready.
+
+        They must also be on this host, unless `anywhere`.
+        """
+        vans = [van for van in held if van.slot is not None]
+        bindings = self._bindings()
         incoming = [van for van in vans if van.incoming]
-        if incoming and self._here(incoming):
+        if self._on_this_host(incoming):  # This is the destination of a move.
             replaced = {each.replaces for each in bindings}
             leaving = {van.uuid for b in bindings if b.uuid in replaced for van in b.vans}
             vans = [van for van in vans if van.uuid not in leaving]
@@ -254,7 +274,7 @@ class Instance:
         else:
             vans = [van for van in vans if not van.incoming] or incoming
         if not anywhere:
-            self._require_here(vans)
+            self._require_on_this_host(vans)
         for van in vans:
             if van.state != "Ready":
                 why = van.fault or "wait until its binding is Bound"
@@ -267,7 +287,7 @@ class Instance:
         return sorted(vans, key=lambda van: van.slot or 0)
 
     def _require_no_failure(self, bindings: Sequence[Binding], *, has_units: bool) -> None:
-        """A request that has failed has no VAN to show it."""
+        """Raise if a binding or an ARQ of the instance has failed, which no VAN would show."""
         for each in bindings:
             # Once it is clean, another binding may have taken its place.
             if each.state == "BindFailed" and (each.vans or not has_units):
@@ -282,21 +302,25 @@ class Instance:
             if arq.fault and not arq.binding_uuid:
                 raise HypervisorError(f"Accelerator request {arq.uuid} failed: {arq.fault}.")
 
-    def _require_here(self, vans: Sequence[Van]) -> None:
+    def _require_on_this_host(self, vans: Sequence[Van]) -> None:
         for van in vans:
-            if not self._on(van, self._host()):
+            host = self._this_host()
+            if not self._is_on(van, host):
                 raise HypervisorError(
-                    f"VAN {van.uuid} is on {van.hostname}, and this hypervisor on {self._host()}; "
+                    f"VAN {van.uuid} is on {van.hostname}, and this hypervisor on {host}; "
                     "do this there, move the instance, or give this host's name in accel."
                 )
 
-    def _here(self, vans: Sequence[Van]) -> list[Van]:
-        return [van for van in vans if self._on(van, self._host())]
+    def _on_this_host(self, vans: Sequence[Van]) -> list[Van]:
+        """Return those of the VANs that are on this host."""
+        return [van for van in vans if self._is_on(van, self._this_host())]
 
-    def _on(self, record: Van | Binding, host: str) -> bool:
+    def _is_on(self, record: Van | Binding, host: str) -> bool:
+        """Return whether the VAN or binding is on the named host."""
         return same_host(record.hostname, host)
 
-    def _host(self) -> str:
+    def _this_host(self) -> str:
+        """Return this host's name in accel."""
         self._hostname = self._hostname or self._hypervisor.hostname()
         return self._hostname
 

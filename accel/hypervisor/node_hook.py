@@ -14,8 +14,8 @@ from accel.hypervisor import vfio
 from accel.hypervisor.nvidia_toolkit import gpu_uuid
 from accel.model.handles import MDEV, PCI, PciAddress
 
-# After the VAN come three arguments for each node: itself, a file that must exist, and a line that
-# the file must have, if any. The state is read so that the runtime does not write to a closed pipe.
+# The arguments are the VAN's UUID, then three for each node: its path, a file that must exist, and
+# a line that the file must have, if any. Stdin is read so that the runtime's write to it succeeds.
 SCRIPT = r"""
 cat >/dev/null
 van=$1
@@ -32,8 +32,11 @@ done
 
 
 def hooks(van: Van, nodes: Sequence[str]) -> list[dict[str, Any]]:
-    """One hook, or none if the host cannot show whose these nodes are."""
-    checks = [word for node in nodes if (proof := _proof(van, node)) for word in (node, *proof)]
+    """Return the CDI hook that checks the VAN's nodes, or none if no node can be checked."""
+    checks: list[str] = []
+    for node in nodes:
+        if check := _ownership_check(van, node):
+            checks += [node, *check]
     hook = {
         "hookName": "createRuntime",
         "path": "/bin/sh",
@@ -43,8 +46,8 @@ def hooks(van: Van, nodes: Sequence[str]) -> list[dict[str, Any]]:
     return [hook] if checks else []
 
 
-def _proof(van: Van, node: str) -> tuple[str, str] | None:
-    """The host's file, and the pattern of a line in it, which show that the node is the VAN's."""
+def _ownership_check(van: Van, node: str) -> tuple[str, str] | None:
+    """Return a host file, and a pattern for a line in it, that show the node to be the VAN's."""
     name = PurePath(node).name
     if van.type in (PCI, MDEV) and name.isdigit():
         return f"/sys/kernel/iommu_groups/{name}/devices/{vfio.source(van)}", ""

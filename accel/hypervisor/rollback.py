@@ -1,4 +1,4 @@
-"""Takes back the steps of a call that fails."""
+"""Undoes the completed steps of a call that fails."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,10 +10,11 @@ UndoSteps = list[Callable[[], object]]
 
 
 @contextmanager
-def rollback_on_error(otherwise: str) -> Iterator[UndoSteps]:
-    """It stops at a step that fails, so a device that stays in keeps its record.
+def rollback_on_error(note: str) -> Iterator[UndoSteps]:
+    """Yield a list for undo steps, and run them in reverse if the block raises.
 
-    The exception then gets `otherwise` as a note.
+    The rollback stops at a step that fails, so that a device that stays attached keeps its record.
+    `note` is then added to the original exception.
     """
     steps: UndoSteps = []
     try:
@@ -23,5 +24,5 @@ def rollback_on_error(otherwise: str) -> Iterator[UndoSteps]:
             for step in reversed(steps):
                 step()
         except (HypervisorError, ClientError) as failure:
-            error.add_note(f"{otherwise}: {failure}")
+            error.add_note(f"{note}: {failure}")
         raise

@@ -1,4 +1,4 @@
-"""What the libvirt and qemu plugins both read from a VAN."""
+"""What the plugins share for devices that are passed through with VFIO."""
 
 from accel.client import Van
 from accel.hypervisor.base import HypervisorError
@@ -8,7 +8,7 @@ VFIO_PCI = "vfio-pci"
 
 
 def source(van: Van) -> str:
-    """An mdev's UUID, or a function's address as the kernel spells it."""
+    """Return the host's name for the VAN's device: an mdev's UUID, or a PCI address."""
     if van.type == MDEV:
         return van.uuid
     if van.type != PCI:
@@ -25,10 +25,12 @@ def source(van: Van) -> str:
 
 
 def model(van: Van) -> str:
+    """Return the VFIO device API of the VAN's device, such as vfio-pci or vfio-ap."""
     return van.details.get("model", VFIO_PCI) if van.type == MDEV else VFIO_PCI
 
 
 def require_pci(van: Van) -> None:
+    """Raise HypervisorError unless a guest sees the VAN as a PCI device."""
     if model(van) != VFIO_PCI:
         raise HypervisorError(
             f"VAN {van.uuid} is a {model(van)!r} device, which has no PCI address in a guest; "
@@ -37,15 +39,17 @@ def require_pci(van: Van) -> None:
 
 
 def unplug_timeout_error(guest: str, van: Van, seconds: int) -> HypervisorError:
+    """Return the error for a guest that has not closed a device in time."""
     return HypervisorError(
-        f"Guest {guest!r} has not let go of VAN {van.uuid} after {seconds} s, though it still may. "
+        f"Guest {guest!r} has not closed VAN {van.uuid} after {seconds} s, though it still may. "
         "Stop what uses the device in the guest, or stop the guest, and detach again; "
         "the setting `timeout` allows longer."
     )
 
 
 def guest_paused_error(guest: str, van: Van) -> HypervisorError:
+    """Return the error for a guest that cannot close a device because it is paused."""
     return HypervisorError(
-        f"Guest {guest!r} is paused, so it cannot let go of VAN {van.uuid}; "
+        f"Guest {guest!r} is paused, so it cannot close VAN {van.uuid}; "
         "resume or stop it, and detach again."
     )

@@ -1,4 +1,4 @@
-"""Where a guest finds a device, as the text that the ledger keeps."""
+"""A device's PCI address in a libvirt guest, and its text form, which the ledger stores."""
 
 import re
 from dataclasses import dataclass, field
@@ -14,16 +14,17 @@ _TEXT = re.compile(
 
 @dataclass(frozen=True, order=True)
 class Address:
-    """`bus` is the number that the guest sees. The rest says how to build that bus again."""
+    """`bus` is the number that the guest sees. The last three fields say how to rebuild the bus."""
 
     bus: int
     slot: int
     function: int
     index: int = field(compare=False)
-    """The controller's, which is what libvirt's XML calls the bus."""
+    """The controller's index, which is what libvirt's XML calls the bus."""
     expander: int = field(default=0, compare=False)
     """The number of the root bus above it."""
     node: int | None = field(default=None, compare=False)
+    """The guest NUMA node of that root bus."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -45,6 +46,7 @@ class Address:
 
     @property
     def pci(self) -> str:
+        """The address as the guest shows it, such as 0000:05:00.0."""
         return f"0000:{self.bus:02x}:{self.slot:02x}.{self.function}"
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""libvirt-python, which is optional, with its errors turned into ours."""
+"""The connection to libvirt, through the optional libvirt-python."""
 
 import uuid
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from accel.hypervisor.base import HypervisorError, UnknownGuest
 
 
 def import_libvirt() -> Any:
+    """Return the libvirt module. Raise HypervisorError if it is not installed."""
     try:
         import libvirt
     except ImportError as error:
@@ -20,6 +21,7 @@ def import_libvirt() -> Any:
 
 @contextmanager
 def translate_errors(what: str, remedy: str = "see libvirtd's log") -> Iterator[None]:
+    """Turn libvirt's errors into HypervisorError or UnknownGuest: "could not WHAT; REMEDY"."""
     libvirt = import_libvirt()
     try:
         yield
@@ -35,18 +37,20 @@ class Connection:
         self._open: Any = None
 
     def get(self) -> Any:
+        """Return the open connection, connecting first if there is none or it has died."""
         libvirt = import_libvirt()
         remedy = "check the URI, that libvirtd runs, and that this user may reach it"
         with translate_errors(f"connect to {self._uri or 'its default URI'}", remedy):
             if self._open is not None and not self._open.isAlive():
                 self.close()
             if self._open is None:
-                # Or else it prints each error as well as raising it.
+                # Without a handler, libvirt prints each error as well as raising it.
                 libvirt.registerErrorHandler(lambda *_: None, None)
                 self._open = libvirt.open(self._uri)
         return self._open
 
-    def domain(self, name: str) -> Any:
+    def find_domain(self, name: str) -> Any:
+        """Return libvirt's handle for the domain of that name or UUID, or raise UnknownGuest."""
         host, what = self.get(), f"look up {name!r}"
         # ValueError is for text that is no UUID, or that C cannot hold.
         with suppress(UnknownGuest, ValueError), translate_errors(what):

@@ -1,4 +1,4 @@
-"""Gives a domain the CPUs of a VAN, or takes them away, in what runs and in its definition."""
+"""Pins a domain to a VAN's CPUs, or unpins it, both as it runs and in its definition."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,18 +13,23 @@ from accel.model.devices import cpuset
 
 
 def pin_van(domain: Domain, mark: CpuMark) -> None:
-    """The mark comes first and goes last, so that no pin of ours is ever taken for another's."""
-    sides = list(_sides(domain))
-    for _, xml in sides:
-        _require_no_own_pins(domain, xml)
-    fresh = not any(mark.van_uuid in cputune_xml.read_marks(xml) for _, xml in sides)
+    """Add a VAN's CPUs to those that the domain is pinned to, and check the result.
+
+    The mark is written before the pins and removed after them, so that accel's pins are never taken
+    for someone else's.
+    """
+    versions = list(_definition_and_live(domain))
+    for _, xml in versions:
+        _require_no_foreign_pins(domain, xml)
+    is_new = not any(mark.van_uuid in cputune_xml.read_marks(xml) for _, xml in versions)
     try:
-        for live, xml in sides:
+        for live, xml in versions:
             if cputune_xml.read_marks(xml).get(mark.van_uuid) != mark:
-                domain.mark(mark.van_uuid, mark, live=live)
-        for live, xml in _sides(domain):
-            _pin(domain, xml, cputune_xml.wanted_pins(xml), live=live)
-        if not all(mark.van_uuid in cputune_xml.applied_marks(xml) for _, xml in _sides(domain)):
+                domain.set_mark(mark.van_uuid, mark, live=live)
+        for live, xml in _definition_and_live(domain):
+            _apply_pins(domain, xml, cputune_xml.wanted_pins(xml), live=live)
+        applied = (cputune_xml.applied_marks(xml) for _, xml in _definition_and_live(domain))
+        if not all(mark.van_uuid in marks for marks in applied):
             raise HypervisorError(
                 f"Domain {domain.name!r} does not show {cpuset.describe(mark.cpus)} as pinned; "
                 "if it was being started, stopped or changed just then, attach again."
@@ -32,47 +37,49 @@ def pin_van(domain: Domain, mark: CpuMark) -> None:
     except BaseException:
         # The first error is the one to report.
         with suppress(HypervisorError), translate_errors("undo the pinning"):
-            if fresh:
+            if is_new:
                 unpin_van(domain, mark.van_uuid)
         raise
 
 
 def unpin_van(domain: Domain, van_uuid: str) -> None:
-    for live, xml in _sides(domain):
+    """Take a VAN's CPUs from the domain. It stays pinned to those of its other VANs, if any."""
+    for live, xml in _definition_and_live(domain):
         if van_uuid not in cputune_xml.read_marks(xml):
             continue
         if rest := cputune_xml.wanted_pins(xml, without=van_uuid):
-            _pin(domain, xml, rest, live=live)
+            _apply_pins(domain, xml, rest, live=live)
         elif live:
-            _pin(
-                domain,
-                xml,
-                dict.fromkeys(cputune_xml.read_pins(xml), domain.default_cpus(xml)),
-                live=True,
-            )
+            anywhere = dict.fromkeys(cputune_xml.read_pins(xml), domain.default_cpus(xml))
+            _apply_pins(domain, xml, anywhere, live=True)
         else:
             domain.unpin_definition()
-        domain.mark(van_uuid, None, live=live)
+        domain.set_mark(van_uuid, None, live=live)
 
 
-def _sides(domain: Domain) -> Iterator[tuple[bool, Element]]:
-    for live, read in ((False, domain.defined), (True, domain.live)):
+def _definition_and_live(domain: Domain) -> Iterator[tuple[bool, Element]]:
+    """Yield (live, XML) for the domain's definition and for its running state, where they exist."""
+    for live, read in ((False, domain.defined_topology), (True, domain.live_topology)):
         if topology := read():
             yield live, topology.domain
 
 
-def _pin(domain: Domain, xml: Element, wanted: cputune_xml.Pins, *, live: bool) -> None:
+def _apply_pins(domain: Domain, xml: Element, wanted: cputune_xml.Pins, *, live: bool) -> None:
+    """Pin each thread whose CPUs in `xml` differ from those wanted."""
     now = cputune_xml.read_pins(xml)
     for thread, allowed in wanted.items():
         if now.get(thread) != allowed:
             domain.pin(thread, allowed, live=live)
 
 
-def _require_no_own_pins(domain: Domain, xml: Element) -> None:
-    """A running domain cannot lose a pin, so one that allows every CPU is none."""
-    if not cputune_xml.read_marks(xml) and set(cputune_xml.read_pins(xml).values()) - {
-        domain.default_cpus(xml)
-    }:
+def _require_no_foreign_pins(domain: Domain, xml: Element) -> None:
+    """Raise HypervisorError if the domain has pins that accel did not make.
+
+    A running domain cannot lose a pin, so one that allows all its CPUs does not count.
+    """
+    if cputune_xml.read_marks(xml):
+        return
+    if set(cputune_xml.read_pins(xml).values()) - {domain.default_cpus(xml)}:
         raise HypervisorError(
             f"Domain {domain.name!r} has pins of its own in <cputune>; remove them, or if they "
             "were rendered, add the <metadata> that came with them."

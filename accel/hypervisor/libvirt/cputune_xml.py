@@ -1,6 +1,6 @@
-"""Pins a domain's threads to the CPUs of its VANs.
+"""Reads and writes a domain's <cputune>, and works out the pins for its VANs' CPUs.
 
-Each VAN leaves a mark in the domain's metadata, and the pinning follows from all the marks.
+Each VAN leaves a mark in the domain's metadata, and the pins follow from all the marks.
 """
 
 import re
@@ -22,7 +22,7 @@ ADDRESS_PREFIX = "cpus"
 
 
 class Thread(NamedTuple):
-    """`kind` is what its element in <cputune> is named after."""
+    """A thread that can be pinned. `kind` is vcpu, emulator or iothread, as in <cputune>."""
 
     kind: str
     number: int = 0
@@ -34,6 +34,8 @@ EMULATOR = Thread("emulator")
 
 @dataclass(frozen=True)
 class CpuMark:
+    """The entry in a domain's <metadata> that says which CPUs a VAN gives it."""
+
     van_uuid: str
     slot: int
     cpus: frozenset[int]
@@ -41,18 +43,22 @@ class CpuMark:
 
     @classmethod
     def of(cls, van: Van) -> Self:
+        """Return the mark for a VAN of type CPUSET."""
         return cls(van.uuid, van.slot or 0, cpuset.parse(van.info["cpus"]), is_shared(van.details))
 
     @property
     def address(self) -> str:
+        """The VAN's guest address, as the ledger stores it."""
         return f"{ADDRESS_PREFIX}{self.slot}"
 
     def attributes(self) -> dict[str, str]:
+        """Return the attributes of the mark's XML element."""
         shared = "yes" if self.shared else "no"
         return {"slot": str(self.slot), "cpuset": cpuset.to_text(self.cpus), "shared": shared}
 
 
 def read_marks(domain: Element) -> dict[str, CpuMark]:
+    """Return the domain's CPU marks, by VAN UUID."""
     found = {}
     for each in domain.iterfind("metadata/*"):
         if named := re.fullmatch(rf"\{{{NAMESPACE}(.+)\}}cpus", each.tag):
@@ -68,6 +74,7 @@ def read_marks(domain: Element) -> dict[str, CpuMark]:
 
 
 def read_pins(domain: Element) -> Pins:
+    """Return the CPUs that the domain's <cputune> gives each pinned thread."""
     return {
         Thread(kind, int(each.get(kind, 0))): cpuset.parse(each.get("cpuset", ""))
         for kind in ("vcpu", "emulator", "iothread")
@@ -76,58 +83,71 @@ def read_pins(domain: Element) -> Pins:
 
 
 def wanted_pins(domain: Element, without: str = "") -> Pins:
-    """What its marks call for."""
-    held = [mark for uuid, mark in read_marks(domain).items() if uuid != without]
+    """Return the pins that the domain's marks call for, leaving out the VAN `without`."""
+    marks = [mark for uuid, mark in read_marks(domain).items() if uuid != without]
     numbers = [int(each.attrib["id"]) for each in domain.iterfind("iothreadids/iothread")]
     numbers = numbers or list(range(1, int(domain.findtext("iothreads", "0")) + 1))
-    return plan_pins(held, int(domain.findtext("vcpu", "1")), numbers)
+    return plan_pins(marks, int(domain.findtext("vcpu", "1")), numbers)
 
 
-def plan_pins(held: Iterable[CpuMark], vcpus: int, iothreads: Iterable[int] = ()) -> Pins:
-    """With enough exclusive CPUs each vCPU has its own, and QEMU's other threads the rest."""
-    ordered = sorted(held, key=lambda mark: (mark.slot, mark.van_uuid))
+def plan_pins(marks: Iterable[CpuMark], vcpus: int, iothreads: Iterable[int] = ()) -> Pins:
+    """Return the CPUs for each of a domain's threads, out of the marks' CPUs.
+
+    With enough exclusive CPUs, each vCPU gets its own and QEMU's other threads get the rest.
+    Otherwise all threads share all the CPUs.
+    """
+    ordered = sorted(marks, key=lambda mark: (mark.slot, mark.van_uuid))
     every = frozenset(cpu for mark in ordered for cpu in mark.cpus)
     if not every:
         return {}
-    # Siblings are neighbours, as a guest's are.
-    own = [cpu for mark in ordered if not mark.shared for cpu in sorted(mark.cpus)][:vcpus]
-    sets = [frozenset([cpu]) for cpu in own] if len(own) == vcpus else [every] * vcpus
-    rest = every.difference(*sets) or every
-    others = dict.fromkeys([EMULATOR, *(Thread("iothread", n) for n in iothreads)], rest)
-    return {**{Thread("vcpu", n): each for n, each in enumerate(sets)}, **others}
+    # VAN by VAN, so that a core's threads go to neighbouring vCPUs, as a guest expects.
+    exclusive = [cpu for mark in ordered if not mark.shared for cpu in sorted(mark.cpus)]
+    if len(exclusive) >= vcpus:
+        vcpu_sets = [frozenset([cpu]) for cpu in exclusive[:vcpus]]
+    else:
+        vcpu_sets = [every] * vcpus
+    rest = every.difference(*vcpu_sets) or every
+    pins = {Thread("vcpu", number): cpus for number, cpus in enumerate(vcpu_sets)}
+    pins[EMULATOR] = rest
+    return pins | {Thread("iothread", number): rest for number in iothreads}
 
 
 def applied_marks(domain: Element) -> dict[str, CpuMark]:
-    """Its marks, unless someone has changed the pinning since."""
+    """Return the domain's marks if its pins agree with them, and otherwise none."""
     found = read_marks(domain)
     return found if found and wanted_pins(domain).items() <= read_pins(domain).items() else {}
 
 
 def render(vans: Iterable[Van], vcpus: int) -> list[Element]:
-    """With 0 for `vcpus`, there is one for each exclusive CPU."""
-    held = [CpuMark.of(van) for van in vans]
-    if not held:
+    """Return the <metadata> and <cputune> that pin a domain to the VANs' CPUs.
+
+    If `vcpus` is 0, the domain is taken to have one vCPU for each exclusive CPU.
+    """
+    marks = [CpuMark.of(van) for van in vans]
+    if not marks:
         return []
-    if not (vcpus := vcpus or sum(len(mark.cpus) for mark in held if not mark.shared)):
+    vcpus = vcpus or sum(len(mark.cpus) for mark in marks if not mark.shared)
+    if not vcpus:
         raise HypervisorError("Shared CPUs do not say how many vCPUs to pin; set vcpus=N.")
     metadata, cputune = Element("metadata"), Element("cputune")
-    for mark in held:
+    for mark in marks:
         namespace = {f"xmlns:{PREFIX}": NAMESPACE + mark.van_uuid}
         SubElement(metadata, f"{PREFIX}:cpus", {**namespace, **mark.attributes()})
-    for thread, listed in plan_pins(held, vcpus).items():
+    for thread, listed in plan_pins(marks, vcpus).items():
         number = {} if thread == EMULATOR else {thread.kind: str(thread.number)}
         SubElement(cputune, f"{thread.kind}pin", {**number, "cpuset": cpuset.to_text(listed)})
     return [metadata, cputune]
 
 
 def remove_pins(xml: str) -> str:
-    """A definition, as libvirt writes it, with no pins and otherwise the very same text."""
+    """Return a definition that libvirt wrote with its pins removed, and nothing else changed."""
 
-    def rest(found: re.Match[str]) -> str:
+    def without_pins(found: re.Match[str]) -> str:
         cputune = ElementTree.fromstring(found[0])
         cputune[:] = [each for each in cputune if not each.tag.endswith("pin")]
         return device_xml.to_xml(cputune)
 
     # Only within <metadata> is there markup that libvirt did not write.
     head, end, tail = xml.rpartition("</metadata>")
-    return head + end + re.sub(r"<cputune>.*?</cputune>", rest, tail, count=1, flags=re.DOTALL)
+    tail = re.sub(r"<cputune>.*?</cputune>", without_pins, tail, count=1, flags=re.DOTALL)
+    return head + end + tail

@@ -1,4 +1,4 @@
-"""Writes and reads the elements of a domain that give it a host's device."""
+"""Writes and reads the XML elements that give a domain a host's device."""
 
 from collections.abc import Iterator, Mapping
 from xml.etree import ElementTree
@@ -14,6 +14,7 @@ _PARTS = ("domain", "bus", "slot", "function")
 
 
 def hostdev(van: Van, address: Address | None, settings: Mapping[str, str]) -> Element:
+    """Return the VAN's <hostdev> element, marked with the VAN's UUID in its alias."""
     source = vfio.source(van)
     if van.type == MDEV:
         kind = {"type": "mdev", "model": vfio.model(van)}
@@ -21,7 +22,8 @@ def hostdev(van: Van, address: Address | None, settings: Mapping[str, str]) -> E
             kind["display"] = settings["display"]
         origin = {"uuid": source}
     else:
-        # The driver has bound it already. Where it insists, a rebind would destroy the unit.
+        # accel's driver has bound it to VFIO already. The VAN's `managed` overrides the setting,
+        # because for such a unit a rebind by libvirt would destroy it.
         kind = {"type": "pci", "managed": van.details.get("managed", settings.get("managed", "no"))}
         parts = zip(_PARTS, PciAddress.of(van.info), strict=True)
         origin = {name: f"0x{part}" for name, part in parts}
@@ -34,12 +36,13 @@ def hostdev(van: Van, address: Address | None, settings: Mapping[str, str]) -> E
 
 
 def pci_address(index: int, slot: int, function: int) -> Element:
+    """Return the <address> element for a slot and function of the controller with this index."""
     parts = ("0x0000", f"0x{index:02x}", f"0x{slot:02x}", f"0x{function:x}")
     return Element("address", {"type": "pci", **dict(zip(_PARTS, parts, strict=True))})
 
 
 def position(device: Element) -> tuple[int, int, int] | None:
-    """Its controller's index, its slot and its function."""
+    """Return a device's controller index, slot and function, or None if it has no PCI address."""
     address = device.find("address[@type='pci']")
     if address is None:
         return None
@@ -48,9 +51,10 @@ def position(device: Element) -> tuple[int, int, int] | None:
 
 
 def host_devices(domain: Element) -> Iterator[tuple[str, Element]]:
-    """Each mdev and PCI function, with its name on the host."""
+    """Yield the host's name and the element of each of the domain's mdevs and PCI functions."""
     for device in domain.iterfind("devices/*"):
-        kind, origin = (device.tag, device.get("type")), device.find("source/address")
+        kind = (device.tag, device.get("type"))
+        origin = device.find("source/address")
         if origin is None:
             continue
         if kind == ("hostdev", "mdev"):
@@ -59,14 +63,23 @@ def host_devices(domain: Element) -> Iterator[tuple[str, Element]]:
             kind == ("interface", "hostdev") and origin.get("type") == "pci"
         ):
             parts = zip(PciAddress._fields, _PARTS, strict=True)
-            yield str(PciAddress.of({ours: origin.get(its, "0") for ours, its in parts})), device
+            fields = {field: origin.get(attribute, "0") for field, attribute in parts}
+            yield str(PciAddress.of(fields)), device
 
 
 def alias(device: Element) -> str:
+    """Return the device's alias, or an empty string."""
     found = device.find("alias")
     return "" if found is None else found.get("name", "")
 
 
+def van_uuid(device: Element) -> str | None:
+    """Return the VAN's UUID that accel put in the device's alias, if it did."""
+    name = alias(device)
+    return name.removeprefix(ALIAS_PREFIX) if name.startswith(ALIAS_PREFIX) else None
+
+
 def to_xml(element: Element) -> str:
+    """Return the element as indented XML text."""
     ElementTree.indent(element)
     return ElementTree.tostring(element, encoding="unicode").strip()

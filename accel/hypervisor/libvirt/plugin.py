@@ -1,4 +1,4 @@
-"""Gives VANs to libvirt's domains, and keeps a running domain and its definition in step."""
+"""The libvirt plugin: gives VANs to domains, keeping a running one and its definition in step."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -32,33 +32,33 @@ class Libvirt(Hypervisor):
         self, connection: str | None = None, *, settings: Mapping[str, str | int] | None = None
     ) -> None:
         super().__init__(connection, settings=settings)
-        self._host = Connection(connection)
-        # By domain, the devices that the run in hand has touched.
-        self._runs: dict[str, set[str]] = {}
+        self._connection = Connection(connection)
+        # By domain UUID, the devices touched within the `changing` block that is in progress.
+        self._changed_sources: dict[str, set[str]] = {}
 
     def source(self, van: Van) -> str:
         return van.uuid if van.type == CPUSET else vfio.source(van)
 
     def render(self, vans: Sequence[Van], addresses: Mapping[str, str]) -> str:
-        sets = [van for van in vans if van.type == CPUSET]
+        cpu_vans = [van for van in vans if van.type == CPUSET]
         hostdevs = (
-            device_xml.hostdev(van, _place(addresses.get(van.uuid)), self.settings)
+            device_xml.hostdev(van, _parse_pci_address(addresses.get(van.uuid)), self.settings)
             for van in vans
-            if van not in sets
+            if van not in cpu_vans
         )
-        tuning = cputune_xml.render(sets, int(self.settings.get("vcpus", 0)))
+        tuning = cputune_xml.render(cpu_vans, int(self.settings.get("vcpus", 0)))
         return "\n".join(map(device_xml.to_xml, (*tuning, *hostdevs)))
 
     def guest(self, name: str) -> Guest:
-        return _describe(Domain(self._host.domain(name)))
+        return _to_guest(Domain(self._connection.find_domain(name)))
 
     def guests(self) -> list[Guest]:
         with translate_errors("list its domains"):
-            handles = self._host.get().listAllDomains(0)
+            handles = self._connection.get().listAllDomains(0)
         found = []
         for handle in handles:
             with suppress(UnknownGuest):
-                found.append(_describe(Domain(handle)))
+                found.append(_to_guest(Domain(handle)))
         return found
 
     def attach(self, guest: str, van: Van, address: str | None, reserved: Collection[str]) -> str:
@@ -66,19 +66,20 @@ class Libvirt(Hypervisor):
             return self._pin(guest, cputune_xml.CpuMark.of(van))
         source = self.source(van)
         vfio.require_pci(van)
-        wanted, others = _place(address), set(filter(None, map(_place, reserved)))
-        domain = self._domain_for(guest, source)
+        wanted = _parse_pci_address(address)
+        others = set(filter(None, map(_parse_pci_address, reserved)))
+        domain = self._domain_to_change(guest, source)
         what = f"attach VAN {van.uuid} to domain {domain.name!r}"
-        remedy = "mend that and attach again (`accel audit` shows who holds a device)"
-        with translate_errors(what, remedy), domain.restoring({source}):
-            if live := domain.live():
+        remedy = "fix that and attach again (`accel audit` shows who holds a device)"
+        with translate_errors(what, remedy), domain.restore_on_error({source}):
+            if live := domain.live_topology():
                 self._hot_plug(domain, live, van, wanted, others)
-            elif saved := domain.saved():
+            elif saved := domain.saved_topology():
                 _require_saved_with(saved, source)
-            elif defined := domain.defined():
+            elif defined := domain.defined_topology():
                 self._cold_plug(domain, defined, van, wanted, others)
-            now = _in_force(domain)[0]
-            found = _address(now, source)
+            topology, _ = _effective_topology(domain)
+            found = _address_in(topology, source)
             if found is None:
                 raise HypervisorError(
                     f"Domain {domain.name!r} shows no PCI address for VAN {van.uuid}; "
@@ -87,9 +88,10 @@ class Libvirt(Hypervisor):
         return str(found)
 
     def _pin(self, guest: str, mark: cputune_xml.CpuMark) -> str:
-        domain = self._domain_for(guest, mark.van_uuid)
+        """Pin the guest to a VAN's CPUs, and return the VAN's guest address."""
+        domain = self._domain_to_change(guest, mark.van_uuid)
         with translate_errors(f"pin domain {domain.name!r} to the CPUs of VAN {mark.van_uuid}"):
-            if not domain.live() and (saved := domain.saved()):
+            if not domain.live_topology() and (saved := domain.saved_topology()):
                 _require_saved_with(saved, mark.van_uuid)
             cpu_pinning.pin_van(domain, mark)
         return mark.address
@@ -102,17 +104,17 @@ class Libvirt(Hypervisor):
         wanted: Address | None,
         reserved: set[Address],
     ) -> None:
+        """Add the VAN to a stopped domain's definition, with spare ports for later hot-plugs."""
         if self.source(van) in defined.devices:
             return
         if wanted:
             place = address_allocator.reuse_address(defined, wanted, running=False)
         else:
-            place = address_allocator.choose_for_cold_plug(
-                defined, reserved, self._node(defined, van)
-            )
+            node = self._guest_node(defined, van)
+            place = address_allocator.choose_for_cold_plug(defined, reserved, node)
         spares = int(self.settings.get("spare_ports", 4))
         address_allocator.add_spare_ports(defined, {place, *reserved}, place.expander, spares)
-        self._define(domain, defined, van, place)
+        self._add_to_definition(domain, defined, van, place)
 
     def _hot_plug(
         self,
@@ -122,132 +124,136 @@ class Libvirt(Hypervisor):
         wanted: Address | None,
         reserved: set[Address],
     ) -> None:
-        source, defined = self.source(van), domain.defined()
+        """Add the VAN to a running domain, and at the same address to its definition."""
+        source, defined = self.source(van), domain.defined_topology()
+        wanted = _address_in(defined, source) or wanted
         if source in live.devices:
-            place = _address(live, source)
-        elif wanted := (defined and _address(defined, source)) or wanted:
+            place = _address_in(live, source)
+        elif wanted:
             place = address_allocator.reuse_address(live, wanted, running=True)
         else:
             # The definition may have devices that wait for the next start.
             pending = {
                 address
                 for root in live.buses
-                for address in live.free(root)
+                for address in live.free_addresses(root)
                 if defined and defined.occupant(address) is not None
             }
-            place = address_allocator.choose_for_hot_plug(
-                live, reserved | pending, self._node(live, van)
-            )
+            node = self._guest_node(live, van)
+            place = address_allocator.choose_for_hot_plug(live, reserved | pending, node)
         # The definition first: that can be taken back without the guest's consent.
         if place and defined and source not in defined.devices:
-            self._define(
-                domain, defined, van, address_allocator.reuse_address(defined, place, running=False)
-            )
+            same_place = address_allocator.reuse_address(defined, place, running=False)
+            self._add_to_definition(domain, defined, van, same_place)
         if source not in live.devices:
             domain.plug(device_xml.hostdev(van, place, self.settings))
 
-    def _define(self, domain: Domain, defined: Topology, van: Van, place: Address) -> None:
+    def _add_to_definition(
+        self, domain: Domain, defined: Topology, van: Van, place: Address
+    ) -> None:
+        """Add the VAN's <hostdev> to the definition, after the controllers that it needs."""
         for element in (*defined.added, device_xml.hostdev(van, place, self.settings)):
-            domain.define(element)
+            domain.add_to_definition(element)
 
-    def _node(self, topology: Topology, van: Van) -> int | None:
+    def _guest_node(self, topology: Topology, van: Van) -> int | None:
+        """Return the guest NUMA node that the VAN should be on, or None if any will do."""
         return None if self.settings.get("numa") == "off" else topology.guest_node(van.numa_node)
 
     def detach(self, guest: str, van: Van) -> None:
-        source, seconds = self.source(van), int(self.settings.get("timeout", 60))
-        domain = self._domain_for(guest, source)
+        source = self.source(van)
+        seconds = int(self.settings.get("timeout", 60))
+        domain = self._domain_to_change(guest, source)
         what = f"detach VAN {van.uuid} from domain {domain.name!r}"
         with suppress(UnknownGuest), translate_errors(what, "stop the domain, and detach again"):
-            if live := domain.live():
+            if live := domain.live_topology():
                 if source in live.devices:
                     # A request cannot be withdrawn, so none is made that cannot be answered.
-                    if domain.paused():
+                    if domain.is_paused():
                         raise vfio.guest_paused_error(domain.name, van)
                     if not domain.unplug(source, live.devices[source], seconds):
                         raise vfio.unplug_timeout_error(domain.name, van, seconds)
-            elif (saved := domain.saved()) and _has(saved, source):
+            elif (saved := domain.saved_topology()) and _has_source(saved, source):
                 raise HypervisorError(
                     f"Domain {domain.name!r} was saved with VAN {van.uuid}, and needs it to "
                     "resume; start it and detach again, or run `virsh managedsave-remove`."
                 )
             if van.type == CPUSET:
                 cpu_pinning.unpin_van(domain, van.uuid)
-            elif (defined := domain.defined()) and source in defined.devices:
-                domain.undefine(defined.devices[source])
+            elif (defined := domain.defined_topology()) and source in defined.devices:
+                domain.remove_from_definition(defined.devices[source])
 
     @contextmanager
     def changing(self, guest: str) -> Iterator[None]:
-        """Undoing an attach leaves the ports that were added for it, and this takes them out."""
-        domain = Domain(self._host.domain(guest))
+        """Restore the definition on failure: undoing an attach leaves the ports added for it."""
+        domain = Domain(self._connection.find_domain(guest))
         try:
-            with domain.restoring(self._runs.setdefault(domain.uuid, set())):
+            with domain.restore_on_error(self._changed_sources.setdefault(domain.uuid, set())):
                 yield
         finally:
-            self._runs.pop(domain.uuid, None)
+            self._changed_sources.pop(domain.uuid, None)
 
-    def _domain_for(self, guest: str, source: str) -> Domain:
-        domain = Domain(self._host.domain(guest))
-        self._runs.get(domain.uuid, set()).add(source)
+    def _domain_to_change(self, guest: str, source: str) -> Domain:
+        """Look up the domain, and note for `changing` that this device of it is being changed."""
+        domain = Domain(self._connection.find_domain(guest))
+        self._changed_sources.get(domain.uuid, set()).add(source)
         return domain
 
     def location(self) -> str:
         with translate_errors("tell its URI"):
-            return str(self._host.get().getURI())
+            return str(self._connection.get().getURI())
 
     def hostname(self) -> str:
         with translate_errors("tell its host's name"):
-            return str(self._host.get().getHostname())
+            return str(self._connection.get().getHostname())
 
     def close(self) -> None:
-        self._host.close()
+        self._connection.close()
 
 
-def _place(address: str | None) -> Address | None:
-    """A slot that was last a CPU set's has no place on a bus."""
-    return (
-        Address.parse(address)
-        if address and not address.startswith(cputune_xml.ADDRESS_PREFIX)
-        else None
-    )
+def _parse_pci_address(address: str | None) -> Address | None:
+    """Parse a stored address. Return None if there is none, or if it was a CPU set's."""
+    if not address or address.startswith(cputune_xml.ADDRESS_PREFIX):
+        return None
+    return Address.parse(address)
 
 
-def _has(topology: Topology, source: str) -> bool:
+def _has_source(topology: Topology, source: str) -> bool:
+    """Return whether the domain has this host device or CPU set."""
     return source in topology.devices or source in cputune_xml.read_marks(topology.domain)
 
 
 def _require_saved_with(saved: Topology, source: str) -> None:
-    if not _has(saved, source):
+    """Raise HypervisorError unless the domain's managed save already has the device."""
+    if not _has_source(saved, source):
         raise HypervisorError(
             f"Domain {saved.name!r} has a managed save, and would resume without the "
             "device; start it and attach again, or run `virsh managedsave-remove`."
         )
 
 
-def _address(topology: Topology | None, source: str) -> Address | None:
+def _address_in(topology: Topology | None, source: str) -> Address | None:
+    """Return the host device's address in the topology, if it is there."""
     if topology is None or source not in topology.devices:
         return None
-    return topology.address(topology.devices[source])
+    return topology.address_of(topology.devices[source])
 
 
-def _in_force(domain: Domain) -> tuple[Topology | None, bool]:
-    """What it runs with or will start with, and whether it runs."""
-    live = domain.live()
-    return live or domain.saved() or domain.defined(), live is not None
+def _effective_topology(domain: Domain) -> tuple[Topology | None, bool]:
+    """Return the topology that the domain runs or will start with, and whether it runs."""
+    live = domain.live_topology()
+    return live or domain.saved_topology() or domain.defined_topology(), live is not None
 
 
-def _describe(domain: Domain) -> Guest:
+def _to_guest(domain: Domain) -> Guest:
+    """Return the domain as a Guest, with its host devices and CPU sets."""
     with translate_errors(f"read domain {domain.name!r}"):
-        topology, running = _in_force(domain)
+        topology, running = _effective_topology(domain)
     devices = []
-    for source, device in topology.devices.items() if topology else ():
-        address, alias = _address(topology, source), device_xml.alias(device)
-        mark = (
-            alias.removeprefix(device_xml.ALIAS_PREFIX)
-            if alias.startswith(device_xml.ALIAS_PREFIX)
-            else None
-        )
-        shown = str(address) if address else None
-        devices.append(GuestDevice(source, address=shown, van_uuid=mark))
-    for uuid, pinned in cputune_xml.applied_marks(topology.domain).items() if topology else ():
-        devices.append(GuestDevice(uuid, address=pinned.address, van_uuid=uuid))
+    if topology:
+        for source, device in topology.devices.items():
+            address = topology.address_of(device)
+            text = str(address) if address else None
+            devices.append(GuestDevice(source, address=text, van_uuid=device_xml.van_uuid(device)))
+        for uuid, mark in cputune_xml.applied_marks(topology.domain).items():
+            devices.append(GuestDevice(uuid, address=mark.address, van_uuid=uuid))
     return Guest(domain.name, instance_uuid=domain.uuid, running=running, devices=tuple(devices))

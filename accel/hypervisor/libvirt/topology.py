@@ -24,39 +24,46 @@ _BUSES_PER_EXPANDER = 16
 
 @dataclass(frozen=True)
 class Bus:
+    """A PCI bus. `number` is what the guest sees, and `index` is its controller's in the XML."""
+
     number: int
     index: int
     model: str
     root: int
+    """The number of the root bus above it: 0, or an expander's."""
     node: int | None
     hotplug: bool
 
     def address(self, slot: int = 0, function: int = 0) -> Address:
+        """Return the address of a slot and function on this bus."""
         return Address(self.number, slot, function, self.index, self.root, self.node)
 
 
 class Topology:
-    """Reads XML as libvirt writes it, with every address assigned."""
+    """A domain's buses and host devices, from XML in which libvirt has assigned every address."""
 
     def __init__(self, xml: str) -> None:
         self.domain = ElementTree.fromstring(xml)
         self.name = self.domain.findtext("name", "")
         self.devices = dict(device_xml.host_devices(self.domain))
         self.added: list[Element] = []
-        self._at = {
+        """Controllers that have been added here, and that libvirt does not have yet."""
+        self._by_position = {
             position: device
             for device in self.domain.iterfind("devices/*")
             if (position := device_xml.position(device))
         }
         self._controllers = self.domain.findall("devices/controller[@type='pci']")
         self.buses: dict[int, Bus] = {}
-        self._number()
+        self._number_buses()
 
     @property
-    def express(self) -> bool:
+    def is_pcie(self) -> bool:
+        """Whether the machine's main bus is PCI Express, as on q35."""
         return 0 in self.buses and self.buses[0].model == "pcie-root"
 
-    def address(self, device: Element) -> Address | None:
+    def address_of(self, device: Element) -> Address | None:
+        """Return the address at which the guest sees the device, if it is on a known PCI bus."""
         position = device_xml.position(device)
         for bus in self.buses.values():
             if position and position[0] == bus.index:
@@ -64,13 +71,14 @@ class Topology:
         return None
 
     def occupant(self, address: Address) -> Element | None:
+        """Return the device at this address, if there is one."""
         bus = self.buses.get(address.bus)
-        return self._at.get((bus.index, address.slot, address.function)) if bus else None
+        return self._by_position.get((bus.index, address.slot, address.function)) if bus else None
 
-    def free(self, root: int) -> list[Address]:
-        """The places under a root bus that a device can be plugged into, and unplugged from."""
-        taken = {position[:2] for position in self._at}
-        slots = dict.fromkeys(PORTS, range(1)) if self.express else _SLOTS
+    def free_addresses(self, root: int) -> list[Address]:
+        """Return the empty places under a root bus that allow hot-plugging, in order."""
+        taken = {position[:2] for position in self._by_position}
+        slots = dict.fromkeys(PORTS, range(1)) if self.is_pcie else _SLOTS
         return sorted(
             bus.address(slot)
             for bus in self.buses.values()
@@ -79,11 +87,12 @@ class Topology:
             if (bus.index, slot) not in taken
         )
 
-    def cells(self) -> set[int]:
+    def numa_cells(self) -> set[int]:
+        """Return the ids of the guest's NUMA nodes."""
         return {int(cell.get("id", "0")) for cell in self.domain.iterfind("cpu/numa/cell")}
 
     def guest_node(self, host_node: int | None) -> int | None:
-        """The cell whose memory is tied most closely to that node of the host."""
+        """Return the guest NUMA node whose memory is tied most closely to a host node, if any."""
         tied = [
             (len(nodes), int(memnode.get("cellid", "0")))
             for memnode in self.domain.iterfind("numatune/memnode")
@@ -92,10 +101,14 @@ class Topology:
         return min(tied)[1] if tied else None
 
     def expanders(self, node: int) -> list[int]:
+        """Return the numbers of the expander buses on a guest NUMA node."""
         return [n for n, bus in self.buses.items() if (bus.model, bus.node) == (EXPANDER, node)]
 
-    def room_for_expander(self, node: int) -> int | None:
-        """Each node has a number of its own, so that the order of attaching does not matter."""
+    def free_expander_number(self, node: int) -> int | None:
+        """Return a bus number for a new expander on a guest NUMA node, or None if none is free.
+
+        Each node tries a number of its own first, so the order of attaching does not matter.
+        """
         step = _BUSES_PER_EXPANDER
         for number in range(256 - step * (node % 8 + 1), 0, -step):
             if self.buses.keys().isdisjoint(range(number, number + step)):
@@ -103,76 +116,91 @@ class Topology:
         return None
 
     def add_expander(self, number: int, node: int | None) -> bool:
+        """Add an expander bus with this number, and return whether that was possible."""
         # From the top, since ports grow from the bottom. q35 has uses for the slots above.
-        slots = [slot for slot in range(0x1A, 1, -1) if not self._in_slot(0, slot)]
-        if not self.express or not slots or number in self.buses:
+        slots = [slot for slot in range(0x1A, 1, -1) if not self._devices_in_slot(0, slot)]
+        if not self.is_pcie or not slots or number in self.buses:
             return False
-        target = self._add(EXPANDER, "pxb-pcie", (0, slots[0], 0), busNr=number)
-        if node in self.cells():
+        target = self._add_controller(EXPANDER, "pxb-pcie", (0, slots[0], 0), busNr=number)
+        if node in self.numa_cells():
             SubElement(target, "node").text = str(node)
-        self._number()
+        self._number_buses()
         return True
 
     def add_port(self, root: int) -> bool:
-        """Give a root bus its next bus number, if that can be done without changing another."""
-        if not self.express or root not in self.buses:
+        """Add a port under a root bus unless that renumbers another. Return whether it did."""
+        if not self.is_pcie or root not in self.buses:
             return False
         above = self.buses[root]
         number = max(bus.number for bus in self.buses.values() if bus.root == root) + 1
         if above.model not in ("pcie-root", EXPANDER) or number in self.buses or number > 0xFF:
             return False
-        position = next(self._after_bridges(above.index), None)
+        position = next(self._positions_after_bridges(above.index), None)
         if position is None:
             return False
         targets = [each.find("target[@chassis]") for each in self._controllers]
         used = {int(target.get("chassis", "0")) for target in targets if target is not None}
         chassis = min(set(range(1, len(used) + 2)) - used)
-        self._add(PORT, PORT, position, chassis=chassis, port=position[1] * 8 + position[2])
-        self._number()
+        self._add_controller(
+            PORT, PORT, position, chassis=chassis, port=position[1] * 8 + position[2]
+        )
+        self._number_buses()
         return True
 
-    def _after_bridges(self, index: int) -> Iterator[tuple[int, int, int]]:
+    def _positions_after_bridges(self, index: int) -> Iterator[tuple[int, int, int]]:
+        """Yield the free positions on a controller that come after all of its bridges."""
         # Slot 1 of the main bus is for a video card.
         last, function = (1, 7) if index == 0 else (-1, 7)
         if bridges := self._bridges(index):
             _, last, function = bridges[-1][0]
             shared = all(
                 device.get("model") == PORT and device.find("*[@multifunction='off']") is None
-                for device in self._in_slot(index, last)
+                for device in self._devices_in_slot(index, last)
             )
             if shared and function < 7:
                 yield index, last, function + 1
         for slot in range(last + 1, _CHIPSET_SLOT):
-            if not self._in_slot(index, slot):
+            if not self._devices_in_slot(index, slot):
                 yield index, slot, 0
 
-    def _in_slot(self, index: int, slot: int) -> list[Element]:
-        return [device for position, device in self._at.items() if position[:2] == (index, slot)]
-
-    def _bridges(self, index: int) -> list[tuple[tuple[int, int, int], Element]]:
+    def _devices_in_slot(self, index: int, slot: int) -> list[Element]:
         return [
-            (position, self._at[position])
-            for position in sorted(self._at)
-            if position[0] == index
-            and self._at[position] in self._controllers
-            and self._at[position].get("model") not in _ROOTS
+            device
+            for position, device in self._by_position.items()
+            if position[:2] == (index, slot)
         ]
 
-    def _add(
+    def _bridges(self, index: int) -> list[tuple[tuple[int, int, int], Element]]:
+        """Return the position and element of each bridge on a controller, in address order."""
+        return [
+            (position, self._by_position[position])
+            for position in sorted(self._by_position)
+            if position[0] == index
+            and self._by_position[position] in self._controllers
+            and self._by_position[position].get("model") not in _ROOTS
+        ]
+
+    def _add_controller(
         self, model: str, device: str, position: tuple[int, int, int], **target: int
     ) -> Element:
-        """Return its <target>. libvirt fills in no defaults for a controller that is attached."""
+        """Add a PCI controller at the position, and return its <target>.
+
+        libvirt fills in no defaults for a controller that is attached, so all is given here.
+        """
         index = max(int(each.get("index", "0")) for each in self._controllers) + 1
         controller = Element("controller", type="pci", index=str(index), model=model)
         SubElement(controller, "model", name=device)
         controller.append(device_xml.pci_address(*position))
-        self._at[position] = controller
+        self._by_position[position] = controller
         self._controllers.append(controller)
         self.added.append(controller)
         return SubElement(controller, "target", {key: str(n) for key, n in target.items()})
 
-    def _number(self) -> None:
+    def _number_buses(self) -> None:
+        """Rebuild `buses`, numbering them depth first as the guest's firmware will."""
+
         def walk(controller: Element, number: int, root: int, node: int | None) -> int:
+            """Number a controller's bus and those below it, and return the last number used."""
             index = int(controller.get("index", "0"))
             hotplug = controller.find("target[@hotplug='off']") is None
             self.buses[number] = Bus(

@@ -1,4 +1,4 @@
-"""VANs as QEMU's devices. An address is QEMU's name for a bus, then a slot and a function."""
+"""Builds QEMU's `-device` arguments for VANs."""
 
 import re
 import shlex
@@ -12,14 +12,16 @@ from accel.model.handles import MDEV
 
 ID_PREFIX = "accel-"
 PC_BUS = "pci.0"
-_PORT = "accel.port"
+_PORT_PREFIX = "accel.port"
 # QEMU fills the root bus from the bottom, and q35's chipset has the top.
 _FIRST_SLOT = 0x10
 _FIRST_CHASSIS = 0xC0
-_MOST = {"q35": 64, "pc": 16}
+_MAX_VANS = {"q35": 64, "pc": 16}
 
 
 class Address(NamedTuple):
+    """A device's place in a guest: QEMU's name for a bus, a slot and a function."""
+
     bus: str
     slot: int = 0
     function: int = 0
@@ -36,12 +38,16 @@ class Address(NamedTuple):
 
     @classmethod
     def of_slot(cls, slot: int | None, machine: str) -> Self | None:
-        if slot is None or slot >= _MOST[machine]:
+        """Return the default address for a VAN's slot, or None if the machine has too few."""
+        if slot is None or slot >= _MAX_VANS[machine]:
             return None
-        return cls(f"{_PORT}{slot}") if machine == "q35" else cls(PC_BUS, _FIRST_SLOT + slot)
+        if machine == "q35":
+            return cls(f"{_PORT_PREFIX}{slot}")
+        return cls(PC_BUS, _FIRST_SLOT + slot)
 
     @property
     def addr(self) -> str:
+        """The value of QEMU's `addr` property."""
         return f"{self.slot:02x}.{self.function}"
 
     def __str__(self) -> str:
@@ -49,6 +55,7 @@ class Address(NamedTuple):
 
 
 def device_properties(van: Van, address: Address, settings: Mapping[str, str]) -> dict[str, str]:
+    """Return the properties of the VAN's vfio-pci device, for `-device` or `device_add`."""
     source = vfio.source(van)
     vfio.require_pci(van)
     if van.type == MDEV:
@@ -64,13 +71,18 @@ def device_properties(van: Van, address: Address, settings: Mapping[str, str]) -
 
 
 def root_ports(addresses: Iterable[Address]) -> list[dict[str, str]]:
-    """Whole slots of eight from the first, so that no bus's number depends on which are in use."""
-    ours = [re.fullmatch(rf"{re.escape(_PORT)}([0-9]{{1,2}})", each.bus) for each in addresses]
+    """Return the properties of the PCIe root ports that these addresses need.
+
+    Ports come in whole slots of eight, from the first, so that no bus's number depends on which are
+    in use.
+    """
+    port_name = re.compile(rf"{re.escape(_PORT_PREFIX)}([0-9]{{1,2}})")
+    ours = [port_name.fullmatch(each.bus) for each in addresses]
     last = max((int(found[1]) for found in ours if found), default=0)
     return [
         {
             "driver": "pcie-root-port",
-            "id": f"{_PORT}{number}",
+            "id": f"{_PORT_PREFIX}{number}",
             "bus": "pcie.0",
             "addr": f"{_FIRST_SLOT + number // 8:02x}.{number % 8}",
             "chassis": str(_FIRST_CHASSIS + number),
@@ -81,6 +93,7 @@ def root_ports(addresses: Iterable[Address]) -> list[dict[str, str]]:
 
 
 def command_line(devices: Iterable[Mapping[str, str]]) -> str:
+    """Return the devices as `-device` arguments, quoted for a shell."""
     words = []
     for each in devices:
         # QEMU reads a doubled comma as text.

@@ -17,6 +17,8 @@ _PORTS = ("pcie-root-port", "ioh3420", "xio3130-downstream")
 
 @dataclass(frozen=True)
 class VfioDevice:
+    """A host device in a running QEMU. `path` is its place in QEMU's object tree."""
+
     path: str
     address: Address
 
@@ -28,57 +30,70 @@ class VfioDevice:
 class QemuMachine:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._kinds = {
+        self._types_by_path = {
             f"{folder}/{child['name']}": child["type"].removeprefix("child<").removesuffix(">")
             for folder in ("/machine/peripheral", "/machine/peripheral-anon")
-            for child in self._ask("qom-list", path=folder) or ()
+            for child in self._call_or_none("qom-list", path=folder) or ()
             if child["type"].startswith("child<")
         }
 
-    def kind(self) -> str:
-        return "pc" if self._get("/machine", "type").startswith("pc-i440fx") else "q35"
+    def machine_type(self) -> str:
+        """Return `pc` for an i440fx machine, and otherwise `q35`."""
+        return "pc" if self._property("/machine", "type").startswith("pc-i440fx") else "q35"
 
     def host_devices(self) -> dict[str, VfioDevice]:
-        """By the host's name. QEMU fills in `sysfsdev` for one that was given by `host`."""
-        return {
-            PurePosixPath(origin).name.lower(): VfioDevice(path, address)
-            for path, kind in self._kinds.items()
-            if kind.startswith("vfio-pci")
-            and (origin := self._get(path, "sysfsdev"))
-            and (address := self._address(path))
-        }
+        """Return the VFIO devices, by the host's name for each.
 
-    def free(self) -> list[Address]:
-        """Where a device can be hot-plugged."""
-        if self.kind() == "pc":
+        QEMU fills in `sysfsdev` also for a device that was given by `host`.
+        """
+        devices = {}
+        for path, kind in self._types_by_path.items():
+            if not kind.startswith("vfio-pci"):
+                continue
+            sysfs_path = self._property(path, "sysfsdev")
+            if sysfs_path and (address := self._address_of(path)):
+                devices[PurePosixPath(sysfs_path).name.lower()] = VfioDevice(path, address)
+        return devices
+
+    def free_addresses(self) -> list[Address]:
+        """Return the addresses at which a device can be hot-plugged."""
+        if self.machine_type() == "pc":
             root = next(bus for bus in self._monitor.call("query-pci") if bus["bus"] == 0)
             slots = {device["slot"] for device in root["devices"]}
             return [Address(PC_BUS, slot) for slot in range(3, 32) if slot not in slots]
-        taken = {self._bus(path) for path in self._kinds}
+        taken = {self._bus_of(path) for path in self._types_by_path}
         ports = [
             PurePosixPath(path).name
-            for path, kind in self._kinds.items()
-            # A port's bus has the port's id for a name, and so one with no id is of no use.
+            for path, kind in self._types_by_path.items()
+            # A port's bus is named after the port's id, so a port with no id cannot be used.
             if kind in _PORTS
             and path.startswith("/machine/peripheral/")
-            and self._get(path, "hotplug") is not False
+            and self._property(path, "hotplug") is not False
         ]
-        ports.sort(key=lambda name: re.sub(r"[0-9]+", lambda found: found[0].zfill(4), name))
+        ports.sort(key=_natural_order)
         return [Address(port) for port in ports if port not in taken]
 
-    def _address(self, path: str) -> Address | None:
-        bus, devfn = self._bus(path), self._get(path, "addr")
+    def _address_of(self, path: str) -> Address | None:
+        """Return the address of the device at this path of the object tree, if it has one."""
+        bus, devfn = self._bus_of(path), self._property(path, "addr")
         return Address(bus, *divmod(devfn, 8)) if bus and isinstance(devfn, int) else None
 
-    def _bus(self, path: str) -> str:
-        return PurePosixPath(self._get(path, "parent_bus") or "").name
+    def _bus_of(self, path: str) -> str:
+        """Return the name of the bus that the device is on, or an empty string."""
+        return PurePosixPath(self._property(path, "parent_bus") or "").name
 
-    def _get(self, path: str, name: str) -> Any:
-        return self._ask("qom-get", path=path, property=name)
+    def _property(self, path: str, name: str) -> Any:
+        """Return a property of an object in QEMU's tree, or None if either is missing."""
+        return self._call_or_none("qom-get", path=path, property=name)
 
-    def _ask(self, command: str, **arguments: str) -> Any:
-        """None for what this QEMU lacks, or for a device that has just gone."""
+    def _call_or_none(self, command: str, **arguments: str) -> Any:
+        """Run a QMP command. Return None if QEMU refuses, as for a device that has just gone."""
         try:
             return self._monitor.call(command, arguments)
         except QmpCommandError:
             return None
+
+
+def _natural_order(name: str) -> str:
+    """Return a sort key by which port2 comes before port10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(4), name)

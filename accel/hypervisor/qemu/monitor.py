@@ -1,4 +1,4 @@
-"""A blocking conversation with one QEMU, through QEMU's own asynchronous library."""
+"""A blocking QMP client for one QEMU, on top of QEMU's own asynchronous library."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -13,9 +13,10 @@ from accel.hypervisor.base import HypervisorError, UnknownGuest
 class QmpCommandError(HypervisorError):
     """QEMU answered a command with an error."""
 
-    def __init__(self, kind: str, reason: str) -> None:
-        super().__init__(f"QEMU refused: {reason.rstrip('.')}; mend that and try again.")
-        self.kind, self.reason = kind, reason
+    def __init__(self, error_class: str, reason: str) -> None:
+        super().__init__(f"QEMU refused: {reason.rstrip('.')}; fix that and try again.")
+        self.error_class = error_class
+        self.reason = reason
 
 
 class Monitor:
@@ -35,19 +36,23 @@ class Monitor:
     @classmethod
     @contextmanager
     def open(cls, path: Path, seconds: int) -> Iterator["Monitor"]:
-        """QEMU serves one client on a socket, so this also keeps out other callers."""
+        """Connect for the length of the block. A socket serves one client, so others must wait."""
         monitor = cls(path, seconds)
         try:
-            monitor._answered(lambda: monitor._client.connect(str(path)))
+            monitor._request(lambda: monitor._client.connect(str(path)))
             yield monitor
         finally:
             monitor._close()
 
     def call(self, command: str, arguments: Mapping[str, object] | None = None) -> Any:
-        return self._answered(lambda: self._client.execute(command, arguments))
+        """Run a QMP command and return its result. Raise QmpCommandError if QEMU refuses."""
+        return self._request(lambda: self._client.execute(command, arguments))
 
-    def deleted(self, path: str, seconds: int) -> bool:
-        """Wait for the event, which comes only once QEMU has closed the host's device."""
+    def wait_for_deletion(self, path: str, seconds: int) -> bool:
+        """Wait for the device's DEVICE_DELETED event, and return False if the time runs out.
+
+        The event comes only once QEMU has closed the host's device. QEMU's exit counts too.
+        """
 
         async def watch() -> None:
             while self._client.runstate == self._qmp.Runstate.RUNNING:
@@ -63,7 +68,8 @@ class Monitor:
             return False
         return True
 
-    def _answered(self, start: Callable[[], Awaitable[Any]]) -> Any:
+    def _request(self, start: Callable[[], Awaitable[Any]]) -> Any:
+        """Run one exchange with QEMU, turning a failure or a timeout into a HypervisorError."""
         where = repr(str(self._path))
         try:
             return self._run(start, self._seconds)
@@ -86,6 +92,8 @@ class Monitor:
             ) from error
 
     def _run(self, start: Callable[[], Awaitable[Any]], seconds: int) -> Any:
+        """Run a coroutine on the monitor's thread. Raise TimeoutError after `seconds`."""
+
         async def bounded() -> Any:
             async with asyncio.timeout(seconds):
                 return await start()
@@ -93,7 +101,7 @@ class Monitor:
         return self._thread.submit(lambda: self._runner.run(bounded())).result()
 
     def _close(self) -> None:
-        # It raises again whatever ended the connection.
+        # `disconnect` raises again whatever ended the connection.
         with suppress(Exception):
             self._run(self._client.disconnect, self._seconds)
         self._thread.submit(self._runner.close).result()

@@ -1,4 +1,4 @@
-"""Gives VANs to a QEMU that nothing else manages: on its command line, or over QMP."""
+"""The qemu plugin: gives VANs to a QEMU that nothing else manages, by arguments or over QMP."""
 
 import os
 import uuid
@@ -37,7 +37,7 @@ class Qemu(Hypervisor):
         }
         for van in vans:
             if van.uuid not in places:
-                places[van.uuid] = _unsettled(van, machine, places.values())
+                places[van.uuid] = _default_address(van, machine, places.values())
         ports = arguments.root_ports(places.values()) if machine == "q35" else []
         devices = [
             arguments.device_properties(van, places[van.uuid], self.settings) for van in vans
@@ -58,7 +58,9 @@ class Qemu(Hypervisor):
                 for source, device in QemuMachine(monitor).host_devices().items()
             )
         given = str(instance) if instance.int else None  # Without -uuid, it is all zeros.
-        return Guest(str(self._path(name)), instance_uuid=given, running=True, devices=devices)
+        return Guest(
+            str(self._socket_path(name)), instance_uuid=given, running=True, devices=devices
+        )
 
     def guests(self) -> list[Guest]:
         remedy = "give the directory of QMP sockets as the connection"
@@ -80,13 +82,13 @@ class Qemu(Hypervisor):
             machine = QemuMachine(monitor)
             if held := machine.host_devices().get(source):
                 return str(held.address)
-            place = _choose(guest, machine, van, address, reserved)
+            place = _choose_address(guest, machine, van, address, reserved)
             try:
                 monitor.call("device_add", arguments.device_properties(van, place, self.settings))
             except QmpCommandError as error:
                 raise HypervisorError(
                     f"QEMU could not attach VAN {van.uuid} to guest {guest!r}: {error.reason}; "
-                    "mend that and attach again (`accel audit` shows who holds a device)."
+                    "fix that and attach again (`accel audit` shows who holds a device)."
                 ) from error
             if held := QemuMachine(monitor).host_devices().get(source):
                 return str(held.address)
@@ -105,25 +107,31 @@ class Qemu(Hypervisor):
                 monitor.call("device_del", {"id": held.path})
             except QmpCommandError as error:
                 # An earlier request may be pending, or have been answered just now.
-                if error.kind != "DeviceNotFound" and "process of unplug" not in error.reason:
+                # QEMU has no error class for the former, so only its wording shows that.
+                pending = "process of unplug" in error.reason
+                if not pending and error.error_class != "DeviceNotFound":
                     raise HypervisorError(
                         f"QEMU could not detach VAN {van.uuid} from guest {guest!r}: "
                         f"{error.reason}; stop the guest instead."
                     ) from error
             seconds = int(self.settings.get("timeout", 60))
-            if not monitor.deleted(held.path, seconds):
+            if not monitor.wait_for_deletion(held.path, seconds):
                 raise vfio.unplug_timeout_error(guest, van, seconds)
 
     def _monitor(self, guest: str) -> AbstractContextManager[Monitor]:
-        return Monitor.open(self._path(guest), int(self.settings.get("qmp_timeout", 30)))
+        """Return a context that connects to the guest's QMP socket."""
+        return Monitor.open(self._socket_path(guest), int(self.settings.get("qmp_timeout", 30)))
 
-    def _path(self, guest: str) -> Path:
-        """It is the guest's name on record, so it must mean the same to every caller."""
+    def _socket_path(self, guest: str) -> Path:
+        """Return the absolute path of the guest's QMP socket.
+
+        That is the guest's name in the ledger, so it must mean the same to every caller.
+        """
         return Path(os.path.abspath(guest if "/" in guest else Path(self.connection or "", guest)))
 
 
-def _unsettled(van: Van, machine: str, taken: Collection[Address]) -> Address:
-    """Its slot's own address, or the next one if another VAN has settled there."""
+def _default_address(van: Van, machine: str, taken: Collection[Address]) -> Address:
+    """Return the address for the VAN's slot, or the next one that no other VAN has taken."""
     slot = van.slot or 0
     while (place := Address.of_slot(slot, machine)) in taken:
         slot += 1
@@ -135,10 +143,11 @@ def _unsettled(van: Van, machine: str, taken: Collection[Address]) -> Address:
     return place
 
 
-def _choose(
+def _choose_address(
     guest: str, machine: QemuMachine, van: Van, address: str | None, reserved: Collection[str]
 ) -> Address:
-    free = machine.free()
+    """Return where to hot-plug the VAN: at `address` if given, or else at a free one."""
+    free = machine.free_addresses()
     if address:
         place = Address.parse(address)
         if place not in free:
@@ -153,5 +162,5 @@ def _choose(
             f"Guest {guest!r} has no free port; start QEMU with the arguments of `accel render`, "
             "or with a spare `-device pcie-root-port,id=NAME,chassis=NUMBER`."
         )
-    own = Address.of_slot(van.slot, machine.kind())
+    own = Address.of_slot(van.slot, machine.machine_type())
     return own if own in free else free[0]

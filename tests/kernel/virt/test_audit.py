@@ -9,7 +9,7 @@ from tests.support.processes import run
 from tests.support.vans import function_van
 
 
-def test_drift_among_domains_is_reported_and_what_is_safe_is_mended(client, domains, virt, serve):
+def test_drift_among_domains_is_reported_and_what_is_safe_is_repaired(client, domains, virt, serve):
     web, thief, gone = (domains.define(domain_xml(name)) for name in ("web", "thief", "gone"))
     instance, orphan = Instance(client, web.uuid, virt), Instance(client, gone.uuid, virt)
     instance.attach("web", profile="pair")

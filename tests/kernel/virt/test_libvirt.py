@@ -124,7 +124,7 @@ def test_bad_input_leaves_the_domain_and_the_ledger_as_they_were(client, domains
         domain.agreeing(instance.attach, "tight")
     with pytest.raises(HypervisorError, match="is on localhost, and this hypervisor on far"):
         Instance(client, domain.uuid, virt, hostname="far").attach("tight")
-    with pytest.raises(HypervisorError, match=r"could not attach .* not found; mend that"):
+    with pytest.raises(HypervisorError, match=r"could not attach .* not found; fix that"):
         virt.attach("tight", mdev_van(), None, ())
     assert (domain.sees(), domain.definition()) == ({}, before)
     assert [(van.attachment, van.guest_addresses) for van in instance.vans()] == [(None, {})] * 2
@@ -138,11 +138,11 @@ def test_bad_input_leaves_the_domain_and_the_ledger_as_they_were(client, domains
     domain.handle.resume()
     with hypervisor.load("libvirt", timeout="1") as hasty:
         for _ in range(2):
-            with pytest.raises(HypervisorError, match=r"not let go .* Stop what uses the device"):
+            with pytest.raises(HypervisorError, match=r"not closed .* Stop what uses the device"):
                 Instance(client, domain.uuid, hasty).detach("tight")
     assert (domain.sees(), domain.definition()) == (held, before)
 
-    # It lets go late, and the repeat finishes the job.
+    # It closes the device late, and the repeat finishes the job.
     domain.agree()
     instance.detach("tight")
     assert (domain.sees(), "<hostdev" in domain.definition()) == ({}, False)

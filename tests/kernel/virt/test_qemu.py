@@ -121,7 +121,7 @@ def test_bad_input_leaves_the_guest_and_the_ledger_as_they_were(client, qemu, st
     with pytest.raises(HypervisorError, match=r"is paused.*resume or stop it"):
         qemu.detach(NAME, van)
     guest.qmp("cont")
-    with pytest.raises(HypervisorError, match=r"not let go .* Stop what uses the device"):
+    with pytest.raises(HypervisorError, match=r"not closed .* Stop what uses the device"):
         hypervisor.load("qemu", str(sockets), timeout="1").detach(NAME, van)
     assert guest.sees() == {van.uuid: "0000:01:00.0"}
 

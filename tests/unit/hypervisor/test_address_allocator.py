@@ -46,7 +46,7 @@ def with_device(topology, place):
 
 
 def seen(topology):
-    return {topology.address(device).pci for device in topology.devices.values()}
+    return {topology.address_of(device).pci for device in topology.devices.values()}
 
 
 @pytest.mark.parametrize("seed", range(30))
