@@ -123,7 +123,7 @@ class Checks(upgradecheck.UpgradeCommands):
             Code.WARNING,
             "Nothing wipes the memory of these FPGAs, so each goes only to the project that last "
             "used it, and is not offered to Nova or Kubernetes. Their units in use stay: "
-            f"{', '.join(unwiped)}. Upgrade their agents, and {fpga_wiping.IMAGE}, or "
+            f"{', '.join(unwiped)}. Upgrade their agents, and {fpga_wiping.IMAGE_ADVICE}, or "
             f"{fpga_wiping.WAIVER_ADVICE}. "
             "With an image alone, each server or pod takes a whole region.",
         )

@@ -23,6 +23,7 @@ WORD = sa.String(32)
 
 
 def _table(name: str, *parts: Any) -> sa.Table:
+    """Define a table with an `id`."""
     # The prefix lets an unchanged cyborg.conf work: its database has tables of these names.
     return sa.Table(
         f"accel_{name}",
@@ -34,6 +35,7 @@ def _table(name: str, *parts: Any) -> sa.Table:
 
 
 def _record(name: str, *parts: Any) -> sa.Table:
+    """Define a table with the columns of a `Record`: an id, a UUID and two times."""
     return _table(
         name,
         sa.Column("uuid", UUID, nullable=False, unique=True),
@@ -49,11 +51,12 @@ hosts = _record(
     sa.Column("name", NAME, nullable=False, unique=True),
     sa.Column("node", NAME, nullable=False, index=True),
     sa.Column("boot_id", NAME, nullable=False),
+    # The number of its last report, and the digest that its heartbeats must match.
     sa.Column("serial", sa.BigInteger, nullable=False),
     sa.Column("digest", WORD, nullable=False),
     sa.Column("skipped", JSON, nullable=False),
     sa.Column("seen_at", TIME, nullable=False),
-    # What Placement and the history were last told. Claims go by seen_at.
+    # Whether Placement and the history were last told that it is silent. Claims go by seen_at.
     sa.Column("silent", sa.Boolean, nullable=False),
     # Set while an operator keeps new binds off it: the reason given, which may be empty.
     sa.Column("drained", NAME),
@@ -105,15 +108,15 @@ deployables = _record(
     sa.Column("device_id", ID, sa.ForeignKey("accel_devices.id"), nullable=False, index=True),
     sa.Column("name", sa.String(512), nullable=False, unique=True),
     sa.Column("rp_uuid", UUID, nullable=False, unique=True),
-    # The driver's description, with whatever the agent holds that the ledger does not know.
+    # `StoredDeployable.spec`: the driver's description, with the foreign units.
     sa.Column("shape", JSON, nullable=False),
-    # What operators have added, as attributes or in Placement.
+    # `StoredDeployable.overrides`: what operators have added, as attributes or in Placement.
     sa.Column("added", JSON, nullable=False),
     sa.Column("loaded", JSON),
     # The project whose data an FPGA's memory may hold.
     sa.Column("last_project", NAME),
     sa.Column("generation", sa.BigInteger, nullable=False),
-    # Set while the agent has work to do: when to tell it again.
+    # Set while the agent has work to do: when to send its order again.
     sa.Column("due_at", TIME, index=True),
     sa.Column("attempts", sa.Integer, nullable=False),
     # Each change that Placement may need raises the revision and sets publish_at.
@@ -122,7 +125,7 @@ deployables = _record(
     sa.Column("publication", JSON, nullable=False),
     # Set while the provider is known to show what `publication` says.
     sa.Column("provider_generation", sa.BigInteger),
-    # To which scheduler it is offered, and as what.
+    # `StoredDeployable.assignment`: to which scheduler it is offered, and as what.
     sa.Column("listing", JSON),
     # Nova's offer index, which `accel.ledger.supply.nova_offer_index` describes.
     sa.Column("offer_set", WORD),
@@ -238,7 +241,7 @@ bindings = _record(
     sa.Column("project_id", NAME, index=True),
     # Set until the move that it is part of has been confirmed.
     sa.Column("replaces", UUID, index=True, unique=True),
-    # How many requests it was made with. With fewer, it has failed.
+    # How many ARQs it was made with. With fewer, it has failed.
     sa.Column("units", sa.Integer, nullable=False, server_default="0"),
 )
 
@@ -276,10 +279,10 @@ vans = _record(
     sa.Column("state", WORD, nullable=False),
     sa.Column("request", JSON, nullable=False),
     sa.Column("unit", JSON, nullable=False),
-    # Its offer's when it was claimed, as a VAN may outlive the offer.
+    # Copied from its offer at the claim, as a VAN may outlive the offer.
     sa.Column("display_name", sa.Text),
     sa.Column("memory_mb", sa.BigInteger),
-    # Its position while it has an owner: the backstop against giving one away twice.
+    # The name of its position while it has an owner. The key keeps one from being given twice.
     sa.Column("seat", NAME),
     # Bound by PATCH, so an allocation in Placement accounts for it.
     sa.Column("by_nova", sa.Boolean, nullable=False),
@@ -308,7 +311,7 @@ forgotten_vans = _table(
     sa.Column("request_id", NAME),
 )
 
-# Where an instance's guest finds its accelerators. It outlives them, for those that follow.
+# The guest address of each of an instance's slots. It outlives the units, for the next ones.
 slots = _table(
     "slots",
     sa.Column("instance_uuid", UUID, nullable=False, unique=True),
@@ -338,12 +341,12 @@ notifications = _table(
     sa.Column("payload", JSON, nullable=False),
 )
 
-# The providers of forgotten deployables, until Placement has let go of them.
+# The providers of forgotten deployables, until they have been deleted from Placement.
 retired = _table(
     "retired",
     sa.Column("rp_uuid", UUID, nullable=False, unique=True),
     sa.Column("due_at", TIME, nullable=False),
-    # Those that accel may have set on it.
+    # The traits that accel may have set on it.
     sa.Column("traits", JSON, nullable=False),
 )
 
@@ -357,5 +360,5 @@ tallies = _table(
     sa.Column("value", sa.Double, nullable=False),
 )
 
-# Everything that has been taken over from Cyborg, so that a second import passes it by.
+# Everything that has been taken over from Cyborg, so that a second import skips it.
 imported = _table("imported", sa.Column("uuid", UUID, nullable=False, unique=True))

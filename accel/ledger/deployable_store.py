@@ -1,7 +1,7 @@
-"""A deployable and its VANs within one transaction.
+"""Loads, locks and saves a deployable together with its VANs.
 
-Every change to either goes through an Account, which keeps the generation, the stock
-and the history in step. Whoever changes one holds its host's lock.
+Every change to either goes through a `StoredDeployable`, which keeps the generation, the capacity
+index and the history in step. Whoever changes one holds its host's lock.
 """
 
 import functools
@@ -28,7 +28,7 @@ from accel.model.scheduling.state import DeployableState
 from accel.model.states import LIVE, TENURE, WANTED, VanState, is_unowned
 from accel.model.supply.placement_inventory import Publication
 
-AWAITED = (VanState.PREPARING, VanState.PROGRAMMING)
+CALLER_WAITS = (VanState.PREPARING, VanState.PROGRAMMING)
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ class Overrides:
 
 @dataclass(frozen=True)
 class Owner:
+    """Whom a VAN is for. One that only loads a bitstream has just a project."""
+
     arq_uuid: str | None = None
     instance_uuid: str | None = None
     project_id: str | None = None
@@ -55,14 +57,14 @@ class Owner:
 
 @dataclass(frozen=True)
 class Recovery:
-    """An operator's call to end a quarantine. The report of this generation answers it."""
+    """An operator's call to end a quarantine. The agent's report of `generation` answers it."""
 
     generation: int
     marked_clean: bool = False
 
 
 WITH_DEVICE_AND_HOST = deployables.join(devices).join(hosts)
-# The database's driver works for each column, so binds and reports read only these.
+# Each column costs the database driver time, so binds and reports read only these.
 BRIEF_ROWS = sa.select(
     *deployables.c["id", "uuid", "device_id", "name", "rp_uuid", "generation", "due_at"],
     parsed(deployables.c.shape, Deployable, kept=16),
@@ -85,7 +87,7 @@ ROWS = BRIEF_ROWS.add_columns(
     devices.c.digest,
     sa.select(nova.c.mdev_refusal).scalar_subquery().label("mdev_refusal"),
 )
-"""What `open_rows` takes, and publishing needs."""
+"""All the columns, as publishing and the inventory need them."""
 BY_PROVIDER = deployables.c.rp_uuid.in_(sa.bindparam("providers"))
 
 VAN_COLUMNS = (
@@ -96,21 +98,23 @@ VAN_COLUMNS = (
     parsed(vans.c.attachment, Attachment),
     parsed(vans.c.recovery, Recovery),
 )
-"""What `Van.of` takes."""
+"""What `Van.from_row` reads."""
 LIVE_VANS = (
     sa.select(vans.c.deployable_id, *VAN_COLUMNS)
     .where(vans.c.deployable_id.in_(sa.bindparam("ids")), vans.c.state.in_(LIVE))
     .order_by(vans.c.id)
 )
-ADD_VANS = vans.insert()
+INSERT_VAN = vans.insert()
 UPDATE_VAN = vans.update().where(vans.c.uuid == sa.bindparam("van"))
-CHANGE = deployables.update().where(deployables.c.id == sa.bindparam("which"))
+UPDATE_DEPLOYABLE = deployables.update().where(deployables.c.id == sa.bindparam("which"))
 NEXT_REVISION = deployables.c.revision + 1
-REVISE = CHANGE.values(revision=NEXT_REVISION)
+UPDATE_WITH_REVISION = UPDATE_DEPLOYABLE.values(revision=NEXT_REVISION)
 
 
 @dataclass(frozen=True)
 class Van:
+    """A VAN as transactions change it. `VanRecord` is the form that the API shows."""
+
     state: VanState
     request: Request
     unit: Unit
@@ -118,6 +122,7 @@ class Van:
     request_id: str | None
     fault: str | None = None
     by_nova: bool = False
+    """It was bound by PATCH, so an allocation in Placement accounts for it."""
     claimed_at: datetime | None = None
     recovery: Recovery | None = None
     changed_at: datetime | None = None
@@ -145,14 +150,14 @@ class Van:
 
     @property
     def project(self) -> str:
-        return (
-            (self.owner.project_id or "")
-            if self.owner.instance_uuid
-            else fpga_wiping.UNKNOWN_PROJECT
-        )
+        """The project whose data the unit may hold, as `fpga_wiping` names projects."""
+        if self.owner.instance_uuid:
+            return self.owner.project_id or ""
+        return fpga_wiping.UNKNOWN_PROJECT
 
     def columns(self) -> dict[str, object]:
-        # After a restore, a VAN from the backup may still have the seat of an unowned one.
+        """Return the columns of its row that may change after the claim."""
+        # After a restore, a VAN from the backup may still have the position of an unowned one.
         position = None if self.unowned else self.unit.place.position
         attachment = None if self.state is VanState.RELEASED else self.attachment
         return {
@@ -167,7 +172,13 @@ class Van:
 
 
 class StoredDeployable:
-    def __init__(self, tx: Transaction, row: sa.Row[Any], held: Iterable[Van]) -> None:
+    """A deployable's row and its VANs that are not yet `Released`, within one transaction.
+
+    Changes stay in memory until `save`, which the transaction calls before it commits. `row` stays
+    as it was read.
+    """
+
+    def __init__(self, tx: Transaction, row: sa.Row[Any], live_vans: Iterable[Van]) -> None:
         self._tx = tx
         self.row = row
         self.spec: Deployable = row.shape
@@ -177,14 +188,15 @@ class StoredDeployable:
         self.assignment: SchedulerAssignment = row.listing or BLANK
         self.generation: int = row.generation
         self.order_due: bool = row.due_at is not None
-        self.vans = {van.unit.uuid: van for van in held}
-        self._new: set[str] = set()
-        self._changed: set[str] = set()
-        self._stored = self._columns()
-        self._stocked = self.state()
+        self.vans = {van.unit.uuid: van for van in live_vans}
+        self._new_vans: set[str] = set()
+        self._changed_vans: set[str] = set()
+        self._saved_fields = self._fields()
+        self._indexed_state = self.state()
 
     @property
     def publication(self) -> Publication:
+        """What was last written to its provider in Placement."""
         return codec.load(Publication, self.row.publication)
 
     def state(self, without: str | None = None, *, for_placement: bool = False) -> DeployableState:
@@ -221,16 +233,18 @@ class StoredDeployable:
         return state
 
     def why_unusable(self, alive: bool) -> str | None:
-        """What keeps it from serving even the claims that it has taken."""
+        """Return why it cannot even serve the claims that it already has, or None."""
         return availability.why_unusable(self.row, silent=not alive) or self.spec.closed
 
-    def set_assignment(self, listing: SchedulerAssignment) -> None:
-        if listing.serial != self.assignment.serial:
-            self.record_event(f"deployable.{listing.state}", detail=str(listing))
-        self.assignment = listing
+    def set_assignment(self, assignment: SchedulerAssignment) -> None:
+        """Change its scheduler assignment, and record a new one in the history."""
+        if assignment.serial != self.assignment.serial:
+            self.record_event(f"deployable.{assignment.state}", detail=str(assignment))
+        self.assignment = assignment
 
     def add_van(self, van: Van, event: str) -> None:
-        self._new.add(van.unit.uuid)
+        """Add a VAN, record `van.EVENT`, and have the agent told."""
+        self._new_vans.add(van.unit.uuid)
         self.update_van(van, event)
         self.increment_generation()
 
@@ -242,6 +256,7 @@ class StoredDeployable:
         self.update_van(van, event)
 
     def release_van(self, van: Van, event: str = "released", fault: str | None = None) -> None:
+        """Make a VAN `Releasing`, record `van.EVENT`, and have the agent clean it."""
         request_id = self._tx.caller.request_id or van.request_id
         self.update_van(
             replace(van, state=VanState.RELEASING, fault=fault, request_id=request_id), event
@@ -249,8 +264,9 @@ class StoredDeployable:
         self.increment_generation()
 
     def update_van(self, van: Van, event: str | None) -> None:
+        """Replace the VAN of the same UUID, and record `van.EVENT`. The agent is not told."""
         self.vans[van.unit.uuid] = van
-        self._changed.add(van.unit.uuid)
+        self._changed_vans.add(van.unit.uuid)
         used = was_handed_out(van.unit) and van.state in (VanState.READY, VanState.RELEASED)
         if used and fpga_wiping.applies_to(self.spec):
             self.last_project = van.project
@@ -264,38 +280,45 @@ class StoredDeployable:
             )
 
     def record_event(self, event: str, **fields: object) -> None:
+        """Append an event about this deployable to the history."""
         self._tx.record_event(event, hostname=self.row.hostname, subject=self.row.name, **fields)
 
     def increment_generation(self, beyond: int = 0) -> None:
-        """What the agent should hold has changed: outdate every order sent so far."""
+        """Supersede every order sent so far, as what the agent should hold has changed.
+
+        The generation rises once in a transaction, and to more than `beyond`.
+        """
         self.generation = max(self.generation, self.row.generation + 1, beyond + 1)
         self.request_order()
 
     def request_order(self) -> None:
+        """Have a conductor send the agent this deployable's order, until it is answered."""
         self.order_due = True
         self._tx.orders_due.add(self.row.id)
 
     def has_waiting_caller(self) -> bool:
-        return any(van.state in AWAITED for van in self.vans.values())
+        """Return whether a bind or a programming is in progress, which makes its order urgent."""
+        return any(van.state in CALLER_WAITS for van in self.vans.values())
 
     def save(self) -> None:
+        """Write the changed VANs, the deployable's row and its rows in the capacity index."""
         tx = self._tx
-        # A seat must be given up before another VAN can take it.
-        changed = sorted(self._changed - self._new, key=lambda n: self.vans[n].state in WANTED)
+        changed = [self.vans[uuid] for uuid in self._changed_vans - self._new_vans]
+        # A position must be given up before another VAN can take it.
+        changed.sort(key=lambda van: van.state in WANTED)
         if changed:
-            tx.execute(
-                UPDATE_VAN,
-                [{"van": n, "updated_at": tx.now, **self.vans[n].columns()} for n in changed],
-            )
-        if self._new:
-            rows = [self._new_row(van) for name, van in self.vans.items() if name in self._new]
-            tx.execute(ADD_VANS, rows)
+            rows = [{"van": v.unit.uuid, "updated_at": tx.now, **v.columns()} for v in changed]
+            tx.execute(UPDATE_VAN, rows)
+        if self._new_vans:
+            new = [van for uuid, van in self.vans.items() if uuid in self._new_vans]
+            tx.execute(INSERT_VAN, [self._new_van_row(van) for van in new])
         self._save_deployable()
-        self._new, self._changed = set(), set()
-        before, self._stocked = self._stocked, self.state()
-        capacity_index.update(tx, self.row, before, self._stocked)
+        self._new_vans, self._changed_vans = set(), set()
+        before, self._indexed_state = self._indexed_state, self.state()
+        capacity_index.update(tx, self.row, before, self._indexed_state)
 
-    def _new_row(self, van: Van) -> dict[str, object]:
+    def _new_van_row(self, van: Van) -> dict[str, object]:
+        """Return the row to insert for a new VAN."""
         offer = self.spec.offer(van.unit.place.offer)
         return {
             "display_name": offer and escape_unprintable(offer.display_name),
@@ -309,7 +332,8 @@ class StoredDeployable:
             **van.columns(),
         }
 
-    def _columns(self) -> dict[str, Any]:
+    def _fields(self) -> dict[str, Any]:
+        """Return the current values that `_save_deployable` compares with the saved ones."""
         return {
             "shape": self.spec,
             "added": self.overrides,
@@ -321,36 +345,38 @@ class StoredDeployable:
         }
 
     def _save_deployable(self) -> None:
-        current = self._columns()
-        values = {name: value for name, value in current.items() if value != self._stored[name]}
-        self._stored = current
-        if revised := bool(self._changed or values.keys() & {"shape", "added", "listing"}):
+        """Write the changed columns, and when the agent and Placement are next to be told."""
+        current = self._fields()
+        values = {
+            name: value for name, value in current.items() if value != self._saved_fields[name]
+        }
+        self._saved_fields = current
+        revised = bool(self._changed_vans or values.keys() & {"shape", "added", "listing"})
+        if revised:
             values["publish_at"] = self._tx.now
         if not values:
             return
         for name in values.keys() & {"shape", "added", "loaded", "listing"}:
             values[name] = values[name] and codec.dump(values[name])
             values["updated_at"] = self._tx.now
-        if values.pop("due", None) is not None or "generation" in values:
-            values |= {
-                "due_at": self._tx.now + delays.ORDER_RESEND.first if self.order_due else None,
-                "attempts": 0,
-            }
-        self._tx.execute(REVISE if revised else CHANGE, {"which": self.row.id, **values})
+        due_changed = values.pop("due", None) is not None
+        if due_changed or "generation" in values:
+            resend_at = self._tx.now + delays.ORDER_RESEND.first
+            values |= {"due_at": resend_at if self.order_due else None, "attempts": 0}
+        update = UPDATE_WITH_REVISION if revised else UPDATE_DEPLOYABLE
+        self._tx.execute(update, {"which": self.row.id, **values})
 
 
 def publish_values(tx: Transaction) -> dict[str, Any]:
-    """What to write on a deployable whose provider in Placement may need to change."""
+    """Return the column values that have a deployable published to Placement again."""
     return {"publish_at": tx.now, "revision": NEXT_REVISION}
 
 
 def mark_for_publish(tx: Transaction, where: Condition) -> None:
-    """After a change to the devices that match, or to their host."""
+    """Update the capacity index and Placement after a change to these devices or their host."""
     # By id, because MariaDB reads the whole table for an UPDATE with a subquery.
-    if parts := capacity_index.copy_device_state(tx, where):
-        tx.execute(
-            deployables.update().where(deployables.c.id.in_(parts)).values(publish_values(tx))
-        )
+    if ids := capacity_index.copy_device_state(tx, where):
+        tx.execute(deployables.update().where(deployables.c.id.in_(ids)).values(publish_values(tx)))
 
 
 def cached(tx: Transaction) -> dict[int, StoredDeployable]:
@@ -359,54 +385,61 @@ def cached(tx: Transaction) -> dict[int, StoredDeployable]:
 
 
 def load(tx: Transaction, where: Condition, **values: object) -> list[StoredDeployable]:
-    """In two statements, however many match."""
-    return load_from_rows(tx, tx.execute(_rows(where), values).all())
+    """Return the matching deployables, without locking. It takes two statements at most."""
+    return load_from_rows(tx, tx.execute(_select_rows(where), values).all())
 
 
 def load_from_rows(tx: Transaction, rows: Iterable[sa.Row[Any]]) -> list[StoredDeployable]:
+    """Return a deployable for each row of `ROWS` or `BRIEF_ROWS`, reusing those already loaded."""
     rows = list(rows)
-    held: dict[int, list[Van]] = {row.id: [] for row in rows if row.id not in cached(tx)}
-    if held:
-        for van in tx.execute(LIVE_VANS, {"ids": list(held)}):
-            held[van.deployable_id].append(Van.from_row(van))
+    loaded = cached(tx)
+    vans_of: dict[int, list[Van]] = {row.id: [] for row in rows if row.id not in loaded}
+    if vans_of:
+        for van in tx.execute(LIVE_VANS, {"ids": list(vans_of)}):
+            vans_of[van.deployable_id].append(Van.from_row(van))
     for row in rows:
-        if row.id in held:
-            cached(tx)[row.id] = StoredDeployable(tx, row, held[row.id])
-    return [cached(tx)[row.id] for row in rows]
+        if row.id in vans_of:
+            loaded[row.id] = StoredDeployable(tx, row, vans_of[row.id])
+    return [loaded[row.id] for row in rows]
 
 
 def lock(tx: Transaction, where: Condition, **values: object) -> list[StoredDeployable]:
-    """Load for changing."""
+    """Lock the hosts of the matching deployables, and load them for changing."""
     return load_locked(tx, lock_hosts_of(tx, where, **values), where, **values)
 
 
 def load_locked(
     tx: Transaction, locked: set[int], where: Condition, **values: object
 ) -> list[StoredDeployable]:
-    """A host that was forgotten, or came back, while the locks were taken leaves some untaken."""
+    """Load the matching deployables, and raise Raced unless all their hosts are in `locked`.
+
+    A host that was forgotten, or came back, while the locks were being taken is not.
+    """
     found = load(tx, where, **values)
-    if any(account.row.host_id not in locked for account in found):
+    if any(deployable.row.host_id not in locked for deployable in found):
         raise Raced
     return found
 
 
 def lock_one(tx: Transaction, where: Condition) -> StoredDeployable:
-    """For a deployable that has just been read. It may have been forgotten since."""
-    for account in lock(tx, where):
-        return account
-    raise Raced
+    """Lock a deployable that has just been read. Raise Raced if it has been forgotten since."""
+    found = lock(tx, where)
+    if not found:
+        raise Raced
+    return found[0]
 
 
 def lock_hosts_of(tx: Transaction, where: Condition, **values: object) -> set[int]:
-    return tx.lock_hosts_in(_hosts(where), values)
+    """Lock the hosts of the matching deployables, and return their ids."""
+    return tx.lock_hosts_in(_select_host_ids(where), values)
 
 
-# A condition that is a constant, with parameters for its values, is found here again.
+# Building a statement is slow. The caches hit for conditions that are constants with parameters.
 @functools.lru_cache(32)
-def _rows(where: Condition) -> sa.Select[Any]:
+def _select_rows(where: Condition) -> sa.Select[Any]:
     return (BRIEF_ROWS if where is BY_PROVIDER else ROWS).where(where).order_by(deployables.c.id)
 
 
 @functools.lru_cache(32)
-def _hosts(where: Condition) -> sa.Select[Any]:
+def _select_host_ids(where: Condition) -> sa.Select[Any]:
     return sa.select(hosts.c.id).select_from(WITH_DEVICE_AND_HOST).where(where)

@@ -1,4 +1,4 @@
-"""The ledger's entrance: runs a function of this package in a transaction."""
+"""`Ledger`, which runs a function of this package in a database transaction."""
 
 import functools
 import time
@@ -26,7 +26,7 @@ Condition = sa.ColumnElement[bool]
 
 # Building a statement costs more than running it, so those that every bind needs are built once.
 ALIVE = tables.hosts.c.seen_at > sa.bindparam("alive_since")
-"""For a SELECT, to which `execute` gives the time."""
+"""The host has sent a heartbeat recently. Only for a SELECT, to which `execute` gives the time."""
 LOCK_HOSTS = (
     sa.select(tables.hosts.c.id)
     .where(tables.hosts.c.id.in_(sa.bindparam("ids")))
@@ -36,15 +36,17 @@ LOCK_HOSTS = (
 OWN_ARQ = sa.bindparam(
     "sees_all", type_=sa.Boolean
 ) | tables.arqs.c.project_id.is_not_distinct_from(sa.bindparam("callers_project"))
-"""`visible` for a SELECT that is built once. No index serves it."""
+"""The caller may see the ARQ: `visible` for a SELECT that is built once. No index serves it."""
 SCALAR_FORMS: dict[Any, Any] = {operators.in_op: operators.eq, operators.not_in_op: operators.ne}
-ADD_EVENTS = tables.history.insert()
+INSERT_EVENTS = tables.history.insert()
 BLANK_EVENT = dict.fromkeys(column.name for column in tables.history.c if column.name != "id")
-UNLOGGED = ("created_at", "event")
+UNLOGGED_FIELDS = ("created_at", "event")
 
 
 @dataclass(frozen=True)
 class ClockReading:
+    """The time that the ledger's clock showed at some uptime of this process."""
+
     shown: datetime
     uptime: float
 
@@ -60,8 +62,11 @@ class Timekeeping:
 
 
 @functools.lru_cache(128)
-def _for_one(statement: Any) -> tuple[sa.Executable, set[str]]:
-    """With `= :name` for each `IN :name`, whose SQL would be written afresh at every use."""
+def _with_scalar_parameters(statement: Any) -> tuple[sa.Executable, set[str]]:
+    """Return the statement with `= :name` for each `IN :name`, and those names.
+
+    SQLAlchemy renders an `IN` afresh at every use, which is slow, and most have a single value.
+    """
     names = set()
 
     def simplify(element: Any, **kw: Any) -> Any:
@@ -75,8 +80,11 @@ def _for_one(statement: Any) -> tuple[sa.Executable, set[str]]:
 
 
 @functools.lru_cache(32)
-def _lock_first(query: sa.Select[Any]) -> sa.Select[Any]:
-    """The rows that the subqueries read are not locked."""
+def _lock_first_host(query: sa.Select[Any]) -> sa.Select[Any]:
+    """Return a statement that locks the host with the query's lowest id, and gives its highest.
+
+    The rows that the subqueries read are not locked.
+    """
     first, last = (
         query.with_only_columns(end(query.selected_columns[0])).order_by(None).scalar_subquery()
         for end in (sa.func.min, sa.func.max)
@@ -94,25 +102,29 @@ class CachedDeployable(Protocol):
 
 
 class Transaction:
+    """One attempt at a transaction: its connection, caller and time, and its unsaved changes."""
+
     def __init__(self, ledger: "Ledger", connection: sa.Connection) -> None:
         self._connection = connection
         self.caller = ledger.caller
         self.now = ledger.clock()
         self.clock, self.timekeeping = ledger.clock, ledger.timekeeping
         self.host_timeout, self.takeover_wait = ledger.host_timeout, ledger.takeover_wait
-        self._given = {
+        self._select_parameters = {
             "alive_since": self.now - ledger.host_timeout,
             "sees_all": self.caller.sees_all,
             "callers_project": self.caller.project_id,
         }
         self.deployables: dict[int, CachedDeployable] = {}
         self.orders_due: set[int] = set()
+        """The ids of the deployables for which a conductor is woken after the commit."""
         self.nova_event_due = False
+        """A bind has ended, of which Nova must be told."""
         self.counters = Counters()
-        """It counts only if this attempt commits."""
+        """They are added to the process's only if this attempt commits."""
         self.recorded_events: list[dict[str, object]] = []
         """The events that have been written to the history."""
-        self._events: list[dict[str, object]] = []
+        self._unwritten_events: list[dict[str, object]] = []
         self._notifies = ledger.notifies
 
     def execute(
@@ -120,50 +132,58 @@ class Transaction:
         statement: sa.Executable,
         values: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     ) -> sa.CursorResult[Any]:
+        """Run a statement. A SELECT is also given the parameters of `ALIVE` and `OWN_ARQ`."""
         if statement.is_select and not isinstance(values, Sequence):
-            values = {**self._given, **(values or {})}
+            values = {**self._select_parameters, **(values or {})}
         if isinstance(values, dict):
             single = {
                 name for name, each in values.items() if type(each) is list and len(each) == 1
             }
-            if single and (simpler := _for_one(statement))[1] <= single:
-                statement = simpler[0]
-                values = values | {name: values[name][0] for name in simpler[1]}
+            if single:
+                scalar_statement, names = _with_scalar_parameters(statement)
+                if names <= single:
+                    statement = scalar_statement
+                    values = values | {name: values[name][0] for name in names}
         return self._connection.execute(statement, values)
 
     def lock_hosts(self, ids: Iterable[int]) -> None:
-        """Hosts are locked before anything else, in the order of their ids."""
+        """Lock the hosts' rows, in the order of their ids. Do so before any other lock."""
         if wanted := sorted(set(ids)):
             self.execute(LOCK_HOSTS, {"ids": wanted})
 
     def lock_hosts_in(self, query: sa.Select[Any], values: Mapping[str, Any]) -> set[int]:
-        """Lock the hosts whose ids the query gives. One host takes one statement."""
-        found = self.execute(_lock_first(query), values).first()
-        if found is None or found.id == found.last:
-            return {found.id} if found else set()
+        """Lock and return the host ids that the query selects. One host takes one statement."""
+        found = self.execute(_lock_first_host(query), values).first()
+        if found is None:
+            return set()
+        if found.id == found.last:
+            return {found.id}
         ids = {found.id, *filter(None, self.execute(query, values).scalars())}
         self.lock_hosts(ids)
         return ids
 
     def visible(self, table: sa.Table) -> Condition:
+        """Return the condition for the rows that the caller may see: its project's, or all."""
         return sa.true() if self.caller.sees_all else table.c.project_id == self.caller.project_id
 
     def record_event(self, event: str, **fields: object) -> None:
-        """Append to the history."""
+        """Append an event to the history. It is written at the next `flush`."""
         known = {"created_at": self.now, "event": event, "request_id": self.caller.request_id}
-        self._events.append(BLANK_EVENT | known | fields)
+        self._unwritten_events.append(BLANK_EVENT | known | fields)
 
     def flush(self) -> None:
-        for _, account in sorted(self.deployables.items()):
-            account.save()
-        if self._events:
-            self.execute(ADD_EVENTS, self._events)
+        """Write the loaded deployables' changes, and the events with their notifications."""
+        for _, deployable in sorted(self.deployables.items()):
+            deployable.save()
+        if self._unwritten_events:
+            self.execute(INSERT_EVENTS, self._unwritten_events)
             if self._notifies:
-                self.execute(tables.notifications.insert(), [self._notice(e) for e in self._events])
-            self.recorded_events += self._events
-            self._events = []
+                rows = [self._notification_row(event) for event in self._unwritten_events]
+                self.execute(tables.notifications.insert(), rows)
+            self.recorded_events += self._unwritten_events
+            self._unwritten_events = []
 
-    def _notice(self, event: dict[str, object]) -> dict[str, object]:
+    def _notification_row(self, event: dict[str, object]) -> dict[str, object]:
         when = self.now.replace(tzinfo=UTC).isoformat()
         payload = {"version": "1.0", "id": str(uuid.uuid4()), **event, "created_at": when}
         return {"created_at": self.now, "due_at": self.now, "payload": payload}
@@ -171,7 +191,10 @@ class Transaction:
 
 @dataclass
 class Ledger:
-    """`work` must touch nothing but the database: it may run more than once."""
+    """Runs functions in transactions, on behalf of one caller.
+
+    Such a function, `work`, must touch nothing but the database: it may run more than once.
+    """
 
     database: Database
     transport: MessageTransport | None
@@ -182,20 +205,27 @@ class Ledger:
     counters: Counters = field(default_factory=Counters)
     timekeeping: Timekeeping = field(default_factory=Timekeeping)
     takeover_wait: timedelta = timedelta(0)
-    """For how long a new boot id must be heard alone before it counts as the host, rebooted."""
+    """For how long only a new boot id must be heard before it counts as a reboot, not a clone."""
 
     def on_behalf_of(self, caller: Caller) -> "Ledger":
+        """Return a copy whose transactions have this caller."""
         return replace(self, caller=caller)
 
     def read(
         self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
+        """Call `work(tx, ...)`, which writes nothing. Its statements may see different commits."""
         with self.database.reading() as connection:
             return work(Transaction(self, connection), *args, **kwargs)
 
     def write(
         self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
+        """Call `work(tx, ...)` in a transaction, which starts over if it loses a race.
+
+        After the commit, wake a conductor if an order is due, and log the events.
+        """
+
         def attempt(connection: sa.Connection) -> tuple[T, Transaction]:
             tx = Transaction(self, connection)
             result = work(tx, *args, **kwargs)
@@ -206,22 +236,23 @@ class Ledger:
         if done.orders_due and self.transport:
             urgent = any(done.deployables[each].has_waiting_caller() for each in done.orders_due)
             self.transport.to_conductor(Wake(tuple(sorted(done.orders_due)), urgent))
-        done.deployables.clear()  # They refer back to it, and would wait for the collector.
+        done.deployables.clear()  # Ends a reference cycle, which would wait for the collector.
         self.counters.add(done.counters.take())
         for event in done.recorded_events:
             # As a repr, so that users' text stays on one line.
-            shown = (f"{k}={v!r}" for k, v in event.items() if v and k not in UNLOGGED)
+            shown = (f"{k}={v!r}" for k, v in event.items() if v and k not in UNLOGGED_FIELDS)
             LOG.info("%s %s", event["event"], " ".join(shown))
         return result
 
     def dry_run(
         self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """As `write`, but nothing is kept."""
+        """Like `write`, but roll the transaction back."""
         return self.database.write(
             lambda c: work(Transaction(self, c), *args, **kwargs), keep=False
         )
 
 
 def ping(tx: Transaction) -> None:
+    """Raise if the database does not answer."""
     tx.execute(sa.select(tables.hosts.c.id).limit(1))

@@ -1,4 +1,4 @@
-"""What the ledger stores, as its readers get it. Times are naive UTC."""
+"""The records that the ledger returns to its readers. Times are naive UTC."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,14 +18,18 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Caller:
+    """On whose behalf a transaction runs."""
+
     project_id: str | None = None
     request_id: str | None = None
     sees_all: bool = True
-    """False confines the caller to its project's requests."""
+    """False confines the caller to its own project's records."""
 
 
 @dataclass(frozen=True)
 class Paging:
+    """Which page of a list is wanted, and in what order."""
+
     limit: int
     marker: str | None = None
     """The UUID of the last item seen, or the `next` of the last page."""
@@ -71,6 +75,8 @@ class ArqRecord(Record):
 
 @dataclass(frozen=True)
 class Attachment:
+    """The guest that has a VAN."""
+
     hypervisor: str
     guest: str
     address: str | None = None
@@ -94,16 +100,18 @@ class VanRecord(Record):
     place: Place
     display_name: str
     memory_mb: int | None
-    """Like `display_name`, its offer's."""
+    """This and `display_name` are those of its offer."""
     handle: Handle | None
     arq_uuid: str | None
     instance_uuid: str | None
     project_id: str | None
     slot: int | None
+    """Its order among the instance's units."""
     incoming: bool
+    """It is at the destination of a move that is not yet confirmed."""
     attachment: Attachment | None
     guest_addresses: Mapping[str, str]
-    """Its slot's, by hypervisor."""
+    """The address at which its slot last appeared in the guest, by hypervisor."""
     by_nova: bool
     scheduler: str | None = None
     fault: str | None
@@ -136,10 +144,11 @@ class BindingRecord(Record):
     arqs: Sequence[ArqRecord]
     vans: Sequence[VanRecord]
     units: int
-    """How many requests it was made with."""
+    """How many ARQs it was made with."""
 
     @property
     def fault(self) -> str | None:
+        """The first fault of its ARQs, and how many units it has lost; None if there is neither."""
         faults = [arq.fault for arq in self.arqs if arq.fault][:1]
         if len(self.arqs) < self.units:
             faults.append(
@@ -207,6 +216,8 @@ class DeployableRecord(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class EventRecord:
+    """One event of the history."""
+
     id: int
     created_at: datetime
     event: str

@@ -1,4 +1,4 @@
-"""The states of requests and VANs, and what an agent's word does to a VAN."""
+"""The states of ARQs, bindings and VANs, and how an agent's report changes a VAN's."""
 
 from enum import StrEnum
 
@@ -54,7 +54,7 @@ class Outcome(StrEnum):
 
 
 class Step(StrEnum):
-    """What the ledger does about an outcome."""
+    """What the ledger does about a reported outcome. The value names the history's event."""
 
     COMPLETE = "bound"
     MOVE = "moved"
@@ -68,14 +68,18 @@ class Step(StrEnum):
 
 
 WANTED = (VanState.PREPARING, VanState.READY, VanState.PROGRAMMING, VanState.LOST)
+"""The unit should exist on the hardware."""
 LEAVING = (VanState.RELEASING, VanState.WITHHELD, VanState.QUARANTINED)
+"""The unit has been released, and is not yet clean."""
 LIVE = WANTED + LEAVING
 IN_PROGRESS = (VanState.PREPARING, VanState.PROGRAMMING, VanState.RELEASING)
+"""The agent has yet to report the result."""
 
 UNTOUCHED = (Outcome.WANTED, Outcome.BLOCKED, Outcome.REJECTED)
 LEAVING_OUTCOMES = (Outcome.RELEASING, Outcome.WITHHELD, Outcome.QUARANTINED)
 HOLDS_PLACE = frozenset(Outcome) - {*UNTOUCHED, Outcome.RELEASED}
 
+# How the planner counts the place of a VAN in each state.
 TENURE = {
     **dict.fromkeys(WANTED, Tenure.OWNED),
     VanState.RELEASING: Tenure.CLEANING,
@@ -85,7 +89,7 @@ TENURE = {
 
 
 def is_unowned(state: str, instance_uuid: str | None) -> bool:
-    """Whether a VAN's unit is kept for nobody, until an admin adopts or releases it.
+    """Return whether a VAN's unit is kept for nobody, until an admin adopts or releases it.
 
     A restored database leaves such VANs, and so does an import. One that is being prepared with
     no instance only loads a bitstream.
@@ -93,7 +97,8 @@ def is_unowned(state: str, instance_uuid: str | None) -> bool:
     return instance_uuid is None and state in WANTED and state != VanState.PREPARING
 
 
-# A pair that is absent changes nothing: the agent is behind, or has no news.
+# The step and the next state, by a VAN's state and the outcome that its agent reports.
+# A pair that is absent changes nothing: the agent is behind, or has nothing new.
 TRANSITIONS: dict[tuple[VanState, Outcome], tuple[Step, VanState]] = {
     (VanState.PREPARING, Outcome.READY): (Step.COMPLETE, VanState.READY),
     (VanState.PREPARING, Outcome.BLOCKED): (Step.MOVE, VanState.PREPARING),

@@ -1,5 +1,6 @@
-"""The API's part in what Placement offers: Nova's fetch of a profile, and claims under way."""
+"""Handles Nova's fetch of a device profile, which comes just before it schedules a server."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -8,66 +9,84 @@ from accel.api.context import RequestContext
 from accel.errors import AccelError, Overloaded, TooManyWaiting
 from accel.ledger.supply import nova_functions, nova_offer_index, nova_pending_requests
 from accel.model.hardware import Image
-from accel.model.profiles import ImageQuery, parse_groups
+from accel.model.profiles import ImageQuery, Request, parse_groups
 from accel.model.records import ProfileRecord
 from accel.model.supply import nova_requests, placement_inventory
-from accel.model.supply.nova_requests import NovaRequest
+from accel.model.supply.nova_requests import NovaRequest, OfferSet
 
 
 def prepare_profile_for_nova(ctx: RequestContext, profile: ProfileRecord) -> ProfileRecord:
-    """Nova reads a profile just before it schedules, and makes its query from the answer.
+    """Return the profile as Nova must see it, once Placement offers a unit for each group.
 
-    So the answer names the classes that providers show, and waits until one has a unit.
+    Nova reads a profile just before it schedules, and builds its query from the answer. So the
+    groups are rewritten to name the resource classes that providers show. Any other caller gets
+    the profile unchanged.
     """
-    cloud, ledger = ctx.backend.cloud, ctx.ledger
+    cloud = ctx.backend.cloud
     if not (cloud.placement and ctx.identity.has_service_token):
         return profile
-    fleet = ledger.read(nova_offer_index.list_offer_sets)
-    groups, wants, functions = list(profile.groups), [], {}
-    for number, group in enumerate(parse_groups(profile.groups)):
-        if not (want := NovaRequest.from_group(group)):
+    fleet = ctx.ledger.read(nova_offer_index.list_offer_sets)
+    groups = list(profile.groups)
+    requests: list[NovaRequest] = []
+    functions: dict[str, Request] = {}
+    for index, group in enumerate(parse_groups(profile.groups)):
+        wanted = NovaRequest.from_group(group)
+        if not wanted:
             continue
         if not group.image:
-            groups[number] = nova_requests.rewrite_plain_group(groups[number], want, fleet)
-            wants.append(want)
-        elif any(menu.is_region for menu in fleet.values()):
-            images, function_id = _images(ctx, group.image), group.image.function_id()
-            request = nova_requests.build_function_request(want, images, function_id, fleet)
+            groups[index] = nova_requests.rewrite_plain_group(groups[index], wanted, fleet)
+            requests.append(wanted)
+        elif any(offer_set.is_region for offer_set in fleet.values()):
+            images, function_id = _try_find_image(ctx, group.image), group.image.function_id()
+            request = nova_requests.build_function_request(wanted, images, function_id, fleet)
             name = placement_inventory.function_class(request)
-            groups[number] = nova_requests.rewrite_function_group(groups[number], want, name, fleet)
-            if any(menu.offers_serving(request) for menu in fleet.values()):
+            groups[index] = nova_requests.rewrite_function_group(groups[index], wanted, name, fleet)
+            if any(offer_set.offers_serving(request) for offer_set in fleet.values()):
                 functions[name] = request
-            wants.append(replace(want, request=request))
+            requests.append(replace(wanted, request=request))
 
     if cloud.limits:
-        keys = (key.removeprefix("resources:") for each in groups for key in each)
-        cloud.limits.register_unlimited(
-            {name for name in keys if name.startswith(placement_inventory.CLASS_PREFIX)}
-        )
-
-    wait = timedelta(seconds=cloud.supply.supply_wait)
-    varying = [want for want in wants if not want.request.images and want.may_need_retype(fleet)]
-    if varying and len(wants) > 1:
-        host = ledger.read(nova_pending_requests.choose_common_host, profile.name, wants)
-        varying = [replace(want, host=host) for want in varying]
-    short = (
-        ledger.write(nova_pending_requests.add_pending_requests, varying, fleet, wait)
-        if varying
-        else []
-    )
-    new = bool(functions) and ledger.write(nova_functions.add_functions, functions, wait)
-
-    def is_on_offer() -> bool:
-        answered = not short or ledger.read(nova_pending_requests.are_answered, short)
-        return answered and (not new or ledger.read(nova_functions.regions_are_published, fleet))
-
-    with suppress(TooManyWaiting, Overloaded):  # Nova may be lucky without it.
-        ctx.wait(wait.total_seconds(), is_on_offer, bool)
+        names = {key.removeprefix("resources:") for group in groups for key in group}
+        prefix = placement_inventory.CLASS_PREFIX
+        cloud.limits.register_unlimited({name for name in names if name.startswith(prefix)})
+    _request_supply(ctx, profile.name, requests, functions, fleet)
     return replace(profile, groups=groups)
 
 
-def _images(ctx: RequestContext, query: ImageQuery) -> tuple[Image, ...] | None:
-    """Nova would not pass an error on, so the bind is left to report it."""
+def _request_supply(
+    ctx: RequestContext,
+    profile_name: str,
+    requests: Sequence[NovaRequest],
+    functions: Mapping[str, Request],
+    fleet: Mapping[str, OfferSet],
+) -> None:
+    """Have the conductor retype cards and publish new functions, and wait a while for that."""
+    ledger, timeout = ctx.ledger, timedelta(seconds=ctx.backend.cloud.supply.supply_wait)
+    retyping = [
+        each for each in requests if not each.request.images and each.may_need_retype(fleet)
+    ]
+    pending = []
+    if retyping:
+        if len(requests) > 1:
+            host = ledger.read(nova_pending_requests.choose_common_host, profile_name, requests)
+            retyping = [replace(each, host=host) for each in retyping]
+        pending = ledger.write(nova_pending_requests.add_pending_requests, retyping, fleet, timeout)
+    added = bool(functions) and ledger.write(nova_functions.add_functions, functions, timeout)
+
+    def is_on_offer() -> bool:
+        if pending and not ledger.read(nova_pending_requests.are_answered, pending):
+            return False
+        return not added or ledger.read(nova_functions.regions_are_published, fleet)
+
+    with suppress(TooManyWaiting, Overloaded):  # Nova may find a host even without the wait.
+        ctx.wait(timeout.total_seconds(), is_on_offer, bool)
+
+
+def _try_find_image(ctx: RequestContext, query: ImageQuery) -> tuple[Image, ...] | None:
+    """Return the matching bitstreams, or None on any error.
+
+    Nova would not pass an error on, so the bind is left to report it.
+    """
     with suppress(AccelError):
         return ctx.find_image(query)
     return None

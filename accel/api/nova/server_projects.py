@@ -1,5 +1,7 @@
-"""Finds the project of a Nova server. Nova's calls name none, and carry the token of whoever
-acts on the server: in an evacuation or an unshelve, that may be an admin of another project.
+"""Finds the project of a Nova server.
+
+Nova's calls name none, and carry the token of whoever acts on the server. In an evacuation or an
+unshelve, that may be an admin of another project.
 """
 
 from collections.abc import Mapping
@@ -16,7 +18,7 @@ LOG = log.getLogger(__name__)
 
 
 def project_from_nova(ctx: RequestContext, instance: str) -> str | None:
-    """None if Nova has no such server, or cannot be asked. A bind does not fail for that."""
+    """Return the server's project, or None if Nova has no such server or cannot be asked."""
     nova = ctx.backend.cloud.nova
     try:
         server = nova.server(instance) if nova else None
@@ -27,7 +29,7 @@ def project_from_nova(ctx: RequestContext, instance: str) -> str | None:
 
 
 def project_from_nova_or_placement(ctx: RequestContext, instance: str) -> str | None:
-    """Nova's scheduler has made the server's allocation, so Placement knows its project too."""
+    """Return the server's project by Nova, or else by its allocation in Placement, or None."""
     project, placement = project_from_nova(ctx, instance), ctx.backend.cloud.placement
     try:
         return project or (placement.consumer(instance).project_id if placement else None)
@@ -39,7 +41,7 @@ def project_from_nova_or_placement(ctx: RequestContext, instance: str) -> str | 
 def add_server_projects(
     ctx: RequestContext, targets: Mapping[str, BindTarget]
 ) -> dict[str, BindTarget]:
-    """The targets of a PATCH, each with its server's project if that can be found."""
+    """Return the targets of a PATCH, each with its server's project if that can be found."""
     instances = {target.instance_uuid for target in targets.values()}
     projects = {instance: project_from_nova_or_placement(ctx, instance) for instance in instances}
     result = dict(targets)
@@ -55,7 +57,10 @@ def add_server_projects(
 
 
 def delete_server_arqs(ctx: RequestContext, instance: str) -> None:
-    """Nova does this before an evacuation, which another project's attachment must not stop."""
+    """Delete a server's ARQs, even if another project has attached a binding of its own to it.
+
+    Nova does this before an evacuation, which another project must not be able to stop.
+    """
     ledger = ctx.instance_ledger
     try:
         ledger.write(releases.delete_instance_arqs, instance)

@@ -1,4 +1,4 @@
-"""Gives VANs that have no owner to an instance. The hardware is not touched."""
+"""Adoption: gives VANs that have no owner to an instance. The hardware is not touched."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +27,8 @@ ARQ = tables.arqs.c
 
 @dataclass(frozen=True, kw_only=True)
 class Adoption:
+    """A request to give unowned VANs to an instance, as if it had bound the profile."""
+
     van_uuids: Sequence[str]
     """All the units of the profile."""
     instance_uuid: str
@@ -35,17 +37,17 @@ class Adoption:
     images: Images
     scheduler: str | None
     binding_uuid: str | None
-    """None for Nova, which has requests but no bindings."""
+    """None for Nova, which has ARQs but no bindings."""
 
 
 def adopt(tx: Transaction, new: Adoption) -> None:
-    """Write the requests that a bind of the profile would have left, for the existing units."""
-    held = _lock(tx, new.van_uuids)
+    """Give the VANs their owner, and the ARQs and binding that a bind would have written."""
+    held = _lock_vans(tx, new.van_uuids)
     if all(_is_adopted(van, new) for _, van in held):
         _require_same_profile(tx, held, new)
         return  # A repeated call.
-    for account, van in held:
-        _require_adoptable(account, van)
+    for deployable, van in held:
+        _require_adoptable(deployable, van)
     get_profile(tx, new.profile.uuid)  # It may have been deleted since it was read.
     rows = arqs.new_rows(tx, new.profile)
     if len(rows) != len(held):
@@ -56,7 +58,7 @@ def adopt(tx: Transaction, new: Adoption) -> None:
     wanted = _wanted_units(new)
     order = adoption.match_units([_existing_unit(*each) for each in held], wanted)
     host = held[0][0].row
-    slots = claims.free_slots({row.slot for row in _other_requests(tx, new, host.host_id)})
+    slots = claims.free_slots({row.slot for row in _check_other_arqs(tx, new, host.host_id)})
     if new.binding_uuid:
         options = BindingOptions(scheduler=new.scheduler)
         binding = bindings.NewBinding(new.binding_uuid, new.instance_uuid, new.profile, options)
@@ -64,7 +66,7 @@ def adopt(tx: Transaction, new: Adoption) -> None:
         rows[0]["uuid"] = arq_uuids.first_arq_uuid(new.binding_uuid, new.instance_uuid)
     new_claims = []
     for row, each, index in zip(rows, wanted, order, strict=True):
-        account, van = held[index]
+        deployable, van = held[index]
         adopted = replace(
             van,
             request=each.request,
@@ -75,23 +77,26 @@ def adopt(tx: Transaction, new: Adoption) -> None:
         row.update(
             state=ArqState.BOUND, fault=van.fault, updated_at=tx.now, binding_uuid=new.binding_uuid
         )
-        new_claims.append(claims.Claim(account, adopted, claims.ClaimedArq(next(slots), row)))
+        new_claims.append(claims.Claim(deployable, adopted, claims.ClaimedArq(next(slots), row)))
     claims.write(tx, new_claims)
 
 
 def list_providers(tx: Transaction, van_uuids: Sequence[str]) -> list[str]:
-    """The UUIDs of the resource providers that these VANs are on."""
+    """Return the UUIDs of the resource providers that these VANs are on."""
     query = sa.select(tables.deployables.c.rp_uuid).join(tables.vans).distinct()
     return list(tx.execute(query.where(tables.vans.c.uuid.in_(van_uuids))).scalars())
 
 
-def _lock(tx: Transaction, uuids: Sequence[str]) -> list[tuple[StoredDeployable, Van]]:
+def _lock_vans(tx: Transaction, uuids: Sequence[str]) -> list[tuple[StoredDeployable, Van]]:
+    """Lock the VANs, and return each with its deployable. Raise unless all are on one host."""
     records = [vans.get(tx, uuid) for uuid in uuids]
     if len(hosts := sorted({record.hostname for record in records})) > 1:
         raise Invalid(f"van_uuids: an instance is on one host, not on {' and '.join(hosts)}.")
-    theirs = tables.deployables.c.uuid.in_({record.deployable_uuid for record in records})
-    locked = deployable_store.lock(tx, theirs)
-    live = {uuid: (account, van) for account in locked for uuid, van in account.vans.items()}
+    chosen = tables.deployables.c.uuid.in_({record.deployable_uuid for record in records})
+    locked = deployable_store.lock(tx, chosen)
+    live = {
+        uuid: (deployable, van) for deployable in locked for uuid, van in deployable.vans.items()
+    }
     for uuid in uuids:
         if uuid not in live or live[uuid][1].state not in WANTED:
             raise Conflict(f"VAN {uuid} has been released; bind the profile anew.")
@@ -99,14 +104,16 @@ def _lock(tx: Transaction, uuids: Sequence[str]) -> list[tuple[StoredDeployable,
 
 
 def _is_adopted(van: Van, new: Adoption) -> bool:
+    """Return whether the VAN already belongs to the adoption's instance and project."""
     return (van.owner.instance_uuid, van.owner.project_id) == (new.instance_uuid, new.project_id)
 
 
 def _require_same_profile(
     tx: Transaction, held: Sequence[tuple[StoredDeployable, Van]], new: Adoption
 ) -> None:
-    theirs = ARQ.uuid.in_([van.owner.arq_uuid for _, van in held])
-    query = sa.select(ARQ.van_uuid, tables.profiles.c.name).join(tables.profiles).where(theirs)
+    """Raise Conflict if the VANs were bound or adopted with another profile."""
+    chosen = ARQ.uuid.in_([van.owner.arq_uuid for _, van in held])
+    query = sa.select(ARQ.van_uuid, tables.profiles.c.name).join(tables.profiles).where(chosen)
     for row in tx.execute(query):
         if row.name != new.profile.name:
             raise Conflict(
@@ -116,14 +123,15 @@ def _require_same_profile(
             )
 
 
-def _require_adoptable(account: StoredDeployable, van: Van) -> None:
+def _require_adoptable(deployable: StoredDeployable, van: Van) -> None:
+    """Raise Conflict unless the VAN has no owner, and a known place that no other VAN has."""
     uuid, owner = van.unit.uuid, van.owner.instance_uuid
     if not van.unowned:
         whose = f"belongs to instance {owner}" if owner else "is only loading a bitstream"
         raise Conflict(f"VAN {uuid} {whose}; only a VAN without an owner can be adopted.")
     if van.unit.place == UNLOCATED:
         raise Conflict(f"VAN {uuid} was imported, and its agent has not found it on the card.")
-    for other in account.vans.values():
+    for other in deployable.vans.values():
         if other is not van and other.state in WANTED and other.unit.place.overlaps(van.unit.place):
             raise Conflict(
                 f"VAN {other.unit.uuid} has the place of VAN {uuid} too; "
@@ -131,13 +139,15 @@ def _require_adoptable(account: StoredDeployable, van: Van) -> None:
             )
 
 
-def _existing_unit(account: StoredDeployable, van: Van) -> ExistingUnit:
-    shape = account.spec.with_traits(account.overrides.all_traits)
-    offer = shape.offer(van.unit.place.offer)
+def _existing_unit(deployable: StoredDeployable, van: Van) -> ExistingUnit:
+    """Describe a VAN for `adoption.match_units`."""
+    spec = deployable.spec.with_traits(deployable.overrides.all_traits)
+    offer = spec.offer(van.unit.place.offer)
     return ExistingUnit(van.unit, offer, (offer or van.request).resource_class)
 
 
 def _wanted_units(new: Adoption) -> list[WantedUnit]:
+    """Describe each unit of the adoption's profile for `adoption.match_units`."""
     by_nova, wanted = new.scheduler == NOVA, []
     for number, group in enumerate(parse_groups(new.profile.groups)):
         for name in group.classes():
@@ -147,8 +157,11 @@ def _wanted_units(new: Adoption) -> list[WantedUnit]:
     return wanted
 
 
-def _other_requests(tx: Transaction, new: Adoption, host_id: int) -> Sequence[sa.Row[Any]]:
-    """The instance's requests that hold units. They must leave room for the new ones."""
+def _check_other_arqs(tx: Transaction, new: Adoption, host_id: int) -> Sequence[sa.Row[Any]]:
+    """Return the instance's ARQs that hold units, or raise Conflict if they bar the adoption.
+
+    For a Nova server, its failed ARQs are deleted first.
+    """
     instance = new.instance_uuid
     if new.scheduler == NOVA:
         # Those of a bind that the backup still has would keep the server from starting.

@@ -1,4 +1,4 @@
-"""Deletes the requests that nobody came back for: unbound ones, and those of deleted servers."""
+"""Deletes the ARQs that were left behind: unbound for too long, or orphaned by their server."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -16,21 +16,23 @@ BY_NOVA = arqs.c.instance_uuid.is_not(None) & arqs.c.binding_uuid.is_(None)
 
 
 def list_expired(tx: Transaction, age: timedelta) -> list[int]:
-    return list(tx.execute(sa.select(arqs.c.id).where(_stale(tx, age)).limit(BATCH)).scalars())
+    """Return the ids of a batch of ARQs that have held no unit for `age`."""
+    return list(tx.execute(sa.select(arqs.c.id).where(_is_expired(tx, age)).limit(BATCH)).scalars())
 
 
 def delete_expired(tx: Transaction, ids: Sequence[int], age: timedelta) -> None:
-    releases.force_delete(tx, arqs.c.id.in_(ids) & _stale(tx, age), "arq.expired")
+    """Delete those of these ARQs that are still expired."""
+    releases.force_delete(tx, arqs.c.id.in_(ids) & _is_expired(tx, age), "arq.expired")
 
 
 def list_nova_instances(tx: Transaction, after: str) -> list[str]:
-    """The next instances, in the order of their UUIDs, that have requests bound by PATCH."""
+    """Return the next batch of instances that have ARQs bound by PATCH, in UUID order."""
     query = sa.select(arqs.c.instance_uuid).where(BY_NOVA, arqs.c.instance_uuid > after).distinct()
     return list(tx.execute(query.order_by(arqs.c.instance_uuid).limit(BATCH)).scalars())
 
 
 def list_orphaned_instances(tx: Transaction, grace: timedelta) -> list[str]:
-    """The instances that were found gone at least that long ago."""
+    """Return a batch of the instances whose servers were found gone at least `grace` ago."""
     query = sa.select(arqs.c.instance_uuid).where(
         arqs.c.orphaned_at <= clock_jumps.cutoff(tx, grace)
     )
@@ -38,6 +40,7 @@ def list_orphaned_instances(tx: Transaction, grace: timedelta) -> list[str]:
 
 
 def record_server_gone(tx: Transaction, instance: str, grace: timedelta) -> None:
+    """Mark the ARQs of a server that Nova no longer has, and delete those marked `grace` ago."""
     ours = BY_NOVA & (arqs.c.instance_uuid == instance)
     releases.force_delete(
         tx, ours & (arqs.c.orphaned_at <= clock_jumps.cutoff(tx, grace)), "arq.orphaned"
@@ -46,14 +49,17 @@ def record_server_gone(tx: Transaction, instance: str, grace: timedelta) -> None
 
 
 def record_servers_present(tx: Transaction, instances: Sequence[str]) -> None:
+    """Clear the mark of `record_server_gone` from these servers' ARQs."""
     marked = arqs.c.instance_uuid.in_(instances) & arqs.c.orphaned_at.is_not(None)
     tx.execute(arqs.update().where(marked).values(orphaned_at=None))
 
 
-def _stale(tx: Transaction, age: timedelta) -> Condition:
-    """Requests that hold nothing. One that failed under Nova stays, to keep its server down."""
+def _is_expired(tx: Transaction, age: timedelta) -> Condition:
+    """Return the condition for ARQs that have held no unit for `age`.
+
+    One that failed under Nova never expires, as it keeps its server from starting.
+    """
     failed_binding = (arqs.c.state == ArqState.BIND_FAILED) & arqs.c.binding_uuid.is_not(None)
     idle = arqs.c.state.in_([ArqState.INITIAL, ArqState.UNBOUND]) | failed_binding
-    return idle & (
-        sa.func.coalesce(arqs.c.updated_at, arqs.c.created_at) <= clock_jumps.cutoff(tx, age)
-    )
+    changed_at = sa.func.coalesce(arqs.c.updated_at, arqs.c.created_at)
+    return idle & (changed_at <= clock_jumps.cutoff(tx, age))

@@ -1,4 +1,4 @@
-"""Accelerator requests: making, finding and locking them."""
+"""Creates, reads and locks accelerator requests (ARQs)."""
 
 import functools
 import uuid as uuids
@@ -23,7 +23,7 @@ ARQ = arqs.c
 BY_UUID = ARQ.uuid.in_(sa.bindparam("uuids")) & OWN_ARQ
 BY_INSTANCE = (ARQ.instance_uuid == sa.bindparam("instance")) & OWN_ARQ
 FAILED_UNDER_NOVA = (ARQ.state == ArqState.BIND_FAILED) & ARQ.binding_uuid.is_(None)
-# The driver's work grows with each column, so these name only what is used.
+# Each column costs the database driver time, so these select only what is used.
 SHOWN = sa.select(
     *ARQ["id", "uuid", "created_at", "updated_at", "state", "group_id", "project_id", "hostname"],
     *ARQ["rp_uuid", "instance_uuid", "binding_uuid", "van_uuid", "fault"],
@@ -34,11 +34,11 @@ LOCKED = sa.select(
     *ARQ["id", "uuid", "state", "resource_class", "project_id", "binding_uuid", "instance_uuid"],
     *ARQ["incoming", "host_id", "hostname", "rp_uuid", "van_uuid", "fault"],
 ).with_for_update()
-HOMES = sa.select(ARQ.host_id)
-OF_INSTANCES = sa.select(
+HOST_IDS = sa.select(ARQ.host_id)
+HOLDING_UNITS = sa.select(
     *ARQ["id", "state", "instance_uuid", "binding_uuid", "slot", "incoming", "host_id", "hostname"]
 ).where(ARQ.instance_uuid.in_(sa.bindparam("instances")), ARQ.slot.is_not(None))
-BINDING = sa.select(ARQ.uuid).where(
+UNRESOLVED = sa.select(ARQ.uuid).where(
     ARQ.uuid.in_(sa.bindparam("uuids")), ARQ.state == ArqState.BIND_STARTED
 )
 INSERT = arqs.insert()
@@ -47,7 +47,7 @@ DELETE = arqs.delete().where(ARQ.id.in_(sa.bindparam("ids")))
 
 
 def new_rows(tx: Transaction, profile: ProfileRecord) -> list[dict[str, Any]]:
-    """One for each unit of each group."""
+    """Return the row of an `Initial` ARQ for each unit of the profile. Nothing is written."""
     return [
         {
             "uuid": str(uuids.uuid4()),
@@ -64,6 +64,7 @@ def new_rows(tx: Transaction, profile: ProfileRecord) -> list[dict[str, Any]]:
 
 
 def create(tx: Transaction, profile_name: str) -> list[ArqRecord]:
+    """Store an `Initial` ARQ for each unit of the profile, and return them."""
     profile = get_profile(tx, profile_name)
     rows = new_rows(tx, profile)
     tx.execute(INSERT, rows)
@@ -78,17 +79,20 @@ def create(tx: Transaction, profile_name: str) -> list[ArqRecord]:
 
 
 def find(tx: Transaction, where: Condition, **values: object) -> list[ArqRecord]:
-    return to_records(tx.execute(_narrowed(SHOWN, where), values).all())
+    """Return the ARQs that match, oldest first. `values` has the condition's parameters."""
+    return to_records(tx.execute(_with_condition(SHOWN, where), values).all())
 
 
 def get(tx: Transaction, uuids: Sequence[str]) -> list[ArqRecord]:
+    """Return the ARQs with these UUIDs. Raise NotFound if the caller cannot see them all."""
     found = find(tx, BY_UUID, uuids=list(uuids))
     require_found(uuids, [arq.uuid for arq in found])
     return found
 
 
 def find_unresolved(tx: Transaction, uuids: Collection[str]) -> set[str]:
-    return set(tx.execute(BINDING, {"uuids": list(uuids)}).scalars())
+    """Return those of these UUIDs whose ARQs are still `BindStarted`."""
+    return set(tx.execute(UNRESOLVED, {"uuids": list(uuids)}).scalars())
 
 
 def list_page(
@@ -97,7 +101,8 @@ def list_page(
     instance: str | None = None,
     states: Sequence[ArqState] | None = None,
 ) -> Page[ArqRecord]:
-    if instance and states is None and wanted == Paging(wanted.limit):  # Nova's lookup.
+    """Return a page of the ARQs that the caller may see."""
+    if instance and states is None and wanted == Paging(wanted.limit):  # Nova's lookup, a hot path.
         found = find(tx, BY_INSTANCE, instance=instance)
         if len(found) <= wanted.limit:
             return Page(found)
@@ -108,8 +113,8 @@ def list_page(
 
 
 def lock(tx: Transaction, where: Condition, **values: object) -> Sequence[sa.Row[Any]]:
-    """Lock the requests, and before them the hosts that they are on."""
-    hosts = tx.lock_hosts_in(_narrowed(HOMES, where), values)
+    """Lock the matching ARQs' hosts and then the ARQs, and return their rows."""
+    hosts = tx.lock_hosts_in(_with_condition(HOST_IDS, where), values)
     rows = lock_rows(tx, where, **values)
     if any(row.host_id is not None and row.host_id not in hosts for row in rows):
         raise Raced
@@ -117,26 +122,29 @@ def lock(tx: Transaction, where: Condition, **values: object) -> Sequence[sa.Row
 
 
 def lock_rows(tx: Transaction, where: Condition, **values: object) -> Sequence[sa.Row[Any]]:
-    return tx.execute(_narrowed(LOCKED, where), values).all()
+    """Lock and return the matching ARQs, for a caller that holds their hosts' locks."""
+    return tx.execute(_with_condition(LOCKED, where), values).all()
 
 
 def list_holding_units(tx: Transaction, instances: Iterable[str]) -> Sequence[sa.Row[Any]]:
-    """The requests that hold a unit for these instances, whoever owns them."""
-    return tx.execute(OF_INSTANCES, {"instances": list(instances)}).all()
+    """Return the ARQs, of any project, that hold a unit for one of these instances."""
+    return tx.execute(HOLDING_UNITS, {"instances": list(instances)}).all()
 
 
-# A condition that is a constant, with parameters for its values, is found here again.
+# Building a statement is slow. The cache hits for a condition that is a constant with parameters.
 @functools.lru_cache(64)
-def _narrowed(query: sa.Select[Any], where: Condition) -> sa.Select[Any]:
+def _with_condition(query: sa.Select[Any], where: Condition) -> sa.Select[Any]:
     return query.where(where).order_by(ARQ.id)
 
 
 def require_found(wanted: Iterable[str], found: Iterable[str]) -> None:
+    """Raise NotFound for the UUIDs in `wanted` that are not in `found`."""
     if missing := sorted(set(wanted) - set(found)):
         raise NotFound(f"Accelerator request not found: {', '.join(missing)}.")
 
 
 def to_records(rows: Sequence[sa.Row[Any]]) -> list[ArqRecord]:
+    """Return a record for each row of `SHOWN`."""
     return [
         ArqRecord(
             **paging.record_fields(row),

@@ -1,4 +1,4 @@
-"""An instance belongs to one project: that of its requests, for as long as it has any."""
+"""Keeps an instance in one project: that of its ARQs, for as long as it has any."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -11,13 +11,13 @@ from accel.db.tables import arqs, vans
 from accel.errors import Conflict
 from accel.ledger import deployable_store
 from accel.ledger.allocation import releases
-from accel.ledger.allocation.arqs import lock as lock_requests
+from accel.ledger.allocation.arqs import lock as lock_arqs
 from accel.ledger.deployable_store import Owner
 from accel.ledger.transaction import Transaction
 
 ARQ = arqs.c
 # The first row decides, if an earlier release let two projects in: Nova's, or else the oldest.
-REQUESTS = (
+ARQS_OF_INSTANCES = (
     sa.select(ARQ.uuid, ARQ.instance_uuid, ARQ.project_id)
     .where(ARQ.instance_uuid.in_(sa.bindparam("instances")))
     .order_by(ARQ.binding_uuid.is_not(None), ARQ.id)
@@ -32,62 +32,67 @@ LAST_BOUND_BY_NOVA = (
 
 @dataclass(frozen=True)
 class SharedInstance:
-    """One that has requests of several projects, as releases before this rule allowed."""
+    """An instance with ARQs of several projects, as earlier releases allowed."""
 
     uuid: str
     projects: Sequence[str | None]
-    """The one that it is taken to belong to comes first."""
+    """The first is the one that it is taken to belong to."""
 
 
 def require_same_project(tx: Transaction, owners: Sequence[Owner]) -> None:
-    """Refuse unless each owner's instance is its project's, going by the other requests."""
+    """Raise Conflict if an owner's instance has other ARQs that are another project's."""
     instances = {owner.instance_uuid for owner in owners if owner.instance_uuid}
-    known = _owners(tx, instances, ignored={owner.arq_uuid for owner in owners})
+    known = _projects_by_instance(tx, instances, ignored={owner.arq_uuid for owner in owners})
     for owner in owners:
         if known.get(owner.instance_uuid or "", owner.project_id) != owner.project_id:
-            raise _refusal(owner.instance_uuid)
+            raise _other_project_error(owner.instance_uuid)
 
 
-def _refusal(instance: str | None) -> Conflict:
+def _other_project_error(instance: str | None) -> Conflict:
     return Conflict(
         f"Instance {instance} belongs to another project; "
         "use that project's credentials, or another instance's UUID."
     )
 
 
-def project_for_binding(tx: Transaction, instance: str, of_server: str | None) -> str | None:
-    """The project that a new binding gets. `of_server` is Nova's word, if it has the instance.
+def project_for_binding(tx: Transaction, instance: str, servers_project: str | None) -> str | None:
+    """Return the project that a new binding gets: Nova's for the server, or else the instance's.
 
-    An admin binds for the instance's project. Anyone else must be in it.
+    An admin binds for that project. Anyone else must be in it, or this raises Conflict.
     """
     caller = tx.caller
-    project = of_server or _owners(tx, [instance]).get(instance, caller.project_id)
+    project = servers_project or _projects_by_instance(tx, [instance]).get(
+        instance, caller.project_id
+    )
     if not (caller.sees_all or project == caller.project_id):
-        raise _refusal(instance)
+        raise _other_project_error(instance)
     return project
 
 
 def last_project(tx: Transaction, instance: str) -> str | None:
-    """An evacuation deletes the server's requests before it binds, but their VANs remain."""
+    """Return the project of the instance's ARQs, or else of the last VAN that Nova bound for it.
+
+    An evacuation deletes the server's ARQs before it binds, but their VANs remain.
+    """
     return (
-        _owners(tx, [instance]).get(instance)
+        _projects_by_instance(tx, [instance]).get(instance)
         or tx.execute(LAST_BOUND_BY_NOVA, {"instance": instance}).scalar()
     )
 
 
 def evict_other_projects(tx: Transaction, instance: str, project: str | None) -> None:
-    """Release the bindings that other projects have on a server of this one.
+    """Release the bindings that other projects have on a server of this project.
 
-    Nova's requests are the server's own, even if they are stored under an admin's project.
+    Nova's ARQs are the server's own, even if they are stored under an admin's project.
     As after any release, the agent leaves a unit alone for as long as a guest has it open.
     """
     others = ARQ.binding_uuid.is_not(None) & ARQ.project_id.is_distinct_from(project)
-    rows = lock_requests(tx, (ARQ.instance_uuid == instance) & others)
+    rows = lock_arqs(tx, (ARQ.instance_uuid == instance) & others)
     releases.force_delete_locked(tx, rows, "arq.evicted")
 
 
 def release_server(tx: Transaction, instance: str, project: str) -> None:
-    """Delete all of a server's requests, or none. Other projects' attachments do not stop it."""
+    """Delete all of a server's ARQs, or none. Other projects' attachments do not stop it."""
     evict_other_projects(tx, instance, project)
     releases.delete_instance_arqs(tx, instance)
 
@@ -95,49 +100,54 @@ def release_server(tx: Transaction, instance: str, project: str) -> None:
 def list_nova_arq_projects(
     tx: Transaction, instances: Collection[str]
 ) -> dict[str, set[str | None]]:
-    """The projects under which each instance's requests from Nova are recorded."""
+    """Return, by instance, the projects under which the ARQs that Nova bound are stored."""
     found: dict[str, set[str | None]] = defaultdict(set)
-    for row in tx.execute(REQUESTS.where(ARQ.binding_uuid.is_(None)), {"instances": [*instances]}):
+    from_nova = ARQS_OF_INSTANCES.where(ARQ.binding_uuid.is_(None))
+    for row in tx.execute(from_nova, {"instances": [*instances]}):
         found[row.instance_uuid].add(row.project_id)
     return found
 
 
 def reassign_nova_arqs(tx: Transaction, instance: str, project: str) -> None:
-    """Give a server's project the requests from Nova that were recorded under an admin's."""
+    """Move to the server's project those ARQs from Nova, and their VANs, that another has."""
     wrong = ARQ.binding_uuid.is_(None) & ARQ.project_id.is_distinct_from(project)
-    rows = lock_requests(tx, (ARQ.instance_uuid == instance) & wrong)
+    rows = lock_arqs(tx, (ARQ.instance_uuid == instance) & wrong)
     for row in rows:
         tx.execute(arqs.update().where(ARQ.id == row.id).values(project_id=project))
         named = {"arq_uuid": row.uuid, "van_uuid": row.van_uuid, "hostname": row.hostname}
         tx.record_event("arq.reassigned", instance_uuid=instance, project_id=project, **named)
-    for row in (each for each in rows if each.van_uuid):
-        (account,) = deployable_store.load(
+    for row in rows:
+        if not row.van_uuid:
+            continue
+        (deployable,) = deployable_store.load(
             tx, deployable_store.BY_PROVIDER, providers=[row.rp_uuid]
         )
-        van = account.vans[row.van_uuid]
-        account.reassign_van(replace(van, owner=replace(van.owner, project_id=project)), None)
-        account.increment_generation()  # Its agent keeps track of whose data a card holds.
+        van = deployable.vans[row.van_uuid]
+        deployable.reassign_van(replace(van, owner=replace(van.owner, project_id=project)), None)
+        deployable.increment_generation()  # Its agent keeps track of whose data a card holds.
 
 
 def list_shared_instances(tx: Transaction) -> list[SharedInstance]:
+    """Return the instances that have ARQs of more than one project."""
     several = sa.func.count(sa.func.coalesce(ARQ.project_id, "").distinct()) > 1
     query = sa.select(ARQ.instance_uuid).where(ARQ.instance_uuid.is_not(None))
     shared = query.group_by(ARQ.instance_uuid).having(several)
     projects: dict[str, dict[str | None, None]] = defaultdict(dict)
-    for row in _requests(tx, tx.execute(shared).scalars().all()):
+    for row in _list_arqs(tx, tx.execute(shared).scalars().all()):
         projects[row.instance_uuid][row.project_id] = None
     return [SharedInstance(uuid, list(found)) for uuid, found in sorted(projects.items())]
 
 
-def _owners(
+def _projects_by_instance(
     tx: Transaction, instances: Collection[str], ignored: Collection[str | None] = ()
 ) -> dict[str, str | None]:
+    """Return the project of each instance that has ARQs, not counting those in `ignored`."""
     owners: dict[str, str | None] = {}
-    for row in _requests(tx, instances):
+    for row in _list_arqs(tx, instances):
         if row.uuid not in ignored:
             owners.setdefault(row.instance_uuid, row.project_id)
     return owners
 
 
-def _requests(tx: Transaction, instances: Collection[str]) -> Sequence[sa.Row[Any]]:
-    return tx.execute(REQUESTS, {"instances": list(instances)}).all()
+def _list_arqs(tx: Transaction, instances: Collection[str]) -> Sequence[sa.Row[Any]]:
+    return tx.execute(ARQS_OF_INSTANCES, {"instances": list(instances)}).all()

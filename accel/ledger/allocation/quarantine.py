@@ -1,4 +1,4 @@
-"""An operator's calls to end a quarantine. Only the agent's answer frees the place."""
+"""An operator's calls to end a quarantine. Only the agent's report frees the place."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,20 +9,22 @@ from accel.ledger.deployable_store import Recovery, StoredDeployable, Van
 from accel.ledger.transaction import Transaction
 from accel.model.states import LEAVING, Step, VanState
 
-SETBACKS = {VanState.QUARANTINED: Step.QUARANTINE, VanState.WITHHELD: Step.WITHHOLD}
+EVENT_IF_UNCHANGED = {VanState.QUARANTINED: Step.QUARANTINE, VanState.WITHHELD: Step.WITHHOLD}
 
 
 def retry_cleaning(tx: Transaction, uuid: str) -> None:
-    account, van = vans.lock(tx, uuid)
+    """Have the agent try again to clean a released VAN. One that is clean is left alone."""
+    deployable, van = vans.lock(tx, uuid)
     if van is None:
         return
     if van.state not in LEAVING:
         raise Conflict(f"VAN {uuid} is {van.state}; it is cleaned once it has been released.")
-    _ask(tx, account, van, "retried", van.fault, marked_clean=False)
+    _request_recovery(tx, deployable, van, "retried", van.fault, marked_clean=False)
 
 
 def mark_clean(tx: Transaction, uuid: str, reason: str) -> None:
-    account, van = vans.lock(tx, uuid)
+    """Tell the agent that an operator has cleaned a quarantined VAN by hand."""
+    deployable, van = vans.lock(tx, uuid)
     if van is None:
         return
     if van.state is not VanState.QUARANTINED:
@@ -30,44 +32,52 @@ def mark_clean(tx: Transaction, uuid: str, reason: str) -> None:
         raise Conflict(
             f"VAN {uuid} is {van.state}{why}; only one that is Quarantined can be marked clean."
         )
-    _ask(tx, account, van, "marked_clean", reason, marked_clean=True)
+    _request_recovery(tx, deployable, van, "marked_clean", reason, marked_clean=True)
 
 
-def finish_recoveries(account: StoredDeployable, asked: Sequence[Van], generation: int) -> None:
-    """`asked` has the VANs as they were before the report of this generation was recorded."""
+def finish_recoveries(deployable: StoredDeployable, asked: Sequence[Van], generation: int) -> None:
+    """Clear the operators' calls that the agent's report of `generation` has answered.
+
+    `asked` has the VANs as they were before that report was recorded.
+    """
     for before in asked:
-        van = account.vans[before.unit.uuid]
+        van = deployable.vans[before.unit.uuid]
         if not van.recovery:
             continue
         # A guest that has opened it since may have undone what the admin vouched for.
-        holds = (VanState.QUARANTINED,) if van.recovery.marked_clean else LEAVING
-        if van.recovery.generation <= generation or van.state not in holds:
+        valid_states = (VanState.QUARANTINED,) if van.recovery.marked_clean else LEAVING
+        if van.recovery.generation <= generation or van.state not in valid_states:
             # A change of state is in the history already.
-            event = SETBACKS.get(van.state) if van.state is before.state else None
-            account.update_van(replace(van, recovery=None), event)
+            event = EVENT_IF_UNCHANGED.get(van.state) if van.state is before.state else None
+            deployable.update_van(replace(van, recovery=None), event)
 
 
-def _ask(
+def _request_recovery(
     tx: Transaction,
-    account: StoredDeployable,
+    deployable: StoredDeployable,
     van: Van,
     event: str,
     detail: str | None,
     *,
     marked_clean: bool,
 ) -> None:
-    """Its state stays, so that no claim takes the place meanwhile."""
-    if not account.row.alive:
+    """Put an operator's call on the VAN, for its agent. Raise Conflict if that cannot answer.
+
+    The VAN's state stays, so that no claim takes the place meanwhile.
+    """
+    if not deployable.row.alive:
         raise Conflict(
-            f"Host {account.row.hostname} is silent, and only its agent can look at the unit; "
+            f"Host {deployable.row.hostname} is silent, and only its agent can look at the unit; "
             "start the agent, or forget the host if it is gone for good."
         )
-    if not account.row.digest:
+    if not deployable.row.digest:
         raise Conflict(
-            f"The agent of {account.row.hostname} does not report {account.row.address}; "
+            f"The agent of {deployable.row.hostname} does not report {deployable.row.address}; "
             "bring the device back, or forget it if it is gone for good."
         )
-    account.increment_generation()
-    recovery = Recovery(account.generation, marked_clean)
-    account.update_van(replace(van, recovery=recovery, request_id=tx.caller.request_id), None)
-    account.record_event(f"van.{event}", van_uuid=van.unit.uuid, detail=detail, **vars(van.owner))
+    deployable.increment_generation()
+    recovery = Recovery(deployable.generation, marked_clean)
+    deployable.update_van(replace(van, recovery=recovery, request_id=tx.caller.request_id), None)
+    deployable.record_event(
+        f"van.{event}", van_uuid=van.unit.uuid, detail=detail, **vars(van.owner)
+    )

@@ -1,4 +1,7 @@
-"""Giving units up. A release is recorded at once; the agent cleans afterwards."""
+"""Releases units: by unbinding or deleting their ARQs, by force, or when a bind fails.
+
+A release is recorded at once, and the agent cleans afterwards.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,21 +20,22 @@ from accel.model.states import WANTED, ArqState
 ARQ = tables.arqs.c
 IN_BINDINGS = arqs.BY_INSTANCE & ARQ.binding_uuid.is_not(None)
 BY_BINDING = (ARQ.binding_uuid == sa.bindparam("binding")) & OWN_ARQ
-UNHELD = {"slot": None, "van_uuid": None}
+WITHOUT_UNIT = {"slot": None, "van_uuid": None}
 
 
 def unbind(tx: Transaction, uuids: Sequence[str]) -> None:
+    """Make the ARQs `Unbound`, and release their units. Raise Attached if a guest has one."""
     rows = arqs.lock(tx, arqs.BY_UUID, uuids=list(uuids))
     arqs.require_found(uuids, [row.uuid for row in rows])
     _require_detached(tx, rows)
-    _release(tx, rows)
-    unplaced = ("instance_uuid", "host_id", "hostname", "rp_uuid", "binding_uuid", "fault")
-    cleared = dict.fromkeys((*unplaced, "event_due_at", "orphaned_at"))
-    _update(tx, rows, ArqState.UNBOUND, incoming=False, **cleared)
+    _release_vans(tx, rows)
+    placing = ("instance_uuid", "host_id", "hostname", "rp_uuid", "binding_uuid", "fault")
+    cleared = dict.fromkeys((*placing, "event_due_at", "orphaned_at"))
+    _clear_units(tx, rows, ArqState.UNBOUND, incoming=False, **cleared)
 
 
 def delete_arqs(tx: Transaction, uuids: Sequence[str], *, placed_too: bool) -> list[str] | None:
-    """Delete those that exist and return their UUIDs.
+    """Delete those of the ARQs that exist, release their units, and return their UUIDs.
 
     Without `placed_too`, if any has an instance, delete nothing and return None.
     """
@@ -43,12 +47,13 @@ def delete_arqs(tx: Transaction, uuids: Sequence[str], *, placed_too: bool) -> l
 
 
 def delete_instance_arqs(tx: Transaction, instance: str, *, bindings_only: bool = False) -> None:
-    delete_detached(
-        tx, arqs.lock(tx, IN_BINDINGS if bindings_only else arqs.BY_INSTANCE, instance=instance)
-    )
+    """Delete an instance's ARQs, and release their units. Raise Attached if a guest has one."""
+    where = IN_BINDINGS if bindings_only else arqs.BY_INSTANCE
+    delete_detached(tx, arqs.lock(tx, where, instance=instance))
 
 
 def delete_binding(tx: Transaction, uuid: str) -> None:
+    """Delete a binding's ARQs, and release their units. Raise Attached if a guest has one."""
     rows = arqs.lock(tx, BY_BINDING, binding=uuid)
     if not rows:
         raise NotFound(f"Binding not found with uuid={uuid}.")
@@ -56,96 +61,114 @@ def delete_binding(tx: Transaction, uuid: str) -> None:
 
 
 def delete_detached(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
-    """Delete locked requests at their owner's word."""
+    """Delete locked ARQs, and release their units. Raise Attached if a guest has one."""
     _require_detached(tx, rows)
-    _delete(tx, rows)
+    _release_and_delete(tx, rows)
 
 
 def force_delete(tx: Transaction, where: Condition, event: str) -> None:
-    """Delete requests that their owner did not ask to delete, and say so in the history."""
+    """Delete the matching ARQs that the caller may see, and release their units, attached or not.
+
+    Their owner did not ask for that, so `event` is recorded for each.
+    """
     force_delete_locked(tx, arqs.lock(tx, where & tx.visible(tables.arqs)), event)
 
 
 def force_delete_locked(tx: Transaction, rows: Sequence[sa.Row[Any]], event: str) -> None:
-    """As `delete`, for locked requests of any project."""
+    """Like `force_delete`, for ARQs of any project that are already locked."""
     for row in rows:
         named = {name: getattr(row, name) for name in ("hostname", "instance_uuid", "project_id")}
         tx.record_event(event, arq_uuid=row.uuid, van_uuid=row.van_uuid, **named)
-    _delete(tx, rows)
+    _release_and_delete(tx, rows)
 
 
 def delete_superseded(tx: Transaction, instance: str, kept: Sequence[str]) -> None:
+    """Force-delete the ARQs that Nova bound for an instance, except those in `kept`."""
     others = (ARQ.instance_uuid == instance) & ARQ.binding_uuid.is_(None) & ARQ.uuid.not_in(kept)
     force_delete(tx, others, "arq.orphaned")
 
 
 def force_release(tx: Transaction, uuids: Sequence[str] | None, instance: str | None) -> None:
+    """Force-delete the ARQs with these UUIDs, or else the instance's, at an admin's request."""
     if uuids:
-        arqs.get(tx, uuids)
-    force_delete(tx, ARQ.uuid.in_(uuids) if uuids else ARQ.instance_uuid == instance, "arq.forced")
+        arqs.get(tx, uuids)  # Raises NotFound.
+        force_delete(tx, ARQ.uuid.in_(uuids), "arq.forced")
+    else:
+        force_delete(tx, ARQ.instance_uuid == instance, "arq.forced")
 
 
 def force_release_van(tx: Transaction, uuid: str) -> None:
-    """Release a VAN, with its request if it has one."""
-    account, _ = vans.lock(tx, uuid)
+    """Release a VAN, attached or not, and delete its ARQ if it has one."""
+    deployable, _ = vans.lock(tx, uuid)
     force_delete(tx, ARQ.van_uuid == uuid, "arq.forced")
-    if (van := account.vans.get(uuid)) and van.state in WANTED:
-        account.release_van(van)
+    van = deployable.vans.get(uuid)
+    if van and van.state in WANTED:
+        deployable.release_van(van)
 
 
 def fail_bind(
-    tx: Transaction, account: StoredDeployable, van: Van, reason: FailureReason, fault: str
+    tx: Transaction, deployable: StoredDeployable, van: Van, reason: FailureReason, fault: str
 ) -> None:
-    """End a bind that cannot succeed, and with it the rest of its binding."""
-    account.release_van(van, "failed", fault)
+    """Release a VAN that cannot be made or kept, and make its ARQ `BindFailed`.
+
+    If it was never ready, the rest of its binding fails and is released too.
+    """
+    deployable.release_van(van, "failed", fault)
     rows = arqs.lock_rows(tx, ARQ.van_uuid == van.unit.uuid)
     # Once a unit has been ready, a guest may be running on the binding's other units.
     if rows and rows[0].binding_uuid and van.unit.handle is None:
         binding = ARQ.binding_uuid == rows[0].binding_uuid
         others = arqs.lock_rows(tx, binding & (ARQ.id != rows[0].id))
-        _release(tx, others)
+        _release_vans(tx, others)
         rows = [*rows, *others]
     if rows:
         tx.counters.count(reason)
-    awaited = van.by_nova and van.unit.handle is None
-    tx.nova_event_due |= awaited
-    _update(tx, rows, ArqState.BIND_FAILED, fault=fault, event_due_at=tx.now if awaited else None)
+    nova_is_waiting = van.by_nova and van.unit.handle is None
+    tx.nova_event_due |= nova_is_waiting
+    event_due_at = tx.now if nova_is_waiting else None
+    _clear_units(tx, rows, ArqState.BIND_FAILED, fault=fault, event_due_at=event_due_at)
 
 
 def _require_detached(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
-    for account, van in _held(tx, rows):
+    """Raise Attached if a guest has the VAN of any of these ARQs."""
+    for deployable, van in _vans_of(tx, rows):
         if van.attachment:
+            hostname = deployable.row.hostname
             raise Attached(
-                f"VAN {van.unit.uuid} is attached to {van.attachment} on {account.row.hostname}; "
+                f"VAN {van.unit.uuid} is attached to {van.attachment} on {hostname}; "
                 "detach it first, or have an admin release it by force."
             )
 
 
-def _release(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
-    for account, van in _held(tx, rows):
-        account.release_van(van)
+def _release_vans(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
+    for deployable, van in _vans_of(tx, rows):
+        deployable.release_van(van)
 
 
-def _held(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[tuple[StoredDeployable, Van]]:
+def _vans_of(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[tuple[StoredDeployable, Van]]:
+    """Return the VANs that these ARQs hold, each with its deployable."""
     holding = [row for row in rows if row.van_uuid]
-    found = {account.row.rp_uuid: account for account in deployable_store.cached(tx).values()}
-    if unread := {row.rp_uuid for row in holding} - found.keys():
-        more = deployable_store.load(tx, deployable_store.BY_PROVIDER, providers=list(unread))
-        found |= {account.row.rp_uuid: account for account in more}
+    found = {
+        deployable.row.rp_uuid: deployable for deployable in deployable_store.cached(tx).values()
+    }
+    if not_loaded := {row.rp_uuid for row in holding} - found.keys():
+        more = deployable_store.load(tx, deployable_store.BY_PROVIDER, providers=list(not_loaded))
+        found |= {deployable.row.rp_uuid: deployable for deployable in more}
     return [(found[row.rp_uuid], found[row.rp_uuid].vans[row.van_uuid]) for row in holding]
 
 
-def _update(
+def _clear_units(
     tx: Transaction, rows: Sequence[sa.Row[Any]], state: ArqState, **values: object
 ) -> None:
+    """Give the ARQs a state in which they hold no unit, and update their bindings."""
     chosen = tables.arqs.update().where(ARQ.id.in_([row.id for row in rows]))
-    tx.execute(chosen, {"state": state, "updated_at": tx.now, **UNHELD, **values})
+    tx.execute(chosen, {"state": state, "updated_at": tx.now, **WITHOUT_UNIT, **values})
     _update_bindings(tx, rows)
 
 
-def _delete(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
+def _release_and_delete(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
     if rows:
-        _release(tx, rows)
+        _release_vans(tx, rows)
         tx.execute(arqs.DELETE, {"ids": [row.id for row in rows]})
         _update_bindings(tx, rows)
 

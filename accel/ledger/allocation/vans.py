@@ -1,4 +1,4 @@
-"""Reading VANs."""
+"""Reads VANs for the API, and locks one for changing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,20 +18,23 @@ from accel.model.states import VanState
 
 
 @dataclass(frozen=True)
-class _Offer:
+class _OfferLabel:
     name: str
     display_name: str = ""
     memory_mb: int | None = None
 
 
 @dataclass(frozen=True)
-class _Shape:
-    """Names for VANs that were claimed without any. The whole shape is slow to parse."""
+class _OfferLabels:
+    """The offers' display names and memory, for VANs that were stored without them.
 
-    offers: tuple[_Offer, ...]
+    A deployable's whole description would be slow to parse.
+    """
 
-    def offer(self, name: str) -> _Offer:
-        return next((each for each in self.offers if each.name == name), _Offer(name))
+    offers: tuple[_OfferLabel, ...]
+
+    def offer(self, name: str) -> _OfferLabel:
+        return next((each for each in self.offers if each.name == name), _OfferLabel(name))
 
 
 SHOWN = sa.select(
@@ -42,7 +45,7 @@ SHOWN = sa.select(
     slots.c.addresses,
     deployables.c.uuid.label("deployable_uuid"),
     deployables.c.name.label("deployable_name"),
-    parsed(deployables.c.shape, _Shape, kept=16),
+    parsed(deployables.c.shape, _OfferLabels, kept=16),
     devices.c.numa_node,
     devices.c.product_name,
     hosts.c.name.label("hostname"),
@@ -54,19 +57,22 @@ SHOWN = sa.select(
 
 
 def find(tx: Transaction, where: Condition) -> list[VanRecord]:
-    return _records(tx.execute(SHOWN.where(where).order_by(vans.c.id)).all())
+    """Return the VANs that match, of any project, oldest first."""
+    return _to_records(tx.execute(SHOWN.where(where).order_by(vans.c.id)).all())
 
 
 def get(tx: Transaction, uuid: str) -> VanRecord:
-    for record in find(tx, (vans.c.uuid == uuid) & tx.visible(vans)):
-        return record
-    raise NotFound(f"VAN not found with uuid={uuid}.")
+    """Return a VAN. Raise NotFound if the caller cannot see it."""
+    found = find(tx, (vans.c.uuid == uuid) & tx.visible(vans))
+    if not found:
+        raise NotFound(f"VAN not found with uuid={uuid}.")
+    return found[0]
 
 
 def lock(tx: Transaction, uuid: str) -> tuple[StoredDeployable, Van | None]:
-    """Its account, and the VAN unless it is released and clean."""
-    account = deployable_store.lock_one(tx, deployables.c.uuid == get(tx, uuid).deployable_uuid)
-    return account, account.vans.get(uuid)
+    """Lock a VAN's host. Return its deployable, and the VAN unless it is `Released`."""
+    deployable = deployable_store.lock_one(tx, deployables.c.uuid == get(tx, uuid).deployable_uuid)
+    return deployable, deployable.vans.get(uuid)
 
 
 def list_page(
@@ -76,40 +82,44 @@ def list_page(
     instance: str | None,
     hostname: str | None,
 ) -> Page[VanRecord]:
+    """Return a page of the VANs in these states that the caller may see."""
     chosen = paging.filter_by((vans.c.instance_uuid, instance), (hosts.c.name, hostname))
     query = SHOWN.where(chosen, vans.c.state.in_(states), tx.visible(vans))
-    return paging.read_page(tx, query, vans, wanted, _records)
+    return paging.read_page(tx, query, vans, wanted, _to_records)
 
 
-def _records(rows: Sequence[sa.Row[Any]]) -> list[VanRecord]:
-    return [
-        VanRecord(
-            **paging.record_fields(row),
-            **vars(van.owner),
-            state=van.state,
-            hostname=row.hostname,
-            deployable_uuid=row.deployable_uuid,
-            deployable_name=row.deployable_name,
-            numa_node=row.numa_node,
-            product_name=row.product_name,
-            resource_class=van.request.resource_class,
-            place=van.unit.place,
-            display_name=row.display_name or offer.display_name or offer.name,
-            memory_mb=row.memory_mb or offer.memory_mb,
-            handle=van.unit.handle,
-            slot=row.slot,
-            incoming=bool(row.incoming),
-            attachment=van.attachment,
-            guest_addresses={
-                hypervisor: by_slot[str(row.slot)]
-                for hypervisor, by_slot in (row.addresses or {}).items()
-                if str(row.slot) in by_slot
-            },
-            by_nova=van.by_nova,
-            scheduler=NOVA if van.by_nova else van.request.scheduler,
-            fault=van.fault,
-            retrying=van.recovery is not None,
-        )
-        for row, van in zip(rows, map(Van.from_row, rows), strict=True)
-        for offer in [row.shape.offer(van.unit.place.offer)]
-    ]
+def _to_records(rows: Sequence[sa.Row[Any]]) -> list[VanRecord]:
+    return [_to_record(row) for row in rows]
+
+
+def _to_record(row: sa.Row[Any]) -> VanRecord:
+    van, slot = Van.from_row(row), str(row.slot)
+    offer = row.shape.offer(van.unit.place.offer)
+    addresses = row.addresses or {}
+    return VanRecord(
+        **paging.record_fields(row),
+        **vars(van.owner),
+        state=van.state,
+        hostname=row.hostname,
+        deployable_uuid=row.deployable_uuid,
+        deployable_name=row.deployable_name,
+        numa_node=row.numa_node,
+        product_name=row.product_name,
+        resource_class=van.request.resource_class,
+        place=van.unit.place,
+        display_name=row.display_name or offer.display_name or offer.name,
+        memory_mb=row.memory_mb or offer.memory_mb,
+        handle=van.unit.handle,
+        slot=row.slot,
+        incoming=bool(row.incoming),
+        attachment=van.attachment,
+        guest_addresses={
+            hypervisor: by_slot[slot]
+            for hypervisor, by_slot in addresses.items()
+            if slot in by_slot
+        },
+        by_nova=van.by_nova,
+        scheduler=NOVA if van.by_nova else van.request.scheduler,
+        fault=van.fault,
+        retrying=van.recovery is not None,
+    )

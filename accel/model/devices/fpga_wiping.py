@@ -1,7 +1,7 @@
-"""An FPGA's memory survives a reset, so until it is wiped the region stays with one project.
+"""Decides which project may use an FPGA, whose memory survives a reset.
 
-Nova and Kubernetes cannot be told which project that is. They are offered a region only if its
-agent wipes it after each owner, or the operator has waived that.
+Until it is wiped, a region stays with one project. Nova and Kubernetes cannot be told which, so
+they are offered a region only if its agent wipes it after each owner, or the operator waives that.
 """
 
 from collections.abc import Collection, Iterable
@@ -14,7 +14,7 @@ UNKNOWN_PROJECT = "(unknown)"
 """In place of a project: the region was used by several, or nothing records by which."""
 
 WAIVER_ADVICE = "set [agent] allow_unwiped_fpgas if its tenants may read each other's data"
-IMAGE = "name an image that wipes it in [agent] wiping_bitstreams"
+IMAGE_ADVICE = "name an image that wipes it in [agent] wiping_bitstreams"
 
 CLASSES = ("FPGA", "CUSTOM_PCI")
 """The resource classes under which an FPGA may be offered."""
@@ -29,52 +29,53 @@ FPGA_IDS = (
 
 
 def keeps_data(offer: Offer) -> bool:
-    """Whether what a guest wrote to such a unit outlasts its release."""
+    """Return whether what a guest wrote to a unit of this offer outlasts its release."""
     if offer.resource_class == "CUSTOM_PCI":
         return offer.name.startswith(FPGA_IDS)
     return offer.resource_class == "FPGA" and offer.handle_type != TEST_PCI
 
 
-def applies_to(shape: Deployable) -> bool:
-    return any(map(keeps_data, shape.offers))
+def applies_to(spec: Deployable) -> bool:
+    """Return whether the deployable is an FPGA that keeps its guests' data."""
+    return any(map(keeps_data, spec.offers))
 
 
-def is_exclusive(shape: Deployable) -> bool:
-    """Whether the deployable may serve only one project at a time."""
-    return shape.wiping is not Wiping.WAIVED and applies_to(shape)
+def is_exclusive(spec: Deployable) -> bool:
+    """Return whether the deployable may serve only one project at a time."""
+    return spec.wiping is not Wiping.WAIVED and applies_to(spec)
 
 
-def wiping_advice(shape: Deployable) -> str | None:
-    """What lets the deployable pass between projects. None if it can already."""
-    if shape.wiping is not Wiping.NONE or not applies_to(shape):
+def wiping_advice(spec: Deployable) -> str | None:
+    """Return what an operator can set to let it pass between projects, or None if it can."""
+    if spec.wiping is not Wiping.NONE or not applies_to(spec):
         return None
-    return (
-        f"{IMAGE}, or {WAIVER_ADVICE}"
-        if any(offer.interface for offer in shape.offers)
-        else WAIVER_ADVICE
-    )
+    if any(offer.interface for offer in spec.offers):
+        return f"{IMAGE_ADVICE}, or {WAIVER_ADVICE}"
+    return WAIVER_ADVICE
 
 
-def why_not_scheduled(shape: Deployable) -> str | None:
-    """Why Nova and Kubernetes are offered none of its free units."""
-    if fix := wiping_advice(shape):
+def why_not_scheduled(spec: Deployable) -> str | None:
+    """Return why Nova and Kubernetes are offered none of its free units, or None."""
+    if advice := wiping_advice(spec):
         return (
             "nothing wipes its memory between projects, so it is not offered to Nova or "
-            f"Kubernetes; {fix}"
+            f"Kubernetes; {advice}"
         )
     return None
 
 
-def reserved_for(shape: Deployable, holders: Collection[str], last: str | None) -> str | None:
-    """The only project that may have a unit: None if any may, and UNKNOWN if none may.
+def reserved_for(spec: Deployable, holders: Collection[str], last: str | None) -> str | None:
+    """Return the only project that may have a unit: None if any may, UNKNOWN_PROJECT if none.
 
     `holders` has the projects of its units, and `last` the one whose data is in its memory.
     """
-    if not is_exclusive(shape):
+    if not is_exclusive(spec):
         return None
     if len(holders) > 1:
         return UNKNOWN_PROJECT
-    return next(iter(holders), last if shape.wiping is Wiping.NONE else None)
+    if holders:
+        return next(iter(holders))
+    return last if spec.wiping is Wiping.NONE else None
 
 
 def reserved_by_vans(
@@ -95,11 +96,11 @@ def reserved_by_vans(
     return reserved_for(spec, holders, last)
 
 
-def why_project_refused(shape: Deployable, reserved: str | None, project: str | None) -> str | None:
-    """Why the project may not have a unit. Tenants read this, so it names no project."""
+def why_project_refused(spec: Deployable, reserved: str | None, project: str | None) -> str | None:
+    """Return why `project` may not have a unit, or None. Tenants read it, so it names none."""
     if reserved is None or (reserved == (project or "") and reserved != UNKNOWN_PROJECT):
         return None
     whose = "an unknown project's" if reserved == UNKNOWN_PROJECT else "another project's"
-    if fix := wiping_advice(shape):
-        return f"its memory may hold {whose} data, and nothing wipes it; an operator can {fix}"
+    if advice := wiping_advice(spec):
+        return f"its memory may hold {whose} data, and nothing wipes it; an operator can {advice}"
     return f"its memory may hold {whose} data until its last unit is released and it is wiped"

@@ -1,4 +1,4 @@
-"""Which of a profile's requests each of some existing units can serve."""
+"""Matches existing units to the units that a profile asks for, so that they can be adopted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from accel.model.scheduling import consumers
 
 @dataclass(frozen=True)
 class ExistingUnit:
+    """The unit of a VAN that is to be adopted."""
+
     unit: Unit
     offer: Offer | None
     """None if its deployable no longer makes that offer."""
@@ -20,6 +22,8 @@ class ExistingUnit:
 
 @dataclass(frozen=True)
 class WantedUnit:
+    """One unit that the profile asks for."""
+
     group: int
     request: Request
     image: ImageQuery | None
@@ -31,20 +35,21 @@ def match_units(units: Sequence[ExistingUnit], wanted: Sequence[WantedUnit]) -> 
     This is a bipartite matching. Units that serve the same requests keep their order.
     """
     faults = [[why_unsuitable(unit, each) for unit in units] for each in wanted]
-    served: dict[int, int] = {}
+    request_of_unit: dict[int, int] = {}
 
-    def find_unit(request: int, tried: set[int]) -> bool:
+    def assign_unit(request: int, tried: set[int]) -> bool:
+        """Give the request a suitable unit, moving other requests to other units if need be."""
         suitable = (number for number, fault in enumerate(faults[request]) if not fault)
-        for number in sorted(suitable, key=lambda number: number in served):
+        for number in sorted(suitable, key=lambda number: number in request_of_unit):
             if number not in tried:
                 tried.add(number)
-                if number not in served or find_unit(served[number], tried):
-                    served[number] = request
+                if number not in request_of_unit or assign_unit(request_of_unit[number], tried):
+                    request_of_unit[number] = request
                     return True
         return False
 
     for request, each in enumerate(wanted):
-        if not find_unit(request, set()):
+        if not assign_unit(request, set()):
             reasons = [
                 f"VAN {unit.unit.uuid} {fault or 'is needed for another of its requests'}"
                 for unit, fault in zip(units, faults[request], strict=True)
@@ -54,11 +59,11 @@ def match_units(units: Sequence[ExistingUnit], wanted: Sequence[WantedUnit]) -> 
                 "Name the profile with which these units were bound.",
                 reasons,
             )
-    return sorted(served, key=served.__getitem__)
+    return sorted(request_of_unit, key=request_of_unit.__getitem__)
 
 
 def why_unsuitable(existing: ExistingUnit, wanted: WantedUnit) -> str | None:
-    """Why the unit is not what the request asks for. What is no longer known is not checked."""
+    """Return why the unit is not what is wanted, or None. Only what is known is checked."""
     unit, offer, request = existing.unit, existing.offer, wanted.request
     if existing.resource_class not in ("", request.resource_class):
         return f"is a {existing.resource_class}, not a {request.resource_class}"
@@ -79,6 +84,7 @@ def why_unsuitable(existing: ExistingUnit, wanted: WantedUnit) -> str | None:
 
 
 def _runs_function(unit: Unit, wanted: WantedUnit) -> bool:
+    """Return whether the unit has the wanted function loaded, or none if none is wanted."""
     loaded, request = unit.place.image, wanted.request
     if wanted.image is None:
         return loaded is None
@@ -88,6 +94,6 @@ def _runs_function(unit: Unit, wanted: WantedUnit) -> bool:
 
 
 def _same_function(loaded: Image, found: Image) -> bool:
-    """The bitstream may have been replaced by a newer build since the bind."""
+    """Return whether two bitstreams have one function. `found` may be a newer build."""
     same_name = bool(loaded.function_name) and loaded.function_name == found.function_name
     return same_name or loaded.function_id == found.function_id

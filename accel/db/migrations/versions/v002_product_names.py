@@ -1,4 +1,4 @@
-"""Each device's product name, memory and PCI path, and each new VAN's name and memory."""
+"""Add each device's product name, memory and PCI path, and each VAN's name and memory."""
 
 import sqlalchemy as sa
 from alembic import op

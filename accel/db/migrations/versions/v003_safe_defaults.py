@@ -1,4 +1,4 @@
-"""The records behind the safe defaults."""
+"""Add what tracks boots, clock jumps, drives, FPGA users, bindings' units and Nova's version."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -10,7 +10,7 @@ down_revision = "002"
 
 
 def _count_units_of_bindings() -> None:
-    """By their profiles, which never change. A binding may already have lost a request."""
+    """Add `units`, counted from the profile: a binding may already have lost an ARQ."""
     units = sa.Column("units", sa.Integer, nullable=False, server_default="0")
     op.add_column("accel_bindings", units)
     bindings = sa.table("accel_bindings", sa.column("profile_name"), sa.column("units"))
@@ -23,7 +23,7 @@ def _count_units_of_bindings() -> None:
 
 
 def _add_last_project() -> None:
-    """`accel.ledger.fpga_memory` replaces the mark with the project, once the schema is whole."""
+    """Add `last_project`, with a mark that `accel.ledger.fpga_memory` replaces afterwards."""
     op.add_column("accel_deployables", sa.Column("last_project", sa.String(255)))
     deployables = sa.table("accel_deployables", sa.column("shape"), sa.column("last_project"))
     shape = sa.cast(deployables.c.shape, sa.Text)
