@@ -54,7 +54,7 @@ def test_a_claim_locks_the_host_that_came_back_after_it_found_none(rig, monkeypa
     assert seen == [True]
 
 
-def test_accounts_are_locked_though_their_host_came_back_meanwhile(rig):
+def test_deployables_are_locked_though_their_host_came_back_meanwhile(rig):
     forget(rig)
     with before_statement(rig, 1, rig.start_agent, locks=()):
         assert rig.ledger.write(lambda tx: deployable_store.lock(tx, sa.true()) and locked(rig))

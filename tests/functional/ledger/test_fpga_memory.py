@@ -230,8 +230,8 @@ def test_the_agent_refuses_what_a_restored_ledger_allows(rig):
 
 def rewrite_stock(rig):
     def rewrite(tx):
-        for account in deployable_store.load(tx, tables.deployables.c.id > 0):
-            capacity_index.rebuild_deployable(tx, account.row, account.state())
+        for deployable in deployable_store.load(tx, tables.deployables.c.id > 0):
+            capacity_index.rebuild_deployable(tx, deployable.row, deployable.state())
 
     rig.ledger.write(rewrite)
 

@@ -1,3 +1,5 @@
+"""The migrations give the tables that the code expects, and no other schema is used."""
+
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext

@@ -105,7 +105,7 @@ def test_heartbeats_that_come_together_share_two_statements(rig):
 
 
 @pytest.mark.short
-def test_of_many_heartbeats_only_those_with_news_get_a_report_asked_for(rig):
+def test_of_many_heartbeats_only_those_that_differ_get_a_report_asked_for(rig):
     rig.sent.clear()
     beats = [Heartbeat("one", "changed"), Heartbeat("new", ""), Heartbeat("backlogged", "")]
 

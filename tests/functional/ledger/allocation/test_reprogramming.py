@@ -68,7 +68,7 @@ def test_it_is_refused_to_all_but_a_sole_owner(rig, api, hardware):
     assert hardware.fpga(OFS).loads == 1
 
 
-def test_after_a_failure_the_unit_is_lost_until_its_guest_lets_go(rig, hardware):
+def test_after_a_failure_the_unit_is_lost_until_its_guest_closes_it(rig, hardware):
     binding = rig.bind(function("gzip"), on=PAC)
     hardware.fail_next_load()
 
