@@ -5,7 +5,7 @@ The terminal and the page only draw what is decided here.
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, cast
+from typing import Annotated
 
 from pydantic import Field
 
@@ -13,12 +13,13 @@ from accel.api import policy, replies, views
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import UUID, PageQuery
+from accel.ledger.deployable_store import Van
 from accel.ledger.reporting import fleet
+from accel.ledger.reporting.fleet import CardContents, DeployableContents, HostContents
 from accel.model import offer_names
 from accel.model.devices import fpga_wiping
 from accel.model.hardware import Place
 from accel.model.reporting import audit
-from accel.model.reporting.fleet import MappedCard, MappedDeployable, MappedHost, MappedVan
 from accel.model.scheduling import fit
 from accel.model.states import WANTED, is_unowned
 
@@ -47,7 +48,8 @@ class FleetView:
         self._sees_all = self._sees_vans and ctx.allows(policy.ALL_PROJECTS)
         self._project = ctx.identity.project_id
 
-    def show_host(self, host: MappedHost) -> replies.FleetHost:
+    def show_host(self, contents: HostContents) -> replies.FleetHost:
+        host = contents.host
         seen_at = views.format_time(host.seen_at)
         problems = []
         if not host.alive:
@@ -61,39 +63,54 @@ class FleetView:
             problems.append(_show_problem("cloned", detail))
         if host.drained is not None:
             problems.append(_show_problem("drained", host.drained or NO_BINDS))
-        problems += self._shared_instance_problems(host)
-        for card in host.cards:
+        problems += self._shared_instance_problems(contents)
+        for card in contents.cards:
             for problem in self._card_problems(card):
-                problem["address"] = str(card.description["address"])
+                problem["address"] = card.device.address
                 problems.append(problem)
         return {
             "name": host.name,
             "alive": host.alive,
             "seen_at": seen_at,
             "drained": host.drained is not None,
-            "cards": list(map(self._show_card, host.cards)),
+            "cards": list(map(self._show_card, contents.cards)),
             "problems": problems,
         }
 
-    def _shared_instance_problems(self, host: MappedHost) -> Iterator[replies.FleetProblem]:
+    def _shared_instance_problems(self, host: HostContents) -> Iterator[replies.FleetProblem]:
         """Yield the instances with units of several projects, which an old release allowed."""
         projects: dict[str, set[str]] = {}
         parts = (part for card in host.cards for part in card.deployables)
         for van in (van for part in parts for van in part.vans):
-            if self._sees_all and van.instance_uuid and van.state in WANTED:
-                projects.setdefault(van.instance_uuid, set()).add(van.project_id or "(none)")
+            if self._sees_all and van.owner.instance_uuid and van.state in WANTED:
+                projects.setdefault(van.owner.instance_uuid, set()).add(
+                    van.owner.project_id or "(none)"
+                )
         for instance, found in projects.items():
             if len(found) > 1:
                 detail = f"instance {instance} has units of projects {', '.join(sorted(found))}"
                 yield _show_problem("shared", f"{detail}; release those of the wrong one")
 
-    def _show_card(self, card: MappedCard) -> replies.FleetCard:
-        product = card.description["product_name"]
-        parts = [self._show_deployable(part, product) for part in card.deployables]
-        return cast(replies.FleetCard, {**card.description, "deployables": parts})
+    def _show_card(self, card: CardContents) -> replies.FleetCard:
+        device = card.device
+        parts = [self._show_deployable(part, device.product_name) for part in card.deployables]
+        return {
+            "uuid": device.uuid,
+            "address": device.address,
+            "type": device.type,
+            "vendor": device.vendor,
+            "model": device.model,
+            "product_name": device.product_name,
+            "memory_mb": device.memory_mb,
+            "driver": device.driver,
+            "numa_node": device.numa_node,
+            "deployables": parts,
+        }
 
-    def _show_deployable(self, part: MappedDeployable, product: object) -> replies.FleetDeployable:
-        state, spec = part.site, part.site.deployable
+    def _show_deployable(
+        self, part: DeployableContents, product: object
+    ) -> replies.FleetDeployable:
+        state, spec = part.state, part.state.deployable
         offers: list[replies.FleetOffer] = [
             {
                 **views.show_offer_summary(offer),
@@ -113,38 +130,40 @@ class FleetView:
             "vacancies": part.vacancies(),
         }
 
-    def _show_unit(self, van: MappedVan) -> replies.FleetUnit:
+    def _show_unit(self, van: Van) -> replies.FleetUnit:
         """Build a VAN's entry in the map, with its owner only if the caller may see that."""
         if not self._may_see(van):
             # This tells no more than the message of a refused bind would.
-            return _show_place("taken" if van.state in WANTED else van.state.lower(), van.place)
+            return _show_place(
+                "taken" if van.state in WANTED else van.state.lower(), van.unit.place
+            )
         return {
-            **_show_place(van.state.lower(), van.place),
-            "van_uuid": van.uuid,
-            "instance_uuid": van.instance_uuid,
-            "project_id": van.project_id,
-            "function_name": van.place.image.function_name if van.place.image else None,
+            **_show_place(van.state.lower(), van.unit.place),
+            "van_uuid": van.unit.uuid,
+            "instance_uuid": van.owner.instance_uuid,
+            "project_id": van.owner.project_id,
+            "function_name": van.unit.place.image.function_name if van.unit.place.image else None,
         }
 
-    def _card_problems(self, card: MappedCard) -> Iterator[replies.FleetProblem]:
+    def _card_problems(self, card: CardContents) -> Iterator[replies.FleetProblem]:
         """Yield all that is wrong on a card, with its recent failed binds last."""
-        if card.missing or card.fault:
-            kind = "missing" if card.missing else "fault"
-            yield _show_problem(kind, self._hide_uuids(card.fault or NO_BINDS))
-        if not card.enabled:
+        if card.device.missing or card.device.fault:
+            kind = "missing" if card.device.missing else "fault"
+            yield _show_problem(kind, self._hide_uuids(card.device.fault or NO_BINDS))
+        if not card.device.enabled:
             yield _show_problem("disabled", NO_BINDS)
         for part in card.deployables:
             yield from self._deployable_problems(part)
             yield from self._van_problems(part)
-        offers = (offer for part in card.deployables for offer in part.site.deployable.offers)
+        offers = (offer for part in card.deployables for offer in part.state.deployable.offers)
         names = {offer.name: offer_names.label(offer) for offer in offers}
         for van in filter(self._may_see, card.failures):
-            name = names.get(van.place.offer, van.place.offer)
+            name = names.get(van.unit.place.offer, van.unit.place.offer)
             yield _show_problem("failed", _append_fault(van, f"a bind of {name} failed"), van)
 
-    def _deployable_problems(self, part: MappedDeployable) -> Iterator[replies.FleetProblem]:
+    def _deployable_problems(self, part: DeployableContents) -> Iterator[replies.FleetProblem]:
         """Yield why a deployable is closed or unpublished, and what other software holds of it."""
-        state, spec = part.site, part.site.deployable
+        state, spec = part.state, part.state.deployable
         unknown = fpga_wiping.UNKNOWN_PROJECT
         if spec.closed:
             yield _show_problem("closed", self._hide_uuids(spec.closed))
@@ -157,23 +176,27 @@ class FleetView:
         if spec.foreign:
             yield _show_problem("foreign", fit.describe_holdings(spec, spec.foreign))
 
-    def _van_problems(self, part: MappedDeployable) -> Iterator[replies.FleetProblem]:
+    def _van_problems(self, part: DeployableContents) -> Iterator[replies.FleetProblem]:
         """Yield a deployable's VANs that are unowned, lost, withheld or quarantined."""
         for van in part.vans:
-            if is_unowned(van.state, van.instance_uuid) and self._sees_all:
-                name = offer_names.label_by_id(part.site.deployable, van.place.offer)
-                yield _show_problem("unowned", f"{name} {audit.describe_unowned(van.uuid)}", van)
+            if is_unowned(van.state, van.owner.instance_uuid) and self._sees_all:
+                name = offer_names.label_by_id(part.state.deployable, van.unit.place.offer)
+                yield _show_problem(
+                    "unowned", f"{name} {audit.describe_unowned(van.unit.uuid)}", van
+                )
             if van.state in audit.HARDWARE_PROBLEMS:
-                name = offer_names.label_by_id(part.site.deployable, van.place.offer)
+                name = offer_names.label_by_id(part.state.deployable, van.unit.place.offer)
                 what = f"{name} {audit.HARDWARE_PROBLEMS[van.state][1]}"
                 if self._may_see(van):
                     yield _show_problem(van.state.lower(), _append_fault(van, what), van)
                 elif van.state not in WANTED:
                     yield _show_problem(van.state.lower(), what)
 
-    def _may_see(self, van: MappedVan) -> bool:
+    def _may_see(self, van: Van) -> bool:
         """Return whether the caller may learn who owns a VAN."""
-        own = self._sees_vans and self._project is not None and van.project_id == self._project
+        own = (
+            self._sees_vans and self._project is not None and van.owner.project_id == self._project
+        )
         return self._sees_all or own
 
     def _hide_uuids(self, text: str) -> str:
@@ -181,7 +204,7 @@ class FleetView:
         return text if self._sees_all else re.sub(UUID, "(hidden)", text)
 
 
-def _append_fault(van: MappedVan, what: str) -> str:
+def _append_fault(van: Van, what: str) -> str:
     return f"{what}: {van.fault}" if van.fault else what
 
 
@@ -191,5 +214,10 @@ def _show_place(state: str, place: Place) -> replies.FleetUnit:
     return {"state": state, "offer": place.offer, "position": position}
 
 
-def _show_problem(kind: str, detail: str, van: MappedVan | None = None) -> replies.FleetProblem:
-    return {"kind": kind, "address": None, "van_uuid": van.uuid if van else None, "detail": detail}
+def _show_problem(kind: str, detail: str, van: Van | None = None) -> replies.FleetProblem:
+    return {
+        "kind": kind,
+        "address": None,
+        "van_uuid": van.unit.uuid if van else None,
+        "detail": detail,
+    }
