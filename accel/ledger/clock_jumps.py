@@ -1,7 +1,7 @@
-"""Keeps a clock that was wrong for a while from leaving anything wrong.
+"""Keeps a jump of the clock from expiring anything early, or delaying anything for long.
 
-A jump forward must end nothing early, so whatever ends with age asks `cutoff` and not the clock.
-A jump back must leave nothing waiting, so `watch` pulls in the times that lie too far ahead.
+A jump forward must end nothing early, so whatever ends with age asks `cutoff`, not the clock. A
+jump back must leave nothing waiting, so `check_clock` corrects times that lie too far ahead.
 """
 
 from collections.abc import Iterator
@@ -33,10 +33,10 @@ REPAIR_INTERVAL = 60
 """Seconds. An API may have stored a time during a jump that no conductor saw."""
 BATCH = 500
 MARGIN = timedelta(seconds=TOLERANCE)
-STORED = sa.select(clock.c.timeline)
+READ_TIMELINE = sa.select(clock.c.timeline)
 
 # Each column that says when something is next due, with the most that it may rightly lie ahead.
-# A provider's turn may be further off, but an early turn does no harm.
+# A provider may rightly be due later still, but publishing it early does no harm.
 DUE_TIMES = (
     (deployables.c.due_at, delays.ORDER_RESEND.longest),
     (deployables.c.publish_at, max(delays.PLACEMENT_RETRY.longest, delays.PLACEMENT_LEASE)),
@@ -62,19 +62,22 @@ START_TIMES: tuple[tuple[sa.Column[Any], Condition], ...] = (
 
 
 def cutoff(tx: Transaction, age: timedelta) -> datetime:
-    """Whatever is dated at or before the result is really this old, however the clock has run."""
-    return _timeline(tx).cutoff(age)
+    """Return a time such that anything dated up to it is really `age` old, despite clock jumps."""
+    return _current_timeline(tx).cutoff(age)
 
 
 def jumped_forward_within(tx: Transaction, within: timedelta) -> bool:
     """Whether the clock has lately gained time that may not have passed."""
-    timeline = _timeline(tx)
+    timeline = _current_timeline(tx)
     latest = timeline.gaps[-1]
     return latest.seconds > 0 and timeline.elapsed - latest.at < within.total_seconds()
 
 
 def check_clock(ledger: Ledger) -> None:
-    """A conductor's step: record the passing of time, and make good what a jump has upset."""
+    """Record how much time has passed and, after a jump of the clock, correct the stored times.
+
+    A conductor calls this often. Without a jump, it does its work only every `INTERVAL` seconds.
+    """
     state, last = ledger.timekeeping, ledger.timekeeping.last_reading
     uptime, jump = state.uptime(), 0.0
     if last:
@@ -82,22 +85,24 @@ def check_clock(ledger: Ledger) -> None:
         if uptime - last.uptime < INTERVAL and abs(jump) <= TOLERANCE:
             return
     if last and jump > TOLERANCE:
-        # These were heard in time, and would now look silent until their next heartbeat.
+        # These hosts were heard in time, and would now look silent until their next heartbeat.
         heard = hosts.c.seen_at.between(last.shown - ledger.host_timeout, ledger.clock() - MARGIN)
-        _move(ledger, hosts.c.seen_at, heard & ~hosts.c.silent, ledger.clock())
-    state.last_reading = ledger.write(_record, jump if abs(jump) > TOLERANCE else None)
+        _set_times(ledger, hosts.c.seen_at, heard & ~hosts.c.silent, ledger.clock())
+    state.last_reading = ledger.write(_record_reading, jump if abs(jump) > TOLERANCE else None)
     if jump < -TOLERANCE or uptime >= state.repair_at:
-        for column, where, instead in _too_far_ahead(ledger):
-            _move(ledger, column, where, instead)
+        for column, where, instead in _impossible_times(ledger):
+            _set_times(ledger, column, where, instead)
         # Other processes notice a jump up to a second later.
         state.repair_at = uptime + (0 if jump < -TOLERANCE else REPAIR_INTERVAL)
 
 
-def _timeline(tx: Transaction) -> Timeline:
-    return _advance(tx, tx.execute(STORED).scalar())[0]
+def _current_timeline(tx: Transaction) -> Timeline:
+    """Return the stored timeline, advanced to the present."""
+    return _advance_timeline(tx, tx.execute(READ_TIMELINE).scalar())[0]
 
 
-def _advance(tx: Transaction, stored: object) -> tuple[Timeline, ClockReading]:
+def _advance_timeline(tx: Transaction, stored: object) -> tuple[Timeline, ClockReading]:
+    """Read the clock. Return the stored timeline advanced to that reading, and the reading."""
     last = tx.timekeeping.last_reading
     # Not `tx.now`, which is from before any wait for a lock, and so would seem to have gone back.
     now = ClockReading(tx.clock(), tx.timekeeping.uptime())
@@ -107,9 +112,10 @@ def _advance(tx: Transaction, stored: object) -> tuple[Timeline, ClockReading]:
     return codec.load(Timeline, stored).advanced(now.shown, passed), now
 
 
-def _record(tx: Transaction, jump: float | None) -> ClockReading:
-    stored = tx.execute(STORED.with_for_update()).scalar()
-    timeline, reading = _advance(tx, stored)
+def _record_reading(tx: Transaction, jump: float | None) -> ClockReading:
+    """Store the timeline as of now, and return the reading. Record a `jump`, in seconds, once."""
+    stored = tx.execute(READ_TIMELINE.with_for_update()).scalar()
+    timeline, reading = _advance_timeline(tx, stored)
     # With a fixed id, only one of two conductors that start together can add the row.
     write = clock.insert().values(id=1) if stored is None else clock.update()
     tx.execute(write, {"timeline": codec.dump(timeline)})
@@ -119,24 +125,24 @@ def _record(tx: Transaction, jump: float | None) -> ClockReading:
     return reading
 
 
-def _too_far_ahead(ledger: Ledger) -> Iterator[tuple[sa.Column[Any], Condition, datetime]]:
-    """Each column with the rows in which it is impossible, and the time to put there."""
+def _impossible_times(ledger: Ledger) -> Iterator[tuple[sa.Column[Any], Condition, datetime]]:
+    """Yield each time column, a condition for the rows that lie too far ahead, and a new time."""
     for column, waiting in START_TIMES:
         now = ledger.clock()
         yield column, waiting & (column > now + MARGIN), now
     for column, longest in DUE_TIMES:
         now = ledger.clock()
         yield column, column > now + longest + MARGIN, now
-    silent_since = ledger.clock() - ledger.host_timeout
-    yield (
-        hosts.c.seen_at,
-        hosts.c.silent & (hosts.c.seen_at > ledger.clock() + MARGIN),
-        silent_since,
-    )
+    now = ledger.clock()
+    seen_in_future = hosts.c.silent & (hosts.c.seen_at > now + MARGIN)
+    yield hosts.c.seen_at, seen_in_future, now - ledger.host_timeout
 
 
-def _move(ledger: Ledger, column: sa.Column[Any], where: Condition, to: datetime) -> None:
-    """Rows are found first, so that nothing is locked unless there is something to change."""
+def _set_times(ledger: Ledger, column: sa.Column[Any], where: Condition, to: datetime) -> None:
+    """Set a time column in the matching rows, in batches.
+
+    The rows are found first, so that nothing is locked unless there is something to change.
+    """
     table = column.table
     query = sa.select(table.c.id).where(where).order_by(table.c.id)
     ids = ledger.read(lambda tx: tx.execute(query).scalars().all())

@@ -40,17 +40,21 @@ ACKNOWLEDGE = (
 
 @dataclass(frozen=True)
 class BindEvent:
+    """The end of an ARQ's bind, of which Nova is to be told."""
+
     arq_id: int
     arq_uuid: str
     instance_uuid: str
     van_uuid: str | None
     completed: bool
+    """False if the bind failed."""
     due_at: datetime
     ended_at: datetime
     age: timedelta
 
 
 def has_due_notifications(tx: Transaction) -> bool:
+    """Whether any notification is waiting to be sent, and is not leased to another conductor."""
     query = sa.select(notifications.c.id).where(
         notifications.c.due_at <= tx.now, ~notification_expired(tx)
     )
@@ -58,10 +62,12 @@ def has_due_notifications(tx: Transaction) -> bool:
 
 
 def notification_expired(tx: Transaction) -> Condition:
+    """Return the SQL condition for the notifications that are too old to be sent."""
     return notifications.c.created_at < clock_jumps.cutoff(tx, NOTIFICATION_EXPIRY)
 
 
 def due_nova_events(tx: Transaction) -> list[BindEvent]:
+    """Return a batch of the events that are due to be sent to Nova, the longest due first."""
     return [
         BindEvent(
             row.id,
@@ -80,11 +86,13 @@ def due_nova_events(tx: Transaction) -> list[BindEvent]:
 def record_nova_delivery(
     tx: Transaction, events: Sequence[BindEvent], expiry: timedelta, *, delivered: bool
 ) -> None:
-    """Each is due again, ever later, until it is too old or a success has been delivered.
+    """Record an attempt to send these events: finish each one, or set when it is sent again.
 
-    A failure is never done with: Nova drops an event that comes before it waits.
+    A success is finished once it is delivered. A failure is repeated even then, as Nova drops an
+    event that comes before it waits. No event is repeated once it is older than `expiry`.
     """
-    if done := {each.van_uuid: each for each in events if delivered and each.completed}:
+    done = {each.van_uuid: each for each in events if delivered and each.completed}
+    if done:
         # Another conductor may have sent some of them too, and has then counted those.
         ours = tx.execute(ACKNOWLEDGE, {"vans": list(done)}).rowcount
         for each in list(done.values())[len(done) - ours :]:
@@ -94,7 +102,7 @@ def record_nova_delivery(
         {
             "arq": each.arq_id,
             "was": each.due_at,
-            "event_due_at": tx.now + _pause(each) if each.ended_at > too_old else None,
+            "event_due_at": tx.now + _resend_delay(each) if each.ended_at > too_old else None,
         }
         for each in sorted(events, key=lambda each: each.arq_id)
         if each.van_uuid not in done
@@ -103,12 +111,16 @@ def record_nova_delivery(
         tx.execute(POSTPONE, changes)
 
 
-def _pause(event: BindEvent) -> timedelta:
+def _resend_delay(event: BindEvent) -> timedelta:
+    """Return how long to wait before an event is sent again. The older it is, the longer."""
     return delays.NOVA_EVENT_RESEND.clamp(event.age / 4)
 
 
 def lease_notifications(tx: Transaction) -> dict[int, dict[str, Any]]:
-    """Payloads by id, oldest first."""
+    """Reserve a batch of due notifications, and return their payloads by id, oldest first.
+
+    Unless they are deleted, they are due again when the lease ends.
+    """
     query = sa.select(notifications).where(
         notifications.c.due_at <= tx.now, ~notification_expired(tx)
     )

@@ -32,22 +32,27 @@ class MessageOrigin:
 
 @dataclass(frozen=True)
 class BootTimeouts:
-    """In seconds."""
-
     takeover_wait: float
+    """Seconds for which a contender must be heard alone before it becomes the host."""
     host_timeout: float
+    """Seconds without a message after which a machine counts as stopped."""
 
 
 @dataclass(kw_only=True)
 class Contender:
+    """A boot, other than the host's own, that has been heard under the host's name."""
+
     boot_id: str
     seen_at: datetime
     legacy: bool
     probe: str
     """A random token. A message that repeats it was sent after this boot was first heard."""
     answered: bool = False
+    """It has repeated the probe."""
     host_answered: bool = False
+    """The host's boot has repeated the probe."""
     heard_for: float = 0
+    """Seconds for which it has been heard in all."""
     alone_for: float = 0
     """Seconds for which it has been heard since the host's boot last was."""
     silent_for: float = 0
@@ -60,7 +65,7 @@ class Contender:
 
 @dataclass
 class BootTracker:
-    """Stored with a host, and empty except around a reboot or while there is a clone."""
+    """The other boots heard under a host's name. It is empty except around a reboot or a clone."""
 
     contenders: list[Contender] = field(default_factory=list)
     host_stopped: bool = False
@@ -73,10 +78,12 @@ class BootTracker:
 
     @property
     def clones(self) -> list[Contender]:
+        """The contenders that are known to be other machines, and are running."""
         return [each for each in self.contenders if each.clone and each.running]
 
     @property
     def has_legacy_contender(self) -> bool:
+        """Whether a running contender has an agent so old that it obeys any boot's orders."""
         return any(each.legacy and each.running for each in self.contenders)
 
     @property
@@ -85,56 +92,59 @@ class BootTracker:
         return self.has_legacy_contender and not self.host_checks_orders
 
     def find(self, boot_id: str | None) -> Contender | None:
+        """Return the contender with this boot id, or None."""
         return next((each for each in self.contenders if each.boot_id == boot_id), None)
 
     def record_host_message(
-        self, contact: MessageOrigin, last: datetime, now: datetime, limits: BootTimeouts
+        self, origin: MessageOrigin, host_seen_at: datetime, now: datetime, timeouts: BootTimeouts
     ) -> None:
-        """Take a message from the host's boot, which was last heard at `last`."""
-        self.host_checks_orders = not contact.legacy
-        # An agent's last reports travel in another queue, and may arrive after its word of a stop.
-        self.host_stopped &= not contact.is_heartbeat
+        """Update the contenders for a message from the host's boot, and drop long-silent ones."""
+        self.host_checks_orders = not origin.legacy
+        # An agent's last reports travel in another queue, and may arrive after its stop.
+        self.host_stopped &= not origin.is_heartbeat
         for each in self.contenders:
             each.alone_for = 0
-            each.silent_for += _step(max(last, each.seen_at), now, limits.host_timeout / 2)
+            each.silent_for += _capped_seconds(
+                max(host_seen_at, each.seen_at), now, timeouts.host_timeout / 2
+            )
             each.seen_at = min(each.seen_at, now)
-            each.running &= each.silent_for < limits.host_timeout
-            each.host_answered |= contact.probe == each.probe
-            if contact.legacy or each.legacy:
+            each.running &= each.silent_for < timeouts.host_timeout
+            each.host_answered |= origin.probe == each.probe
+            if origin.legacy or each.legacy:
                 # Without probes, only time shows that this is no late message from before a
                 # reboot. The broker keeps none for longer than host_timeout.
-                each.clone |= each.heard_for >= limits.takeover_wait
-                each.barred |= each.clone and each.heard_for > limits.host_timeout
-            _judge(each)
+                each.clone |= each.heard_for >= timeouts.takeover_wait
+                each.barred |= each.clone and each.heard_for > timeouts.host_timeout
+            _bar_if_both_answered(each)
         self.contenders = [
             each
             for each in self.contenders
-            if each.silent_for < (CLONE_MEMORY if each.barred else limits.takeover_wait)
+            if each.silent_for < (CLONE_MEMORY if each.barred else timeouts.takeover_wait)
         ]
 
     def record_contender_message(
         self,
-        contact: MessageOrigin,
-        last: datetime,
+        origin: MessageOrigin,
+        host_seen_at: datetime,
         now: datetime,
-        limits: BootTimeouts,
+        timeouts: BootTimeouts,
         new_probe: str,
     ) -> Contender | None:
-        """Take a message from another boot. Returns its record, or None if it is now the host.
+        """Record a message from another boot. Return its record, or None if it is now the host.
 
-        The host's boot was last heard at `last`.
+        `new_probe` is the token to use if this boot has not been heard before.
         """
-        sender = self.find(contact.boot_id) or self._add(contact, now, new_probe)
-        sender.heard_for += _step(sender.seen_at, now, MAX_STEP)
+        sender = self.find(origin.boot_id) or self._add_contender(origin, now, new_probe)
+        sender.heard_for += _capped_seconds(sender.seen_at, now, MAX_STEP)
         # Its own answer shows that it runs, and that the host's boot has had time to answer too.
         if sender.answered or sender.legacy:
-            since = max(last, sender.seen_at) if last <= now else sender.seen_at
-            sender.alone_for += _step(since, now, MAX_STEP)
+            since = max(host_seen_at, sender.seen_at) if host_seen_at <= now else sender.seen_at
+            sender.alone_for += _capped_seconds(since, now, MAX_STEP)
         sender.seen_at, sender.silent_for, sender.running = now, 0, True
-        sender.legacy = contact.legacy
-        sender.answered |= contact.probe == sender.probe
-        _judge(sender)
-        has_waited = sender.alone_for >= limits.takeover_wait
+        sender.legacy = origin.legacy
+        sender.answered |= origin.probe == sender.probe
+        _bar_if_both_answered(sender)
+        has_waited = sender.alone_for >= timeouts.takeover_wait
         if sender.barred or not (has_waited or self.host_stopped):
             return sender
         self.promote(sender)
@@ -145,9 +155,10 @@ class BootTracker:
         self.contenders = [c for c in self.contenders if c.barred and c is not successor]
         self.host_stopped, self.host_checks_orders = False, not successor.legacy
 
-    def _add(self, contact: MessageOrigin, now: datetime, probe: str) -> Contender:
-        new = Contender(boot_id=contact.boot_id, seen_at=now, legacy=contact.legacy, probe=probe)
-        if (earlier := self.find(contact.previous_boot_id)) and earlier.barred:
+    def _add_contender(self, origin: MessageOrigin, now: datetime, probe: str) -> Contender:
+        """Add a boot that is heard for the first time. If there are too many, drop the stalest."""
+        new = Contender(boot_id=origin.boot_id, seen_at=now, legacy=origin.legacy, probe=probe)
+        if (earlier := self.find(origin.previous_boot_id)) and earlier.barred:
             # A clone has rebooted.
             new.clone = new.barred = True
             earlier.running = False
@@ -156,11 +167,15 @@ class BootTracker:
         return new
 
 
-def _judge(contender: Contender) -> None:
-    """Both answered one probe, so both were running when its token was made."""
+def _bar_if_both_answered(contender: Contender) -> None:
+    """Mark a contender as certainly a clone if both it and the host have answered its probe.
+
+    Both were then running when the probe's token was made.
+    """
     if contender.answered and contender.host_answered:
         contender.clone = contender.barred = True
 
 
-def _step(since: datetime, now: datetime, limit: float) -> float:
+def _capped_seconds(since: datetime, now: datetime, limit: float) -> float:
+    """Return the seconds from `since` to `now`, but at least 0 and at most `limit`."""
     return min(max((now - since).total_seconds(), 0), limit)

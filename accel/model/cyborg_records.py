@@ -1,4 +1,4 @@
-"""What another service managed, ready to be taken over. Every UUID is kept."""
+"""Cyborg's records, as they are read for the import. Every UUID is kept."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -49,13 +49,14 @@ class CyborgDevice:
 
 @dataclass(frozen=True, kw_only=True)
 class CyborgHandle:
-    """One that is in use. With a fault, nobody knows by whom."""
+    """An attach handle that is in use. If it has a fault, its owner is not known."""
 
     uuid: str
     rp_uuid: str
     handle: Handle
     fault: str | None = None
     restorable: bool = True
+    """False if Cyborg programmed its region, which accel then cannot do again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +77,8 @@ class CyborgArq:
 
 @dataclass
 class CyborgSnapshot:
+    """All that can be imported from Cyborg's database, and what to tell the operator about it."""
+
     profiles: list[CyborgProfile] = field(default_factory=list)
     devices: list[CyborgDevice] = field(default_factory=list)
     arqs: list[CyborgArq] = field(default_factory=list)

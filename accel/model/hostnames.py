@@ -1,7 +1,7 @@
-"""Host names, as different programs spell them."""
+"""Compares host names, which different programs spell differently."""
 
 
 def same_host(one: str, other: str) -> bool:
-    """The hypervisor's name for a host may have a domain that the agent's lacks, or the reverse."""
+    """Whether two names are the same host's, ignoring case and a domain that only one has."""
     short, long = sorted((one.lower(), other.lower()), key=len)
     return long == short or ("." not in short and long.startswith(f"{short}."))

@@ -54,6 +54,8 @@ class StrictApply(Apply):
 
 @dataclass(frozen=True)
 class UnitReport:
+    """How far the agent has got with one unit."""
+
     unit: Unit
     outcome: Outcome
     fault: str | None = None
@@ -63,6 +65,8 @@ class UnitReport:
 
 @dataclass(frozen=True, kw_only=True)
 class DeployableReport:
+    """A deployable's units, as of the last order that the agent accepted."""
+
     name: str
     generation: int = 0
     units: tuple[UnitReport, ...] = ()
@@ -154,7 +158,7 @@ ToAgent = Apply | StrictApply | Probe | Acknowledge | Resync | Unknown
 
 
 class MessageTransport(Protocol):
-    """Sends without blocking and without raising."""
+    """Sends messages between the services, without blocking and without raising."""
 
     def to_conductor(self, message: ToConductor) -> None: ...
 
@@ -162,6 +166,9 @@ class MessageTransport(Protocol):
 
 
 def host_digest(node: str, boot_id: str, skipped: Iterable[Skipped], devices: Iterable[str]) -> str:
-    """The agent and the ledger each work this out; they differ when a report was lost."""
+    """Return a hash of a host's reported state. `devices` are the digests of its devices.
+
+    The agent and the ledger each work it out, and theirs differ when a report was lost.
+    """
     parts = [node, boot_id, *(f"{s.driver} {s.address} {s.reason}" for s in skipped)]
     return hashlib.sha256("\n".join([*parts, *sorted(devices)]).encode()).hexdigest()[:32]

@@ -19,6 +19,8 @@ LONG_AGO = datetime(1000, 1, 1)
 
 @dataclass(frozen=True)
 class Gap:
+    """Seconds that the clock gained, and that no conductor saw pass."""
+
     at: float
     """The timeline's `elapsed` when it was noticed."""
     seconds: float
@@ -26,6 +28,8 @@ class Gap:
 
 @dataclass(frozen=True)
 class Timeline:
+    """The time that conductors have seen pass, and the gaps in it."""
+
     read_at: datetime
     """What the clock showed when it was last read."""
     elapsed: float = 0
@@ -34,20 +38,21 @@ class Timeline:
     """Oldest first. Nothing is known of the time before the first reading."""
 
     def jump(self, now: datetime, at_most: float) -> float:
-        """By how many seconds the clock has jumped, if `at_most` have passed since it was read."""
+        """Return the seconds by which the clock has jumped, if `at_most` have really passed."""
         step = (now - self.read_at).total_seconds()
         if step > at_most + TOLERANCE:
             return step - at_most
         return step if step < -TOLERANCE else 0
 
     def advanced(self, now: datetime, at_most: float) -> "Timeline":
+        """Return the timeline after a new reading, with a gap if the clock has jumped forward."""
         jump = self.jump(now, at_most)
         elapsed = self.elapsed + (now - self.read_at).total_seconds() - jump
         gaps = (*self.gaps, Gap(elapsed, jump)) if jump > 0 else self.gaps
         return Timeline(now, elapsed, _merge_closest(gaps) if len(gaps) > MAX_GAPS else gaps)
 
     def cutoff(self, age: timedelta) -> datetime:
-        """Whatever is dated before the result is certain to be at least this old."""
+        """Return a time such that anything dated before it is certain to be `age` old."""
         seconds = age.total_seconds()
         # An API may have dated things during a gap, by a clock that no conductor saw.
         if self.elapsed - self.gaps[-1].at < min(seconds, SETTLING_TIME):
@@ -57,7 +62,7 @@ class Timeline:
 
 
 def _merge_closest(gaps: tuple[Gap, ...]) -> tuple[Gap, ...]:
-    """Add the gap whose neighbours are closest to the next one, with which it then expires.
+    """Shorten the list by merging the gap whose neighbours are closest into the next one.
 
     If it were always the oldest, frequent restarts would keep its seconds from ever expiring.
     """

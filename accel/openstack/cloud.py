@@ -1,4 +1,4 @@
-"""The other services that the configuration names."""
+"""Connects to the other services that the configuration names."""
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -21,6 +21,8 @@ LOG = log.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Cloud:
+    """The clients of the other services, each None if it is not configured, and their options."""
+
     placement: Placement | None
     nova: Nova | None
     bitstreams: Source
@@ -30,7 +32,7 @@ class Cloud:
     limits: KeystoneLimits | None = None
 
     def nova_attaches_mdev(self) -> bool | None:
-        """What Nova's API says now. None if it cannot be asked."""
+        """Ask Nova's API whether its release attaches mdevs. Return None if it cannot be asked."""
         try:
             return self.nova.attaches_mdev() if self.nova else None
         except Unavailable as error:
@@ -39,29 +41,34 @@ class Cloud:
 
 
 def uses_bitstream_directory(conf: cfg.ConfigOpts) -> bool:
-    filled = _filled(conf)
+    """Whether bitstreams come from the local directory, because Glance is not configured."""
+    sections = _sections_with_credentials(conf)
     # Cyborg's [glance] needs no credentials, so an unchanged file may have them only elsewhere.
-    return "glance" not in filled and not (filled and conf.glance.endpoint_override)
+    return "glance" not in sections and not (sections and conf.glance.endpoint_override)
 
 
-def _filled(conf: cfg.ConfigOpts) -> list[str]:
+def _sections_with_credentials(conf: cfg.ConfigOpts) -> list[str]:
+    """Return which of the sections `glance`, `placement` and `nova` have credentials."""
     service.register_options(conf)
     return [name for name in ("glance", "placement", "nova") if service.has_credentials(conf, name)]
 
 
 def connect(conf: cfg.ConfigOpts) -> Cloud:
-    filled, demands = _filled(conf), rules.from_config(conf)
+    """Make the clients that the configuration asks for. Nothing is sent to a service yet."""
+    sections, bitstream_rules = _sections_with_credentials(conf), rules.from_config(conf)
     sources: dict[str, Source] = {}
     if uses_bitstream_directory(conf):
-        sources[directory.SOURCE] = directory.Directory(Path(conf.bitstreams.directory), demands)
-    if filled:
-        images = Service(conf, "glance", credentials=filled[0])
-        sources[glance.SOURCE] = glance.Glance(images, conf.glance.num_retries, demands)
-    placement = Service(conf, "placement") if "placement" in filled else None
+        sources[directory.SOURCE] = directory.Directory(
+            Path(conf.bitstreams.directory), bitstream_rules
+        )
+    if sections:
+        images = Service(conf, "glance", credentials=sections[0])
+        sources[glance.SOURCE] = glance.Glance(images, conf.glance.num_retries, bitstream_rules)
+    placement = Service(conf, "placement") if "placement" in sections else None
     keystone = placement.keystone() if placement else None
     return Cloud(
         placement=Placement(placement) if placement else None,
-        nova=Nova(Service(conf, "nova")) if "nova" in filled else None,
+        nova=Nova(Service(conf, "nova")) if "nova" in sections else None,
         bitstreams=Sources(sources),
         publishes_unmanaged=conf.placement.publish_unmanaged,
         supply=SupplyOptions(

@@ -51,13 +51,14 @@ class Glance:
         self._rules = rules
 
     def find(self, query: ImageQuery, caller: Caller = None) -> tuple[Image, ...]:
+        """Return the matching bitstreams that the caller may use, one for each interface."""
         if query.key == "bitstream_id":
-            return (self._describe(self._record(query, caller), caller),)
+            return (self._to_image(self._get_record(query, caller), caller),)
         images: list[Image] = []
         unusable: list[Invalid | Forbidden] = []
         for record in self._search(query, caller):
             try:
-                images.append(self._describe(record, caller))
+                images.append(self._to_image(record, caller))
             except (Invalid, Forbidden) as error:
                 unusable.append(error)
         if not images:
@@ -67,11 +68,15 @@ class Glance:
         return one_per_interface(query, images)
 
     def read(self, image: Image) -> Iterator[bytes]:
+        """Download a bitstream with accel's own token, and yield it in chunks."""
         with self._download(image.id, None, {}) as reply:
             yield from glance_download.iter_chunks(reply, image.id, CHUNK_SIZE)
 
     def listing(self, after: str | None, caller: Caller) -> Iterator[ListedBitstream]:
-        """Only an accel: property tells a bitstream from a disk image without a download."""
+        """Yield the bitstreams that the caller can see, in the order of their ids, after `after`.
+
+        Only an accel: property tells a bitstream from a disk image without a download.
+        """
         params = {"sort_key": "id", "sort_dir": "asc"}
         if after:
             if not (
@@ -79,11 +84,11 @@ class Glance:
             ):
                 raise Invalid(f"marker: {SOURCE}:{after} is not in this list.")
             params["marker"] = after
-        for record in self._records(params, caller):
+        for record in self._list_records(params, caller):
             if any(name.startswith("accel:") for name in record):
                 item = ListedBitstream(SOURCE, record["id"], record["id"], record.get("name"))
                 try:
-                    item = replace(item, image=self._describe(record, caller))
+                    item = replace(item, image=self._to_image(record, caller))
                 except Invalid as error:
                     item = replace(item, fault=str(error))
                 except Forbidden:
@@ -94,7 +99,8 @@ class Glance:
                     item = replace(item, fault=str(error))
                 yield item
 
-    def _record(self, query: ImageQuery, caller: Caller) -> dict[str, Any]:
+    def _get_record(self, query: ImageQuery, caller: Caller) -> dict[str, Any]:
+        """Return Glance's record of the image with the query's id, or raise NotFound."""
         absent = NotFound(f"Glance has no image that you may use with {query}.")
         if not IMAGE_ID.fullmatch(query.value):
             raise absent
@@ -107,12 +113,15 @@ class Glance:
         return record
 
     def _search(self, query: ImageQuery, caller: Caller) -> list[dict[str, Any]]:
+        """Return the records of the active images that match a query by name or function."""
         name = FILTERS[query.key]
         # Glance reads "in:a,b" in a name as a list, unless an operator comes first.
         value = f"eq:{query.value}" if name == "name" and ":" in query.value else query.value
         spellings = dict.fromkeys(filter(None, (value, query.function_id())))
         active = {"status": "active", "limit": str(SEARCH_PAGE)}
-        found = (r for each in spellings for r in self._records({name: each, **active}, caller))
+        found = (
+            r for each in spellings for r in self._list_records({name: each, **active}, caller)
+        )
         records = list(islice((r for r in found if _is_allowed(query, r)), MAX_MATCHES + 1))
         if len(records) > MAX_MATCHES:
             raise Invalid(
@@ -120,7 +129,8 @@ class Glance:
             )
         return records
 
-    def _records(self, filters: Mapping[str, str], caller: Caller) -> Iterator[dict[str, Any]]:
+    def _list_records(self, filters: Mapping[str, str], caller: Caller) -> Iterator[dict[str, Any]]:
+        """Yield the records of all the images that match Glance's filters, page by page."""
         params = {"limit": str(PAGE), **filters}
         while True:
             page = self._service.json(self._get("/v2/images", caller, params=params))
@@ -129,8 +139,11 @@ class Glance:
                 return
             params["marker"] = dict(parse_qsl(urlsplit(page["next"]).query))["marker"]
 
-    def _describe(self, record: Mapping[str, Any], caller: Caller) -> Image:
-        """Reading the header as the caller also proves their right to download it."""
+    def _to_image(self, record: Mapping[str, Any], caller: Caller) -> Image:
+        """Check an image's record, read its header, and return it as a bitstream.
+
+        Reading the header as the caller also proves their right to download it.
+        """
         name, digest = record["id"], record.get("os_hash_value") or ""
         if record["status"] != "active":
             raise Invalid(f"Image {name} is {record['status']} in Glance, not active.")
@@ -153,6 +166,7 @@ class Glance:
         return replace(image, source=SOURCE, public=record["visibility"] == "public")
 
     def _download(self, name: str, caller: Caller, headers: dict[str, str]) -> requests.Response:
+        """Start a streaming download of an image's data, with these request headers."""
         # With logging on, keystoneauth would read the whole body.
         options = {"headers": headers, "stream": True, "log": False}
         accepted = (403, 404, *(glance_download.RANGE_REFUSED if headers else ()))
@@ -163,10 +177,12 @@ class Glance:
         return reply
 
     def _get(self, path: str, caller: Caller, *accepted: int, **options: Any) -> requests.Response:
+        """Send a GET, with retries, as the caller if there is one."""
         options |= {"connect_retries": self._retries, "status_code_retries": self._retries}
         return self._service.call("GET", path, *accepted, as_caller=caller, **options)
 
 
 def _is_allowed(query: ImageQuery, record: Mapping[str, Any]) -> bool:
+    """Whether an image is public, or belongs to a project to which the query is confined."""
     projects = query.projects
     return projects is None or record["visibility"] == "public" or record.get("owner") in projects

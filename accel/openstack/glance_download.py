@@ -16,18 +16,21 @@ Download = Callable[[dict[str, str]], requests.Response]
 
 
 class RangedFile(io.RawIOBase):
-    """Some stores ignore a range, and some refuse it. Those are read from the start."""
+    """Reads an image with HTTP range requests.
+
+    Some stores ignore a range, and some refuse it. Those are read from the start.
+    """
 
     def __init__(self, download: Download, size: int, name: str) -> None:
         self._download = download
         self._size = size
         self._name = name
         self._position = 0
-        self._ranges = True
+        self._use_ranges = True
         self._reply: requests.Response | None = None
-        self._pieces: Iterator[bytes] = iter(())
-        self._piece = b""
-        self._start = self._end = 0  # Of the piece in hand, and of the reply.
+        self._chunks: Iterator[bytes] = iter(())
+        self._chunk = b""
+        self._start = self._end = 0  # Where the current chunk starts, and the reply ends.
 
     def readable(self) -> bool:
         return True
@@ -44,38 +47,40 @@ class RangedFile(io.RawIOBase):
             return 0
         if not self._start <= self._position < self._end:
             self._request(min(self._position + max(len(buffer), BLOCK), self._size))
-        while self._position >= self._start + len(self._piece):
-            self._start += len(self._piece)
-            self._piece = next(self._pieces, b"")
-            if not self._piece:
+        while self._position >= self._start + len(self._chunk):
+            self._start += len(self._chunk)
+            self._chunk = next(self._chunks, b"")
+            if not self._chunk:
                 raise Unavailable(f"Glance broke off image {self._name}.")
-        data = self._piece[self._position - self._start :][: len(buffer)]
+        data = self._chunk[self._position - self._start :][: len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
     def close(self) -> None:
-        self._hang_up()
+        self._close_reply()
         super().close()
 
     def _request(self, end: int) -> None:
-        self._hang_up()
-        wanted = {"Range": f"bytes={self._position}-{end - 1}"} if self._ranges else {}
+        """Start a download from the current position up to `end`."""
+        self._close_reply()
+        wanted = {"Range": f"bytes={self._position}-{end - 1}"} if self._use_ranges else {}
         self._reply = reply = self._download(wanted)
-        if self._ranges and reply.status_code in RANGE_REFUSED:
-            self._ranges = False
+        if self._use_ranges and reply.status_code in RANGE_REFUSED:
+            self._use_ranges = False
             self._request(end)
             return
         partial = reply.status_code == 206
         self._start, self._end = (self._position, end) if partial else (0, self._size)
-        self._pieces, self._piece = iter_chunks(reply, self._name, BLOCK), b""
+        self._chunks, self._chunk = iter_chunks(reply, self._name, BLOCK), b""
 
-    def _hang_up(self) -> None:
+    def _close_reply(self) -> None:
         if self._reply is not None:
             self._reply.close()
 
 
 def iter_chunks(reply: requests.Response, name: str, size: int) -> Iterator[bytes]:
+    """Yield a download's data in chunks of `size`. Raise Unavailable if it fails or breaks off."""
     if reply.status_code not in (200, 206):
         raise Unavailable(f"Glance answered {reply.status_code} for the data of image {name}.")
     try:

@@ -18,7 +18,7 @@ UPLOAD_TIMEOUT = 600  # Glance answers only when its store has everything.
 
 @dataclass(frozen=True)
 class _Body:
-    """It has a length, and can be sent again after a token has expired."""
+    """The body of an upload. It has a length, and can be sent again after a token has expired."""
 
     new: CheckedFile
 
@@ -30,7 +30,10 @@ class _Body:
 
 
 def upload(glance: adapter.Adapter, new: CheckedFile, *, public: bool) -> tuple[str, bool]:
-    """The image's id, and whether it is new. If it is not, it gets the properties."""
+    """Upload a bitstream. Return the image's id, and whether the image is new.
+
+    If the project already has the same image, that only gets the properties.
+    """
     image = new.image
     fields = {
         "accel:format": image.format,
@@ -41,7 +44,7 @@ def upload(glance: adapter.Adapter, new: CheckedFile, *, public: bool) -> tuple[
         "visibility": "public" if public else "",
     }
     fields = {name: value for name, value in fields.items() if value}
-    if present := _same_image(glance, new):
+    if present := _find_same_image(glance, new):
         patch = [{"op": "add", "path": f"/{k}", "value": v} for k, v in fields.items()]
         kind = {"Content-Type": "application/openstack-images-v2.1-json-patch"}
         _call(glance, "PATCH", f"/v2/images/{present}", json=patch, headers=kind)
@@ -67,8 +70,11 @@ def upload(glance: adapter.Adapter, new: CheckedFile, *, public: bool) -> tuple[
     return image_id, True
 
 
-def _same_image(glance: adapter.Adapter, new: CheckedFile) -> str | None:
-    """Glance lets names repeat, but a profile that uses the name would then be ambiguous."""
+def _find_same_image(glance: adapter.Adapter, new: CheckedFile) -> str | None:
+    """Return the id of the project's image with this name and content, or None.
+
+    Raise Conflict if another has the name. Glance allows that, but a profile would be ambiguous.
+    """
     params = {"name": new.image.id, "owner": glance.get_project_id(), "visibility": "all"}
     found = _call(glance, "GET", "/v2/images", params=params).json()["images"]
     for record in found:
@@ -85,6 +91,7 @@ def _same_image(glance: adapter.Adapter, new: CheckedFile) -> str | None:
 def _call(
     glance: adapter.Adapter, method: str, path: str, *accepted: int, **options: Any
 ) -> requests.Response:
+    """Send a request to Glance. Raise Unavailable unless it succeeds or is `accepted`."""
     try:
         reply: requests.Response = glance.request(path, method, raise_exc=False, **options)
     except exceptions.ClientException as error:

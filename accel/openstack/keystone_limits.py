@@ -39,13 +39,14 @@ class KeystoneLimits:
         self._recheck_at.update(dict.fromkeys(due, now + RECHECK_SECONDS))
 
     def _register(self, classes: Collection[str]) -> None:
+        """Add an unlimited default for each class that lacks one, in each region of Nova's."""
         reply = self._keystone.call("GET", "/registered_limits")
-        novas: dict[tuple[str, str | None], set[str]] = {}
+        nova_limits: dict[tuple[str, str | None], set[str]] = {}
         for each in self._keystone.json(reply)["registered_limits"]:
             name = each["resource_name"]
             if name == "servers" or name.startswith("class:"):  # Only Nova names them so.
-                novas.setdefault((each["service_id"], each.get("region_id")), set()).add(name)
-        for (service, region), registered in novas.items():
+                nova_limits.setdefault((each["service_id"], each.get("region_id")), set()).add(name)
+        for (service, region), registered in nova_limits.items():
             if region and self._keystone.region not in (None, region):
                 continue
             for name in sorted({f"class:{each}" for each in classes} - registered):

@@ -1,4 +1,4 @@
-"""The Compute API."""
+"""A client of Nova's Compute API."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -35,10 +35,10 @@ class Nova:
         self._service = service
 
     def send_events(self, events: Iterable[tuple[str, str, bool]]) -> None:
-        """Each is an instance, one of its requests, and whether that was bound.
+        """Tell Nova that binds have ended. Each event is an instance, an ARQ, and its success.
 
-        Nova drops the event of a server that has no host yet. A new server's compute service
-        reads the request's state later; for an unshelve, see `accel.api.nova.arq_lookup`.
+        Nova drops the event of a server that has no host yet. A new server's compute service reads
+        the request's state later; for an unshelve, see `accel.api.nova.arq_lookup`.
         """
         listed = [
             {
@@ -53,7 +53,7 @@ class Nova:
         self._service.call("POST", "/os-server-external-events", json=body, headers=BIND_EVENTS)
 
     def server(self, uuid: str) -> Server | None:
-        """None only if Nova itself says that there is no such server."""
+        """Return a server, or None if Nova itself says that there is no such server."""
         reply = self._service.call("GET", f"/servers/{uuid}", 404)
         body = self._service.json(reply)
         if reply.ok:
@@ -71,16 +71,17 @@ class Nova:
         return None
 
     def is_evacuating(self, uuid: str) -> bool:
-        """The server itself does not tell an evacuation from a rebuild in place."""
+        """Whether a server is being evacuated. Its own state looks like a rebuild in place."""
         query = {"instance_uuid": uuid, "migration_type": "evacuation"}
         found = self._service.json(self._service.call("GET", "/os-migrations", params=query))
         return any(each["status"] in EVACUATING for each in found["migrations"])
 
     def attaches_mdev(self) -> bool:
-        """Whether its API is of a release that does. Compute nodes may be older."""
+        """Whether Nova's API is of a release that attaches mdevs. Compute nodes may be older."""
         return self.newest_version() >= ATTACHES_MDEV
 
     def newest_version(self) -> microversion_parse.Version:
+        """Return the newest microversion that Nova's API supports."""
         latest = {"OpenStack-API-Version": "compute latest"}
         reply = self._service.call("GET", "/flavors?limit=1", headers=latest)
         if "flavors" not in self._service.json(reply):  # A proxy's page names no version either.

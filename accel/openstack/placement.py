@@ -1,4 +1,4 @@
-"""The Placement API."""
+"""A client of the Placement API."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -32,16 +32,18 @@ class Consumer:
 
 
 class Placement:
-    """A write raises Conflict if the provider has changed since `generation`."""
+    """Reads and writes providers. A write raises Conflict if `generation` is out of date."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
 
     def providers(self, **filters: str) -> list[ProviderSummary]:
-        found = self._call("GET", "/resource_providers", _listed, params=filters)
+        """Return the providers that match Placement's filters, such as `name` or `in_tree`."""
+        found = self._call("GET", "/resource_providers", _summarize_provider, params=filters)
         return list(found["resource_providers"])
 
     def create(self, uuid: str, name: str, parent: str) -> None:
+        """Create a resource provider under a parent."""
         body = {"uuid": uuid, "name": name, "parent_provider_uuid": parent}
         self._call("POST", "/resource_providers", json=body)
 
@@ -50,17 +52,19 @@ class Placement:
         self._call("PUT", f"/resource_providers/{provider.uuid}", json=body)
 
     def delete(self, uuid: str) -> None:
-        """Placement refuses while it has allocations or children."""
+        """Delete a provider. Placement refuses while it has allocations or children."""
         self._call("DELETE", f"/resource_providers/{uuid}")
 
     def traits(self, uuid: str) -> tuple[set[str], int]:
+        """Return a provider's traits and its generation."""
         found = self._call("GET", f"/resource_providers/{uuid}/traits")
         return set(found["traits"]), found["resource_provider_generation"]
 
     def set_traits(self, uuid: str, old: set[str], new: set[str], generation: int) -> int:
+        """Replace a provider's traits unless they are unchanged, and return its generation."""
         if new == old:
             return generation
-        self._define("traits", new - old)
+        self._create_custom("traits", new - old)
         return self._replace(uuid, "traits", sorted(new), generation)
 
     def inventories(self, uuid: str) -> Records:
@@ -75,22 +79,27 @@ class Placement:
         generation: int,
         drop: Collection[str] = (),
     ) -> int:
-        """Any other class is reserved in full. One that is in use cannot be dropped."""
+        """Make a provider have the inventories `shown`, and return its generation.
+
+        Any other class in `old` is reserved in full, unless it is in `drop`. One that is in use
+        cannot be dropped.
+        """
         closed = {
             n: Inventory(each["total"], each["total"]) for n, each in old.items() if n not in drop
         }
-        new = {name: _record(each) for name, each in {**closed, **shown}.items()}
+        new = {name: _inventory_body(each) for name, each in {**closed, **shown}.items()}
         if new == old:
             return generation
-        self._define("resource_classes", new.keys() - old.keys())
+        self._create_custom("resource_classes", new.keys() - old.keys())
         return self._replace(uuid, "inventories", new, generation)
 
     def allocations(self, uuid: str) -> dict[str, Mapping[str, int]]:
-        """The amounts of each consumer."""
+        """Return a provider's allocations: for each consumer, the amounts by class."""
         found = self._call("GET", f"/resource_providers/{uuid}/allocations")["allocations"]
         return {consumer: each["resources"] for consumer, each in found.items()}
 
     def observe_provider(self, uuid: str) -> ObservedProvider | None:
+        """Return a provider's inventories, traits and allocations, or None if it does not exist."""
         if not self.providers(uuid=uuid):
             return None
         shown = self.inventories(uuid)
@@ -102,15 +111,18 @@ class Placement:
         )
 
     def consumer(self, uuid: str) -> Consumer:
+        """Return whether a consumer, such as a server, has allocations, and its project."""
         found = self._call("GET", f"/allocations/{uuid}")
         return Consumer(bool(found["allocations"]), found.get("project_id"))
 
-    def _define(self, kind: str, names: Collection[str]) -> None:
+    def _create_custom(self, kind: str, names: Collection[str]) -> None:
+        """Create the custom names among these, as `traits` or as `resource_classes`."""
         for name in sorted(names):
             if name.startswith("CUSTOM_"):
                 self._call("PUT", f"/{kind}/{name}")
 
     def _replace(self, uuid: str, part: str, value: object, generation: int) -> int:
+        """Replace a provider's traits or inventories, and return its new generation."""
         body = {part: value, "resource_provider_generation": generation}
         reply = self._call("PUT", f"/resource_providers/{uuid}/{part}", json=body)
         return int(reply["resource_provider_generation"])
@@ -118,6 +130,7 @@ class Placement:
     def _call(
         self, method: str, path: str, hook: Callable[[Any], Any] | None = None, **options: Any
     ) -> Any:
+        """Send a request and return its JSON body. Raise Conflict if Placement refuses it."""
         version = {"OpenStack-API-Version": f"placement {VERSION}", "Accept": "application/json"}
         # These concern one provider, and must not hold up the others as an outage does.
         refusals = (400, 404, 409)
@@ -129,8 +142,8 @@ class Placement:
         return body
 
 
-def _listed(part: dict[str, Any]) -> Any:
-    """Applied while the reply is parsed, as its links would take far more memory than the rest."""
+def _summarize_provider(part: dict[str, Any]) -> Any:
+    """Turn a provider into a summary while the JSON is parsed, as its links take much memory."""
     if "parent_provider_uuid" not in part:
         return part
     return ProviderSummary(
@@ -138,6 +151,7 @@ def _listed(part: dict[str, Any]) -> Any:
     )
 
 
-def _record(inventory: Inventory) -> dict[str, float]:
+def _inventory_body(inventory: Inventory) -> dict[str, float]:
+    """Return an inventory in the form that Placement takes."""
     limits = {"min_unit": 1, "max_unit": inventory.total, "step_size": 1, "allocation_ratio": 1.0}
     return {**vars(inventory), **limits}

@@ -17,6 +17,7 @@ SERVICE_TYPES = {"placement": "placement", "nova": "compute", "glance": "image"}
 
 
 def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
+    """Return keystoneauth's options for each service's section, with accel's defaults."""
     sections = []
     for section, service_type in SERVICE_TYPES.items():
         options = copy.deepcopy(
@@ -46,6 +47,7 @@ def has_credentials(conf: cfg.ConfigOpts, section: str) -> bool:
 def check_status(
     reply: requests.Response, service: str, call: str, accepted: Collection[int]
 ) -> requests.Response:
+    """Return the reply if it is a success or its status is `accepted`. Else raise Unavailable."""
     if reply.status_code >= 300 and reply.status_code not in accepted:
         said = escape_unprintable(" ".join(reply.text[:300].split()))
         raise Unavailable(f"{service} answered {reply.status_code} to {call}: {said}")
@@ -53,7 +55,11 @@ def check_status(
 
 
 class Service:
-    """Nothing is sent before the first call, so accel starts while the service is down."""
+    """An authenticated session with the service of one section.
+
+    `credentials` names another section to log in with. Nothing is sent before the first call, so
+    accel starts while the service is down.
+    """
 
     def __init__(self, conf: cfg.ConfigOpts, section: str, credentials: str | None = None) -> None:
         self.name = section.capitalize()
@@ -76,7 +82,7 @@ class Service:
         return self._adapter.region_name
 
     def keystone(self) -> "Service | None":
-        """Keystone's API, with the same credentials. None if they are not Keystone's."""
+        """Return Keystone's API, with the same credentials, or None if they are not Keystone's."""
         if not isinstance(self._session.auth, identity.BaseIdentityPlugin):
             return None
         other = copy.copy(self)
@@ -99,7 +105,10 @@ class Service:
         headers: Mapping[str, str] | None = None,
         **options: Any,
     ) -> requests.Response:
-        """Any status but a success or one of `accepted` is Unavailable."""
+        """Send a request. Raise Unavailable unless it succeeds or its status is `accepted`.
+
+        `as_caller` are the headers that authenticate a user, to use in place of accel's token.
+        """
         try:
             self._session.get_auth_headers()
         except exceptions.ClientException as error:
@@ -122,6 +131,7 @@ class Service:
         return check_status(reply, self.name, f"{method} {path}", accepted)
 
     def json(self, reply: requests.Response, hook: Callable[[Any], Any] | None = None) -> Any:
+        """Return a reply's JSON body, parsed with this object hook, or raise Unavailable."""
         try:
             return reply.json(object_hook=hook)
         except ValueError:

@@ -45,6 +45,8 @@ Profile = tuple[str, str | None]
 
 
 class AcceleratorWeigher(weights.BaseHostWeigher):  # type: ignore[misc]
+    """Weighs each host by accel's score for the allocation that Nova would claim on it."""
+
     # Without these, Nova would stretch the least difference over the whole range.
     minval, maxval = 0, 1
 
@@ -58,12 +60,13 @@ class AcceleratorWeigher(weights.BaseHostWeigher):  # type: ignore[misc]
         return float(scheduler_utils.get_weight_multiplier(host_state, name, usual))
 
     def weigh_objects(self, weighed_obj_list: Sequence[Any], spec: Any) -> list[float]:
+        """Return a weight for each host. If accel cannot be asked, all are 0."""
         hosts = [each.obj for each in weighed_obj_list]
         try:
             # Nova weighs again for each server of a request, and for their alternate hosts.
             if "_accel_scores" not in vars(spec):
                 spec._accel_scores = {}
-                spec._accel_scores = self._ask(hosts, spec)
+                spec._accel_scores = self._fetch_scores(hosts, spec)
             return [self._weigh_object(host, spec) for host in hosts]
         except Exception as error:  # Whatever it is, it must not cost a server its host.
             # Escaped, as it may quote the name of a profile.
@@ -71,6 +74,7 @@ class AcceleratorWeigher(weights.BaseHostWeigher):  # type: ignore[misc]
             return [0] * len(hosts)
 
     def _weigh_object(self, host: Any, spec: Any) -> float:
+        """Return the score of the host's first allocation candidate, with the best put first."""
         scores: dict[Allocation, float] = spec._accel_scores
         if not scores or not host.allocation_candidates:
             return 0
@@ -85,7 +89,8 @@ class AcceleratorWeigher(weights.BaseHostWeigher):  # type: ignore[misc]
             host.allocation_candidates.sort(key=score, reverse=True)
         return score(host.allocation_candidates[0])
 
-    def _ask(self, hosts: Sequence[Any], spec: Any) -> dict[Allocation, float]:
+    def _fetch_scores(self, hosts: Sequence[Any], spec: Any) -> dict[Allocation, float]:
+        """Return accel's score for each of the hosts' allocation candidates."""
         profiles = _profiles(spec)
         if not profiles or time.monotonic() < self._ask_after:
             return {}
@@ -111,12 +116,13 @@ class AcceleratorWeigher(weights.BaseHostWeigher):  # type: ignore[misc]
 
 
 def _auth_plugin(context: Any) -> Any:
-    """The user's token with Nova's service token. Nova 33 renamed the function."""
+    """Return the user's token with Nova's service token. Nova 33 renamed the function."""
     renamed = getattr(service_auth, "get_service_user_token_auth_plugin", None)
     return (renamed or service_auth.get_auth_plugin)(context)
 
 
 def _profiles(spec: Any) -> list[Profile]:
+    """Return the device profiles that a request's flavor and ports name."""
     flavors = [(spec.flavor.extra_specs.get("accel:device_profile"), None)]
     ports = spec.requested_networks if "requested_networks" in spec else None
     named = [(p.device_profile, p.port_id) for p in ports or () if "device_profile" in p]
@@ -124,7 +130,7 @@ def _profiles(spec: Any) -> list[Profile]:
 
 
 def _allocations(hosts: Sequence[Any], profiles: Sequence[Profile]) -> list[Allocation]:
-    """If there are too many, each host's first ones are kept."""
+    """Return the hosts' distinct allocations. Of too many, keep each host's first ones."""
     turns = itertools.zip_longest(*(host.allocation_candidates for host in hosts))
     found = dict.fromkeys(_allocation(each, profiles) for turn in turns for each in turn if each)
     groups = len(next(iter(found), ()))
@@ -132,6 +138,8 @@ def _allocations(hosts: Sequence[Any], profiles: Sequence[Profile]) -> list[Allo
 
 
 def _allocation(candidate: Any, profiles: Sequence[Profile]) -> Allocation:
+    """Return the provider that a Placement candidate gives each group of the profiles."""
+
     def providers(port: str | None) -> Iterator[str]:
         for group in itertools.count():
             found = candidate["mappings"].get(

@@ -29,6 +29,7 @@ STOP_TIMEOUT = 8
 
 
 def check_agent_name(conf: cfg.ConfigOpts) -> None:
+    """Raise BadConfiguration if `host` is too long for the name of an agent's queue."""
     if len(conf.host) > MAX_HOST_NAME:
         why = (
             f"it has {len(conf.host)} characters, but the name of an agent's queue has room "
@@ -38,11 +39,14 @@ def check_agent_name(conf: cfg.ConfigOpts) -> None:
 
 
 class AmqpTransport:
-    """It connects in the background, so a service starts whether or not the broker is up."""
+    """Sends and receives messages through a broker.
+
+    It connects in the background, so a service starts whether or not the broker is up.
+    """
 
     def __init__(self, conf: cfg.ConfigOpts) -> None:
         self._conf = conf
-        self._client = messaging.get_rpc_client(self._transport(), _target(CONDUCTOR))
+        self._client = messaging.get_rpc_client(self._load_transport(), _target(CONDUCTOR))
         self._statuses = {topic: ListenerStatus(topic) for topic in (AGENT, CONDUCTOR, ROUTINE)}
         self._outgoing = SendQueue("outgoing messages")
         self._wakes = WakeBatcher(lambda wake: self._send(self._client, wake))
@@ -53,22 +57,23 @@ class AmqpTransport:
         if isinstance(message, Wake):
             self._wakes.put(message)
         elif isinstance(message, Heartbeat) or message.routine:
-            self._cast(self._client.prepare(topic=ROUTINE), message)
+            self._enqueue(self._client.prepare(topic=ROUTINE), message)
         else:
-            self._cast(self._client, message)
+            self._enqueue(self._client, message)
 
     def to_agent(self, host: str, message: ToAgent) -> None:
-        self._cast(self._client.prepare(topic=AGENT, server=host), message)
+        self._enqueue(self._client.prepare(topic=AGENT, server=host), message)
 
     @contextmanager
     def listening(self, topic: str, receive: Callable[[Any], None]) -> Iterator[None]:
-        """`receive` is called from one thread, and must return quickly.
+        """Pass the topic's messages to `receive` during the block.
 
-        Afterwards it has had every message that was taken; the others stay with the broker.
+        `receive` is called from one thread, and must return quickly. Afterwards it has had every
+        message that was taken; the others stay with the broker.
         """
         host, status, shared = self._conf.host, self._statuses[topic], topic != AGENT
         key = topic if shared else f"{topic}.{host}"
-        transport = self._transport(rabbit.Subscription(key, shared, status))
+        transport = self._load_transport(rabbit.Subscription(key, shared, status))
         target, stop, started = _target(topic, host), threading.Event(), threading.Event()
 
         def serve() -> None:
@@ -100,24 +105,28 @@ class AmqpTransport:
         self._wakes.close()
         self._outgoing.close()
 
-    def _transport(self, subscription: rabbit.Subscription | None = None) -> Any:
-        create = partial(messaging.get_rpc_transport, transport_cls=_Expiring)
+    def _load_transport(self, subscription: rabbit.Subscription | None = None) -> Any:
+        """Load an oslo.messaging transport whose messages expire, for sending or for a listener."""
+        create = partial(messaging.get_rpc_transport, transport_cls=_ExpiringTransport)
         return oslo_transport.load(self._conf, "DEFAULT", create, subscription)
 
-    def _cast(self, client: Any, message: ToConductor | ToAgent) -> None:
+    def _enqueue(self, client: Any, message: ToConductor | ToAgent) -> None:
+        """Queue a message for the sending thread."""
         self._outgoing.put(lambda: self._send(client, message))
 
     def _send(self, client: Any, message: ToConductor | ToAgent) -> None:
+        """Send a message now. Raise Unavailable if the broker refuses it."""
         try:
             client.cast({}, "deliver", **wire.encode(message))
         except (messaging.MessageDeliveryFailure, AMQPError) as error:
             raise Unavailable(f"The broker refused a message: {error}") from error
 
 
-class _Expiring(RPCTransport):  # type: ignore[misc]
-    """Without this a queue would grow for as long as its listeners are away.
+class _ExpiringTransport(RPCTransport):  # type: ignore[misc]
+    """Gives each message an expiry, or a queue would grow while its listeners are away.
 
-    The RabbitMQ driver makes a timeout the message's expiry, but only a call is given one.
+    The RabbitMQ driver makes a timeout the message's expiry, but only a call is given one, and
+    oslo.messaging has no public hook. tests/unit/rpc/test_amqp.py guards the private name.
     """
 
     def _send(self, *arguments: Any, **options: Any) -> Any:
@@ -125,6 +134,8 @@ class _Expiring(RPCTransport):  # type: ignore[misc]
 
 
 class _Endpoint:
+    """The RPC endpoint: it decodes each message and passes it on."""
+
     target = messaging.Target(version=wire.VERSION)
 
     def __init__(self, receive: Callable[[Any], None]) -> None:

@@ -15,7 +15,10 @@ REMINDER_INTERVAL = 60
 
 
 class ListenerStatus:
-    """This is apart from systemd's readiness, which must not wait for a broker."""
+    """Whether one topic's listener is connected to the broker.
+
+    This is apart from systemd's readiness, which must not wait for a broker.
+    """
 
     def __init__(self, topic: str) -> None:
         self._topic = topic
@@ -29,6 +32,7 @@ class ListenerStatus:
         return self._cause is not None
 
     def failed(self, error: BaseException) -> None:
+        """Record that listening failed. The same cause is logged again only once a minute."""
         cause = escape_unprintable(str(error)) or type(error).__name__
         # The name of an agent's queue differs at each attempt.
         kind = re.sub(r"[0-9a-f]{32}", "", cause)
@@ -39,6 +43,7 @@ class ListenerStatus:
             self._tell_systemd(text)
 
     def listening(self) -> None:
+        """Record that the broker is delivering messages."""
         text = f"The broker is delivering the messages for {self._topic}"
         LOG.info("%s", text)
         if self.failing:
@@ -46,6 +51,7 @@ class ListenerStatus:
             self._tell_systemd(text)
 
     def _tell_systemd(self, text: str) -> None:
+        """Set the status line that `systemctl status` shows, if systemd runs this service."""
         if self._systemd:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager, suppress(OSError):
                 address = re.sub("^@", "\0", self._systemd)

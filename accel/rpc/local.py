@@ -11,10 +11,12 @@ from accel.rpc.send_queue import SendQueue
 
 
 class LocalTransport:
+    """Delivers messages, on one thread, to the receivers set in `conductor` and `agents`."""
+
     def __init__(self) -> None:
         self.conductor: Callable[[ToConductor], None] | None = None
         self.agents: dict[str, Callable[[ToAgent], None]] = {}
-        self._mailbox = SendQueue("messages")
+        self._queue = SendQueue("messages")
 
     def to_conductor(self, message: ToConductor) -> None:
         self._deliver(self.conductor, message)
@@ -25,13 +27,14 @@ class LocalTransport:
     def wait_until_idle(self) -> None:
         """Wait until what has been sent so far has been handled."""
         done = threading.Event()
-        self._mailbox.put(done.set)
+        self._queue.put(done.set)
         done.wait()
 
     def close(self) -> None:
-        self._mailbox.close()
+        self._queue.close()
 
     def _deliver(self, to: Callable[[Any], None] | None, message: ToConductor | ToAgent) -> None:
+        """Queue a message for a receiver. With none, the message is lost."""
         if to:
             text = json.dumps(wire.encode(message))
-            self._mailbox.put(lambda: to(wire.decode(**json.loads(text))))
+            self._queue.put(lambda: to(wire.decode(**json.loads(text))))

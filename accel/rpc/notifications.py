@@ -15,7 +15,7 @@ Notify = Callable[[Mapping[str, Any]], None]
 
 
 def make_notifier(conf: cfg.ConfigOpts) -> Notify | None:
-    """None if no driver is configured."""
+    """Return a function that sends one notification, or None if no driver is configured."""
     if not loading.has_section(conf, SECTION):
         return None
     import oslo_messaging as messaging
@@ -23,29 +23,31 @@ def make_notifier(conf: cfg.ConfigOpts) -> Notify | None:
     from accel.rpc import oslo_transport
 
     transport = oslo_transport.load(conf, SECTION, messaging.get_notification_transport)
-    made = messaging.Notifier(transport, publisher_id=f"accel-conductor:{conf.host}", retry=-1)
+    notifier = messaging.Notifier(transport, publisher_id=f"accel-conductor:{conf.host}", retry=-1)
     installed = metadata.entry_points(group="oslo.messaging.notify.drivers").names
     if unknown := sorted(set(conf[SECTION].driver) - installed - {""}):
         why = f"{unknown[0]} is not installed; the drivers are {', '.join(sorted(installed))}"
         raise loading.bad_option(conf, SECTION, "driver", why)
-    if not conf[SECTION].driver or not made.is_enabled():
+    if not conf[SECTION].driver or not notifier.is_enabled():
         return None
 
     # The notifier logs a failure to send and returns, so the notification would count as sent.
-    publish, failures = transport._send_notification, list[Exception]()
+    # There is no public hook for this. tests/services/test_brokers.py guards the private name.
+    publish = transport._send_notification
+    failures: list[Exception] = []
 
-    def publish_noting_failure(*arguments: Any, **options: Any) -> None:
+    def publish_and_keep_error(*arguments: Any, **options: Any) -> None:
         try:
             publish(*arguments, **options)
         except Exception as error:
             failures.append(error)
 
-    transport._send_notification = publish_noting_failure
+    transport._send_notification = publish_and_keep_error
 
     def notify(payload: Mapping[str, Any]) -> None:
-        """Raises Unavailable if the broker did not take it."""
+        """Send a notification. Raise Unavailable if the broker does not take it."""
         failures.clear()
-        send = made.error if payload["event"].endswith(ERROR_EVENTS) else made.info
+        send = notifier.error if payload["event"].endswith(ERROR_EVENTS) else notifier.info
         send({"request_id": payload["request_id"]}, f"accel.{payload['event']}", payload)
         if failures:
             raise Unavailable(f"The broker did not take a notification: {failures[0]}")

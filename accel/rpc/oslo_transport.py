@@ -29,9 +29,13 @@ def load(
     create: Callable[[cfg.ConfigOpts], Any],
     subscription: rabbit.Subscription | None = None,
 ) -> Any:
-    """`section` has the `transport_url` that `create` reads. Nothing is connected yet."""
+    """Make a transport with `create`, check its options, and patch its RabbitMQ driver.
+
+    `section` has the `transport_url` that `create` reads. Nothing is connected yet.
+    """
     logging.getLogger("oslo.messaging._drivers.impl_rabbit").addFilter(_applies_to_accel)
     # Older versions register these only on the global object, which accel.wsgi does not use.
+    # They do not list them publicly either, hence the private import.
     conf.register_opts(oslo_messaging_metrics, "oslo_messaging_metrics")
     try:
         transport = create(conf)
@@ -62,12 +66,12 @@ def load(
 
 
 def tls_failures(conf: cfg.ConfigOpts) -> list[str]:
-    """Try each configured broker that is reached over TLS, and say why any cannot be used."""
+    """Try each configured broker that is reached over TLS, and return why any cannot be used."""
     found = rabbit.tls_failures(load(conf, "DEFAULT", messaging.get_rpc_transport))
     notifying = load(conf, "oslo_messaging_notifications", messaging.get_notification_transport)
     return sorted({*found, *rabbit.tls_failures(notifying)})
 
 
 def _applies_to_accel(record: logging.LogRecord) -> bool:
-    """Drop the driver's warning that RabbitMQ 4.3 needs the quorum options."""
+    """Return False for the driver's warning that RabbitMQ 4.3 needs the quorum options."""
     return not str(record.msg).startswith("Quorum queues are disabled")

@@ -43,11 +43,13 @@ class Subscription:
 
 
 def patch_driver(transport: Any, subscription: Subscription | None) -> None:
+    """Make a RabbitMQ transport use accel's connection class. Leave any other transport alone."""
     if isinstance(transport._driver, impl_rabbit.RabbitDriver):
         transport._driver._connection_pool.connection_cls = partial(_Connection, subscription)
 
 
 def tls_failures(transport: Any) -> Iterator[str]:
+    """If the transport uses TLS, try each of its brokers, and yield why any cannot be reached."""
     if not isinstance(transport._driver, impl_rabbit.RabbitDriver):
         return
     pool = transport._driver._connection_pool
@@ -60,15 +62,19 @@ def tls_failures(transport: Any) -> Iterator[str]:
 
 
 class _Connection(impl_rabbit.Connection):  # type: ignore[misc]
+    """The driver's connection, with the changes that this module's docstring lists."""
+
     def __init__(self, subscription: Subscription | None, *arguments: Any, **options: Any) -> None:
         self._subscription = subscription
         super().__init__(*arguments, **options)
 
     def ensure_connection(self) -> None:
+        """Connect, and have kombu use `_connect` for this and every later attempt."""
         self.connection._establish_connection = self._connect
         super().ensure_connection()
 
     def _connect(self) -> Any:
+        """Open a connection to the current broker, checking its certificate and name."""
         client = self.connection
         transport, name = client.transport, client.hostname
         if client.ssl:
@@ -86,6 +92,7 @@ class _Connection(impl_rabbit.Connection):  # type: ignore[misc]
             client.hostname = name  # kombu replaces `localhost` with an address.
 
     def declare_topic_consumer(self, exchange_name: str, topic: str, callback: Any) -> None:
+        """Declare the subscription's one queue, and ignore the driver's other topics."""
         if self._subscription and topic == self._subscription.key:
             try:
                 self.declare_consumer(_Consumer(self._subscription, exchange_name, callback))
@@ -94,10 +101,13 @@ class _Connection(impl_rabbit.Connection):  # type: ignore[misc]
                 raise
 
     def declare_fanout_consumer(self, topic: str, callback: Any) -> None:
-        """accel sends no fanout messages."""
+        """Declare nothing, as accel sends no fanout messages."""
 
     def consume(self, timeout: float | None = None) -> None:
-        """A broker may start to refuse at any time, as when it is upgraded."""
+        """Receive messages, and treat a refusal as a timeout, so that the driver tries again.
+
+        A broker may start to refuse at any time, as when it is upgraded.
+        """
         try:
             super().consume(timeout)
         except MessageDeliveryFailure as error:
@@ -123,6 +133,7 @@ class _Connection(impl_rabbit.Connection):  # type: ignore[misc]
         self._publish(exchange, message, routing_key=routing_key)
 
     def ensure_exchange(self, name: str) -> None:
+        """Declare an exchange, unless it exists with whatever options."""
         if name not in self._declared_exchanges:
             try:
                 with self._spare_channel() as channel:
@@ -136,6 +147,7 @@ class _Connection(impl_rabbit.Connection):  # type: ignore[misc]
             self._declared_exchanges.add(name)
 
     def ensure_queue(self, name: str) -> None:
+        """Declare a shared queue, unless it exists with whatever options."""
         if self.count_consumers(name) is not None:
             return
         forced = not self.durable and self._refuses_transient_queues(name)
@@ -157,17 +169,20 @@ class _Connection(impl_rabbit.Connection):  # type: ignore[misc]
                 channel.queue_declare(name, **options)
 
     def count_consumers(self, queue: str) -> int | None:
-        """None if there is no such queue."""
+        """Return how many consumers a queue has, or None if there is no such queue."""
         with suppress(exceptions.NotFound), self._spare_channel() as channel:
             return int(channel.queue_declare(queue, passive=True).consumer_count)
         return None
 
     def _spare_channel(self) -> Any:
-        """For calls that may fail: an error resets a channel's prefetch limit and confirms."""
+        """Open a channel for calls that may fail, as an error resets its prefetch and confirms."""
         return self.connection.channel()
 
     def _refuses_transient_queues(self, prefix: str) -> bool:
-        """Try one, on a connection of its own: the broker refuses by closing the connection."""
+        """Whether the broker refuses transient queues, found by declaring one.
+
+        That takes a connection of its own, as the broker refuses by closing the connection.
+        """
         probe = self._connect()
         try:
             probe.channel().queue_declare(f"{prefix}-probe", arguments={"x-expires": 1000})
@@ -190,7 +205,7 @@ class _Consumer(impl_rabbit.Consumer):  # type: ignore[misc]
         super().__init__(exchange, key, key, "topic", False, False, False, callback)
 
     def declare(self, conn: _Connection) -> None:
-        """The driver calls this again after each reconnection."""
+        """Declare and bind the listener's queue. The driver calls this after each reconnection."""
         name = key = self._subscription.key
         conn.ensure_exchange(self.exchange_name)
         if self._subscription.shared:

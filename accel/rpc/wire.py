@@ -14,10 +14,12 @@ KINDS = {kind.__name__: kind for kind in (*get_args(ToConductor), *get_args(ToAg
 
 
 def encode(message: ToConductor | ToAgent) -> dict[str, Any]:
+    """Return a message as its kind, which is its class's name, and its fields as JSON data."""
     return {"kind": type(message).__name__, "body": codec.dump(message)}
 
 
 def decode(kind: str, body: object) -> Any:
+    """Return the message that `encode` made this from. Raise Invalid for an unknown kind."""
     if kind not in KINDS:
         raise Invalid(f"Ignoring a message of kind {kind!r}, which only a later accel knows.")
     return codec.load(KINDS[kind], body)

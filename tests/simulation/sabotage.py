@@ -61,7 +61,7 @@ SAFEGUARDS = {
     "losses": [(Reconciler, "report_unfinished", lambda _self, last, why: with_digest(last, why))],
     "boot-id": [(Reporter, "is_for_this_boot", lambda _self, _order: True)],
     "elapsed-time": [(clock_jumps, "cutoff", lambda tx, age: tx.now - age)],
-    "clock-repair": [(clock_jumps, "_move", _nothing)],
+    "clock-repair": [(clock_jumps, "_set_times", _nothing)],
     "serialised-claim": [(Transaction, "lock_hosts", _nothing)],
 }
 

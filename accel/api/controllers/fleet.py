@@ -186,7 +186,7 @@ class FleetView:
                 )
             if van.state in audit.HARDWARE_PROBLEMS:
                 name = offer_names.label_by_id(part.state.deployable, van.unit.place.offer)
-                what = f"{name} {audit.HARDWARE_PROBLEMS[van.state][1]}"
+                what = f"{name} {audit.HARDWARE_PROBLEMS[van.state].description}"
                 if self._may_see(van):
                     yield _show_problem(van.state.lower(), _append_fault(van, what), van)
                 elif van.state not in WANTED:

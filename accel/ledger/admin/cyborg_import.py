@@ -1,4 +1,4 @@
-"""Takes another service's estate into the ledger. Nothing is taken twice, even once deleted.
+"""Imports Cyborg's records into the ledger. Nothing is imported twice, even once deleted.
 
 Hosts and devices start as placeholders, which their agents' first reports fill in.
 """
@@ -37,35 +37,42 @@ from accel.model.states import WANTED, ArqState, VanState
 from accel.model.supply.placement_inventory import Publication
 
 NEVER = datetime(1970, 1, 2)
+MAX_LENGTH = 255
+"""Of an attribute's key or value."""
 NOT_YET_REPORTED = "it was imported, and its agent has not reported it yet"
 
 
 @dataclass
 class ImportSummary:
     new: Counter[str] = field(default_factory=Counter)
+    """How many records of each kind this run has imported."""
     earlier: Counter[str] = field(default_factory=Counter)
+    """How many it has skipped, as an earlier run imported them."""
     problems: list[str] = field(default_factory=list)
 
 
-def import_snapshot(tx: Transaction, estate: CyborgSnapshot) -> ImportSummary:
+def import_snapshot(tx: Transaction, snapshot: CyborgSnapshot) -> ImportSummary:
+    """Write the profiles, devices, units and requests of Cyborg's that are not yet imported."""
     tx.lock_hosts(tx.execute(sa.select(hosts.c.id)).scalars())
-    work = _Import(tx)
-    for profile in estate.profiles:
-        if work.is_new("device profiles", profile.uuid):
-            work.add_profile(profile)
-    for device in estate.devices:
-        if work.is_new("devices", device.uuid):
-            work.add_device(device)
-    for handle in estate.ownerless:
-        if work.is_new("handles without an owner", handle.uuid):
-            work.add_van(handle, "", Owner())
-    for arq in estate.arqs:
-        if work.is_new("accelerator requests", arq.uuid):
-            work.add_arq(arq)
-    return work.summary
+    importer = _Importer(tx)
+    for profile in snapshot.profiles:
+        if importer.mark_imported("device profiles", profile.uuid):
+            importer.add_profile(profile)
+    for device in snapshot.devices:
+        if importer.mark_imported("devices", device.uuid):
+            importer.add_device(device)
+    for handle in snapshot.ownerless:
+        if importer.mark_imported("handles without an owner", handle.uuid):
+            importer.add_van(handle, "", Owner())
+    for arq in snapshot.arqs:
+        if importer.mark_imported("accelerator requests", arq.uuid):
+            importer.add_arq(arq)
+    return importer.summary
 
 
-class _Import:
+class _Importer:
+    """One run of the import, within one transaction."""
+
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
         self.summary = ImportSummary()
@@ -74,7 +81,8 @@ class _Import:
             name: row.id for row in tx.execute(sa.select(hosts)) for name in (row.name, row.node)
         }
 
-    def is_new(self, kind: str, uuid: str) -> bool:
+    def mark_imported(self, kind: str, uuid: str) -> bool:
+        """Mark a record as imported and count it. Return False if an earlier run imported it."""
         if uuid in self._done:
             self.summary.earlier[kind] += 1
             return False
@@ -83,9 +91,10 @@ class _Import:
         return True
 
     def add_profile(self, old: CyborgProfile) -> None:
+        """Add a device profile, unless accel has one with its name or UUID."""
         taken = (profiles.c.name == old.name) | (profiles.c.uuid == old.uuid)
         if self._tx.execute(sa.select(profiles.c.id).where(taken)).first():
-            self._problem(
+            self._skip(
                 "device profiles",
                 old.uuid,
                 f"accel has another device profile {old.name}; Cyborg's is left out.",
@@ -96,20 +105,24 @@ class _Import:
         )
 
     def add_device(self, old: CyborgDevice) -> None:
-        tx, host_id = self._tx, self._host(old.hostname)
+        """Add a device and its deployables, or give Cyborg's UUIDs to those already reported."""
+        tx, host_id = self._tx, self._find_or_add_host(old.hostname)
         this = (devices.c.host_id == host_id) & (devices.c.address == old.address)
         if tx.execute(sa.select(devices.c.id).where(this)).first() is None:
-            described = {
-                name: getattr(old, name) for name in ("uuid", "address", "type", "vendor", "model")
-            }
-            blank = {"driver": "", "board_info": {}, "vendor_info": "", "serial": 0, "digest": ""}
-            state = {
+            placeholder = {
+                **{n: getattr(old, n) for n in ("uuid", "address", "type", "vendor", "model")},
+                "driver": "",
+                "board_info": {},
+                "vendor_info": "",
+                "serial": 0,
+                "digest": "",
+                "created_at": tx.now,
                 "host_id": host_id,
                 "enabled": True,
                 "missing": True,
                 "fault": NOT_YET_REPORTED,
             }
-            tx.execute(devices.insert(), {**described, **blank, **state, "created_at": tx.now})
+            tx.execute(devices.insert(), placeholder)
         # An agent that came first has given it another UUID.
         kept = {"uuid": old.uuid} if old.enabled else {"uuid": old.uuid, "enabled": False}
         tx.execute(devices.update().where(this), kept)
@@ -119,21 +132,22 @@ class _Import:
         for part in old.deployables:
             self._add_deployable(device.id, part, reported=bool(device.serial))
         # Cyborg keeps no record of who had it, and its PCI driver's FPGAs have another type.
-        for account in deployable_store.load(tx, this):
-            account.last_project = fpga_wiping.UNKNOWN_PROJECT
+        for deployable in deployable_store.load(tx, this):
+            deployable.last_project = fpga_wiping.UNKNOWN_PROJECT
         tx.record_event("device.imported", hostname=old.hostname, subject=old.address)
 
     def add_arq(self, old: CyborgArq) -> None:
+        """Add an accelerator request, with a VAN for its attach handle if it is bound."""
         tx = self._tx
         profile = tx.execute(
             sa.select(profiles.c.id).where(profiles.c.uuid == old.profile_uuid)
         ).scalar()
         owner = Owner(old.uuid, old.instance_uuid, old.project_id)
-        account = old.handle and self._hold(old.handle, old.resource_class, owner)
+        deployable = old.handle and self._reserve_unit(old.handle, old.resource_class, owner)
         if profile is None:
-            held = " Its unit stays reserved." if account else ""
+            held = " Its unit stays reserved." if deployable else ""
             text = f"Request {old.uuid} is left out, as its profile is.{held}"
-            self._problem("accelerator requests", old.uuid, text)
+            self._skip("accelerator requests", old.uuid, text)
             return
         copied = ("uuid", "state", "group_id", "resource_class", "project_id", "fault")
         row = {
@@ -141,24 +155,27 @@ class _Import:
         }
         row |= {"profile_id": profile, "created_at": old.created_at or tx.now, "updated_at": tx.now}
         if old.handle and old.instance_uuid:
-            if account:
+            if deployable:
                 taken = {each.slot for each in arqs.list_holding_units(tx, [old.instance_uuid])}
                 slot = next(number for number in itertools.count() if number not in taken)
-                row |= claims.bound_columns(account, old.handle.uuid, owner, slot)
+                row |= claims.bound_columns(deployable, old.handle.uuid, owner, slot)
                 row |= {"state": old.state, "hostname": old.hostname}
             else:
                 row |= {"state": ArqState.BIND_FAILED, "fault": "its handle could not be imported"}
         tx.execute(tables.arqs.insert(), row)
 
-    def _hold(
+    def _reserve_unit(
         self, old: CyborgHandle, resource_class: str, owner: Owner
     ) -> StoredDeployable | None:
-        """None unless the unit is now this owner's."""
-        for account in deployable_store.load(self._tx, deployables.c.rp_uuid == old.rp_uuid):
-            for van in (each for each in account.vans.values() if each.state in WANTED):
+        """Give an attach handle a VAN of this owner's, and return its deployable.
+
+        Return None if that fails. If accel has given the PCI function away, the VAN gets no owner.
+        """
+        for deployable in deployable_store.load(self._tx, deployables.c.rp_uuid == old.rp_uuid):
+            for van in (each for each in deployable.vans.values() if each.state in WANTED):
                 if van.unit.uuid == old.uuid and van.owner == owner:
-                    return account  # Reserved by an import that had to leave its request out.
-                if old.handle.type != MDEV and _same_function(van.unit, old):
+                    return deployable  # Reserved by an import that had to leave its request out.
+                if old.handle.type != MDEV and _has_same_pci_function(van.unit, old):
                     fault = f"accel has already given its function to VAN {van.unit.uuid}"
                     self.summary.problems.append(
                         f"Attach handle {old.uuid} has two owners: {fault}. It stays reserved; "
@@ -171,6 +188,7 @@ class _Import:
     def add_van(
         self, old: CyborgHandle, resource_class: str, owner: Owner
     ) -> StoredDeployable | None:
+        """Add a ready VAN for an attach handle. Return its deployable, or None on a problem."""
         tx = self._tx
         found = deployable_store.load(tx, deployables.c.rp_uuid == old.rp_uuid)
         used = tx.execute(sa.select(tables.vans.c.id).where(tables.vans.c.uuid == old.uuid)).first()
@@ -180,30 +198,35 @@ class _Import:
                 f"Attach handle {old.uuid} {why}; import into an empty database."
             )
             return None
-        (account,) = found
+        (deployable,) = found
         unit = Unit(
             uuid=old.uuid,
-            deployable=account.row.name,
+            deployable=deployable.row.name,
             place=UNLOCATED,
             handle=old.handle,
             restorable=old.restorable,
         )
         van = Van(VanState.READY, Request(resource_class), unit, owner, None, old.fault)
-        account.add_van(replace(van, by_nova=owner.arq_uuid is not None), "imported")
-        account.save()
-        return account
+        deployable.add_van(replace(van, by_nova=owner.arq_uuid is not None), "imported")
+        deployable.save()
+        return deployable
 
-    def _host(self, name: str) -> int:
-        """Cyborg names a host as the hypervisor does, which need not be as its agent does."""
+    def _find_or_add_host(self, name: str) -> int:
+        """Return the id of the host with this name, adding a placeholder if there is none.
+
+        Cyborg names a host as the hypervisor does, which need not be as its agent does.
+        """
         if name not in self._hosts:
-            alike = {number for known, number in self._hosts.items() if same_host(known, name)}
-            unheard = Report(host=name, node=name, boot_id="", serial=0, addresses=())
-            self._hosts[name] = (
-                alike.pop() if len(alike) == 1 else reports.add_host(self._tx, unheard, NEVER)
-            )
+            matches = {number for known, number in self._hosts.items() if same_host(known, name)}
+            if len(matches) == 1:
+                self._hosts[name] = matches.pop()
+            else:
+                blank = Report(host=name, node=name, boot_id="", serial=0, addresses=())
+                self._hosts[name] = reports.add_host(self._tx, blank, NEVER)
         return self._hosts[name]
 
     def _add_deployable(self, device_id: int, old: CyborgDeployable, *, reported: bool) -> None:
+        """Add a deployable and its attributes. `reported`: its agent has described the device."""
         tx, this = self._tx, deployables.c.rp_uuid == old.rp_uuid
         if not deployable_store.load(tx, this) and not reported:
             publication = codec.dump(Publication(own_traits=tuple(old.function_traits)))
@@ -219,23 +242,24 @@ class _Import:
             return
         tx.execute(deployables.update().where(this), {"uuid": old.uuid})
         kept = [each for each in old.attributes if not (reported and each.from_driver)]
-        if fitting := [each for each in kept if max(len(each.key), len(each.value)) <= 255]:
+        if fitting := [each for each in kept if max(len(each.key), len(each.value)) <= MAX_LENGTH]:
             stamp = {"created_at": tx.now, "deployable_id": found[0].row.id}
             tx.execute(tables.attributes.insert(), [vars(each) | stamp for each in fitting])
         for each in set(kept) - set(fitting):
             self.summary.problems.append(
-                f"Attribute {each.uuid} is over 255 characters, and is left out."
+                f"Attribute {each.uuid} is over {MAX_LENGTH} characters, and is left out."
             )
         attributes.load_overrides(tx, found[0])
 
-    def _problem(self, kind: str, uuid: str, text: str) -> None:
-        """It can be imported once the cause is mended."""
+    def _skip(self, kind: str, uuid: str, text: str) -> None:
+        """Note why a record is left out, and unmark it, so that a later run can import it."""
         self.summary.new[kind] -= 1
         self.summary.problems.append(text)
         self._tx.execute(tables.imported.delete().where(tables.imported.c.uuid == uuid))
 
 
-def _same_function(unit: Unit, old: CyborgHandle) -> bool:
+def _has_same_pci_function(unit: Unit, old: CyborgHandle) -> bool:
+    """Whether a unit other than the handle's own has the handle's PCI address."""
     if unit.handle is None or unit.uuid == old.uuid:
         return False
     try:

@@ -1,4 +1,4 @@
-"""Deletes old records. Each call takes one batch, and says whether there may be more."""
+"""Deletes old records. Each function deletes one batch, and returns whether there may be more."""
 
 from datetime import datetime, timedelta
 
@@ -17,56 +17,60 @@ IS_MDEV = sa.func.coalesce(vans.c.unit["handle"]["type"].as_string(), "") == MDE
 
 
 def delete_old_history(tx: Transaction, age: timedelta) -> bool:
-    """With a boot's event go the mdevs that were released before it.
+    """Delete events older than `age`, and with a reboot's event the mdev VANs released before it.
 
-    libvirt would have started any that it still defined, and the agent released them again.
+    Those mdevs cannot come back any more: libvirt would have started any that it still defined at
+    that boot, and the agent would have released them again.
     """
     old = (history.c.created_at < clock_jumps.cutoff(tx, age)) & _not_newest(tx, history)
-    rows = tx.execute(
-        sa.select(history).where(old).order_by(history.c.created_at).limit(BATCH)
-    ).all()
+    oldest_first = sa.select(history).where(old).order_by(history.c.created_at)
+    rows = tx.execute(oldest_first.limit(BATCH)).all()
     # One boot at a time, because hosts must be locked in order.
     boot = next((row for row in rows if row.event == "host.rebooted"), None)
     if boot:
-        seen = (hosts.c.name == boot.hostname) & ALIVE & ~devices.c.missing
+        observed = (hosts.c.name == boot.hostname) & ALIVE & ~devices.c.missing
         # A wrong clock may have dated a later release before the boot.
         later = sa.exists().where(history.c.van_uuid == vans.c.uuid, history.c.id > boot.id)
-        if _delete_vans(tx, IS_MDEV & seen & ~later, boot.created_at):
+        if _delete_released_vans(tx, IS_MDEV & observed & ~later, boot.created_at):
             return True
-    taken = rows[: rows.index(boot) + 1] if boot else rows
-    _delete(tx, history, history.c.id.in_([row.id for row in taken]))
-    return len(taken) < len(rows) or len(rows) == BATCH
+    finished = rows[: rows.index(boot) + 1] if boot else rows
+    _delete_batch(tx, history, history.c.id.in_([row.id for row in finished]))
+    return len(finished) < len(rows) or len(rows) == BATCH
 
 
 def delete_expired_notifications(tx: Transaction) -> bool:
-    return _delete(
-        tx, notifications, outbox.notification_expired(tx) & _not_newest(tx, notifications)
-    )
+    """Delete the notifications that are too old to be sent."""
+    expired = outbox.notification_expired(tx)
+    return _delete_batch(tx, notifications, expired & _not_newest(tx, notifications))
 
 
 def delete_surplus_notifications(tx: Transaction) -> bool:
+    """Delete the unsent notifications beyond the newest `MAX_NOTIFICATIONS`."""
     newest_first = sa.select(notifications.c.id).order_by(notifications.c.id.desc())
-    edge = tx.execute(newest_first.offset(MAX_NOTIFICATIONS).limit(1)).scalar()
-    return edge is not None and _delete(tx, notifications, notifications.c.id <= edge)
+    newest_surplus = tx.execute(newest_first.offset(MAX_NOTIFICATIONS).limit(1)).scalar()
+    return newest_surplus is not None and _delete_batch(
+        tx, notifications, notifications.c.id <= newest_surplus
+    )
 
 
 def delete_old_vans(tx: Transaction, age: timedelta) -> bool:
-    """Those that cannot come back: only an mdev bears its VAN's UUID."""
-    return _delete_vans(tx, ~IS_MDEV, clock_jumps.cutoff(tx, age))
+    """Delete VANs released `age` ago, except mdevs, which may come back with the VAN's UUID."""
+    return _delete_released_vans(tx, ~IS_MDEV, clock_jumps.cutoff(tx, age))
 
 
 def delete_old_bindings(tx: Transaction, age: timedelta) -> bool:
     """Delete bindings that were released `age` ago. Their UUIDs can then be bound again."""
-    return _delete(tx, bindings, bindings.c.released_at < clock_jumps.cutoff(tx, age))
+    return _delete_batch(tx, bindings, bindings.c.released_at < clock_jumps.cutoff(tx, age))
 
 
 def delete_old_guest_addresses(tx: Transaction, age: timedelta) -> bool:
-    """Where accelerators appeared in the guests that no longer have any."""
+    """Delete the guest addresses of instances that have no ARQ, and had no attach for `age`."""
     idle = ~sa.exists().where(arqs.c.instance_uuid == slots.c.instance_uuid)
-    return _delete(tx, slots, (slots.c.updated_at < clock_jumps.cutoff(tx, age)) & idle)
+    return _delete_batch(tx, slots, (slots.c.updated_at < clock_jumps.cutoff(tx, age)) & idle)
 
 
-def _delete_vans(tx: Transaction, where: Condition, before: datetime) -> bool:
+def _delete_released_vans(tx: Transaction, where: Condition, before: datetime) -> bool:
+    """Delete a batch of the matching VANs that were released before this time."""
     old = (
         (vans.c.state == VanState.RELEASED)
         & (vans.c.created_at < before)
@@ -81,11 +85,15 @@ def _delete_vans(tx: Transaction, where: Condition, before: datetime) -> bool:
 
 
 def _not_newest(tx: Transaction, table: sa.Table) -> Condition:
-    """The newest row stays, or SQLite would use ids again that a reader or a sender still has."""
+    """Return a condition that spares the table's newest row.
+
+    Without that row, SQLite would use ids again that a reader or a sender still has.
+    """
     return table.c.id < (tx.execute(sa.select(sa.func.max(table.c.id))).scalar() or 0)
 
 
-def _delete(tx: Transaction, table: sa.Table, where: Condition) -> bool:
+def _delete_batch(tx: Transaction, table: sa.Table, where: Condition) -> bool:
+    """Delete a batch of the matching rows, and return whether there may be more."""
     ids = tx.execute(sa.select(table.c.id).where(where).limit(BATCH)).scalars().all()
     if ids:
         tx.execute(table.delete().where(table.c.id.in_(ids), where))

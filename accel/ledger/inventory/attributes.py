@@ -1,7 +1,7 @@
-"""Attributes of deployables.
+"""Attributes of deployables: keys and values that drivers and operators set.
 
-An operator's adds a trait if its key starts with "trait". Those whose key is "mode" name
-the only offers that it may serve.
+An operator's attribute adds a trait if its key starts with "trait". Those whose key is "mode" name
+the only offers that the deployable may serve.
 """
 
 import uuid as uuids
@@ -25,47 +25,47 @@ from accel.model.scheduling import fit
 MAX_ATTRIBUTES = 100
 
 
-def create(tx: Transaction, deployable: int | str, key: str, value: str) -> AttributeRecord:
-    """`deployable` is an id or a UUID."""
+def create(tx: Transaction, id_or_uuid: int | str, key: str, value: str) -> AttributeRecord:
+    """Add an operator's attribute to a deployable, and apply it if it is a trait or a mode."""
     if key == "rc":
         raise Invalid("key: 'rc' is the resource class, which the driver sets.")
     if key.startswith("trait") and not _is_trait(value):
         raise Invalid("value: a trait is a standard one, or CUSTOM_ followed by A-Z, 0-9 and _.")
-    column = deployables.c.id if isinstance(deployable, int) else deployables.c.uuid
-    found = deployable_store.lock(tx, column == deployable)
+    column = deployables.c.id if isinstance(id_or_uuid, int) else deployables.c.uuid
+    found = deployable_store.lock(tx, column == id_or_uuid)
     if not found:
-        raise NotFound(f"deployable_id: deployable {deployable} not found.")
-    (account,) = found
+        raise NotFound(f"deployable_id: deployable {id_or_uuid} not found.")
+    (deployable,) = found
     if key == "mode":
-        modes = {name for o in account.spec.offers for name in (o.name, o.mode) if name}
+        modes = {name for o in deployable.spec.offers for name in (o.name, o.mode) if name}
         if value not in modes:
             raise Invalid(
                 f"value: the mode of this deployable is one of {', '.join(sorted(modes))}."
             )
-        if value in account.overrides.modes:
+        if value in deployable.overrides.modes:
             raise Conflict(f"value: it is pinned to {value} already.")
-    if len(_operators(tx, account)) >= MAX_ATTRIBUTES:
+    if len(_operators_rows(tx, deployable)) >= MAX_ATTRIBUTES:
         raise Conflict(f"deployable_id: a deployable may have {MAX_ATTRIBUTES} attributes.")
-    row = _new_row(tx, account, key, value, from_driver=False)
+    row = _new_row(tx, deployable, key, value, from_driver=False)
     tx.execute(attributes.insert(), row)
-    _changed(tx, account, "attribute.created", f"{key}={value}")
+    _record_change(tx, deployable, "attribute.created", f"{key}={value}")
     return get(tx, row["uuid"])
 
 
 def delete(tx: Transaction, uuid: str) -> None:
+    """Delete an operator's attribute. Raise Conflict for one that mirrors the driver's offer."""
     attribute = get(tx, uuid)
-    account = deployable_store.lock_one(tx, deployables.c.id == attribute.deployable_id)
+    deployable = deployable_store.lock_one(tx, deployables.c.id == attribute.deployable_id)
     operators = (attributes.c.id == attribute.id) & ~attributes.c.from_driver
     if not tx.execute(attributes.delete().where(operators)).rowcount:
-        get(tx, uuid)
+        get(tx, uuid)  # It raises NotFound if another request has just deleted it.
         raise Conflict(f"Attribute {uuid} is what the driver reports, so it cannot be deleted.")
-    _changed(tx, account, "attribute.deleted", f"{attribute.key}={attribute.value}")
+    _record_change(tx, deployable, "attribute.deleted", f"{attribute.key}={attribute.value}")
 
 
 def get(tx: Transaction, uuid: str) -> AttributeRecord:
-    for record in _to_records(
-        tx.execute(sa.select(attributes).where(attributes.c.uuid == uuid)).all()
-    ):
+    rows = tx.execute(sa.select(attributes).where(attributes.c.uuid == uuid)).all()
+    for record in _to_records(rows):
         return record
     raise NotFound(f"Attribute not found with uuid={uuid}.")
 
@@ -88,20 +88,21 @@ def by_deployable(tx: Transaction, ids: Sequence[int]) -> dict[int, list[Attribu
     return found
 
 
-def load_overrides(tx: Transaction, account: StoredDeployable) -> None:
-    rows = _operators(tx, account)
+def load_overrides(tx: Transaction, deployable: StoredDeployable) -> None:
+    """Set the deployable's added traits and pinned modes from its operator's attributes."""
+    rows = _operators_rows(tx, deployable)
     traits = {row.value for row in rows if row.key.startswith("trait") and _is_trait(row.value)}
     modes = tuple(sorted({row.value for row in rows if row.key == "mode"}))
-    account.overrides = replace(account.overrides, traits=tuple(sorted(traits)), modes=modes)
+    deployable.overrides = replace(deployable.overrides, traits=tuple(sorted(traits)), modes=modes)
 
 
-def mirror_default_offer(tx: Transaction, account: StoredDeployable, before: Deployable) -> None:
+def mirror_default_offer(tx: Transaction, deployable: StoredDeployable, before: Deployable) -> None:
     """Show the default offer's class and traits as attributes, where Cyborg's clients look."""
-    pairs = _mirrored(account.spec)
-    if pairs != _mirrored(before):
-        ours = attributes.c.deployable_id == account.row.id
+    pairs = _default_offer_attributes(deployable.spec)
+    if pairs != _default_offer_attributes(before):
+        ours = attributes.c.deployable_id == deployable.row.id
         tx.execute(attributes.delete().where(ours, attributes.c.from_driver))
-        if rows := [_new_row(tx, account, *pair, from_driver=True) for pair in pairs]:
+        if rows := [_new_row(tx, deployable, *pair, from_driver=True) for pair in pairs]:
             tx.execute(attributes.insert(), rows)
 
 
@@ -121,31 +122,34 @@ def _is_trait(name: str) -> bool:
     return bool(CUSTOM_NAME.fullmatch(name)) or name in os_traits.get_traits()
 
 
-def _mirrored(shape: Deployable) -> list[tuple[str, str]]:
-    offer = fit.current_offer(Deployable(name=shape.name, offers=shape.offers), ())
+def _default_offer_attributes(spec: Deployable) -> list[tuple[str, str]]:
+    """Return the keys and values that show the traits and class of what it offers when idle."""
+    offer = fit.current_offer(Deployable(name=spec.name, offers=spec.offers), ())
     if offer is None:
         return []
     traits = [(f"traits{n}", trait) for n, trait in enumerate(offer.traits, 1)]
     return [*traits, ("rc", offer.resource_class)]
 
 
-def _operators(tx: Transaction, account: StoredDeployable) -> Sequence[sa.Row[Any]]:
-    ours = (attributes.c.deployable_id == account.row.id) & ~attributes.c.from_driver
+def _operators_rows(tx: Transaction, deployable: StoredDeployable) -> Sequence[sa.Row[Any]]:
+    """Return the rows of the deployable's attributes that operators have set."""
+    ours = (attributes.c.deployable_id == deployable.row.id) & ~attributes.c.from_driver
     return tx.execute(sa.select(attributes).where(ours)).all()
 
 
-def _changed(tx: Transaction, account: StoredDeployable, event: str, detail: str) -> None:
-    load_overrides(tx, account)
-    account.record_event(event, detail=detail)
+def _record_change(tx: Transaction, deployable: StoredDeployable, event: str, detail: str) -> None:
+    """Apply the deployable's changed attributes, and record the event."""
+    load_overrides(tx, deployable)
+    deployable.record_event(event, detail=detail)
 
 
 def _new_row(
-    tx: Transaction, account: StoredDeployable, key: str, value: str, *, from_driver: bool
+    tx: Transaction, deployable: StoredDeployable, key: str, value: str, *, from_driver: bool
 ) -> dict[str, Any]:
     return {
         "uuid": str(uuids.uuid4()),
         "created_at": tx.now,
-        "deployable_id": account.row.id,
+        "deployable_id": deployable.row.id,
         "key": key,
         "value": value,
         "from_driver": from_driver,

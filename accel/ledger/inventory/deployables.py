@@ -1,7 +1,7 @@
 """Deployables: finding and listing them, and the traits that they have offered."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -49,6 +49,14 @@ def traits_by_class(tx: Transaction) -> dict[str, list[str]]:
     for row in tx.execute(sa.select(offer_classes.c.resource_class, offer_classes.c.traits)):
         found[row.resource_class].update(row.traits.split())
     return {name: sorted(found[name]) for name in sorted(found)}
+
+
+def was_ever_offered(tx: Transaction, resource_class: str, traits: Collection[str]) -> bool:
+    """Whether the fleet has ever had an offer of this class with all these traits."""
+    query = sa.select(offer_classes.c.traits).where(
+        offer_classes.c.resource_class == resource_class
+    )
+    return any(set(traits) <= set(row.traits.split()) for row in tx.execute(query))
 
 
 def filter_conditions(filters: Mapping[str, str]) -> list[Condition]:

@@ -1,4 +1,4 @@
-"""All that the ledger holds of some hosts, for comparing it with the world."""
+"""Reads all that the ledger holds of some hosts, for the audit to compare with the world."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,18 +29,15 @@ class AuditSnapshot:
 def read_snapshot(
     tx: Transaction, hosts: Sequence[HostRecord], *, include_unmanaged: bool
 ) -> AuditSnapshot:
+    """Return these hosts' deployables and live VANs, and what Placement should show of them."""
     theirs = tables.hosts.c.id.in_([host.id for host in hosts])
     deployables = find_deployables(tx, theirs)
     moves = sa.select(tables.bindings.c.instance_uuid).where(tables.bindings.c.replaces > "")
     functions = nova_functions.list_functions(tx)
-    return AuditSnapshot(
-        deployables,
-        vans.find(tx, theirs & tables.vans.c.state.in_(LIVE)),
-        {
-            d.id: placement_jobs.build_job(
-                tx, deployable_store.cached(tx)[d.id], include_unmanaged, functions
-            ).wanted
-            for d in deployables
-        },
-        set(tx.execute(moves).scalars()),
-    )
+    live_vans = vans.find(tx, theirs & tables.vans.c.state.in_(LIVE))
+    providers = {}
+    for record in deployables:
+        stored = deployable_store.cached(tx)[record.id]
+        job = placement_jobs.build_job(tx, stored, include_unmanaged, functions)
+        providers[record.id] = job.wanted
+    return AuditSnapshot(deployables, live_vans, providers, set(tx.execute(moves).scalars()))

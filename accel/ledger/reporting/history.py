@@ -1,4 +1,4 @@
-"""Reading what has happened. `Transaction.note` writes it."""
+"""Lists the events of the history, which `Transaction.record_event` writes."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from accel.model.records import EventRecord, Page, Paging
 def list_events(
     tx: Transaction, wanted: Paging, filters: Mapping[str, str | None]
 ) -> Page[EventRecord]:
-    """`filters` has a value, or None for any, by column."""
+    """Return a page of the events that the caller may see. In `filters`, None matches any value."""
     chosen = paging.filter_by(*((history.c[name], value) for name, value in filters.items()))
     query = sa.select(history).where(chosen, tx.visible(history))
     return paging.read_page(

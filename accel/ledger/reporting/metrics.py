@@ -1,4 +1,7 @@
-"""Counts of the fleet as it is now. The database does the counting, mostly from indexes."""
+"""The numbers behind /metrics: counts of the fleet as it is now, and the stored counters.
+
+The database does the counting, mostly from indexes.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -28,10 +31,10 @@ from accel.ledger.transaction import ALIVE, Condition, Ledger, Transaction
 from accel.model.states import LIVE, ArqState, VanState
 
 MAX_NAMED = 100
-"""Silent hosts. An outage of the broker silences every one."""
+"""The most hosts that a metric names. An outage of the broker silences every one."""
 
 COUNT = sa.func.count().label("number")
-# The first that holds. A host is drained in order to be switched off, so its silence is no news.
+# The first state that applies counts. A drained host may be switched off, so it is not "silent".
 HOST_STATES = {
     "drained": availability.HOST_DRAINED,
     "silent": availability.HOST_SILENT,
@@ -49,33 +52,33 @@ SILENT = (
     .order_by(hosts.c.seen_at.desc(), hosts.c.id)
     .limit(MAX_NAMED)
 )
-SHELVES = sa.select(
+CAPACITY = sa.select(
     *capacity_rows.c["sort_key", "closed"], COUNT, sa.func.sum(capacity_rows.c.free).label("free")
 ).group_by(capacity_rows.c.sort_key, capacity_rows.c.closed)
-# Only a conductor closes a silent host's stock, and its absence may be the very cause.
-UNNOTICED = SHELVES.where(
+# Only a conductor closes a silent host's rows in the index, and it may be the one that is down.
+NEWLY_SILENT = CAPACITY.where(
     capacity_rows.c.host_id.in_(sa.select(hosts.c.id).where(~ALIVE, ~hosts.c.silent))
 )
-# A region in use has nothing on its first line. The next has what its bitstream can still serve.
-NEXT = capacity_rows.alias()
-SPARE = (
-    sa.select(capacity_rows.c.sort_key, sa.func.sum(NEXT.c.free).label("free"))
+# A region in use has nothing on its first row. The next has what its bitstream can still serve.
+NEXT_ROW = capacity_rows.alias()
+FREE_IN_USED_REGIONS = (
+    sa.select(capacity_rows.c.sort_key, sa.func.sum(NEXT_ROW.c.free).label("free"))
     .join_from(
         capacity_rows,
-        NEXT,
-        (NEXT.c.deployable_id == capacity_rows.c.deployable_id)
-        & (NEXT.c.ordinal == capacity_rows.c.ordinal + 1),
+        NEXT_ROW,
+        (NEXT_ROW.c.deployable_id == capacity_rows.c.deployable_id)
+        & (NEXT_ROW.c.ordinal == capacity_rows.c.ordinal + 1),
     )
     .join(hosts, hosts.c.id == capacity_rows.c.host_id)
     .where(
-        capacity_rows.c.sort_key.in_(sa.bindparam("tags")),
+        capacity_rows.c.sort_key.in_(sa.bindparam("hashes")),
         capacity_rows.c.closed == int(Closure.NO),
         ALIVE,
     )
     .group_by(capacity_rows.c.sort_key)
 )
 VANS = sa.select(vans.c.state, COUNT).where(vans.c.state.in_(LIVE)).group_by(vans.c.state)
-# Since when each has waited, and which do.
+# For each queue: the column with the time at which a row began to wait, and the rows that wait.
 QUEUES: dict[str, tuple[sa.Column[Any], Condition]] = {
     "binds": (vans.c.created_at, vans.c.state == VanState.PREPARING),
     "cleanings": (vans.c.updated_at, vans.c.state == VanState.RELEASING),
@@ -107,21 +110,23 @@ class Backlog:
 
 
 def capacity_by_offer(tx: Transaction) -> dict[tuple[str, str], Capacity]:
-    """By resource class and offer."""
-    known = {row.offer_hash: row for row in tx.execute(sa.select(offer_classes)) if not row.absent}
+    """Return the fleet's total and free units, by resource class and the offer's name."""
+    rows = tx.execute(sa.select(offer_classes))
+    classes = {row.offer_hash: row for row in rows if not row.absent}
     found: dict[tuple[str, str], Capacity] = defaultdict(Capacity)
-    unnoticed = {(row.sort_key, row.closed): row.free for row in tx.execute(UNNOTICED)}
-    for row in tx.execute(SHELVES):
-        # A region's further lines are of no kind, and would count its units again.
-        if kind := known.get(row.sort_key % OFFER_HASH_RANGE):
-            each = found[kind.resource_class, kind.offer["name"]]
-            each.total += row.number * kind.max_units
+    on_silent_hosts = {(row.sort_key, row.closed): row.free for row in tx.execute(NEWLY_SILENT)}
+    for row in tx.execute(CAPACITY):
+        # A region's further rows have no offer class, and would count its units again.
+        if offer_class := classes.get(row.sort_key % OFFER_HASH_RANGE):
+            each = found[offer_class.resource_class, offer_class.offer["name"]]
+            each.total += row.number * offer_class.max_units
             if row.closed == Closure.NO:
-                each.free += max(0, int(row.free - unnoticed.get((row.sort_key, row.closed), 0)))
-    regions = [tag for tag, kind in known.items() if kind.offer["interface"]]
-    for row in tx.execute(SPARE, {"tags": regions}):
-        kind = known[row.sort_key]
-        found[kind.resource_class, kind.offer["name"]].free += int(row.free)
+                unreachable = on_silent_hosts.get((row.sort_key, row.closed), 0)
+                each.free += max(0, int(row.free - unreachable))
+    regions = [offer_hash for offer_hash, row in classes.items() if row.offer["interface"]]
+    for row in tx.execute(FREE_IN_USED_REGIONS, {"hashes": regions}):
+        offer_class = classes[row.sort_key]
+        found[offer_class.resource_class, offer_class.offer["name"]].free += int(row.free)
     return found
 
 
@@ -146,37 +151,44 @@ def flush_counters(ledger: Ledger) -> None:
 
 
 def hosts_by_state(tx: Transaction) -> dict[str, int]:
-    return _by_state(tx, HOST_STATES)
+    """Count the hosts that are drained, silent and up."""
+    return _count_by_first_state(tx, HOST_STATES)
 
 
 def devices_by_state(tx: Transaction) -> dict[str, int]:
-    return _by_state(tx, DEVICE_STATES)
+    """Count the devices that are disabled, missing, faulty and ok."""
+    return _count_by_first_state(tx, DEVICE_STATES)
 
 
 def vans_by_state(tx: Transaction) -> dict[str, int]:
-    return _counts(tx, VANS, LIVE)
+    """Count the VANs in each state but `Released`."""
+    return _count_by_state(tx, VANS, LIVE)
 
 
 def silent_hosts(tx: Transaction) -> dict[str, float]:
-    """The seconds since each of the hosts that were last to fall silent was heard from."""
-    return {row.name: _age(tx, row.seen_at) for row in tx.execute(SILENT)}
+    """Return the seconds since each silent host was heard, for those that fell silent last."""
+    return {row.name: _seconds_since(tx, row.seen_at) for row in tx.execute(SILENT)}
 
 
 def clones_by_host(tx: Transaction) -> dict[str, int]:
-    """The number of other machines that use a host's name, for the hosts that have any."""
+    """Return how many other machines use a host's name, for the hosts that have any."""
     rows = tx.execute(sa.select(hosts.c.name, BOOTS).where(hosts.c.boots.is_not(None)))
-    counts = ((row.name, len(row.boots.clones)) for row in rows)
-    return dict(sorted(each for each in counts if each[1])[:MAX_NAMED])
+    counts = [(row.name, len(row.boots.clones)) for row in rows if row.boots.clones]
+    return dict(sorted(counts)[:MAX_NAMED])
 
 
 def backlogs(tx: Transaction, *, placement: bool, nova: bool) -> dict[str, Backlog]:
-    """Work for a service that is not configured is marked all the same, and never done."""
+    """Return how much work waits in each queue, and for how long the oldest has waited.
+
+    Placement's and Nova's are left out unless they are configured: their work is marked all the
+    same, and never done.
+    """
     found = {}
     for name, (since, waiting) in QUEUES.items():
         if nova or name != "nova":
             query = sa.select(COUNT, sa.func.min(since).label("oldest")).where(waiting)
             row = tx.execute(query).one()
-            found[name] = Backlog(row.number, _age(tx, row.oldest or tx.now))
+            found[name] = Backlog(row.number, _seconds_since(tx, row.oldest or tx.now))
     if placement:
         found["placement"] = Backlog(tx.execute(UNPUBLISHED).scalar_one())
     return found
@@ -189,15 +201,17 @@ def _add_to_totals(tx: Transaction, amounts: Mapping[str, float]) -> None:
             tx.execute(tallies.insert(), {"series": name, "value": amount})
 
 
-def _by_state(tx: Transaction, states: dict[str, Condition]) -> dict[str, int]:
+def _count_by_first_state(tx: Transaction, states: dict[str, Condition]) -> dict[str, int]:
+    """Count rows by the first of these conditions that each one meets."""
     state = sa.case(*((holds, name) for name, holds in states.items())).label("state")
     named = sa.select(state).subquery().c.state
-    return _counts(tx, sa.select(named, COUNT).group_by(named), states)
+    return _count_by_state(tx, sa.select(named, COUNT).group_by(named), states)
 
 
-def _counts(tx: Transaction, query: sa.Executable, states: Iterable[str]) -> dict[str, int]:
+def _count_by_state(tx: Transaction, query: sa.Executable, states: Iterable[str]) -> dict[str, int]:
+    """Run a query for `state` and `number`, and return the numbers, with 0 for absent states."""
     return dict.fromkeys(states, 0) | {row.state: row.number for row in tx.execute(query)}
 
 
-def _age(tx: Transaction, since: datetime) -> float:
+def _seconds_since(tx: Transaction, since: datetime) -> float:
     return max(0, (tx.now - since).total_seconds())

@@ -5,7 +5,7 @@ The work does not grow with the fleet. `accel.ledger.capacity_index` describes t
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -245,12 +245,6 @@ def is_preprogrammed(tx: Transaction, function_id: str) -> bool:
     serves = offer_classes.c.offer["function_id"].as_string() == function_id
     hashes = tx.execute(sa.select(offer_classes.c.offer_hash).where(serves)).scalars().all()
     return bool(_hosts_with_offers(tx, hashes, None, 1))
-
-
-def was_ever_offered(tx: Transaction, resource_class: str, traits: Collection[str]) -> bool:
-    """Return whether any deployable, present or past, had an offer with all these traits."""
-    classes = _find_classes(tx, resource_class, min(traits))
-    return any(set(traits) <= set(each.offer.traits) for each in classes)
 
 
 def _find_classes(tx: Transaction, resource_class: str, trait: str | None) -> list[OfferClass]:

@@ -1,1 +1,1 @@
-"""Records that are only read: the audit, the fleet map and the metrics."""
+"""What the audit finds, and what the metrics count."""

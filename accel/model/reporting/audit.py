@@ -1,10 +1,11 @@
-"""Where the ledger, the hardware, Placement and the guests disagree."""
+"""The audit's comparisons: where the ledger, the hardware, Placement and the guests disagree."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
+from typing import NamedTuple
 
 from accel.model.records import DeployableRecord, VanRecord
 from accel.model.states import WANTED, VanState, is_unowned
@@ -25,6 +26,8 @@ class FindingKind(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """One disagreement. It is `repairable` if the audit can correct it by itself."""
+
     kind: FindingKind
     hostname: str
     detail: str
@@ -38,12 +41,16 @@ class Finding:
 
 @dataclass(frozen=True)
 class UncheckedSource:
+    """A service or hypervisor that the audit could not ask, and why."""
+
     source: str
     reason: str
 
 
 @dataclass(frozen=True)
 class ObservedDevice:
+    """A host device that a guest has. `source` is the host's name for it."""
+
     source: str
     van_uuid: str | None = None
 
@@ -66,51 +73,63 @@ class ObservedHypervisor:
     location: str = ""
 
     def guest_of(self, van: VanRecord) -> ObservedGuest | None:
+        """Return the guest that a VAN is attached to or, if it is not, that of its instance."""
         if van.instance_uuid is None:
             return None
         if van.attachment is None:
             return next((g for g in self.guests if g.instance_uuid == van.instance_uuid), None)
-        record = van.attachment
-        ours = self.guests if record.hypervisor == self.hypervisor else ()
-        if record.guest_uuid:  # A guest can be renamed, and its name can pass to another.
-            ours = [guest for guest in ours if guest.instance_uuid == record.guest_uuid]
-        named = (guest for guest in ours if guest.name == record.guest)
-        return next(named, ours[0] if ours and record.guest_uuid else None)
+        attachment = van.attachment
+        if attachment.hypervisor != self.hypervisor:
+            return None
+        guests, fallback = self.guests, None
+        if attachment.guest_uuid:  # A guest can be renamed, and its name can pass to another.
+            guests = [guest for guest in guests if guest.instance_uuid == attachment.guest_uuid]
+            fallback = guests[0] if guests else None
+        return next((guest for guest in guests if guest.name == attachment.guest), fallback)
 
 
 @dataclass(frozen=True)
 class ObservedProvider:
+    """A resource provider as Placement shows it."""
+
     inventories: Mapping[str, Inventory]
     traits: Collection[str]
     allocations: Mapping[str, int]
     """Units, by consumer."""
 
 
+class HardwareProblem(NamedTuple):
+    kind: FindingKind
+    description: str
+    remedy: str
+
+
 HARDWARE_PROBLEMS = {
-    VanState.LOST: (
-        FindingKind.LOST,
-        "is bound, but not on the hardware",
-        "mend the device, or rebind",
+    VanState.LOST: HardwareProblem(
+        FindingKind.LOST, "is bound, but not on the hardware", "repair the device, or rebind"
     ),
-    VanState.WITHHELD: (
-        FindingKind.STILL_OPEN,
-        "is released, but still open",
-        "stop what has it open",
+    VanState.WITHHELD: HardwareProblem(
+        FindingKind.STILL_OPEN, "is released, but still open", "stop what has it open"
     ),
-    VanState.QUARANTINED: (FindingKind.QUARANTINED, "could not be cleaned", "mend the device"),
+    VanState.QUARANTINED: HardwareProblem(
+        FindingKind.QUARANTINED, "could not be cleaned", "repair the device"
+    ),
 }
 
 
 def check_hardware(vans: Sequence[VanRecord]) -> Iterator[Finding]:
-    """Agents compare these all the time, and keep trying to mend what they find."""
+    """Yield a finding for each lost, withheld or quarantined VAN.
+
+    Agents compare VANs with the hardware all the time, so their states already say this.
+    """
     for van in vans:
         if van.state in HARDWARE_PROBLEMS:
             kind, what, remedy = HARDWARE_PROBLEMS[van.state]
-            yield _about(van, kind, f"VAN {van.uuid} {what}: {van.fault}", remedy)
+            yield _van_finding(van, kind, f"VAN {van.uuid} {what}: {van.fault}", remedy)
 
 
 def describe_unowned(van_uuid: str) -> str:
-    """What to say of a VAN that a restored database, or an import, has left without an owner."""
+    """Return what to say of a VAN that a restore or an import has left without an owner."""
     return (
         f"has no owner; give it one with `accel van adopt {van_uuid}`, "
         f"or free it with `accel release --van {van_uuid}`"
@@ -118,9 +137,10 @@ def describe_unowned(van_uuid: str) -> str:
 
 
 def instance_gone_finding(van: VanRecord, why: str) -> Finding:
+    """Return the finding for a VAN that is still bound although its instance is gone."""
     command = "release --force" if van.by_nova else "detach --release"
     release = f"accel {command} --instance {van.instance_uuid}"
-    return _about(
+    return _van_finding(
         van,
         FindingKind.GONE,
         f"VAN {van.uuid} is bound, but {why}",
@@ -135,29 +155,41 @@ def check_guests(
     deployables: Sequence[DeployableRecord],
     moving: Collection[str],
 ) -> Iterator[Finding]:
+    """Yield a finding where a guest lacks a device bound to it, or has one that it should not.
+
+    The instances in `moving` are in a move, so a running guest may rightly lack a VAN of theirs.
+    """
     for van in vans:
-        if van.state is not VanState.READY or not (guest := seen.guest_of(van)):
+        guest = seen.guest_of(van) if van.state is VanState.READY else None
+        if guest is None:
             continue
-        named = f"VAN {van.uuid}", f"guest {guest.name!r}"
-        has = any(device.van_uuid == van.uuid for device in guest.devices)
+        is_present = any(device.van_uuid == van.uuid for device in guest.devices)
         expected = van.attachment or (guest.running and van.instance_uuid not in moving)
-        if expected and not has:
-            detail = "{} is bound, but {} lacks it".format(*named)
+        if expected and not is_present:
+            detail = f"VAN {van.uuid} is bound, but guest {guest.name!r} lacks it"
             # One that is not recorded may have been detached on purpose.
             remedy = "attach it" if van.attachment else "attach it, or release it"
-            yield _about(
-                van, FindingKind.MISSING, detail, remedy, guest, van.attachment is not None
+            yield _van_finding(
+                van, FindingKind.MISSING, detail, remedy, guest, repairable=bool(van.attachment)
             )
-        elif has and not van.attachment and not van.by_nova:
-            detail = "{} is in {}, but could be released as if it were not".format(*named)
-            yield _about(van, FindingKind.UNRECORDED, detail, "attach it", guest, repairable=True)
-    yield from _intruders(hostname, seen, vans, deployables)
+        elif is_present and not van.attachment and not van.by_nova:
+            detail = (
+                f"VAN {van.uuid} is in guest {guest.name!r}, "
+                "but could be released as if it were not"
+            )
+            yield _van_finding(
+                van, FindingKind.UNRECORDED, detail, "attach it", guest, repairable=True
+            )
+    yield from _check_unbound_devices(hostname, seen, vans, deployables)
 
 
 def check_guests_exist(
-    seen: ObservedHypervisor, vans: Sequence[VanRecord], young: datetime
+    seen: ObservedHypervisor, vans: Sequence[VanRecord], recent: datetime
 ) -> Iterator[Finding]:
-    """A guest is defined after its bind, so a VAN made since `young` may not have one yet."""
+    """Yield a finding for each bound VAN whose guest this hypervisor should have, and does not.
+
+    A guest is defined after its bind, so a VAN made since `recent` may not have one yet.
+    """
     here = seen.hypervisor, seen.location
     for van in vans:
         if van.state not in WANTED or not van.instance_uuid or seen.guest_of(van):
@@ -167,27 +199,30 @@ def check_guests_exist(
                 yield instance_gone_finding(van, f"there is no {van.attachment}")
         elif seen.lists_stopped_guests:
             was_here = seen.hypervisor in van.guest_addresses
-            if was_here or (not van.guest_addresses and van.created_at < young):
+            if was_here or (not van.guest_addresses and van.created_at < recent):
                 yield instance_gone_finding(
                     van, f"{seen.hypervisor} has no guest {van.instance_uuid}"
                 )
 
 
-def _intruders(
+def _check_unbound_devices(
     hostname: str,
     seen: ObservedHypervisor,
     vans: Sequence[VanRecord],
     deployables: Sequence[DeployableRecord],
 ) -> Iterator[Finding]:
+    """Yield a finding for each device of accel's that is in a guest to which it is not bound."""
     bound = {van.uuid: van for van in vans if van.state in WANTED}
     owners = [seen.guest_of(van) for van in bound.values()]
-    offered, foreign = _names(deployables)
+    offered, foreign = _hardware_names(deployables)
     for guest in seen.guests:
         for device in guest.devices:
             van = bound.get(device.van_uuid or "")
             if van and seen.guest_of(van) is guest:
                 continue
             remedy = "take it from that guest"
+            # What other software gave to a guest of its own is not accel's business.
+            is_ours = guest in owners if device.source in foreign else device.source in offered
             if van and van.instance_uuid is None:
                 why = f"which is VAN {van.uuid} and has no owner"
                 instance = guest.instance_uuid or "UUID"
@@ -196,8 +231,7 @@ def _intruders(
                 why = f"which is VAN {van.uuid} of instance {van.instance_uuid}"
             elif device.van_uuid:
                 why = f"but VAN {device.van_uuid} is not bound"
-            # What other software gave to a guest of its own is not accel's business.
-            elif guest in owners if device.source in foreign else device.source in offered:
+            elif is_ours:
                 why = "which is on a device of accel's, and not bound to it"
             else:
                 continue
@@ -212,15 +246,17 @@ def _intruders(
             )
 
 
-def _names(deployables: Sequence[DeployableRecord]) -> tuple[set[str], set[str]]:
-    """What drivers call the hardware that they offer, and the parts that others hold."""
+def _hardware_names(deployables: Sequence[DeployableRecord]) -> tuple[set[str], set[str]]:
+    """Return drivers' names for the hardware that they offer, and for what other software holds."""
     offered, foreign = set(), set()
     for record in deployables:
-        shape = record.state.deployable
-        offered |= {position.name for offer in shape.offers for position in offer.positions}
+        spec = record.state.deployable
+        offered |= {position.name for offer in spec.offers for position in offer.positions}
         offered.add(record.address)
-        for each in shape.foreign:
-            foreign |= {each.name, *([each.place.position.name] if each.place.position else [])}
+        for each in spec.foreign:
+            foreign.add(each.name)
+            if each.place.position:
+                foreign.add(each.place.position.name)
     return offered, foreign
 
 
@@ -230,6 +266,7 @@ def check_placement(
     seen: ObservedProvider | None,
     vans: Sequence[VanRecord],
 ) -> Iterator[Finding]:
+    """Yield the findings where a deployable's provider or allocations differ from the ledger."""
     where = {"hostname": record.hostname, "deployable_name": record.name}
     if faults := _provider_faults(wanted, seen):
         yield Finding(
@@ -243,7 +280,8 @@ def check_placement(
     allocated = seen.allocations if seen else {}
     unowned = ", ".join(van.uuid for van in vans if is_unowned(van.state, van.instance_uuid))
     for instance in sorted({*filter(None, held), *allocated}):
-        if (bound := held[instance]) != (granted := allocated.get(instance, 0)):
+        bound, granted = held[instance], allocated.get(instance, 0)
+        if bound != granted:
             remedy = "allocations are Nova's; see nova-manage placement audit"
             if unowned and bound < granted:
                 remedy = f"with accel van adopt, give it its units from among {unowned}"
@@ -251,28 +289,28 @@ def check_placement(
                 kind=FindingKind.ALLOCATION,
                 detail=f"{instance} has {bound} bound on {record.name}, and {granted} allocated",
                 remedy=remedy,
-                repairable=False,
                 instance_uuid=instance,
                 **where,
             )
 
 
 def _provider_faults(wanted: ProviderContents, seen: ObservedProvider | None) -> list[str]:
+    """Describe each way in which a provider in Placement differs from what it should show."""
     if seen is None:
         return ["is not in Placement"] if wanted.inventories else []
     faults = [f"lacks {trait}" for trait in wanted.traits if trait not in seen.traits]
     for name in sorted({*wanted.inventories, *seen.inventories}):
         shown = seen.inventories.get(name, Inventory(0, 0))
-        right = wanted.inventories.get(name, Inventory(shown.total, shown.total))
-        if shown != right:
+        expected = wanted.inventories.get(name, Inventory(shown.total, shown.total))
+        if shown != expected:
             faults.append(
                 f"has {shown.total} {name} with {shown.reserved} reserved, "
-                f"not {right.total} with {right.reserved}"
+                f"not {expected.total} with {expected.reserved}"
             )
     return faults
 
 
-def _about(
+def _van_finding(
     van: VanRecord,
     kind: FindingKind,
     detail: str,

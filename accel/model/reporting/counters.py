@@ -1,4 +1,4 @@
-"""What is counted and timed for /metrics. A series is a name, under which a number grows."""
+"""The counters and histograms behind /metrics. Each series is a name with a number that grows."""
 
 import threading
 from collections import defaultdict
@@ -13,6 +13,8 @@ BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120,
 
 
 class BindStage(StrEnum):
+    """The parts of a bind that are timed."""
+
     CLAIM = "claim"
     """The API finds the bitstreams, chooses the places and stores the claim."""
     WAIT = "wait"
@@ -23,7 +25,7 @@ class BindStage(StrEnum):
 
 
 class FailureReason(StrEnum):
-    """Why a bind that had its claim came to nothing."""
+    """Why a bind failed after its units were claimed."""
 
     REJECTED = "rejected"
     DRIVER = "driver"
@@ -33,7 +35,7 @@ class FailureReason(StrEnum):
 
 
 class RefusalReason(StrEnum):
-    """Why a bind got no claim."""
+    """Why a bind was refused before any unit was claimed."""
 
     CLASS = "class"
     TRAITS = "traits"
@@ -47,6 +49,7 @@ class RefusalReason(StrEnum):
 
     @classmethod
     def of(cls, cause: int) -> "RefusalReason":
+        """Return the reason for a `fit.Cause`, or `OTHER` for 0."""
         return cls[Cause(cause).name] if cause else cls.OTHER
 
 
@@ -62,29 +65,34 @@ class Counters:
         self._amounts: dict[str, float] = defaultdict(float)
 
     def count(self, reason: FailureReason | RefusalReason) -> None:
+        """Count one failed or refused bind."""
         self.add({series_name(reason): 1})
 
     def observe(self, what: str, seconds: float) -> None:
+        """Add a duration to the histogram named `what`."""
         seconds = max(0, seconds)  # Two machines' clocks may have measured it.
         bucket = next(bound for bound in BUCKETS if seconds <= bound)
         self.add({f"{what} {bucket}": 1, f"{what} seconds": seconds})
 
     def add(self, amounts: Mapping[str, float]) -> None:
+        """Add amounts, given by the name of their series."""
         with self._lock:
             for name, amount in amounts.items():
                 self._amounts[name] += amount
 
     def take(self) -> Mapping[str, float]:
+        """Return the amounts so far, and start again from none."""
         with self._lock:
             taken, self._amounts = self._amounts, defaultdict(float)
         return taken
 
 
 def series_name(reason: FailureReason | RefusalReason) -> str:
+    """Return the name under which the count of a reason is stored."""
     return f"{'failed' if isinstance(reason, FailureReason) else 'refused'} {reason}"
 
 
 def histogram(totals: Mapping[str, float], what: str) -> tuple[Iterator[float], float]:
-    """How many took at most each of `BUCKETS`, and the sum of their seconds."""
+    """Return how many durations were at most each of `BUCKETS`, and the sum of their seconds."""
     counts = (totals.get(f"{what} {bound}", 0) for bound in BUCKETS)
     return accumulate(counts), totals.get(f"{what} seconds", 0)
