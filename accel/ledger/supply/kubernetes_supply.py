@@ -28,9 +28,8 @@ from accel.model.scheduling.assignments import KUBERNETES, NOVA, SchedulerAssign
 from accel.model.states import WANTED
 from accel.model.supply import kubernetes_policy
 from accel.model.supply.kubernetes_policy import (
-    ELSEWHERE,
-    REFUSED,
     DemandAnswer,
+    DemandState,
     KubernetesDeployable,
     NodeRequest,
 )
@@ -140,7 +139,7 @@ def _apply_request(
         inputs, replace(request, demands=ours), tx.now, options.hold
     )
     changed = {uuid: new for uuid, new in decided.items() if new != found[uuid].assignment}
-    accepted = {answer.key for answer in answers if answer.state != REFUSED}
+    accepted = {answer.key for answer in answers if answer.state is not DemandState.REFUSED}
     # A lease is renewed once half of it has passed.
     kept = {key for key in accepted & expiries.keys() if expiries[key] > tx.now + DEMAND_LEASE / 2}
     to_delete = [row.id for row in leases if row.name not in elsewhere | kept]
@@ -159,7 +158,7 @@ def _apply_request(
     return (
         host.name,
         [_describe_supply(each) for each in found.values()],
-        [by_key.get(key) or DemandAnswer(key, ELSEWHERE) for key in keys],
+        [by_key.get(key) or DemandAnswer(key, DemandState.ELSEWHERE) for key in keys],
     )
 
 

@@ -1,4 +1,4 @@
-"""To which scheduler a deployable is offered, and as what. It is never offered to two."""
+"""To which scheduler a deployable is offered, and as which type. It is never offered to two."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -81,58 +81,71 @@ BLANK = SchedulerAssignment()
 
 
 def offerable_types(offers: Sequence[Offer]) -> list[Offer]:
-    """What a deployable can be open as. A region's functions come with the region."""
+    """Return the offers that a deployable can be open as. A region's functions come with it."""
     return [offer for offer in offers if not offer.per_context] or list(offers)
 
 
 def has_one_mode(offers: Sequence[Offer]) -> bool:
+    """Return whether all the offers have the same mode, so that no unit excludes another offer."""
     return len({offer.mode for offer in offers}) == 1
 
 
 def type_in_use(
-    shape: Deployable, held: Sequence[Holding], among: Sequence[Offer], listed: str | None
+    spec: Deployable, held: Sequence[Holding], types: Sequence[Offer], assigned: str | None
 ) -> str | None:
-    """None if it is idle. If it holds none of these types, any will do, as none has room."""
-    taken = [each.place for each in (*fit.without_cleaning(held), *shape.foreign)]
-    if not taken or not among:
+    """Return the name of the type that best describes what a deployable holds; None if it is idle.
+
+    If it holds none of `types`, any will do, as none has room; `assigned` is then preferred.
+    """
+    taken = [each.place for each in (*fit.without_cleaning(held), *spec.foreign)]
+    if not taken or not types:
         return None
 
     def distance(offer: Offer) -> tuple[bool, ...]:
         return (
             all(place.offer != offer.name for place in taken),
             all(place.mode != offer.mode for place in taken),
-            offer.name != listed,
+            offer.name != assigned,
         )
 
-    return min(among, key=distance).name
+    return min(types, key=distance).name
 
 
 def offered_together(offers: Sequence[Offer], name: str | None) -> list[Offer]:
-    """The named type, and those that can be offered with it because they never compete."""
+    """Return the named type, and those that can be offered with it because they never compete."""
     found = [offer for offer in offers if offer.name == name]
-    for offer in offerable_types(offers) if found else ():
+    if not found:
+        return []
+    for offer in offerable_types(offers):
         if not any(_compete(offer, other) for other in found):
             found.append(offer)
     return found
 
 
 def claim_objection(
-    listing: SchedulerAssignment, shape: Deployable, offer: str, scheduler: str
+    assignment: SchedulerAssignment, spec: Deployable, offer: str, scheduler: str
 ) -> str | None:
-    """Why a scheduler's claim would take what the other one, or it itself, may have granted."""
+    """Return why the assignment forbids this scheduler to claim the offer, or None if it may.
+
+    Such a claim could take what the other scheduler, or this one as another type, has granted.
+    """
     if scheduler == NOVA:
-        return "it is offered to Kubernetes now" if listing.scheduler == KUBERNETES else None
-    if listing.scheduler != KUBERNETES:
-        whose = "it is offered to Nova" if listing.scheduler else "it is not offered to Kubernetes"
+        return "it is offered to Kubernetes now" if assignment.scheduler == KUBERNETES else None
+    if assignment.scheduler != KUBERNETES:
+        whose = (
+            "it is offered to Nova" if assignment.scheduler else "it is not offered to Kubernetes"
+        )
         return f"{whose}; state a demand for it first"
-    shown = offered_together(shape.offers, listing.offer)
-    comes_with = [o for o in shape.offers if o.per_context and shown and o.mode == shown[0].mode]
-    if all(each.name != offer for each in (*shown, *comes_with)):
-        return f"it is offered as {listing.offer}, not as {offer}"
+    offered = offered_together(spec.offers, assignment.offer)
+    functions = [o for o in spec.offers if o.per_context and offered and o.mode == offered[0].mode]
+    if all(each.name != offer for each in (*offered, *functions)):
+        return f"it is offered as {assignment.offer}, not as {offer}"
     return None
 
 
 def _compete(one: Offer, other: Offer) -> bool:
+    """Return whether a unit of one offer could leave less room for the other."""
+
     def cells(offer: Offer) -> set[str]:
         return {cell for each in offer.positions for cell in each.cells or [each.name]}
 

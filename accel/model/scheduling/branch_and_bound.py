@@ -1,6 +1,6 @@
-"""Distributes groups among deployables, or proves that they do not fit: a branch-and-bound search.
+"""Decides which deployable takes each group, or proves that they do not fit, by branch and bound.
 
-Like groups are only counted, and so are like deployables, so their order plays no part.
+Equal groups are only counted, and so are equal deployables, so their order plays no part.
 """
 
 import math
@@ -13,66 +13,80 @@ from accel.model.scheduling.room_graph import Node, Room, RoomGraph, Units
 from accel.model.scheduling.search_budget import StepBudget
 
 Wanted = Counter[Units]
+"""How many groups of each kind are to be placed."""
 Loads = list[tuple[Units, ...]]
 """The groups that each deployable takes."""
 Branch = dict[int, tuple[Room, tuple[Units, ...]]]
 """For some of the deployables, the groups that they take now, and the room that this leaves."""
 
-WHOLE = 1e-3
-"""An amount that is this near to a whole number is one."""
+TOLERANCE = 1e-3
+"""An amount that is this near to a whole number counts as whole."""
 ROUNDINGS = 2
-"""How many partly used patterns are each tried in full, before every possibility is."""
+"""How many fractional patterns are rounded up as guesses, before the exhaustive branches."""
 
 
 class BranchAndBound:
+    """Shares groups out among deployables, guided by the linear relaxation."""
+
     def __init__(self, graph: RoomGraph, budget: StepBudget) -> None:
         self._graph, self._budget = graph, budget
-        self._known: dict[object, Loads | None] = {}
+        self._solved: dict[object, Loads | None] = {}
 
     def distribute(
         self, rooms: Sequence[Room], wanted: Wanted, hints: Collection[Pattern] = ()
     ) -> Loads | None:
-        """None if the groups do not fit. Parts that share no deployable are solved apart."""
+        """Return the groups that each room takes, or None if they do not all fit.
+
+        `hints` are the patterns of the relaxation that led to this branch.
+        """
         self._budget.spend(8 * len(wanted) * sum(map(len, set(rooms))) + 30 * len(rooms))
         loads: Loads = [()] * len(rooms)
-        for numbers, kinds in self._parts(rooms, wanted):
-            useful = {n: self._useful(rooms[n], kinds) for n in numbers}
-            order = sorted(numbers, key=lambda n: (len(useful[n]), useful[n]))
-            own = tuple(useful[n] for n in order)
+        for indexes, kinds in self._independent_parts(rooms, wanted):
+            useful = {n: self._useful_nodes(rooms[n], kinds) for n in indexes}
+            order = sorted(indexes, key=lambda n: (len(useful[n]), useful[n]))
+            part_rooms = tuple(useful[n] for n in order)
             counts = Counter({each: wanted[each] for each in kinds})
-            key = own, tuple(counts.items())
-            if key not in self._known:
-                self._known[key] = self._greedy(own, counts) or self._search(own, counts, hints)
-            if (found := self._known[key]) is None:
+            key = part_rooms, tuple(counts.items())
+            if key not in self._solved:
+                self._solved[key] = self._greedy(part_rooms, counts) or self._search(
+                    part_rooms, counts, hints
+                )
+            if (found := self._solved[key]) is None:
                 return None
-            for number, load in zip(order, found, strict=True):
-                loads[number] = load
+            for index, load in zip(order, found, strict=True):
+                loads[index] = load
         return loads
 
-    def _parts(self, rooms: Sequence[Room], wanted: Wanted) -> list[tuple[set[int], list[Units]]]:
-        """Deployables with the kinds of group that they can take, the largest kinds first."""
+    def _independent_parts(
+        self, rooms: Sequence[Room], wanted: Wanted
+    ) -> list[tuple[set[int], list[Units]]]:
+        """Split the problem into parts that share no deployable, the smallest first.
+
+        Each has the indexes of its rooms, and its kinds of group, the largest first.
+        """
         parts: list[tuple[set[int], list[Units]]] = []
         for units in wanted:
             suited = {room for room in set(rooms) if self._graph.after(room, units)}
-            homes, kinds = {n for n, room in enumerate(rooms) if room in suited}, [units]
-            for joined in [each for each in parts if not each[0].isdisjoint(homes)]:
+            takers, kinds = {n for n, room in enumerate(rooms) if room in suited}, [units]
+            for joined in [each for each in parts if not each[0].isdisjoint(takers)]:
                 parts.remove(joined)
-                homes, kinds = homes | joined[0], kinds + joined[1]
-            parts.append((homes, sorted(kinds, key=lambda each: (-len(each), each))))
+                takers, kinds = takers | joined[0], kinds + joined[1]
+            parts.append((takers, sorted(kinds, key=lambda each: (-len(each), each))))
         return sorted(parts, key=lambda part: len(part[0]))
 
-    def _useful(self, room: Room, kinds: Sequence[Units]) -> Room:
+    def _useful_nodes(self, room: Room, kinds: Sequence[Units]) -> Room:
+        """Return the room, without the nodes that can take none of these kinds of group."""
         return tuple(n for n in room if any(self._graph.after((n,), units) for units in kinds))
 
     def _greedy(self, start: Sequence[Room], wanted: Wanted) -> Loads | None:
-        """Each group takes the first deployable that has room. With only one, that is exact."""
+        """Give each group the first deployable that has room. For one deployable, that is exact."""
         rooms = list(start)
         loads: Loads = [()] * len(rooms)
         for units in wanted.elements():
-            for number, room in enumerate(rooms):
+            for index, room in enumerate(rooms):
                 self._budget.spend(6 * len(room))
                 if after := self._graph.after(room, units):
-                    rooms[number], loads[number] = after, (*loads[number], units)
+                    rooms[index], loads[index] = after, (*loads[index], units)
                     break
             else:
                 return None
@@ -81,17 +95,20 @@ class BranchAndBound:
     def _search(
         self, rooms: Sequence[Room], wanted: Wanted, hints: Collection[Pattern]
     ) -> Loads | None:
+        """Solve the relaxation, and try each branch from it. Return None if none succeeds."""
         if len(rooms) < 2:
             return None
         relaxed = linear_relaxation.solve(self._graph, Counter(rooms), wanted, hints, self._budget)
-        unlike = {room for room in rooms if len(room) > 1}
-        if relaxed and not hints and len(unlike) > 1:
+        multi_mode = {room for room in rooms if len(room) > 1}
+        if relaxed and not hints and len(multi_mode) > 1:
             # Branching on one of several unlike cards would only move a mode's share to the next.
             relaxed = self._with_whole_modes(Counter(rooms), wanted, relaxed, ())
-        for branch in () if relaxed is None else self._branches(rooms, wanted, relaxed):
+        if relaxed is None:
+            return None
+        for branch in self._branches(rooms, wanted, relaxed):
             left = [branch[n][0] if n in branch else room for n, room in enumerate(rooms)]
             rest = wanted - Counter(each for _, groups in branch.values() for each in groups)
-            if (loads := self.distribute(left, rest, relaxed or ())) is not None:
+            if (loads := self.distribute(left, rest, relaxed)) is not None:
                 return [
                     load + branch[n][1] if n in branch else load for n, load in enumerate(loads)
                 ]
@@ -104,12 +121,12 @@ class BranchAndBound:
         relaxed: dict[Pattern, float],
         limits: Sequence[ModeLimit],
     ) -> dict[Pattern, float] | None:
-        """A relaxation in which each mode has a whole number of deployables, if there is one."""
+        """Return a relaxation that gives each mode a whole number of deployables, or None."""
         totals: dict[str, float] = defaultdict(float)
         for pattern, amount in relaxed.items():
             if (mode := self._graph.mode(pattern.room, pattern.node)) is not None:
                 totals[mode] += amount
-        split = {mode: total for mode, total in totals.items() if WHOLE < total % 1 < 1 - WHOLE}
+        split = {mode: total for mode, total in totals.items() if _is_fractional(total)}
         if not split:
             return relaxed
         mode = min(split, key=lambda each: split[each] % 1)
@@ -126,44 +143,51 @@ class BranchAndBound:
     def _branches(
         self, rooms: Sequence[Room], wanted: Wanted, relaxed: Mapping[Pattern, float]
     ) -> Iterator[Branch]:
-        """Guesses from the relaxation first, and then branches that leave out no possibility."""
-        numbers: dict[Room, list[int]] = defaultdict(list)
-        for number, room in enumerate(rooms):
-            numbers[room].append(number)
+        """Yield the branches to try: guesses from the relaxation, then an exhaustive set."""
+        indexes: dict[Room, list[int]] = defaultdict(list)
+        for index, room in enumerate(rooms):
+            indexes[room].append(index)
         modes: dict[tuple[Room, Node], float] = defaultdict(float)
         for pattern, amount in relaxed.items():
             if len(pattern.room) > 1:
                 modes[pattern.room, pattern.node] += amount
-        if split := [each for each, amount in modes.items() if WHOLE < amount % 1 < 1 - WHOLE]:
-            yield from _all_modes_rounded_up(numbers, modes)
+        if split := [each for each, amount in modes.items() if _is_fractional(amount)]:
+            yield from _round_modes_up(indexes, modes)
             room, node = max(split, key=lambda each: modes[each] % 1)
-            # Either more than `few` of these deployables start from the node, or at most `few` do.
-            few = int(modes[room, node])
-            yield dict.fromkeys(numbers[room][: few + 1], ((node,), ()))
-            yield dict.fromkeys(numbers[room][few:], (tuple(n for n in room if n != node), ()))
+            # Either more than `count` of these deployables start from the node, or no more do.
+            count = int(modes[room, node])
+            yield dict.fromkeys(indexes[room][: count + 1], ((node,), ()))
+            yield dict.fromkeys(indexes[room][count:], (tuple(n for n in room if n != node), ()))
             return
-        yield from _all_modes_rounded_up(numbers, modes)
+        yield from _round_modes_up(indexes, modes)
 
         ranked = sorted(relaxed, key=lambda pattern: -relaxed[pattern])
-        whole = [each for each in ranked for _ in range(int(relaxed[each] + WHOLE))]
-        partial = [[each] for each in ranked if relaxed[each] < 1 - WHOLE]
+        whole = [each for each in ranked for _ in range(int(relaxed[each] + TOLERANCE))]
+        partial = [[each] for each in ranked if relaxed[each] < 1 - TOLERANCE]
         for patterns in filter(None, (whole, *partial[:ROUNDINGS])):
-            yield _filled(numbers, wanted, patterns)
+            yield _fill_by_patterns(indexes, wanted, patterns)
 
         units = next(iter(wanted))
-        for room, (number, *_) in numbers.items():
+        for room, (index, *_) in indexes.items():
             if after := self._graph.after(room, units):
-                yield {number: (after, (units,))}
+                yield {index: (after, (units,))}
 
 
-def _all_modes_rounded_up(
-    numbers: Mapping[Room, Sequence[int]], modes: Mapping[tuple[Room, Node], float]
+def _is_fractional(amount: float) -> bool:
+    return TOLERANCE < amount % 1 < 1 - TOLERANCE
+
+
+def _round_modes_up(
+    indexes: Mapping[Room, Sequence[int]], modes: Mapping[tuple[Room, Node], float]
 ) -> Iterator[Branch]:
-    """Give each mode the deployables that the relaxation uses for it, if there are enough."""
-    spare = {room: list(each) for room, each in numbers.items()}
+    """Yield a branch that gives each mode the deployables that the relaxation uses, rounded up.
+
+    Yield nothing if there are too few.
+    """
+    spare = {room: list(each) for room, each in indexes.items()}
     branch: Branch = {}
     for (room, node), amount in modes.items():
-        for _ in range(math.ceil(amount - WHOLE)):
+        for _ in range(math.ceil(amount - TOLERANCE)):
             if not spare[room]:
                 return
             branch[spare[room].pop()] = (node,), ()
@@ -171,11 +195,11 @@ def _all_modes_rounded_up(
         yield branch
 
 
-def _filled(
-    numbers: Mapping[Room, Sequence[int]], wanted: Wanted, patterns: Sequence[Pattern]
+def _fill_by_patterns(
+    indexes: Mapping[Room, Sequence[int]], wanted: Wanted, patterns: Sequence[Pattern]
 ) -> Branch:
-    """Close one deployable for each pattern, with those of its groups that are still wanted."""
-    spare = {room: list(each) for room, each in numbers.items()}
+    """Return a branch that fills one deployable for each pattern, with its groups still wanted."""
+    spare = {room: list(each) for room, each in indexes.items()}
     branch: Branch = {}
     for pattern in patterns:
         taken = Counter(pattern.groups) & wanted

@@ -11,14 +11,15 @@ UNUSABLE_HANDLES = {AttachTarget.VM: (DEVICE_NODE,), AttachTarget.CONTAINER: (PC
 
 
 def can_use(request: Request, offer: Offer) -> bool:
-    return _accepts(request, offer) and _suits_target(request, offer)
+    """Return whether the offer suits both the request's handle types and its attach target."""
+    return _accepts_handle(request, offer) and _suits_target(request, offer)
 
 
 def explain_mismatch(request: Request, offers: Sequence[Offer]) -> str:
-    """Why the consumer can use none of these offers, and what to change."""
+    """Return why the request's consumer can use none of these offers, and what to change."""
     offered, key = f"it offers {request.resource_class}", f"{ATTACH_TARGET}={request.target}"
     takes = f"the consumer takes only {', '.join(request.handle_types)}"
-    accepted = [offer for offer in offers if _accepts(request, offer)]
+    accepted = [offer for offer in offers if _accepts_handle(request, offer)]
     types = " or ".join(dict.fromkeys(offer.handle_type for offer in accepted or offers))
     if not accepted:
         return f"{offered} only as a {types} handle, and {takes}"
@@ -33,11 +34,13 @@ def explain_mismatch(request: Request, offers: Sequence[Offer]) -> str:
     return f"{offered} only as a {types} handle, which {key} rules out"
 
 
-def _accepts(request: Request, offer: Offer) -> bool:
+def _accepts_handle(request: Request, offer: Offer) -> bool:
+    """Return whether the offer's type of handle is one that the request allows."""
     return not request.handle_types or offer.handle_type in request.handle_types
 
 
 def _suits_target(request: Request, offer: Offer) -> bool:
+    """Return whether the offer suits the request's attach target: a VM, a container or none."""
     if request.target is None:
         return not offer.for_container or request.offer == offer.name
     if offer.for_container:

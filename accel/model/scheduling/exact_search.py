@@ -1,7 +1,7 @@
 """Finds a deployable and places for each of several groups, so that all of them fit together.
 
-It turns the deployables into a graph of their room, has `distributing` share the groups out, and
-has each deployable's packer find the places.
+The planner falls back on this when placing the groups one by one fails. It turns the deployables
+into a `room_graph`, has `branch_and_bound` share out the groups, and has `packing` find the places.
 """
 
 import itertools
@@ -22,33 +22,36 @@ PlacedGroup = tuple[str, tuple[Place, ...]]
 
 
 class ExactSearch:
-    """Making one, and each of its methods, may raise OutOfSteps."""
+    """The search for one request on one host. Creating it and each method may raise OutOfSteps."""
 
     def __init__(
         self,
-        sites: Mapping[str, DeployableState],
-        demands: Sequence[GroupRequest],
+        states: Mapping[str, DeployableState],
+        requests: Sequence[GroupRequest],
         budget: StepBudget,
     ) -> None:
-        self._demands = demands
-        self._packers = _packers(sites, {r for each in demands for r in each.requests})
+        self._requests = requests
+        self._packers = _build_packers(states, {r for each in requests for r in each.requests})
         self._graph = RoomGraph(budget)
-        self._distributor = BranchAndBound(self._graph, budget)
+        self._solver = BranchAndBound(self._graph, budget)
 
         # Units that ask the same of every deployable get the same label.
         labels: dict[tuple[tuple[str, int], ...], int] = {}
         self._groups: list[Units] = []
-        for demand in demands:
+        for group_request in requests:
             units: list[int] = []
-            for request, count in Counter(demand.requests).items():
-                asked = tuple((n, self._packers[n].types([request])[0]) for n in demand.deployables)
+            for request, count in Counter(group_request.requests).items():
+                asked = tuple(
+                    (n, self._packers[n].types([request])[0]) for n in group_request.deployables
+                )
                 units += [labels.setdefault(asked, len(labels))] * count
             self._groups.append(tuple(sorted(units)))
-        types: dict[str, dict[int, int]] = {name: {} for name in sites}
+        types: dict[str, dict[int, int]] = {name: {} for name in states}
         for asked, label in labels.items():
             for name, each in asked:
                 types[name][label] = each
 
+        # Each deployable's room, as nodes of the graph. Those that are alike share theirs.
         totals = Counter(label for group in self._groups for label in group)
         known: dict[object, Room] = {}
         self._rooms: dict[str, Room] = {}
@@ -63,54 +66,61 @@ class ExactSearch:
             self._rooms[name] = known[key]
 
     def assign(self, count: int, given: Sequence[str] = ()) -> list[str] | None:
-        """Deployables for the first `count` groups, of which the first few are `given` theirs."""
+        """Return a deployable for each of the first `count` groups, or None if they do not fit.
+
+        `given` fixes the deployables of the first few.
+        """
         rooms = dict(self._rooms)
         for name, group in zip(given, self._groups, strict=False):
             rooms[name] = self._graph.after(rooms[name], group)
             if not rooms[name]:
                 return None
         groups = self._groups[len(given) : count]
-        loads = self._distributor.distribute(list(rooms.values()), Counter(groups))
+        loads = self._solver.distribute(list(rooms.values()), Counter(groups))
         if loads is None:
             return None
-        homes: dict[Units, list[str]] = defaultdict(list)
+        takers: dict[Units, list[str]] = defaultdict(list)
         for name, load in zip(rooms, loads, strict=True):
             for group in load:
-                homes[group].append(name)
-        return [*given, *(homes[group].pop(0) for group in groups)]
+                takers[group].append(name)
+        return [*given, *(takers[group].pop(0) for group in groups)]
 
-    def fits(self, name: str, numbers: Sequence[int]) -> bool:
-        """Whether these groups fit together on the deployable."""
+    def fits(self, name: str, group_indexes: Sequence[int]) -> bool:
+        """Return whether these groups fit together on the named deployable."""
         room = self._rooms[name]
-        for number in numbers:
-            room = self._graph.after(room, self._groups[number])
+        for index in group_indexes:
+            room = self._graph.after(room, self._groups[index])
         return bool(room)
 
-    def arrange(self, name: str, numbers: Sequence[int]) -> list[tuple[Place, ...]]:
-        """The places of groups that are known to fit together on the deployable."""
-        groups, packer = [self._demands[n].requests for n in numbers], self._packers[name]
+    def arrange(self, name: str, group_indexes: Sequence[int]) -> list[tuple[Place, ...]]:
+        """Return the places of groups that are known to fit together on the named deployable."""
+        groups, packer = [self._requests[n].requests for n in group_indexes], self._packers[name]
         places = iter(packer.pack(packer.types([r for group in groups for r in group])))
         return [tuple(itertools.islice(places, len(each))) for each in groups]
 
     def place(self, names: Sequence[str]) -> list[PlacedGroup]:
-        """The places for what `assign` gave."""
+        """Return the places of each group, given the deployables that `assign` chose."""
         placed: dict[int, PlacedGroup] = {}
         for name in dict.fromkeys(names):
-            numbers = [number for number, each in enumerate(names) if each == name]
-            places = self.arrange(name, numbers)
-            placed |= {number: (name, each) for number, each in zip(numbers, places, strict=True)}
-        return [placed[number] for number in range(len(names))]
+            group_indexes = [index for index, each in enumerate(names) if each == name]
+            places = self.arrange(name, group_indexes)
+            placed |= {
+                index: (name, each) for index, each in zip(group_indexes, places, strict=True)
+            }
+        return [placed[index] for index in range(len(names))]
 
 
-def _packers(sites: Mapping[str, DeployableState], requests: set[Request]) -> dict[str, Packer]:
-    """Deployables in the same state share one, and so what it has worked out."""
-    states: list[DeployableState] = []
+def _build_packers(
+    states: Mapping[str, DeployableState], requests: set[Request]
+) -> dict[str, Packer]:
+    """Return a packer for each deployable. Those in the same state share one, and its results."""
+    distinct: list[DeployableState] = []
     shared: list[Packer] = []
     packers = {}
-    for name, site in sites.items():
-        state = replace(site, deployable=replace(site.deployable, name=""), numa_node=None)
-        if state not in states:
-            states.append(state)
-            shared.append(Packer(state, requests))
-        packers[name] = shared[states.index(state)]
+    for name, state in states.items():
+        anonymous = replace(state, deployable=replace(state.deployable, name=""), numa_node=None)
+        if anonymous not in distinct:
+            distinct.append(anonymous)
+            shared.append(Packer(anonymous, requests))
+        packers[name] = shared[distinct.index(anonymous)]
     return packers

@@ -1,4 +1,4 @@
-"""Why a profile does not fit, in words that hold for many deployables at once."""
+"""Words the reasons in `accel explain`, so that each holds for many deployables at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,13 +17,17 @@ SINGULAR = {"are": "is", "have": "has", "lack": "lacks", "run": "runs", "share":
 
 @dataclass(frozen=True)
 class ReasonTemplate:
+    """A reason without its subject, under which deployables are counted."""
+
     cause: str
     predicate: str
-    """What follows a subject in the plural."""
+    """The words that follow a plural subject, such as "are full"."""
 
 
 @dataclass(frozen=True)
 class Reason:
+    """A reason as the API gives it, such as "12 cards are full"."""
+
     cause: str
     count: int
     message: str
@@ -38,76 +42,87 @@ UNEXAMINED = ReasonTemplate("unexamined", "are in states too rare to be listed")
 
 
 def format_reason(
-    why: ReasonTemplate, count: int, noun: str, examples: Sequence[str] = (), note: str = ""
+    template: ReasonTemplate, count: int, noun: str, examples: Sequence[str] = (), note: str = ""
 ) -> Reason:
-    verb, _, rest = why.predicate.partition(" ")
+    """Return a reason whose message has the count and the noun as its subject."""
+    verb, _, rest = template.predicate.partition(" ")
     subject = f"1 {noun} {SINGULAR.get(verb, verb)}" if count == 1 else f"{count} {noun}s {verb}"
-    return Reason(why.cause, count, f"{subject} {rest}{note}", examples)
+    return Reason(template.cause, count, f"{subject} {rest}{note}", examples)
 
 
 def device_noun(request: Request) -> str:
+    """Return what to call the devices that serve a request: "card", "region" or "device"."""
     return NOUNS.get(request.resource_class, "device")
 
 
-def find_refusal(site: DeployableState, requests: Sequence[Request]) -> Refusal | None:
-    """What keeps one group off the deployable."""
-    planned = plan_groups({"": site}, [GroupRequest(requests, [""])])
+def find_refusal(state: DeployableState, requests: Sequence[Request]) -> Refusal | None:
+    """Return why one group's units do not fit on the deployable, or None if they do."""
+    planned = plan_groups({"": state}, [GroupRequest(requests, [""])])
     return planned.refusals[""] if isinstance(planned, NoFit) else None
 
 
-def supply_category(site: DeployableState, request: Request) -> str:
-    """Which scheduler could place the request here, on a deployable that has room for it."""
-    matches = fit.matching_offers(site.deployable, request)
+def supply_category(state: DeployableState, request: Request) -> str:
+    """Return the scheduler that could place the request on a deployable with room for it.
+
+    If none could, return why: "blank", "draining" or "other_type".
+    """
+    matches = fit.matching_offers(state.deployable, request)
     offers = [] if isinstance(matches, Refusal) else [offer for offer, _ in matches]
-    if site.assignment.scheduler and any(ranking.is_on_offer(site, offer) for offer in offers):
-        return site.assignment.scheduler
-    return "other_type" if site.assignment.state == "open" else site.assignment.state
+    if state.assignment.scheduler and any(ranking.is_on_offer(state, offer) for offer in offers):
+        return state.assignment.scheduler
+    return "other_type" if state.assignment.state == "open" else state.assignment.state
 
 
 def classify_refusal(
-    site: DeployableState, requests: Sequence[Request], refused: Refusal
+    state: DeployableState, requests: Sequence[Request], refusal: Refusal
 ) -> ReasonTemplate:
-    """It names neither owners nor their bitstreams."""
-    shape, request, taken = site.deployable, requests[0], site.occupants()
-    matches = fit.matching_offers(shape, request)
+    """Return the general reason that a refusal counts under. It names no owner or bitstream."""
+    spec, request, occupants = state.deployable, requests[0], state.occupants()
+    matches = fit.matching_offers(spec, request)
     offers = [] if isinstance(matches, Refusal) else [offer for offer, _ in matches]
-    if refused.cause is Cause.TRAITS:
-        return ReasonTemplate("traits", _wrong_traits(site, request))
-    if refused.cause is Cause.CLOSED:
-        return ReasonTemplate("unusable", f"are closed: {refused.reason}")
-    if refused.cause is Cause.MODE and taken:
-        if taken[0].place.mode not in (offer.mode for offer in offers):
-            return ReasonTemplate("mode", f"are in mode {_mode_name(site, taken[0].place.mode)}")
-        if taken[0].place.owner:
+    if refusal.cause is Cause.TRAITS:
+        return ReasonTemplate("traits", _describe_trait_mismatch(state, request))
+    if refusal.cause is Cause.CLOSED:
+        return ReasonTemplate("unusable", f"are closed: {refusal.reason}")
+    if refusal.cause is Cause.MODE and occupants:
+        if occupants[0].place.mode not in (offer.mode for offer in offers):
+            return ReasonTemplate(
+                "mode", f"are in mode {_mode_name(state, occupants[0].place.mode)}"
+            )
+        if occupants[0].place.owner:
             return ReasonTemplate(
                 "mode", "share an IOMMU group or a reset with another instance's unit"
             )
-        if taken[0].place.image:
+        if occupants[0].place.image:
             return ReasonTemplate("mode", "run another bitstream")
-    if refused.cause in (Cause.MODE, Cause.FULL):
-        if len(requests) > 1 and not find_refusal(site, requests[:1]):
+    if refusal.cause in (Cause.MODE, Cause.FULL):
+        if len(requests) > 1 and not find_refusal(state, requests[:1]):
             return ReasonTemplate("full", f"have room for fewer than {len(requests)} units")
-        odd = sorted({each.tenure for each in taken} - {Tenure.OWNED})
+        tenures = sorted({each.tenure for each in occupants} - {Tenure.OWNED})
         return ReasonTemplate(
-            "full", f"are full, with units {' or '.join(odd)}" if odd else "are full"
+            "full", f"are full, with units {' or '.join(tenures)}" if tenures else "are full"
         )
-    cause = {Cause.IMAGE: "bitstream", Cause.FORM: "form"}.get(refused.cause, "class")
-    return ReasonTemplate(cause, f"cannot serve it ({refused.reason})")
+    cause = {Cause.IMAGE: "bitstream", Cause.FORM: "form"}.get(refusal.cause, "class")
+    return ReasonTemplate(cause, f"cannot serve it ({refusal.reason})")
 
 
-def _mode_name(site: DeployableState, mode: str) -> str:
-    """A type of vGPU may be a mode of its own, under the type's id."""
-    offer = site.deployable.offer(mode)
+def _mode_name(state: DeployableState, mode: str) -> str:
+    """Return a mode's name for users: the label of its vGPU type, if it is named for one."""
+    offer = state.deployable.offer(mode)
     return offer_names.label(offer) if offer and offer.resource_class == "VGPU" else mode
 
 
-def _wrong_traits(site: DeployableState, request: Request) -> str:
+def _describe_trait_mismatch(state: DeployableState, request: Request) -> str:
+    """Return which traits the nearest offer lacks or must not have, as a plural predicate."""
+
     def faults(traits: Sequence[str]) -> tuple[list[str], list[str]]:
         lacks = [trait for trait in request.required if trait not in traits]
         return lacks, [trait for trait in request.forbidden if trait in traits]
 
-    offers = (o for o in site.deployable.offers if o.resource_class == request.resource_class)
+    offers = (o for o in state.deployable.offers if o.resource_class == request.resource_class)
     lacks, has = min((faults(o.traits) for o in offers), key=lambda f: len(f[0]) + len(f[1]))
-    if lacks or has:
-        return f"lack {' and '.join(lacks)}" if lacks else f"have forbidden {' and '.join(has)}"
+    if lacks:
+        return f"lack {' and '.join(lacks)}"
+    if has:
+        return f"have forbidden {' and '.join(has)}"
     return "lack the traits for each of the group's classes"

@@ -1,4 +1,4 @@
-"""Capacity as one pure function: a place for a request, or the reason why there is none."""
+"""Decides whether one unit fits on a deployable, and counts free units. It knows no vendor."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ NEEDS_IMAGE = "it holds a private bitstream, so it serves only requests that nam
 
 
 class Cause(IntEnum):
-    """Ordered by how near the request came to fitting."""
+    """Why a deployable refuses a request. A higher one means that it came nearer to fitting."""
 
     CLASS = 1
     TRAITS = 2
@@ -29,18 +29,24 @@ class Cause(IntEnum):
 
 @dataclass(frozen=True)
 class Refusal:
+    """Why one deployable cannot serve a request."""
+
     cause: Cause
     reason: str
     detail: str = ""
     """The driver's own words, which may name the host's processes."""
 
     def text(self, for_admin: bool) -> str:
+        """Return the reason, with the driver's detail only for an admin."""
         detail = self.detail if for_admin else "an admin can see why with `accel explain`"
         return f"{self.reason} ({detail})" if self.detail else self.reason
 
 
 def fit(deployable: Deployable, held: Sequence[Holding], request: Request) -> Place | Refusal:
-    """The best place for one more unit. `held` leaves out `deployable.foreign`."""
+    """Return the best place for one more unit, or why there is none.
+
+    `held` has the ledger's units. Those in `deployable.foreign` count as well.
+    """
     found = best_places(deployable, held, request)
     return found if isinstance(found, Refusal) else found[0]
 
@@ -48,7 +54,7 @@ def fit(deployable: Deployable, held: Sequence[Holding], request: Request) -> Pl
 def best_places(
     deployable: Deployable, held: Sequence[Holding], request: Request
 ) -> list[Place] | Refusal:
-    """The best place of each offer that can serve the request.
+    """Return the best free place of each offer that can serve the request, or why there is none.
 
     A place that is being cleaned may be taken, because the agent cleans before it
     prepares. Such places come last.
@@ -56,33 +62,37 @@ def best_places(
     matches = matching_offers(deployable, request)
     if isinstance(matches, Refusal):
         return matches
-    settled = without_cleaning(held)
+    lasting = without_cleaning(held)
     clean: list[Place] = []
-    dirty: list[Place] = []
+    being_cleaned: list[Place] = []
     refusals: list[Refusal] = []
     # Only offers in the mode of its units can fit. The others matter only for the refusal.
-    modes = {each.place.mode for each in (*settled, *deployable.foreign)}
-    for offer, image in [m for m in matches if m[0].mode in modes] or matches:
-        found = _first_free(deployable, held, offer, image, request.owner)
+    modes = {each.place.mode for each in (*lasting, *deployable.foreign)}
+    in_mode = [(offer, image) for offer, image in matches if offer.mode in modes]
+    for offer, image in in_mode or matches:
+        found = _first_free_place(deployable, held, offer, image, request.owner)
         if isinstance(found, Place):
             clean.append(found)
             continue
-        if len(settled) < len(held):
-            found = _first_free(deployable, settled, offer, image, request.owner)
+        if len(lasting) < len(held):
+            found = _first_free_place(deployable, lasting, offer, image, request.owner)
         if isinstance(found, Place):
-            dirty.append(found)
+            being_cleaned.append(found)
         else:
             refusals.append(found)
-    return clean + dirty or max(refusals, key=lambda refusal: refusal.cause)
+    return (clean + being_cleaned) or max(refusals, key=lambda refusal: refusal.cause)
 
 
 def matching_offers(
     deployable: Deployable, request: Request
 ) -> list[tuple[Offer, Image | None]] | Refusal:
-    """The offers that would serve the request if the deployable were idle."""
-    offers = _suitable(deployable.offers, request)
+    """Return the offers that could serve the request if the deployable were idle, or why none can.
+
+    Each comes with the bitstream that it would have to run, if any.
+    """
+    offers = _filter_offers(deployable.offers, request)
     if isinstance(offers, Refusal):
-        return _not_offered(deployable, request, offers) or offers
+        return _absent_offer_refusal(deployable, request, offers) or offers
 
     found: list[tuple[Offer, Image | None]]
     if not request.images and not request.function_id:
@@ -99,44 +109,49 @@ def matching_offers(
     ]
     if found:
         return found
-    if fixed := _listed(offer.function_id for offer in offers if offer.function_id):
+    if fixed := _join_distinct(offer.function_id for offer in offers if offer.function_id):
         return Refusal(Cause.IMAGE, f"it is pre-programmed, and serves only function {fixed}")
     if not request.images:
         return Refusal(Cause.IMAGE, f"there is no bitstream of function {request.function_id}")
-    built = _listed(image.interface for image in request.images)
-    takes = _listed(offer.interface for offer in offers if offer.interface)
+    built = _join_distinct(image.interface for image in request.images)
+    takes = _join_distinct(offer.interface for offer in offers if offer.interface)
     why = f"it takes interface {takes}" if takes else "it loads no bitstreams"
     return Refusal(Cause.IMAGE, f"the bitstream is built for interface {built}, but {why}")
 
 
-def _suitable(among: Sequence[Offer], request: Request) -> list[Offer] | Refusal:
-    """The offers with the request's class and traits, whose handles its consumer can use."""
-    offers = [o for o in among if o.resource_class == request.resource_class]
+def _filter_offers(all_offers: Sequence[Offer], request: Request) -> list[Offer] | Refusal:
+    """Return the offers that have the request's class and traits, and suit its consumer."""
+    offers = [o for o in all_offers if o.resource_class == request.resource_class]
     if not offers:
-        has = _listed(offer.resource_class for offer in among) or "nothing"
+        has = _join_distinct(offer.resource_class for offer in all_offers) or "nothing"
         return Refusal(Cause.CLASS, f"it offers {has}, not {request.resource_class}")
-    if request.offer and not (offers := [o for o in offers if o.name == request.offer]):
-        return Refusal(Cause.TRAITS, f"it has no {request.resource_class} offer {request.offer}")
+    if request.offer:
+        offers = [o for o in offers if o.name == request.offer]
+        if not offers:
+            why = f"it has no {request.resource_class} offer {request.offer}"
+            return Refusal(Cause.TRAITS, why)
 
-    def faults(offer: Offer) -> list[str]:
+    def trait_faults(offer: Offer) -> list[str]:
         lacks = [f"lacks {trait}" for trait in request.required if trait not in offer.traits]
         return lacks + [f"has forbidden {t}" for t in request.forbidden if t in offer.traits]
 
-    nearest = min(offers, key=lambda offer: len(faults(offer)))
-    if faults(nearest):
-        why = " and ".join(faults(nearest))
+    nearest = min(offers, key=lambda offer: len(trait_faults(offer)))
+    if trait_faults(nearest):
+        why = " and ".join(trait_faults(nearest))
         why = f"no offer has the right traits ({offer_names.label(nearest)} {why})"
         return Refusal(Cause.TRAITS, why)
-    offers = [offer for offer in offers if not faults(offer)]
+    offers = [offer for offer in offers if not trait_faults(offer)]
     usable = [offer for offer in offers if consumers.can_use(request, offer)]
     return usable or Refusal(Cause.FORM, consumers.explain_mismatch(request, offers))
 
 
-def _not_offered(deployable: Deployable, request: Request, refusal: Refusal) -> Refusal | None:
-    """The refusal with the driver's reason, if an offer that it cannot make now would serve."""
+def _absent_offer_refusal(
+    deployable: Deployable, request: Request, refusal: Refusal
+) -> Refusal | None:
+    """Return a refusal with the driver's reason, if an offer that it cannot make now would fit."""
     for each in deployable.not_offered:
         offer = each.offer if each.offer.traits else replace(each.offer, traits=request.required)
-        if not isinstance(_suitable([offer], request), Refusal):
+        if not isinstance(_filter_offers([offer], request), Refusal):
             why = f"its offer {offer.name} is unavailable"
             why = f"{refusal.reason}; {why}" if refusal.cause is Cause.FORM else why
             return Refusal(Cause.FORM, why, each.reason)
@@ -144,21 +159,20 @@ def _not_offered(deployable: Deployable, request: Request, refusal: Refusal) -> 
 
 
 def find_conflict(deployable: Deployable, held: Sequence[Holding], place: Place) -> Refusal | None:
-    """What keeps a unit from this very place."""
+    """Return why a unit cannot have this exact place beside the others, or None if it can."""
     taken = [*held, *deployable.foreign]
-    rivals = [each for each in taken if each.place.mode != place.mode]
-    if rivals:
+    conflicting = [each for each in taken if each.place.mode != place.mode]
+    if conflicting:
         name = offer_names.label_by_id(deployable, place.offer)
-        return Refusal(
-            Cause.MODE, f"{name} cannot share it with {describe_holdings(deployable, rivals)}"
-        )
-    rivals = [each for each in taken if _digest(each.place) != _digest(place)]
-    if rivals:
-        holds = describe_holdings(deployable, rivals)
+        holds = describe_holdings(deployable, conflicting)
+        return Refusal(Cause.MODE, f"{name} cannot share it with {holds}")
+    conflicting = [each for each in taken if _image_digest(each.place) != _image_digest(place)]
+    if conflicting:
+        holds = describe_holdings(deployable, conflicting)
         return Refusal(Cause.MODE, f"it runs one bitstream at a time, and holds {holds}")
-    rivals = [each for each in taken if each.place.owner != place.owner]
-    if rivals:
-        holds = describe_holdings(deployable, rivals)
+    conflicting = [each for each in taken if each.place.owner != place.owner]
+    if conflicting:
+        holds = describe_holdings(deployable, conflicting)
         why = f"its units share an IOMMU group or a reset, and another has {holds}"
         return Refusal(Cause.MODE, why)
     overdrawn = any(
@@ -168,14 +182,13 @@ def find_conflict(deployable: Deployable, held: Sequence[Holding], place: Place)
     )
     if overdrawn or any(place.overlaps(each.place) for each in taken):
         holds = f"; it holds {describe_holdings(deployable, taken)}" if taken else ""
-        return Refusal(
-            Cause.FULL, f"no {offer_names.label_by_id(deployable, place.offer)} unit is free{holds}"
-        )
+        name = offer_names.label_by_id(deployable, place.offer)
+        return Refusal(Cause.FULL, f"no {name} unit is free{holds}")
     return None
 
 
 def free_units(deployable: Deployable, held: Sequence[Holding], offer: Offer) -> int:
-    """How many units of the offer a new owner can have, with the most favourable bitstream."""
+    """Return how many more units of the offer a new owner could have, with the best bitstream."""
     if deployable.closed:
         return 0
     taken = [each.place for each in (*without_cleaning(held), *deployable.foreign)]
@@ -187,7 +200,7 @@ def free_units(deployable: Deployable, held: Sequence[Holding], offer: Offer) ->
     ]
     if offer.positions:
         cells, free = occupied_cells(taken), 0
-        for position in _positions(offer, taken[0].image if taken else None):
+        for position in _usable_positions(offer, taken[0].image if taken else None):
             if cells.isdisjoint(position.cells or [position.name]):
                 cells.update(position.cells or [position.name])
                 free += 1
@@ -196,12 +209,12 @@ def free_units(deployable: Deployable, held: Sequence[Holding], offer: Offer) ->
 
 
 def total_units(deployable: Deployable, offer: Offer) -> int:
-    """How many units of the offer fit when nothing is held, by anyone."""
+    """Return how many units of the offer fit on the deployable when it is empty."""
     return free_units(Deployable(name="", offers=(), counters=deployable.counters), (), offer)
 
 
 def current_offer(deployable: Deployable, held: Sequence[Holding]) -> Offer | None:
-    """The offer in use, or else the one that a request with no traits would get.
+    """Return the offer in use, or else the one that a request with no traits would get.
 
     An offer for containers is that only on a deployable that has no other.
     """
@@ -214,48 +227,55 @@ def current_offer(deployable: Deployable, held: Sequence[Holding]) -> Offer | No
 
 
 def without_cleaning(held: Sequence[Holding]) -> list[Holding]:
-    """The holdings that a new claim cannot wait out."""
+    """Return the holdings, without those being cleaned, whose places a new claim may take."""
     return [each for each in held if each.tenure is not Tenure.CLEANING]
 
 
-def _positions(offer: Offer, image: Image | None) -> Sequence[Position]:
+def _usable_positions(offer: Offer, image: Image | None) -> Sequence[Position]:
+    """Return an offer's positions, limited to as many as the bitstream has contexts."""
     return offer.positions[: image.contexts] if image and offer.per_context else offer.positions
 
 
 def all_places(offer: Offer, image: Image | None, owner: str | None = None) -> list[Place]:
-    places = [offer.at(position, image, owner) for position in _positions(offer, image)]
+    """Return every place that a unit of the offer could have, free or not."""
+    places = [offer.at(position, image, owner) for position in _usable_positions(offer, image)]
     return places or [offer.at(None, image, owner)]
 
 
-def _first_free(
+def _first_free_place(
     deployable: Deployable,
     held: Sequence[Holding],
     offer: Offer,
     image: Image | None,
     owner: str | None,
 ) -> Place | Refusal:
+    """Return the offer's first free place, or why it has none."""
     cells = occupied_cells(each.place for each in (*held, *deployable.foreign))
-    positions = _positions(offer, image)
+    positions = _usable_positions(offer, image)
     free = (each for each in positions if cells.isdisjoint(each.cells or [each.name]))
     place = offer.at(next(free, positions[0] if positions else None), image, owner)
     return find_conflict(deployable, held, place) or place
 
 
 def occupied_cells(places: Iterable[Place]) -> set[str]:
+    """Return the cells that these places cover. A position without cells is a cell itself."""
     positions = (place.position for place in places if place.position)
     return {cell for position in positions for cell in position.cells or [position.name]}
 
 
-def _digest(place: Place) -> str | None:
+def _image_digest(place: Place) -> str | None:
     return place.image.digest if place.image else None
 
 
-def _listed(names: Iterable[str]) -> str:
+def _join_distinct(names: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(names))
 
 
 def describe_holdings(deployable: Deployable, holdings: Sequence[Holding]) -> str:
-    """Tenants read this, so it names neither owners nor their bitstreams."""
+    """Return the number of units of each offer and tenure, in words.
+
+    Tenants read this, so it names neither owners nor their bitstreams.
+    """
     counts = Counter(
         (offer_names.label_by_id(deployable, each.place.offer), each.tenure) for each in holdings
     )

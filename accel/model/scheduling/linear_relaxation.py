@@ -12,10 +12,10 @@ from typing import NamedTuple
 from accel.model.scheduling.room_graph import Node, Room, RoomGraph, Units
 from accel.model.scheduling.search_budget import StepBudget
 
-UNPLACED = 10_000.0
+UNPLACED_COST = 10_000.0
 """The cost of leaving a group out. It outweighs that of all the deployables."""
 EPSILON = 1e-7
-WORTHWHILE = 1e-4
+MIN_GAIN = 1e-4
 """A smaller gain may be a rounding error."""
 
 
@@ -28,7 +28,7 @@ class Pattern(NamedTuple):
 
 
 class ModeLimit(NamedTuple):
-    """On how many of the deployables that have several nodes may start from one of this mode."""
+    """A lower or upper bound on how many of the deployables that have a choice take this mode."""
 
     mode: str
     number: int
@@ -36,6 +36,8 @@ class ModeLimit(NamedTuple):
 
 
 class Column(NamedTuple):
+    """A variable of the linear program: a pattern, or the slack of one row."""
+
     cost: float
     rows: tuple[int, ...]
     """A row is repeated as often as the column counts in it."""
@@ -51,58 +53,61 @@ def solve(
     budget: StepBudget,
     limits: Sequence[ModeLimit] = (),
 ) -> dict[Pattern, float] | None:
-    """How many deployables to fill in each way, or None if the groups cannot fit.
+    """Return how many deployables to fill with each pattern, or None if the groups cannot fit.
 
-    It uses as few as it can of those that have several nodes, such as idle cards.
-    `hints` are the patterns of a similar problem.
+    The numbers may be fractions. It uses as few as it can of the deployables that have several
+    nodes, such as idle cards. `hints` are the patterns of a similar problem.
     """
     # First the rows that must be reached, and then those that must not be exceeded.
-    least: dict[object, int] = {("groups", each): count for each, count in wanted.items()}
-    least |= {each: each.number for each in limits if each.at_least}
-    most: dict[object, int] = {("room", each): count for each, count in rooms.items()}
-    most |= {each: each.number for each in limits if not each.at_least}
-    rows = {key: number for number, key in enumerate((*least, *most))}
+    lower_bounds: dict[object, int] = {("groups", each): count for each, count in wanted.items()}
+    lower_bounds |= {each: each.number for each in limits if each.at_least}
+    upper_bounds: dict[object, int] = {("room", each): count for each, count in rooms.items()}
+    upper_bounds |= {each: each.number for each in limits if not each.at_least}
+    rows = {key: number for number, key in enumerate((*lower_bounds, *upper_bounds))}
 
-    def limited(room: Room, node: Node) -> list[int]:
+    def limit_rows(room: Room, node: Node) -> list[int]:
+        """Return the rows of the limits that count a deployable which starts from this node."""
         return [rows[each] for each in limits if graph.mode(room, node) == each.mode]
 
     def column(pattern: Pattern) -> Column:
         room, node, groups = pattern
-        used = (rows["room", room], *limited(room, node), *(rows["groups", g] for g in groups))
+        used = (rows["room", room], *limit_rows(room, node), *(rows["groups", g] for g in groups))
         return Column(float(len(room) > 1), used, pattern)
 
     # Asking for a little less, by different amounts, keeps the simplex method from cycling.
-    totals = [count - EPSILON * (n + 1) for n, count in enumerate(least.values())]
-    totals += [count + EPSILON * (n + 1) for n, count in enumerate(most.values())]
-    start = [Column(UNPLACED * (n < len(least)), (n,)) for n in range(len(totals))]
+    totals = [count - EPSILON * (n + 1) for n, count in enumerate(lower_bounds.values())]
+    totals += [count + EPSILON * (n + 1) for n, count in enumerate(upper_bounds.values())]
+    start = [Column(UNPLACED_COST * (n < len(lower_bounds)), (n,)) for n in range(len(totals))]
     simplex = _Simplex(start, totals, budget)
-    simplex.columns += [Column(0, (n,), sign=-1) for n in range(len(least))]
-    simplex.columns += map(column, _adapted(hints, rooms, wanted))
+    simplex.columns += [Column(0, (n,), sign=-1) for n in range(len(lower_bounds))]
+    simplex.columns += map(column, _adapt_hints(hints, rooms, wanted))
     knapsack = _Knapsack(graph, rooms, wanted, budget)
-    while simplex.optimize() > WORTHWHILE:
-        prices = [(max if n < len(least) else min)(0.0, p) for n, p in enumerate(simplex.prices)]
+    while simplex.optimize() > MIN_GAIN:
+        prices = [max(0.0, each) for each in simplex.prices[: len(lower_bounds)]]
+        prices += [min(0.0, each) for each in simplex.prices[len(lower_bounds) :]]
         values, fillings = knapsack.best(prices[: len(wanted)])
         # At any prices, what is asked cannot be worth more than all that the deployables can hold.
         held = sum(
-            count * max(0, *(values[n] + sum(prices[r] for r in limited(room, n)) for n in room))
+            count * max(0, *(values[n] + sum(prices[r] for r in limit_rows(room, n)) for n in room))
             for room, count in rooms.items()
         )
         asked = sum(price * count for price, count in zip(prices, wanted.values(), strict=False))
         asked += sum(prices[rows[each]] * each.number for each in limits)
-        if asked > held * (1 + EPSILON) + WORTHWHILE:
+        if asked > held * (1 + EPSILON) + MIN_GAIN:
             return None
         found = (column(Pattern(room, node, fillings[node])) for room in rooms for node in room)
-        if not (better := [each for each in found if simplex.gain(each) > WORTHWHILE]):
+        better = [each for each in found if simplex.gain(each) > MIN_GAIN]
+        if not better:
             break
         simplex.columns += better
     used = zip(simplex.basis, simplex.amounts, strict=True)
-    return {each.pattern: amount for each, amount in used if each.pattern and amount > WORTHWHILE}
+    return {each.pattern: amount for each, amount in used if each.pattern and amount > MIN_GAIN}
 
 
-def _adapted(
+def _adapt_hints(
     hints: Iterable[Pattern], rooms: Iterable[Room], wanted: Mapping[Units, int]
 ) -> list[Pattern]:
-    """The patterns without the groups that are no longer wanted, for each room that they suit."""
+    """Return the patterns without the groups that are no longer wanted, for each room they suit."""
     found: dict[Pattern, None] = {}
     for hint in hints:
         counts = Counter(hint.groups).items()
@@ -137,7 +142,7 @@ class _Knapsack:
             self._edges.append(sorted(edges, reverse=True))
 
     def best(self, prices: Sequence[float]) -> tuple[list[float], list[tuple[Units, ...]]]:
-        """By node, the greatest value and the groups that have it."""
+        """Return, by node, the greatest value at these prices, and the groups that reach it."""
         values = [0.0] * self._size
         fillings: list[tuple[Units, ...]] = [()] * self._size
         kinds = zip(self._wanted.items(), self._edges, prices, strict=True)
@@ -167,6 +172,7 @@ class _Simplex:
         self._inverse = [[float(row == n) for n in range(len(start))] for row in range(len(start))]
 
     def gain(self, column: Column) -> float:
+        """Return by how much one unit of a column would lower the cost: minus its reduced cost."""
         return column.sign * sum(map(self.prices.__getitem__, column.rows)) - column.cost
 
     def optimize(self) -> float:
@@ -176,10 +182,11 @@ class _Simplex:
             price = self.prices.__getitem__
             gains = [sign * sum(map(price, rows)) - cost for cost, rows, _, sign in self.columns]
             best = max(gains)
-            if best <= WORTHWHILE or not self._pivot(self.columns[gains.index(best)], best):
+            if best <= MIN_GAIN or not self._pivot(self.columns[gains.index(best)], best):
                 return sum(c.cost * n for c, n in zip(self.basis, self.amounts, strict=True))
 
     def _pivot(self, column: Column, gain: float) -> bool:
+        """Bring a column into the basis. Return False if no column can leave it."""
         rates = [column.sign * sum(map(row.__getitem__, column.rows)) for row in self._inverse]
         limits = [(self.amounts[n] / rate, n) for n, rate in enumerate(rates) if rate > EPSILON]
         if not limits:

@@ -1,4 +1,4 @@
-"""What fits together on one deployable, and in which places."""
+"""Works out which combinations of units fit together on one deployable, and in which places."""
 
 import operator
 from collections import defaultdict
@@ -14,13 +14,14 @@ from accel.model.scheduling.state import DeployableState
 Cells = frozenset[str]
 UnitSource = tuple[str, Image | None, str | None]
 """An offer's name, with the bitstream and the sole owner that its units would have."""
-Shared = tuple[str, str | None, str | None]
+SharedTerms = tuple[str, str | None, str | None]
 """The mode, bitstream and sole owner, which all units of a deployable must have in common."""
 Size = tuple[tuple[int, ...], frozenset[tuple[int, ...]]]
 """What a unit draws on each counter, and lists of its interchangeable positions as bit masks."""
 
 COUNT_BITS = 16
-FEW = 8
+"""The bits for each size, in an integer of `Layouts.counts`."""
+MIN_LAYOUT_UNITS = 8
 """Layouts go up to this many units of a size even if fewer are asked for. Cards then look more
 alike than if each layout ended where the request does."""
 
@@ -38,7 +39,7 @@ class Layouts(NamedTuple):
 
 
 class FreePlace(NamedTuple):
-    """A free place."""
+    """A free place, with the cells that it covers and its cost in the ranking."""
 
     place: Place
     cells: Cells
@@ -48,27 +49,29 @@ class FreePlace(NamedTuple):
 class PackingState(NamedTuple):
     """What the units that have been placed so far take."""
 
-    shared: Shared | None
+    shared: SharedTerms | None
     cells: Cells
     left: tuple[int, ...]
-    """Of each counter."""
+    """What is left of each counter."""
 
 
 class Packer:
-    """Requests that the same offers serve are one type of unit. Types are numbered."""
+    """Packs units onto one deployable. Requests that the same offers serve share a type number."""
 
-    def __init__(self, site: DeployableState, requests: Iterable[Request]) -> None:
-        self._site = site
-        taken, counters = site.occupants(), site.deployable.counters
+    def __init__(self, state: DeployableState, requests: Iterable[Request]) -> None:
+        self._state = state
+        taken, counters = state.occupants(), state.deployable.counters
         self._counters = list(counters)
         left = (n - sum(t.place.draws.get(name, 0) for t in taken) for name, n in counters.items())
         # A counter that other software has overdrawn stops only the units that draw on it.
         self._start = PackingState(None, frozenset(), tuple(max(0, each) for each in left))
 
-        sources = {request: self._sources(request) for request in requests}
-        free = {each: self._free(each) for each in set().union(*sources.values())}
-        roles = _roles(free)
-        choices = {each: _choices(each, free, roles) for each in set(sources.values())}
+        sources = {request: self._find_sources(request) for request in requests}
+        free = {each: self._free_places(each) for each in set().union(*sources.values())}
+        roles = _position_roles(free)
+        choices = {
+            each: _group_interchangeable(each, free, roles) for each in set(sources.values())
+        }
         sizes = {
             each: min((len(choice[0].cells) for choice in found), default=0)
             for each, found in choices.items()
@@ -80,41 +83,53 @@ class Packer:
         self._sizes = [sizes[each] for each in types]
 
     def types(self, requests: Sequence[Request]) -> tuple[int, ...]:
+        """Return the type number of each request."""
         return tuple(self._types[each] for each in requests)
 
     def layouts(self, limits: Mapping[int, int], budget: StepBudget) -> Iterator[Layouts]:
-        """For each mode. `limits` has the number of units of each type that are asked for."""
-        modes: dict[Shared, dict[Size, list[int]]] = defaultdict(lambda: defaultdict(list))
+        """Yield, for each mode, all the combinations of units that fit.
+
+        `limits` has the number of units of each type that are asked for.
+        """
+        modes: dict[SharedTerms, dict[Size, list[int]]] = defaultdict(lambda: defaultdict(list))
         bits: dict[str, int] = {}
         for kind in limits:
-            offers: dict[tuple[Shared, str], list[list[FreePlace]]] = defaultdict(list)
+            offers: dict[tuple[SharedTerms, str], list[list[FreePlace]]] = defaultdict(list)
             for choice in self._choices[kind]:
-                offers[_shared(choice[0].place), choice[0].place.offer].append(choice)
+                offers[_shared_terms(choice[0].place), choice[0].place.offer].append(choice)
             for (shared, _), choices in offers.items():
                 draws = tuple(choices[0][0].place.draws.get(name, 0) for name in self._counters)
-                masks = (tuple(_mask(o.cells, bits) for o in choice) for choice in choices)
+                masks = (tuple(_cell_mask(o.cells, bits) for o in choice) for choice in choices)
                 modes[shared][draws, frozenset(masks)].append(kind)
         for (mode, _, _), sizes in modes.items():
             serving: dict[int, list[int]] = defaultdict(list)
             for number, kinds in enumerate(sizes.values()):
                 for kind in kinds:
                     serving[kind].append(number)
-            most = {size: max(FEW, sum(limits[k] for k in set(sizes[size]))) for size in sizes}
+            most = {
+                size: max(MIN_LAYOUT_UNITS, sum(limits[k] for k in set(sizes[size])))
+                for size in sizes
+            }
             increments = [1 << COUNT_BITS * n for n in range(len(sizes))]
-            yield Layouts(mode, self._counts(most, increments, budget), increments, dict(serving))
+            yield Layouts(
+                mode, self._fitting_counts(most, increments, budget), increments, dict(serving)
+            )
 
     def pack(self, types: Sequence[int]) -> list[Place]:
-        """A place for a unit of each type, in their order. They must be known to fit."""
+        """Return a place for one unit of each type, in their order. They must be known to fit."""
         order = sorted(range(len(types)), key=types.__getitem__)
         found = self._search(sorted(types))
         return [place for _, place in sorted(zip(order, found, strict=True))]
 
-    def _counts(
+    def _fitting_counts(
         self, most: Mapping[Size, int], increments: Sequence[int], budget: StepBudget
     ) -> set[int]:
-        """Add units in every way, one size after the other, under the rules of `fit.obstacle`."""
+        """Return `Layouts.counts`, by adding units in every way, one size after the other.
+
+        The rules are those of `fit.find_conflict`.
+        """
         states = {(0, 0)}
-        lefts: dict[int, tuple[int, ...] | None] = {0: self._start.left}
+        counters_left: dict[int, tuple[int, ...] | None] = {0: self._start.left}
         for ((draws, choices), limit), increment in zip(most.items(), increments, strict=True):
             frontier = set(states)
             for _ in range(limit):
@@ -122,30 +137,32 @@ class Packer:
                 fuller = set()
                 for counts, used in frontier:
                     more = counts + increment
-                    if more not in lefts:
-                        lefts[more] = _drawn(lefts[counts] or (), draws)
-                    for masks in () if lefts[more] is None else choices:
+                    if more not in counters_left:
+                        counters_left[more] = _subtract_draws(counters_left[counts] or (), draws)
+                    for masks in () if counters_left[more] is None else choices:
                         for mask in masks:
                             if not mask & used:
                                 fuller.add((more, used | mask))
                                 break
-                if not (frontier := fuller):
+                if not fuller:
                     break
+                frontier = fuller
                 states |= fuller
         return {counts for counts, _ in states}
 
     def _search(self, types: Sequence[int]) -> list[Place]:
-        """Depth first, with each unit's best place first. No state is explored twice."""
+        """Return a place for each unit, by a depth-first search that tries the best first."""
         options = (o for each in set(types) for choice in self._choices[each] for o in choice)
         usable = len(set().union(*(option.cells for option in options)))
         sizes = [self._sizes[each] for each in types]
 
         def moves(placed: int, usage: PackingState) -> Iterator[tuple[Place, PackingState]]:
+            """Yield each place that the next unit could take, with the state that follows."""
             if len(usage.cells) + sum(sizes[placed:]) > usable:
                 return
             for choice in self._choices[types[placed]]:
                 option = next((o for o in choice if o.cells.isdisjoint(usage.cells)), None)
-                if option and (after := self._taking(usage, option)):
+                if option and (after := self._take_place(usage, option)):
                     yield option.place, after
 
         path: list[Place] = []
@@ -161,61 +178,67 @@ class Packer:
                 untried.append(moves(len(path), found[1]))
         return path
 
-    def _taking(self, usage: PackingState, option: FreePlace) -> PackingState | None:
-        """The rules of `fit.obstacle`, among the new units."""
-        shared = _shared(option.place)
+    def _take_place(self, usage: PackingState, option: FreePlace) -> PackingState | None:
+        """Return the state after a unit takes a place, or None if it conflicts with another."""
+        shared = _shared_terms(option.place)
         if usage.shared not in (None, shared):
             return None
-        left = _drawn(usage.left, [option.place.draws.get(name, 0) for name in self._counters])
+        left = _subtract_draws(
+            usage.left, [option.place.draws.get(name, 0) for name in self._counters]
+        )
         return None if left is None else PackingState(shared, usage.cells | option.cells, left)
 
-    def _sources(self, request: Request) -> tuple[UnitSource, ...]:
-        matches = fit.matching_offers(self._site.deployable, request)
-        if self._site.closed or isinstance(matches, fit.Refusal):
+    def _find_sources(self, request: Request) -> tuple[UnitSource, ...]:
+        """Return the offers that could serve a request, each with its bitstream and sole owner."""
+        matches = fit.matching_offers(self._state.deployable, request)
+        if self._state.closed or isinstance(matches, fit.Refusal):
             return ()
         return tuple((o.name, image, o.at(owner=request.owner).owner) for o, image in matches)
 
-    def _free(self, source: UnitSource) -> list[FreePlace]:
-        site, (name, image, owner) = self._site, source
-        offer = site.deployable.offer(name)
+    def _free_places(self, source: UnitSource) -> list[FreePlace]:
+        """Return the free places of one source, best first."""
+        state, (name, image, owner) = self._state, source
+        offer = state.deployable.offer(name)
         assert offer is not None
         if fit.find_conflict(
-            site.deployable, fit.without_cleaning(site.held), offer.at(None, image, owner)
+            state.deployable, fit.without_cleaning(state.held), offer.at(None, image, owner)
         ):
             return []
-        used = fit.occupied_cells(each.place for each in site.occupants())
+        used = fit.occupied_cells(each.place for each in state.occupants())
         places = [
             p
             for p in fit.all_places(offer, image, owner)
             if used.isdisjoint(fit.occupied_cells([p]))
         ]
-        places = ranking.sort_by_blocking(site, places)
+        places = ranking.sort_by_blocking(state, places)
         # Places of one offer differ in cost only if some of them are being cleaned.
-        unlike = places if len(fit.without_cleaning(site.held)) < len(site.held) else places[:1]
-        ranked = ranking.rank({"": site}, (("", (place,)) for place in unlike), None)
+        to_rank = places if len(fit.without_cleaning(state.held)) < len(state.held) else places[:1]
+        ranked = ranking.rank({"": state}, (("", (place,)) for place in to_rank), None)
         costs = [(choice.places[0], choice.cost) for choice in ranked]
-        costs += [(place, ranked[0].cost) for place in places[len(unlike) :]]
+        costs += [(place, ranked[0].cost) for place in places[len(to_rank) :]]
         return [
             FreePlace(place, frozenset(fit.occupied_cells([place])), cost) for place, cost in costs
         ]
 
 
-def _shared(place: Place) -> Shared:
+def _shared_terms(place: Place) -> SharedTerms:
+    """Return the mode, bitstream and sole owner that a place imposes on its deployable."""
     return place.mode, place.image.digest if place.image else None, place.owner
 
 
-def _mask(cells: Cells, bits: dict[str, int]) -> int:
+def _cell_mask(cells: Cells, bits: dict[str, int]) -> int:
+    """Return the cells as a bit mask. A cell that is not in `bits` is given the next bit."""
     return sum(bits.setdefault(cell, 1 << len(bits)) for cell in sorted(cells))
 
 
-def _drawn(left: Sequence[int], draws: Sequence[int]) -> tuple[int, ...] | None:
-    """What is left of the counters after the draws, or None if that is too little."""
+def _subtract_draws(left: Sequence[int], draws: Sequence[int]) -> tuple[int, ...] | None:
+    """Return what is left of the counters after the draws, or None if one is overdrawn."""
     after = tuple(map(operator.sub, left, draws))
     return after if min(after, default=0) >= 0 else None
 
 
-def _roles(free: dict[UnitSource, list[FreePlace]]) -> dict[Cells, object]:
-    """For each position, the offers that have it and the positions that it overlaps.
+def _position_roles(free: dict[UnitSource, list[FreePlace]]) -> dict[Cells, object]:
+    """Return, for each position, the offers that have it and the positions that it overlaps.
 
     Positions with the same role, such as the VFs of a card, are interchangeable.
     """
@@ -232,12 +255,15 @@ def _roles(free: dict[UnitSource, list[FreePlace]]) -> dict[Cells, object]:
     }
 
 
-def _choices(
+def _group_interchangeable(
     sources: Sequence[UnitSource],
     free: dict[UnitSource, list[FreePlace]],
     roles: dict[Cells, object],
 ) -> list[list[FreePlace]]:
-    """Lists of interchangeable places, best first. Only one of each list need be tried."""
+    """Return the free places in lists of interchangeable ones, best first.
+
+    The search needs to try only one place of each list.
+    """
     alike: dict[object, list[FreePlace]] = defaultdict(list)
     for source in sources:
         for option in free[source]:

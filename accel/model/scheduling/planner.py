@@ -1,4 +1,4 @@
-"""Places all the units of a request at once, on the best deployables."""
+"""Places all the groups of a request together on one host, on the best deployables."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -26,30 +26,30 @@ from accel.model.scheduling.ranking import (
 from accel.model.scheduling.search_budget import OutOfSteps, StepBudget
 from accel.model.scheduling.state import DeployableState, GroupRequest
 
-# Packing is NP-hard, so some request could otherwise take hours. This many take under a second.
+# Packing is NP-hard, so a request could take hours. This many steps take under a second.
 MAX_STEPS = 20_000
 OPTIONAL_STEPS = 3_000
-"""Once it is known whether a request fits: to find better places, or the group to blame."""
+"""The steps for finding better places, or the group to blame, once the answer is known."""
 MAX_GROUPS_TO_RETRY = 16
 """A larger request is not planned again for each NUMA node merely to keep it near."""
-RANKING_COST = 500
+RANKING_OPERATIONS = 500
 """The operations that it takes to arrange and rank one unit."""
 NOT_ALL_TRIED = "the request has too many arrangements to try them all, so bind it in parts"
 
 
 @dataclass(frozen=True)
 class NoFit:
-    """The first demand that could not be met, and why each deployable refused it."""
+    """The index of the first group that could not be placed, and why each deployable refused it."""
 
     group: int
     refusals: Mapping[str, Refusal]
     hit_limit: bool = False
-    """The search reached its limit, so the demands may fit after all."""
+    """The search reached its limit, so the groups may fit after all."""
 
 
 @dataclass(frozen=True)
 class BindRequest:
-    """A profile's requests, by group, and where they may go."""
+    """A profile's requests for units, by group, and the limits on where they may go."""
 
     profile_name: str
     groups: Sequence[Sequence[Request]]
@@ -66,221 +66,239 @@ class BindRequest:
 
 
 def plan_host(
-    sites: Mapping[str, DeployableState],
+    states: Mapping[str, DeployableState],
     groups: Sequence[Sequence[Request]],
     preference: Preference,
     *,
     one_node: bool = False,
 ) -> list[GroupPlan] | NoFit:
-    """Place the groups on one host. A device that names no NUMA node goes with any."""
+    """Return a plan for each group on one host's deployables, on one NUMA node if possible.
+
+    With `one_node` that is required. A device that names no NUMA node goes with any.
+    """
     budget = StepBudget(MAX_STEPS)
 
-    def attempt(node: int | None) -> list[GroupPlan] | NoFit:
-        confined = one_node and node is not None
-        among = sorted(n for n, s in sites.items() if not confined or s.numa_node in (node, None))
-        near = preference.numa_nodes or frozenset(() if node is None else [node])
-        demands = [GroupRequest(each, among) for each in groups]
-        return plan_groups(sites, demands, replace(preference, numa_nodes=near), budget)
+    def plan_near(node: int | None) -> list[GroupPlan] | NoFit:
+        allowed = sorted(states)
+        if one_node and node is not None:
+            allowed = [name for name in allowed if states[name].numa_node in (node, None)]
+        preferred = preference.numa_nodes or frozenset(() if node is None else [node])
+        requests = [GroupRequest(each, allowed) for each in groups]
+        return plan_groups(states, requests, replace(preference, numa_nodes=preferred), budget)
 
-    nodes = sorted({site.numa_node for site in sites.values() if site.numa_node is not None})
-    large, found = len(groups) > MAX_GROUPS_TO_RETRY, None
+    nodes = sorted({state.numa_node for state in states.values() if state.numa_node is not None})
+    large = len(groups) > MAX_GROUPS_TO_RETRY
+    anywhere = None
     if not (large and one_node and nodes):
-        found = attempt(None)
-        if isinstance(found, NoFit) or large:
-            return found
-        if len({sites[choice.deployable].numa_node for choice in found}) == 1:
-            return found
-    # The first group chose its node without regard to the others.
-    plans = [attempt(node) for node in nodes]
-    if met := [each for each in plans if isinstance(each, list)]:
-        return min(met, key=total_cost)
-    failed = [each for each in plans if isinstance(each, NoFit)]
-    if found and not one_node:
-        return found
-    return max(failed, key=lambda each: (each.hit_limit, each.group))
+        anywhere = plan_near(None)
+        if isinstance(anywhere, NoFit) or large:
+            return anywhere
+        if len({states[plan.deployable].numa_node for plan in anywhere}) == 1:
+            return anywhere
+    # The first group chose its node without regard to the others, so try each node.
+    by_node = [plan_near(node) for node in nodes]
+    if fitting := [each for each in by_node if isinstance(each, list)]:
+        return min(fitting, key=total_cost)
+    if anywhere and not one_node:
+        return anywhere
+    failures = [each for each in by_node if isinstance(each, NoFit)]
+    return max(failures, key=lambda each: (each.hit_limit, each.group))
 
 
-def total_cost(chosen: Sequence[GroupPlan]) -> float:
-    return sum(choice.cost for choice in chosen)
+def total_cost(plans: Sequence[GroupPlan]) -> float:
+    return sum(plan.cost for plan in plans)
 
 
-def crowding_cost(sites: Sequence[DeployableState]) -> float:
-    """Settles a tie between hosts, when spreading."""
-    units = sum(len(site.occupants()) for site in sites)
+def crowding_cost(states: Sequence[DeployableState]) -> float:
+    """Return a cost that rises with the units on a host, and only settles ties when spreading."""
+    units = sum(len(state.occupants()) for state in states)
     return COST_TIE_BREAK * units / (units + 1)
 
 
 def plan_groups(
-    sites: Mapping[str, DeployableState],
-    demands: Sequence[GroupRequest],
+    states: Mapping[str, DeployableState],
+    groups: Sequence[GroupRequest],
     preference: Preference | None = None,
     budget: StepBudget | None = None,
 ) -> list[GroupPlan] | NoFit:
-    """One choice for each demand.
+    """Return a plan for each group, or why they do not all fit.
 
-    Each takes its best place in turn. If one is left without, a search rearranges them all, so
-    that their order does not decide whether they fit.
+    Each takes its best place in turn. If one is left without, an exact search rearranges them all,
+    so that their order does not decide whether they fit.
     """
-    found = _in_turn(sites, demands, preference)
-    if isinstance(found, list) or sum(len(demand.requests) for demand in demands) == 1:
+    found = _place_in_order(states, groups, preference)
+    if isinstance(found, list) or sum(len(group.requests) for group in groups) == 1:
         return found
     budget = budget or StepBudget(MAX_STEPS)
     try:
-        assigner = ExactSearch(sites, demands, budget)
-        names = assigner.assign(len(demands))
+        search = ExactSearch(states, groups, budget)
+        names = search.assign(len(groups))
     except OutOfSteps:
-        return NoFit(found.group, {n: _unsure(r) for n, r in found.refusals.items()}, True)
-    kept = max(0, budget.steps - OPTIONAL_STEPS)
-    budget.steps -= kept
+        refusals = {name: _note_search_limit(each) for name, each in found.refusals.items()}
+        return NoFit(found.group, refusals, hit_limit=True)
+    # What follows is optional, so it may spend only part of the budget.
+    set_aside = max(0, budget.steps - OPTIONAL_STEPS)
+    budget.steps -= set_aside
     if names:
-        names = _improved(sites, demands, preference, assigner, names, budget)
+        names = _improve_deployables(states, groups, preference, search, names, budget)
     else:
-        names = _longest_start(assigner, found.group, len(demands))
-    budget.steps += kept
-    return _in_turn(sites, demands, preference, assigner.place(names)) if names else found
+        names = _longest_fitting_prefix(search, found.group, len(groups))
+    budget.steps += set_aside
+    return _place_in_order(states, groups, preference, search.place(names)) if names else found
 
 
-def _longest_start(assigner: ExactSearch, fitting: int, too_many: int) -> list[str]:
-    """Deployables for the most leading demands that fit together, if that is over `fitting`.
+def _longest_fitting_prefix(search: ExactSearch, fitting: int, too_many: int) -> list[str]:
+    """Return deployables for as many of the first groups as fit together, found by bisection.
 
-    The demand after them is the one to blame.
+    The group after them is the one to blame. The list is empty if no more than `fitting` fit.
     """
     names: list[str] = []
     with suppress(OutOfSteps):
         while too_many - fitting > 1:
             count = (fitting + too_many) // 2
-            if found := assigner.assign(count):
+            if found := search.assign(count):
                 names, fitting = found, count
             else:
                 too_many = count
     return names
 
 
-def _unsure(refusal: Refusal) -> Refusal:
+def _note_search_limit(refusal: Refusal) -> Refusal:
+    """Add to a refusal for lack of room that the search gave up before it was certain."""
     if refusal.cause not in (Cause.MODE, Cause.FULL):
         return refusal
     return replace(refusal, reason=f"{refusal.reason}; {NOT_ALL_TRIED}")
 
 
-def _in_turn(
-    sites: Mapping[str, DeployableState],
-    demands: Sequence[GroupRequest],
+def _place_in_order(
+    states: Mapping[str, DeployableState],
+    groups: Sequence[GroupRequest],
     preference: Preference | None,
     given: Sequence[PlacedGroup] = (),
 ) -> list[GroupPlan] | NoFit:
-    """Give each demand the best of the places that those before it left, or the one `given`."""
-    current, chosen = dict(sites), list[GroupPlan]()
-    known: dict[str, dict[Request, list[Place] | Refusal]] = defaultdict(dict)
-    for number, demand in enumerate(demands):
+    """Give each group the best places that those before it left, or those `given` for it."""
+    current = dict(states)
+    plans: list[GroupPlan] = []
+    cache: dict[str, dict[Request, list[Place] | Refusal]] = defaultdict(dict)
+    for number, group in enumerate(groups):
         if number < len(given):
             best: GroupPlan | dict[str, Refusal] = rank(current, [given[number]], preference)[0]
         else:
-            request = demand.requests[0]
-            for name in demand.deployables:
-                if request not in known[name]:
-                    known[name][request] = _first_places(current[name], request)
-            firsts = {name: known[name][request] for name in demand.deployables}
-            best = _best_choice(current, demand, firsts, preference)
+            request = group.requests[0]
+            for name in group.deployables:
+                if request not in cache[name]:
+                    cache[name][request] = _first_unit_places(current[name], request)
+            first_places = {name: cache[name][request] for name in group.deployables}
+            best = _best_plan(current, group, first_places, preference)
         if not isinstance(best, GroupPlan):
             return NoFit(number, best)
-        known.pop(best.deployable, None)
-        chosen.append(best)
-        if len(chosen) < len(demands):
-            current[best.deployable] = _holding(current[best.deployable], [best.places])
-            preference = _near(preference, current[best.deployable])
-    return chosen
+        cache.pop(best.deployable, None)
+        plans.append(best)
+        if len(plans) < len(groups):
+            current[best.deployable] = _with_planned(current[best.deployable], [best.places])
+            preference = _prefer_node_of(preference, current[best.deployable])
+    return plans
 
 
-def _improved(
-    sites: Mapping[str, DeployableState],
-    demands: Sequence[GroupRequest],
+def _improve_deployables(
+    states: Mapping[str, DeployableState],
+    groups: Sequence[GroupRequest],
     preference: Preference | None,
-    assigner: ExactSearch,
+    search: ExactSearch,
     names: list[str],
     budget: StepBudget,
 ) -> list[str]:
-    """Move each demand in turn to the best deployable that leaves room for those after it."""
+    """Move each group in turn to the best deployable that leaves room for those after it.
+
+    `names` has a deployable for each group, and so has the result.
+    """
     with suppress(OutOfSteps):
-        for number, demand in enumerate(demands):
+        for number, group in enumerate(groups):
             loaded, options = {}, []
-            for name in demand.deployables if len(demand.deployables) > 1 else ():
+            for name in group.deployables if len(group.deployables) > 1 else ():
                 numbers = [*(n for n in range(number) if names[n] == name), number]
-                if assigner.fits(name, numbers):
-                    places = assigner.arrange(name, numbers)
-                    budget.spend(RANKING_COST * (4 + sum(map(len, places))))
-                    loaded[name] = _holding(sites[name], places[:-1])
+                if search.fits(name, numbers):
+                    places = search.arrange(name, numbers)
+                    budget.spend(RANKING_OPERATIONS * (4 + sum(map(len, places))))
+                    loaded[name] = _with_planned(states[name], places[:-1])
                     options.append((name, places[-1]))
-            for choice in rank(loaded, options, preference):
-                if choice.deployable == names[number]:
+            for plan in rank(loaded, options, preference):
+                if plan.deployable == names[number]:
                     break
-                if better := assigner.assign(len(demands), [*names[:number], choice.deployable]):
+                if better := search.assign(len(groups), [*names[:number], plan.deployable]):
                     names = better
                     break
-            preference = _near(preference, sites[names[number]])
+            preference = _prefer_node_of(preference, states[names[number]])
     return names
 
 
-def _near(preference: Preference | None, site: DeployableState) -> Preference | None:
-    if preference is None or site.numa_node is None:
+def _prefer_node_of(preference: Preference | None, state: DeployableState) -> Preference | None:
+    """Return the preference with this deployable's NUMA node added to the preferred ones."""
+    if preference is None or state.numa_node is None:
         return preference
-    return replace(preference, numa_nodes=preference.numa_nodes | {site.numa_node})
+    return replace(preference, numa_nodes=preference.numa_nodes | {state.numa_node})
 
 
-def _holding(site: DeployableState, groups: Sequence[Sequence[Place]]) -> DeployableState:
-    return replace(site, held=site.held + _planned([place for each in groups for place in each]))
-
-
-def _first_places(site: DeployableState, request: Request) -> list[Place] | Refusal:
-    """The best place for a group's first unit, in each offer that could serve it."""
-    if site.closed:
-        wrong = matching_offers(site.deployable, request)
-        return wrong if isinstance(wrong, Refusal) else Refusal(Cause.CLOSED, site.closed)
-    found = best_places(site.deployable, site.held, request)
-    return (
-        found
-        if isinstance(found, Refusal)
-        else [least_blocking_place(site, site.held, p) for p in found]
+def _with_planned(state: DeployableState, groups: Sequence[Sequence[Place]]) -> DeployableState:
+    """Return the state with the places of these groups held as planned units."""
+    return replace(
+        state, held=state.held + _planned_holdings([place for each in groups for place in each])
     )
 
 
-def _best_choice(
-    sites: Mapping[str, DeployableState],
-    demand: GroupRequest,
-    firsts: Mapping[str, list[Place] | Refusal],
+def _first_unit_places(state: DeployableState, request: Request) -> list[Place] | Refusal:
+    """Return the best place for a group's first unit in each offer that could serve it."""
+    if state.closed:
+        wrong = matching_offers(state.deployable, request)
+        return wrong if isinstance(wrong, Refusal) else Refusal(Cause.CLOSED, state.closed)
+    found = best_places(state.deployable, state.held, request)
+    if isinstance(found, Refusal):
+        return found
+    return [least_blocking_place(state, state.held, place) for place in found]
+
+
+def _best_plan(
+    states: Mapping[str, DeployableState],
+    group: GroupRequest,
+    first_places: Mapping[str, list[Place] | Refusal],
     preference: Preference | None,
 ) -> GroupPlan | dict[str, Refusal]:
-    """The best deployable that takes the whole group, or else why each one refuses it.
+    """Return the best plan for a whole group, or else why each deployable refuses it.
 
-    A group ranks by its first unit, so the others are placed only where that is next best.
+    A group ranks by its first unit, so its other units are placed only where that is next best.
     """
-    refusals = {name: found for name, found in firsts.items() if isinstance(found, Refusal)}
-    options = [(n, (p,)) for n, found in firsts.items() if isinstance(found, list) for p in found]
-    for choice in rank(sites, options, preference):
-        places = _completed(sites[choice.deployable], choice.places, demand.requests)
+    refusals = {name: found for name, found in first_places.items() if isinstance(found, Refusal)}
+    options = [
+        (n, (p,)) for n, found in first_places.items() if isinstance(found, list) for p in found
+    ]
+    for plan in rank(states, options, preference):
+        places = _place_remaining_units(states[plan.deployable], plan.places, group.requests)
         if not isinstance(places, Refusal):
-            return replace(choice, places=places)
-        refusals.setdefault(choice.deployable, places)
-    return {name: refusals[name] for name in demand.deployables}
+            return replace(plan, places=places)
+        refusals.setdefault(plan.deployable, places)
+    return {name: refusals[name] for name in group.deployables}
 
 
-def _completed(
-    site: DeployableState, places: tuple[Place, ...], requests: Sequence[Request]
+def _place_remaining_units(
+    state: DeployableState, places: tuple[Place, ...], requests: Sequence[Request]
 ) -> tuple[Place, ...] | Refusal:
-    """The places of all a group's units, given those of the first."""
-    held = site.held + _planned(places)
+    """Return the places of all a group's units, given those of the first, or why they fail."""
+    held = state.held + _planned_holdings(places)
     for request in requests[len(places) :]:
-        found = fit(site.deployable, held, request)
+        found = fit(state.deployable, held, request)
         if isinstance(found, Refusal):
-            full = found.cause is Cause.FULL
-            return _too_small(site, len(places), len(requests)) if full else found
-        places = (*places, least_blocking_place(site, held, found))
-        held += _planned(places[-1:])
+            if found.cause is Cause.FULL:
+                return _too_few_units(state, len(places), len(requests))
+            return found
+        places = (*places, least_blocking_place(state, held, found))
+        held += _planned_holdings(places[-1:])
     return places
 
 
-def _too_small(site: DeployableState, room: int, amount: int) -> Refusal:
-    planned = [each for each in site.held if each.tenure is Tenure.PLANNED]
-    beside = f" beside {describe_holdings(site.deployable, planned)}" if planned else ""
+def _too_few_units(state: DeployableState, room: int, amount: int) -> Refusal:
+    """Return the refusal of a deployable that has room for only part of a group."""
+    planned = [each for each in state.held if each.tenure is Tenure.PLANNED]
+    beside = f" beside {describe_holdings(state.deployable, planned)}" if planned else ""
     return Refusal(
         Cause.FULL,
         f"it has room for {room} of the group's {amount} units{beside}, "
@@ -288,5 +306,5 @@ def _too_small(site: DeployableState, room: int, amount: int) -> Refusal:
     )
 
 
-def _planned(places: Sequence[Place]) -> tuple[Holding, ...]:
+def _planned_holdings(places: Sequence[Place]) -> tuple[Holding, ...]:
     return tuple(Holding("", place, Tenure.PLANNED) for place in places)

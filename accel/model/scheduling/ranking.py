@@ -1,4 +1,4 @@
-"""Which of the places that fit is best. Bindings, candidates and Nova's weigher all go by `rank`.
+"""Decides which of the places that fit is best, for bindings, `accel explain` and Nova's weigher.
 
 A cost is a sum. Each of the terms below outweighs all those after it together.
 """
@@ -28,7 +28,7 @@ MAX_COUNTED_FREE = 8
 
 
 class Disruption(IntEnum):
-    """What it disturbs to serve an offer from a deployable."""
+    """How much a claim on a deployable would disturb what it runs or offers now."""
 
     NONE = 0
     MINOR = 1
@@ -39,6 +39,8 @@ class Disruption(IntEnum):
 
 @dataclass(frozen=True)
 class Preference:
+    """How to choose between deployables: pack or spread, and on which NUMA nodes."""
+
     spread: bool = False
     numa_nodes: frozenset[int] = frozenset()
     """The NUMA nodes that the instance is on."""
@@ -46,150 +48,165 @@ class Preference:
 
 @dataclass(frozen=True)
 class GroupPlan:
+    """The deployable and the places chosen for one group's units, and what that costs."""
+
     deployable: str
     places: tuple[Place, ...]
     cost: float
 
 
 def rank(
-    sites: Mapping[str, DeployableState],
+    states: Mapping[str, DeployableState],
     options: Iterable[tuple[str, tuple[Place, ...]]],
     preference: Preference | None,
 ) -> list[GroupPlan]:
-    """Each option is a deployable, and the places there of one group's units. The best is first.
+    """Return a plan for each option, cheapest first.
 
-    With no preference the deployable is a given, and how full it is does not count.
+    An option is a deployable's name, and the places there for one group's units. Without a
+    preference the deployable is already decided, so its fullness and NUMA node do not count.
     """
     ranked = []
-    loads: dict[str, float] = {}
+    fullness: dict[str, float] = {}
     for name, places in options:
-        site, shape, first = sites[name], sites[name].deployable, places[0]
-        offer = shape.offer(first.offer)
+        state, first = states[name], places[0]
+        spec = state.deployable
+        offer = spec.offer(first.offer)
         assert offer is not None
-        change = disruption_of(site, offer, first.image.digest if first.image else None)
-        cost: float = disruption_cost(change, loads_image=first.image is not None)
-        cost += COST_CLEANING * (fit.find_conflict(shape, site.held, first) is not None)
+        disruption = disruption_of(state, offer, first.image.digest if first.image else None)
+        cost: float = disruption_cost(disruption, loads_image=first.image is not None)
+        if fit.find_conflict(spec, state.held, first):  # It fits, so only a cleaning is in the way.
+            cost += COST_CLEANING
         if preference:
             # Once for each deployable, so that its driver's order of offers stands.
-            if name not in loads:
-                loads[name] = _load(site, offer, first, preference.spread)
-            cost += loads[name] + _distance(site.numa_node, preference.numa_nodes)
+            if name not in fullness:
+                fullness[name] = _fullness(state, offer, first, preference.spread)
+            cost += fullness[name] + _numa_cost(state.numa_node, preference.numa_nodes)
         ranked.append(GroupPlan(name, places, cost))
-    return sorted(ranked, key=lambda choice: choice.cost)
+    return sorted(ranked, key=lambda plan: plan.cost)
 
 
 def score(cost: float, best: float) -> float:
-    """1 for the best, about a half for one programming more, and never 0."""
+    """Turn a cost into a score: 1 for the best, about 0.5 for one more programming, never 0."""
     return COST_PROGRAMMING / (COST_PROGRAMMING + cost - best)
 
 
-def disruption_of(site: DeployableState, offer: Offer, digest: str | None) -> Disruption:
-    """`digest` is that of the bitstream to be loaded, if there is one."""
-    listing, runs = site.assignment, site.effective_digest()
-    if offer.interface and runs is not None:
-        return Disruption.NONE if runs == digest else Disruption.DISPLACING
+def disruption_of(state: DeployableState, offer: Offer, digest: str | None) -> Disruption:
+    """Return how much a claim on this offer disturbs, if it loads the bitstream `digest`."""
+    assignment, loaded = state.assignment, state.effective_digest()
+    if offer.interface and loaded is not None:
+        return Disruption.NONE if loaded == digest else Disruption.DISPLACING
     # Kubernetes may have granted a unit already, and accel cannot ask it.
-    if listing.scheduler == KUBERNETES:
+    if assignment.scheduler == KUBERNETES:
         return Disruption.DISPLACING
     if offer.interface:
         return Disruption.MINOR
-    if listing.scheduler is None or site.occupants():
+    if assignment.scheduler is None or state.occupants():
         return Disruption.NONE
-    return Disruption.MINOR if is_on_offer(site, offer) else Disruption.DISPLACING
+    return Disruption.MINOR if is_on_offer(state, offer) else Disruption.DISPLACING
 
 
-def is_on_offer(site: DeployableState, offer: Offer) -> bool:
-    """Whether the deployable's scheduler is shown the offer's mode."""
-    shown = site.deployable.offer(site.assignment.offer or "")
-    return shown is not None and shown.mode == offer.mode and not site.assignment.retyping
+def is_on_offer(state: DeployableState, offer: Offer) -> bool:
+    """Return whether the deployable is open to its scheduler in this offer's mode."""
+    shown = state.deployable.offer(state.assignment.offer or "")
+    return shown is not None and shown.mode == offer.mode and not state.assignment.retyping
 
 
-def disruption_cost(change: Disruption, *, loads_image: bool) -> int:
-    return (0, COST_MINOR_DISRUPTION, COST_DISPLACING)[change] + COST_PROGRAMMING * bool(
-        loads_image and change
-    )
+def disruption_cost(disruption: Disruption, *, loads_image: bool) -> int:
+    """Return the cost of a disruption, with that of programming if it loads a bitstream."""
+    if disruption is Disruption.NONE:
+        return 0
+    cost = COST_MINOR_DISRUPTION if disruption is Disruption.MINOR else COST_DISPLACING
+    return cost + COST_PROGRAMMING if loads_image else cost
 
 
 def fullness_cost(free: int | None, spread: bool) -> float:
-    """`free` is None for an idle deployable, which can still become anything."""
+    """Return the cost of using a deployable with this many free units; None means that it is idle.
+
+    Packing prefers the fullest, as an idle one can still become any type. Spreading is the reverse.
+    """
     if free is None:
         return 0 if spread else COST_IDLE
     emptiness = min(free, MAX_COUNTED_FREE) / (MAX_COUNTED_FREE + 1)
     return COST_IDLE + 1 - emptiness if spread else emptiness
 
 
-def least_blocking_place(site: DeployableState, held: Sequence[Holding], place: Place) -> Place:
-    """The place moved to the position, of those as good, that leaves the most room."""
-    shape = site.deployable
-    offer = shape.offer(place.offer)
-    if offer is None or not _competes(site, place):
+def least_blocking_place(state: DeployableState, held: Sequence[Holding], place: Place) -> Place:
+    """Return the place, moved to the free position that blocks the fewest other positions."""
+    spec = state.deployable
+    offer = spec.offer(place.offer)
+    if offer is None or not _position_matters(state, place):
         return place
     # A place that has to wait for a cleaning was given only because no other is free.
-    waits = fit.find_conflict(shape, held, place) is not None
-    taken = [*(fit.without_cleaning(held) if waits else held), *shape.foreign]
-    losses = _losses(site, place, taken)
-    best = min(losses, key=lambda position: (losses[position], position != place.position))
+    waits = fit.find_conflict(spec, held, place) is not None
+    taken = [*(fit.without_cleaning(held) if waits else held), *spec.foreign]
+    blocking = _blocking_by_position(state, place, taken)
+    best = min(blocking, key=lambda position: (blocking[position], position != place.position))
     return replace(place, position=best)
 
 
-def sort_by_blocking(site: DeployableState, places: Sequence[Place]) -> list[Place]:
-    """Sort the free places of one offer: first the one that leaves the most room."""
-    if not places or not _competes(site, places[0]):
+def sort_by_blocking(state: DeployableState, places: Sequence[Place]) -> list[Place]:
+    """Sort the free places of one offer, so that the first blocks the fewest other positions."""
+    if not places or not _position_matters(state, places[0]):
         return list(places)
-    losses = _losses(site, places[0], site.occupants())
-    return sorted(places, key=lambda place: losses[place.position] if place.position else (0, 0))
+    blocking = _blocking_by_position(state, places[0], state.occupants())
+    return sorted(places, key=lambda place: blocking[place.position] if place.position else (0, 0))
 
 
-def _competes(site: DeployableState, place: Place) -> bool:
-    """Whether it matters to another offer which position the place has."""
-    offers = site.deployable.offers
+def _position_matters(state: DeployableState, place: Place) -> bool:
+    """Return whether the choice of position affects another offer's room, as it does with MIG."""
+    offers = state.deployable.offers
     rivals = (o for o in offers if o.name != place.offer and o.mode == place.mode and o.positions)
     return bool(place.position and place.position.cells and not place.image and any(rivals))
 
 
-def _losses(
-    site: DeployableState, place: Place, taken: Sequence[Holding]
+def _blocking_by_position(
+    state: DeployableState, place: Place, taken: Sequence[Holding]
 ) -> dict[Position, tuple[int, int]]:
-    """For each free position of its offer, the free positions that taking it would block.
+    """Return, for each free position of the place's offer, how much taking it would block.
 
-    Those of its own offer count first, because Placement has been promised their number.
+    That is the number of the offer's own positions, and then the cells of all blocked positions.
+    The offer's own count first, because Placement has been promised their number.
     """
     used = {cell for each in taken if each.place.position for cell in _cells(each.place.position)}
     free = [
         (offer.name == place.offer, position)
-        for offer in site.deployable.offers
+        for offer in state.deployable.offers
         if offer.mode == place.mode
         for position in offer.positions
         if used.isdisjoint(_cells(position))
     ]
-    needing: dict[str, list[int]] = defaultdict(list)
+    positions_of_cell: dict[str, list[int]] = defaultdict(list)
     for number, (_, position) in enumerate(free):
         for cell in _cells(position):
-            needing[cell].append(number)
+            positions_of_cell[cell].append(number)
 
-    def loss(position: Position) -> tuple[int, int]:
-        blocked = [free[n] for n in {n for cell in _cells(position) for n in needing[cell]}]
+    def blocked_by(position: Position) -> tuple[int, int]:
+        blocked = [
+            free[n] for n in {n for cell in _cells(position) for n in positions_of_cell[cell]}
+        ]
         return sum(own for own, _ in blocked), sum(len(_cells(each)) for _, each in blocked)
 
-    return {position: loss(position) for own, position in free if own}
+    return {position: blocked_by(position) for own, position in free if own}
 
 
 def _cells(position: Position) -> Sequence[str]:
     return position.cells or [position.name]
 
 
-def _load(site: DeployableState, offer: Offer, place: Place, spread: bool) -> float:
-    taken = site.occupants()
+def _fullness(state: DeployableState, offer: Offer, place: Place, spread: bool) -> float:
+    """Return the deployable's `fullness_cost`, with a tie-break for what the place would block."""
+    taken = state.occupants()
     if not taken:
         return fullness_cost(None, spread)
-    cost = fullness_cost(fit.free_units(site.deployable, site.held, offer), spread)
-    if place.position and not spread and _competes(site, place):
-        _, cells = _losses(site, place, taken)[place.position]
+    cost = fullness_cost(fit.free_units(state.deployable, state.held, offer), spread)
+    if place.position and not spread and _position_matters(state, place):
+        _, cells = _blocking_by_position(state, place, taken)[place.position]
         cost += COST_TIE_BREAK * cells / (cells + MAX_COUNTED_FREE)
     return cost
 
 
-def _distance(node: int | None, near: frozenset[int]) -> int:
-    if not near or node in near:
+def _numa_cost(node: int | None, preferred: frozenset[int]) -> int:
+    """Return the cost of a device on this NUMA node, given the nodes that are preferred."""
+    if not preferred or node in preferred:
         return 0
     return COST_UNKNOWN_NODE if node is None else COST_OTHER_NODE

@@ -18,6 +18,8 @@ Units = tuple[int, ...]
 
 
 class RoomGraph:
+    """The graph for one search, to which each mode of each deployable is added."""
+
     def __init__(self, budget: StepBudget) -> None:
         self._budget = budget
         self._edges: list[Mapping[int, Room]] = []
@@ -26,7 +28,10 @@ class RoomGraph:
         self._modes: dict[Node, str] = {}
 
     def add(self, layouts: Layouts, types: Mapping[int, int]) -> Node:
-        """The node of one mode of a deployable. `types` has its packer's type for each label."""
+        """Add one mode of a deployable, and return the node of the room that it has now.
+
+        `types` maps each label of a unit to the type that the deployable's packer gives it.
+        """
         served = {label: layouts.serving[t] for label, t in types.items() if t in layouts.serving}
         self._budget.spend(len(layouts.counts) * (8 * len(layouts.increments) + 10))
         nodes: dict[int, Node] = {}
@@ -36,22 +41,23 @@ class RoomGraph:
             if fuller not in seen:
                 self._budget.spend(20 * len(served))
                 ways = ((label, [fuller[n] for n in sizes]) for label, sizes in served.items())
-                seen[fuller] = self._node({label: _room(found) for label, found in ways})
+                seen[fuller] = self._intern_node({label: _to_room(found) for label, found in ways})
             nodes[counts] = seen[fuller]
         self._modes.setdefault(nodes[0], layouts.mode)
         return nodes[0]
 
     def mode(self, room: Room, node: Node) -> str | None:
-        """The mode that an idle deployable takes by starting from the node, if it has a choice."""
+        """Return the mode that a deployable takes by starting from a node, if it has a choice."""
         return self._modes.get(node) if len(room) > 1 else None
 
     def after(self, room: Room, units: Units) -> Room:
-        """What is left once the units have been added. It is empty if they do not fit."""
+        """Return the room that is left once the units are added. It is empty if they do not fit."""
         if len(room) == 1:
             return self._follow(room[0], units)
-        return _room(each for node in room for each in self._follow(node, units))
+        return _to_room(each for node in room for each in self._follow(node, units))
 
     def _follow(self, node: Node, units: Units) -> Room:
+        """Return the room after adding the units at one node. Results are cached."""
         if len(units) == 1:
             return self._edges[node].get(units[0], ())
         if (found := self._after.get((node, units))) is None:
@@ -61,7 +67,8 @@ class RoomGraph:
             found = self._after[node, units] = self.after(middle, units[half:])
         return found
 
-    def _node(self, edges: Mapping[int, Room]) -> Node:
+    def _intern_node(self, edges: Mapping[int, Room]) -> Node:
+        """Return the node that has exactly these edges, and create it if there is none."""
         edges = {label: room for label, room in edges.items() if room}
         node = self._nodes.setdefault(frozenset(edges.items()), len(self._edges))
         if node == len(self._edges):
@@ -69,5 +76,5 @@ class RoomGraph:
         return node
 
 
-def _room(nodes: Iterable[Node | None]) -> Room:
+def _to_room(nodes: Iterable[Node | None]) -> Room:
     return tuple(sorted({node for node in nodes if node is not None}))

@@ -17,6 +17,7 @@ class StepBudget:
     steps: float
 
     def spend(self, operations: int) -> None:
+        """Deduct this many operations, and raise OutOfSteps if that overdraws the budget."""
         self.steps -= operations / OPERATIONS_PER_STEP
         if self.steps < 0:
             raise OutOfSteps

@@ -1,20 +1,31 @@
-"""What one host offers to Kubernetes, given what its pending pods ask for."""
+"""Decides what one host offers to Kubernetes, given what its pending pods ask for."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from enum import IntEnum, StrEnum
+from typing import NamedTuple
 
 from accel.model.hardware import Offer
 from accel.model.scheduling import assignments, fit
 from accel.model.scheduling.assignments import KUBERNETES, NOVA, SchedulerAssignment
 from accel.model.scheduling.state import DeployableState
 
-OFFERED, COMING, ELSEWHERE, REFUSED = "offered", "coming", "elsewhere", "refused"
+
+class DemandState(StrEnum):
+    OFFERED = "offered"
+    COMING = "coming"
+    """It will be offered once a deployable has been retyped."""
+    ELSEWHERE = "elsewhere"
+    """Another host serves it."""
+    REFUSED = "refused"
 
 
 @dataclass(frozen=True)
 class PodDemand:
+    """Units that a pending pod needs. A field that is empty sets no limit."""
+
     key: str
     amount: int = 1
     offers: Collection[str] = ()
@@ -23,7 +34,10 @@ class PodDemand:
     deployables: Collection[str] = ()
 
     def accepts(self, offer: Offer) -> bool:
-        """An offer for containers must be named, as a plain PGPU is one for a VM."""
+        """Return whether an offer suits this demand.
+
+        An offer for containers must be named, as a plain PGPU is one for a VM.
+        """
         return (
             (offer.name in self.offers if self.offers else not offer.for_container)
             and self.resource_class in (None, offer.resource_class)
@@ -34,24 +48,26 @@ class PodDemand:
 @dataclass(frozen=True)
 class DemandAnswer:
     key: str
-    state: str
+    state: DemandState
     reason: str | None = None
 
 
 @dataclass(frozen=True)
 class NodeRequest:
-    """What a node's plugin says. Drains are answered by deployable, with their serials."""
+    """One call of a node's plugin: its pods' demands, and its answers to retypes."""
 
     demands: Sequence[PodDemand] = ()
     withdrawn: Mapping[str, int] = field(default_factory=dict)
+    """The retypes that may finish: by deployable, the serial of its assignment."""
     kept: Mapping[str, int] = field(default_factory=dict)
+    """Likewise, the retypes to cancel, because Kubernetes had already granted a unit."""
     retire: bool = False
-    """The node has gone, so nobody is left to answer a drain."""
+    """The node has gone, so nobody is left to answer a retype."""
 
 
 @dataclass(frozen=True)
 class KubernetesDeployable:
-    """One of the host's deployables."""
+    """One of the host's deployables, with Nova's interest in it."""
 
     state: DeployableState
     nova_can_use: bool = False
@@ -60,162 +76,204 @@ class KubernetesDeployable:
     """Nova holds a unit, or Placement may show it though it is blank."""
 
 
-def free_units_for_pods(site: DeployableState, offer: Offer) -> int:
-    """Kubernetes would give the units of an IOMMU group to several pods."""
-    room = fit.free_units(site.deployable, site.held, offer)
+def free_units_for_pods(state: DeployableState, offer: Offer) -> int:
+    """Return how many free units of an offer Kubernetes may be shown.
+
+    Units that must go to one owner count as one, or it would give them to several pods.
+    """
+    room = fit.free_units(state.deployable, state.held, offer)
     return min(room, 1) if offer.one_owner else room
 
 
 def assign_deployables(
-    parts: Mapping[str, KubernetesDeployable], said: NodeRequest, now: datetime, hold: timedelta
+    deployables: Mapping[str, KubernetesDeployable],
+    request: NodeRequest,
+    now: datetime,
+    hold: timedelta,
 ) -> tuple[dict[str, SchedulerAssignment], list[DemandAnswer]]:
-    """The new listing of each part, by its UUID, and an answer to each demand."""
-    if said.retire:
-        return {uuid: _retired(part) for uuid, part in parts.items()}, []
-    followed = {uuid: _followed(uuid, part, said, now + hold) for uuid, part in parts.items()}
-    host = _Host(parts, followed, now)
+    """Return the new assignment of each of a host's deployables, and an answer to each demand.
+
+    Deployables are known by their UUIDs.
+    """
+    if request.retire:
+        return {uuid: _after_retirement(each) for uuid, each in deployables.items()}, []
+    current = {
+        uuid: _updated_assignment(uuid, each, request, now + hold)
+        for uuid, each in deployables.items()
+    }
+    planner = _HostPlanner(deployables, current, now)
     # First those that need no change, so that a change for another does not take their card.
-    met = {each.key: host.serve(each, changes=False) for each in said.demands}
-    answers = [met[each.key] or host.serve(each) or host.refusal(each) for each in said.demands]
-    return {uuid: host.left_over(uuid, hold) for uuid in parts}, answers
+    served = {each.key: planner.serve(each, may_change=False) for each in request.demands}
+    answers = [
+        served[each.key] or planner.serve(each) or planner.refuse(each) for each in request.demands
+    ]
+    return {uuid: planner.final_assignment(uuid, hold) for uuid in deployables}, answers
 
 
-def _retired(part: KubernetesDeployable) -> SchedulerAssignment:
-    current = part.state.assignment
+def _after_retirement(deployable: KubernetesDeployable) -> SchedulerAssignment:
+    """Return the assignment once the node has left: no longer Kubernetes', unless it is in use."""
+    current = deployable.state.assignment
     if current.scheduler != KUBERNETES:
         return replace(current, next_offer=None)
-    return current if _in_use(part, current) else SchedulerAssignment(serial=current.serial + 1)
+    if _type_in_use(deployable, current):
+        return current
+    return SchedulerAssignment(serial=current.serial + 1)
 
 
-def _in_use(part: KubernetesDeployable, current: SchedulerAssignment) -> str | None:
-    shape = part.state.deployable
-    return assignments.type_in_use(
-        shape, part.state.held, assignments.offerable_types(shape.offers), current.offer
-    )
+def _type_in_use(deployable: KubernetesDeployable, current: SchedulerAssignment) -> str | None:
+    state = deployable.state
+    types = assignments.offerable_types(state.deployable.offers)
+    return assignments.type_in_use(state.deployable, state.held, types, current.offer)
 
 
-def _followed(
-    uuid: str, part: KubernetesDeployable, said: NodeRequest, kept_until: datetime
+def _updated_assignment(
+    uuid: str, deployable: KubernetesDeployable, request: NodeRequest, hold_until: datetime
 ) -> SchedulerAssignment:
-    """After the plugin's answer to a drain, and whatever has been bound meanwhile."""
-    current, offers = part.state.assignment, part.state.deployable.offers
+    """Return the assignment after any binds, lost offers, and the plugin's answer to a retype."""
+    current, offers = deployable.state.assignment, deployable.state.deployable.offers
     if current.scheduler != KUBERNETES:
         return current
-    shown = [offer.name for offer in assignments.offered_together(offers, current.offer)]
-    if used := _in_use(part, current):
-        return current.open_to(KUBERNETES, shown[0] if used in shown else used)
+    offered = [offer.name for offer in assignments.offered_together(offers, current.offer)]
+    if used := _type_in_use(deployable, current):
+        return current.open_to(KUBERNETES, offered[0] if used in offered else used)
     if not current.retyping:
-        return current if shown or not offers else current.start_retype()
-    if said.kept.get(uuid) == current.serial:
-        return current.cancel_retype(kept_until)
-    return current.finish_retype() if said.withdrawn.get(uuid) == current.serial else current
+        type_has_gone = offers and not offered
+        return current.start_retype() if type_has_gone else current
+    if request.kept.get(uuid) == current.serial:
+        return current.cancel_retype(hold_until)
+    if request.withdrawn.get(uuid) == current.serial:
+        return current.finish_retype()
+    return current
 
 
-class _Host:
+class _Effort(IntEnum):
+    """What it takes for a deployable to serve a demand, the least first."""
+
+    ALREADY_OFFERED = 0
+    OPEN = 1
+    AWAIT_RETYPE = 2
+    REDIRECT_RETYPE = 3
+    RETYPE = 4
+    TAKE_FROM_NOVA = 5
+
+
+class _Option(NamedTuple):
+    """One deployable's way to serve a demand."""
+
+    effort: _Effort
+    uuid: str
+    offer: str
+    units: int
+    assignment: SchedulerAssignment
+
+
+class _HostPlanner:
+    """Gives one host's deployables to demands, and keeps count of the units it has promised."""
+
     def __init__(
         self,
-        parts: Mapping[str, KubernetesDeployable],
-        listings: dict[str, SchedulerAssignment],
+        deployables: Mapping[str, KubernetesDeployable],
+        current: dict[str, SchedulerAssignment],
         now: datetime,
-    ):
-        self._parts, self._listings, self._now = parts, listings, now
+    ) -> None:
+        self._deployables, self._assignments, self._now = deployables, current, now
         self._promised: dict[str, Counter[str]] = {}
 
-    def serve(self, demand: PodDemand, *, changes: bool = True) -> DemandAnswer | None:
-        """All of it or nothing."""
+    def serve(self, demand: PodDemand, *, may_change: bool = True) -> DemandAnswer | None:
+        """Promise a demand all its units, with the least effort, or none and return None."""
+        options = filter(None, (self._best_option(uuid, demand) for uuid in self._allowed(demand)))
         chosen, missing = [], demand.amount
-        ways = filter(None, (self._way(uuid, demand) for uuid in self._allowed(demand)))
-        for _, uuid, offer, units, after in sorted(ways, key=lambda way: way[0]):
-            if missing and (changes or after == self._listings[uuid]):
-                chosen.append((uuid, offer, min(units, missing), after))
-                missing -= min(units, missing)
+        for option in sorted(options, key=lambda option: option.effort):
+            if missing and (may_change or option.assignment == self._assignments[option.uuid]):
+                units = min(option.units, missing)
+                chosen.append(option._replace(units=units))
+                missing -= units
         if missing:
             return None
-        for uuid, offer, units, after in chosen:
-            self._listings[uuid] = after
-            self._promised.setdefault(uuid, Counter())[offer] += units
-        return DemandAnswer(
-            demand.key, COMING if any(way[-1].retyping for way in chosen) else OFFERED
-        )
+        for option in chosen:
+            self._assignments[option.uuid] = option.assignment
+            self._promised.setdefault(option.uuid, Counter())[option.offer] += option.units
+        waits = any(option.assignment.retyping for option in chosen)
+        return DemandAnswer(demand.key, DemandState.COMING if waits else DemandState.OFFERED)
 
-    def refusal(self, demand: PodDemand) -> DemandAnswer:
-        shapes = (self._parts[uuid].state.deployable for uuid in self._allowed(demand))
-        if not any(
-            demand.accepts(o) for shape in shapes for o in assignments.offerable_types(shape.offers)
-        ):
-            return DemandAnswer(demand.key, REFUSED, "no deployable of this host has such an offer")
+    def refuse(self, demand: PodDemand) -> DemandAnswer:
+        """Return the answer that says why this host cannot serve a demand."""
+        specs = (self._deployables[uuid].state.deployable for uuid in self._allowed(demand))
+        types = (offer for spec in specs for offer in assignments.offerable_types(spec.offers))
         why = "too few of this host's deployables with such an offer are usable and idle or free"
-        return DemandAnswer(demand.key, REFUSED, why)
+        if not any(map(demand.accepts, types)):
+            why = "no deployable of this host has such an offer"
+        return DemandAnswer(demand.key, DemandState.REFUSED, why)
 
-    def left_over(self, uuid: str, hold: timedelta) -> SchedulerAssignment:
-        """What becomes of a part that no demand, or no longer a demand, holds."""
-        part, current = self._parts[uuid], self._listings[uuid]
-        offers, used = part.state.deployable.offers, _in_use(part, current)
+    def final_assignment(self, uuid: str, hold: timedelta) -> SchedulerAssignment:
+        """Return a deployable's assignment once all the demands have been served.
+
+        One that no demand needs goes to Kubernetes if nobody else can use it, and back to Nova
+        after it has been idle for `hold`.
+        """
+        deployable, current = self._deployables[uuid], self._assignments[uuid]
+        offers, used = deployable.state.deployable.offers, _type_in_use(deployable, current)
         if uuid in self._promised or (used and current.scheduler == KUBERNETES):
             return replace(current, idle_since=None)
         unclaimed = current.scheduler is None or (current.scheduler == NOVA and not used)
+        wanted_by_nova = deployable.nova_can_use or deployable.off_limits
         # A card that can also go to a container is offered as that only on demand.
         usual = [offer for offer in offers if not offer.for_container] or offers
-        if (
-            unclaimed
-            and assignments.has_one_mode(usual)
-            and not (part.nova_can_use or part.off_limits)
-        ):
-            first = used or assignments.offerable_types(usual)[0].name
-            return (
-                current.start_retype(first)
-                if current.scheduler
-                else current.open_to(KUBERNETES, first)
-            )
+        if unclaimed and not wanted_by_nova and assignments.has_one_mode(usual):
+            offer = used or assignments.offerable_types(usual)[0].name
+            if current.scheduler:
+                return current.start_retype(offer)
+            return current.open_to(KUBERNETES, offer)
         if current.retyping:
-            return current.start_retype()
-        if (
-            current.scheduler != KUBERNETES
-            or not part.nova_can_use
-            or current.is_on_hold(self._now)
-        ):
+            return current.start_retype(next_offer=None)  # No demand waits for it any more.
+        may_go_to_nova = current.scheduler == KUBERNETES and deployable.nova_can_use
+        if not may_go_to_nova or current.is_on_hold(self._now):
             return current
-        since = current.idle_since or self._now
-        return (
-            current.start_retype()
-            if self._now >= since + hold
-            else replace(current, idle_since=since)
-        )
+        idle_since = current.idle_since or self._now
+        if self._now >= idle_since + hold:
+            return current.start_retype()
+        return replace(current, idle_since=idle_since)
 
     def _allowed(self, demand: PodDemand) -> list[str]:
-        return [
-            uuid for uuid in self._parts if not demand.deployables or uuid in demand.deployables
-        ]
+        """Return the UUIDs of the deployables that a demand may use."""
+        named = demand.deployables
+        return [uuid for uuid in self._deployables if not named or uuid in named]
 
-    def _way(
-        self, uuid: str, demand: PodDemand
-    ) -> tuple[int, str, str, int, SchedulerAssignment] | None:
-        """The least effort with which a part serves, the offer, its units, and the listing."""
-        part, current = self._parts[uuid], self._listings[uuid]
-        site, promised = part.state, self._promised.get(uuid, Counter())
-        if site.closed or part.off_limits:
+    def _best_option(self, uuid: str, demand: PodDemand) -> _Option | None:
+        """Return the way with the least effort for a deployable to serve a demand, if any."""
+        deployable, current = self._deployables[uuid], self._assignments[uuid]
+        state, promised = deployable.state, self._promised.get(uuid, Counter())
+        if state.closed or deployable.off_limits:
             return None
-        offers = site.deployable.offers
-        units = {
-            o.name: free_units_for_pods(site, o) - promised[o.name]
-            for o in assignments.offerable_types(offers)
-            if demand.accepts(o)
+        offers = state.deployable.offers
+        free = {
+            each.name: free_units_for_pods(state, each) - promised[each.name]
+            for each in assignments.offerable_types(offers)
+            if demand.accepts(each)
         }
 
-        def first(among: Sequence[Offer]) -> str | None:
-            return next((o.name for o in among if units.get(o.name, 0) > 0), None)
+        def first_with_room(among: Sequence[Offer]) -> str | None:
+            return next((each.name for each in among if free.get(each.name, 0) > 0), None)
 
         ours = current.offer if current.scheduler == KUBERNETES else None
-        if not current.retyping and (offer := first(assignments.offered_together(offers, ours))):
-            return 0, uuid, offer, units[offer], current
-        if offer := first(assignments.offered_together(offers, current.next_offer)):
-            return 2, uuid, offer, units[offer], current
-        offer = first(offers)
+        offer = first_with_room(assignments.offered_together(offers, ours))
+        if offer and not current.retyping:
+            return _Option(_Effort.ALREADY_OFFERED, uuid, offer, free[offer], current)
+        offer = first_with_room(assignments.offered_together(offers, current.next_offer))
+        if offer:
+            return _Option(_Effort.AWAIT_RETYPE, uuid, offer, free[offer], current)
+        offer = first_with_room(offers)
         if offer is None or promised:
             return None
         if current.scheduler is None or (current.retyping and offer == ours):
-            return 1, uuid, offer, units[offer], current.open_to(KUBERNETES, offer)
-        if _in_use(part, current) or current.is_on_hold(self._now):
+            opened = current.open_to(KUBERNETES, offer)
+            return _Option(_Effort.OPEN, uuid, offer, free[offer], opened)
+        if _type_in_use(deployable, current) or current.is_on_hold(self._now):
             return None
-        effort = 3 if current.retyping else 5 if current.scheduler == NOVA else 4
-        return effort, uuid, offer, units[offer], current.start_retype(offer)
+        if current.retyping:
+            effort = _Effort.REDIRECT_RETYPE
+        elif current.scheduler == NOVA:
+            effort = _Effort.TAKE_FROM_NOVA
+        else:
+            effort = _Effort.RETYPE
+        return _Option(effort, uuid, offer, free[offer], current.start_retype(offer))

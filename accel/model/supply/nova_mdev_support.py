@@ -1,4 +1,4 @@
-"""Whether Nova can be given mdevs. Before 34, it starts a server that has one with no device."""
+"""Whether Nova can be given mdevs. Before version 34, it starts such a server with no device."""
 
 FIRST_WITH_MDEV = 34
 
@@ -10,7 +10,7 @@ API_TOO_OLD = "Nova is older than 34, and would start the server without its mde
 
 
 def mdev_refusal(api_attaches_mdev: bool | None, oldest_compute: int | None) -> str:
-    """Why Nova gets no mdevs, or "" if it does. None stands for what is not known."""
+    """Return why Nova gets no mdevs, or "" if it does. An argument is None if it is unknown."""
     if api_attaches_mdev is False:  # No compute node is newer than the API.
         return API_TOO_OLD
     if oldest_compute is None:

@@ -1,4 +1,4 @@
-"""Which type each idle deployable should offer to Nova: one pure function."""
+"""Decides which type each idle deployable should offer to Nova: the pure function `plan_types`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 MIN_HOSTS = 2
+"""Each demand should have spare units on this many hosts."""
 
 TypeKey = tuple[str, str]
+"""The digest of an offer set, and the name of one of its types."""
 
 
 @dataclass(frozen=True)
 class SupplyOptions:
-    """The options of the same names."""
+    """The options of the same names in `[placement]`."""
 
     spare_units: int = 2
     blank_deployables: int = 4
@@ -23,58 +25,67 @@ class SupplyOptions:
 
 @dataclass(frozen=True)
 class NovaDeployable:
-    """A deployable. Those with one `menu` have the same types."""
+    """A deployable as the policy sees it. Those with one `offer_set` have the same types."""
 
     id: int
     host: int
     offer_set: str
     types: Mapping[str, int]
-    """The units of each, the preferred type first."""
+    """The total units of each type, the preferred type first."""
     offer: str | None = None
-    """None if it is blank or draining."""
+    """None if it is blank or being retyped."""
     free: int = 0
     idle: bool = True
+    """Its type may be changed."""
     retyping: bool = False
     one_mode: bool = False
 
 
 @dataclass(frozen=True)
 class TypeDemand:
-    """What a profile's group asks for."""
+    """The demand for units of certain types, from one group of a profile."""
 
-    offers: Collection[tuple[str, str]]
-    """The types that serve it, each with its menu."""
+    offers: Collection[TypeKey]
+    """The types that serve it."""
     amount: int = 1
     waiting: int = 0
     """How many requests for it Nova is scheduling."""
     recent: int = 0
-    """How many were bound within the length of a drain, so as many may come in the next."""
+    """How many were bound within the length of a retype, so as many may come in the next."""
     host: int | None = None
-    """The only host that will do. Nothing is kept spare for such a need."""
+    """The only host that will do. Nothing is kept spare for such a demand."""
 
-    def requests_served_by(self, card: NovaDeployable) -> int:
-        suits = (card.offer_set, card.offer) in self.offers and self.host in (None, card.host)
-        return card.free // self.amount if suits else 0
+    def requests_served_by(self, deployable: NovaDeployable) -> int:
+        """Return how many of this demand's requests fit in what a deployable offers now."""
+        suits = (deployable.offer_set, deployable.offer) in self.offers and self.host in (
+            None,
+            deployable.host,
+        )
+        return deployable.free // self.amount if suits else 0
 
-    def best_type_on(self, card: NovaDeployable) -> str | None:
-        if self.host not in (None, card.host):
+    def best_type_on(self, deployable: NovaDeployable) -> str | None:
+        """Return the first of a deployable's types that could serve this demand, or None."""
+        if self.host not in (None, deployable.host):
             return None
-        roomy = (name for name, units in card.types.items() if units >= self.amount)
-        return next((name for name in roomy if (card.offer_set, name) in self.offers), None)
+        roomy = (name for name, units in deployable.types.items() if units >= self.amount)
+        return next((name for name in roomy if (deployable.offer_set, name) in self.offers), None)
 
 
 @dataclass(frozen=True)
 class RetypePlan:
+    """The changes of type that the policy has decided on."""
+
     changes: Mapping[int, str | None]
-    """By card: the type to open a blank one as, or None to drain an open one."""
+    """By deployable id: the type to open a blank one as, or None to withdraw an open one."""
     expected: Sequence[NovaDeployable]
-    """The cards as they are meant to end up. Those that must drain first are `draining`."""
+    """The deployables as they will end up. Those that must be withdrawn first are `retyping`."""
 
 
 class Shortage(IntEnum):
-    """The worst first."""
+    """How badly a demand lacks units, the worst first."""
 
     WAITING = 0
+    """Requests that Nova is scheduling have no units."""
     NONE_SPARE = 1
     FEW_SPARE = 2
     ONE_HOST = 3
@@ -82,143 +93,179 @@ class Shortage(IntEnum):
 
 
 def plan_types(
-    cards: Iterable[NovaDeployable], needs: Sequence[TypeDemand], settings: SupplyOptions
+    deployables: Iterable[NovaDeployable], demands: Sequence[TypeDemand], options: SupplyOptions
 ) -> RetypePlan:
-    """Meet the worst shortages first, keep some cards blank, and share out the rest.
+    """Return the changes of type that best meet the demands.
 
-    `cards` may be a sample, if it has several of each type and state that exists.
+    It meets the worst shortages first, keeps some deployables blank, and shares out the rest.
+    `deployables` may be a sample, if it has several of each type and state that exists.
     """
-    board = _Board(cards, needs, settings)
-    short = set(range(len(needs)))
+    planner = _TypePlanner(deployables, demands, options)
+    short = set(range(len(demands)))
     while short:
-        worst = min(short, key=lambda n: (board.shortage(n), -needs[n].waiting, board.units(n), n))
-        if board.shortage(worst) is Shortage.NONE:
+        worst = min(short, key=planner.urgency)
+        if planner.shortage(worst) is Shortage.NONE:
             break
-        if not board.relieve(worst):
+        if not planner.relieve(worst):
             short.remove(worst)
-    for menu in dict.fromkeys(card.offer_set for card in board.cards.values()):
-        board.share_out(menu)
-    return RetypePlan(board.moves, list(board.cards.values()))
+    for offer_set in dict.fromkeys(each.offer_set for each in planner.deployables.values()):
+        planner.share_out(offer_set)
+    return RetypePlan(planner.changes, list(planner.deployables.values()))
 
 
-class _Board:
+class _TypePlanner:
+    """The deployables as the plan so far leaves them. Demands are known by their index."""
+
     def __init__(
-        self, cards: Iterable[NovaDeployable], needs: Sequence[TypeDemand], settings: SupplyOptions
+        self,
+        deployables: Iterable[NovaDeployable],
+        demands: Sequence[TypeDemand],
+        options: SupplyOptions,
     ) -> None:
-        self.cards = {card.id: card for card in sorted(cards, key=lambda card: card.id)}
-        self.moves: dict[int, str | None] = {}
-        self._needs, self._settings = needs, settings
-        self._askers: dict[tuple[str, str | None], list[int]] = defaultdict(list)
-        for number, need in enumerate(needs):
-            for offer in need.offers:
-                self._askers[offer].append(number)
-        self._by_host: list[Counter[int]] = [Counter() for _ in needs]
-        for card in self.cards.values():
-            self._count(card, 1)
+        self.deployables = {each.id: each for each in sorted(deployables, key=lambda each: each.id)}
+        self.changes: dict[int, str | None] = {}
+        self._demands, self._options = demands, options
+        self._demands_by_type: dict[tuple[str, str | None], list[int]] = defaultdict(list)
+        for index, demand in enumerate(demands):
+            for offer in demand.offers:
+                self._demands_by_type[offer].append(index)
+        self._by_host: list[Counter[int]] = [Counter() for _ in demands]
+        for deployable in self.deployables.values():
+            self._add_to_counts(deployable, 1)
 
-    def units(self, need: int) -> int:
-        return self._by_host[need].total()
+    def units(self, index: int) -> int:
+        """Return how many of a demand's requests all the deployables could serve."""
+        return self._by_host[index].total()
 
-    def shortage(self, need: int) -> Shortage:
-        spare = self.units(need) - self._needs[need].waiting
-        if spare >= 0 and self._needs[need].host is not None:
+    def urgency(self, index: int) -> tuple[int, ...]:
+        """Return a sort key that puts the demand to relieve next first."""
+        return self.shortage(index), -self._demands[index].waiting, self.units(index), index
+
+    def shortage(self, index: int) -> Shortage:
+        """Return how badly a demand lacks units, as the plan stands."""
+        spare = self.units(index) - self._demands[index].waiting
+        if spare >= 0 and self._demands[index].host is not None:
             return Shortage.NONE
         if spare < 1:
             return Shortage.WAITING if spare < 0 else Shortage.NONE_SPARE
-        if spare < self._settings.spare_units + self._needs[need].recent:
+        if spare < self._options.spare_units + self._demands[index].recent:
             return Shortage.FEW_SPARE
-        return Shortage.ONE_HOST if len(+self._by_host[need]) < MIN_HOSTS else Shortage.NONE
+        return Shortage.ONE_HOST if len(+self._by_host[index]) < MIN_HOSTS else Shortage.NONE
 
-    def relieve(self, number: int) -> bool:
-        """Give a need one more card: a blank one, or one that the others miss less."""
-        need, hosts, shortage = self._needs[number], self._by_host[number], self.shortage(number)
-        able = [
-            card
-            for card in self._movable(lambda card: not need.requests_served_by(card))
-            if need.best_type_on(card) and not (shortage is Shortage.ONE_HOST and hosts[card.host])
+    def relieve(self, index: int) -> bool:
+        """Give a demand one more deployable, and return whether there was one to give.
+
+        That is a blank one, or one whose loss leaves other demands better off than this one is.
+        """
+        demand, hosts, shortage = self._demands[index], self._by_host[index], self.shortage(index)
+        candidates = [
+            each
+            for each in self._movable(lambda each: not demand.requests_served_by(each))
+            if demand.best_type_on(each)
+            and not (shortage is Shortage.ONE_HOST and hosts[each.host])
         ]
-        losses = {card.id: self._without(card) for card in able}
-        able = [card for card in able if losses[card.id] > shortage]
-        if not able:
+        losses = {each.id: self._shortage_without(each) for each in candidates}
+        candidates = [each for each in candidates if losses[each.id] > shortage]
+        if not candidates:
             return False
-        best = min(able, key=lambda c: (bool(c.offer), c.retyping, -losses[c.id], hosts[c.host]))
-        self._turn(best, need.best_type_on(best))
+        # A blank one is quickest. Next comes one that is missed least, on a host with few units.
+        best = min(
+            candidates, key=lambda c: (bool(c.offer), c.retyping, -losses[c.id], hosts[c.host])
+        )
+        self._change_type(best, demand.best_type_on(best))
         return True
 
-    def share_out(self, menu: str) -> None:
-        """Nova may need a particular host, or many units at once, so few cards stay blank."""
-        sample = next(card for card in self.cards.values() if card.offer_set == menu)
-        wanted = list(
-            dict.fromkeys(
-                filter(None, (n.best_type_on(sample) for n in self._needs if n.host is None))
-            )
-        )
+    def share_out(self, offer_set: str) -> None:
+        """Divide an offer set's idle deployables evenly among the wanted types, with a few blank.
+
+        Nova may need a particular host, or many units at once, so most must be open.
+        """
+        sample = next(each for each in self.deployables.values() if each.offer_set == offer_set)
+        best_types = (each.best_type_on(sample) for each in self._demands if each.host is None)
+        wanted = list(dict.fromkeys(filter(None, best_types)))
         if sample.one_mode and not wanted:
-            for card in self._movable(lambda card: card.offer_set == menu and not card.offer):
-                self._turn(card, next(iter(card.types)))
+            for deployable in self._movable(
+                lambda each: each.offer_set == offer_set and not each.offer
+            ):
+                self._change_type(deployable, next(iter(deployable.types)))
             return
 
         def idle(offer: str | None) -> list[NovaDeployable]:
-            return self._movable(lambda card: card.offer_set == menu and card.offer == offer)
+            return self._movable(lambda each: each.offer_set == offer_set and each.offer == offer)
 
-        def drain_one(offer: str) -> bool:
-            spare = [card for card in idle(offer) if self._without(card) is Shortage.NONE]
+        def withdraw_one(offer: str) -> bool:
+            """Withdraw an idle deployable of this type that no demand needs, if there is one."""
+            spare = [each for each in idle(offer) if self._shortage_without(each) is Shortage.NONE]
             if spare:
-                self._turn(spare[-1], None)
-                stock[offer] -= 1
+                self._change_type(spare[-1], None)
+                idle_counts[offer] -= 1
             return bool(spare)
 
-        stock = Counter(c.offer for c in self.cards.values() if c.offer_set == menu and c.idle)
-        for offer in [name for name in sample.types if stock[name] and name not in wanted]:
-            while drain_one(offer):
+        # Withdraw the types that nothing asks for, then enough others to have the blanks.
+        idle_counts = Counter(
+            c.offer for c in self.deployables.values() if c.offer_set == offer_set and c.idle
+        )
+        for offer in [name for name in sample.types if idle_counts[name] and name not in wanted]:
+            while withdraw_one(offer):
                 pass
         if not wanted:
             return
-        blanks = 0 if sample.one_mode or len(wanted) == 1 else self._settings.blank_deployables
+        blanks = 0 if sample.one_mode or len(wanted) == 1 else self._options.blank_deployables
         while len(idle(None)) < blanks:
-            if not any(map(drain_one, sorted(wanted, key=lambda name: -stock[name]))):
+            if not any(map(withdraw_one, sorted(wanted, key=lambda name: -idle_counts[name]))):
                 break
+        # Open the surplus blanks as the scarcest type, and even out the rest.
         while True:
-            if surplus := sorted(idle(None), key=lambda card: card.retyping)[blanks:]:
-                poorest = min(wanted, key=lambda name: stock[name])
-                self._turn(surplus[0], poorest)
-                stock[poorest] += 1
+            if surplus := sorted(idle(None), key=lambda each: each.retyping)[blanks:]:
+                scarcest = min(wanted, key=lambda name: idle_counts[name])
+                self._change_type(surplus[0], scarcest)
+                idle_counts[scarcest] += 1
                 continue
             # The margin keeps cards from going back and forth.
-            richest = max(wanted, key=lambda name: stock[name])
-            if stock[richest] <= 2 * min(stock[n] for n in wanted) + 2 or not drain_one(richest):
+            commonest = max(wanted, key=lambda name: idle_counts[name])
+            balanced = idle_counts[commonest] <= 2 * min(idle_counts[n] for n in wanted) + 2
+            if balanced or not withdraw_one(commonest):
                 return
 
     def _movable(self, suits: Callable[[NovaDeployable], bool]) -> list[NovaDeployable]:
-        """A card that this plan gives a type is left alone, so the plan comes to an end."""
+        """Return the idle deployables that suit, and whose type may still be changed.
+
+        One that this plan has given a type is left alone, so that planning comes to an end.
+        """
         return [
-            card
-            for card in self.cards.values()
-            if card.idle
-            and not (card.offer and (card.retyping or card.id in self.moves))
-            and suits(card)
+            each
+            for each in self.deployables.values()
+            if each.idle
+            and not (each.offer and (each.retyping or each.id in self.changes))
+            and suits(each)
         ]
 
-    def _without(self, card: NovaDeployable) -> Shortage:
-        """The worst shortage of those that the card serves, if it were closed."""
+    def _shortage_without(self, deployable: NovaDeployable) -> Shortage:
+        """Return the worst shortage among the demands that a deployable serves, were it closed."""
         served = [
             n
-            for n in self._askers[card.offer_set, card.offer]
-            if self._needs[n].requests_served_by(card)
+            for n in self._demands_by_type[deployable.offer_set, deployable.offer]
+            if self._demands[n].requests_served_by(deployable)
         ]
-        self._count(card, -1)
+        self._add_to_counts(deployable, -1)
         worst = min(map(self.shortage, served), default=Shortage.NONE)
-        self._count(card, 1)
+        self._add_to_counts(deployable, 1)
         return worst
 
-    def _turn(self, card: NovaDeployable, offer: str | None) -> None:
-        if not card.retyping:
-            self.moves[card.id] = None if card.offer else offer
-        draining, free = card.retyping or bool(card.offer), card.types[offer] if offer else 0
-        self._count(card, -1)
-        self.cards[card.id] = replace(card, offer=offer, free=free, retyping=draining)
-        self._count(self.cards[card.id], 1)
+    def _change_type(self, deployable: NovaDeployable, offer: str | None) -> None:
+        """Plan for a deployable to become this type, or blank. An open one is withdrawn first."""
+        if not deployable.retyping:
+            self.changes[deployable.id] = None if deployable.offer else offer
+        retyping = deployable.retyping or bool(deployable.offer)
+        free = deployable.types[offer] if offer else 0
+        self._add_to_counts(deployable, -1)
+        self.deployables[deployable.id] = replace(
+            deployable, offer=offer, free=free, retyping=retyping
+        )
+        self._add_to_counts(self.deployables[deployable.id], 1)
 
-    def _count(self, card: NovaDeployable, sign: int) -> None:
-        for number in self._askers[card.offer_set, card.offer]:
-            self._by_host[number][card.host] += sign * self._needs[number].requests_served_by(card)
+    def _add_to_counts(self, deployable: NovaDeployable, sign: int) -> None:
+        """Add what a deployable serves to each demand's count, or subtract it if `sign` is -1."""
+        for index in self._demands_by_type[deployable.offer_set, deployable.offer]:
+            served = self._demands[index].requests_served_by(deployable)
+            self._by_host[index][deployable.host] += sign * served

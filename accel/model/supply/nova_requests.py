@@ -1,4 +1,7 @@
-"""What the deployables of a fleet can offer to Nova, and how it must ask Placement for that."""
+"""Matches Nova's requests to the fleet's offers, and rewrites the profiles that Nova reads.
+
+A rewritten group has extra resource classes, so that Placement refuses a stale claim.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,28 +11,29 @@ from accel.model.hardware import Deployable, Image, Offer
 from accel.model.profiles import AttachTarget, Group, Request
 from accel.model.scheduling import assignments, fit
 from accel.model.supply import placement_inventory
+from accel.model.supply.nova_policy import TypeKey
 
 
 @dataclass(frozen=True)
 class OfferSet:
-    """What Nova can use of a deployable, without whatever tells one such from another."""
+    """The offers that Nova can use of a deployable, in a form that all cards of a model share."""
 
     shape: Deployable
     types: Mapping[str, int]
-    """The units of each."""
+    """The total units of each type."""
     classes: Mapping[str, str | None]
-    """The class that stands for each type."""
+    """The resource class that tells each type from the others in Placement, if it needs one."""
     one_mode: bool
 
     @classmethod
-    def from_deployable(cls, shape: Deployable) -> "OfferSet":
-        offers = (replace(offer, mode="", draws={}, positions=()) for offer in shape.offers)
-        types = assignments.offerable_types(shape.offers)
+    def from_deployable(cls, spec: Deployable) -> "OfferSet":
+        offers = (replace(offer, mode="", draws={}, positions=()) for offer in spec.offers)
+        types = assignments.offerable_types(spec.offers)
         return cls(
             Deployable(name="", offers=tuple(offers)),
-            {offer.name: fit.total_units(shape, offer) for offer in types},
-            {offer.name: placement_inventory.type_class(shape, offer) for offer in types},
-            assignments.has_one_mode(shape.offers),
+            {offer.name: fit.total_units(spec, offer) for offer in types},
+            {offer.name: placement_inventory.type_class(spec, offer) for offer in types},
+            assignments.has_one_mode(spec.offers),
         )
 
     @property
@@ -41,10 +45,12 @@ class OfferSet:
         return any(map(placement_inventory.is_region, self.shape.offers))
 
     def offers_serving(self, request: Request) -> list[Offer]:
+        """Return the offers that match the request."""
         found = fit.matching_offers(self.shape, request)
         return [] if isinstance(found, fit.Refusal) else [offer for offer, _ in found]
 
     def has_traits_of(self, request: Request) -> bool:
+        """Return whether an offer has the request's class and traits, even if it cannot serve."""
         found = fit.matching_offers(self.shape, request)
         return not isinstance(found, fit.Refusal) or found.cause > fit.Cause.TRAITS
 
@@ -55,7 +61,7 @@ OfferSets = Mapping[str, OfferSet]
 
 @dataclass(frozen=True)
 class NovaRequest:
-    """A group of a profile, as far as one provider can serve it."""
+    """A group of a profile that one resource provider can serve: a request and its amount."""
 
     request: Request
     amount: int
@@ -64,7 +70,7 @@ class NovaRequest:
 
     @classmethod
     def from_group(cls, group: Group) -> "NovaRequest | None":
-        """None if no provider can serve it to Nova."""
+        """Return a group's request, or None if it has several classes or is for containers."""
         if len(group.amounts) != 1 or group.target is AttachTarget.CONTAINER:
             return None
         ((name, amount),) = group.amounts.items()
@@ -72,83 +78,94 @@ class NovaRequest:
 
     @staticmethod
     def normalize(request: Request) -> Request:
+        """Return just a request's class and sorted traits, so that equivalent ones are equal."""
         required, forbidden = tuple(sorted(request.required)), tuple(sorted(request.forbidden))
         return Request(request.resource_class, required, forbidden)
 
-    def with_known_traits(self, menus: OfferSets) -> Request:
-        """A trait that others have only just set is left for Placement to check."""
-        traits = _traits(menus)
+    def with_known_traits(self, sets: OfferSets) -> Request:
+        """Return the request without the required traits that no offer has.
+
+        Others may only just have set such a trait in Placement, which is left to check it.
+        """
+        traits = _all_traits(sets)
         return replace(
             self.request, required=tuple(t for t in self.request.required if t in traits)
         )
 
-    def serving_types(self, menus: OfferSets) -> frozenset[tuple[str, str]]:
+    def serving_types(self, sets: OfferSets) -> frozenset[TypeKey]:
+        """Return the types that match this request, each with the digest of its offer set."""
         return frozenset(
             (digest, offer.name)
-            for digest, menu in menus.items()
-            for offer in menu.offers_serving(self.request)
-            if offer.name in menu.types
+            for digest, offer_set in sets.items()
+            for offer in offer_set.offers_serving(self.request)
+            if offer.name in offer_set.types
         )
 
-    def may_need_retype(self, menus: OfferSets) -> bool:
-        """Whether a change of type can give it more."""
+    def may_need_retype(self, sets: OfferSets) -> bool:
+        """Return whether a change of some deployable's type could give this request more units."""
         return any(
-            menu.has_several_types and menu.offers_serving(self.request) for menu in menus.values()
+            offer_set.has_several_types and offer_set.offers_serving(self.request)
+            for offer_set in sets.values()
         )
 
 
 def rewrite_plain_group(
-    written: Mapping[str, str], want: NovaRequest, menus: OfferSets
+    group: Mapping[str, str], asked: NovaRequest, sets: OfferSets
 ) -> dict[str, str]:
-    """For Nova: a group that names no bitstream."""
-    request = want.with_known_traits(menus)
-    serving = [(m, offer) for m in menus.values() for offer in m.offers_serving(request)]
-    classes = {menu.classes.get(offer.name) for menu, offer in serving}
+    """Return a group that names no bitstream, with the resource classes that Nova must add."""
+    request = asked.with_known_traits(sets)
+    serving = [(m, offer) for m in sets.values() for offer in m.offers_serving(request)]
+    classes = {offer_set.classes.get(offer.name) for offer_set, offer in serving}
     added = {}
-    if any(menu.is_region and menu.has_traits_of(request) for menu in menus.values()):
-        added = {placement_inventory.WHOLE_CLASS: want.amount, placement_inventory.CLAIM_CLASS: 1}
-    elif len(classes) == 1 and any(menu.has_several_types for menu, _ in serving):
-        added = {name: want.amount for name in classes if name}
-    return {**written, **{f"resources:{name}": str(amount) for name, amount in added.items()}}
+    if any(offer_set.is_region and offer_set.has_traits_of(request) for offer_set in sets.values()):
+        added = {placement_inventory.WHOLE_CLASS: asked.amount, placement_inventory.CLAIM_CLASS: 1}
+    elif len(classes) == 1 and any(offer_set.has_several_types for offer_set, _ in serving):
+        added = {name: asked.amount for name in classes if name}
+    return {**group, **{f"resources:{name}": str(amount) for name, amount in added.items()}}
 
 
 def build_function_request(
-    want: NovaRequest, images: Sequence[Image] | None, function_id: str | None, menus: OfferSets
+    asked: NovaRequest, images: Sequence[Image] | None, function_id: str | None, sets: OfferSets
 ) -> Request:
-    """What regions are told of a group with a bitstream. `images` is None if none was found.
+    """Return the request that regions are matched against, for a group with a bitstream.
 
-    The bind may yet find one, with the server's project. Nothing of a private image is kept,
-    so a tenant can neither be seen in Placement nor fill it with classes.
+    `images` is None if none was found; the bind may yet find one, with the server's project.
+    Nothing of a private image is kept, so a tenant can neither be seen in Placement nor fill it
+    with classes.
     """
-    offered = sorted({o.interface for m in menus.values() for o in m.shape.offers if o.interface})
+    offered = sorted({o.interface for m in sets.values() for o in m.shape.offers if o.interface})
 
     def anonymous(interface: str, contexts: int) -> Image:
-        return Image("", "", 0, interface, "", contexts=min(contexts, want.amount), public=False)
+        return Image("", "", 0, interface, "", contexts=min(contexts, asked.amount), public=False)
 
-    builds = [anonymous(each, want.amount) for each in offered] if images is None else []
+    builds = [anonymous(each, asked.amount) for each in offered] if images is None else []
     for image in images or ():
         loaders = [each for each in offered if fpga_interfaces.is_compatible(each, image.interface)]
         builds += [image] if image.public else [anonymous(i, image.contexts) for i in loaders]
     return replace(
-        want.with_known_traits(menus), images=tuple(dict.fromkeys(builds)), function_id=function_id
+        asked.with_known_traits(sets), images=tuple(dict.fromkeys(builds)), function_id=function_id
     )
 
 
 def rewrite_function_group(
-    written: Mapping[str, str], want: NovaRequest, name: str, menus: OfferSets
+    group: Mapping[str, str], asked: NovaRequest, name: str, sets: OfferSets
 ) -> dict[str, str]:
-    """For Nova: a group with a bitstream, whose class is `name`."""
+    """Return a group with a bitstream as Nova must ask for it. `name` is its function's class."""
     # An idle region has the traits of all its offers, and the class already honours these.
-    settled = {f"trait:{trait}" for trait in _traits(menus).intersection(want.request.forbidden)}
+    honoured = {
+        f"trait:{trait}" for trait in _all_traits(sets).intersection(asked.request.forbidden)
+    }
     # The group's own class keeps its amount, which Nova's unified limits count.
     units = {
-        name: want.amount,
-        placement_inventory.CONTEXT_CLASS: want.amount,
+        name: asked.amount,
+        placement_inventory.CONTEXT_CLASS: asked.amount,
         placement_inventory.CLAIM_CLASS: 1,
     }
     amounts = {f"resources:{each}": str(amount) for each, amount in units.items()}
-    return {key: value for key, value in written.items() if key not in settled} | amounts
+    return {key: value for key, value in group.items() if key not in honoured} | amounts
 
 
-def _traits(menus: OfferSets) -> set[str]:
-    return {trait for menu in menus.values() for o in menu.shape.offers for trait in o.traits}
+def _all_traits(sets: OfferSets) -> set[str]:
+    return {
+        trait for offer_set in sets.values() for o in offer_set.shape.offers for trait in o.traits
+    }

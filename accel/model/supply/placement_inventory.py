@@ -1,4 +1,7 @@
-"""What a deployable shows in Placement, which cannot say "or": one type at a time."""
+"""Works out the inventories and traits that a deployable's resource provider shows in Placement.
+
+Placement cannot say "this type or that", so a provider shows one type at a time.
+"""
 
 import hashlib
 import re
@@ -33,12 +36,16 @@ FunctionRequests = Mapping[str, Request]
 
 @dataclass(frozen=True)
 class Inventory:
+    """A provider's units of one resource class."""
+
     total: int
     reserved: int
 
 
 @dataclass(frozen=True)
 class ProviderContents:
+    """What a provider shows: the type on offer, inventories by resource class, and traits."""
+
     offer: str | None = None
     inventories: Mapping[str, Inventory] = field(default_factory=dict)
     traits: tuple[str, ...] = ()
@@ -47,17 +54,17 @@ class ProviderContents:
 
     @property
     def claim_terms(self) -> tuple[str | None, frozenset[str]]:
-        """What a claim on it is good for."""
+        """The type and the resource classes, which decide what a claim on it is good for."""
         return self.offer, frozenset(self.inventories)
 
 
 @dataclass(frozen=True)
 class Publication:
-    """What the ledger knows of a deployable's provider."""
+    """What the ledger last wrote to a deployable's provider, and how that went."""
 
     shown: ProviderContents | None = None
     own_traits: tuple[str, ...] = ()
-    """Those that accel may have set. It removes no others."""
+    """The traits that accel may have set. It removes no others."""
     fault: str | None = None
     failures: int = 0
     absent: bool = False
@@ -71,26 +78,32 @@ class Publication:
 
 
 def usable_by_nova(
-    shape: Deployable, address: str, *, include_unmanaged: bool, mdev_refusal: str = ""
+    spec: Deployable, address: str, *, include_unmanaged: bool, mdev_refusal: str = ""
 ) -> tuple[Deployable, dict[str, str]]:
-    """With only the offers that Nova can use, and why it cannot use the others."""
-    reasons = {o.name: _unusable(o, address, include_unmanaged, mdev_refusal) for o in shape.offers}
+    """Return the deployable with only the offers that Nova can use, and why not for each other."""
+    reasons = {
+        o.name: _why_unusable(o, address, include_unmanaged, mdev_refusal) for o in spec.offers
+    }
     left_out = {name: reason for name, reason in reasons.items() if reason}
-    offers = [o for o in shape.offers if o.name not in left_out and fit.total_units(shape, o)]
+    offers = [o for o in spec.offers if o.name not in left_out and fit.total_units(spec, o)]
     # Nova misses nothing by not seeing the container offer of a card that it can use.
-    needless = {offer.name for offer in shape.offers if offers and offer.for_container}
+    needless = {offer.name for offer in spec.offers if offers and offer.for_container}
     left_out = {name: reason for name, reason in left_out.items() if name not in needless}
-    return replace(shape, offers=tuple(offers), not_offered=()), left_out
+    return replace(spec, offers=tuple(offers), not_offered=()), left_out
 
 
-def updated_assignment(site: DeployableState) -> SchedulerAssignment:
-    """The listing, once it has followed what is no matter of policy. `site` is as `usable`."""
-    current, types = site.assignment, assignments.offerable_types(site.deployable.offers)
+def updated_assignment(state: DeployableState) -> SchedulerAssignment:
+    """Return the scheduler assignment after the changes that need no policy decision.
+
+    A deployable in use opens to Nova as the type that it holds, a blank one with a single type
+    opens as that, and one whose type has gone is withdrawn. `state` has only Nova's offers.
+    """
+    current, types = state.assignment, assignments.offerable_types(state.deployable.offers)
     if current.scheduler not in (None, NOVA):
         return current
-    used = assignments.type_in_use(site.deployable, site.held, types, current.offer)
-    taken = (each.place.offer for each in (*site.held, *site.deployable.foreign))
-    if used and (current.scheduler or any(map(site.deployable.offer, taken))):
+    used = assignments.type_in_use(state.deployable, state.held, types, current.offer)
+    taken = (each.place.offer for each in (*state.held, *state.deployable.foreign))
+    if used and (current.scheduler or any(map(state.deployable.offer, taken))):
         return current.open_to(NOVA, used)
     if current.scheduler is None:
         return current.open_to(NOVA, types[0].name) if len(types) == 1 else current
@@ -99,130 +112,146 @@ def updated_assignment(site: DeployableState) -> SchedulerAssignment:
 
 
 def build_provider(
-    site: DeployableState,
+    state: DeployableState,
     held_by_nova: Sequence[str],
     functions: FunctionRequests,
     outside: Sequence[str] = (),
 ) -> ProviderContents:
-    """Placement counts Nova's own units as used, so whatever else is not free is reserved.
+    """Return what a deployable's provider should show. `state` has only Nova's offers.
 
-    `site` is as `usable`. `held_by_nova` has the resource class of each of Nova's units.
-    `outside` has the traits that others have set on the provider.
+    Placement counts Nova's own units as used, so whatever else is not free is reserved.
+    `held_by_nova` has the resource class of each of Nova's units, and `outside` has the traits that
+    others have set on the provider.
     """
-    shape = site.deployable
-    offer = shape.offer(site.assignment.offer or "") if site.assignment.scheduler == NOVA else None
+    spec = state.deployable
+    offer = spec.offer(state.assignment.offer or "") if state.assignment.scheduler == NOVA else None
     if offer is None:
-        common = set.intersection(*(set(o.traits) for o in shape.offers)) if shape.offers else ()
+        common = set.intersection(*(set(o.traits) for o in spec.offers)) if spec.offers else ()
         return ProviderContents(traits=tuple(sorted(common)))
     used = held_by_nova.count(offer.resource_class)
     if is_region(offer):
-        shown = _region(site, offer, used, functions, outside)
+        shown = _build_region_provider(state, offer, used, functions, outside)
     else:
-        units = _inventory(
-            fit.total_units(shape, offer), fit.free_units(shape, site.held, offer), used
+        units = _build_inventory(
+            fit.total_units(spec, offer), fit.free_units(spec, state.held, offer), used
         )
         whole = (WHOLE_CLASS, CLAIM_CLASS) if offer.resource_class == "FPGA" else ()
-        classes = filter(None, (offer.resource_class, type_class(shape, offer), *whole))
-        shown = ProviderContents(offer.name, dict.fromkeys(classes, units), _traits([offer]))
-    if site.closed or site.assignment.retyping:
+        classes = filter(None, (offer.resource_class, type_class(spec, offer), *whole))
+        shown = ProviderContents(offer.name, dict.fromkeys(classes, units), _sorted_traits([offer]))
+    if state.closed or state.assignment.retyping:
         closed = {name: Inventory(i.total, i.total) for name, i in shown.inventories.items()}
         return replace(shown, inventories=closed)
     return shown
 
 
 def is_region(offer: Offer) -> bool:
+    """Return whether the offer is of an FPGA region, programmable or pre-programmed."""
     return bool(offer.interface or offer.function_id)
 
 
-def type_class(shape: Deployable, offer: Offer) -> str | None:
-    """Only where a class does not tell the type: a port's profile may name just one class."""
-    rivals = (
-        o.mode != offer.mode for o in shape.offers if o.resource_class == offer.resource_class
-    )
-    ambiguous = offer.resource_class == "VGPU" or any(rivals)
-    return (
-        f"{CLASS_PREFIX}TYPE_{_word(offer.name)}"[:255]
-        if ambiguous and not is_region(offer)
-        else None
-    )
+def type_class(spec: Deployable, offer: Offer) -> str | None:
+    """Return the extra resource class that stands for an offer's type, or None if it needs none.
+
+    One is added only where the offer's own class does not tell the type, because the profile of a
+    SmartNIC port may name just one class.
+    """
+    same_class = (o for o in spec.offers if o.resource_class == offer.resource_class)
+    ambiguous = offer.resource_class == "VGPU" or any(o.mode != offer.mode for o in same_class)
+    if not ambiguous or is_region(offer):
+        return None
+    return f"{CLASS_PREFIX}TYPE_{_class_word(offer.name)}"[:255]
 
 
 def function_class(request: Request) -> str:
-    """A private bitstream has been made anonymous by now, so the name tells nothing of it."""
+    """Return the name of the resource class that stands for a request with a bitstream.
+
+    A private bitstream has been made anonymous by now, so the name tells nothing of it.
+    """
     builds = sorted((each.interface, each.digest, each.contexts) for each in request.images)
     traits = sorted(request.required), sorted(request.forbidden)
+    # Allocations in Placement hold the name, so this text must never change. A test pins it.
     terms = repr((request.resource_class, traits, builds, request.function_id))
     names = (each.function_name for each in request.images if each.public)
-    name = _word(next(filter(None, names), ""))[:40]
+    name = _class_word(next(filter(None, names), ""))[:40]
     words = filter(None, (name, hashlib.sha256(terms.encode()).hexdigest()[:12].upper()))
     return f"{CLASS_PREFIX}FUNCTION_{'_'.join(words)}"
 
 
-def _region(
-    site: DeployableState,
+def _build_region_provider(
+    state: DeployableState,
     whole: Offer,
     used: int,
     functions: FunctionRequests,
     outside: Sequence[str],
 ) -> ProviderContents:
-    """An idle region has one CLAIM, which every claim takes: the first decides.
+    """Return what an FPGA region shows: a class for each function that it can serve.
 
+    An idle region has one unit of CLAIM_CLASS, which every claim takes, so the first decides.
     Once a public bitstream runs, its other contexts are on offer, to that function alone,
     if the operator has waived the wiping of its memory.
     """
-    shape = site.deployable
-    shape = replace(shape, offers=tuple(o for o in shape.offers if o.mode == whole.mode))
-    taken = [each.place for each in (*fit.without_cleaning(site.held), *shape.foreign)]
-    asked_of = shape.with_traits(outside)
+    spec = state.deployable
+    spec = replace(spec, offers=tuple(o for o in spec.offers if o.mode == whole.mode))
+    taken = [each.place for each in (*fit.without_cleaning(state.held), *spec.foreign)]
+    asked_of = spec.with_traits(outside)
     served = {name: fit.matching_offers(asked_of, request) for name, request in functions.items()}
-    ways = {name: found for name, found in served.items() if not isinstance(found, fit.Refusal)}
-    part, running = (shape.offer(taken[0].offer), taken[0].image) if taken else (None, None)
+    servable = {name: found for name, found in served.items() if not isinstance(found, fit.Refusal)}
+    part, running = (spec.offer(taken[0].offer), taken[0].image) if taken else (None, None)
     if part and part.per_context and running and running.public:
-        units = _inventory(
-            _units(shape, part, running), fit.free_units(shape, site.held, part), used
+        units = _build_inventory(
+            _units_with_image(spec, part, running), fit.free_units(spec, state.held, part), used
         )
-        if fpga_wiping.is_exclusive(shape):  # The next server could be another project's.
+        if fpga_wiping.is_exclusive(spec):  # The next server could be another project's.
             units = Inventory(units.total, units.total)
         same = (
             name
-            for name, found in ways.items()
+            for name, found in servable.items()
             if any(o.per_context and i and i.digest == running.digest for o, i in found)
         )
         classes = dict.fromkeys((part.resource_class, CONTEXT_CLASS, CLAIM_CLASS, *same), units)
-        return ProviderContents(part.name, classes, _traits([part]))
-    totals = {name: max(_units(shape, *way) for way in found) for name, found in ways.items()}
+        return ProviderContents(part.name, classes, _sorted_traits([part]))
+    totals = {
+        name: max(_units_with_image(spec, *way) for way in found)
+        for name, found in servable.items()
+    }
     if totals:
         totals[CONTEXT_CLASS] = max(totals.values())
     if not (whole.per_context or whole.needs_image):
         totals[WHOLE_CLASS] = 1
-    # An imported or older allocation has no CLAIM, and may have one FPGA for several units.
+    # An imported or older allocation has no CLAIM_CLASS, and may have one FPGA for several units.
     # So a region that is taken has no FPGA to spare, and with several units it is reserved.
     totals |= {
         whole.resource_class: max(used, 1) if taken else totals.get(CONTEXT_CLASS, 1),
         CLAIM_CLASS: 1,
     }
-    turn = _inventory(1, 0 if taken or shape.closed else 1, used if used == 1 else 0)
-    classes = {name: Inventory(total, total * turn.reserved) for name, total in totals.items()}
-    return ProviderContents(whole.name, classes, _traits(shape.offers))
+    reserved = (bool(taken) or bool(spec.closed)) and used != 1
+    classes = {name: Inventory(total, total if reserved else 0) for name, total in totals.items()}
+    return ProviderContents(whole.name, classes, _sorted_traits(spec.offers))
 
 
-def _units(shape: Deployable, offer: Offer, image: Image | None) -> int:
-    return min(fit.total_units(shape, offer), image.contexts) if offer.per_context and image else 1
+def _units_with_image(spec: Deployable, offer: Offer, image: Image | None) -> int:
+    """Return how many units an offer has with a bitstream: one for each context, or else one."""
+    return min(fit.total_units(spec, offer), image.contexts) if offer.per_context and image else 1
 
 
-def _inventory(total: int, free: int, used: int) -> Inventory:
+def _build_inventory(total: int, free: int, used: int) -> Inventory:
+    """Return an inventory that reserves the units that are neither free nor used by Nova."""
     return Inventory(total, max(0, total - free - used))
 
 
-def _traits(offers: Sequence[Offer]) -> tuple[str, ...]:
+def _sorted_traits(offers: Sequence[Offer]) -> tuple[str, ...]:
     return tuple(sorted({trait for offer in offers for trait in offer.traits}))
 
 
-def _word(text: str) -> str:
+def _class_word(text: str) -> str:
+    """Return the text in the characters that the name of a resource class may have."""
     return re.sub(r"[^A-Z0-9]+", "_", text.upper()).strip("_")
 
 
-def _unusable(offer: Offer, address: str, include_unmanaged: bool, mdev_refusal: str) -> str | None:
+def _why_unusable(
+    offer: Offer, address: str, include_unmanaged: bool, mdev_refusal: str
+) -> str | None:
+    """Return why Nova cannot use an offer, or None if it can."""
     if offer.for_container:
         return "it is for containers"
     if offer.handle_type not in NOVA_HANDLES:

@@ -173,6 +173,7 @@ def test_the_upgrade_leaves_the_capacity_index_as_a_rebuild_would(upgraded):
 
     upgraded_index = index()
     index_rebuild.rebuild_indexes(rig.ledger)
-    assert all(upgraded_index) and index() == upgraded_index
+    assert all(upgraded_index)
+    assert index() == upgraded_index
     offers = [(row["offer"], row["max_units"], row["absent"]) for row in rig.dump()[offer_classes]]
     assert all(offers.count(each) == 1 for each in offers)

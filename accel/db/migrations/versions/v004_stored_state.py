@@ -191,8 +191,8 @@ def _rehash_offer_classes() -> None:
         sa.Column("offer", sa.JSON, nullable=False),
         **OPTIONS,
     )
-    plain = map(sa.column, ("resource_class", "traits", "most"))
-    old = sa.table("accel_kinds", *plain, sa.column("varies"), sa.column("offer", sa.JSON))
+    plain = ("resource_class", "traits", "most", "varies")
+    old = sa.table("accel_kinds", *map(sa.column, plain), sa.column("offer", sa.JSON))
     rows = {}
     for row in op.get_bind().execute(old.select()).all():
         offer = {"for_container": False, **row.offer}
@@ -251,7 +251,8 @@ def _rename_pending_requests() -> None:
 def _move_rows(old_table: str, table: sa.Table, **old_names: str) -> None:
     """Copy a table's rows to a new one, and drop it. A rename would keep its constraints' names."""
     names = [column.name for column in table.c if column.name != "id"]
-    columns = [sa.column(old_names.get(name, name)) for name in names]
-    rows = sa.select(*columns).select_from(sa.table(old_table)).order_by(sa.column("id"))
+    columns = [old_names.get(name, name) for name in names]
+    old = sa.table(old_table, *map(sa.column, ("id", *columns)))
+    rows = sa.select(*old.c[tuple(columns)]).order_by(old.c.id)
     op.execute(table.insert().from_select(names, rows))
     op.drop_table(old_table)
