@@ -289,6 +289,7 @@ def check_placement(
                 kind=FindingKind.ALLOCATION,
                 detail=f"{instance} has {bound} bound on {record.name}, and {granted} allocated",
                 remedy=remedy,
+                repairable=False,
                 instance_uuid=instance,
                 **where,
             )
