@@ -154,6 +154,8 @@ class PciInfo(Reply):
     bus: str
     device: str
     function: str
+    physical_network: NotRequired[str]
+    """The network of a NIC's function, if the operator has named one."""
 
 
 class MdevInfo(Reply):
@@ -169,6 +171,8 @@ class MdevInfo(Reply):
     function: NotRequired[str]
     parent: NotRequired[str]
     """The name of a parent that is no PCI device."""
+    vgpu_mark: NotRequired[str]
+    """Only in a handle that was imported from Cyborg."""
 
 
 class DeviceNodeInfo(Reply):

@@ -56,7 +56,7 @@ def test_it_creates_a_profile_binds_reads_typed_vans_and_releases(serve, tmp_pat
 
         body = models.NewBinding(instance_uuid=instance, device_profile_name=profile.name)
         binding = call("bindings.post_bindings", client=client, body=body, wait=120).parsed
-        assert binding.state is models.ArqState.BOUND
+        assert binding.state is models.BindingState.BOUND
 
         gpu, fpga = (
             call("vans.get_vans_by_uuid", van.uuid, client=client).parsed for van in binding.vans
