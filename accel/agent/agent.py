@@ -142,9 +142,11 @@ class Agent:
             return all(queue.hung or not queue.running for queue in self._queues.values())
 
     def _queue_for(self, address: str) -> DeviceQueue:
+        """Return the queue of the device at an address, creating it if the address is new."""
         return self._queues.get(address) or self._add_queue(DeviceJournal(address))
 
     def _add_queue(self, journal: DeviceJournal) -> DeviceQueue:
+        """Create and register a device's queue, with a reconciler for its journal."""
         reconciler = Reconciler(
             DeviceContext(
                 journal,
@@ -212,11 +214,10 @@ class Agent:
         except Exception as error:
             LOG.exception("The pass over %s failed", queue.address)
             why = _describe_failed_pass(error)
-            report = (
-                reconciler.report_unfinished(queue.last_report, why) if queue.last_report else None
-            )
-            retry = True
-            if report is None:
+            report, retry = None, True
+            if queue.last_report:
+                report = reconciler.report_unfinished(queue.last_report, why)
+            else:
                 reconciler.skipped = [Skipped(name, queue.address, why) for name in claimants]
 
         self._finish_pass(queue, report, retry=retry, had_orders=bool(orders))
@@ -233,11 +234,8 @@ class Agent:
             queue.retries = queue.retries + 1 if retry else 0
             queue.retry_at = self._clock() + PASS_RETRY.delay(queue.retries - 1) if retry else None
             if had_orders or (report, reconciler.skipped) != (queue.sent_report, queue.skipped):
-                queue.sent_report, queue.skipped, queue.forgotten = (
-                    report,
-                    reconciler.skipped,
-                    False,
-                )
+                queue.sent_report, queue.skipped = report, reconciler.skipped
+                queue.forgotten = False
                 if queue.passes == 1 and not had_orders:
                     self._first_reports_due.append(queue)
                 else:
@@ -342,6 +340,7 @@ class Agent:
 
 
 def _describe_failed_pass(error: Exception) -> str:
+    """Return the device's fault for an error that ended its pass."""
     if isinstance(error, JournalError):
         return discovery.describe_error(error)
     what = device_validation.to_storable_text(f"{type(error).__name__}: {error}")

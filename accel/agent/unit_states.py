@@ -53,6 +53,7 @@ class IllegalTransition(Exception):
 
 
 def _to(after: Outcome, sources: Iterable[Outcome]) -> dict[Outcome, Outcome]:
+    """Return the table's rows that lead from each of `sources` to `after`."""
     return dict.fromkeys(sources, after)
 
 

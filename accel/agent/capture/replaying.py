@@ -37,6 +37,7 @@ class Replay:
         """The calls that drivers made and the capture lacks, in order."""
 
     def _answer_from_capture(self, request: ports.PortCall) -> Any:
+        """Return a call's recorded answer. A call that was not recorded is added to `missing`."""
         method = request.method
         name = call_key(method.name, request.arguments)
         if name not in self._calls:

@@ -183,6 +183,7 @@ class DriveTracker:
             self._watched.discard(drive.address)
 
     def _remove(self, address: str) -> None:
+        """Drop a drive from the journal, which voids the ticket."""
         self._update(Drive(address))
         del self._journal.drives[address]
         self._ticket = None

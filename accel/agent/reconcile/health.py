@@ -20,9 +20,11 @@ class Health:
         self._failed_at = now
 
     def record_success(self) -> None:
+        """Reset the count of failed binds."""
         self._journal.failures = []
 
     def record_failure(self, reason: str, now: float) -> None:
+        """Count a failed bind. Only the latest reasons are kept."""
         self._journal.failures = [*self._journal.failures[-2 * MAX_FAILURES :], reason]
         self._failed_at = now
 

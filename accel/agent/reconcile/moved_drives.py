@@ -48,12 +48,15 @@ class MovedDrives:
         """The UUIDs of the units whose drives were erased at another address."""
 
     def add_device(self, journal: DeviceJournal) -> None:
+        """Include a device's units in the searches by serial."""
         self._journals[journal.address] = journal
 
     def forget_serials(self, address: str) -> None:
+        """Forget which drives were seen at a device's address."""
         self._serials.pop(address, None)
 
     def record_missing(self, address: str) -> None:
+        """Record that an inspection found the device's card missing."""
         self._missing.add(address)
 
     def record_device(self, device: Device) -> None:
@@ -109,6 +112,7 @@ class MovedDrives:
         return None
 
     def record_serial(self, address: str, position: str, serial: str) -> None:
+        """Record which drive was seen in one position of a device."""
         self._serials[address] = {**self._serials.get(address, {}), position: serial}
 
     def _find_records(self, serial: str) -> Iterator[tuple[str, UnitRecord]]:

@@ -267,7 +267,7 @@ def _find_conflict(
     """
     place = record.unit.place
 
-    def counts(other: Unit, *, vacated: bool) -> bool:
+    def takes_room(other: Unit, *, vacated: bool) -> bool:
         if count_foreign:
             # A place that other software took at boot must not count twice.
             return not (vacated and any(other.place.overlaps(f.place) for f in spec.foreign))
@@ -278,7 +278,7 @@ def _find_conflict(
     held = [
         Holding(other.unit.uuid, other.unit.place, TENURES.get(other.outcome, Tenure.OWNED))
         for other in deployable.held_records()
-        if other is not record and counts(other.unit, vacated=other.vacated)
+        if other is not record and takes_room(other.unit, vacated=other.vacated)
     ]
     foreign = [each for each in spec.foreign if count_foreign and each.name != record.unit.uuid]
     refusal = fit.find_conflict(replace(spec, foreign=tuple(foreign)), held, place)

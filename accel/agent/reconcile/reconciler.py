@@ -122,6 +122,7 @@ class Reconciler:
         return {each.image.digest for each in self.device.journal.all_records() if each.image}
 
     def _record_reboot(self, boot_id: str) -> None:
+        """Store the new boot id, and mark every unit as gone from the hardware."""
         self.device.journal.boot_id = boot_id
         self.device.mark_all_lost("the host rebooted")
         self.device.drives.forget_withheld_serials()
