@@ -1,4 +1,4 @@
-"""Store the state that was derived from other rows, or from the wording of a message."""
+"""Store what was derived from other rows or from wording, and give the indexes stable keys."""
 
 import hashlib
 import json
@@ -192,7 +192,7 @@ def _rehash_offer_classes() -> None:
         **OPTIONS,
     )
     plain = ("resource_class", "traits", "most", "varies")
-    old = sa.table("accel_kinds", *map(sa.column, plain), sa.column("offer", sa.JSON))
+    old = sa.table("accel_kinds", *(sa.column(name) for name in plain), sa.column("offer", sa.JSON))
     rows = {}
     for row in op.get_bind().execute(old.select()).all():
         offer = {"for_container": False, **row.offer}
@@ -252,7 +252,7 @@ def _move_rows(old_table: str, table: sa.Table, **old_names: str) -> None:
     """Copy a table's rows to a new one, and drop it. A rename would keep its constraints' names."""
     names = [column.name for column in table.c if column.name != "id"]
     columns = [old_names.get(name, name) for name in names]
-    old = sa.table(old_table, *map(sa.column, ("id", *columns)))
+    old = sa.table(old_table, *(sa.column(name) for name in ("id", *columns)))
     rows = sa.select(*old.c[tuple(columns)]).order_by(old.c.id)
     op.execute(table.insert().from_select(names, rows))
     op.drop_table(old_table)
