@@ -1,18 +1,22 @@
-"""Whatever is public stays for good. Regenerating adds lines to the record, and removes none."""
+"""A record of what users rely on, so that a change to it shows in the diff."""
 
 import pytest
 
 from tests.support import public
-from tests.support.golden import GOLDEN, HINT, REGENERATE
+from tests.support.golden import GOLDEN, REGENERATE
+
+REMOVED = (
+    "a program that follows a release's user docs must keep working. If those docs do not show "
+    "these, or users gain and a release note has the upgrade step, run with ACCEL_REGENERATE=1"
+)
 
 
 @pytest.mark.parametrize("kind", ["names", "commands", "options", "packaging", "routes"])
-def test_nothing_public_is_removed_or_added_unawares(kind):
+def test_the_public_interface_matches_its_record(kind):
     file, now = GOLDEN / f"public-{kind}.txt", set(getattr(public, kind)())
-    pinned = set(file.read_text().splitlines()) if file.exists() else set()
     if REGENERATE:
-        pinned |= now
-        file.write_text("".join(f"{line}\n" for line in sorted(pinned)))
+        file.write_text("".join(f"{line}\n" for line in sorted(now)))
+    recorded = set(file.read_text().splitlines())
 
-    assert sorted(pinned - now) == [], "programs written against a release may rely on these"
-    assert sorted(now - pinned) == [], f"if these are to be public for good, {HINT}"
+    assert sorted(recorded - now) == [], REMOVED
+    assert sorted(now - recorded) == [], "if these are to be public, run with ACCEL_REGENERATE=1"
