@@ -56,14 +56,14 @@ PATH = click.Path(path_type=Path)
     "--interval",
     type=click.FloatRange(0.1, 30),
     default=5,
-    help="Seconds between looks at accel and at Kubernetes.",
+    help="Seconds between polls of accel and Kubernetes.",
 )
 @click.option(
     "--grace",
     type=click.FloatRange(1, 3600),
     default=30,
     help="Seconds for which a unit must have had no pod before it is released. "
-    "A drain waits a third of this for the scheduler.",
+    "A retype waits a third of this for the scheduler.",
 )
 def main(**options: Any) -> None:
     """Serve this host's accelerators to its kubelet.

@@ -80,7 +80,7 @@ class Node:
                 offerable = [group for group in groups if not group.withheld]
                 self._pending_pods.refresh(offerable, self._checkpoint.all())
         answers = RetypeAnswers()
-        with catch("answer drains"):
+        with catch("answer retypes"):
             answers = self._retypes.decide(groups, self._checkpoint.all())
         devices, vans = self._checkpoint.all(), None
         with catch("reach accel"):

@@ -108,7 +108,7 @@ class Slotted(Hypervisor):
     def detach(self, guest, van):
         with self.partition(guest) as found:
             if self.source(van) in found["busy"]:
-                raise HypervisorError(f"{guest} will not let go; stop it.")
+                raise HypervisorError(f"{guest} does not close the device; stop it.")
             found["io"] = {
                 s: each for s, each in found["io"].items() if each[0] != self.source(van)
             }

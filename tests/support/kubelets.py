@@ -1,6 +1,7 @@
 """accel-kube's node, a step at a time, between a rig and stand-ins for Kubernetes.
 
-tests/kube has the real kubelet and API server.
+tests/kube has the real kubelet and API server. tests/released/write_state.py runs against both
+this module and the release's, so the names that it uses must stay.
 """
 
 import json
@@ -40,6 +41,8 @@ def call(socket, method, fields):
 
 
 class ApiServer:
+    """A stand-in for the Kubernetes API. While `outage` is set, it answers with that status."""
+
     def __init__(self, stack):
         self.objects, self.outage = {}, None
         self.url = stack.enter_context(closing(StandIn(self._answer))).url
@@ -73,7 +76,7 @@ class ApiServer:
 
 
 class Kubelet:
-    """It lists `pods`, and keeps the device plugin's registrations."""
+    """A stand-in kubelet, which lists `pods` and keeps the device plugin's registrations."""
 
     def __init__(self, directory):
         self.directory, self.pods, self.sockets, self._servers = directory, [], {}, []
@@ -131,6 +134,8 @@ class Kubelet:
 
 
 class Site(Served):
+    """A served rig and a stand-in Kubernetes API. `seconds` is accel-kube's clock."""
+
     def __init__(self, rig, stack):
         super().__init__(rig, stack)
         self.stack, self.k8s, self.seconds = stack, ApiServer(stack), 0
@@ -147,6 +152,7 @@ class Site(Served):
         return answer
 
     def pending(self, name, **options):
+        """Add an unschedulable pod."""
         pod = kube.pod(name, **options)
         pod["status"] = {"phase": "Pending", "conditions": [{"reason": "Unschedulable"}]}
         return self.k8s.add("pods", pod)
@@ -161,7 +167,7 @@ class Plugin:
         self.directory = Path(site.stack.enter_context(tempfile.TemporaryDirectory()))
         self.cdi, self.sysfs = self.directory / "cdi", site.rig.directory / name
         self.host_root = self.directory / "host"
-        self.leases = self.directory / "plugins/accel.local/leases"
+        self.checkpoint_dir = self.directory / "plugins/accel.local/leases"
         self.kubeconfig = self.directory / "kubeconfig"
         config = {
             "current-context": "it",
@@ -208,7 +214,7 @@ class Plugin:
         ]
 
     def want(self, offer):
-        """A pod is pending on the offer for one step."""
+        """Keep a pod pending on the offer for one step, and return the devices advertised."""
         self.site.k8s.add("resourceclaims", kube.claim("wanting", kube.offer_is(offer)))
         self.site.pending("wanting", claimed="wanting")
         self.step()
@@ -216,7 +222,7 @@ class Plugin:
         return self.advertised(offer)
 
     def allocate(self, name, *devices, parameters=None, **fields):
-        """As the scheduler does."""
+        """Add a claim that has been allocated these devices, as by the scheduler."""
         claim = self.site.k8s.add("resourceclaims", kube.claim(name, "true"))
         common = {"driver": "accel.local", "pool": self.name, "request": "gpu", **fields}
         config = [{"opaque": {"driver": "accel.local", "parameters": parameters or {}}}]

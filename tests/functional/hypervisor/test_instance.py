@@ -109,14 +109,14 @@ def test_an_outage_in_an_attach_leaves_no_device_unrecorded(site, failing):
     assert site.plugged("vm") == {van.attachment.address: van.uuid for van in instance.vans()}
 
 
-def test_a_guest_that_will_not_let_go_keeps_everything(site):
+def test_a_guest_that_does_not_close_a_device_keeps_everything(site):
     instance = site.define("vm")
     instance.attach("vm", profile="two")
     before = site.plugged("vm"), ledger(site, instance)
     with site.partition("vm") as partition:
         partition["busy"] = [partition["io"]["C4"][0]]
 
-    with pytest.raises(HypervisorError, match="will not let go"):
+    with pytest.raises(HypervisorError, match="does not close the device"):
         instance.delete()
     assert (site.plugged("vm"), ledger(site, instance)) == before
 
@@ -150,7 +150,7 @@ def test_the_loser_of_a_race_to_attach_leaves_the_winners_record(site, monkeypat
     assert (instance.vans()[0].attachment.guest, site.plugged("loser")) == ("winner", {})
 
 
-def test_a_guest_that_is_renamed_or_elsewhere_has_not_let_go(site):
+def test_a_guest_that_is_renamed_or_elsewhere_still_has_its_devices(site):
     instance = site.define("vm")
     instance.attach("vm", profile="one")
     site.rename("vm", "renamed")
@@ -238,7 +238,7 @@ def test_an_instance_whose_only_bind_failed_is_told_why_it_has_nothing(site):
     assert len(site.plugged("vm")) == 1
 
 
-def test_the_caller_goes_on_while_a_bind_is_under_way(site):
+def test_the_caller_goes_on_while_a_bind_is_in_progress(site):
     instance, go = site.define("vm"), threading.Event()
     site.intercept = lambda request: go.wait(120) and None
     binding = instance.bind_later("one")
@@ -388,7 +388,7 @@ def test_a_uuid_is_the_same_in_capitals_and_a_guest_may_have_none(site):
         Instance(site.client, None, site.machines["one"])
 
 
-def test_a_bind_costs_the_same_however_many_lives_came_before(site):
+def test_a_bind_costs_the_same_however_many_were_released_before(site):
     instance, asked, uuids, costs = site.define("vm"), [], set(), []
     site.intercept = lambda request: asked.append(request.method)
     for _ in range(5):

@@ -54,7 +54,7 @@ def install(plugin, version=toolkit.VERSION):
 
 
 def ask(plugin, device_class, expression="true", count=1):
-    """A pod is pending until a drain has had time to end."""
+    """A pod is pending until a retype has had time to end."""
     claim = kube.claim("wanting", expression, count, device_class=device_class)
     plugin.site.k8s.add("resourceclaims", claim)
     plugin.site.pending("wanting", claimed="wanting")

@@ -124,7 +124,7 @@ def test_a_claims_text_stays_on_one_line_of_the_log(site, caplog):
     assert r"Claim default/a\nERROR \x1b[2J%s: That is not" in caplog.messages[-1]
 
 
-def test_a_slow_bind_is_taken_up_again_and_a_failed_one_begun_afresh(site, monkeypatch):
+def test_a_slow_bind_is_resumed_and_a_failed_one_begun_afresh(site, monkeypatch):
     plugin = Plugin(site, "one")
     site.client.create_profile("gzip", [function("gzip")])
     claim = plugin.allocate("job", plugin.advertised("region")[0], parameters={"profile": " gzip"})
@@ -142,7 +142,7 @@ def test_a_slow_bind_is_taken_up_again_and_a_failed_one_begun_afresh(site, monke
     assert (bound.uuid, bound.vans[0].bitstream["function_name"]) == (started.uuid, "gzip")
 
 
-def test_a_claim_is_freed_only_on_the_word_of_both_the_api_and_the_kubelet(site):
+def test_a_claim_is_released_only_when_both_the_api_and_the_kubelet_have_dropped_it(site):
     plugin = Plugin(site, "one")
     names = plugin.want(SMALL)
     running, new = plugin.allocate("running", names[0]), plugin.allocate("new", names[1])
@@ -224,7 +224,7 @@ def test_a_wiped_node_finds_its_units_in_the_ledger(site):
     site.client.bind(new_uuid(), deployable_uuid=card, offer=SMALL, scheduler="kubernetes")
     plain = site.rig.bind(vgpu(SMALL))["vans"][0]["uuid"]
 
-    damaged, lost = plugin.leases.iterdir()
+    damaged, lost = plugin.checkpoint_dir.iterdir()
     damaged.write_text("{")
     lost.unlink()
     plugin.restart(SMALL_VGPU)
@@ -352,7 +352,7 @@ def test_the_device_plugin_serves_each_kind_of_handle_and_dra_the_rest(site):
     assert list(kubelet.devices(tun)) == [name]
 
 
-def test_a_drain_is_acknowledged_only_when_no_claim_has_the_card(site):
+def test_a_retype_is_acknowledged_only_when_no_claim_has_the_card(site):
     plugin = Plugin(site, "one")
     names = plugin.want(SMALL)
     assert (plugin.want(LARGE), plugin.advertised(SMALL)) == ([], [])
@@ -381,7 +381,7 @@ def test_a_drain_is_acknowledged_only_when_no_claim_has_the_card(site):
     assert not plugin.prepare(late)["error"]
 
 
-def test_a_device_plugins_drain_waits_for_the_nodes_status(site):
+def test_a_device_plugins_retype_waits_for_the_nodes_status(site):
     plugin, kubelet, _ = with_vgpus(site)
     plugin.record["status"] = {"allocatable": {VGPU: "4"}}
     assert (plugin.want(LARGE), kubelet.devices(VGPU)) == ([], {})

@@ -294,7 +294,7 @@ def test_a_claims_unit_is_adopted_by_accel_kubes_record_and_freed_with_the_claim
         prepared = plugin.prepare(claim)
         restore(rig, backup)
         plugin.step()
-        (lease,) = (json.loads(file.read_text()) for file in plugin.leases.iterdir())
+        (lease,) = (json.loads(file.read_text()) for file in plugin.checkpoint_dir.iterdir())
 
         site.client.adopt(
             [lease["van"]["uuid"]],
