@@ -1,6 +1,6 @@
 """Replays seeded requests for three vGPU types against real Placement.
 
-accel's API, ledger, policy and publisher are the real ones, in this process. The cards and their
+accel's API, ledger, policy and Placement sync are the real ones, in this process. The cards and their
 agents are stand-ins, and time is counted in requests: one request, one second.
 """
 
@@ -41,10 +41,10 @@ from tests.support.services import Service
 HOSTS, CARDS = 16, 4
 UNITS = {"half": 2, "quarter": 4, "eighth": 8}
 SHARES, ROTATION = [70, 20, 10], 500
-LIFETIME, DRAIN, CLIENTS = 170, 10, 8
+LIFETIME, RETYPE_TIME, CLIENTS = 170, 10, 8
 OWNER = {"project_id": "replay", "user_id": "replay", "consumer_type": "INSTANCE"}
 
-# No fetch waits for a drain, as the clock stands still while a client waits.
+# No fetch waits for a retype, as the clock stands still while a client waits.
 CONFIG = f"""
 [DEFAULT]
 host_timeout = 1000000
@@ -56,8 +56,8 @@ token = admin
 endpoint = {{url}}
 endpoint_override = {{url}}
 timeout = 300
-drain_time = {DRAIN}
-supply_wait = {DRAIN}
+drain_time = {RETYPE_TIME}
+supply_wait = {RETYPE_TIME}
 """
 
 
@@ -222,28 +222,30 @@ def report(host):
 
 def completed_reports(tx):
     """What the agents would report, once they had done as told."""
-    for account in deployable_store.lock(tx, deployables.c.due_at.is_not(None)):
+    for deployable in deployable_store.lock(tx, deployables.c.due_at.is_not(None)):
         units = []
-        for van in account.vans.values():
-            handle = mdev_handle(account.row.address, van.unit.place.offer)
+        for van in deployable.vans.values():
+            handle = mdev_handle(deployable.row.address, van.unit.place.offer)
             outcome = Outcome.READY if van.state in WANTED else Outcome.RELEASED
             units.append(UnitReport(replace(van.unit, handle=handle), outcome))
         done = DeployableReport(
-            name=account.row.name, generation=account.generation, units=tuple(units)
+            name=deployable.row.name, generation=deployable.generation, units=tuple(units)
         )
-        van_transitions.apply_report(tx, account, done)
+        van_transitions.apply_report(tx, deployable, done)
 
 
 def could_fit(tx, kinds):
     """How many of these requests the ledger has room for, one after another."""
-    sites = [account.state() for account in deployable_store.load(tx, deployables.c.id > 0)]
+    states = [deployable.state() for deployable in deployable_store.load(tx, deployables.c.id > 0)]
     count = 0
     for kind in kinds:
         request = Request("VGPU", (f"CUSTOM_MDEV_{kind.upper()}",))
-        sites.sort(key=lambda site: not site.held)
-        for number, site in enumerate(sites):
-            if isinstance(place := fit.fit(site.deployable, site.held, request), Place):
-                sites[number] = replace(site, held=(*site.held, Holding("", place, Tenure.OWNED)))
+        states.sort(key=lambda state: not state.held)
+        for number, state in enumerate(states):
+            if isinstance(place := fit.fit(state.deployable, state.held, request), Place):
+                states[number] = replace(
+                    state, held=(*state.held, Holding("", place, Tenure.OWNED))
+                )
                 count += 1
                 break
     return count

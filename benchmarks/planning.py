@@ -19,10 +19,10 @@ def main() -> None:
     for mix in hard_plans.NAMES:
         seconds, sizes, outcomes = [], [], []
         for seed in range(seeds):
-            sites, fitting, larger = hard_plans.case(mix, seed)
+            states, fitting, larger = hard_plans.case(mix, seed)
             for groups in (fitting, larger):
                 began = time.process_time()
-                found = planner.plan_host(sites, groups, Preference())
+                found = planner.plan_host(states, groups, Preference())
                 seconds.append(time.process_time() - began)
                 sizes.append(len(groups))
                 outcomes.append(0 if isinstance(found, list) else 2 if found.hit_limit else 1)

@@ -48,7 +48,7 @@ def case(mix, seed):
     chance = random.Random(f"{mix} {seed}")
     models, used, largest = MIXES[mix.partition(", with")[0]]
     busy, vague = chance.choice([0, 0.15, 0.3]), chance.choice([0, 0, 0.2])
-    sites, groups = {}, []
+    states, groups = {}, []
     for number in range(CARDS):
         shape = card(models[number % len(models)])
         labels = chance.sample("ABCD", 3) if mix == LABELLED else []
@@ -67,24 +67,24 @@ def case(mix, seed):
                 if labels and chance.random() < 0.4:
                     request = replace(request, required=(*request.required, chance.choice(labels)))
                 groups.append([request] * len(units))
-        sites[f"card{number:02}"] = DeployableState(shape, tuple(held), numa_node=number % 2)
+        states[f"card{number:02}"] = DeployableState(shape, tuple(held), numa_node=number % 2)
     chance.shuffle(groups)
-    return sites, groups, _enlarged(groups, chance)
+    return states, groups, _enlarged(groups, chance)
 
 
 def _triples(seed):
     """The classic hard case: vGPUs of one type, in groups of which just three fill each card."""
     chance, shape = random.Random(seed), card("l40s")
-    offer, sites, groups = shape.offers[1], {}, []
+    offer, states, groups = shape.offers[1], {}, []
     for number in range(CARDS):
         room = chance.randint(12, 19) if seed % 2 else 16
         room = min(room, MAX_UNITS - sum(map(len, groups)) - 12 * (CARDS - 1 - number))
         held = tuple(Holding("", offer.at(each), Tenure.OWNED) for each in offer.positions[room:])
-        sites[f"card{number:02}"] = DeployableState(shape, held, numa_node=number % 2)
+        states[f"card{number:02}"] = DeployableState(shape, held, numa_node=number % 2)
         sizes = [chance.randint(room // 4, room // 2 - 1) for _ in range(2)]
         groups += [[_request(offer, vague=False)] * n for n in (*sizes, room - sum(sizes))]
     chance.shuffle(groups)
-    return sites, groups, _enlarged(groups, chance)
+    return states, groups, _enlarged(groups, chance)
 
 
 def _request(offer, *, vague):

@@ -85,9 +85,9 @@ def test_no_order_of_claims_and_releases_overfills_a_card(steps):
 
 
 def test_a_request_that_cannot_fit_is_not_tried_in_every_order():
-    sites = {f"card{n}": DeployableState(CARD) for n in range(16)}
+    states = {f"card{n}": DeployableState(CARD) for n in range(16)}
 
-    found = plan_groups(sites, [GroupRequest([ask("whole")], list(sites))] * 17)
+    found = plan_groups(states, [GroupRequest([ask("whole")], list(states))] * 17)
 
     assert isinstance(found, NoFit)
     assert (found.group, len(found.refusals)) == (16, 16)

@@ -7,19 +7,29 @@ from hypothesis import strategies as st
 
 from accel.model.supply.nova_policy import NovaDeployable, SupplyOptions, TypeDemand, plan_types
 
-MENUS = {"big": {"a": 2, "b": 4, "c": 8}, "old": {"a": 1, "d": 2}, "mig": {"b": 3, "e": 7}}
+OFFER_SETS = {"big": {"a": 2, "b": 4, "c": 8}, "old": {"a": 1, "d": 2}, "mig": {"b": 3, "e": 7}}
 often = settings(max_examples=60, derandomize=True, deadline=None)
 
 
 def need(*types, **more):
     return TypeDemand(
-        {(menu, name) for menu in MENUS for name in types if name in MENUS[menu]}, **more
+        {
+            (offer_set, name)
+            for offer_set in OFFER_SETS
+            for name in types
+            if name in OFFER_SETS[offer_set]
+        },
+        **more,
     )
 
 
-def blank(number, host=None, menu="big"):
+def blank(number, host=None, offer_set="big"):
     return NovaDeployable(
-        number, number if host is None else host, menu, MENUS[menu], one_mode=menu == "mig"
+        number,
+        number if host is None else host,
+        offer_set,
+        OFFER_SETS[offer_set],
+        one_mode=offer_set == "mig",
     )
 
 
@@ -31,7 +41,7 @@ def opened(card, offer, used=0):
 def fleets(draw):
     cards = []
     for number in range(draw(st.integers(1, 14))):
-        card = blank(number, draw(st.integers(0, 3)), draw(st.sampled_from(sorted(MENUS))))
+        card = blank(number, draw(st.integers(0, 3)), draw(st.sampled_from(sorted(OFFER_SETS))))
         if offer := draw(st.sampled_from([None, *card.types])):
             card = opened(card, offer, draw(st.just(0) | st.integers(0, card.types[offer])))
         cards.append(card if offer else replace(card, retyping=draw(st.booleans())))
@@ -54,7 +64,7 @@ options = st.builds(SupplyOptions, st.integers(1, 4), st.integers(0, 4))
 
 
 def settle(cards, asked, given_options):
-    """Carry out plans, with each drain ending before the next plan, until one is empty."""
+    """Carry out plans, with each retype ending before the next plan, until one is empty."""
     for _ in range(8):
         moves = plan_types(cards, asked, given_options).changes
         if not moves and not any(card.retyping for card in cards):
@@ -73,7 +83,7 @@ def settle(cards, asked, given_options):
 
 @often
 @given(fleets(), needs, options)
-def test_only_idle_cards_move_and_none_skips_its_drain(cards, asked, given_options):
+def test_only_idle_cards_change_and_an_open_one_is_withdrawn_first(cards, asked, given_options):
     moves = plan_types(cards, asked, given_options).changes
 
     assert moves == plan_types(cards[::-1], asked, given_options).changes
@@ -101,14 +111,14 @@ def test_it_comes_to_rest_with_nobody_short_while_a_card_is_blank(cards, asked, 
 @often
 @given(fleets(), needs, options)
 def test_no_card_is_taken_from_a_request_that_is_on_its_way(cards, asked, given_options):
-    drained = {
+    withdrawn = {
         n for n, offer in plan_types(cards, asked, given_options).changes.items() if offer is None
     }
     expected = plan_types(cards, asked, given_options).expected
 
     for each in asked:
         had = min(each.waiting, sum(map(each.requests_served_by, cards)))
-        assert sum(map(each.requests_served_by, expected)) >= had, drained
+        assert sum(map(each.requests_served_by, expected)) >= had, withdrawn
 
 
 @often

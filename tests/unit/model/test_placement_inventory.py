@@ -1,9 +1,18 @@
+"""What a resource provider shows, and the names and records that outlast an upgrade."""
+
 import pytest
 
-from accel.model.hardware import Deployable, Holding, Offer, Place, Tenure
+from accel import codec
+from accel.model.hardware import Deployable, Holding, Image, Offer, Place, Tenure
+from accel.model.profiles import Request
 from accel.model.scheduling.assignments import NOVA, SchedulerAssignment
 from accel.model.scheduling.state import DeployableState
-from accel.model.supply.placement_inventory import Inventory, build_provider, usable_by_nova
+from accel.model.supply.placement_inventory import (
+    Inventory,
+    build_provider,
+    function_class,
+    usable_by_nova,
+)
 
 
 @pytest.mark.parametrize(
@@ -39,3 +48,16 @@ def test_a_unit_of_another_class_is_not_counted_as_used():
     )
 
     assert shown.inventories["VGPU"] == Inventory(total=4, reserved=4)
+
+
+def test_a_functions_class_keeps_the_name_that_allocations_hold():
+    image = Image("id", "sha256:ab", 1, "shell", "f", contexts=4, public=False)
+    request = Request("FPGA", ("CUSTOM_A",), ("CUSTOM_B",), images=(image,), function_id="f")
+    assert function_class(request) == "CUSTOM_ACCEL_FUNCTION_E11DAFF4EFD0"
+
+
+def test_an_assignment_keeps_its_stored_keys():
+    stored = {"scheduler": NOVA, "offer": "a", "draining": True, "serial": 2, "then": "b"}
+    assignment = SchedulerAssignment(NOVA, "a", serial=1).start_retype("b")
+    assert codec.load(SchedulerAssignment, stored) == assignment
+    assert codec.dump(assignment) == {**stored, "until": None, "idle_since": None}

@@ -53,8 +53,8 @@ def ones_at(*starts):
     return DeployableState(A100, tuple(Holding("", place, Tenure.OWNED) for place in places))
 
 
-def choose(sites, *groups, **preference):
-    return plan_host(sites, groups, Preference(**preference))
+def choose(states, *groups, **preference):
+    return plan_host(states, groups, Preference(**preference))
 
 
 def card(resource_class, node, units=4, used=0):
@@ -71,20 +71,20 @@ def test_a_mig_slice_goes_beside_the_one_in_use_and_leaves_the_other_half_whole(
 
 
 def test_no_mig_position_would_have_left_more_room():
-    def room_after(site, place):
-        held = (*site.held, Holding("", place, Tenure.OWNED))
+    def room_after(state, place):
+        held = (*state.held, Holding("", place, Tenure.OWNED))
         return sum(fit.free_units(A100, held, o) * len(o.positions[0].cells) for o in A100.offers)
 
     for count in range(4):
-        for site in (ones_at(*starts) for starts in itertools.combinations(range(7), count)):
+        for state in (ones_at(*starts) for starts in itertools.combinations(range(7), count)):
             for offer in A100.offers[:2]:
                 places = map(offer.at, offer.positions)
-                free = [each for each in places if not fit.find_conflict(A100, site.held, each)]
+                free = [each for each in places if not fit.find_conflict(A100, state.held, each)]
                 if free:
-                    (choice,) = choose({"a": site}, [mig(offer.name[-2:])])
-                    most = max(room_after(site, each) for each in free)
+                    (choice,) = choose({"a": state}, [mig(offer.name[-2:])])
+                    most = max(room_after(state, each) for each in free)
                     assert choice.places[0] in free
-                    assert room_after(site, choice.places[0]) == most
+                    assert room_after(state, choice.places[0]) == most
 
 
 def test_a_request_for_any_offer_gets_the_drivers_first_however_full_the_card_is():
@@ -93,13 +93,13 @@ def test_a_request_for_any_offer_gets_the_drivers_first_however_full_the_card_is
 
 
 def test_packing_takes_the_fullest_card_and_spreading_the_emptiest():
-    sites = {str(used): card("VGPU", 0, used=used) for used in (0, 1, 3, 4)}
+    states = {str(used): card("VGPU", 0, used=used) for used in (0, 1, 3, 4)}
 
     def chosen(**preference):
-        return choose(sites, [Request("VGPU")], **preference)[0].deployable
+        return choose(states, [Request("VGPU")], **preference)[0].deployable
 
     assert (chosen(), chosen(spread=True)) == ("3", "0")
-    del sites["0"]
+    del states["0"]
     assert chosen(spread=True) == "1"
 
 
@@ -107,20 +107,23 @@ def test_an_idle_card_is_taken_from_no_scheduler_if_it_can_be_helped():
     small = Offer(name="small", resource_class="VGPU", handle_type="MDEV", mode="s", draws={"s": 1})
     large = replace(small, name="large", resource_class="CUSTOM_LARGE", mode="l")
     shape = Deployable(name="card", offers=(small, large), counters={"s": 1})
-    listings = {
+    assignments = {
         "a": SchedulerAssignment(KUBERNETES, "small"),
         "b": SchedulerAssignment(NOVA, "large"),
         "c": SchedulerAssignment(NOVA, "small"),
         "d": SchedulerAssignment(),
     }
-    sites = {name: DeployableState(shape, assignment=listing) for name, listing in listings.items()}
+    states = {
+        name: DeployableState(shape, assignment=assignment)
+        for name, assignment in assignments.items()
+    }
 
-    chosen = choose(sites, *[[Request("VGPU")]] * 2)
+    chosen = choose(states, *[[Request("VGPU")]] * 2)
     assert [each.deployable for each in chosen] == ["d", "c"]
 
 
 def test_one_numa_node_outranks_packing_and_a_device_without_one_goes_with_any():
-    sites = {
+    states = {
         "gpu0": card("VGPU", 0, used=1),
         "gpu1": card("VGPU", 1),
         "gpu?": card("VGPU", None, used=2),
@@ -130,20 +133,20 @@ def test_one_numa_node_outranks_packing_and_a_device_without_one_goes_with_any()
     groups = [[Request(each)] for each in ("CUSTOM_KVM", "VGPU", "CUSTOM_CORES")]
 
     for one_node in (False, True):
-        chosen = plan_host(sites, groups, Preference(), one_node=one_node)
+        chosen = plan_host(states, groups, Preference(), one_node=one_node)
         assert [each.deployable for each in chosen] == ["kvm", "gpu1", "cores1"]
 
 
 def test_a_loaded_bitstream_outranks_the_numa_node_and_a_blank_region_one_to_overwrite():
     region = DeployableState(REGION, numa_node=0)
-    sites = {
+    states = {
         "a": replace(region, loaded_digest="other"),
         "b": region,
         "c": replace(region, loaded_digest="wanted", numa_node=1),
     }
     group = loading("wanted")
 
-    chosen = choose(sites, group, group, group, near=frozenset([0]))
+    chosen = choose(states, group, group, group, numa_nodes=frozenset([0]))
     assert [each.deployable for each in chosen] == ["c", "b", "a"]
 
 
@@ -152,14 +155,14 @@ def test_ranking_needs_at_most_a_fifth_of_first_fits_programmings():
 
     def programmings(pick):
         chance, busy, count = random.Random(1), [], 0
-        sites = {f"{n:02}": DeployableState(REGION) for n in range(32)}
+        states = {f"{n:02}": DeployableState(REGION) for n in range(32)}
         for _ in range(1000):
             if len(busy) == 16:
                 busy.pop(chance.randrange(16))
             (digest,) = chance.choices("abcdefgh", [1 / rank for rank in range(1, 9)])
-            name = pick({n: site for n, site in sites.items() if n not in busy}, loading(digest))
-            count += sites[name].loaded_digest != digest
-            sites[name] = DeployableState(REGION, loaded_digest=digest)
+            name = pick({n: state for n, state in states.items() if n not in busy}, loading(digest))
+            count += states[name].loaded_digest != digest
+            states[name] = DeployableState(REGION, loaded_digest=digest)
             busy.append(name)
         return count
 

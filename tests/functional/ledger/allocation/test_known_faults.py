@@ -96,7 +96,7 @@ def test_a_patch_that_is_sent_twice_at_once_takes_one_unit(rig, api):
     [(SMALL, GPU, "*/create"), (function("gzip"), PAC, "*/drivers_probe")],
 )
 def test_a_delete_while_the_driver_is_at_work_leaves_nothing(rig, api, hardware, group, card, call):
-    rig.release(rig.bind(group, on=card))  # The bitstream is at hand from now on.
+    rig.release(rig.bind(group, on=card))  # The bitstream is cached from now on.
     instance, free = new_uuid(), api.free(card)
     journal = rig.directory / f"agents/one/journal/{card}.json"
 

@@ -17,7 +17,7 @@ CONFIG = "[agent]\nenabled_drivers = mdev_driver, intel_fpga_driver\n"
 
 @contextmanager
 def counting(rig):
-    """Statements, and the database's own count of its work. PostgreSQL keeps none at hand."""
+    """Statements, and the database's own count of its work. PostgreSQL has no such count."""
     engine, counts = rig.ledger.database.engine, {"work": 0}
 
     def step():

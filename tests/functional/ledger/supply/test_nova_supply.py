@@ -91,7 +91,7 @@ def pin(nova, *offers):
 
 
 @pytest.mark.short
-def test_a_card_changes_its_type_once_it_is_idle_and_has_drained(nova):
+def test_a_card_changes_its_type_once_it_is_idle_and_has_been_withdrawn(nova):
     servers = [nova.boot(A) for _ in range(4)]
     assert all(servers)
     assert (nova.boot(A), nova.boot(B), state(nova)) == (None, None, ("open", SMALL))
@@ -114,7 +114,7 @@ def test_a_card_changes_its_type_once_it_is_idle_and_has_drained(nova):
 
 
 @pytest.mark.parametrize("wait", [5, 20])
-def test_novas_fetch_waits_for_a_drain_only_if_that_can_end_in_time(open_nova, monkeypatch, wait):
+def test_novas_fetch_waits_for_a_retype_only_if_that_can_end_in_time(open_nova, monkeypatch, wait):
     nova = open_nova(Machine([Gpu(address=GPU)]), wait)
     nova.conduct_while_waiting(monkeypatch)
     nova.delete(nova.boot(A))
@@ -144,8 +144,8 @@ def test_a_candidate_from_before_a_change_cannot_be_claimed(nova):
     assert not nova.placement.claim(card, stale, new_uuid())
 
 
-@pytest.mark.parametrize("bound", ["during the drain", "after it"])
-def test_a_claim_from_before_the_drain_keeps_its_card(nova, bound):
+@pytest.mark.parametrize("bound", ["during the retype", "after it"])
+def test_a_claim_from_before_the_retype_keeps_its_card(nova, bound):
     instance = nova.claim(A)
     nova.conduct(35)
     nova.fetch(B)
