@@ -70,6 +70,7 @@ class Inbox:
                     self._beat_arrived.notify()
 
     def wait_until_idle(self, timeout: float | None = None) -> None:
+        """Block until no message is waiting or in progress, or until the timeout."""
         with self._done:
             self._done.wait_for(
                 lambda: not (self._urgent or self._routine or self._beats or self._busy), timeout

@@ -199,6 +199,7 @@ def _describe_full_disk(error: Exception) -> str | None:
 
 
 def _with_default_driver(url: sa.URL) -> sa.URL:
+    """Return the URL with accel's choice of driver, if it names none."""
     driver = DEFAULT_DRIVERS.get(url.drivername)
     return url.set(drivername=f"{url.drivername}+{driver}") if driver else url
 

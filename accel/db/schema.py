@@ -22,6 +22,7 @@ KNOWN_VERSIONS = sorted(module.name[1:4] for module in pkgutil.iter_modules(vers
 
 
 def alembic_config() -> "Config":
+    """Return an Alembic configuration that finds accel's migrations."""
     from alembic.config import Config
 
     config = Config()
@@ -60,6 +61,7 @@ def _create(connection: sa.Connection) -> None:
 
 
 def _migrate(connection: sa.Connection, target: str) -> None:
+    """Run the migrations up to `target` on this connection."""
     from alembic import command
 
     config = alembic_config()

@@ -57,9 +57,11 @@ class EnginePlugin(sa.CreateEnginePlugin):
         kwargs.update(pool_reset_on_return=None, pool_pre_ping=False, pool_use_lifo=True)
 
     def update_url(self, url: sa.URL) -> sa.URL:
+        """Return the URL to connect to, with the server's certificate checked."""
         return tls.check_certificates(url, self._connect_args)
 
     def engine_created(self, engine: sa.Engine) -> None:
+        """Add accel's listeners for new and reused connections."""
         tls.refuse_plain_connections(engine, self._connect_args)
         _ping_after_idling(engine)
         if engine.url.get_backend_name() in MYSQL_BACKENDS:

@@ -68,6 +68,7 @@ class Placement:
         return self._replace(uuid, "traits", sorted(new), generation)
 
     def inventories(self, uuid: str) -> Records:
+        """Return a provider's inventories as Placement has them, by resource class."""
         found: Records = self._call("GET", f"/resource_providers/{uuid}/inventories")["inventories"]
         return found
 

@@ -34,6 +34,7 @@ def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
 
 
 def register_options(conf: cfg.ConfigOpts) -> None:
+    """Register and check the options of `[placement]`, `[nova]` and `[glance]`."""
     for section, options in list_opts():
         conf.register_opts(options, section)
         loading.register_auth_conf_options(conf, section)  # It follows auth_section.

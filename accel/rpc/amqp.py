@@ -52,6 +52,7 @@ class AmqpTransport:
         self._wakes = WakeBatcher(lambda wake: self._send(self._client, wake))
 
     def to_conductor(self, message: ToConductor) -> None:
+        """Queue a message for any conductor. Wakes are merged; routine messages go apart."""
         if self._statuses[AGENT].failing:
             return  # An agent that gets no orders must look silent, or it would be given binds.
         if isinstance(message, Wake):
@@ -130,6 +131,7 @@ class _ExpiringTransport(RPCTransport):  # type: ignore[misc]
     """
 
     def _send(self, *arguments: Any, **options: Any) -> Any:
+        """Send as the library does, with `host_timeout` as the message's expiry."""
         return super()._send(*arguments, **{**options, "timeout": self.conf.host_timeout})
 
 
@@ -146,4 +148,5 @@ class _Endpoint:
 
 
 def _target(topic: str, server: str | None = None) -> Any:
+    """Return the oslo.messaging address of a topic, or of one server on it."""
     return messaging.Target(exchange=EXCHANGE, topic=topic, server=server, version=wire.VERSION)

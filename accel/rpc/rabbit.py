@@ -118,6 +118,7 @@ class _Connection(impl_rabbit.Connection):  # type: ignore[misc]
             raise common.Timeout from error
 
     def _publish(self, exchange: Any, *arguments: Any, **options: Any) -> None:
+        """Publish a message, after making sure that its exchange exists."""
         self.ensure_exchange(exchange.name)
         super()._publish(exchange, *arguments, **options)
 
@@ -224,5 +225,6 @@ class _Consumer(impl_rabbit.Consumer):  # type: ignore[misc]
         self._declared_on = conn.channel
 
     def consume(self, conn: _Connection, tag: int) -> None:
+        """Start to consume from the queue, and report that the listener is connected."""
         super().consume(conn, tag)
         self._subscription.status.listening()

@@ -41,6 +41,7 @@ class WakeBatcher:
         self._thread.join(timeout)
 
     def _send_batches(self) -> None:
+        """Send one merged wake after another, until the batcher is closed and empty."""
         pacer = BatchPacer(factor=8, longest=MAX_DELAY)
         while True:
             with self._changed:

@@ -17,7 +17,7 @@ from tests.support.api import ADMIN, ARQS, Reply, bind_patch, function, new_uuid
 CLIENTS = 6
 KEPT = 1
 """Instances that a client keeps running."""
-PATIENCE = 3
+TIMEOUT = 3
 """Seconds. They are few, so that requests are given up on and take effect afterwards."""
 THINKING = 0.1
 KINDS = {
@@ -224,7 +224,7 @@ class Client:
             raise HaltedError
         url, reply = self._chance.choice(self._load.urls), None
         try:
-            got = requests.request(method, url + path, json=body, headers=ADMIN, timeout=PATIENCE)
+            got = requests.request(method, url + path, json=body, headers=ADMIN, timeout=TIMEOUT)
             reply = Reply(got.status_code, got.headers, got.content)
         except requests.RequestException:
             pass

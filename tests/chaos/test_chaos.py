@@ -18,7 +18,7 @@ SEED = int(os.environ.get("CHAOS_SEED") or 1)
 SETTLING = 30
 FAULTS = ("killed", "paused", "stopped")
 ROLES = (("api-1", "api-2"), ("conductor-1", "conductor-2"), HOSTS, ("broker",), ("database",))
-# A pause outlasts the clients' patience.
+# A pause outlasts the clients' timeout.
 BRIEF = {"killed": 0.5, "paused": 4, "stopped": 0}
 
 

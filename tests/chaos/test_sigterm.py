@@ -1,4 +1,4 @@
-"""SIGTERM finishes the work in hand, or hands it over."""
+"""SIGTERM finishes the work in progress, or hands it over."""
 
 import socket
 from concurrent.futures import ThreadPoolExecutor

@@ -45,7 +45,7 @@ def test_a_broker_that_refuses_is_complained_of_once_for_each_cause(monkeypatch,
     server = Mock(**{"start.side_effect": [OSError("a"), OSError("a"), OSError("b"), None]})
     monkeypatch.setattr(amqp.messaging, "get_rpc_server", lambda *_: server)
 
-    with closing(amqp.AmqpTransport(conf)) as post, post.listening(amqp.AGENT, print):
+    with closing(amqp.AmqpTransport(conf)) as transport, transport.listening(amqp.AGENT, print):
         eventually(lambda: server.start.call_count == 4)
 
     assert [line[-1] for line in caplog.messages if "Cannot listen" in line] == ["a", "b"]

@@ -115,9 +115,9 @@ def configured(tmp_path, url, more="", host="one"):
 
 def listen(stack, conf, topic):
     received = queue.Queue()
-    post = stack.enter_context(closing(amqp.AmqpTransport(conf)))
-    stack.enter_context(post.listening(topic, received.put))
-    return post, received
+    transport = stack.enter_context(closing(amqp.AmqpTransport(conf)))
+    stack.enter_context(transport.listening(topic, received.put))
+    return transport, received
 
 
 def arrives(send, received):
@@ -190,12 +190,12 @@ def test_a_released_agent_works_with_an_upgraded_conductor(
     if first == "released":
         with released_listener(theirs, amqp.CONDUCTOR):
             pass  # It leaves its queues behind.
-    post, reports = listen(stack, configured(tmp_path, broker.url, upgraded), amqp.CONDUCTOR)
-    arrives(lambda: post.to_conductor(Wake((1,))), reports)
+    transport, reports = listen(stack, configured(tmp_path, broker.url, upgraded), amqp.CONDUCTOR)
+    arrives(lambda: transport.to_conductor(Wake((1,))), reports)
 
     send, orders = stack.enter_context(released_listener(theirs, amqp.AGENT))
 
-    assert arrives(lambda: post.to_agent(host, Resync(7)), orders) == Resync(7)
+    assert arrives(lambda: transport.to_agent(host, Resync(7)), orders) == Resync(7)
     send(Heartbeat(host, "digest"), topic=amqp.CONDUCTOR)
     eventually(lambda: reports.get(timeout=30) == Heartbeat(host, "digest"))
 
@@ -206,19 +206,19 @@ def test_an_agent_takes_over_from_one_with_other_options(old, before, after, sta
     with released_listener(configured(tmp_path, old.empty().url, before, host), amqp.AGENT):
         pass
 
-    post, orders = listen(stack, configured(tmp_path, old.url, after, host), amqp.AGENT)
+    transport, orders = listen(stack, configured(tmp_path, old.url, after, host), amqp.AGENT)
 
-    assert arrives(lambda: post.to_agent(host, Resync(7)), orders) == Resync(7)
+    assert arrives(lambda: transport.to_agent(host, Resync(7)), orders) == Resync(7)
     assert f"{amqp.AGENT}.{host}" not in old.control("list_queues", "name").split()
 
 
 def test_each_agent_with_one_name_gets_every_order(old, stack, tmp_path):
     conf = configured(tmp_path, old.url, host="h" * 243)
-    (post, first), (_, second) = (listen(stack, conf, amqp.AGENT) for _ in range(2))
+    (transport, first), (_, second) = (listen(stack, conf, amqp.AGENT) for _ in range(2))
     for inbox in (first, second):
-        arrives(lambda: post.to_agent(conf.host, Resync(1)), inbox)
+        arrives(lambda: transport.to_agent(conf.host, Resync(1)), inbox)
 
-    post.to_agent(conf.host, Resync(2))
+    transport.to_agent(conf.host, Resync(2))
 
     for inbox in (first, second):
         eventually(lambda inbox=inbox: inbox.get(timeout=10) == Resync(2))
@@ -295,12 +295,12 @@ def test_tls_accepts_the_named_broker_of_a_known_authority(
         monkeypatch.setenv("SSL_CERT_FILE", new.authority.file)
     # Whichever comes first, each name is checked for itself.
     conf = configured(tmp_path, new.tls_url("127.0.0.1", "localhost"), options)
-    post, orders = listen(stack, conf, amqp.AGENT)
-    assert arrives(lambda: post.to_agent("one", Resync(7)), orders) == Resync(7)
+    transport, orders = listen(stack, conf, amqp.AGENT)
+    assert arrives(lambda: transport.to_agent("one", Resync(7)), orders) == Resync(7)
 
     new.control("close_all_connections", "test")
 
-    eventually(lambda: arrives(lambda: post.to_agent("one", Resync(8)), orders) == Resync(8))
+    eventually(lambda: arrives(lambda: transport.to_agent("one", Resync(8)), orders) == Resync(8))
 
 
 @pytest.mark.parametrize("use", ["rpc", "notifications"])

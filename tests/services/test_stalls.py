@@ -51,11 +51,14 @@ def test_a_service_listens_although_its_first_connection_broke(monkeypatch):
     monkeypatch.setenv("OS_DEFAULT__TRANSPORT_URL", TRANSPORT_URL)
 
     def heard():
-        post.to_agent("late", Resync(7))
+        transport.to_agent("late", Resync(7))
         with suppress(queue.Empty):
             return received.get(timeout=0.5)
 
-    with closing(amqp.AmqpTransport(conf)) as post, post.listening(amqp.AGENT, received.put):
+    with (
+        closing(amqp.AmqpTransport(conf)) as transport,
+        transport.listening(amqp.AGENT, received.put),
+    ):
         assert eventually(heard) == Resync(7)
     assert not failures
 

@@ -119,6 +119,7 @@ def _to_records(rows: Sequence[sa.Row[Any]]) -> list[AttributeRecord]:
 
 
 def _is_trait(name: str) -> bool:
+    """Whether this is a standard trait's name, or a valid custom one."""
     return bool(CUSTOM_NAME.fullmatch(name)) or name in os_traits.get_traits()
 
 
@@ -146,6 +147,7 @@ def _record_change(tx: Transaction, deployable: StoredDeployable, event: str, de
 def _new_row(
     tx: Transaction, deployable: StoredDeployable, key: str, value: str, *, from_driver: bool
 ) -> dict[str, Any]:
+    """Return the column values for a new attribute of the deployable."""
     return {
         "uuid": str(uuids.uuid4()),
         "created_at": tx.now,

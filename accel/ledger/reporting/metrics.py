@@ -195,6 +195,7 @@ def backlogs(tx: Transaction, *, placement: bool, nova: bool) -> dict[str, Backl
 
 
 def _add_to_totals(tx: Transaction, amounts: Mapping[str, float]) -> None:
+    """Add amounts to the stored totals, by series, making the rows that are missing."""
     # In one order, so that two processes cannot deadlock.
     for name, amount in sorted(amounts.items()):
         if not tx.execute(ADD_TO_TOTAL, {"name": name, "amount": amount}).rowcount:

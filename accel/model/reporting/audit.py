@@ -319,6 +319,7 @@ def _van_finding(
     guest: ObservedGuest | None = None,
     repairable: bool = False,
 ) -> Finding:
+    """Return a finding about a VAN, with its host, deployable and instance filled in."""
     return Finding(
         kind=kind,
         hostname=van.hostname,

@@ -137,7 +137,7 @@ def test_the_source_of_a_move_is_not_gone(site):
     assert found(site) == []
 
 
-def test_a_repair_does_not_undo_a_detach_that_is_under_way(site, monkeypatch):
+def test_a_repair_does_not_undo_a_detach_that_is_in_progress(site, monkeypatch):
     instance, plugin = site.define("vm"), site.machines["one"]
     instance.attach("vm", profile="two")
 
@@ -171,7 +171,7 @@ def test_drift_in_the_hardware(site):
     assert found(site) == []
 
 
-def test_a_change_under_way_is_not_drift(site):
+def test_a_change_in_progress_is_not_drift(site):
     instance = site.define("vm")
     (van,) = instance.bind("one").vans
     looks = []

@@ -49,7 +49,7 @@ def handled(conductor, inbox):
     return conductor.handled[1:]
 
 
-def test_a_backlog_shrinks_to_the_newest_news(conductor, inbox):
+def test_a_backlog_shrinks_to_the_newest_messages(conductor, inbox):
     for message in (report(2), Wake((7, 8)), report(4), report(3), Wake((7,))):
         inbox.put(message)
 

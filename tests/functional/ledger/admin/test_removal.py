@@ -84,7 +84,9 @@ def test_a_host_is_forgotten_only_when_silent_and_unowned_and_keeps_its_history(
     rig.advance(30, step=10)
 
 
-def test_a_host_that_comes_back_cleans_what_was_released_once_its_guest_lets_go(rig, api, hardware):
+def test_a_host_that_comes_back_cleans_what_was_released_once_its_guest_closes_it(
+    rig, api, hardware
+):
     binding = rig.bind(SMALL)
     silence(rig)
     api.release(binding)
