@@ -1,6 +1,6 @@
 """Replays seeded requests for three vGPU types against real Placement.
 
-accel's API, ledger, policy and Placement sync are the real ones, in this process. The cards and their
+accel's API, ledger, policy and Placement sync are real, in this process. The cards and their
 agents are stand-ins, and time is counted in requests: one request, one second.
 """
 
