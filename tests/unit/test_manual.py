@@ -47,11 +47,11 @@ def test_each_link_leads_somewhere():
     assert broken == []
 
 
-def test_the_path_of_a_bind_names_real_files():
-    path = (ROOT / "docs/contributing.md").read_text().split("\n## ")[1]
-    files = re.findall(r"`([\w/]+\.py)`", path)
-    assert len(files) > 10
-    assert [each for each in files if not (ROOT / "accel" / each).exists()] == []
+def test_the_contributors_page_names_real_files_and_folders():
+    page = (ROOT / "docs/contributing.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/]+(?:\.py)?)`", page)
+    assert len(paths) > 10
+    assert [p for p in paths if not ((ROOT / "accel" / p).exists() or (ROOT / p).exists())] == []
 
 
 def test_each_command_in_the_manual_has_the_options_that_it_is_given():
