@@ -56,7 +56,7 @@ def all_closed(card: NvidiaCard) -> Iterator[None]:
     try:
         if has_persistence(status):
             card.nvidia_smi("-pm", "0")  # NVML cannot tell nvidia-persistenced to stop.
-        wait_until_closed(card)
+        _wait_until_none(card, card.holders)
         yield
     finally:
         if has_persistence(status):
@@ -83,7 +83,7 @@ def restore_persistence(card: NvidiaCard) -> None:
 def unbind_lock(card: NvidiaCard) -> Iterator[None]:
     """Hold NVIDIA's unbind lock, which keeps new clients out. Do not call NVML in the block."""
     nvml = card.nvml() if card.pf.driver() == DRIVER else None
-    wait_until_closed(card)  # Every call to NVML has opened the card again.
+    _wait_until_none(card, card.holders)  # Every call to NVML has opened the card again.
     try:
         for attempt in range(1, LOCK_ATTEMPTS + 1):
             if nvml is None or nvml.lock_for_unbind():
@@ -102,11 +102,6 @@ def unlock(card: NvidiaCard) -> None:
         card.nvml().unlock()
         if card.is_locked():
             raise DriverError(f"{card.address} kept its unbind lock")
-
-
-def wait_until_closed(card: NvidiaCard) -> None:
-    """Wait until no process has the card open, accel's own included, or raise InUse."""
-    _wait_until_none(card, card.holders)
 
 
 def _wait_until_none(card: NvidiaCard, find_holders: Callable[[], list[Holder]]) -> None:

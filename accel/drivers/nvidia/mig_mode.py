@@ -27,8 +27,8 @@ def set_mode(card: NvidiaCard, *, on: bool) -> None:
         try:
             nvml.set_mig(on)
             if nvml.status().mig_pending and card.is_ampere():
-                clients.wait_until_closed(card)  # The calls to NVML have opened it again.
-                card.nvidia_smi("--gpu-reset")
+                with clients.all_closed(card):  # The calls to NVML have opened it again.
+                    card.nvidia_smi("--gpu-reset")
         finally:
             if (after := nvml.status()).mig_pending:
                 nvml.set_mig(not on)

@@ -45,9 +45,9 @@ class ContainerUnit:
         card = self._card
         if self._unit.handle is None or card.pf.driver() != DRIVER:
             return
-        status = card.nvml().status()
-        _require_no_users(card, self._own_nodes(status), self._monitors, card.address)
-        if status.processes:
+        _require_no_users(card, self._own_nodes(card.nvml().status()), self._monitors, card.address)
+        # Ask NVML again: the scan misses a process that starts while it runs.
+        if card.nvml().status().processes:
             raise InUse(f"a process is still running on {card.address}")
 
     def _own_nodes(self, status: GpuStatus) -> list[str]:

@@ -1,5 +1,7 @@
 """Whole NVIDIA cards for VMs, on hosts as they are really set up."""
 
+from dataclasses import replace
+
 import pytest
 
 from accel.drivers import DriverError, Holder, InUse
@@ -108,6 +110,21 @@ def test_a_card_that_drives_the_display_is_only_for_containers(tmp_path):
     cards = bench(tmp_path, with_audio(boot_vga=True))
     assert free(cards) == {"container": 1}
     assert "host's display" in reasons(cards)["whole"]
+
+
+def test_a_process_that_starts_during_the_scan_of_holders_blocks_a_release(tmp_path, monkeypatch):
+    cards = bench(tmp_path, gpu("l40s"))
+    unit, host = first_unit(cards, "container"), cards.driver.host
+    unit = replace(unit, handle=cards.driver.prepare(CARD, unit))
+
+    def scan_that_misses_it(nodes):
+        with host.machine() as machine:
+            machine.nvidia[0].processes = 1
+        return []
+
+    monkeypatch.setattr(host, "holders", scan_that_misses_it)
+    with pytest.raises(InUse, match="a process is still running"):
+        cards.driver.release(CARD, unit)
 
 
 @pytest.mark.parametrize(("refusals", "driver"), [(4, "vfio-pci"), (5, "nvidia")])
