@@ -62,7 +62,6 @@ class Machine:
     """What happens to operations on the paths, or with the tools, that match each pattern."""
 
     def cards(self) -> list[Card]:
-        """Return the cards of every kind."""
         lists = (value for value in vars(self).values() if isinstance(value, list))
         return [card for each in lists for card in each if isinstance(card, Card)]
 

@@ -77,7 +77,6 @@ def l40s() -> Machine:
 
 
 def alveo() -> Machine:
-    """Return a server with two Alveo cards."""
     return Machine(
         alveos=[
             Alveo(address=_pci_address(bus), numa_node=node, pci_path=_behind_root_port(bus - 1))

@@ -190,7 +190,6 @@ class Bus:
             function.driver = driver
 
     def _unbind(self, driver: str, address: str) -> None:
-        """Handle a write to a driver's `unbind` file."""
         if address not in self._functions or self._functions[address][0].driver != driver:
             raise os_error(errno.ENODEV)
         function, card = self._functions[address]

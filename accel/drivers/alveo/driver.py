@@ -131,11 +131,9 @@ def _may_be_card(host: Host, address: str) -> bool:
     first, second = card_functions(host, address)
     if {first.driver(), second.driver()} & {MANAGEMENT_DRIVER, USER_DRIVER}:
         return True
+    products = (*MODELS, *FACTORY_IMAGES)
     try:
-        return first.read_id("vendor") == VENDOR and first.read_id("device") in (
-            *MODELS,
-            *FACTORY_IMAGES,
-        )
+        return first.read_id("vendor") == VENDOR and first.read_id("device") in products
     except OSError:
         return False
 

@@ -186,12 +186,11 @@ class CpuPoolDriver(Driver):
             for unit in ours
             if unit.deployable != name and (common := _unit_cpus(unit) & here)
         )
+        shares = len(here) * self.conf.cpu_pools.shares_per_cpu
         return Deployable(
             name=name,
             offers=(offer,) if here else (),
-            counters={}
-            if exclusive
-            else {"shares": len(here) * self.conf.cpu_pools.shares_per_cpu},
+            counters={} if exclusive else {"shares": shares},
             foreign=tuple(inherited),
             closed=self._why_pool_refused(pool),
         )

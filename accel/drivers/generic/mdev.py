@@ -113,7 +113,6 @@ class MdevDriver(Driver):
 
 
 def _type_offer(parent: mdevs.Parent, kind: str) -> Offer:
-    """Return the offer for one of a parent's mdev types."""
     name, numbers = parent.attribute(kind, "name"), parent.description(kind)
     return Offer(
         name=kind,

@@ -102,7 +102,7 @@ def require_unused(
     except DriverError as error:
         raise InUse(str(error)) from error
     if found:
-        raise InUse(held_message(what, found))
+        raise InUse(_held_message(what, found))
 
 
 def why_held(host: Host, nodes: Mapping[str, str]) -> str | None:
@@ -119,10 +119,10 @@ def why_held(host: Host, nodes: Mapping[str, str]) -> str | None:
     if not others:
         return None
     device = nodes[others[0].node]
-    return held_message(device, [each for each in others if nodes[each.node] == device])
+    return _held_message(device, [each for each in others if nodes[each.node] == device])
 
 
-def held_message(what: str, found: Sequence[Holder]) -> str:
+def _held_message(what: str, found: Sequence[Holder]) -> str:
     """Return a message such as "0000:3b:00.0 is still open in 'qemu' (pid 812)"."""
     state = "still open in" if any(each.opened for each in found) else "still given to"
     return f"{what} is {state} {describe_holders(found)}"

@@ -21,7 +21,6 @@ class Parent:
         self.address = path.rpartition("/")[2]
 
     def types(self) -> list[str]:
-        """Return the names of the mdev types that it supports."""
         return self.host.names(f"{self.path}/mdev_supported_types")
 
     def attribute(self, kind: str, name: str) -> str:

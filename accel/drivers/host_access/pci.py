@@ -143,10 +143,10 @@ class Function:
         """Return the other functions in its IOMMU group, or none if it has no group."""
         if not self.has_iommu_group():
             return []
-        listing = f"{self.path}/iommu_group/devices"
-        members = self.host.names(listing)
+        directory = f"{self.path}/iommu_group/devices"
+        members = self.host.names(directory)
         if self.address not in members:
-            raise DriverError(f"{listing} cannot be read, so its IOMMU group is unknown")
+            raise DriverError(f"{directory} cannot be read, so its IOMMU group is unknown")
         return [Function(self.host, each) for each in members if each != self.address]
 
     def require_own_group(self) -> None:
@@ -212,10 +212,10 @@ class Function:
 
     def _variant_driver(self, module: str) -> str:
         """Load a VFIO variant module, and return the name of its PCI driver, which may differ."""
-        listing = f"/sys/module/{module}/drivers"
-        if not self.host.names(listing):
+        directory = f"/sys/module/{module}/drivers"
+        if not self.host.names(directory):
             self._load_module(module)
-        for name in self.host.names(listing):
+        for name in self.host.names(directory):
             if name.startswith("pci:"):
                 return name.removeprefix("pci:")
         raise DriverError(f"{module} was loaded for {self.address}, but has no PCI driver")

@@ -218,8 +218,8 @@ class DflCard:
 
     def _port_path(self, port: int) -> str | None:
         """Return a port's sysfs directory, on the PF or its VF, or None if the host lacks it."""
-        holders = [self.pf] if self.shared else [self.pf, *self.vfs([port])]
-        return next((path for each in holders for path in self._port_paths(each, port)), None)
+        functions = [self.pf] if self.shared else [self.pf, *self.vfs([port])]
+        return next((path for each in functions for path in self._port_paths(each, port)), None)
 
     def _port_paths(self, function: pci.Function, port: int | None = None) -> list[str]:
         """Return the sysfs directories of one or all of a function's ports.

@@ -91,10 +91,8 @@ class IntelFpgaDriver(Driver):
         )
 
     def runs(self, address: str, deployable: str, image: Image) -> bool:
-        return (
-            self._bound_card(address).read_back_function_id(_port_number(deployable))
-            == image.function_id
-        )
+        card, port = self._bound_card(address), _port_number(deployable)
+        return card.read_back_function_id(port) == image.function_id
 
     def load(self, address: str, deployable: str, image: Image, file: Path) -> None:
         card, port = self._card_for_image(address, image, file), _port_number(deployable)
@@ -154,17 +152,14 @@ class IntelFpgaDriver(Driver):
 
     def verify(self, address: str, unit: Unit) -> bool:
         assert unit.handle is not None
-        card = DflCard(self.host, address)
+        card, port = DflCard(self.host, address), _port_number(unit.deployable)
         vf = card.pf.vf(_vf_numbers(unit)[0])
         recorded = _recorded_function(unit)  # An imported handle has none.
         return (
             vf is not None
             and vf.address == str(PciAddress.of(unit.handle.info))
             and vf.on_vfio()
-            and (
-                recorded is None
-                or card.function_id(_port_number(unit.deployable)) in (None, recorded)
-            )
+            and (recorded is None or card.function_id(port) in (None, recorded))
         )
 
     def release(self, address: str, unit: Unit) -> None:
@@ -302,5 +297,4 @@ def _vf_numbers(unit: Unit) -> list[int]:
 
 
 def _recorded_function(unit: Unit) -> str | None:
-    """Return the function id that was stored in the unit's handle, if any."""
     return unit.handle.details.get("function_id") if unit.handle else None

@@ -36,11 +36,8 @@ class NvidiaCard:
         pf = self.pf
         if pf.read_id("vendor") == VENDOR and pf.read_id("class").startswith(pci.DISPLAY_CLASS):
             return not pf.is_vf()
-        return self.is_lone_vf()
-
-    def is_lone_vf(self) -> bool:
-        """Return whether it is a vGPU VF whose PF is not visible, as in a partial copy of sysfs."""
-        return self.host.exists(f"{self.pf.path}/nvidia/current_vgpu_type") and not self.pf.is_vf()
+        # A vGPU VF whose PF is not visible, as in a partial copy of sysfs, stands for its card.
+        return self.host.exists(f"{pf.path}/nvidia/current_vgpu_type") and not pf.is_vf()
 
     def functions(self) -> list[pci.Function]:
         """Return the GPU's function, then the audio and USB functions in its slot."""

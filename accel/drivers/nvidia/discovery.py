@@ -73,11 +73,7 @@ class GpuSnapshot:
     def foreign(self) -> list[Holding]:
         """What other software holds: vGPUs, MIG instances, VFs or the whole card."""
         card = self._card
-        held = [
-            *self._foreign_vgpus(),
-            *self._foreign_instances(),
-            *self._unseen,
-        ]
+        held = [*self._foreign_vgpus(), *self._foreign_instances(), *self._unseen]
         held += [
             Holding(address, Place("VF", "VF", position=offers.vf_position(number)))
             for number, address in card.foreign_vfs().items()

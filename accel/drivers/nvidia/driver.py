@@ -65,7 +65,7 @@ class NvidiaGpuDriver(Driver):
 
     def __init__(self, host: FullHost, conf: cfg.ConfigOpts) -> None:
         super().__init__(host, conf)
-        self._pinned_addresses()
+        self._pinned_addresses()  # Refuse a bad option at the start.
 
     def scan(self) -> Sequence[str]:
         names = {*self.host.names(pci.DEVICES), *self.host.names(mdevs.PARENTS)}
@@ -146,7 +146,7 @@ class NvidiaGpuDriver(Driver):
         Only an mdev carries our UUID, so no other part of a card can be shown to be ours.
         """
         parents = NvidiaCard(self.host, address).vgpu_parents().values()
-        return unit.place.offer == offers.WHOLE or any(unit.uuid in c.live() for c in parents)
+        return unit.place.offer == offers.WHOLE or any(unit.uuid in p.live() for p in parents)
 
     def locate(self, address: str, deployable: Deployable, handle: Handle) -> Place:
         if handle.type not in (PCI, MDEV):
@@ -167,7 +167,6 @@ class NvidiaGpuDriver(Driver):
         return offer.at(None if vf is None else offers.vf_position(vf))
 
     def _handler(self, address: str, unit: Unit) -> units.UnitHandler:
-        """Return the object that prepares, verifies and releases this unit."""
         card = NvidiaCard(self.host, address)
         return units.handler_for(card, unit, self.conf.gpu_devices.monitors)
 

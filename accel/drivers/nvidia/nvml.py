@@ -311,10 +311,10 @@ def _compute_instances(nv: Any, instance: Any) -> list[Any]:
 
 
 def _call_with_array(
-    call: Callable[..., Any], owner: Any, profile: int, kind: Any, most: int
+    call: Callable[..., Any], owner: Any, profile: int, kind: Any, size: int
 ) -> list[Any]:
-    """Call an NVML function that fills an array of up to `most` items of C type `kind`."""
-    array, count = (kind * most)(), ctypes.c_uint(most)
+    """Call an NVML function that fills an array of up to `size` items of C type `kind`."""
+    array, count = (kind * size)(), ctypes.c_uint(size)
     call(owner, profile, array, ctypes.byref(count))
     return list(array[: count.value])
 

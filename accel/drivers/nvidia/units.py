@@ -55,7 +55,6 @@ class ContainerUnit:
         return [f"/dev/nvidia{status.minor}", *self._card.drm_nodes()]
 
     def _handle(self, status: GpuStatus) -> Handle:
-        """Return the handle that lists the card's device nodes and its UUID."""
         return _node_handle([*self._own_nodes(status), *CONTROL_NODES], status.uuid)
 
 
@@ -122,7 +121,6 @@ class MigUnit:
         return next((each for each in here if each.profile in ids), None)
 
     def _handle(self, instance: MigInstance) -> Handle:
-        """Return the handle that lists the instance's device nodes and its UUID."""
         graphics = self._card.drm_nodes() if "+gfx" in self._name else []
         return _node_handle([*instance.nodes, *graphics], instance.uuid)
 

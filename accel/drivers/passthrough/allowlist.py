@@ -146,11 +146,11 @@ def _patterns_from_glob(address: object) -> list[str]:
     return [f"{value}$" if value else ".*" for value in values]
 
 
-def _parse_hex(name: str, value: object, most: int, width: int) -> str | None:
-    """Return a hex field, up to `most`, padded to `width` digits; or None for `*`."""
+def _parse_hex(name: str, value: object, limit: int, width: int) -> str | None:
+    """Return a hex field, up to `limit`, padded to `width` digits; or None for `*`."""
     text = value.strip().lower() if isinstance(value, str) else ""
     if text == "*":
         return None
-    if not re.fullmatch("(0x)?[0-9a-f]{1,8}", text) or int(text, 16) > most:
-        raise ValueError(f"{name} {value!r} must be * or a string of hex digits, up to {most:x}")
+    if not re.fullmatch("(0x)?[0-9a-f]{1,8}", text) or int(text, 16) > limit:
+        raise ValueError(f"{name} {value!r} must be * or a string of hex digits, up to {limit:x}")
     return f"{int(text, 16):0{width}x}"

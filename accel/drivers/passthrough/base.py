@@ -240,8 +240,7 @@ class PassthroughDriver(Driver):
     ) -> Deployable:
         """Return the deployable for an IOMMU group, or raise Unsuitable if none of it is offered.
 
-        It adds entries for `board_info` to `notes`. `is_ours` says that accel has a unit in the
-        group.
+        It adds entries for `board_info` to `notes`. With `is_ours`, accel has a unit in it.
         """
         if why := members[0].function.why_unassignable():
             raise Unsuitable(why)

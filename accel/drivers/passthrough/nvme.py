@@ -11,9 +11,10 @@ from oslo_config import cfg
 from accel.drivers.contract.driver import InUse, Unsuitable, trait
 from accel.drivers.contract.storage import DriveReading, StorageDriver
 from accel.drivers.host_access import pci, usage
-from accel.drivers.passthrough import allowlist, nvme_erase, nvme_erase_policy, options, vfio_groups
+from accel.drivers.passthrough import allowlist, nvme_erase, options, vfio_groups
 from accel.drivers.passthrough.base import OfferSpec, PassthroughDriver
 from accel.drivers.passthrough.candidates import PciCandidate
+from accel.drivers.passthrough.nvme_erase_policy import TAGS, ErasePolicy
 from accel.model.handles import Handle
 from accel.model.hardware import Device, Unit
 
@@ -41,7 +42,7 @@ class NvmeAllowlistType(allowlist.AllowlistType):
 
     def __call__(self, value: object) -> str:
         for entry in allowlist.parse(str(value)):
-            nvme_erase_policy.ErasePolicy.of(entry)
+            ErasePolicy.of(entry)
             if entry.keep_data:
                 raise ValueError("nvme_driver always erases; keep_data is for [pci] device_spec")
         return str(value)
@@ -76,9 +77,8 @@ class ErasingDriver(PassthroughDriver, StorageDriver):
 
     def require_same_device(self, function: pci.Function, unit: Unit) -> None:
         super().require_same_device(function, unit)
-        nvme_erase.require_serial(
-            function, unit.handle.details.get("serial") if unit.handle else None
-        )
+        serial = unit.handle.details.get("serial") if unit.handle else None
+        nvme_erase.require_serial(function, serial)
 
     def check_before_bind(self, function: pci.Function, unit: Unit) -> Mapping[str, str]:
         """Check that the drive is the unit's and can be erased, and return its serial.
@@ -120,9 +120,9 @@ class ErasingDriver(PassthroughDriver, StorageDriver):
             eraser.run(serial)
             return eraser.read_drive()
 
-    def policy(self, address: str) -> nvme_erase_policy.ErasePolicy:
+    def policy(self, address: str) -> ErasePolicy:
         """Return the erase policy for the drive at an address."""
-        return nvme_erase_policy.ErasePolicy()
+        return ErasePolicy()
 
     @contextmanager
     def _on_host_driver(self, function: pci.Function) -> Iterator[nvme_erase.DriveEraser]:
@@ -181,18 +181,13 @@ class NvmeDriver(ErasingDriver):
             trait("nvme", candidate.vendor, candidate.product),
             ("OWNER_CYBORG",),
             managed=listed.managed,
-            ignored_tags=tuple(
-                t for t in listed.tags if t not in ("managed", *nvme_erase_policy.TAGS)
-            ),
+            ignored_tags=tuple(t for t in listed.tags if t not in ("managed", *TAGS)),
         )
 
-    def policy(self, address: str) -> nvme_erase_policy.ErasePolicy:
-        listed = allowlist.first_match(
-            self.conf.nvme.device_spec, PciCandidate.at(self.host, address)
-        )
-        return (
-            nvme_erase_policy.ErasePolicy.of(listed) if listed else nvme_erase_policy.ErasePolicy()
-        )
+    def policy(self, address: str) -> ErasePolicy:
+        drive = PciCandidate.at(self.host, address)
+        listed = allowlist.first_match(self.conf.nvme.device_spec, drive)
+        return ErasePolicy.of(listed) if listed else ErasePolicy()
 
 
 class InspurSsdDriver(ErasingDriver):

@@ -15,7 +15,7 @@ from accel.sim.sysfs_tree import Node, os_error
 
 INTERFACE = "11111111-2222-3333-4444-555555555555"
 BLANK = str(uuid.UUID(int=0))
-MOST_PORTS = 4
+MAX_PORTS = 4
 SILENT = "silent"
 """As `fail_next`: the card never answers."""
 
@@ -60,7 +60,7 @@ class Fpga(Card, Region):
     def populate(self, bus: Bus) -> None:
         number = [card for card in bus.cards if isinstance(card, Fpga)].index(self)
         regions, tree = self.regions(), bus.tree
-        shared, first = self.total_vfs > len(regions), 2 * MOST_PORTS * number
+        shared, first = self.total_vfs > len(regions), 2 * MAX_PORTS * number
         pf_id, vf_id = ("bcce", "bccf") if shared else ("09c4", "09c5")
 
         def check_vfs(count: int) -> None:

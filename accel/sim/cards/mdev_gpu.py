@@ -53,7 +53,6 @@ class Gpu(Card, MdevParent):
         self.mdevs, self.removing = {}, []
 
     def _type_attributes(self, name: str) -> dict[str, object]:
-        """Return the sysfs attributes of one mdev type."""
         kind, mixed = self.types[name], any(other != name for other in self.mdevs.values())
         available = 0 if mixed else kind.limit - len(self.mdevs)
         return {

@@ -34,18 +34,18 @@ class NvidiaGpu(NvidiaState):
             bus.tree.add(f"{path}/reset", write=self._reset)
         if self.audio:
             bus.add(self.audio, self, "10de", "10f8", "040300")
-        carriers = {self.address: path} if self.interface == "mdev-pf" else {}
+        parents = {self.address: path} if self.interface == "mdev-pf" else {}
         if self.interface in ("mdev-vf", "vfio"):
             paths = bus.add_vfs(self, self.total_vfs, ids, _refuse_vf_count)
             bus.tree.add_attributes(path, {"sriov_offset": FIRST_VF, "sriov_stride": 1})
             bus.tree.tools["sriov-manage"].append(partial(self._sriov_manage, bus))
             pairs = zip(self.vfs, paths, strict=True)
-            carriers = {vf.address: each for vf, each in pairs if vf.driver == DRIVER}
+            parents = {vf.address: each for vf, each in pairs if vf.driver == DRIVER}
         if self.interface == "vfio":
             bus.tree.add_entry("/sys/module/vfio_pci_core/holders/nvidia_vgpu_vfio")
         if self.driver == DRIVER:
             self._add_driver(bus, path, software)
-            for address, each in carriers.items():
+            for address, each in parents.items():
                 add_vgpu_files = self._add_vfio if self.interface == "vfio" else self._add_mdevs
                 add_vgpu_files(bus, address, each)
 
@@ -106,7 +106,6 @@ class NvidiaGpu(NvidiaState):
             tree.holders.append(Holder(900, "nvidia-persiste", node))
 
     def _reset(self, _value: str) -> None:
-        """Handle a write to the card's `reset` file."""
         self.resets += 1
         self.finish_reset()
 

@@ -86,7 +86,6 @@ _L40S = tuple(
 
 
 def _model(product: str, name: str, memory_mb: int, **more: Any) -> dict[str, Any]:
-    """Return the fields of a card that one product sets."""
     return {"product": product, "name": name, "memory_mb": memory_mb, **more}
 
 
