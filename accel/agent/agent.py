@@ -39,7 +39,7 @@ class Timing:
 
 
 class Agent:
-    """Runs one host's devices. It has no thread or clock: whatever can block goes to `spawn`."""
+    """Runs one host's devices. It starts no thread: whatever can block goes to `spawn`."""
 
     def __init__(
         self,
@@ -146,18 +146,8 @@ class Agent:
         return self._queues.get(address) or self._add_queue(DeviceJournal(address))
 
     def _add_queue(self, journal: DeviceJournal) -> DeviceQueue:
-        """Create and register a device's queue, with a reconciler for its journal."""
-        reconciler = Reconciler(
-            DeviceContext(
-                journal,
-                self._drivers,
-                self._store,
-                self._clock,
-                self._blanks,
-                self._moved_drives,
-                self._moved_fpgas,
-            )
-        )
+        shared = self._clock, self._blanks, self._moved_drives, self._moved_fpgas
+        reconciler = Reconciler(DeviceContext(journal, self._drivers, self._store, *shared))
         queue = DeviceQueue(
             journal.address, reconciler, reconciler.build_report(), reconciler.needed_digests()
         )
@@ -168,11 +158,8 @@ class Agent:
         """Ask the drivers which addresses they claim, and start a pass over every device."""
         drivers = self._enabled
         with self._lock:
-            owners = {
-                queue.address: queue.last_report.driver
-                for queue in self._queues.values()
-                if queue.last_report
-            }
+            queues = self._queues.values()
+            owners = {each.address: each.last_report.driver for each in queues if each.last_report}
         claims, faults = discovery.scan(drivers, owners)
         with self._lock:
             self._scanned, self._scan_faults = True, faults
@@ -219,7 +206,6 @@ class Agent:
                 report = reconciler.report_unfinished(queue.last_report, why)
             else:
                 reconciler.skipped = [Skipped(name, queue.address, why) for name in claimants]
-
         self._finish_pass(queue, report, retry=retry, had_orders=bool(orders))
 
     def _finish_pass(
@@ -320,23 +306,17 @@ class Agent:
         So a start costs the conductor one report, unless some device is slow to inspect.
         """
         if self._first_reports_due:
-            self._send_report(
-                [queue.sent_report for queue in self._first_reports_due], routine=True
-            )
+            self._send_report([each.sent_report for each in self._first_reports_due], routine=True)
             self._first_reports_due = []
 
     def _send_report(
         self, devices: Sequence[DeviceReport | None], *, routine: bool = False
     ) -> None:
         """Send these devices' reports, with the addresses of all the host's devices."""
-        known = [
-            queue.address
-            for queue in self._reported_queues()
-            if queue.last_report or not queue.passes
-        ]
-        self._reporter.send_report(
-            known, self._all_skipped(), [each for each in devices if each], routine=routine
-        )
+        queues = self._reported_queues()
+        known = [queue.address for queue in queues if queue.last_report or not queue.passes]
+        reports = [each for each in devices if each]
+        self._reporter.send_report(known, self._all_skipped(), reports, routine=routine)
 
 
 def _describe_failed_pass(error: Exception) -> str:

@@ -42,9 +42,9 @@ def require_type(kind: type[T], answer: object, what: str) -> T:
     except ValidationError as error:
         first = error.errors()[0]
         why = f"{'.'.join(map(str, first['loc'])) or 'it'}: {first['msg']}"
-        raise malformed_error(what, why) from None
+        raise _malformed_error(what, why) from None
     except ValueError as error:  # It cannot even be written as JSON.
-        raise malformed_error(what, str(error)) from None
+        raise _malformed_error(what, str(error)) from None
 
 
 def require_valid_handle(answer: object) -> Handle:
@@ -54,11 +54,11 @@ def require_valid_handle(answer: object) -> Handle:
         if handle.type == PCI:
             PciAddress.of(handle.info)
     except (KeyError, ValueError):
-        raise malformed_error("handle", "its info has no PCI address") from None
+        raise _malformed_error("handle", "its info has no PCI address") from None
     return handle
 
 
-def malformed_error(what: str, why: str) -> DriverError:
+def _malformed_error(what: str, why: str) -> DriverError:
     """Return the error that says that a driver's answer, `what`, is malformed."""
     return DriverError(f"its driver's {what} is malformed: {why}; correct the driver")
 
@@ -84,9 +84,8 @@ def scan(
             continue
         for address in addresses:
             if problem := device_validation.find_name_error("the address", address):
-                skipped.append(
-                    Skipped(name, ascii(address)[:60], str(malformed_error("scan", problem)))
-                )
+                why = str(_malformed_error("scan", problem))
+                skipped.append(Skipped(name, ascii(address)[:60], why))
                 continue
             if failed_driver and owners.get(address) != name:
                 why = f"it may belong to {failed_driver}, whose scan failed"
@@ -110,12 +109,11 @@ def inspect(driver: Driver, address: str, ours: Sequence[Unit], last: Device | N
     """Return the driver's validated description of a device, with its PCI details added."""
     device = require_type(Device, driver.inspect(address, ours, last), "description")
     if device.address != address:
-        raise malformed_error("description", f"it has the address {device.address!r}")
+        raise _malformed_error("description", f"it has the address {device.address!r}")
     if problem := device_validation.find_device_error(device):
-        raise malformed_error("description", problem)
-    return pci_details.with_pci_details(
-        driver.host, device_validation.without_malformed_offers(device)
-    )
+        raise _malformed_error("description", problem)
+    device = device_validation.without_malformed_offers(device)
+    return pci_details.with_pci_details(driver.host, device)
 
 
 def choose_driver(

@@ -36,7 +36,7 @@ class UnitRecord:
     inherited: Image | None = None
     """The bitstream that was loaded when a unit that names none was made. A reboot restores it."""
     must_remake: Annotated[bool, Field(alias="wiped")] = False
-    """Its device has lost power or been half programmed, so verifying it would prove nothing."""
+    """It must be made again, not verified: its card lost power, or its bitstream is to change."""
     vacated: Annotated[bool, Field(alias="rebooted")] = False
     """Since a reboot or a loss the agent has made no part of it, so others may have its place."""
     reloading: bool = False
@@ -131,7 +131,6 @@ class DeviceJournal:
     """It replaces a damaged journal, so the device may hold units that it does not list."""
 
     def all_records(self) -> list[UnitRecord]:
-        """Return the unit records of all the deployables."""
         return [record for each in self.deployables.values() for record in each.records.values()]
 
     def held_records(self) -> list[UnitRecord]:

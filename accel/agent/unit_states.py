@@ -3,7 +3,6 @@
 A unit's state is an `Outcome`. A new record is `WANTED`, and only an `Event` changes that.
 """
 
-from collections.abc import Iterable
 from enum import StrEnum
 
 from accel.model.states import HOLDS_PLACE, LEAVING_OUTCOMES, UNTOUCHED, Outcome
@@ -52,34 +51,29 @@ class IllegalTransition(Exception):
     """The table has no such event for the unit's state. This is a bug in the agent."""
 
 
-def _to(after: Outcome, sources: Iterable[Outcome]) -> dict[Outcome, Outcome]:
-    """Return the table's rows that lead from each of `sources` to `after`."""
-    return dict.fromkeys(sources, after)
-
-
 _IN_SERVICE = (Outcome.PREPARING, Outcome.FAILED, Outcome.READY, Outcome.LOST)
 _VERIFIABLE = (Outcome.WANTED, Outcome.PREPARING, Outcome.READY, Outcome.LOST)
 
 TRANSITIONS: dict[Event, dict[Outcome, Outcome]] = {
-    Event.START: _to(Outcome.PREPARING, [Outcome.WANTED]),
-    Event.BLOCK: _to(Outcome.BLOCKED, [Outcome.WANTED]),
+    Event.START: dict.fromkeys([Outcome.WANTED], Outcome.PREPARING),
+    Event.BLOCK: dict.fromkeys([Outcome.WANTED], Outcome.BLOCKED),
     # From PREPARING if the driver finds the hardware in use before it has changed anything.
-    Event.REJECT: _to(Outcome.REJECTED, [Outcome.WANTED, Outcome.PREPARING]),
-    Event.CONFIRM: _to(Outcome.READY, _VERIFIABLE),
-    Event.FAIL: _to(Outcome.FAILED, [Outcome.PREPARING, Outcome.LOST]),
+    Event.REJECT: dict.fromkeys([Outcome.WANTED, Outcome.PREPARING], Outcome.REJECTED),
+    Event.CONFIRM: dict.fromkeys(_VERIFIABLE, Outcome.READY),
+    Event.FAIL: dict.fromkeys([Outcome.PREPARING, Outcome.LOST], Outcome.FAILED),
     # From REJECTED if it is an imported unit that its driver cannot locate.
-    Event.LOSE: _to(Outcome.LOST, [*_VERIFIABLE, Outcome.REJECTED]),
-    Event.REPROGRAM: _to(Outcome.PREPARING, [*UNTOUCHED, *_IN_SERVICE]),
-    Event.CANCEL: _to(Outcome.RELEASED, UNTOUCHED),
-    Event.RELEASE: _to(Outcome.RELEASING, _IN_SERVICE),
-    Event.DISOWN: _to(Outcome.RELEASING, HOLDS_PLACE),
+    Event.LOSE: dict.fromkeys([*_VERIFIABLE, Outcome.REJECTED], Outcome.LOST),
+    Event.REPROGRAM: dict.fromkeys([*UNTOUCHED, *_IN_SERVICE], Outcome.PREPARING),
+    Event.CANCEL: dict.fromkeys(UNTOUCHED, Outcome.RELEASED),
+    Event.RELEASE: dict.fromkeys(_IN_SERVICE, Outcome.RELEASING),
+    Event.DISOWN: dict.fromkeys(HOLDS_PLACE, Outcome.RELEASING),
     Event.DEFER: {state: state for state in LEAVING_OUTCOMES},
-    Event.WITHHOLD: _to(Outcome.WITHHELD, LEAVING_OUTCOMES),
-    Event.QUARANTINE: _to(Outcome.QUARANTINED, LEAVING_OUTCOMES),
-    Event.FINISH: _to(Outcome.RELEASED, LEAVING_OUTCOMES),
-    Event.REAPPEAR: _to(Outcome.RELEASING, [Outcome.RELEASED]),
-    Event.RESUME: _to(Outcome.PREPARING, LEAVING_OUTCOMES),
-    Event.REINSTATE: _to(Outcome.LOST, LEAVING_OUTCOMES),
+    Event.WITHHOLD: dict.fromkeys(LEAVING_OUTCOMES, Outcome.WITHHELD),
+    Event.QUARANTINE: dict.fromkeys(LEAVING_OUTCOMES, Outcome.QUARANTINED),
+    Event.FINISH: dict.fromkeys(LEAVING_OUTCOMES, Outcome.RELEASED),
+    Event.REAPPEAR: dict.fromkeys([Outcome.RELEASED], Outcome.RELEASING),
+    Event.RESUME: dict.fromkeys(LEAVING_OUTCOMES, Outcome.PREPARING),
+    Event.REINSTATE: dict.fromkeys(LEAVING_OUTCOMES, Outcome.LOST),
 }
 """For each event, the states in which it may happen, each with the state that it leads to."""
 

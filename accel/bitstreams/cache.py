@@ -54,9 +54,8 @@ class Cache:
                 return None
             file.seek(0)
             actual = formats.read_header(file, image.id, os.fstat(file.fileno()).st_size)
-        if wrong := [
-            name for name in HEADER_FIELDS if getattr(actual, name) != getattr(image, name)
-        ]:
+        wrong = [name for name in HEADER_FIELDS if getattr(actual, name) != getattr(image, name)]
+        if wrong:
             raise Invalid(f"Bitstream {image.id} differs from the request in {', '.join(wrong)}.")
         return path
 

@@ -83,10 +83,8 @@ class Directory:
         """Return a file's image, with digest and signature. Raise Invalid if it breaks a rule."""
         self._rules.check_size(path.stem, _describe(path).size)
         image = _describe(path, digest=True)
-        signature = signatures.select_signature(
-            signatures.read_signature_file(path), image.id, image.digest
-        )
-        image = replace(image, signature=signature)
+        text = signatures.read_signature_file(path)
+        image = replace(image, signature=signatures.select_signature(text, image.id, image.digest))
         self._rules.check_signature(image)
         return image
 

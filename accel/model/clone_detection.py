@@ -92,7 +92,6 @@ class BootTracker:
         return self.has_legacy_contender and not self.host_checks_orders
 
     def find(self, boot_id: str | None) -> Contender | None:
-        """Return the contender with this boot id, or None."""
         return next((each for each in self.contenders if each.boot_id == boot_id), None)
 
     def record_host_message(
@@ -104,9 +103,8 @@ class BootTracker:
         self.host_stopped &= not origin.is_heartbeat
         for each in self.contenders:
             each.alone_for = 0
-            each.silent_for += _capped_seconds(
-                max(host_seen_at, each.seen_at), now, timeouts.host_timeout / 2
-            )
+            since = max(host_seen_at, each.seen_at)
+            each.silent_for += _capped_seconds(since, now, timeouts.host_timeout / 2)
             each.seen_at = min(each.seen_at, now)
             each.running &= each.silent_for < timeouts.host_timeout
             each.host_answered |= origin.probe == each.probe

@@ -229,7 +229,6 @@ class Deployable:
         return replace(self, offers=tuple(filter(is_named, self.offers)), not_offered=tuple(absent))
 
     def offer(self, name: str) -> Offer | None:
-        """Return the offer with this name, or None."""
         return next((offer for offer in self.offers if offer.name == name), None)
 
 
@@ -252,7 +251,6 @@ class Device:
     """Its root complex, such as `pci0000:00`, and then each bridge down to it."""
 
     def deployable(self, name: str) -> Deployable | None:
-        """Return the deployable with this name, or None."""
         return next((each for each in self.deployables if each.name == name), None)
 
 

@@ -2,6 +2,6 @@
 
 
 def same_host(one: str, other: str) -> bool:
-    """Whether two names are the same host's, ignoring case and a domain that only one has."""
+    """Return whether two names are one host's, ignoring case and a domain that only one has."""
     short, long = sorted((one.lower(), other.lower()), key=len)
     return long == short or ("." not in short and long.startswith(f"{short}."))

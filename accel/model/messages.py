@@ -99,7 +99,7 @@ class Report:
     node: str
     boot_id: str
     serial: int
-    """Rises with each report, so that a late one is known for what it is."""
+    """Rises with each report, so that a late one can be recognized."""
     addresses: tuple[str, ...]
     skipped: tuple[Skipped, ...] = ()
     devices: tuple[DeviceReport, ...] = ()

@@ -109,7 +109,5 @@ def _validate_calls(calls: list[RecordedCall]) -> None:
             try:
                 method.load(call.result)
             except ValueError as error:
-                why = (
-                    f"calls[{number}], the result of {name:.200}: {jsonfile.describe_error(error)}"
-                )
-                raise ValueError(why) from error
+                why = jsonfile.describe_error(error)
+                raise ValueError(f"calls[{number}], the result of {name:.200}: {why}") from error

@@ -52,7 +52,6 @@ class PortMethod:
 
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any]:
-        """The validator of its recorded results."""
         return TypeAdapter(bool if self.port else self.returns)
 
     def load(self, data: Any) -> Any:

@@ -34,10 +34,8 @@ class Recorder:
             if option.secret
         }
         options: dict[str, dict[str, Any]] = {}
-        of_drivers = _registered_options(self._conf) - _registered_options(
-            replaying.CapturedOptions({})
-        )
-        for section, name in sorted(of_drivers - secret):
+        built_in = _registered_options(replaying.CapturedOptions({}))
+        for section, name in sorted(_registered_options(self._conf) - built_in - secret):
             group = None if section == "DEFAULT" else section
             source = self._conf.get_location(name, group)
             is_set = source and source.location != cfg.Locations.opt_default
@@ -58,9 +56,8 @@ class Recorder:
         try:
             result = request.invoke(real)
         except Exception as error:
-            self._calls[name] = RecordedCall(
-                method.name, request.arguments, error=_to_recorded_error(error)
-            )
+            recorded = _to_recorded_error(error)
+            self._calls[name] = RecordedCall(method.name, request.arguments, error=recorded)
             raise
         data = result is not None if method.port else ports.to_data(result)
         self._calls[name] = RecordedCall(method.name, request.arguments, data)
@@ -84,7 +81,6 @@ def _to_recorded_error(error: Exception) -> RecordedError:
     specific = type(error).__mro__[:-3]  # Without Exception, BaseException and object.
     classes = [each.__name__ for each in specific] or ["Exception"]
     if isinstance(error, OSError) and error.strerror:
-        return RecordedError(
-            classes, error.strerror, error.errno, error.filename and str(error.filename)
-        )
+        filename = error.filename and str(error.filename)
+        return RecordedError(classes, error.strerror, error.errno, filename)
     return RecordedError(classes, str(error))

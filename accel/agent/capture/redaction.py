@@ -48,17 +48,14 @@ def redact(capture: Capture, host_names: Iterable[str]) -> Capture:
 
     for call in data["calls"]:
         attribute = call["arguments"][0].rpartition("/")[2] if call["method"] == "read" else ""
-        call["result"] = _map_strings(
-            call["result"], redact_labelled_serials, attribute or call["method"].split(".")[-1]
-        )
+        label = attribute or call["method"].split(".")[-1]
+        call["result"] = _map_strings(call["result"], redact_labelled_serials, label)
 
     long_serials = _whole_word_pattern(each for each in serials if len(each) >= SHORTEST_SERIAL)
     identifiers = _number_identifiers(data)
     names = {form for name in host_names for form in (name, name.partition(".")[0])}
-    any_name, full_name = (
-        _whole_word_pattern(names),
-        _whole_word_pattern(name for name in names if "." in name),
-    )
+    any_name = _whole_word_pattern(names)
+    full_name = _whole_word_pattern(name for name in names if "." in name)
 
     def redact_text(field: str, text: str) -> str:
         text = long_serials.sub(lambda found: serials.get(found[0], found[0]), text)

@@ -39,28 +39,21 @@ class IdentityCheck:
         Raise Displaced if other hardware is there and cannot take over the journal. `our_units`
         returns the units to tell the driver of.
         """
-        journal = self._journal
+        journal, address = self._journal, self._address
         # The PCI ids come first, so that no driver is asked about another kind of hardware.
-        why = self._why_other_card(driver, identity.read_pci_ids(driver.host, self._address))
+        why = self._why_other_card(driver, identity.read_pci_ids(driver.host, address))
         if not why:
-            device = discovery.inspect(
-                driver, self._address, self._on_recorded_card(our_units()), journal.device
-            )
-            why = self._why_other_card(
-                driver, identity.identify_device(driver.host, device), device
-            )
+            units = self._on_recorded_card(our_units())
+            device = discovery.inspect(driver, address, units, journal.device)
+            found = identity.identify_device(driver.host, device)
+            why = self._why_other_card(driver, found, device)
         if why:
-            journal.displaced_by, journal.was_away, journal.reprogrammed = (
-                self._last_seen,
-                True,
-                False,
-            )
+            journal.displaced_by = self._last_seen
+            journal.was_away, journal.reprogrammed = True, False
             # A driver may describe whatever it is pointed at, so only its scan is a claim.
-            if self._former_card_records() or self._address not in driver.scan():
+            if self._former_card_records() or address not in driver.scan():
                 raise Displaced(f"{why}; {DISPLACED_ADVICE}")
-            device = discovery.inspect(
-                driver, self._address, self._on_recorded_card(our_units()), None
-            )
+            device = discovery.inspect(driver, address, self._on_recorded_card(our_units()), None)
             self.adopt_card(driver, device)
         journal.identity = identity.merge(journal.identity, self._last_seen)
         journal.displaced_by, journal.was_away, journal.reprogrammed = None, False, False
@@ -72,14 +65,12 @@ class IdentityCheck:
     def adopt_card(self, driver: Driver, device: Device) -> None:
         """Make the journal describe this card, dropping another card's failures and bitstreams."""
         journal = self._journal
-        self._last_seen = identity.identify_device(driver.host, device)
-        if journal.identity and identity.why_different(
-            self._address, journal.identity, self._last_seen
-        ):
+        found = self._last_seen = identity.identify_device(driver.host, device)
+        if journal.identity and identity.why_different(self._address, journal.identity, found):
             journal.failures = []
             for deployable in journal.deployables.values():
                 deployable.loaded = None
-        journal.device, journal.identity, journal.displaced_by = device, self._last_seen, None
+        journal.device, journal.identity, journal.displaced_by = device, found, None
 
     def require_same_card(self, driver: Driver, unit: Unit) -> None:
         """Raise Replaced if the unit's card is not at the address, or DriverError if unknown."""
@@ -121,9 +112,7 @@ class IdentityCheck:
 
     def holds_units(self) -> bool:
         """Return whether the recorded card holds any unit. Units of earlier cards do not count."""
-        return bool(
-            self._on_recorded_card([record.unit for record in self._journal.held_records()])
-        )
+        return bool(self._on_recorded_card([each.unit for each in self._journal.held_records()]))
 
     def abandon_former_card(self) -> None:
         """Drop a displaced card's units, as the ledger has, and list their places as uncleaned."""
@@ -193,6 +182,6 @@ class IdentityCheck:
         ]
 
     def _former_card_records(self) -> list[UnitRecord]:
-        """Return the records of the units that cannot be on the hardware now at the address."""
+        """Return the records of the held units not known to be on the card now at the address."""
         held = self._journal.held_records()
         return [each for each in held if not (each.unit.identity and self.matches(each.unit))]

@@ -240,15 +240,10 @@ class DeviceContext:
         if record.holds_place != held_place:
             self.stale = True  # What counts as foreign has changed.
         if (record.outcome, fault) != before:
-            LOG.log(
-                log.WARNING if fault else log.INFO,
-                "VAN %s on %r is %s, after %s%s",
-                record.unit.uuid,
-                record.unit.deployable,
-                record.outcome,
-                record.request_id or "no known request",
-                f": {fault!r}" if fault else "",
-            )
+            level, why = (log.WARNING, f": {fault!r}") if fault else (log.INFO, "")
+            unit, request = record.unit, record.request_id or "no known request"
+            message = "VAN %s on %r is %s, after %s%s"
+            LOG.log(level, message, unit.uuid, unit.deployable, record.outcome, request, why)
 
     def _record_inspection(self, found: Device) -> None:
         """Store a new description, and update the drives' state and the device's fault."""

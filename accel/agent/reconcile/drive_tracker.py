@@ -29,6 +29,7 @@ class DriveTracker:
     def __init__(self, journal: DeviceJournal) -> None:
         self._journal = journal
         self._ticket: str | None = None
+        """What an order to erase must quote; see `StorageReport` for this and the next two."""
         self._watched: set[str] = set()
         self._answered: str | None = None
         self.pending: dict[str, PendingErase] = {}
@@ -45,7 +46,7 @@ class DriveTracker:
         return self._journal.drives.get(address) or Drive(address)
 
     def accept_order(self, order: StorageOrder | None) -> None:
-        """Take the ledger's word on new owners, on erases to do, and on erases that lapsed."""
+        """Record an order's new drive owners, its request to erase, and its lapsed erases."""
         if order is None:
             return
         for van, erase in list(self.pending.items()):
@@ -110,7 +111,6 @@ class DriveTracker:
         return unit.uuid in self.pending
 
     def forget_all(self) -> None:
-        """Drop every drive from the journal."""
         for address in list(self._journal.drives):
             self._remove(address)
 
@@ -156,12 +156,11 @@ class DriveTracker:
         if not isinstance(driver, StorageDriver):
             return None
         self._ticket = self._ticket or str(uuid.uuid4())
+        handed_out = {_address(record.unit) for record in self._handed_out_records()}
         return StorageReport(
             drives=tuple(drive for _, drive in sorted(self._journal.drives.items())),
             ticket=self._ticket,
-            handed_out=tuple(
-                sorted({_address(record.unit) for record in self._handed_out_records()})
-            ),
+            handed_out=tuple(sorted(handed_out)),
             watched=tuple(sorted(self._watched)),
             answered=self._answered,
             fault=self.fault,

@@ -34,5 +34,4 @@ class Health:
         cooldown = COOLDOWN.delay(len(failures) - MAX_FAILURES)
         if len(failures) < MAX_FAILURES or now >= self._failed_at + cooldown:
             return None
-        last = failures[-1]
-        return f"it rests for {cooldown} s, as bind after bind has failed; the last: {last}"
+        return f"it rests for {cooldown} s, as bind after bind has failed; the last: {failures[-1]}"

@@ -48,9 +48,8 @@ def _erase_drives(device: DeviceContext, ordered: list[Drive]) -> None:
 
     for drive in (each for each in found if not each.erasure):
         device.extra_timeout += driver.cleaning_time()
-        device.drives.record_erase(
-            drive.address, driver.erase_idle(drive.address, drive.serial or "")
-        )
+        reading = driver.erase_idle(drive.address, drive.serial or "")
+        device.drives.record_erase(drive.address, reading)
         for deployable in device.journal.deployables.values():
             deployable.uncleaned = [
                 unit

@@ -23,7 +23,7 @@ class MovedDrive:
     origin: str
     """The address at which it was handed out."""
     erasable: bool
-    """Its unit is released, and its origin has been seen empty, or with another drive."""
+    """Its release has failed at its origin, which has been seen empty or with another drive."""
 
     def why_closed(self) -> str:
         """Return why the deployable that now has the drive takes no new units."""

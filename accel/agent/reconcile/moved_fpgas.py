@@ -47,9 +47,8 @@ class MovedFpgas:
             return
         if _has_moved(device, same_model, driver):
             for spec in filter(fpga_wiping.applies_to, device.deployables):
-                _inherit_contents(
-                    journal.deployables.setdefault(spec.name, DeployableJournal()), same_model
-                )
+                deployable = journal.deployables.setdefault(spec.name, DeployableJournal())
+                _inherit_contents(deployable, same_model)
         self._seen.add(device.address)
 
 
@@ -73,9 +72,8 @@ def _inherit_contents(deployable: DeployableJournal, same_model: list[_FormerCar
     for each in same_model:
         if each.private_functions is not None:
             deployable.tenant_loaded = True
-            deployable.tenant_functions = sorted(
-                {*deployable.tenant_functions, *each.private_functions}
-            )
+            functions = {*deployable.tenant_functions, *each.private_functions}
+            deployable.tenant_functions = sorted(functions)
 
 
 def _summarize(device: Device, deployables: list[DeployableJournal]) -> _FormerCard:
@@ -86,11 +84,9 @@ def _summarize(device: Device, deployables: list[DeployableJournal]) -> _FormerC
         return deployable.last_project is not None or any(each.unit.handle for each in held)
 
     projects = {
-        fpga_wiping.UNKNOWN_PROJECT if deployable.last_project is None else deployable.last_project
-        for deployable in filter(is_used, deployables)
+        fpga_wiping.UNKNOWN_PROJECT if each.last_project is None else each.last_project
+        for each in filter(is_used, deployables)
     }
-    private = [
-        deployable.tenant_functions for deployable in deployables if deployable.tenant_loaded
-    ]
+    private = [each.tenant_functions for each in deployables if each.tenant_loaded]
     functions = {function for each in private for function in each}
     return _FormerCard(device, projects, functions if private else None)

@@ -44,7 +44,7 @@ def _reclaim_reappeared(device: DeviceContext, name: str, deployable: Deployable
     for holding in device.spec(name).foreign:
         record = deployable.records.get(holding.name)
         if record and record.outcome is Outcome.RELEASED:
-            device.transition(record, Event.REAPPEAR)
+            device.transition(record, Event.REAPPEAR)  # Something has made it again.
         if record and record.outcome in LEAVING_OUTCOMES:
             # It bears our UUID, so it is ours to remove from whichever card has it.
             record.unit = replace(record.unit, identity=device.journal.identity)

@@ -140,12 +140,8 @@ def instance_gone_finding(van: VanRecord, why: str) -> Finding:
     """Return the finding for a VAN that is still bound although its instance is gone."""
     command = "release --force" if van.by_nova else "detach --release"
     release = f"accel {command} --instance {van.instance_uuid}"
-    return _van_finding(
-        van,
-        FindingKind.GONE,
-        f"VAN {van.uuid} is bound, but {why}",
-        f"attach it anew; or, for good: {release}",
-    )
+    detail = f"VAN {van.uuid} is bound, but {why}"
+    return _van_finding(van, FindingKind.GONE, detail, f"attach it anew; or, for good: {release}")
 
 
 def check_guests(
@@ -200,9 +196,8 @@ def check_guests_exist(
         elif seen.lists_stopped_guests:
             was_here = seen.hypervisor in van.guest_addresses
             if was_here or (not van.guest_addresses and van.created_at < recent):
-                yield instance_gone_finding(
-                    van, f"{seen.hypervisor} has no guest {van.instance_uuid}"
-                )
+                why = f"{seen.hypervisor} has no guest {van.instance_uuid}"
+                yield instance_gone_finding(van, why)
 
 
 def _check_unbound_devices(
