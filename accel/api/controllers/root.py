@@ -1,5 +1,6 @@
 """Version discovery, the health check and /openapi.json, which need no token."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 
@@ -14,6 +15,8 @@ class RootController:
     def __init__(self, list_routes: Callable[[], Sequence[Route]]) -> None:
         """`list_routes` is called at the first request, since the table includes these routes."""
         self._document = cache(lambda strategy: openapi.build_document(list_routes(), strategy))
+        # The document takes a second to build, and `cache` lets concurrent callers each build it.
+        self._document_lock = threading.Lock()
 
     @route("GET", "/", rule=None)
     def root(self, ctx: RequestContext) -> replies.VersionList:
@@ -40,7 +43,9 @@ class RootController:
     @route("GET", "/openapi.json", rule=None)
     def openapi_document(self, ctx: RequestContext) -> replies.OpenApiDocument:
         """Describe the API."""
-        return {**self._document(ctx.backend.strategy.name), "servers": [{"url": ctx.base_url}]}
+        with self._document_lock:
+            document = self._document(ctx.backend.strategy.name)
+        return {**document, "servers": [{"url": ctx.base_url}]}
 
 
 def _show_version(ctx: RequestContext, name: str) -> replies.Version:

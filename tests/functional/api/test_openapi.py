@@ -1,7 +1,10 @@
 """/openapi.json is valid, and says what the API does."""
 
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import NoneType
+from unittest.mock import Mock
 
 import jsonschema
 import pytest
@@ -10,6 +13,7 @@ from openapi_spec_validator import validate
 from typing_extensions import is_typeddict
 
 from accel.api.app import ROUTES
+from accel.api.controllers.root import RootController
 from accel.api.http import openapi
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
 from tests.support.reply_schemas import check_reply
@@ -46,6 +50,17 @@ def test_it_is_valid_and_describes_every_route(document):
     assert document["servers"] == [{"url": "http://localhost"}]
     assert {"201", "202", "409"} <= operations["POST", "/v2/bindings"]["responses"].keys()
     assert "429" in operations["GET", "/v2/bindings/{uuid}"]["responses"]
+
+
+def test_it_is_built_once_even_for_concurrent_first_requests(monkeypatch):
+    build = Mock(side_effect=lambda *_: time.sleep(0.1) or {})
+    monkeypatch.setattr(openapi, "build_document", build)
+    controller, ctx = RootController(list), Mock(path_values={}, **{"query.mixed": dict})
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(controller.openapi_document, [ctx] * 8))
+
+    assert build.call_count == 1
 
 
 def test_every_route_declares_its_reply():
