@@ -21,7 +21,9 @@ def enforce_tls(conf: cfg.ConfigOpts) -> None:
 def check_loads(conf: cfg.ConfigOpts, middleware: Any) -> None:
     """Raise BadConfiguration if the token cache cannot be built from its options.
 
-    It builds a spare cache and one client of it. Neither connects to a server.
+    It builds a spare cache and one client of it. Neither connects to a server. The middleware
+    has no public way to do that before a request; tests/functional/cmd/test_missing_libraries.py
+    guards the private names.
     """
     from oslo_cache.exception import ConfigurationError
 

@@ -74,7 +74,10 @@ class AcceleratorWeigher(weights.BaseHostWeigher):  # type: ignore[misc]
             return [0] * len(hosts)
 
     def _weigh_object(self, host: Any, spec: Any) -> float:
-        """Return the score of the host's first allocation candidate, with the best put first."""
+        """Return the score of the host's first allocation candidate, with the best put first.
+
+        Despite its underscore, this is the abstract method that Nova's weighers implement.
+        """
         scores: dict[Allocation, float] = spec._accel_scores
         if not scores or not host.allocation_candidates:
             return 0
@@ -98,7 +101,7 @@ class AcceleratorWeigher(weights.BaseHostWeigher):  # type: ignore[misc]
         if not allocations:
             return {}
         # With the user's token, accel finds the same private bitstreams as it will for the bind.
-        auth = _auth_plugin(spec._context)
+        auth = _auth_plugin(spec.obj_context)
         body = {"device_profile_names": [name for name, _ in profiles], "allocations": allocations}
         try:
             reply = utils.get_ksa_adapter("accelerator", ksa_auth=auth).post(

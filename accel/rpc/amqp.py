@@ -112,7 +112,6 @@ class AmqpTransport:
         return oslo_transport.load(self._conf, "DEFAULT", create, subscription)
 
     def _enqueue(self, client: Any, message: ToConductor | ToAgent) -> None:
-        """Queue a message for the sending thread."""
         self._outgoing.put(lambda: self._send(client, message))
 
     def _send(self, client: Any, message: ToConductor | ToAgent) -> None:
@@ -127,7 +126,7 @@ class _ExpiringTransport(RPCTransport):  # type: ignore[misc]
     """Gives each message an expiry, or a queue would grow while its listeners are away.
 
     The RabbitMQ driver makes a timeout the message's expiry, but only a call is given one, and
-    oslo.messaging has no public hook. tests/unit/rpc/test_amqp.py guards the private name.
+    oslo.messaging has no public hook. tests/unit/rpc/test_private_names.py guards the name.
     """
 
     def _send(self, *arguments: Any, **options: Any) -> Any:

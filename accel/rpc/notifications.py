@@ -32,7 +32,7 @@ def make_notifier(conf: cfg.ConfigOpts) -> Notify | None:
         return None
 
     # The notifier logs a failure to send and returns, so the notification would count as sent.
-    # There is no public hook for this. tests/services/test_brokers.py guards the private name.
+    # There is no public hook for this. tests/unit/rpc/test_private_names.py guards the name.
     publish = transport._send_notification
     failures: list[Exception] = []
 

@@ -35,7 +35,8 @@ def load(
     """
     logging.getLogger("oslo.messaging._drivers.impl_rabbit").addFilter(_applies_to_accel)
     # Older versions register these only on the global object, which accel.wsgi does not use.
-    # They do not list them publicly either, hence the private import.
+    # They do not list them publicly either, hence the private import, which
+    # tests/unit/rpc/test_private_names.py guards.
     conf.register_opts(oslo_messaging_metrics, "oslo_messaging_metrics")
     try:
         transport = create(conf)

@@ -6,8 +6,8 @@
   RabbitMQ does from 4.3.
 - A listener has one queue, where the driver would declare three.
 
-The driver has no public hook for any of this. tests/services/test_brokers.py guards the private
-names, with the oldest and the newest supported versions.
+The driver has no public hook for any of this. tests/unit/rpc/test_private_names.py guards the
+private names, and tests/services/test_brokers.py what they do with a real broker.
 """
 
 import ssl
@@ -70,6 +70,7 @@ class _Connection(impl_rabbit.Connection):  # type: ignore[misc]
 
     def ensure_connection(self) -> None:
         """Connect, and have kombu use `_connect` for this and every later attempt."""
+        # kombu has no hook between its choice of a cluster's next broker and the handshake.
         self.connection._establish_connection = self._connect
         super().ensure_connection()
 
@@ -199,6 +200,8 @@ class _Connection(impl_rabbit.Connection):  # type: ignore[misc]
 
 
 class _Consumer(impl_rabbit.Consumer):  # type: ignore[misc]
+    """The driver's consumer, which declares accel's queue and reports when it listens."""
+
     def __init__(
         self, subscription: Subscription, exchange: str, callback: Callable[[Any], None]
     ) -> None:
@@ -222,7 +225,7 @@ class _Consumer(impl_rabbit.Consumer):  # type: ignore[misc]
         conn.channel.queue_bind(name, self.exchange_name, key)
         arguments = {"x-cancel-on-ha-failover": True} if conn.enable_cancel_on_failover else None
         self.queue = Queue(name, channel=conn.channel, consumer_arguments=arguments)
-        self._declared_on = conn.channel
+        self._declared_on = conn.channel  # Or the driver would declare it again.
 
     def consume(self, conn: _Connection, tag: int) -> None:
         """Start to consume from the queue, and report that the listener is connected."""

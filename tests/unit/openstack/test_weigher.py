@@ -34,8 +34,9 @@ def test_hosts_are_ranked_with_the_users_token(monkeypatch, function):
         for rp in ("first", "second")
     ]
     flavor = SimpleNamespace(extra_specs={"accel:device_profile": "gpu"})
+    spec = Spec(flavor=flavor, num_instances=1, obj_context="alice")
 
-    weights = weigher.weigh_objects(hosts, Spec(flavor=flavor, num_instances=1, _context="alice"))
+    weights = weigher.weigh_objects(hosts, spec)
 
     assert weights == [0.25, 1]
     nova.utils.get_ksa_adapter.assert_called_once_with("accelerator", ksa_auth="auth of alice")
