@@ -68,8 +68,8 @@ def make_app(conf: cfg.ConfigOpts, ledger: Ledger, cloud: Cloud) -> WSGIApplicat
         public_endpoint=conf.api.public_endpoint,
         bind_timeout=conf.bind_timeout,
         spread=conf.api.fill == "spread",
-        waiters=WaitSlots(conf.api.threads),
-        watch=BindPoller(lambda uuids: ledger.read(find_unresolved, uuids)),
+        wait_slots=WaitSlots(conf.api.threads),
+        bind_poller=BindPoller(lambda uuids: ledger.read(find_unresolved, uuids)),
     )
     app: WSGIApplication = Application(backend, CONTROLLERS)
     if isinstance(backend.strategy, auth.KeystoneAuth):

@@ -50,8 +50,8 @@ class Backend:
     public_endpoint: str | None
     bind_timeout: float
     spread: bool
-    waiters: WaitSlots
-    watch: BindPoller
+    wait_slots: WaitSlots
+    bind_poller: BindPoller
 
 
 class RequestContext:
@@ -120,11 +120,9 @@ class RequestContext:
 
         Nova has checked the user's right to the instance, and the user may be of another project.
         """
-        return (
-            self._ledger_for_caller(sees_all=True)
-            if self.identity.has_service_token
-            else self.ledger
-        )
+        if self.identity.has_service_token:
+            return self._ledger_for_caller(sees_all=True)
+        return self.ledger
 
     def find_group_images(self, groups: Iterable[Group], instances: Collection[str] = ()) -> Images:
         """Look up the bitstreams that a profile's groups name."""
@@ -224,11 +222,11 @@ class RequestContext:
             return result
         should_abort = self.request.environ.get(SHOULD_ABORT, lambda: False)
         pauses = POLL.delays()
-        with self.backend.waiters.acquire(nova=nova) as has_slot:
+        with self.backend.wait_slots.acquire(nova=nova) as has_slot:
             while has_slot and not should_abort():
                 binding = {arq.uuid for arq in arqs(result) if arq.state is ArqState.BIND_STARTED}
                 if binding:
-                    self.backend.watch.wait_for_any(binding, deadline, should_abort)
+                    self.backend.bind_poller.wait_for_any(binding, deadline, should_abort)
                 else:
                     time.sleep(max(0, min(next(pauses), deadline - time.monotonic())))
                 result = read()

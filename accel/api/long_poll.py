@@ -62,7 +62,7 @@ class BindPoller:
         waiter = _Waiter(arqs)
         with self._changed:
             if not self._running:
-                threading.Thread(target=self._poll, name="watch", daemon=True).start()
+                threading.Thread(target=self._poll, name="bind poller", daemon=True).start()
                 self._running = True
             self._waiters.add(waiter)
             self._changed.notify()

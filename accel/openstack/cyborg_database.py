@@ -285,7 +285,6 @@ class _SnapshotBuilder:
 
 
 def _group_by(rows: Rows, column: str) -> dict[int, list[Row]]:
-    """Group rows by the value of a column."""
     groups = defaultdict(list)
     for row in rows.values():
         groups[getattr(row, column)].append(row)

@@ -66,10 +66,8 @@ class AttributesController:
         page = ctx.ledger.read(
             attributes.list_attributes, query.paging(), query.deployable_id, query.key
         )
-        return {
-            "attributes": [views.show_attribute(ctx, each) for each in page.items],
-            **ctx.next_link(page),
-        }
+        shown = [views.show_attribute(ctx, each) for each in page.items]
+        return {"attributes": shown, **ctx.next_link(page)}
 
     @route("GET", "/v2/attributes/{uuid}", "cyborg:attribute:get_one")
     def get_one(self, ctx: RequestContext, uuid: Uuid) -> replies.Attribute:

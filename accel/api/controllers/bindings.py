@@ -68,7 +68,9 @@ class BindingsController:
         ctx.reply_reaches_tenant = bool(body.scheduler)  # It ends up in a pod's events.
         profile = _find_profile(ctx, body)
         uuid = body.uuid or str(uuids.uuid4())
-        new = bindings.NewBinding(uuid, body.instance_uuid, profile, _options(body), body.replaces)
+        new = bindings.NewBinding(
+            uuid, body.instance_uuid, profile, _binding_options(body), body.replaces
+        )
         if not (body.uuid and ctx.ledger.read(bindings.is_repeat, new)):
             with ctx.measure_claim():
                 _claim_units(ctx, new, body)
@@ -89,10 +91,8 @@ class BindingsController:
             ),
             lambda page: all(map(_is_resolved, page.items)),
         )
-        return {
-            "bindings": [views.show_binding(ctx, each) for each in page.items],
-            **ctx.next_link(page),
-        }
+        shown = [views.show_binding(ctx, each) for each in page.items]
+        return {"bindings": shown, **ctx.next_link(page)}
 
     @route("GET", "/v2/bindings/{uuid}", "accel:binding:get_one")
     def get_one(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery) -> replies.Binding:
@@ -146,7 +146,7 @@ def _claim_units(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding
     )
 
 
-def _options(body: NewBinding) -> BindingOptions:
+def _binding_options(body: NewBinding) -> BindingOptions:
     return BindingOptions(
         hostname=body.hostname,
         numa_node=body.numa_node,

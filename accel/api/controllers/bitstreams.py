@@ -26,7 +26,5 @@ class BitstreamsController:
         found = ctx.backend.cloud.bitstreams.listing(query.marker, ctx.forwarded_credentials())
         items = list(islice(found, limit + 1))
         page = Page(items[:limit], items[-2].marker if len(items) > limit else None)
-        return {
-            "bitstreams": [views.show_bitstream(each) for each in page.items],
-            **ctx.next_link(page),
-        }
+        shown = [views.show_bitstream(each) for each in page.items]
+        return {"bitstreams": shown, **ctx.next_link(page)}

@@ -39,10 +39,8 @@ class DeployablesController:
     @route("GET", "/v2/deployables", "cyborg:deployable:get_all")
     def get_all(self, ctx: RequestContext, query: DeployableQuery) -> replies.DeployableList:
         page = ctx.ledger.read(deployables.list_deployables, query.paging(), query.filters())
-        return {
-            "deployables": [views.show_deployable(ctx, each) for each in page.items],
-            **ctx.next_link(page),
-        }
+        shown = [views.show_deployable(ctx, each) for each in page.items]
+        return {"deployables": shown, **ctx.next_link(page)}
 
     @route("GET", "/v2/deployables/{uuid}", "cyborg:deployable:get_one")
     def get_one(self, ctx: RequestContext, uuid: Uuid) -> replies.Deployable:

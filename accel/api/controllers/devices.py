@@ -23,10 +23,8 @@ class DevicesController:
     @route("GET", "/v2/devices", "cyborg:device:get_all")
     def get_all(self, ctx: RequestContext, query: DeviceQuery) -> replies.DeviceList:
         page = ctx.ledger.read(devices.list_devices, query.paging(), query.filters())
-        return {
-            "devices": [views.show_device(ctx, each) for each in page.items],
-            **ctx.next_link(page),
-        }
+        shown = [views.show_device(ctx, each) for each in page.items]
+        return {"devices": shown, **ctx.next_link(page)}
 
     @route("GET", "/v2/devices/{uuid}", "cyborg:device:get_one")
     def get_one(self, ctx: RequestContext, uuid: Text) -> replies.Device:

@@ -4,6 +4,7 @@ The terminal and the page only draw what is decided here.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -79,13 +80,11 @@ class FleetView:
 
     def _shared_instance_problems(self, host: HostContents) -> Iterator[replies.FleetProblem]:
         """Yield the instances with units of several projects, which an old release allowed."""
-        projects: dict[str, set[str]] = {}
+        projects: dict[str, set[str]] = defaultdict(set)
         parts = (part for card in host.cards for part in card.deployables)
         for van in (van for part in parts for van in part.vans):
             if self._sees_all and van.owner.instance_uuid and van.state in WANTED:
-                projects.setdefault(van.owner.instance_uuid, set()).add(
-                    van.owner.project_id or "(none)"
-                )
+                projects[van.owner.instance_uuid].add(van.owner.project_id or "(none)")
         for instance, found in projects.items():
             if len(found) > 1:
                 detail = f"instance {instance} has units of projects {', '.join(sorted(found))}"
@@ -132,17 +131,16 @@ class FleetView:
 
     def _show_unit(self, van: Van) -> replies.FleetUnit:
         """Build a VAN's entry in the map, with its owner only if the caller may see that."""
+        place = van.unit.place
         if not self._may_see(van):
             # This tells no more than the message of a refused bind would.
-            return _show_place(
-                "taken" if van.state in WANTED else van.state.lower(), van.unit.place
-            )
+            return _show_place("taken" if van.state in WANTED else van.state.lower(), place)
         return {
-            **_show_place(van.state.lower(), van.unit.place),
+            **_show_place(van.state.lower(), place),
             "van_uuid": van.unit.uuid,
             "instance_uuid": van.owner.instance_uuid,
             "project_id": van.owner.project_id,
-            "function_name": van.unit.place.image.function_name if van.unit.place.image else None,
+            "function_name": place.image.function_name if place.image else None,
         }
 
     def _card_problems(self, card: CardContents) -> Iterator[replies.FleetProblem]:
@@ -181,9 +179,8 @@ class FleetView:
         for van in part.vans:
             if is_unowned(van.state, van.owner.instance_uuid) and self._sees_all:
                 name = offer_names.label_by_id(part.state.deployable, van.unit.place.offer)
-                yield _show_problem(
-                    "unowned", f"{name} {audit.describe_unowned(van.unit.uuid)}", van
-                )
+                what = f"{name} {audit.describe_unowned(van.unit.uuid)}"
+                yield _show_problem("unowned", what, van)
             if van.state in audit.HARDWARE_PROBLEMS:
                 name = offer_names.label_by_id(part.state.deployable, van.unit.place.offer)
                 what = f"{name} {audit.HARDWARE_PROBLEMS[van.state].description}"
@@ -194,10 +191,8 @@ class FleetView:
 
     def _may_see(self, van: Van) -> bool:
         """Return whether the caller may learn who owns a VAN."""
-        own = (
-            self._sees_vans and self._project is not None and van.owner.project_id == self._project
-        )
-        return self._sees_all or own
+        is_own = self._project is not None and van.owner.project_id == self._project
+        return self._sees_all or (self._sees_vans and is_own)
 
     def _hide_uuids(self, text: str) -> str:
         """Hide UUIDs from all but admins: a driver's message may quote any project's VAN."""
@@ -215,9 +210,5 @@ def _show_place(state: str, place: Place) -> replies.FleetUnit:
 
 
 def _show_problem(kind: str, detail: str, van: Van | None = None) -> replies.FleetProblem:
-    return {
-        "kind": kind,
-        "address": None,
-        "van_uuid": van.unit.uuid if van else None,
-        "detail": detail,
-    }
+    van_uuid = van.unit.uuid if van else None
+    return {"kind": kind, "address": None, "van_uuid": van_uuid, "detail": detail}

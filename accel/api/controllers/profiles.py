@@ -87,10 +87,8 @@ class ProfilesController:
         page = ctx.ledger.read(profiles.list_profiles, query.paging(), query.name)
         if query.name and len(query.name) == len(page.items) == 1:
             page.items[0] = profile_fetch.prepare_profile_for_nova(ctx, page.items[0])
-        return {
-            "device_profiles": [views.show_profile(ctx, each) for each in page.items],
-            **ctx.next_link(page),
-        }
+        shown = [views.show_profile(ctx, each) for each in page.items]
+        return {"device_profiles": shown, **ctx.next_link(page)}
 
     # Cyborg takes a name only from 2.2 on, though its own client sends one at 2.0.
     @route("GET", "/v2/device_profiles/{key}", "cyborg:device_profile:get_one")

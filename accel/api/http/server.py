@@ -162,9 +162,7 @@ class _Dispatcher(httputil.HTTPServerConnectionDelegate):
                     f"No thread was free for {self._api.queue_timeout} s"
                 )
             try:
-                if environ[
-                    SHOULD_ABORT
-                ]():  # Also if its client has given up, and will not read this.
+                if environ[SHOULD_ABORT]():  # Or its client has given up, and will not read this.
                     return self._overloaded_response("The service is stopping")
                 loop = asyncio.get_running_loop()
                 return await loop.run_in_executor(

@@ -36,6 +36,7 @@ def claim_around_allocations(
 
 
 def _units_by_consumer(placement: Placement, provider: str) -> dict[str, int]:
+    """Return how many of a provider's units Placement has granted to each consumer."""
     try:
         allocations = placement.allocations(provider)
     except Conflict:  # Placement has no such provider.

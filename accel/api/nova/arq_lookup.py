@@ -57,7 +57,7 @@ def list_server_arqs(
 
 
 def _is_just_bound(ctx: RequestContext, page: Page[ArqRecord]) -> bool:
-    """Return whether Nova's ARQs changed within the last minute, as on a server's first boot."""
+    """Return whether one of Nova's ARQs changed in the last minute, as on a first boot."""
     bound_at = max(arq.updated_at or arq.created_at for arq in _nova_arqs(page))
     return abs(ctx.ledger.clock() - bound_at) < JUST_BOUND
 
