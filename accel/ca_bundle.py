@@ -12,7 +12,7 @@ def system_bundle() -> str | None:
 def for_requests() -> str | None:
     """Return the bundle that `requests` should use: the environment's, or else the system's.
 
-    By default it would use a list of its own, which lacks a site's authorities.
+    By default it would use a list of its own, which lacks the operator's own authorities.
     """
     named = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
     return named or system_bundle()

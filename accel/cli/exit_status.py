@@ -10,7 +10,7 @@ from accel.cli.output import say
 
 
 class ExitStatus(IntEnum):
-    """Scripts rely on these, so a number never changes its meaning."""
+    """The exit statuses. Scripts rely on them, so a number never changes its meaning."""
 
     FAILED = 1
     USAGE = 2

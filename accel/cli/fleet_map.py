@@ -130,9 +130,8 @@ def _render_problems(
 
     def severity(pair: tuple[HostMap, Json]) -> tuple[bool, int]:
         kind = pair[1]["kind"]
-        return kind in HARMLESS_PROBLEMS, PROBLEMS_BY_SEVERITY.index(
-            kind
-        ) if kind in PROBLEMS_BY_SEVERITY else len(PROBLEMS_BY_SEVERITY)
+        # A kind that is not listed comes after those that are.
+        return kind in HARMLESS_PROBLEMS, (*PROBLEMS_BY_SEVERITY, kind).index(kind)
 
     found = sorted(((host, each) for host in hosts for each in host.problems), key=severity)
     if not found:

@@ -31,13 +31,7 @@ from accel.cli.output import say
 from accel.errors import escape_unprintable
 
 SECTIONS: dict[str, list[click.Command]] = {
-    "Start": [
-        demo.demo,
-        serve.serve,
-        simulate.simulate,
-        discover.discover,
-        completion.completion,
-    ],
+    "Start": [demo.demo, serve.serve, simulate.simulate, discover.discover, completion.completion],
     "Run the fleet": [
         fleet.fleet,
         host.host,

@@ -11,7 +11,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def instance(help_text: str, *, required: bool = False) -> Decorator:
-    """Return the `--instance` option, with this help text."""
+    """Return the `--instance` option."""
     return click.option(
         "--instance",
         metavar="UUID",

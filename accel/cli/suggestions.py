@@ -1,4 +1,4 @@
-""" "Did you mean" hints for the names of hosts, profiles, classes, traits and functions."""
+"""Spelling hints for the names of hosts, profiles, classes, traits and functions."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -100,9 +100,8 @@ class ProfileSpellChecker:
             near = name.upper()
         else:
             standard = STANDARD_CLASSES if kind == "resources" else ()
-            near = nearest_same_model(
-                name, (*standard, *self._offered[kind])
-            ) or _fix_custom_prefix(name)
+            known = (*standard, *self._offered[kind])
+            near = nearest_same_model(name, known) or _fix_custom_prefix(name)
         if near and f"{kind}:{near}" != key:
             return f"{kind}:{near}"
         if kind == "trait" and value not in TRAIT_VALUES:

@@ -36,18 +36,15 @@ def list_periodic_tasks(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, Perio
     Each runs on its own thread, so an outage of another service stalls only one.
     """
     services, period = cloud.connect(conf), conf.periodic_interval
-    tasks: dict[str, PeriodicTask] = {
-        "hosts": (2, partial(periodic_tasks.update_host_liveness, ledger))
-    }
+    tasks: dict[str, PeriodicTask] = {}
+    tasks["hosts"] = 2, partial(periodic_tasks.update_host_liveness, ledger)
     tasks["outbox"] = period, partial(periodic_tasks.trim_notifications, ledger)
     longest = timedelta(seconds=max(services.supply.drain_time, services.supply.hold_time))
     tasks["assignments"] = period, partial(periodic_tasks.repair_assignment_times, ledger, longest)
     if conf.retention_days:
         retention = timedelta(days=conf.retention_days)
-        tasks["pruning"] = (
-            PRUNE_INTERVAL,
-            partial(periodic_tasks.delete_old_records, ledger, retention),
-        )
+        prune = partial(periodic_tasks.delete_old_records, ledger, retention)
+        tasks["pruning"] = PRUNE_INTERVAL, prune
     if conf.unbound_expiry:
         age = timedelta(seconds=conf.unbound_expiry)
         tasks["expiry"] = period, partial(periodic_tasks.expire_requests, ledger, age)
@@ -59,24 +56,16 @@ def list_periodic_tasks(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, Perio
             partial(nova_version_check.check_nova_version, ledger, services),
             include_unmanaged=services.publishes_unmanaged,
         )
-        tasks |= {
-            "sweep": (period, placement_sync.sweep),
-            "publish": (TICK, placement_sync.publish),
-        }
+        tasks["sweep"] = period, placement_sync.sweep
+        tasks["publish"] = TICK, placement_sync.publish
     if services.nova:
         expiry = timedelta(seconds=conf.nova.event_expiry)
-        tasks["events"] = (
-            TICK,
-            partial(outbox_sender.send_nova_events, ledger, services.nova, expiry),
-        )
+        send_events = partial(outbox_sender.send_nova_events, ledger, services.nova, expiry)
+        tasks["events"] = TICK, send_events
     if services.nova and services.placement and conf.nova.orphan_grace:
         grace = timedelta(seconds=conf.nova.orphan_grace)
-        tasks["orphans"] = (
-            period,
-            periodic_tasks.OrphanCleaner(
-                ledger, services.nova, services.placement, grace
-            ).check_next_batch,
-        )
+        cleaner = periodic_tasks.OrphanCleaner(ledger, services.nova, services.placement, grace)
+        tasks["orphans"] = period, cleaner.check_next_batch
     if notify := notifications.make_notifier(conf):
         tasks["notifications"] = TICK, partial(outbox_sender.send_notifications, ledger, notify)
     return tasks
@@ -89,13 +78,10 @@ def start(
     timeout = timedelta(seconds=conf.bind_timeout)
     nova_event_due = threading.Event()
     conductor = Conductor(ledger, transport, timeout, nova_event_due.set)
-    for name, (seconds, step) in {
-        "dispatch": (TICK, conductor.tick),
-        **list_periodic_tasks(conf, ledger),
-    }.items():
-        periodic.run_periodically(
-            stack, name, seconds, step, sooner=nova_event_due if name == "events" else None
-        )
+    tasks = {"dispatch": (TICK, conductor.tick), **list_periodic_tasks(conf, ledger)}
+    for name, (seconds, step) in tasks.items():
+        sooner = nova_event_due if name == "events" else None
+        periodic.run_periodically(stack, name, seconds, step, sooner)
     return stack.enter_context(closing(Inbox(conductor, THREADS)))
 
 

@@ -22,8 +22,7 @@ INCONSISTENT = 3
 """The exit status of an import that met problems."""
 
 
-def _upgrade(conf: cfg.ConfigOpts) -> None:
-    """Run `db upgrade`: create or upgrade the tables."""
+def _upgrade_schema(conf: cfg.ConfigOpts) -> None:
     with ExitStack() as stack:
         ledger = open_ledger(conf, stack, None, upgrade=True)
         print(f"The database has schema {schema.current_version(ledger.database)}.")
@@ -48,14 +47,12 @@ def _import_cyborg(conf: cfg.ConfigOpts) -> None:
         if dry_run and not _has_tables(conf):
             # A dry run must not even create the tables.
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
-            conf.set_override(
-                "connection", loading.escape_dollars(f"sqlite:///{scratch}/db"), "database"
-            )
+            url = loading.escape_dollars(f"sqlite:///{scratch}/db")
+            conf.set_override("connection", url, "database")
             schema.upgrade(database.connect(conf))
         ledger = open_ledger(conf, stack, None, upgrade=not dry_run)
-        summary = (ledger.dry_run if dry_run else ledger.write)(
-            cyborg_import.import_snapshot, snapshot
-        )
+        run = ledger.dry_run if dry_run else ledger.write
+        summary = run(cyborg_import.import_snapshot, snapshot)
 
     verb = "would be imported" if dry_run else "imported"
     for kind in {**summary.new, **summary.earlier}:
@@ -72,7 +69,7 @@ def _import_cyborg(conf: cfg.ConfigOpts) -> None:
 
 def _has_tables(conf: cfg.ConfigOpts) -> bool:
     """Return whether accel's database has a schema, without creating an SQLite file."""
-    # Connecting would create an SQLite file. It also explains a bad URL.
+    # A bad URL is left to `connect`, which explains it.
     with suppress(sa.exc.ArgumentError, ValueError):
         url = sa.make_url(conf.database.connection or "")
         if url.get_backend_name() == "sqlite" and url.database and not Path(url.database).exists():
@@ -84,7 +81,9 @@ def _add_commands(commands: Any) -> None:
     commands.required = True
     db = commands.add_parser("db", help="Manage the database.")
     actions = db.add_subparsers(dest="action", required=True)
-    actions.add_parser("upgrade", help="Create or upgrade the tables.").set_defaults(run=_upgrade)
+    actions.add_parser("upgrade", help="Create or upgrade the tables.").set_defaults(
+        run=_upgrade_schema
+    )
     actions.add_parser("version", help="Print the schema's version.").set_defaults(
         run=_print_version
     )

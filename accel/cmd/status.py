@@ -78,9 +78,9 @@ class Checks(upgradecheck.UpgradeCommands):
 
     def _check_configuration(self) -> Result:
         """Warn about settings that are ignored or look wrong."""
-        remarks = config_check.check_files(self._conf)
-        code = Code.WARNING if any(each.is_mistake for each in remarks) else Code.SUCCESS
-        return Result(code, " ".join(each.text for each in remarks) or None)
+        notices = config_check.check_files(self._conf)
+        code = Code.WARNING if any(each.is_mistake for each in notices) else Code.SUCCESS
+        return Result(code, " ".join(each.text for each in notices) or None)
 
     def _check_database(self) -> Result:
         """Check that the database opens, and warn about closed deployables."""
@@ -115,8 +115,8 @@ class Checks(upgradecheck.UpgradeCommands):
 
     def _check_fpga_memory(self) -> Result:
         """Warn about FPGAs whose memory nothing wipes between projects."""
-        shapes = (each.state.deployable for each in self._deployables)
-        unwiped = [shape.name for shape in shapes if fpga_wiping.wiping_advice(shape)]
+        specs = (each.state.deployable for each in self._deployables)
+        unwiped = [spec.name for spec in specs if fpga_wiping.wiping_advice(spec)]
         if not unwiped:
             return Result(Code.SUCCESS)
         return Result(

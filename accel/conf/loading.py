@@ -105,7 +105,7 @@ def check_values(conf: cfg.ConfigOpts) -> None:
 
 
 def _read_option(conf: cfg.ConfigOpts, section: str, name: str) -> object:
-    """Return an option's value, or raise BadConfiguration with its place."""
+    """Return an option's value, or raise BadConfiguration with its file and line."""
     try:
         return conf[name] if section == "DEFAULT" else conf[section][name]
     except (cfg.Error, ValueError) as error:

@@ -266,7 +266,7 @@ PLACEMENT = [
         min=0,
         max=16,
         help="Idle deployables of each model to keep blank, where profiles ask for several of its "
-        "types. A blank one takes any type at once; an open one has to drain first.",
+        "types. A blank one takes any type at once; an open one has to wait drain_time.",
     ),
     cfg.IntOpt(
         "drain_time",
@@ -281,13 +281,13 @@ PLACEMENT = [
         min=0,
         max=300,
         help="Seconds for which Nova's fetch of a profile may wait for a deployable to take the "
-        "type. It waits for a drain only if this is above drain_time.",
+        "type. It waits for a retype only if this is above drain_time.",
     ),
     cfg.IntOpt(
         "hold_time",
         default=60,
         min=1,
-        help="Seconds for which a deployable is left alone after its drain was called off, and "
+        help="Seconds for which a deployable is left alone after its retype was called off, and "
         "for which Kubernetes keeps an idle one that Nova could use.",
     ),
 ]

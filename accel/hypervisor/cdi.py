@@ -30,7 +30,7 @@ DIRECTORY = "/var/run/cdi"
 
 
 class Cdi(Hypervisor):
-    """A runtime reads the file when it makes a container, so a running one never changes."""
+    """Writes a CDI file for each guest. A container that already runs is not changed."""
 
     name = "cdi"
     options: ClassVar = {"sysfs": (), "nvidia_spec": (), "host_root": ()}
@@ -55,7 +55,7 @@ class Cdi(Hypervisor):
         return _spec_json(name, devices, driver.common if driver else {})
 
     def guest(self, name: str) -> Guest:
-        """Return the guest that the file describes. Any name will do: the file comes first."""
+        """Return the guest that its file describes. With no file yet, it has no devices."""
         instance, devices = None, []
         for address, edits in self._read(name)[0].items():
             instance = _variables(edits).get("ACCEL_INSTANCE")

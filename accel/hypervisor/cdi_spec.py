@@ -88,7 +88,7 @@ class Spec(_Object):
     container_edits: Annotated[ContainerEdits, BeforeValidator(_without_nulls)]
 
 
-@functools.lru_cache(16)  # accel-kube looks merged few seconds, and YAML is slow to parse.
+@functools.lru_cache(16)  # accel-kube asks every few seconds, and YAML is slow to parse.
 def parse(content: bytes, *, is_json: bool) -> Spec:
     """Parse a CDI file that has common edits. Otherwise raise ValueError, with the cause."""
     try:

@@ -18,7 +18,7 @@ ROLLBACK_FAILED = "What was bound meanwhile is still held"
 
 
 class Instance:
-    """An instance as one host sees it. Every call may be repeated, and one that fails is undone.
+    """An instance's accelerators on one host. Calls may be repeated; one that fails is undone.
 
     `hostname` is this host's name in accel, if the hypervisor calls it something else.
     """
@@ -158,7 +158,9 @@ class Instance:
         if unknown := profiles.keys() - {each.device_profile_name for each in old}:
             raise HypervisorError(f"Instance {self.uuid} has no binding of {min(unknown)!r}.")
         target = hostname or self._this_host()
-        old = [b for b in old if b.device_profile_name in profiles or not self._is_on(b, target)]
+        old = [
+            b for b in old if b.device_profile_name in profiles or not same_host(b.hostname, target)
+        ]
         with rollback_on_error(ROLLBACK_FAILED) as undo:
             return [
                 self._bind_with_unspent_uuid(
@@ -200,7 +202,7 @@ class Instance:
         """Return the instance's binding of the profile, making it only if there is none."""
         known = self._bindings()
         held = [each for each in known if each.device_profile_name == profile]
-        held.sort(key=lambda each: self._is_on(each, self._this_host()))
+        held.sort(key=lambda each: same_host(each.hostname, self._this_host()))
         # The last is one on this host, if there is any.
         uuid = held[-1].uuid if held else str(uuids.uuid5(self._namespace, profile))
         return self._bind_with_unspent_uuid(uuid, profile, known, undo, **options)
@@ -240,7 +242,7 @@ class Instance:
         host = options.setdefault("hostname", self._this_host())
         wait = options.setdefault("wait", BIND_TIMEOUT)
         before = next((each for each in known if each.uuid == uuid), None)
-        if before and not self._is_on(before, host):
+        if before and not same_host(before.hostname, host):
             raise HypervisorError(
                 f"Binding {uuid} is on {before.hostname}, not on {host}; release or move it."
             )
@@ -289,7 +291,7 @@ class Instance:
     def _require_no_failure(self, bindings: Sequence[Binding], *, has_units: bool) -> None:
         """Raise if a binding or an ARQ of the instance has failed, which no VAN would show."""
         for each in bindings:
-            # Once it is clean, another binding may have taken its place.
+            # A failed binding with no VANs left may have been replaced by another.
             if each.state == "BindFailed" and (each.vans or not has_units):
                 raise HypervisorError(f"Binding {each.uuid} failed: {each.fault}; release it.")
         try:
@@ -305,19 +307,14 @@ class Instance:
     def _require_on_this_host(self, vans: Sequence[Van]) -> None:
         for van in vans:
             host = self._this_host()
-            if not self._is_on(van, host):
+            if not same_host(van.hostname, host):
                 raise HypervisorError(
                     f"VAN {van.uuid} is on {van.hostname}, and this hypervisor on {host}; "
                     "do this there, move the instance, or give this host's name in accel."
                 )
 
     def _on_this_host(self, vans: Sequence[Van]) -> list[Van]:
-        """Return those of the VANs that are on this host."""
-        return [van for van in vans if self._is_on(van, self._this_host())]
-
-    def _is_on(self, record: Van | Binding, host: str) -> bool:
-        """Return whether the VAN or binding is on the named host."""
-        return same_host(record.hostname, host)
+        return [van for van in vans if same_host(van.hostname, self._this_host())]
 
     def _this_host(self) -> str:
         """Return this host's name in accel."""

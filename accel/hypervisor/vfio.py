@@ -39,7 +39,6 @@ def require_pci(van: Van) -> None:
 
 
 def unplug_timeout_error(guest: str, van: Van, seconds: int) -> HypervisorError:
-    """Return the error for a guest that has not closed a device in time."""
     return HypervisorError(
         f"Guest {guest!r} has not closed VAN {van.uuid} after {seconds} s, though it still may. "
         "Stop what uses the device in the guest, or stop the guest, and detach again; "
@@ -48,7 +47,6 @@ def unplug_timeout_error(guest: str, van: Van, seconds: int) -> HypervisorError:
 
 
 def guest_paused_error(guest: str, van: Van) -> HypervisorError:
-    """Return the error for a guest that cannot close a device because it is paused."""
     return HypervisorError(
         f"Guest {guest!r} is paused, so it cannot close VAN {van.uuid}; "
         "resume or stop it, and detach again."

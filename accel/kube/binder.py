@@ -20,7 +20,7 @@ _UNKNOWN_OWNER = "unknown/unknown"
 
 
 class Binder:
-    """The caller holds the lock of any device that it binds, records or releases."""
+    """Binds, records and releases devices in the ledger. The caller holds the device's lock."""
 
     def __init__(self, client: Client, checkpoint: Checkpoint, cdi_files: CdiFiles) -> None:
         self._client = client

@@ -24,6 +24,7 @@ def new_uuid() -> str:
 class PreparedDevice:
     """An advertised device that a claim or a pod has. It is saved before its bind is sent."""
 
+    # The aliases are the names in the files, which earlier releases wrote too.
     __pydantic_config__ = ConfigDict(serialize_by_alias=True)
 
     name: str
@@ -118,6 +119,5 @@ class Checkpoint:
         return device
 
     def remove(self, name: str) -> None:
-        """Delete the named device's record, if there is one."""
         (self._directory / f"{name}.json").unlink(missing_ok=True)
         self._devices.pop(name, None)

@@ -54,7 +54,6 @@ class K8sClient:
         self._client.close()
 
     def get_node(self) -> K8sObject:
-        """Return this node's Node object."""
         if found := self._get(Node, self._node):
             return found
         raise KubeError(f"Kubernetes has no node {self._node!r}; see --node.")
@@ -83,7 +82,7 @@ class K8sClient:
             try:
                 return [dict(each) for each in self._client.list(KubeVirt, namespace="*")]
             except httpx2.HTTPStatusError as error:  # Also lightkube's own errors.
-                if error.response.status_code == 404:  # KubeVirt is not installed.
+                if error.response.status_code == 404:
                     return []
                 raise
 

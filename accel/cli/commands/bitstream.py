@@ -203,10 +203,10 @@ def _local_directory() -> Path | None:
     return environment.default_state_dir() / "bitstreams"
 
 
-def _progress(pieces: Iterator[bytes], doing: str, size: int) -> Iterator[bytes]:
-    """Pass the pieces through, showing a progress bar if stderr is a terminal."""
+def _progress(chunks: Iterator[bytes], doing: str, size: int) -> Iterator[bytes]:
+    """Pass the chunks through, showing a progress bar if stderr is a terminal."""
     hidden = not sys.stderr.isatty()
     with click.progressbar(length=size, label=doing, file=sys.stderr, hidden=hidden) as bar:
-        for piece in pieces:
-            yield piece
-            bar.update(len(piece))
+        for chunk in chunks:
+            yield chunk
+            bar.update(len(chunk))

@@ -71,17 +71,15 @@ def discover(
         _replay(replay, names, form)
         return
     conf = configuration.load(config_files)
-    host = (
-        _real_host(sysfs_root or Path("/sys"), conf)
-        if machine is None
-        else _simulated_host(machine, conf)
-    )
+    if machine is None:
+        host = _real_host(sysfs_root or Path("/sys"), conf)
+    else:
+        host = _simulated_host(machine, conf)
     if capture:
         _capture(capture, host, conf, names, form)
     else:
-        _warn_of_unwiped_fpgas(
-            _discover_and_print(_load_drivers(names, host, conf), form), conf, err=form == "json"
-        )
+        found = _discover_and_print(_load_drivers(names, host, conf), form)
+        _warn_of_unwiped_fpgas(found, conf, err=form == "json")
 
 
 def _real_host(sysfs: Path, conf: "cfg.ConfigOpts") -> "FullHost":
@@ -110,16 +108,13 @@ def _simulated_host(choice: str, conf: "cfg.ConfigOpts") -> "FullHost":
 def _load_drivers(
     names: Sequence[str], host: "FullHost", conf: "cfg.ConfigOpts"
 ) -> dict[str, "Driver"]:
-    """Load the named drivers, or else the enabled ones."""
     from accel.agent import driver_loader
     from accel.errors import Invalid
 
     try:
-        return (
-            driver_loader.load(names, host, conf)
-            if names
-            else driver_loader.load_enabled(host, conf)
-        )
+        if names:
+            return driver_loader.load(names, host, conf)
+        return driver_loader.load_enabled(host, conf)
     except Invalid as error:
         raise click.BadParameter(str(error), param_hint="--driver") from error
 

@@ -6,11 +6,7 @@ import click
 
 from accel.cli import completion, options
 from accel.cli.exit_status import CommandError
-from accel.cli.output import (
-    connect,
-    format_units,
-    say,
-)
+from accel.cli.output import connect, format_units, say
 
 if TYPE_CHECKING:
     from accel.client import Client
@@ -50,11 +46,10 @@ def release(
             client.release_instance(instance)
             if _count_held_units(client, instance):
                 raise CommandError("What Nova bound to it stays; --force releases that too.")
-        say(
-            f"Released {format_units(held)} of instance {instance}."
-            if held
-            else f"Instance {instance} held no units."
-        )
+        if held:
+            say(f"Released {format_units(held)} of instance {instance}.")
+        else:
+            say(f"Instance {instance} held no units.")
     else:
         client.force_release(arq=arq, van=van)
         say(f"{'VAN' if van else 'Request'} {van or arq} is released.")

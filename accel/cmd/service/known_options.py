@@ -72,10 +72,8 @@ class KnownOptions:
         """Return the option with this current or deprecated name, or None if there is none."""
         for more in self._option_sources(section):
             self._add(more)
-            found = self.sections.get(section, {}).get(name) or self._deprecated.get(
-                (section, name)
-            )
-            if found:
+            current = self.sections.get(section, {}).get(name)
+            if found := current or self._deprecated.get((section, name)):
                 return found
         return None
 
@@ -88,7 +86,7 @@ class KnownOptions:
         enabled = self._list_value("agent", "enabled_drivers")
         for name in (*enabled, *driver_loader.list_installed()):
             if self._is_first_load(name):
-                with suppress(Invalid):  # That stops an agent that needs the driver.
+                with suppress(Invalid):  # An agent that needs the driver reports it.
                     yield driver_loader.load_class(name).options.items()
         yield from self._load_namespaces(each for names in NAMESPACES.values() for each in names)
 
@@ -109,18 +107,15 @@ class KnownOptions:
     def _credential_options(self, section: str) -> Iterator[tuple[str, Sequence[cfg.Opt]]]:
         """Yield keystoneauth's options, if this is a service's section or its `auth_section`."""
         users = ("glance", "keystone_authtoken", "nova", "placement")
-        if section not in (
-            *users,
-            *(n for u in users for n in self._list_value(u, "auth_section")),
-        ):
+        named = [name for user in users for name in self._list_value(user, "auth_section")]
+        if section not in (*users, *named):
             return
         from keystoneauth1 import exceptions, loading
 
         yield section, loading.get_auth_common_conf_options()
-        for kind in self._list_value(section, "auth_type") + self._list_value(
-            section, "auth_plugin"
-        ):
-            # That stops a service that needs the plugin.
+        kinds = self._list_value(section, "auth_type") + self._list_value(section, "auth_plugin")
+        for kind in kinds:
+            # A service that needs a missing plugin reports it.
             with suppress(exceptions.NoMatchingPlugin, ImportError):
                 yield section, loading.get_auth_plugin_conf_options(kind)
 

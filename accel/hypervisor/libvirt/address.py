@@ -14,7 +14,7 @@ _TEXT = re.compile(
 
 @dataclass(frozen=True, order=True)
 class Address:
-    """`bus` is the number that the guest sees. The last three fields say how to rebuild the bus."""
+    """A PCI address as the guest sees it. The last three fields say how to rebuild its bus."""
 
     bus: int
     slot: int

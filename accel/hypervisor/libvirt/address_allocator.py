@@ -116,7 +116,6 @@ def _above_host_devices(
 
 
 def _no_room_error(topology: Topology, remedy: str) -> HypervisorError:
-    """Return the error for a domain that has no free port or slot."""
     if topology.is_pcie:
         return HypervisorError(f"Domain {topology.name!r} has no free PCIe port; {remedy}.")
     return HypervisorError(

@@ -68,7 +68,6 @@ def host_devices(domain: Element) -> Iterator[tuple[str, Element]]:
 
 
 def alias(device: Element) -> str:
-    """Return the device's alias, or an empty string."""
     found = device.find("alias")
     return "" if found is None else found.get("name", "")
 
@@ -80,6 +79,5 @@ def van_uuid(device: Element) -> str | None:
 
 
 def to_xml(element: Element) -> str:
-    """Return the element as indented XML text."""
     ElementTree.indent(element)
     return ElementTree.tostring(element, encoding="unicode").strip()

@@ -67,7 +67,7 @@ class Domain:
         )
 
     def unplug(self, source: str, device: Element, seconds: int) -> bool:
-        """Ask the running guest to close the device, and return whether it did so in time.
+        """Hot-unplug the device, and return whether the guest gave it up within `seconds`.
 
         libvirt only passes the request on. The XML changes once the guest has agreed.
         """

@@ -35,7 +35,6 @@ class Bus:
     hotplug: bool
 
     def address(self, slot: int = 0, function: int = 0) -> Address:
-        """Return the address of a slot and function on this bus."""
         return Address(self.number, slot, function, self.index, self.root, self.node)
 
 
@@ -71,7 +70,6 @@ class Topology:
         return None
 
     def occupant(self, address: Address) -> Element | None:
-        """Return the device at this address, if there is one."""
         bus = self.buses.get(address.bus)
         return self._by_position.get((bus.index, address.slot, address.function)) if bus else None
 
@@ -164,20 +162,16 @@ class Topology:
                 yield index, slot, 0
 
     def _devices_in_slot(self, index: int, slot: int) -> list[Element]:
-        return [
-            device
-            for position, device in self._by_position.items()
-            if position[:2] == (index, slot)
-        ]
+        return [device for at, device in self._by_position.items() if at[:2] == (index, slot)]
 
     def _bridges(self, index: int) -> list[tuple[tuple[int, int, int], Element]]:
         """Return the position and element of each bridge on a controller, in address order."""
         return [
-            (position, self._by_position[position])
-            for position in sorted(self._by_position)
+            (position, device)
+            for position, device in sorted(self._by_position.items())
             if position[0] == index
-            and self._by_position[position] in self._controllers
-            and self._by_position[position].get("model") not in _ROOTS
+            and device in self._controllers
+            and device.get("model") not in _ROOTS
         ]
 
     def _add_controller(

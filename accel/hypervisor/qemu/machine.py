@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from accel.hypervisor.qemu.arguments import PC_BUS, Address
+from accel.hypervisor.qemu.arguments import ID_PREFIX, PC_BUS, Address
 from accel.hypervisor.qemu.monitor import Monitor, QmpCommandError
 
 _PORTS = ("pcie-root-port", "ioh3420", "xio3130-downstream")
@@ -23,8 +23,10 @@ class VfioDevice:
     address: Address
 
     @property
-    def id(self) -> str:
-        return PurePosixPath(self.path).name
+    def van_uuid(self) -> str | None:
+        """The VAN's UUID that accel put in the device's id, if it did."""
+        name = PurePosixPath(self.path).name
+        return name.removeprefix(ID_PREFIX) if name.startswith(ID_PREFIX) else None
 
 
 class QemuMachine:

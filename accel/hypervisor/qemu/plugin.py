@@ -11,7 +11,7 @@ from accel.client import Van
 from accel.hypervisor import vfio
 from accel.hypervisor.base import Guest, GuestDevice, Hypervisor, HypervisorError, UnknownGuest
 from accel.hypervisor.qemu import arguments
-from accel.hypervisor.qemu.arguments import ID_PREFIX, Address
+from accel.hypervisor.qemu.arguments import Address
 from accel.hypervisor.qemu.machine import QemuMachine
 from accel.hypervisor.qemu.monitor import Monitor, QmpCommandError
 from accel.model.handles import MDEV, PCI
@@ -48,13 +48,7 @@ class Qemu(Hypervisor):
         with self._monitor(name) as monitor:
             instance = uuid.UUID(monitor.call("query-uuid")["UUID"])
             devices = tuple(
-                GuestDevice(
-                    source,
-                    address=str(device.address),
-                    van_uuid=device.id.removeprefix(ID_PREFIX)
-                    if device.id.startswith(ID_PREFIX)
-                    else None,
-                )
+                GuestDevice(source, address=str(device.address), van_uuid=device.van_uuid)
                 for source, device in QemuMachine(monitor).host_devices().items()
             )
         given = str(instance) if instance.int else None  # Without -uuid, it is all zeros.

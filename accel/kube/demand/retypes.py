@@ -18,7 +18,7 @@ from accel.kube.settings import DRA, KUBERNETES, Settings
 
 @dataclass
 class RetypeAnswers:
-    """Both map a deployable's UUID to the serial number of the retype that is answered."""
+    """The deployables that the node gives up, and those it keeps: retype serials by UUID."""
 
     withdrawn: dict[str, int] = field(default_factory=dict)
     kept: dict[str, int] = field(default_factory=dict)

@@ -132,7 +132,6 @@ class DevicePlugin:
         LOG.info("The kubelet has registered %s", self.resource)
 
     def stop(self) -> None:
-        """Stop the gRPC server, if it runs."""
         if server := self._server:
             self._server = None
             server.stop(None).wait()

@@ -33,7 +33,7 @@ ADDRESS_ATTRIBUTES = {PCI: "resource.kubernetes.io/pciBusID", MDEV: "mdevUUID"}
 
 
 class DraDriver:
-    """A claim's lock is taken before those of its devices."""
+    """Serves claims to the kubelet. A claim's lock is taken before those of its devices."""
 
     def __init__(
         self,
