@@ -3,6 +3,9 @@
 A binding starts as `BindStarted`, and is `Bound` once all its units are. It is `BindFailed` once a
 unit fails, or is released apart from the others. With its last ARQ it is `Released`. The API no
 longer shows it then, but the row stays until it is pruned, so that its UUID is not bound again.
+
+A released row may be stored under the UUID of its first ARQ, a hash of its own and its instance's:
+if it dates from before schema 004, or another binding has since taken its UUID.
 """
 
 from collections import defaultdict
@@ -44,6 +47,9 @@ BY_UUID = SHOWN.where(BINDING.uuid == sa.bindparam("uuid"), ~IS_RELEASED)
 WITH_UUIDS = sa.select(
     *BINDING["uuid", "state", "instance_uuid", "profile_name", "project_id"]
 ).where(BINDING.uuid.in_([sa.bindparam("uuid"), sa.bindparam("first_arq")]))
+STATE_BY_UUID = sa.select(*BINDING["id", "uuid", "state", "instance_uuid"]).where(
+    BINDING.uuid == sa.bindparam("uuid")
+)
 ARQS_WITH_STATE = (
     arqs.SHOWN.add_columns(BINDING.state.label("binding_state"))
     .join(bindings, BINDING.uuid == ARQ.binding_uuid)
@@ -52,8 +58,6 @@ ARQS_WITH_STATE = (
 )
 
 INSERT = bindings.insert()
-DELETE_RELEASED = bindings.delete().where(BINDING.uuid == sa.bindparam("binding"), IS_RELEASED)
-DELETE_OTHERS_RELEASED = DELETE_RELEASED.where(BINDING.instance_uuid != sa.bindparam("instance"))
 OF_VAN = sa.select(ARQ.binding_uuid).where(ARQ.van_uuid == sa.bindparam("van")).scalar_subquery()
 SET_BOUND = (
     bindings.update()
@@ -94,7 +98,6 @@ def is_repeat(tx: Transaction, new: NewBinding) -> bool:
     Raise Conflict if another binding has the UUID. Raise Released if this one has been released:
     a copy of a call may be held up, in a frozen API say, and must not undo the release.
     """
-    # Migration 004 could store those released before it only under the UUID of their first ARQ.
     first_arq = arq_uuids.first_arq_uuid(new.uuid, new.instance_uuid)
     rows = tx.execute(WITH_UUIDS, {"uuid": new.uuid, "first_arq": first_arq}).all()
     released = [row for row in rows if row.state == BindingState.RELEASED]
@@ -115,15 +118,19 @@ def add(tx: Transaction, new: NewBinding, hostname: str, project: str | None, un
     If a copy of the call has got in since `is_repeat`, on another host, the insert conflicts
     and the transaction starts over.
     """
-    tx.execute(DELETE_OTHERS_RELEASED, {"binding": new.uuid, "instance": new.instance_uuid})
+    old = tx.execute(STATE_BY_UUID, {"uuid": new.uuid}).first()
+    if old and old.state == BindingState.RELEASED and old.instance_uuid != new.instance_uuid:
+        _free_uuid(tx, old)
     tx.execute(INSERT, _new_row(tx, new, hostname, project, units))
 
 
 def add_adopted(tx: Transaction, new: NewBinding, hostname: str, project: str, units: int) -> None:
     """Insert a binding that is `Bound` at once. It may reuse the UUID of any released one."""
-    if tx.execute(BY_UUID, {"uuid": new.uuid}).first():
+    old = tx.execute(STATE_BY_UUID, {"uuid": new.uuid}).first()
+    if old and old.state != BindingState.RELEASED:
         raise Conflict(f"binding_uuid: binding {new.uuid} exists; release it, or use another UUID.")
-    tx.execute(DELETE_RELEASED, {"binding": new.uuid})
+    if old:
+        _free_uuid(tx, old)
     row = _new_row(tx, new, hostname, project, units)
     tx.execute(INSERT, {**row, "state": BindingState.BOUND, "bound_at": tx.now})
 
@@ -171,6 +178,16 @@ def list_incomplete(tx: Transaction, where: Condition) -> list[BindingRecord]:
 def is_being_replaced(tx: Transaction, uuid: str) -> bool:
     """Return whether a move that is still in progress is to replace this binding."""
     return tx.execute(sa.select(BINDING.id).where(BINDING.replaces == uuid)).first() is not None
+
+
+def _free_uuid(tx: Transaction, released: sa.Row[Any]) -> None:
+    """Move a released binding to its first ARQ's UUID, where `is_repeat` still finds it."""
+    first_arq = arq_uuids.first_arq_uuid(released.uuid, released.instance_uuid)
+    this = (BINDING.id == released.id) & (BINDING.uuid == released.uuid) & IS_RELEASED
+    if tx.execute(STATE_BY_UUID, {"uuid": first_arq}).first():  # It was adopted after a release.
+        tx.execute(bindings.delete().where(this))
+    else:
+        tx.execute(bindings.update().where(this).values(uuid=first_arq))
 
 
 def _new_row(

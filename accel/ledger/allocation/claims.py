@@ -1,7 +1,11 @@
-"""The one function that gives units an owner.
+"""The one function through which every claim gives units an owner.
 
 Nova's PATCH (`bind_arqs`), bindings, which Kubernetes uses too (`bind_profile`), adoptions and
 programming each choose their units, and then call `write`. A rule for all claims belongs there.
+
+VANs that only record what a host already holds are not claims, and no rule may refuse them. So
+`cyborg_import` writes its own, with Cyborg's owners, as do `backup_recovery`, without an owner,
+and `forgotten_devices`, already released.
 """
 
 import itertools

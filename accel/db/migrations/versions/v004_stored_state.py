@@ -19,7 +19,7 @@ BINDINGS = sa.table(
     "accel_bindings",
     *map(sa.column, ("uuid", "state", "instance_uuid", "profile_name", "hostname", "project_id")),
     *(sa.column(name, TIME) for name in ("created_at", "bound_at", "released_at")),
-    sa.column("units"),
+    *map(sa.column, ("units", "replaces")),
     sa.column("request", JSON),
 )
 ARQS = sa.table(
@@ -30,6 +30,7 @@ ARQS = sa.table(
 VANS = sa.table(
     "accel_vans",
     *map(sa.column, ("uuid", "arq_uuid", "instance_uuid", "project_id")),
+    sa.column("by_nova", sa.Boolean),
     *(sa.column(name, TIME) for name in ("created_at", "updated_at")),
     sa.column("request", JSON),
 )
@@ -69,21 +70,24 @@ def _fill_bindings() -> None:
         arqs_of[arq.binding_uuid].append(arq)
 
     changes = []
-    for binding in connection.execute(BINDINGS.select()):
+    for binding in connection.execute(BINDINGS.select()).all():
         arqs = arqs_of[binding.uuid]
+        if not arqs:  # Two calls deleted its last ARQs at once, and each saw the other's.
+            released = {"state": "Released", "released_at": binding.created_at, "replaces": None}
+            op.execute(BINDINGS.update().where(BINDINGS.c.uuid == binding.uuid).values(released))
+            continue
         states = {arq.state for arq in arqs}
-        change = {"binding": binding.uuid, "request": None, "bound_at": None}
-        if not arqs or len(arqs) < binding.units or "BindFailed" in states:
+        change = {"binding": binding.uuid, "bound_at": None}
+        if len(arqs) < binding.units or "BindFailed" in states:
             change["state"] = "BindFailed"
         elif "BindStarted" in states:
             change["state"] = "BindStarted"
         else:
             change["state"] = "Bound"
             change["bound_at"] = max(arq.updated_at or binding.created_at for arq in arqs)
-        if arqs:
-            asked = arqs[0].request or {}
-            options = {k: asked[k] for k in ("offer", "scheduler", "handle_types") if asked.get(k)}
-            change["request"] = {"groups": groups[arqs[0].profile_id], **options}
+        asked = arqs[0].request or {}
+        options = {k: asked[k] for k in ("offer", "scheduler", "handle_types") if asked.get(k)}
+        change["request"] = {"groups": groups[arqs[0].profile_id], **options}
         changes.append(change)
     if changes:
         update = BINDINGS.update().where(BINDINGS.c.uuid == sa.bindparam("binding"))
@@ -103,7 +107,7 @@ def _add_released_bindings() -> None:
     }
     columns = VANS.c["arq_uuid", "instance_uuid", "project_id", "created_at", "updated_at"]
     is_hash = VANS.c.arq_uuid.like("________-____-5%")
-    query = sa.select(*columns).where(is_hash, VANS.c.instance_uuid.is_not(None))
+    query = sa.select(*columns).where(is_hash, ~VANS.c.by_nova, VANS.c.instance_uuid.is_not(None))
     rows: dict[str, dict[str, Any]] = {}
     for van in connection.execute(query.order_by(VANS.c.created_at)):
         if van.arq_uuid not in unreleased:

@@ -76,6 +76,7 @@ def test_the_upgrade_counts_the_units_of_stored_bindings(rig, api):
             migration._count_units_of_bindings()
 
     assert [api.binding(each)["state"] for each in (whole, reduced)] == ["Bound", "BindFailed"]
+    assert api.binding(whole)["fault"] is None
     assert upgrade_check(rig).startswith(f"binding {reduced['uuid']} has 1 of its 2 units")
 
 

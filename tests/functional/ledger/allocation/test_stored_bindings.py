@@ -1,8 +1,11 @@
 """A binding's row records its request, its state and its times, and outlasts its release."""
 
+import importlib
 from datetime import timedelta
 
 import pytest
+from alembic.operations import Operations
+from alembic.runtime.migration import MigrationContext
 
 from accel.conductor import periodic_tasks
 from accel.db import tables
@@ -69,3 +72,29 @@ def test_another_instance_may_use_a_released_uuid(rig):
     rig.settle()
     row = stored(rig, binding)
     assert (row.instance_uuid, row.state, row.released_at) == (other, "Bound", None)
+
+    # Each instance's late copy is still refused.
+    assert repeat(rig, binding).status == 409
+    rig.release(rig.api.binding(binding))
+    for instance in (binding["instance_uuid"], other):
+        assert repeat(rig, binding, instance_uuid=instance).json["code"] == "released"
+
+
+@pytest.mark.short
+def test_the_upgrade_gives_each_binding_the_state_of_its_arqs(rig):
+    whole, reduced, emptied = (
+        rig.bind(SMALL, SMALL),
+        rig.bind(SMALL, SMALL),
+        rig.bind(function("gzip")),
+    )
+    lost = [each["vans"][0]["uuid"] for each in (reduced, emptied)]
+    migration = importlib.import_module("accel.db.migrations.versions.v004_stored_state")
+    with rig.ledger.database.engine.begin() as connection:
+        connection.execute(tables.arqs.delete().where(tables.arqs.c.van_uuid.in_(lost)))
+        connection.execute(tables.bindings.update().values(state="BindStarted"))
+        with Operations.context(MigrationContext.configure(connection)):
+            migration._fill_bindings()
+
+    rows = [stored(rig, each) for each in (whole, reduced, emptied)]
+    assert [row.state for row in rows] == ["Bound", "BindFailed", "Released"]
+    assert [bool(row.released_at) for row in rows] == [False, False, True]
