@@ -13,6 +13,7 @@ from oslo_config import cfg
 from accel.cmd import all_in_one
 from accel.db import database, schema, tables
 from accel.db.tables import capacity_rows, offer_classes
+from accel.errors import BadConfiguration
 from accel.ledger.admin import index_rebuild
 from accel.model.messages import Apply
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
@@ -126,6 +127,20 @@ def test_each_binding_gets_its_state_and_request_and_a_released_one_stays_releas
     assert len(rig.api.all("bindings")) == 3
     repeat = {k: old["released"][k] for k in ("uuid", "instance_uuid", "device_profile_name")}
     assert rig.api.try_bind(**repeat).json["code"] == "released"
+
+
+def test_an_upgrade_that_was_interrupted_says_what_to_do(tmp_path):
+    conf = cfg.ConfigOpts()
+    all_in_one.configure(conf, tmp_path)
+    opened = database.connect(conf)
+    schema.upgrade(opened, "003")
+    opened.write(lambda connection: connection.exec_driver_sql("DROP TABLE accel_stock"))
+
+    with pytest.raises(BadConfiguration, match="interrupted; restore the backup"):
+        schema.upgrade(opened)
+
+    assert schema.current_version(opened) == "003"
+    opened.engine.dispose()
 
 
 def test_every_request_is_as_it_was_and_can_be_carried_on(upgraded):

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from alembic import op
 
 from accel.db.migrations.versions.v001_ledger import ID, NAME, OPTIONS, TIME, UUID, WORD
+from accel.errors import BadConfiguration
 
 revision = "004"
 down_revision = "003"
@@ -37,6 +38,12 @@ VANS = sa.table(
 
 
 def upgrade() -> None:
+    # The first step drops this table, and MariaDB commits each change of the schema by itself.
+    if not sa.inspect(op.get_bind()).has_table("accel_stock"):
+        raise BadConfiguration(
+            "An earlier upgrade to schema 004 was interrupted; "
+            "restore the backup into an empty database, and upgrade again."
+        )
     _replace_capacity_index()
     _rehash_offer_classes()
     _rename_nova_offer_index()
