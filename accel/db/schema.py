@@ -61,7 +61,6 @@ def _create(connection: sa.Connection) -> None:
 
 
 def _migrate(connection: sa.Connection, target: str) -> None:
-    """Run the migrations up to `target` on this connection."""
     from alembic import command
 
     config = alembic_config()

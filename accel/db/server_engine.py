@@ -61,7 +61,6 @@ class EnginePlugin(sa.CreateEnginePlugin):
         return tls.check_certificates(url, self._connect_args)
 
     def engine_created(self, engine: sa.Engine) -> None:
-        """Add accel's listeners for new and reused connections."""
         tls.refuse_plain_connections(engine, self._connect_args)
         _ping_after_idling(engine)
         if engine.url.get_backend_name() in MYSQL_BACKENDS:

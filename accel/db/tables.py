@@ -150,7 +150,7 @@ offer_classes = _table(
     sa.Column("offer", JSON, nullable=False),
 )
 
-# The index for finding hosts, which `accel.ledger.capacity_index` describes.
+# The index for finding hosts: see `accel.ledger.capacity_index`. It never decides a claim.
 capacity_rows = _table(
     "capacity_rows",
     sa.Column("deployable_id", ID, sa.ForeignKey("accel_deployables.id"), nullable=False),

@@ -69,7 +69,7 @@ def _mysql_context(tls: dict[str, str]) -> ssl.SSLContext | None:
     def flag(name: str, default: bool = True) -> bool:
         return bool(bool_from_string(tls.get(name, default), strict=True))
 
-    if not tls or not flag("ssl") or flag("ssl_disabled", False):
+    if not flag("ssl") or flag("ssl_disabled", False):
         return None
     try:
         context = ssl.create_default_context(cafile=tls.get("ssl_ca"), capath=tls.get("ssl_capath"))

@@ -57,9 +57,10 @@ def find_closure(row: sa.Row[Any], *, silent: bool) -> Closure:
 
 
 def why_closed(row: sa.Row[Any], *, silent: bool, for_admin: bool) -> str | None:
-    """Return `find_closure` in words that say what to change, or None if it is open."""
+    """Return why a deployable takes no new claims and what to change, or None if it is open."""
     closure = find_closure(row, silent=silent)
     if closure is Closure.DRAINED:
+        # The operator's words are not for tenants.
         reason = f" ({row.drained})" if row.drained and for_admin else ""
         return f"host {row.hostname} is drained{reason}; resume it"
     if closure is Closure.DISABLED:

@@ -318,7 +318,6 @@ class StoredDeployable:
         capacity_index.update(tx, self.row, before, self._indexed_state)
 
     def _new_van_row(self, van: Van) -> dict[str, object]:
-        """Return the row to insert for a new VAN."""
         offer = self.spec.offer(van.unit.place.offer)
         return {
             "display_name": offer and escape_unprintable(offer.display_name),

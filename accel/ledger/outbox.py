@@ -1,7 +1,7 @@
 """What has yet to be told to Nova, and to whoever listens for notifications.
 
 Both are written in the transaction that causes them, and are sent at least once.
-An event for Nova is a due time on its request, so it goes when the request does.
+An event for Nova is a due time on its ARQ, so it is deleted with the ARQ.
 """
 
 from collections.abc import Sequence
@@ -112,7 +112,7 @@ def record_nova_delivery(
 
 
 def _resend_delay(event: BindEvent) -> timedelta:
-    """Return how long to wait before an event is sent again. The older it is, the longer."""
+    """Return the wait before an event is sent again, which grows with its age."""
     return delays.NOVA_EVENT_RESEND.clamp(event.age / 4)
 
 

@@ -3,7 +3,6 @@
 Hosts and devices start as placeholders, which their agents' first reports fill in.
 """
 
-import itertools
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -157,7 +156,7 @@ class _Importer:
         if old.handle and old.instance_uuid:
             if deployable:
                 taken = {each.slot for each in arqs.list_holding_units(tx, [old.instance_uuid])}
-                slot = next(number for number in itertools.count() if number not in taken)
+                slot = next(claims.free_slots(taken))
                 row |= claims.bound_columns(deployable, old.handle.uuid, owner, slot)
                 row |= {"state": old.state, "hostname": old.hostname}
             else:

@@ -76,5 +76,4 @@ def save_guest_address(tx: Transaction, van_uuid: str, attachment: Attachment) -
 
 
 def _guest_key(attachment: Attachment) -> tuple[str, str, str]:
-    """Return what identifies the attachment's guest."""
     return attachment.hypervisor, attachment.location, attachment.guest

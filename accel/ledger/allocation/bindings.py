@@ -9,7 +9,7 @@ if it dates from before schema 004, or another binding has since taken its UUID.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -140,12 +140,12 @@ def record_unit_bound(tx: Transaction, van_uuid: str) -> None:
     tx.execute(SET_BOUND, {"van": van_uuid, "now": tx.now})
 
 
-def record_units_lost(tx: Transaction, uuids: Collection[str]) -> None:
-    """Update the bindings whose ARQs have just failed, or been deleted or unbound.
+def record_units_lost(tx: Transaction, arq_rows: Sequence[sa.Row[Any]]) -> None:
+    """Update the bindings of these ARQs, which have just failed, or been deleted or unbound.
 
     Each is `BindFailed` if it has an ARQ left, and otherwise `Released`.
     """
-    if uuids:
+    if uuids := {row.binding_uuid for row in arq_rows if row.binding_uuid}:
         tx.execute(SET_FAILED_OR_RELEASED, {"uuids": list(uuids), "now": tx.now})
 
 

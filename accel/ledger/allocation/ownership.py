@@ -61,9 +61,9 @@ def project_for_binding(tx: Transaction, instance: str, servers_project: str | N
     An admin binds for that project. Anyone else must be in it, or this raises Conflict.
     """
     caller = tx.caller
-    project = servers_project or _projects_by_instance(tx, [instance]).get(
-        instance, caller.project_id
-    )
+    project = servers_project
+    if not project:
+        project = _projects_by_instance(tx, [instance]).get(instance, caller.project_id)
     if not (caller.sees_all or project == caller.project_id):
         raise _other_project_error(instance)
     return project

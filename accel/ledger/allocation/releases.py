@@ -163,15 +163,11 @@ def _clear_units(
     """Give the ARQs a state in which they hold no unit, and update their bindings."""
     chosen = tables.arqs.update().where(ARQ.id.in_([row.id for row in rows]))
     tx.execute(chosen, {"state": state, "updated_at": tx.now, **WITHOUT_UNIT, **values})
-    _update_bindings(tx, rows)
+    bindings.record_units_lost(tx, rows)
 
 
 def _release_and_delete(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
     if rows:
         _release_vans(tx, rows)
         tx.execute(arqs.DELETE, {"ids": [row.id for row in rows]})
-        _update_bindings(tx, rows)
-
-
-def _update_bindings(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
-    bindings.record_units_lost(tx, {row.binding_uuid for row in rows if row.binding_uuid})
+        bindings.record_units_lost(tx, rows)

@@ -147,7 +147,6 @@ def _record_change(tx: Transaction, deployable: StoredDeployable, event: str, de
 def _new_row(
     tx: Transaction, deployable: StoredDeployable, key: str, value: str, *, from_driver: bool
 ) -> dict[str, Any]:
-    """Return the column values for a new attribute of the deployable."""
     return {
         "uuid": str(uuids.uuid4()),
         "created_at": tx.now,

@@ -70,7 +70,7 @@ def drain_host(tx: Transaction, name: str, reason: str | None, *, for_clone: boo
 
 
 def resume_host(tx: Transaction, name: str) -> None:
-    """Let a drained host take binds again."""
+    """End a host's drain."""
     _set_drained(tx, lock_host(tx, name), None)
 
 

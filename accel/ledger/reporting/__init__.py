@@ -1,1 +1,1 @@
-"""Read-only views for operators: history, metrics, the fleet map, audits and upgrade checks."""
+"""Views for operators: history, metrics, the fleet map, audits and upgrade checks."""

@@ -21,7 +21,6 @@ def list_warnings(tx: Transaction) -> list[str]:
 
 
 def _warn_of_shared_instances(tx: Transaction) -> Iterator[str]:
-    """Yield a warning for each instance that has units of several projects."""
     for instance in ownership.list_shared_instances(tx):
         owner, *others = (project or "(none)" for project in instance.projects)
         yield (
@@ -32,7 +31,6 @@ def _warn_of_shared_instances(tx: Transaction) -> Iterator[str]:
 
 
 def _warn_of_incomplete_bindings(tx: Transaction) -> Iterator[str]:
-    """Yield a warning for each binding that has lost some of its units."""
     for binding in bindings.list_incomplete(tx, sa.true()):
         yield (
             f"binding {binding.uuid} has {len(binding.arqs)} of its {binding.units} units, so it "
@@ -41,7 +39,6 @@ def _warn_of_incomplete_bindings(tx: Transaction) -> Iterator[str]:
 
 
 def _warn_of_private_bitstreams(tx: Transaction) -> Iterator[str]:
-    """Yield a warning for each Kubernetes VAN that runs a private bitstream."""
     scheduler = tables.vans.c.request["scheduler"].as_string()
     for van in vans.find(tx, tables.vans.c.state.in_(WANTED) & (scheduler == KUBERNETES)):
         if van.place.image and not van.place.image.public:

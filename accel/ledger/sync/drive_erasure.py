@@ -262,7 +262,6 @@ def _find_vans_with_drives(
 
 
 def _save_storage(tx: Transaction, device_id: int, storage: StorageRecord | None) -> None:
-    """Write the record of a device's drives to its row, or clear it with None."""
     values = {"storage": storage and codec.dump(storage)}
     tx.execute(devices.update().where(devices.c.id == device_id), values)
 

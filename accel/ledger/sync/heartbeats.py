@@ -125,7 +125,6 @@ def _answer_digest(host: sa.Row[Any], beat: Heartbeat) -> list[ToAgent]:
 
 
 def _acknowledge(beat: Heartbeat) -> list[ToAgent]:
-    """Return an acknowledgement, if the agent wants one."""
     return [Acknowledge(beat.digest)] if beat.wants_answer else []
 
 

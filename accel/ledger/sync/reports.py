@@ -138,7 +138,6 @@ def _mark_unreported(tx: Transaction, report: Report, device: sa.Row[Any]) -> No
 
 
 def _host_columns(report: Report) -> dict[str, Any]:
-    """Return the values for the host's row that a report gives."""
     return {
         "node": report.node,
         "boot_id": report.boot_id,

@@ -222,13 +222,13 @@ def test_the_agent_refuses_what_a_restored_ledger_allows(rig):
     rig.release(bind(rig, "alice", GZIP))
     with rig.ledger.database.engine.begin() as connection:
         connection.execute(tables.deployables.update().values(last_project=None))
-    rewrite_stock(rig)
+    rebuild_capacity_index(rig)
 
     assert "another project's data" in bind(rig, "bob", GZIP, expect="BindFailed")["fault"]
     refusal(rig, "bob", GZIP)
 
 
-def rewrite_stock(rig):
+def rebuild_capacity_index(rig):
     def rewrite(tx):
         for deployable in deployable_store.load(tx, tables.deployables.c.id > 0):
             capacity_index.rebuild_deployable(tx, deployable.row, deployable.state())
