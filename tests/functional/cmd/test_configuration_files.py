@@ -305,8 +305,8 @@ def test_a_directory_that_was_found_by_itself_is_proofread_and_read_again(tmp_pa
 
 def test_an_agents_own_file_imports_no_other_services_libraries():
     code = (
-        "import sys; from accel.cmd import proofreading; from accel.conf import loading;"
-        "conf = loading.new(); loading.parse(conf, sys.argv[1:]); proofreading.remarks(conf);"
+        "import sys; from accel.cmd.service import config_check; from accel.conf import loading;"
+        "conf = loading.new(); loading.parse(conf, sys.argv[1:]); config_check.check_files(conf);"
         "print(*sys.modules)"
     )
     file = f"--config-file={ROOT}/etc/examples/openstack-agent.conf"
