@@ -32,11 +32,11 @@ def arqload(deployment, *arguments):
 
 
 def one_round(deployment, clients, seconds, *options):
-    site = deployment.site
+    infra = deployment.infra
 
     def used():
-        servers = resource_usage.cpu(site.mariadb) + resource_usage.cpu(site.rabbitmq)
-        return deployment.cpu() * 1000, servers * 1000, deployment.statements(), site.events()
+        servers = resource_usage.cpu(infra.mariadb) + resource_usage.cpu(infra.rabbitmq)
+        return deployment.cpu() * 1000, servers * 1000, deployment.statements(), infra.events()
 
     before = used()
     limits = ["--concurrency", clients, "--seconds", seconds, "--count", 100_000]
@@ -76,20 +76,20 @@ def lookup_seconds(deployment, instance, count=300):
 
 def lookups(deployment, few, many, rounds):
     """Return, for each round, the lookup's seconds with few and with many requests stored."""
-    api, instance, site = deployment.api, new_uuid(), deployment.site
+    api, instance, infra = deployment.api, new_uuid(), deployment.infra
     (arq,) = api.arqs({"resources:FPGA": "1"})
     patch = {arq: bind_patch(api.deployable("FakeDevice"), instance)}
     api.expect(202, "PATCH", f"{ARQS}?wait=60", patch)
     store_requests(deployment, many, batch=250)
     # Two tables take turns. Deleting the rows instead would leave MariaDB busy purging them.
     table = f"{deployment.account}.accel_arqs"
-    site.sql(f"CREATE TABLE {table}_other LIKE {table}")
-    site.sql(f"INSERT INTO {table}_other SELECT * FROM {table} ORDER BY id LIMIT {few}")
+    infra.sql(f"CREATE TABLE {table}_other LIKE {table}")
+    infra.sql(f"INSERT INTO {table}_other SELECT * FROM {table} ORDER BY id LIMIT {few}")
     swap = (
         f"RENAME TABLE {table} TO {table}_x, {table}_other TO {table}, {table}_x TO {table}_other"
     )
     times = []
     for _ in range(2 * rounds):
-        site.sql(swap)
+        infra.sql(swap)
         times.append(lookup_seconds(deployment, instance))
     return list(zip(times[::2], times[1::2], strict=True))

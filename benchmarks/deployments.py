@@ -25,15 +25,16 @@ paste.filter_factory = oslo_middleware:RequestId.factory
 class Deployment:
     name: str
 
-    def __init__(self, stack, site, suffix="", config=""):
-        self.site, self.stack, self.services = site, stack, {}
+    def __init__(self, stack, infra, suffix="", config=""):
+        self.infra, self.stack, self.services = infra, stack, {}
         self.account = f"bench_{self.name}"
-        self.database_url = site.database(self.account, suffix)
+        self.database_url = infra.database(self.account, suffix)
         self.hosts = [f"{self.name}{suffix}{number}" for number in (1, 2)]
-        self.config = site.directory / f"{self.name}{suffix}.conf"
+        self.config = infra.directory / f"{self.name}{suffix}.conf"
         self.config.write_text(
-            f"[DEFAULT]\nhost = {self.name}-controller\nstate_path = {site.directory / self.name}\n"
-            f"transport_url = {site.transport_url}\n"
+            f"[DEFAULT]\nhost = {self.name}-controller\n"
+            f"state_path = {infra.directory / self.name}\n"
+            f"transport_url = {infra.transport_url}\n"
             f"[database]\nconnection = {self.database_url}\n{config}"
         )
 
@@ -45,8 +46,8 @@ class Deployment:
 
     def start_agents(self):
         for host in self.hosts:
-            self.site.add_compute_node(host)
-            own = self.site.directory / f"{host}.conf"
+            self.infra.add_compute_node(host)
+            own = self.infra.directory / f"{host}.conf"
             own.write_text(
                 f"[DEFAULT]\nhost = {host}\n"
                 f"[agent]\nresource_provider_name = {host}\nenabled_drivers = fake_driver\n"
@@ -63,14 +64,14 @@ class Deployment:
         return resource_usage.peak_megabytes(self.services[name])
 
     def statements(self):
-        return self.site.statements(self.account)
+        return self.infra.statements(self.account)
 
     def _add_config(self, text):
         self.config.write_text(self.config.read_text() + text)
 
     def _launch(self, name, kind, *options):
         program = self.bin / f"{self.name}-{kind}"
-        self.services[name] = self.site.launch(
+        self.services[name] = self.infra.launch(
             self.stack,
             f"{self.config.stem}-{name}",
             self.READY[kind],
@@ -103,16 +104,16 @@ class Cyborg(Deployment):
     READY = dict.fromkeys(("conductor", "agent"), "Created RPC server")
 
     def start_controller(self):
-        site, self.bin = self.site, self.site.peer_bin
-        (pipeline := site.directory / "api-paste.ini").write_text(CYBORG_PIPELINE)
+        infra, self.bin = self.infra, self.infra.peer_bin
+        (pipeline := infra.directory / "api-paste.ini").write_text(CYBORG_PIPELINE)
         self._add_config(
             f"[api]\napi_paste_config = {pipeline}\n"
-            f"[oslo_concurrency]\nlock_path = {site.directory}\n"
+            f"[oslo_concurrency]\nlock_path = {infra.directory}\n"
         )
         must_run(self.bin / "cyborg-dbsync", "--config-file", self.config, "upgrade")
         self._launch("conductor", "conductor")
         options = ["--workers", 2, "--threads", 16]
-        self.services["api"], url = site.serve_wsgi(
+        self.services["api"], url = infra.serve_wsgi(
             self.stack, "cyborg", "cyborg.wsgi.api", self.config, *options
         )
         self.api = Api(url, HEADERS)
@@ -120,6 +121,6 @@ class Cyborg(Deployment):
 
     def report(self, count):
         """Have the first host report its devices, which have not changed."""
-        files = self.config, self.site.directory / f"{self.hosts[0]}.conf"
+        files = self.config, self.infra.directory / f"{self.hosts[0]}.conf"
         options = (f"--config-file={each}" for each in files)
         must_run(self.bin / "python", "-P", HERE / "cyborg_reports.py", count, *options)

@@ -45,9 +45,9 @@ class ConductorLoad:
 
 
 class Fleet:
-    def __init__(self, stack, site, size):
-        self.site = site
-        self.accel = Accel(stack, site, "_fleet", OPTIONS + site.clients_config())
+    def __init__(self, stack, infra, size):
+        self.infra = infra
+        self.accel = Accel(stack, infra, "_fleet", OPTIONS + infra.clients_config())
         self._fill(size)
         self.accel.start()
         conf = loading.new()
@@ -55,10 +55,10 @@ class Fleet:
         self.post = stack.enter_context(closing(AmqpTransport(conf)))
 
     def minute(self):
-        accel, site = self.accel, self.site
+        accel, infra = self.accel, self.infra
 
         def used():
-            return accel.cpu("conductor"), accel.statements(), site.placement_calls()
+            return accel.cpu("conductor"), accel.statements(), infra.placement_calls()
 
         since, before, began = utc_now(), used(), time.monotonic()
         for number, beat in enumerate(self._beats):
@@ -85,7 +85,7 @@ class Fleet:
 
     def cycles(self, seconds):
         """One client's binds, on the two real agents."""
-        providers = self.site.sql(
+        providers = self.infra.sql(
             f"SELECT rp_uuid, name FROM {self._database}.accel_deployables "
             "WHERE name LIKE '%FakeDevice'"
         )
@@ -122,17 +122,17 @@ class Fleet:
 
     def _count(self, condition):
         query = f"SELECT count(*) FROM {self._database}.accel_hosts WHERE {condition}"
-        return self.site.sql(query)[0][0]
+        return self.infra.sql(query)[0][0]
 
     def _fill(self, size):
         """Three hosts are really reported, half filled and published; the database copies them."""
-        site, url = self.site, self.accel.database_url
+        infra, url = self.infra, self.accel.database_url
         self._database = sa.make_url(url).database
-        (directory := site.directory / "fleet").mkdir()
-        with closing(Rig(directory, url, DRIVERS + site.clients_config())) as rig:
+        (directory := infra.directory / "fleet").mkdir()
+        with closing(Rig(directory, url, DRIVERS + infra.clients_config())) as rig:
             rig.ledger.clock = utc_now
             for name, cards in fleet.TEMPLATES.items():
-                site.add_compute_node(name)
+                infra.add_compute_node(name)
                 rig.start_agent(name, fleet.machine(*cards))
                 rig.bind(*fleet.HELD["half full"][name], hostname=name)
             rig.run("sweep", "publish", "publish")
@@ -143,4 +143,4 @@ class Fleet:
                 copies = sa.select(hosts.name, hosts.digest).where(hosts.name.startswith("1"))
                 self._beats = [Heartbeat(*row) for row in connection.execute(copies)]
         for statement in PROVIDERS.format(a=self._database, p="bench_placement").split(";"):
-            site.sql(statement)
+            infra.sql(statement)

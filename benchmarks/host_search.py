@@ -1,6 +1,6 @@
 """How the time of `POST /v2/bindings` depends on the size of the fleet.
 
-    python -m benchmarks.choosing [--hosts 10000] [--database mariadb] [--fill idle]
+    python -m benchmarks.host_search [--hosts 10000] [--database mariadb] [--fill idle]
 
 Requests go straight into the WSGI application, and nothing waits for an agent.
 """

@@ -256,7 +256,11 @@ class Replay:
 
     def __init__(self, stack, lab, seed, fixed=None):
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.placement, self.seed, self.steers = Placement(stack, directory, lab), seed, not fixed
+        self.placement, self.seed, self.publishes = (
+            Placement(stack, directory, lab),
+            seed,
+            not fixed,
+        )
         config = CONFIG.format(url=self.placement.url)
         self.rig = stack.enter_context(closing(Rig(directory, config=config)))
         self.rig.ledger.transport = None
@@ -301,7 +305,7 @@ class Replay:
     def _race(self, wave):
         clients = [self.pool.submit(self._boot, boot) for boot in wave]
         while wait(clients, timeout=0.25).not_done:
-            if self.steers:
+            if self.publishes:
                 self.rig.run("publish")
         results = [(boot, *client.result()) for boot, client in zip(wave, clients, strict=True)]
         for boot, _, provider, _ in results:
@@ -324,7 +328,7 @@ class Replay:
     def _boot(self, boot):
         instance, name = new_uuid(), self.profiles[boot.type]
         group = {f"resources:CUSTOM_{boot.type.upper()}": "1"}
-        if self.steers:
+        if self.publishes:
             (group,) = self.api.all("device_profiles", f"name={name}")[0]["groups"]
         provider = self.placement.claim(
             group, instance, random.Random(f"{self.seed} {boot.number}")
@@ -344,7 +348,7 @@ class Replay:
 
     def _conduct(self):
         self.rig.ledger.write(completed_reports)
-        if self.steers:
+        if self.publishes:
             self.rig.run("publish")
 
 

@@ -102,7 +102,9 @@ class PlacementSync:
         self._check_nova()
         self._supply_changed = True  # Another conductor may have died before it could decide.
         self._ledger.write(nova_functions.expire_functions)
-        self._remove_retired_providers()
+        for retired in self._ledger.read(retired_providers.list_due):
+            done = retired.returned or self._delete_provider(retired.rp_uuid)
+            self._ledger.write(retired_providers.record_removal, retired, done=done)
         published = self._ledger.read(placement_jobs.list_published, self._last_swept_id, SWEEP)
         if self._nodes is None and len(published) == SWEEP:
             # Start at random, or conductors that restart often would all keep to the first hosts.
@@ -122,11 +124,6 @@ class PlacementSync:
         drifted = [p.id for p in published if _has_drifted(p, by_uuid.get(p.rp_uuid), nodes)]
         for start in range(0, len(drifted), RESYNC_BATCH):
             self._ledger.write(placement_jobs.force_resync, drifted[start : start + RESYNC_BATCH])
-
-    def _remove_retired_providers(self) -> None:
-        for each in self._ledger.read(retired_providers.list_due):
-            done = each.returned or self._delete_provider(each.rp_uuid)
-            self._ledger.write(retired_providers.record_removal, each, done=done)
 
     def _delete_provider(self, uuid: str) -> bool:
         """Delete a provider, and return whether it is gone. One with allocations is reserved."""
@@ -163,7 +160,7 @@ class PlacementSync:
         return bool(decision.changes)
 
     def _publish_batch(self, ids: Sequence[int]) -> bool:
-        """Publish these deployables. Return whether an assignment changed, and so is due again."""
+        """Publish these deployables. Return whether an assignment may have changed."""
         ledger, unmanaged = self._ledger, self._include_unmanaged
         if self._nodes is None:
             self.sweep()

@@ -163,14 +163,14 @@ def _update_statement(row_count: int) -> sa.Update:
 
 
 def _layout_inputs(state: DeployableState) -> object:
-    """Return all that a deployable's offer classes and its number of rows depend on."""
+    """Return what decides a deployable's offer classes and rows. A change rebuilds them."""
     spec = state.deployable
     absent = [each.offer for each in spec.not_offered]
     return spec.offers, absent, spec.counters, spec.content_traits, state.reserved_for is None
 
 
 def _value_inputs(state: DeployableState) -> object:
-    """Return all that the values in a deployable's rows depend on, apart from its offers."""
+    """Return what else decides the values in its rows. A change updates them in place."""
     return (
         [(each.place, each.tenure) for each in state.occupants()],
         state.effective_digest(),
@@ -249,8 +249,7 @@ def _offer_class(spec: Deployable, offer: Offer, *, absent: bool = False) -> dic
 
 def _class_hash(columns: Mapping[str, Any]) -> int:
     """Return the offer hash of a class, from its columns."""
-    names = ("offer", "max_units", "content_varies", "absent")
-    return _stable_hash([columns[name] for name in names])
+    return _stable_hash([columns[k] for k in ("offer", "max_units", "content_varies", "absent")])
 
 
 def _class_row(columns: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Rebuilds the capacity index and Nova's offer index from the deployables and their VANs.
 
-Both functions lock one batch of deployables at a time, so the services may keep running.
+One batch of deployables is locked at a time, so the services may keep running.
 """
 
 from collections.abc import Iterator, Sequence
@@ -40,7 +40,6 @@ def index_missing_deployables(ledger: Ledger) -> None:
 
 
 def _id_batches(ledger: Ledger, where: Condition) -> Iterator[Sequence[int]]:
-    """Yield the ids of the deployables that match, in batches."""
     last_id = 0
     while ids := ledger.read(_next_ids, where, last_id):
         yield ids

@@ -172,7 +172,7 @@ def score_allocations(
 def _read_buckets(
     tx: Transaction, only_host: int | None, values: Mapping[str, object]
 ) -> tuple[Sequence[sa.Row[Any]], int]:
-    """Return a row for each state that deployables are in, and how many deployables it omits."""
+    """Return a row for each state that deployables are in, and the number in further states."""
     in_scope = sa.true() if only_host is None else capacity_rows.c.host_id == only_host
     buckets = tx.execute(_BUCKETS.where(in_scope), {**values, "limit": MAX_BUCKETS}).all()
     if len(buckets) < MAX_BUCKETS:
@@ -198,7 +198,7 @@ def _examine_buckets(
     *,
     for_admin: bool,
 ) -> tuple[Counter[str], list[Reason]]:
-    """Try a group on each bucket's sample. Return where it fits, by category, and why not else."""
+    """Count the deployables that a group fits, by supply category, and say why the rest refuse."""
     room: Counter[str] = Counter()
     counts: Counter[ReasonTemplate] = Counter()
     examples: dict[ReasonTemplate, list[str]] = defaultdict(list)

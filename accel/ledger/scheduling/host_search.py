@@ -63,7 +63,7 @@ class HostSearch:
         self.request = with_default_project(self.tx, self.request)
 
     def run(self, only_host: int | None, wanted: int = 1) -> list[HostCandidate]:
-        """Return hosts on which the request fits, best first: `wanted` or more, if there are."""
+        """Return hosts on which the request fits, best first. Stop once it has `wanted`."""
         batches = self._batches(wanted) if only_host is None else [[only_host]]
         for host_ids in batches:
             self._try_hosts(host_ids)
@@ -108,14 +108,14 @@ class HostSearch:
         self, needed: Sequence[CapacityQuery], size: int
     ) -> Iterator[Sequence[int]]:
         """Yield the untried hosts that satisfy the queries, `size` at a time."""
-        listed = host_filter.hosts_with_room(self.tx, self.request, needed, LONG_LIST)
-        untried = [host for host in listed.costs if host not in self._tried]
+        long_list = host_filter.hosts_with_room(self.tx, self.request, needed, LONG_LIST)
+        untried = [host for host in long_list.costs if host not in self._tried]
         # Hosts in the same state give the same answer, unless Placement's allocations differ.
         if not self.found and not self.request.closed_providers:
             untried = host_filter.distinct_hosts(self.tx, needed, untried)
         for start in range(0, min(len(untried), MAX_DISTINCT_HOSTS), size):
             yield untried[start : start + size]
-        self.gave_up |= not listed.complete or len(untried) > MAX_DISTINCT_HOSTS
+        self.gave_up |= not long_list.complete or len(untried) > MAX_DISTINCT_HOSTS
 
     def _try_hosts(self, host_ids: Sequence[int]) -> None:
         """Plan on each of the hosts that is untried, and add it to `found` or to `failures`."""

@@ -22,7 +22,7 @@ def list_future_dated(tx: Transaction, longest: timedelta) -> list[int]:
 
 
 def clamp_times(tx: Transaction, deployable_id: int, longest: timedelta) -> None:
-    """Limit the wait in a deployable's assignment to `longest`, and its idle time to now."""
+    """Limit the wait in a deployable's assignment to `longest`, and its `idle_since` to now."""
     for deployable in deployable_store.lock(tx, deployables.c.id == deployable_id):
         old = deployable.assignment
         until = old.until and min(old.until, tx.now + longest)

@@ -119,7 +119,7 @@ def _apply_request(
     *,
     may_write: bool,
 ) -> tuple[str, list[DeployableSupply], list[DemandAnswer]]:
-    """Do the work of `update_supply`. Raise _NeedsWrite if that takes a write which it may not."""
+    """Run the policy for a host and lease its demands. A forbidden write raises _NeedsWrite."""
     host = get_host(tx, hostname)
     keys = [each.key for each in request.demands]
     query = sa.select(demands).where((demands.c.host_id == host.id) | demands.c.name.in_(keys))
@@ -169,7 +169,7 @@ def _to_policy_input(
     state = deployable.state().for_schedulers()
     held_by_nova = any(van.by_nova and van.state in WANTED for van in deployable.vans.values())
     if not options.has_placement:
-        if state.assignment.scheduler == NOVA:  # Left from when the site had Placement.
+        if state.assignment.scheduler == NOVA:  # Left from when Placement was configured.
             blank = SchedulerAssignment(serial=state.assignment.serial + 1)
             state = replace(state, assignment=blank)
         return KubernetesDeployable(state, off_limits=held_by_nova)

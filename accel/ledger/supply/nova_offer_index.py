@@ -162,12 +162,11 @@ def to_nova_deployable(row: sa.Row[Any], offer_set: OfferSet) -> NovaDeployable:
 
 
 def assignment_of(row: sa.Row[Any]) -> SchedulerAssignment:
-    """Return the scheduler assignment in an index row."""
     return codec.load(SchedulerAssignment, row.listing or {})
 
 
 def _strata(digest: str, offer_set: OfferSet, asked: Collection[TypeKey]) -> Iterator[Condition]:
-    """Yield a condition for each kind of deployable with this offer set that is sampled apart."""
+    """Yield an SQL condition for each type and state that is sampled separately."""
     offered, idle = deployables.c.offered_type, deployables.c.idle == sa.true()
     in_use_with_room = (deployables.c.idle == sa.false()) & (deployables.c.offered_units > 0)
     wanted = [name for name in offer_set.types if (digest, name) in asked]

@@ -8,17 +8,17 @@ from accel.db.tables import arqs, deployables, devices, hosts, profiles, vans
 from accel.ledger.transaction import Transaction
 from accel.model.profiles import parse_groups
 
-INSTANCE = sa.bindparam("instance", type_=sa.String)
-HELD_ELSEWHERE = (
+_INSTANCE = sa.bindparam("instance", type_=sa.String)
+_HELD_ELSEWHERE = (
     sa.exists()
     .select_from(vans.join(deployables).join(devices))
-    .where(vans.c.instance_uuid == INSTANCE, devices.c.host_id != arqs.c.host_id)
+    .where(vans.c.instance_uuid == _INSTANCE, devices.c.host_id != arqs.c.host_id)
     .correlate(arqs)
 )
-NOVA_ARQS = (
-    sa.select(profiles.c.id, profiles.c.groups, hosts.c.node, HELD_ELSEWHERE.label("moved"))
+_NOVA_ARQS = (
+    sa.select(profiles.c.id, profiles.c.groups, hosts.c.node, _HELD_ELSEWHERE.label("moved"))
     .select_from(arqs.join(profiles).outerjoin(hosts, hosts.c.id == arqs.c.host_id))
-    .where(arqs.c.instance_uuid == INSTANCE, arqs.c.binding_uuid.is_(None))
+    .where(arqs.c.instance_uuid == _INSTANCE, arqs.c.binding_uuid.is_(None))
 )
 
 
@@ -36,7 +36,7 @@ class StartRisks:
 
 def find_start_risks(tx: Transaction, instance: str) -> StartRisks:
     """Return whether the server has been on another host, and how many ARQs it lacks."""
-    rows = tx.execute(NOVA_ARQS, {"instance": instance}).all()
+    rows = tx.execute(_NOVA_ARQS, {"instance": instance}).all()
     missing = 0
     for profile, groups in {row.id: row.groups for row in rows}.items():
         units = sum(len(list(group.classes())) for group in parse_groups(groups))

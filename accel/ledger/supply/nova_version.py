@@ -18,8 +18,8 @@ def record(
 ) -> str | None:
     """Store Nova's answer, or keep the last one if it was asked and gave none.
 
-    If that changes whether Nova gets mdevs, or why not, every provider is published again,
-    and the new `mdev_refusal` is returned.
+    If that changes whether Nova gets mdevs, or why not, have every provider published again,
+    and return the new `mdev_refusal`.
     """
     before = tx.execute(sa.select(nova).with_for_update()).first()
     attaches = before.api_attaches_mdev if before and asked and answer is None else answer

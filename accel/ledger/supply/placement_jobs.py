@@ -37,7 +37,7 @@ class PublishJob:
     """All that a conductor needs to bring one deployable's resource provider up to date."""
 
     id: int
-    """The deployable's."""
+    """The id of the deployable."""
     revision: int
     name: str
     rp_uuid: str
@@ -124,9 +124,8 @@ def take_jobs(
         digest = job.index_columns["offer_set"]
         if job.offer_set and digest != deployable.row.offer_set:
             new_sets[digest] = job.offer_set
-        in_sync = (
-            job.wanted == job.publication.shown and deployable.row.provider_generation is not None
-        )
+        generation = deployable.row.provider_generation
+        in_sync = job.wanted == job.publication.shown and generation is not None
         retype_step_due = job.is_retyping and (job.retype_wait_over or not job.assignment.until)
         if in_sync and not retype_step_due:
             _mark_published(tx, job, {})
@@ -216,7 +215,7 @@ def record_outside_traits(tx: Transaction, rp_uuid: str, traits: Collection[str]
 
 
 def list_published(tx: Transaction, after: int, limit: int) -> list[PublishedProvider]:
-    """Return the providers of the deployables after this id that are not due for publishing."""
+    """Return the providers of the deployables after this id that have nothing to publish."""
     columns = deployables.c["id", "rp_uuid", "provider_generation", "offer_set"]
     query = (
         sa.select(*columns, hosts.c.node, hosts.c.name)

@@ -132,10 +132,8 @@ def claim_objection(
     if scheduler == NOVA:
         return "it is offered to Kubernetes now" if assignment.scheduler == KUBERNETES else None
     if assignment.scheduler != KUBERNETES:
-        whose = (
-            "it is offered to Nova" if assignment.scheduler else "it is not offered to Kubernetes"
-        )
-        return f"{whose}; state a demand for it first"
+        whose = "offered to Nova" if assignment.scheduler else "not offered to Kubernetes"
+        return f"it is {whose}; state a demand for it first"
     offered = offered_together(spec.offers, assignment.offer)
     functions = [o for o in spec.offers if o.per_context and offered and o.mode == offered[0].mode]
     if all(each.name != offer for each in (*offered, *functions)):

@@ -48,9 +48,8 @@ class BranchAndBound:
             counts = Counter({each: wanted[each] for each in kinds})
             key = part_rooms, tuple(counts.items())
             if key not in self._solved:
-                self._solved[key] = self._greedy(part_rooms, counts) or self._search(
-                    part_rooms, counts, hints
-                )
+                greedy = self._greedy(part_rooms, counts)
+                self._solved[key] = greedy or self._search(part_rooms, counts, hints)
             if (found := self._solved[key]) is None:
                 return None
             for index, load in zip(order, found, strict=True):
@@ -130,10 +129,8 @@ class BranchAndBound:
         if not split:
             return relaxed
         mode = min(split, key=lambda each: split[each] % 1)
-        for limit in (
-            ModeLimit(mode, int(split[mode]) + 1, True),
-            ModeLimit(mode, int(split[mode]), False),
-        ):
+        count = int(split[mode])
+        for limit in (ModeLimit(mode, count + 1, True), ModeLimit(mode, count, False)):
             more = (*limits, limit)
             found = linear_relaxation.solve(self._graph, rooms, wanted, relaxed, self._budget, more)
             if found and (found := self._with_whole_modes(rooms, wanted, found, more)):

@@ -35,7 +35,6 @@ def explain_mismatch(request: Request, offers: Sequence[Offer]) -> str:
 
 
 def _accepts_handle(request: Request, offer: Offer) -> bool:
-    """Return whether the offer's type of handle is one that the request allows."""
     return not request.handle_types or offer.handle_type in request.handle_types
 
 

@@ -38,12 +38,10 @@ class ExactSearch:
         # Units that ask the same of every deployable get the same label.
         labels: dict[tuple[tuple[str, int], ...], int] = {}
         self._groups: list[Units] = []
-        for group_request in requests:
+        for wanted in requests:
             units: list[int] = []
-            for request, count in Counter(group_request.requests).items():
-                asked = tuple(
-                    (n, self._packers[n].types([request])[0]) for n in group_request.deployables
-                )
+            for request, count in Counter(wanted.requests).items():
+                asked = tuple((n, self._packers[n].types([request])[0]) for n in wanted.deployables)
                 units += [labels.setdefault(asked, len(labels))] * count
             self._groups.append(tuple(sorted(units)))
         types: dict[str, dict[int, int]] = {name: {} for name in states}
@@ -102,11 +100,9 @@ class ExactSearch:
         """Return the places of each group, given the deployables that `assign` chose."""
         placed: dict[int, PlacedGroup] = {}
         for name in dict.fromkeys(names):
-            group_indexes = [index for index, each in enumerate(names) if each == name]
-            places = self.arrange(name, group_indexes)
-            placed |= {
-                index: (name, each) for index, each in zip(group_indexes, places, strict=True)
-            }
+            indexes = [index for index, each in enumerate(names) if each == name]
+            places = self.arrange(name, indexes)
+            placed |= {index: (name, each) for index, each in zip(indexes, places, strict=True)}
         return [placed[index] for index in range(len(names))]
 
 

@@ -85,23 +85,20 @@ def classify_refusal(
     if refusal.cause is Cause.CLOSED:
         return ReasonTemplate("unusable", f"are closed: {refusal.reason}")
     if refusal.cause is Cause.MODE and occupants:
-        if occupants[0].place.mode not in (offer.mode for offer in offers):
-            return ReasonTemplate(
-                "mode", f"are in mode {_mode_name(state, occupants[0].place.mode)}"
-            )
-        if occupants[0].place.owner:
-            return ReasonTemplate(
-                "mode", "share an IOMMU group or a reset with another instance's unit"
-            )
-        if occupants[0].place.image:
+        place = occupants[0].place
+        if place.mode not in (offer.mode for offer in offers):
+            return ReasonTemplate("mode", f"are in mode {_mode_name(state, place.mode)}")
+        if place.owner:
+            predicate = "share an IOMMU group or a reset with another instance's unit"
+            return ReasonTemplate("mode", predicate)
+        if place.image:
             return ReasonTemplate("mode", "run another bitstream")
     if refusal.cause in (Cause.MODE, Cause.FULL):
         if len(requests) > 1 and not find_refusal(state, requests[:1]):
             return ReasonTemplate("full", f"have room for fewer than {len(requests)} units")
         tenures = sorted({each.tenure for each in occupants} - {Tenure.OWNED})
-        return ReasonTemplate(
-            "full", f"are full, with units {' or '.join(tenures)}" if tenures else "are full"
-        )
+        detail = f", with units {' or '.join(tenures)}" if tenures else ""
+        return ReasonTemplate("full", f"are full{detail}")
     cause = {Cause.IMAGE: "bitstream", Cause.FORM: "form"}.get(refusal.cause, "class")
     return ReasonTemplate(cause, f"cannot serve it ({refusal.reason})")
 

@@ -148,7 +148,7 @@ def _filter_offers(all_offers: Sequence[Offer], request: Request) -> list[Offer]
 def _absent_offer_refusal(
     deployable: Deployable, request: Request, refusal: Refusal
 ) -> Refusal | None:
-    """Return a refusal with the driver's reason, if an offer that it cannot make now would fit."""
+    """Return a refusal with the driver's reason, if an offer that it cannot make now matches."""
     for each in deployable.not_offered:
         offer = each.offer if each.offer.traits else replace(each.offer, traits=request.required)
         if not isinstance(_filter_offers([offer], request), Refusal):
@@ -216,13 +216,12 @@ def total_units(deployable: Deployable, offer: Offer) -> int:
 def current_offer(deployable: Deployable, held: Sequence[Holding]) -> Offer | None:
     """Return the offer in use, or else the one that a request with no traits would get.
 
-    An offer for containers is that only on a deployable that has no other.
+    An offer for containers is the default only on a deployable that has no other.
     """
     taken = (*without_cleaning(held), *deployable.foreign)
     in_use = (deployable.offer(each.place.offer) for each in taken)
-    plain = sorted(
-        (o for o in deployable.offers if not o.per_context), key=lambda o: o.for_container
-    )
+    plain = [offer for offer in deployable.offers if not offer.per_context]
+    plain.sort(key=lambda offer: offer.for_container)
     return next(filter(None, (*in_use, *plain)), None)
 
 

@@ -111,9 +111,8 @@ class Packer:
                 for size in sizes
             }
             increments = [1 << COUNT_BITS * n for n in range(len(sizes))]
-            yield Layouts(
-                mode, self._fitting_counts(most, increments, budget), increments, dict(serving)
-            )
+            counts = self._fitting_counts(most, increments, budget)
+            yield Layouts(mode, counts, increments, dict(serving))
 
     def pack(self, types: Sequence[int]) -> list[Place]:
         """Return a place for one unit of each type, in their order. They must be known to fit."""
@@ -183,9 +182,8 @@ class Packer:
         shared = _shared_terms(option.place)
         if usage.shared not in (None, shared):
             return None
-        left = _subtract_draws(
-            usage.left, [option.place.draws.get(name, 0) for name in self._counters]
-        )
+        draws = [option.place.draws.get(name, 0) for name in self._counters]
+        left = _subtract_draws(usage.left, draws)
         return None if left is None else PackingState(shared, usage.cells | option.cells, left)
 
     def _find_sources(self, request: Request) -> tuple[UnitSource, ...]:
@@ -200,25 +198,19 @@ class Packer:
         state, (name, image, owner) = self._state, source
         offer = state.deployable.offer(name)
         assert offer is not None
-        if fit.find_conflict(
-            state.deployable, fit.without_cleaning(state.held), offer.at(None, image, owner)
-        ):
+        lasting = fit.without_cleaning(state.held)
+        if fit.find_conflict(state.deployable, lasting, offer.at(None, image, owner)):
             return []
         used = fit.occupied_cells(each.place for each in state.occupants())
-        places = [
-            p
-            for p in fit.all_places(offer, image, owner)
-            if used.isdisjoint(fit.occupied_cells([p]))
-        ]
+        places = fit.all_places(offer, image, owner)
+        places = [place for place in places if used.isdisjoint(fit.occupied_cells([place]))]
         places = ranking.sort_by_blocking(state, places)
         # Places of one offer differ in cost only if some of them are being cleaned.
-        to_rank = places if len(fit.without_cleaning(state.held)) < len(state.held) else places[:1]
+        to_rank = places if len(lasting) < len(state.held) else places[:1]
         ranked = ranking.rank({"": state}, (("", (place,)) for place in to_rank), None)
         costs = [(choice.places[0], choice.cost) for choice in ranked]
         costs += [(place, ranked[0].cost) for place in places[len(to_rank) :]]
-        return [
-            FreePlace(place, frozenset(fit.occupied_cells([place])), cost) for place, cost in costs
-        ]
+        return [FreePlace(p, frozenset(fit.occupied_cells([p])), cost) for p, cost in costs]
 
 
 def _shared_terms(place: Place) -> SharedTerms:

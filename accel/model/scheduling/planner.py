@@ -241,9 +241,8 @@ def _prefer_node_of(preference: Preference | None, state: DeployableState) -> Pr
 
 def _with_planned(state: DeployableState, groups: Sequence[Sequence[Place]]) -> DeployableState:
     """Return the state with the places of these groups held as planned units."""
-    return replace(
-        state, held=state.held + _planned_holdings([place for each in groups for place in each])
-    )
+    planned = _planned_holdings([place for each in groups for place in each])
+    return replace(state, held=state.held + planned)
 
 
 def _first_unit_places(state: DeployableState, request: Request) -> list[Place] | Refusal:
@@ -265,7 +264,7 @@ def _best_plan(
 ) -> GroupPlan | dict[str, Refusal]:
     """Return the best plan for a whole group, or else why each deployable refuses it.
 
-    A group ranks by its first unit, so its other units are placed only where that is next best.
+    Deployables are ranked by the group's first unit, and its other units are tried in that order.
     """
     refusals = {name: found for name, found in first_places.items() if isinstance(found, Refusal)}
     options = [

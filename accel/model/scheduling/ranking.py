@@ -181,9 +181,8 @@ def _blocking_by_position(
             positions_of_cell[cell].append(number)
 
     def blocked_by(position: Position) -> tuple[int, int]:
-        blocked = [
-            free[n] for n in {n for cell in _cells(position) for n in positions_of_cell[cell]}
-        ]
+        numbers = {n for cell in _cells(position) for n in positions_of_cell[cell]}
+        blocked = [free[n] for n in numbers]
         return sum(own for own, _ in blocked), sum(len(_cells(each)) for _, each in blocked)
 
     return {position: blocked_by(position) for own, position in free if own}

@@ -28,9 +28,8 @@ class DeployableState:
 
     def for_project(self, project: str | None) -> "DeployableState":
         """Return the state as this project sees it: closed, if it is reserved for another."""
-        why = self.closed or fpga_wiping.why_project_refused(
-            self.deployable, self.reserved_for, project
-        )
+        spec = self.deployable
+        why = self.closed or fpga_wiping.why_project_refused(spec, self.reserved_for, project)
         return self if why == self.closed else replace(self, closed=why)
 
     def for_schedulers(self) -> "DeployableState":

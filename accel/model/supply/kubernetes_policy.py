@@ -235,7 +235,6 @@ class _HostPlanner:
         return replace(current, idle_since=idle_since)
 
     def _allowed(self, demand: PodDemand) -> list[str]:
-        """Return the UUIDs of the deployables that a demand may use."""
         named = demand.deployables
         return [uuid for uuid in self._deployables if not named or uuid in named]
 

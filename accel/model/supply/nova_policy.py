@@ -57,11 +57,9 @@ class TypeDemand:
 
     def requests_served_by(self, deployable: NovaDeployable) -> int:
         """Return how many of this demand's requests fit in what a deployable offers now."""
-        suits = (deployable.offer_set, deployable.offer) in self.offers and self.host in (
-            None,
-            deployable.host,
-        )
-        return deployable.free // self.amount if suits else 0
+        suits = (deployable.offer_set, deployable.offer) in self.offers
+        on_host = self.host in (None, deployable.host)
+        return deployable.free // self.amount if suits and on_host else 0
 
     def best_type_on(self, deployable: NovaDeployable) -> str | None:
         """Return the first of a deployable's types that could serve this demand, or None."""
@@ -138,7 +136,7 @@ class _TypePlanner:
         return self._by_host[index].total()
 
     def urgency(self, index: int) -> tuple[int, ...]:
-        """Return a sort key that puts the demand to relieve next first."""
+        """Return a sort key by which the demand in most need of units comes first."""
         return self.shortage(index), -self._demands[index].waiting, self.units(index), index
 
     def shortage(self, index: int) -> Shortage:
@@ -184,9 +182,7 @@ class _TypePlanner:
         best_types = (each.best_type_on(sample) for each in self._demands if each.host is None)
         wanted = list(dict.fromkeys(filter(None, best_types)))
         if sample.one_mode and not wanted:
-            for deployable in self._movable(
-                lambda each: each.offer_set == offer_set and not each.offer
-            ):
+            for deployable in self._movable(lambda d: d.offer_set == offer_set and not d.offer):
                 self._change_type(deployable, next(iter(deployable.types)))
             return
 
@@ -242,11 +238,8 @@ class _TypePlanner:
 
     def _shortage_without(self, deployable: NovaDeployable) -> Shortage:
         """Return the worst shortage among the demands that a deployable serves, were it closed."""
-        served = [
-            n
-            for n in self._demands_by_type[deployable.offer_set, deployable.offer]
-            if self._demands[n].requests_served_by(deployable)
-        ]
+        asking = self._demands_by_type[deployable.offer_set, deployable.offer]
+        served = [n for n in asking if self._demands[n].requests_served_by(deployable)]
         self._add_to_counts(deployable, -1)
         worst = min(map(self.shortage, served), default=Shortage.NONE)
         self._add_to_counts(deployable, 1)
@@ -259,10 +252,9 @@ class _TypePlanner:
         retyping = deployable.retyping or bool(deployable.offer)
         free = deployable.types[offer] if offer else 0
         self._add_to_counts(deployable, -1)
-        self.deployables[deployable.id] = replace(
-            deployable, offer=offer, free=free, retyping=retyping
-        )
-        self._add_to_counts(self.deployables[deployable.id], 1)
+        changed = replace(deployable, offer=offer, free=free, retyping=retyping)
+        self.deployables[deployable.id] = changed
+        self._add_to_counts(changed, 1)
 
     def _add_to_counts(self, deployable: NovaDeployable, sign: int) -> None:
         """Add what a deployable serves to each demand's count, or subtract it if `sign` is -1."""

@@ -19,6 +19,7 @@ class OfferSet:
     """The offers that Nova can use of a deployable, in a form that all cards of a model share."""
 
     shape: Deployable
+    """A nameless deployable with those offers, without their modes, draws and positions."""
     types: Mapping[str, int]
     """The total units of each type."""
     classes: Mapping[str, str | None]
@@ -45,7 +46,6 @@ class OfferSet:
         return any(map(placement_inventory.is_region, self.shape.offers))
 
     def offers_serving(self, request: Request) -> list[Offer]:
-        """Return the offers that match the request."""
         found = fit.matching_offers(self.shape, request)
         return [] if isinstance(found, fit.Refusal) else [offer for offer, _ in found]
 
@@ -88,9 +88,8 @@ class NovaRequest:
         Others may only just have set such a trait in Placement, which is left to check it.
         """
         traits = _all_traits(sets)
-        return replace(
-            self.request, required=tuple(t for t in self.request.required if t in traits)
-        )
+        required = tuple(trait for trait in self.request.required if trait in traits)
+        return replace(self.request, required=required)
 
     def serving_types(self, sets: OfferSets) -> frozenset[TypeKey]:
         """Return the types that match this request, each with the digest of its offer set."""
@@ -114,7 +113,7 @@ def rewrite_plain_group(
 ) -> dict[str, str]:
     """Return a group that names no bitstream, with the resource classes that Nova must add."""
     request = asked.with_known_traits(sets)
-    serving = [(m, offer) for m in sets.values() for offer in m.offers_serving(request)]
+    serving = [(each, offer) for each in sets.values() for offer in each.offers_serving(request)]
     classes = {offer_set.classes.get(offer.name) for offer_set, offer in serving}
     added = {}
     if any(offer_set.is_region and offer_set.has_traits_of(request) for offer_set in sets.values()):
@@ -133,7 +132,7 @@ def build_function_request(
     Nothing of a private image is kept, so a tenant can neither be seen in Placement nor fill it
     with classes.
     """
-    offered = sorted({o.interface for m in sets.values() for o in m.shape.offers if o.interface})
+    offered = sorted({o.interface for s in sets.values() for o in s.shape.offers if o.interface})
 
     def anonymous(interface: str, contexts: int) -> Image:
         return Image("", "", 0, interface, "", contexts=min(contexts, asked.amount), public=False)
@@ -152,9 +151,7 @@ def rewrite_function_group(
 ) -> dict[str, str]:
     """Return a group with a bitstream as Nova must ask for it. `name` is its function's class."""
     # An idle region has the traits of all its offers, and the class already honours these.
-    honoured = {
-        f"trait:{trait}" for trait in _all_traits(sets).intersection(asked.request.forbidden)
-    }
+    honoured = {f"trait:{t}" for t in _all_traits(sets).intersection(asked.request.forbidden)}
     # The group's own class keeps its amount, which Nova's unified limits count.
     units = {
         name: asked.amount,
@@ -166,6 +163,4 @@ def rewrite_function_group(
 
 
 def _all_traits(sets: OfferSets) -> set[str]:
-    return {
-        trait for offer_set in sets.values() for o in offer_set.shape.offers for trait in o.traits
-    }
+    return {trait for each in sets.values() for o in each.shape.offers for trait in o.traits}

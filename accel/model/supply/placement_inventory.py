@@ -132,9 +132,8 @@ def build_provider(
     if is_region(offer):
         shown = _build_region_provider(state, offer, used, functions, outside)
     else:
-        units = _build_inventory(
-            fit.total_units(spec, offer), fit.free_units(spec, state.held, offer), used
-        )
+        free = fit.free_units(spec, state.held, offer)
+        units = _build_inventory(fit.total_units(spec, offer), free, used)
         whole = (WHOLE_CLASS, CLAIM_CLASS) if offer.resource_class == "FPGA" else ()
         classes = filter(None, (offer.resource_class, type_class(spec, offer), *whole))
         shown = ProviderContents(offer.name, dict.fromkeys(classes, units), _sorted_traits([offer]))
@@ -198,9 +197,8 @@ def _build_region_provider(
     servable = {name: found for name, found in served.items() if not isinstance(found, fit.Refusal)}
     part, running = (spec.offer(taken[0].offer), taken[0].image) if taken else (None, None)
     if part and part.per_context and running and running.public:
-        units = _build_inventory(
-            _units_with_image(spec, part, running), fit.free_units(spec, state.held, part), used
-        )
+        free = fit.free_units(spec, state.held, part)
+        units = _build_inventory(_units_with_image(spec, part, running), free, used)
         if fpga_wiping.is_exclusive(spec):  # The next server could be another project's.
             units = Inventory(units.total, units.total)
         same = (
