@@ -321,6 +321,7 @@ class Client:
         self._api.send("DELETE", ["hosts", name])
 
     def devices(self, *, hostname: str | None = None) -> list[Device]:
+        """List the cards of the fleet, or of one host."""
         return self._api.list_all(Device, "devices", hostname=hostname)
 
     def disable_device(self, uuid: str) -> None:

@@ -6,7 +6,7 @@ from datetime import timedelta
 from oslo_log import log
 
 from accel.ledger import clock_jumps
-from accel.ledger.sync import heartbeats, orders, reports
+from accel.ledger.sync import bind_timeouts, heartbeats, orders, reports
 from accel.ledger.transaction import Ledger
 from accel.model.messages import Heartbeat, MessageTransport, Report, Resync, ToConductor, Wake
 
@@ -60,8 +60,8 @@ class Conductor:
     def tick(self) -> None:
         """Check the clock, fail the binds that have timed out, and resend unfinished orders."""
         clock_jumps.check_clock(self._ledger)
-        for deployable, van in self._ledger.read(orders.overdue_binds, self._bind_timeout):
-            self._ledger.write(orders.fail_overdue_bind, deployable, van, self._bind_timeout)
+        for deployable, van in self._ledger.read(bind_timeouts.overdue_binds, self._bind_timeout):
+            self._ledger.write(bind_timeouts.fail_overdue_bind, deployable, van, self._bind_timeout)
         if due := self._ledger.read(orders.due_for_resend):
             self._ledger.write(orders.schedule_resend, due)
             self._send_orders(due, log.INFO)

@@ -297,4 +297,5 @@ def _vf_numbers(unit: Unit) -> list[int]:
 
 
 def _recorded_function(unit: Unit) -> str | None:
+    """Return the FPGA function id in the unit's attach handle, if it has one yet."""
     return unit.handle.details.get("function_id") if unit.handle else None

@@ -11,7 +11,7 @@ from accel.ledger.transaction import Transaction
 
 
 def list_future_dated(tx: Transaction, longest: timedelta) -> list[int]:
-    """Return the ids of the deployables whose assignment has a time that is too far ahead.
+    """Return the ids of deployables whose assignment to a scheduler is dated too far ahead.
 
     `longest` is the most that an assignment is ever made to wait.
     """

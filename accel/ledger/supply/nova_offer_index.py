@@ -94,7 +94,7 @@ def add_offer_sets(tx: Transaction, by_digest: OfferSets) -> None:
 
 
 def list_offer_sets(tx: Transaction) -> OfferSets:
-    """Return the offer sets that at least one deployable has."""
+    """Return each distinct set of types that some deployable can offer to Nova, by digest."""
     return {row.digest: codec.load(OfferSet, row.content) for row in tx.execute(_SETS_IN_USE)}
 
 

@@ -1,8 +1,7 @@
-"""Builds the orders for agents, schedules their resending, and times out binds."""
+"""Builds the orders for agents, and schedules their resending."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from datetime import timedelta
 from itertools import groupby
 from typing import Any
 
@@ -11,22 +10,18 @@ import sqlalchemy as sa
 from accel import codec
 from accel.db.json_columns import parsed
 from accel.db.tables import deployables, devices, hosts, vans
-from accel.ledger import clock_jumps, delays, deployable_store
-from accel.ledger.allocation import releases
+from accel.ledger import delays
 from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST, Recovery
 from accel.ledger.inventory.hosts import BOOTS
-from accel.ledger.sync import backup_recovery, drive_erasure, host_clones
+from accel.ledger.sync import drive_erasure, host_clones
 from accel.ledger.transaction import ALIVE, Transaction
 from accel.model.devices import fpga_wiping
 from accel.model.devices.drives import StorageRecord
 from accel.model.hardware import Unit
 from accel.model.messages import Apply
-from accel.model.reporting.counters import FailureReason
 from accel.model.states import IN_PROGRESS, LIVE, WANTED, VanState
 
 BATCH = 500
-OUTAGE = timedelta(minutes=1)
-"""A bind that is this long overdue is from before an outage, and so perhaps from a backup."""
 # The names of an imported device's deployables are not known until its agent has reported it.
 REACHABLE = ALIVE & (devices.c.serial > 0)
 # One statement, so that a generation is never sent with another generation's VANs.
@@ -50,11 +45,6 @@ DUE = (
     .select_from(WITH_DEVICE_AND_HOST)
     .where(deployables.c.due_at <= sa.bindparam("now"), REACHABLE)
     .order_by(deployables.c.due_at)
-    .limit(BATCH)
-)
-OVERDUE = (
-    sa.select(vans.c.deployable_id, vans.c.uuid)
-    .where(vans.c.state == VanState.PREPARING, vans.c.created_at <= sa.bindparam("before"))
     .limit(BATCH)
 )
 
@@ -128,26 +118,3 @@ def schedule_resend(tx: Transaction, attempts: dict[int, int]) -> None:
         for which, count in sorted(attempts.items())
     ]
     tx.execute(deployables.update().where(still_due), changes)
-
-
-def overdue_binds(tx: Transaction, timeout: timedelta) -> list[tuple[int, str]]:
-    """Return the deployable's id and the VAN's UUID of each bind that has taken too long."""
-    rows = tx.execute(OVERDUE, {"before": clock_jumps.cutoff(tx, timeout)})
-    return [(row.deployable_id, row.uuid) for row in rows]
-
-
-def fail_overdue_bind(
-    tx: Transaction, deployable_id: int, van_uuid: str, timeout: timedelta
-) -> None:
-    """Fail a bind that has timed out, unless its unit has become ready meanwhile."""
-    for deployable in deployable_store.lock(tx, deployables.c.id == deployable_id):
-        van, row = deployable.vans.get(van_uuid), deployable.row
-        if van and van.state is VanState.PREPARING:
-            why = (
-                deployable.why_unusable(row.alive) or f"see the log of the agent on {row.hostname}"
-            )
-            fault = f"{row.name}: not ready within {timeout.total_seconds():.0f} s; {why}"
-            if van.claimed_at and tx.now - van.claimed_at > timeout + OUTAGE:
-                backup_recovery.abandon_bind(tx, deployable, van, fault)
-            else:
-                releases.fail_bind(tx, deployable, van, FailureReason.TIMEOUT, fault)

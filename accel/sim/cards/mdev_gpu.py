@@ -23,6 +23,7 @@ class GpuType:
 
 
 def _default_types() -> dict[str, GpuType]:
+    """Return the two mdev types of a card whose description names none."""
     return {
         "simgpu-small": GpuType("SIM-4Q", 4, 2, 4096),
         "simgpu-large": GpuType("SIM-8Q", 2, 4, 8192),
@@ -49,6 +50,7 @@ class Gpu(Card, MdevParent):
         self.finish_removals(opened)
 
     def reboot(self) -> None:
+        """Drop the mdevs, as a reboot does."""
         super().reboot()
         self.mdevs, self.removing = {}, []
 
