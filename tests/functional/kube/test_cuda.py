@@ -30,7 +30,7 @@ def open_site(open_rig, caplog, monkeypatch):
 
         def open_site(*models, iommu=True):
             if not iommu:
-                monkeypatch.setattr(Tree, "iommu_group", lambda *_, **__: None)
+                monkeypatch.setattr(Tree, "add_iommu_group", lambda *_, **__: None)
             rig = stack.enter_context(open_rig("enabled_drivers = nvidia_gpu_driver\n", hosts=()))
             cards = [
                 NvidiaGpu(model=model, address=f"0000:4{n}:00.0", persistent=True)
