@@ -118,7 +118,8 @@ def _leftovers(world):
         # Limit: with no journal, a function found on VFIO is taken for one that belongs there.
         if card.amnesic and card.machine_list in ("plain", "drives"):
             left = []
-        # Limit: only an FPGA needs its host driver to serve again, so only that is read back.
+        # Limit: a card that is only passed through may be left with no driver. A GPU that is
+        # left so lacks offers, which the check of capacity finds.
         if left or (card.machine_list == "fpgas" and not hardware.driver):
             yield f"{card} still has {left or 'no driver'}"
         users = [user for name in (*card.data, None) if (user := card.user_of(name))]

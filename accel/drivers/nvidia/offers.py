@@ -28,6 +28,8 @@ class Handback(StrEnum):
 
     PROBE = WHOLE
     """Let the kernel choose its driver."""
+    NVIDIA = "whole-on-nvidia"
+    """The same, but it was found on NVIDIA's driver, so it must not be left with none."""
     PERSISTENT = "whole-persistent"
     """The same, and turn persistence mode on again."""
     VARIANT = "whole-on-variant"

@@ -99,6 +99,11 @@ class PassthroughUnit:
                 function.probe()
                 if function.driver() is None:  # A probe that fails gives no other sign of it.
                     function.probe()
+        was_on_nvidia = self._mode in (Handback.NVIDIA, Handback.PERSISTENT)
+        nvidia_is_loaded = card.host.exists(f"/sys/bus/pci/drivers/{DRIVER}")
+        if was_on_nvidia and nvidia_is_loaded and card.pf.driver() is None:
+            # The release is retried. With no driver, the card would offer no vGPU or container.
+            raise DriverError(f"{DRIVER} did not take {card.address} back; see the kernel's log")
         if self._mode == Handback.PERSISTENT:
             clients.restore_persistence(card)
 
@@ -118,7 +123,9 @@ def handback_mode(card: NvidiaCard, status: GpuStatus, ours: Sequence[Unit]) -> 
             return unit.place.mode
     if card.is_on_variant():
         return Handback.VARIANT
-    return Handback.PERSISTENT if clients.has_persistence(status) else Handback.PROBE
+    if clients.has_persistence(status):
+        return Handback.PERSISTENT
+    return Handback.NVIDIA if card.pf.driver() == DRIVER else Handback.PROBE
 
 
 def why_not_possible(card: NvidiaCard, status: GpuStatus | None) -> str | None:

@@ -65,6 +65,22 @@ def test_a_handover_that_fails_leaves_the_card_as_it_was(tmp_path, step):
     assert (card.driver, card.persistent) == ("nvidia", True)
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_release_fails_until_nvidias_driver_takes_the_card_back(tmp_path, persistent):
+    cards = bench(tmp_path, gpu("l40s", persistent=persistent))
+    unit, host = first_unit(cards, "whole"), cards.driver.host
+    cards.driver.prepare(CARD, unit)
+    with host.machine() as machine:
+        machine.faults["*/drivers_probe"] = "ignore"
+    with pytest.raises(DriverError, match=r"nvidia did not take .* back"):
+        cards.driver.release(CARD, unit)
+    with host.machine() as machine:
+        machine.faults.clear()
+    cards.driver.release(CARD, unit)
+    [card] = cards.snapshot().nvidia
+    assert (card.driver, card.persistent) == ("nvidia", persistent)
+
+
 @pytest.mark.parametrize(
     ("process", "named"),
     [
