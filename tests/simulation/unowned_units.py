@@ -27,7 +27,7 @@ class UnownedUnits:
         """A complaint for each unit that an agent holds and the ledger has yet to hear of."""
         live = {uuid for uuid, van in self._world.database.vans().items() if van.live}
         for host in self._world.hosts.values() if self.forgotten else ():
-            # The ledger hears nothing of an address that it never knew and that has no card.
+            # At an address that has no card, only units that were handed out are recorded.
             files = (host.journal / f"{card.address}.json" for card in host.cards)
             for file in (each for each in files if each.exists()):
                 for deployable in json.loads(file.read_bytes())["books"].values():

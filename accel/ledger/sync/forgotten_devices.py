@@ -17,7 +17,9 @@ from accel.model.clone_detection import BootTracker
 from accel.model.hardware import Unit
 from accel.model.messages import Apply, DeployableReport, DeviceReport, ToAgent, Unknown
 from accel.model.profiles import Request
-from accel.model.states import HOLDS_PLACE, LEAVING_OUTCOMES, VanState
+from accel.model.states import HOLDS_PLACE, LEAVING_OUTCOMES, Outcome, VanState
+
+IN_SERVICE = (Outcome.READY, Outcome.LOST)
 
 
 def remember_vans(tx: Transaction, uncleaned: Sequence[Van]) -> None:
@@ -50,6 +52,23 @@ def release_reappeared_units(
         owner = Owner(row.arq_uuid, row.instance_uuid, row.project_id)
         van = Van(VanState.RELEASING, request, held[uuid], owner, row.request_id)
         deployable.add_van(van, "reappeared")
+
+
+def has_unreleased_units(tx: Transaction, report: DeviceReport) -> bool:
+    """Return whether a device has handed out a unit that has neither a VAN nor a tombstone.
+
+    Then no operator has forgotten that unit: the database was restored from before its bind.
+    """
+    handed_out = {
+        each.unit.uuid
+        for deployable in report.deployables
+        for each in deployable.units
+        if each.unit.handle and not each.unit.preloads and each.outcome in IN_SERVICE
+    }
+    for table in (vans, forgotten_vans) if handed_out else ():
+        known = sa.select(table.c.uuid).where(table.c.uuid.in_(list(handed_out)))
+        handed_out -= set(tx.execute(known).scalars())
+    return bool(handed_out)
 
 
 def answer_missing_device(

@@ -79,7 +79,8 @@ def record_report(tx: Transaction, report: Report) -> ReportResult:
 
     stored = {row.address: row for row in tx.execute(DEVICES_OF_HOST, {"host": host.id})}
     digests = {address: row.digest for address, row in stored.items()}
-    digests |= _save_newer_devices(tx, report, host, stored)
+    saved = _save_newer_devices(tx, report, host, stored)
+    digests |= saved
     # A late report may still be the newest of its devices, but not of the host as a whole.
     if report.serial > host.serial:
         host_values = _host_columns(report)
@@ -101,7 +102,8 @@ def record_report(tx: Transaction, report: Report) -> ReportResult:
 
     answers: list[ToAgent] = []
     for each in report.devices:
-        if each.missing and each.device.address not in stored:
+        is_recorded = each.device.address in stored or each.device.address in saved
+        if each.missing and not is_recorded:
             answers += forgotten_devices.answer_missing_device(tx, each, report.boot_id, host.boots)
     if report.serial < host.serial - MAX_OVERTAKEN:
         # Its serials start from a clock, which has been set back. Or it is from an earlier run.
@@ -120,7 +122,9 @@ def _save_newer_devices(
             is_newer = report.serial > row.serial
         else:
             # Neither a late report nor an agent's old journal brings back a forgotten device.
-            is_newer = not each.missing and report.serial >= host.serial
+            is_newer = report.serial >= host.serial and (
+                not each.missing or forgotten_devices.has_unreleased_units(tx, each)
+            )
         if is_newer:
             saved[_save_device(tx, report, host.id, row, each)] = each
     if saved:

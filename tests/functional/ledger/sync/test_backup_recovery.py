@@ -359,3 +359,24 @@ def test_a_forgotten_host_without_its_journal_has_its_released_mdevs_removed(rig
     rig.advance(10)
 
     assert (hardware.mdevs(), api.all("vans"), api.free(GPU)["simgpu-small"]) == ({}, [], 4)
+
+
+def test_a_unit_is_shown_though_its_card_is_missing_and_unknown_to_the_backup(open_rig):
+    with open_rig(hosts=()) as rig:
+        api, backup = rig.api, rig.dump()
+        rig.start_agent("one")
+        (van,) = uuids(rig.bind(LARGE))
+        with rig.hardware["one"].machine() as machine:
+            machine.gpus[0].present = False
+        rig.advance(70, step=10)
+        restore(rig, backup)
+        rig.advance(70, step=10)
+
+        def missing():
+            return [each for each in api.get("/v2/devices")["devices"] if each["missing"]]
+
+        assert ("unowned", van) in problems(api)
+        api.expect(204, "DELETE", f"/v2/vans/{van}")
+        api.expect(204, "DELETE", f"/v2/devices/{missing()[0]['uuid']}")
+        rig.advance(70, step=10)
+        assert (missing(), problems(api)) == ([], [])
