@@ -61,8 +61,8 @@ LOWEST := $(LABS)/lowest
 LOWEST_SHORT := $(patsubst %,tests/services/test_%.py,brokers tls token_cache units) \
     tests/functional/kube/test_node.py \
     $(patsubst %,tests/functional/ledger/%.py,allocation/test_bindings api/test_policy test_schema)
-# The sample file has options that only newer libraries know.
-LOWEST_PYTEST := $(LOWEST)/bin/python -m pytest -k 'not (generated_samples or of_the_sample)'
+# The sample file and the public record have options that only newer libraries know.
+LOWEST_PYTEST := $(LOWEST)/bin/python -m pytest -k 'not (generated_samples or of_the_sample or (its_record and options))'
 test-lowest: $(LOWEST)/installed
 	$(LOWEST_PYTEST) -n 2 --dist loadfile $(if $(SHORT),$(LOWEST_SHORT))
 	$(if $(SHORT),,$(LOWEST_PYTEST) tests/services)

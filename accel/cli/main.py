@@ -63,6 +63,14 @@ class Commands(click.Group):
             with formatter.section(title):
                 formatter.write_dl(rows)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            # click 8.2 repeats the option as it was typed.
+            vars(error)["message"] = escape_unprintable(error.message)
+            raise
+
     def invoke(self, ctx: click.Context) -> Any:
         """Run the subcommand, and turn its errors, Ctrl-C and a closed pipe into exit statuses."""
         try:

@@ -9,7 +9,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 
 from accel import jsonfile
 from accel.drivers.host_access import pci
@@ -38,7 +38,9 @@ def read(path: Path) -> tuple[Machine, str]:
         if not isinstance(data, dict):
             raise ValueError('it must be a JSON object, such as {"nvidia": [...]}')
         text = json.dumps(_normalize(data), sort_keys=True)
-        machine = TypeAdapter(Machine).validate_json(text, strict=True, extra="forbid")
+        # pydantic takes no config for a bare dataclass, but passes a union's down to it.
+        adapter: TypeAdapter[Any] = TypeAdapter(Machine | None, config=ConfigDict(extra="forbid"))
+        machine: Machine = adapter.validate_json(text, strict=True)
         _validate(machine)
     except ValueError as error:
         why = jsonfile.describe_error(error).rstrip(".")

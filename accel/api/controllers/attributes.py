@@ -1,8 +1,8 @@
 """/v2/attributes: the keys and values of deployables."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, GetJsonSchemaHandler, GetPydanticSchema
 
 from accel.api import replies, views
 from accel.api.context import RequestContext
@@ -38,20 +38,23 @@ class NewAttribute(Body):
     value: Text
 
 
-class WrappedAttribute(Body):
-    """The form that openstacksdk sends."""
-
-    attribute: NewAttribute
-
-
 def _unwrap_attribute(body: object) -> object:
     """Return the inner object of {"attribute": {...}}, and any other body as it is."""
     return body["attribute"] if isinstance(body, dict) and [*body] == ["attribute"] else body
 
 
+def _describe_both_forms(schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+    """Return the JSON schema of an attribute, bare or wrapped as openstacksdk sends it."""
+    # pydantic 2.11 leaves a dangling reference for a model in `json_schema_input_type`.
+    bare = handler(schema)
+    wrapped = {"type": "object", "properties": {"attribute": bare}, "required": ["attribute"]}
+    return {"anyOf": [bare, {**wrapped, "additionalProperties": False}]}
+
+
 AttributeBody = Annotated[
     NewAttribute,
-    BeforeValidator(_unwrap_attribute, json_schema_input_type=NewAttribute | WrappedAttribute),
+    BeforeValidator(_unwrap_attribute),
+    GetPydanticSchema(get_pydantic_json_schema=_describe_both_forms),
 ]
 
 
