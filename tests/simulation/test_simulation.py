@@ -32,7 +32,7 @@ def services():
 
 def test_the_first_seeds_keep_every_promise_under_every_fault(services):
     untried = {*faults.MESSAGES, *faults.EVENTS, *hosts.HOST_FAULTS}
-    for seed in range(300):
+    for seed in range(1000):  # The rarest fault comes in about one seed of 80.
         result = run_seed(services, seed)
         assert not result.failure, str(result)
         assert result.steps >= 100
