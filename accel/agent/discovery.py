@@ -113,7 +113,7 @@ def inspect(driver: Driver, address: str, ours: Sequence[Unit], last: Device | N
     if problem := device_validation.find_device_error(device):
         raise _malformed_error("description", problem)
     device = device_validation.without_malformed_offers(device)
-    return pci_details.with_pci_details(driver.host, device)
+    return pci_details.with_pci_details(driver.host, device).with_named_offers()
 
 
 def choose_driver(

@@ -83,7 +83,7 @@ def show_device(ctx: RequestContext, record: DeviceRecord) -> replies.Device:
         "product_name": record.product_name,
         "memory_mb": record.memory_mb,
         "address": record.address,
-        "pci_path": record.pci_path or [],
+        "pci_path": record.location.pci_path if record.location else [],
         "driver": record.driver,
         "numa_node": record.numa_node,
         "missing": record.missing,

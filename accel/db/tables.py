@@ -84,7 +84,8 @@ devices = _record(
     sa.Column("digest", WORD, nullable=False),
     sa.Column("product_name", sa.Text),
     sa.Column("memory_mb", sa.BigInteger),
-    sa.Column("pci_path", JSON),
+    # A `Location`: its PCI path, links and partitions.
+    sa.Column("location", JSON),
     # Whether its drives, if it has any, are clean.
     sa.Column("storage", JSON),
     # Set once its agent has had to replace a damaged journal; orders repeat it.

@@ -30,6 +30,7 @@ from accel.model.hardware import (
     Unit,
     Wiping,
 )
+from accel.model.topology import Link, Partition, Partitioning
 
 __all__ = [
     "Declined",
@@ -44,10 +45,13 @@ __all__ = [
     "Identity",
     "Image",
     "InUse",
+    "Link",
     "Missing",
     "NotOffered",
     "Offer",
     "Output",
+    "Partition",
+    "Partitioning",
     "Place",
     "Position",
     "Replaced",

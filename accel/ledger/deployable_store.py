@@ -27,6 +27,7 @@ from accel.model.scheduling.assignments import BLANK, SchedulerAssignment
 from accel.model.scheduling.state import DeployableState
 from accel.model.states import LIVE, TENURE, WANTED, VanState, is_unowned
 from accel.model.supply.placement_inventory import Publication
+from accel.model.topology import UNKNOWN_LOCATION, Location
 
 CALLER_WAITS = (VanState.PREPARING, VanState.PROGRAMMING)
 
@@ -73,6 +74,7 @@ BRIEF_ROWS = sa.select(
     deployables.c.last_project,
     parsed(deployables.c.listing, SchedulerAssignment),
     devices.c.numa_node,
+    parsed(devices.c.location, Location),
     devices.c.host_id,
     hosts.c.node,
     *availability.COLUMNS,
@@ -227,6 +229,7 @@ class StoredDeployable:
             row.numa_node,
             self.assignment,
             reserved_for,
+            row.location or UNKNOWN_LOCATION,
         )
         if reserved_for == fpga_wiping.UNKNOWN_PROJECT:
             return state.for_project(None)  # It is closed to every project.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from accel.model.handles import Handle
+from accel.model.topology import Link, Location, Partition, Partitioning
 
 UNLIMITED = 10_000
 """The counter of something that has no limit. Schedulers need a number, and no host reaches it."""
@@ -76,6 +77,9 @@ class Offer:
     """What its vendor calls it, such as "L40S-12Q"."""
     memory_mb: int | None = None
     """The memory of one unit, in MiB."""
+    product_name: str = ""
+    """Its device's, for `accel:model`. The agent sets this, and no driver does."""
+    partitioning: Partitioning = Partitioning.NONE
 
     def at(
         self, position: Position | None = None, image: Image | None = None, owner: str | None = None
@@ -249,6 +253,29 @@ class Device:
     memory_mb: int | None = None
     pci_path: tuple[str, ...] = ()
     """Its root complex, such as `pci0000:00`, and then each bridge down to it."""
+    links: tuple[Link, ...] = ()
+    partitions: tuple[Partition, ...] = ()
+    """Those that it is a member of. They bind the offers whose `partitioning` says so."""
+
+    @property
+    def location(self) -> Location:
+        return Location(self.address, self.pci_path, self.links, self.partitions)
+
+    def with_named_offers(self) -> "Device":
+        """Return a copy whose offers, absent ones too, have the device's `product_name`."""
+
+        def named(offer: Offer) -> Offer:
+            return replace(offer, product_name=self.product_name)
+
+        deployables = (
+            replace(
+                spec,
+                offers=tuple(map(named, spec.offers)),
+                not_offered=tuple(replace(n, offer=named(n.offer)) for n in spec.not_offered),
+            )
+            for spec in self.deployables
+        )
+        return replace(self, deployables=tuple(deployables))
 
     def deployable(self, name: str) -> Deployable | None:
         return next((each for each in self.deployables if each.name == name), None)
@@ -273,6 +300,8 @@ class Unit:
     """How often its owner has asked for another bitstream."""
     identity: Identity | None = None
     """Of the card that it was claimed or made on. No driver sets this."""
+    partition: Partition | None = None
+    """Set at the claim, if its instance's devices are exactly this partition."""
 
 
 def was_handed_out(unit: Unit) -> bool:

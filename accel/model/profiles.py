@@ -44,6 +44,14 @@ class AttachTarget(StrEnum):
         return next((each for each in cls if each.lower() == text.lower()), None)
 
 
+class Affinity(StrEnum):
+    """What the units of all the groups that have the same `accel:affinity` must share."""
+
+    NVLINK = "nvlink"
+    SWITCH = "switch"
+    NUMA = "numa"
+
+
 @dataclass(frozen=True)
 class ImageQuery:
     """How a group names a bitstream. `key` is one of IMAGE_KEYS."""
@@ -83,6 +91,10 @@ class Request:
     target: AttachTarget | None = None
     handle_types: tuple[str, ...] = ()
     """If there are any, the only ones that the consumer can use."""
+    models: tuple[str, ...] = ()
+    """If there are any, the product must be one of them. The first is preferred."""
+    min_memory_mb: int | None = None
+    affinity: Affinity | None = None
 
 
 Images = Mapping[ImageQuery, tuple[Image, ...]]
@@ -97,6 +109,11 @@ class Group:
     forbidden: tuple[str, ...] = ()
     image: ImageQuery | None = None
     target: AttachTarget | None = None
+    models: tuple[str, ...] = ()
+    min_memory_mb: int | None = None
+    affinity: Affinity | None = None
+    number: int = 0
+    """Which of the stored profile's groups it is, or is a copy of."""
 
     def classes(self) -> list[str]:
         """Return the resource class of each of the group's units, with repeats."""
@@ -117,6 +134,9 @@ class Group:
             function_id,
             target=self.target,
             handle_types=tuple(handle_types),
+            models=self.models,
+            min_memory_mb=self.min_memory_mb,
+            affinity=self.affinity,
         )
 
 

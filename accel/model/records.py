@@ -12,6 +12,7 @@ from accel.model.hardware import Image, Place, Skipped
 from accel.model.scheduling.state import DeployableState
 from accel.model.states import ArqState, BindingState, VanState
 from accel.model.supply.placement_inventory import Publication
+from accel.model.topology import Location
 
 T = TypeVar("T")
 
@@ -184,7 +185,7 @@ class DeviceRecord(Record):
     vendor_info: str
     product_name: str | None
     memory_mb: int | None
-    pci_path: Sequence[str] | None
+    location: Location | None
     enabled: bool
     missing: bool
     fault: str | None

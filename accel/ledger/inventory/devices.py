@@ -13,11 +13,13 @@ from accel.ledger.inventory.deployables import filter_conditions
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.devices.drives import StorageRecord
 from accel.model.records import DeviceRecord, Page, Paging
+from accel.model.topology import Location
 
 DEVICES = sa.select(
     *devices.c["id", "uuid", "created_at", "updated_at", "address", "driver", "type", "vendor"],
     *devices.c["model", "numa_node", "board_info", "vendor_info", "product_name", "memory_mb"],
-    *devices.c["pci_path", "enabled", "missing", "fault"],
+    *devices.c["enabled", "missing", "fault"],
+    parsed(devices.c.location, Location),
     parsed(devices.c.storage, StorageRecord),
     hosts.c.name.label("hostname"),
 ).select_from(devices.join(hosts))

@@ -197,7 +197,7 @@ def _save_device(
         # PostgreSQL cannot store a NUL, and one name must not fail the whole report.
         "product_name": escape_unprintable(device.product_name) or None,
         "memory_mb": device.memory_mb,
-        "pci_path": list(device.pci_path) or None,
+        "location": codec.dump(device.location),
         "missing": reported.missing,
         "fault": reported.fault,
         "name_clash": False,

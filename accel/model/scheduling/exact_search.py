@@ -16,6 +16,7 @@ from accel.model.scheduling.packing import Packer
 from accel.model.scheduling.room_graph import Room, RoomGraph, Units
 from accel.model.scheduling.search_budget import StepBudget
 from accel.model.scheduling.state import DeployableState, GroupRequest
+from accel.model.topology import UNKNOWN_LOCATION
 
 PlacedGroup = tuple[str, tuple[Place, ...]]
 """A group's deployable, and the places of its units."""
@@ -114,7 +115,8 @@ def _build_packers(
     shared: list[Packer] = []
     packers = {}
     for name, state in states.items():
-        anonymous = replace(state, deployable=replace(state.deployable, name=""), numa_node=None)
+        spec = replace(state.deployable, name="")
+        anonymous = replace(state, deployable=spec, numa_node=None, location=UNKNOWN_LOCATION)
         if anonymous not in distinct:
             distinct.append(anonymous)
             shared.append(Packer(anonymous, requests))

@@ -8,6 +8,7 @@ from accel.model.hardware import Deployable, Holding
 from accel.model.profiles import Request
 from accel.model.scheduling import fit
 from accel.model.scheduling.assignments import BLANK, SchedulerAssignment
+from accel.model.topology import UNKNOWN_LOCATION, Location
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class DeployableState:
     assignment: SchedulerAssignment = BLANK
     reserved_for: str | None = None
     """The only project that it may serve, because that project's data is in its memory."""
+    location: Location = UNKNOWN_LOCATION
+    """Of its device."""
 
     def for_project(self, project: str | None) -> "DeployableState":
         """Return the state as this project sees it: closed, if it is reserved for another."""
