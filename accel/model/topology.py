@@ -1,5 +1,6 @@
 """How a host's devices are connected, as drivers state it: PCIe paths, links and partitions."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -9,7 +10,10 @@ XGMI = "xgmi"
 
 @dataclass(frozen=True)
 class Link:
-    """The links of one kind, such as NVLink, that a device has to one peer, beside PCIe."""
+    """The links of one kind, such as NVLink, that a device has to one peer, beside PCIe.
+
+    A link counts for both ends if either states it, as a device on VFIO cannot be asked.
+    """
 
     kind: str
     peer: str | None = None
@@ -49,3 +53,30 @@ class Location:
 
 
 UNKNOWN_LOCATION = Location()
+
+
+@dataclass(frozen=True)
+class Island:
+    """Devices that reach each other over links of one kind, if need be through one another."""
+
+    kind: str
+    members: tuple[str, ...]
+    switched: bool
+    """Whether the host's switches of that kind join them."""
+
+
+def islands(locations: Iterable[Location]) -> list[Island]:
+    """Return the islands of two or more among one host's devices, by kind and first member."""
+    links = {each.address: each.links for each in locations}
+    joined: dict[tuple[str, str | None], set[str | None]] = {}
+    for address, own in links.items():
+        for link in own:
+            if link.peer is None or link.peer in links:
+                ends = (joined.get((link.kind, end), {end}) for end in (address, link.peer))
+                merged = set[str | None]().union(*ends)
+                joined.update({(link.kind, end): merged for end in merged})
+    found = {
+        Island(kind, tuple(sorted(filter(None, ends))), None in ends)
+        for (kind, _), ends in joined.items()
+    }
+    return sorted((i for i in found if len(i.members) > 1), key=lambda i: (i.kind, i.members))

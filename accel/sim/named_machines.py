@@ -14,6 +14,8 @@ BRIDGE_CLASS = "06"
 
 H100_BUSES = (0x53, 0x64, 0x75, 0x86, 0x97, 0xA8, 0xB9, 0xCA)
 """As on a real machine, in the order of the cards' minor numbers."""
+H100_MODULE_IDS = (7, 5, 6, 8, 1, 3, 4, 2)
+"""Those of the same machine."""
 NVSWITCH_BUSES = (0x05, 0x06, 0x07, 0x08)
 L40S_BUSES = (0x26, 0x30, 0xA6, 0xB0)
 ALVEO_BUSES = (0x3B, 0xAF)
@@ -31,6 +33,8 @@ def hgx_h100() -> Machine:
                 numa_node=node,
                 pci_path=_behind_switch(root, port=1),
                 persistent=True,
+                module_id=H100_MODULE_IDS[number],
+                nvswitch_links=18,
             )
         )
         made.plain.append(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from accel.drivers.contract.nvml import GpuStatus, MigLayout, Nvml, XidEntry
+from accel.drivers.contract.nvml import GpuStatus, MigLayout, NvLink, Nvml, XidEntry
 from accel.sim.sysfs_tree import Tree, os_error
 
 
@@ -25,6 +25,9 @@ class SimulatedNvml(Nvml):
 
     def layout(self) -> MigLayout:
         return self._card(self.read_tree(f"nvml/{self.address}/layout")).layout()
+
+    def nvlinks(self) -> tuple[NvLink, ...]:
+        return self._card(self.read_tree(f"nvml/{self.address}/nvlinks")).nvlinks()
 
     def set_mig(self, on: bool) -> None:
         self._change("set_mig", lambda card: card.set_mig(on))

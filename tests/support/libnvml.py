@@ -10,7 +10,7 @@ from accel.drivers.nvidia import kernel_log, nodes
 from accel.drivers.nvidia.nvml import LibraryNvml
 from accel.sim.host import SimulatedHost
 
-NOT_SUPPORTED, NOT_FOUND, TOO_SMALL = 3, 6, 7
+INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND, TOO_SMALL = 2, 3, 6, 7
 RESET_REQUIRED, IN_USE, NO_ROOM = 16, 19, 23
 CARD_STEP = 100
 """A card's handle is a multiple of this, and an instance's adds its id."""
@@ -94,6 +94,23 @@ class Library:
 
     def DeviceGetMinorNumber(self, card, out):
         put(out, self.status(card).minor)
+
+    def DeviceGetModuleId(self, card, out):
+        put(out, self.status(card).module_id or 0)
+
+    def DeviceGetNvLinkState(self, card, link, out):
+        active = len(self.port(card).nvlinks())
+        if not active:
+            return NOT_SUPPORTED
+        # One more link exists, and is down.
+        return INVALID_ARGUMENT if link > active else put(out, link < active)
+
+    def DeviceGetNvLinkRemoteDeviceType(self, card, link, out):
+        put(out, 2 if self.port(card).nvlinks()[link].to_switch else 0)
+
+    def DeviceGetNvLinkRemotePciInfo_v2(self, card, link, out):
+        remote = self.port(card).nvlinks()[link].remote
+        out._obj.busId = (f"0000{remote}".upper() if remote else "FFFFFFFF:FF:FF.0").encode()
 
     def DeviceGetVirtualizationMode(self, card, out):
         put(out, int(self.status(card).in_guest))

@@ -48,6 +48,16 @@ class GpuStatus(NamedTuple):
     needs_reboot: bool = False
     remapping_failed: bool = False
     """True if faulty memory could not be replaced with spare rows."""
+    module_id: int | None = None
+    """Its socket on the baseboard, by which Fabric Manager names it. These are not in PCI order."""
+
+
+class NvLink(NamedTuple):
+    """One active NVLink of a card."""
+
+    to_switch: bool
+    remote: str = ""
+    """The PCI address at its other end, which may be a CPU's. Empty for a switch, or if unknown."""
 
 
 class XidEntry(NamedTuple):
@@ -107,6 +117,10 @@ class Nvml(ABC):
     @abstractmethod
     def layout(self) -> MigLayout:
         """Return the card's MIG profiles and instances."""
+
+    @abstractmethod
+    def nvlinks(self) -> tuple[NvLink, ...]:
+        """Return the card's active NVLinks."""
 
     @abstractmethod
     def set_mig(self, on: bool) -> None:

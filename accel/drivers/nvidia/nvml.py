@@ -4,7 +4,7 @@ import ctypes
 import errno
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from accel.drivers import privileged
@@ -14,11 +14,12 @@ from accel.drivers.contract.nvml import (
     MigInstance,
     MigLayout,
     MigProfile,
+    NvLink,
     Nvml,
     VgpuType,
     XidEntry,
 )
-from accel.drivers.host_access import tools
+from accel.drivers.host_access import pci, tools
 from accel.drivers.nvidia import kernel_log, nodes
 
 NO_PROFILE = 0xFFFFFFFF
@@ -49,6 +50,15 @@ class LibraryNvml(Nvml):
         return MigLayout(
             tuple(map(MigProfile._make, profiles)), tuple(map(MigInstance._make, instances))
         )
+
+    def nvlinks(self) -> tuple[NvLink, ...]:
+        with _session(self._address) as (nv, card):
+            return tuple(
+                _nvlink(nv, card, number)
+                for number in range(nv.NVML_NVLINK_MAX_LINKS)
+                if _call_if_supported(nv, nv.nvmlDeviceGetNvLinkState, card, number)
+                == nv.NVML_FEATURE_ENABLED
+            )
 
     def set_mig(self, on: bool) -> None:
         set_mig(self._address, on)
@@ -251,7 +261,27 @@ def _query_status(nv: Any, card: Any) -> GpuStatus:
         ),
         needs_reboot=action in REBOOT_ACTIONS,
         remapping_failed=bool(remapping_failed),
+        module_id=_module_id(nv, card),
     )
+
+
+def _module_id(nv: Any, card: Any) -> int | None:
+    """Return the card's module id, or None if it is on no baseboard or its driver is too old."""
+    with suppress(nv.NVMLError):
+        # pynvml's default for this buffer is shared by all threads.
+        return int(nv.nvmlDeviceGetModuleId(card, ctypes.c_uint())) or None
+    return None
+
+
+def _nvlink(nv: Any, card: Any, number: int) -> NvLink:
+    """Return what is at the other end of an active NVLink."""
+    kind = _call_if_supported(nv, nv.nvmlDeviceGetNvLinkRemoteDeviceType, card, number)
+    if kind == nv.NVML_NVLINK_DEVICE_TYPE_SWITCH:  # Its PCI address may be invalid, or refused.
+        return NvLink(to_switch=True)
+    info = _call_if_supported(nv, nv.nvmlDeviceGetNvLinkRemotePciInfo, card, number)
+    with suppress(ValueError):
+        return NvLink(False, pci.normalize_address(info.busId if info else ""))
+    return NvLink(to_switch=False)
 
 
 def _vgpu_type(nv: Any, card: Any, kind: int) -> VgpuType:

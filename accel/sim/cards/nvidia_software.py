@@ -11,10 +11,11 @@ from accel.drivers.contract.nvml import (
     GpuStatus,
     MigInstance,
     MigLayout,
+    NvLink,
     Nvml,
     XidEntry,
 )
-from accel.sim.cards.nvidia_state import NvidiaState
+from accel.sim.cards.nvidia_state import DRIVER, NvidiaState
 from accel.sim.pci_bus import Bus
 from accel.sim.sysfs_tree import os_error
 
@@ -59,6 +60,7 @@ class NvidiaSoftware(Nvml):
             in_guest=card.in_guest,
             ecc_errors=card.ecc_errors,
             needs_reset=card.needs_reset,
+            module_id=card.module_id,
         )
 
     def layout(self) -> MigLayout:
@@ -66,6 +68,18 @@ class NvidiaSoftware(Nvml):
         return MigLayout(
             () if card.ampere and not card.mig else card.profiles, tuple(card.instances)
         )
+
+    def nvlinks(self) -> tuple[NvLink, ...]:
+        """Return the active links. One is down while an end is in MIG mode, or off the driver."""
+        card = self.card
+        if self.status().mig:
+            return ()
+        links = [NvLink(to_switch=True)] * card.nvswitch_links
+        for peer in self.bus.cards:
+            if isinstance(peer, NvidiaState) and peer.driver == DRIVER and not peer.mig:
+                count = card.nvlinks.get(peer.address) or peer.nvlinks.get(card.address, 0)
+                links += [NvLink(False, peer.address)] * count
+        return tuple(links)
 
     def set_mig(self, on: bool) -> None:
         card = self.card

@@ -41,6 +41,12 @@ class NvidiaState(Card):
     """Its UUIDs are made from this, or else from its address."""
     minor: int | None = None
     """Of /dev/nvidiaN. By default, the card's place among the machine's NVIDIA cards."""
+    module_id: int | None = None
+    """Its socket on the baseboard."""
+    nvlinks: dict[str, int] = field(default_factory=dict)
+    """The number of NVLinks to each other GPU, by address. One end need state them."""
+    nvswitch_links: int = 0
+    """The number of NVLinks to the machine's NVSwitches."""
     drm: bool = False
     """nvidia-drm has given it nodes in /dev/dri."""
     modeset: bool = False
