@@ -2,14 +2,19 @@
 
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 import os_resource_classes
 
+from accel import spelling
 from accel.errors import Invalid
+from accel.model import profile_values
 from accel.model.hardware import Image
+from accel.model.profile_values import Affinity as Affinity
+from accel.model.profile_values import BadValue, did_you_mean
 
 MAX_GROUPS = 64
 MAX_GROUP_KEYS = 64
@@ -17,15 +22,32 @@ MAX_UNITS = 256
 OFFER_PROFILE_PREFIX = "accel-offer-"
 """Starts the names of the profiles that accel makes for bindings that name an offer."""
 
+ANY_GPU = "GPU"
+"""Asks for a GPU in any form. It is not a Placement class, but Cyborg accepts it."""
+GPU_CLASSES = (os_resource_classes.PGPU, os_resource_classes.VGPU, "CUSTOM_MIG", ANY_GPU)
+CARD_CLASSES = (os_resource_classes.PGPU, ANY_GPU)
+"""An amount of one of these, alone in its group, may come from as many deployables."""
 STANDARD_CLASSES = (
     os_resource_classes.FPGA,
     os_resource_classes.PGPU,
     os_resource_classes.VGPU,
-    "GPU",  # Not a Placement class, but Cyborg accepts it.
+    ANY_GPU,
 )
 CUSTOM_NAME = re.compile(r"CUSTOM_[A-Z0-9_]{1,248}")
 IMAGE_KEYS = ("bitstream_id", "bitstream_name", "function_id", "function_name")
+TRAIT_VALUES = ("required", "forbidden")
+COUNT = "accel:count"
+MODEL = "accel:model"
+MIN_MEMORY = "accel:min_memory"
+AFFINITY = "accel:affinity"
 ATTACH_TARGET = "accel:attach_target"
+_OTHER_KEY_NAMES = {
+    **dict.fromkeys(("memory", "mem", "min_mem", "vram"), MIN_MEMORY),
+    **dict.fromkeys(("product", "gpu_model", "gpu_type"), MODEL),
+    **dict.fromkeys(("number", "amount", "replicas"), COUNT),
+    "topology": AFFINITY,
+    "target": ATTACH_TARGET,
+}
 DISPLAY_HEADS_HINT = (
     "display heads come with a vGPU's type, and are no amount; "
     'ask for "resources:VGPU" with a trait such as "trait:CUSTOM_VGPU_HEADS_4"'
@@ -42,14 +64,6 @@ class AttachTarget(StrEnum):
     def parse(cls, text: str) -> "AttachTarget | None":
         """Return the target that the text names in any letter case, or None."""
         return next((each for each in cls if each.lower() == text.lower()), None)
-
-
-class Affinity(StrEnum):
-    """What the units of all the groups that have the same `accel:affinity` must share."""
-
-    NVLINK = "nvlink"
-    SWITCH = "switch"
-    NUMA = "numa"
 
 
 @dataclass(frozen=True)
@@ -141,62 +155,135 @@ class Group:
 
 
 def parse_groups(groups: Sequence[Mapping[str, str]]) -> list[Group]:
-    """Parse a profile's groups. Raise Invalid, naming the key, if one breaks a rule or a limit."""
+    """Parse a profile's groups, and repeat those that ask for several cards or have a count.
+
+    The first copy of each group keeps its index, and the other copies follow all of those. So
+    an ARQ's `group_id` means the same whether or not its group was repeated when it was made.
+    Raise Invalid, naming the key, if a group breaks a rule or a limit.
+    """
     if not 1 <= len(groups) <= MAX_GROUPS:
         raise Invalid(f"groups: a profile needs 1 to {MAX_GROUPS} groups, not {len(groups)}.")
-    parsed = [_parse_group(group, f"groups[{n}]") for n, group in enumerate(groups)]
-    units = sum(sum(group.amounts.values()) for group in parsed)
+    parsed = [_parse_group(group, number) for number, group in enumerate(groups)]
+    units = sum(sum(group.amounts.values()) * copies for group, copies in parsed)
     if units > MAX_UNITS:
         raise Invalid(f"groups: a profile may ask for {MAX_UNITS} units in all, not {units}.")
-    return parsed
+    further = [group for group, copies in parsed for _ in range(copies - 1)]
+    return [group for group, _ in parsed] + further
 
 
-def _parse_group(group: Mapping[str, str], where: str) -> Group:
-    """Parse one group's keys. `where` names the group in error messages."""
+def expand_groups(groups: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
+    """Return the keys and values of each group that `parse_groups` returns, in the same order.
+
+    They have no `accel:count`, and each asks for the amounts of one copy.
+    """
+    return [
+        {key: value for key, value in groups[group.number].items() if key != COUNT}
+        | {f"resources:{name}": str(amount) for name, amount in group.amounts.items()}
+        for group in parse_groups(groups)
+    ]
+
+
+def _parse_group(group: Mapping[str, str], number: int) -> tuple[Group, int]:
+    """Return one copy of a group, and how many copies it asks for."""
+    where = f"groups[{number}]"
     if len(group) > MAX_GROUP_KEYS:
         raise Invalid(f"{where}: a group may have {MAX_GROUP_KEYS} keys, not {len(group)}.")
-    amounts: dict[str, int] = {}
-    traits: dict[str, list[str]] = {"required": [], "forbidden": []}
-    queries: list[ImageQuery] = []
-    target = None
+    values: dict[str, Any] = {}
     # The keys of a JSON object have no order: MySQL and many clients change it.
-    for key, value in sorted(group.items()):
-        kind, _, name = key.partition(":")
-        field = f"{where}[{key!r}]"
-        if kind == "resources":
-            amounts[name] = _parse_amount(name, value, field)
-        elif kind == "trait":
-            if not CUSTOM_NAME.fullmatch(name):
-                raise Invalid(f"{field}: a trait is CUSTOM_ followed by A-Z, 0-9 and _.")
-            if value not in traits:
-                raise Invalid(f"{field}: a trait is 'required' or 'forbidden', not {value!r}.")
-            traits[value].append(name)
-        elif kind == "accel" and name in IMAGE_KEYS:
-            if not value.strip():
-                raise Invalid(f"{field}: the value is empty.")
-            queries.append(ImageQuery(name, value.strip()))
-        elif key == ATTACH_TARGET:
-            if (target := AttachTarget.parse(value)) is None:
-                raise Invalid(f"{field}: a target is 'VM' or 'container', not {value!r}.")
-        else:
-            known = ", ".join(f"accel:{name}" for name in (*IMAGE_KEYS, "attach_target"))
-            raise Invalid(f"{field}: unknown key; use resources:CLASS, trait:NAME, {known}.")
+    for key, text in sorted(group.items()):
+        try:
+            values[key] = parse_value(key, text)
+        except BadValue as error:
+            raise Invalid(f"{where}[{key!r}]: {error}") from None
+
+    def with_prefix(prefix: str) -> dict[str, Any]:
+        return {key.removeprefix(prefix): v for key, v in values.items() if key.startswith(prefix)}
+
+    amounts, traits = with_prefix("resources:"), with_prefix("trait:")
+    queries = [value for value in values.values() if isinstance(value, ImageQuery)]
     if not amounts:
-        raise Invalid(f'{where}: a group needs an amount, such as "resources:VGPU": "1".')
+        raise Invalid(f'{where}: a group needs an amount, such as "resources:GPU": "1".')
     if len(queries) > 1:
         raise Invalid(f"{where}: {queries[0]} and {queries[1]} both name a bitstream; keep one.")
-    image = queries[0] if queries else None
-    return Group(amounts, tuple(traits["required"]), tuple(traits["forbidden"]), image, target)
+    copies = values.get(COUNT, 1)
+    if len(amounts) == 1 and (name := next(iter(amounts))) in CARD_CLASSES:
+        copies, amounts = copies * amounts[name], {name: 1}
+    parsed = Group(
+        amounts,
+        required=tuple(name for name, value in traits.items() if value == "required"),
+        forbidden=tuple(name for name, value in traits.items() if value == "forbidden"),
+        image=queries[0] if queries else None,
+        target=values.get(ATTACH_TARGET),
+        models=values.get(MODEL, ()),
+        min_memory_mb=values.get(MIN_MEMORY),
+        affinity=values.get(AFFINITY),
+        number=number,
+    )
+    return parsed, copies
 
 
-def _parse_amount(resource_class: str, value: str, field: str) -> int:
-    if resource_class == os_resource_classes.VGPU_DISPLAY_HEAD:
-        raise Invalid(f"{field}: {DISPLAY_HEADS_HINT}.")
-    if resource_class not in STANDARD_CLASSES and not CUSTOM_NAME.fullmatch(resource_class):
-        raise Invalid(
-            f"{field}: a resource class is {', '.join(STANDARD_CLASSES)}, "
-            "or CUSTOM_ followed by A-Z, 0-9 and _."
+def parse_value(key: str, text: str) -> object:
+    """Return the value of one key of a group. Raise BadValue if the key or the value is wrong."""
+    kind, _, name = key.partition(":")
+    if kind == "resources":
+        _check_class(name)
+        return profile_values.parse_number(text, "an amount", MAX_UNITS)
+    if kind == "trait":
+        if not CUSTOM_NAME.fullmatch(name):
+            raise BadValue("a trait is CUSTOM_ followed by A-Z, 0-9 and _.")
+        if text not in TRAIT_VALUES:
+            hint = did_you_mean(spelling.nearest(text, TRAIT_VALUES))
+            raise BadValue(f"a trait is 'required' or 'forbidden', not {text!r}{hint}")
+        return text
+    if kind == "accel" and name in IMAGE_KEYS:
+        if not text.strip():
+            raise BadValue("the value is empty.")
+        return ImageQuery(name, text.strip())
+    if key in _PARSERS:
+        return _PARSERS[key](text)
+    if meant := _nearest_key(key):
+        raise BadValue(f"unknown key{did_you_mean(meant)}")
+    raise BadValue(f"unknown key; use resources:CLASS, trait:NAME, {', '.join(ACCEL_KEYS)}.")
+
+
+def _parse_target(text: str) -> AttachTarget:
+    if (target := AttachTarget.parse(text)) is None:
+        hint = did_you_mean(spelling.nearest(text, map(str, AttachTarget)))
+        raise BadValue(f"a target is 'VM' or 'container', not {text!r}{hint}")
+    return target
+
+
+_PARSERS: Mapping[str, Callable[[str], object]] = {
+    COUNT: lambda text: profile_values.parse_number(text, "a count", MAX_GROUPS),
+    MODEL: profile_values.parse_models,
+    MIN_MEMORY: profile_values.parse_memory,
+    AFFINITY: profile_values.parse_affinity,
+    ATTACH_TARGET: _parse_target,
+}
+ACCEL_KEYS = (*_PARSERS, *(f"accel:{name}" for name in IMAGE_KEYS))
+
+
+def _check_class(name: str) -> None:
+    if name == os_resource_classes.VGPU_DISPLAY_HEAD:
+        raise BadValue(f"{DISPLAY_HEADS_HINT}.")
+    if name not in STANDARD_CLASSES and not CUSTOM_NAME.fullmatch(name):
+        meant = spelling.nearest(name, STANDARD_CLASSES)
+        if name.upper() == "MIG":
+            meant = "CUSTOM_MIG"
+        raise BadValue(
+            f"a resource class is {', '.join(STANDARD_CLASSES)}, or CUSTOM_ followed by "
+            f"A-Z, 0-9 and _{did_you_mean(meant and f'resources:{meant}')}"
         )
-    if not re.fullmatch(r"[1-9][0-9]{0,8}", value) or int(value) > MAX_UNITS:
-        raise Invalid(f"{field}: an amount is a whole number from 1 to {MAX_UNITS}, not {value!r}.")
-    return int(value)
+
+
+def _nearest_key(key: str) -> str | None:
+    """Return the key that an unknown one probably stands for, or None."""
+    kind, _, name = key.rpartition(":")
+    if prefix := spelling.nearest(kind, ("resources", "trait")):
+        return f"{prefix}:{name}"
+    if name.upper() in STANDARD_CLASSES:
+        return f"resources:{name.upper()}"
+    # Without `accel:`, which would make any two keys alike.
+    by_name = {each.removeprefix("accel:"): each for each in ACCEL_KEYS} | _OTHER_KEY_NAMES
+    meant = spelling.nearest(name, by_name)
+    return by_name[meant] if meant else None

@@ -38,6 +38,8 @@ class RefusalReason(StrEnum):
     """Why a bind was refused before any unit was claimed."""
 
     CLASS = "class"
+    MODEL = "model"
+    MEMORY = "memory"
     TRAITS = "traits"
     FORM = "form"
     IMAGE = "bitstream"

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-from accel.model import offer_names
+from accel.model import offer_names, profile_values
 from accel.model.devices import fpga_interfaces
 from accel.model.hardware import Deployable, Holding, Image, Offer, Place, Position, Tenure
-from accel.model.profiles import Request
-from accel.model.scheduling import consumers
+from accel.model.profiles import ANY_GPU, MIN_MEMORY, MODEL, Request
+from accel.model.scheduling import consumers, matching
 
 NEEDS_IMAGE = "it holds a private bitstream, so it serves only requests that name their own"
 
@@ -18,13 +18,15 @@ class Cause(IntEnum):
     """Why a deployable refuses a request. A higher one means that it came nearer to fitting."""
 
     CLASS = 1
-    TRAITS = 2
-    FORM = 3
+    MODEL = 2
+    MEMORY = 3
+    TRAITS = 4
+    FORM = 5
     """It has the right hardware, but offers it in no form that the consumer can use."""
-    IMAGE = 4
-    CLOSED = 5
-    MODE = 6
-    FULL = 7
+    IMAGE = 6
+    CLOSED = 7
+    MODE = 8
+    FULL = 9
 
 
 @dataclass(frozen=True)
@@ -88,11 +90,14 @@ def matching_offers(
 ) -> list[tuple[Offer, Image | None]] | Refusal:
     """Return the offers that could serve the request if the deployable were idle, or why none can.
 
-    Each comes with the bitstream that it would have to run, if any.
+    Each comes with the bitstream that it would have to run, if any. For `GPU`, the smallest
+    offers come first.
     """
     offers = _filter_offers(deployable.offers, request)
     if isinstance(offers, Refusal):
         return _absent_offer_refusal(deployable, request, offers) or offers
+    if request.resource_class == ANY_GPU:
+        offers.sort(key=lambda offer: matching.rank(request, offer))
 
     found: list[tuple[Offer, Image | None]]
     if not request.images and not request.function_id:
@@ -120,8 +125,9 @@ def matching_offers(
 
 
 def _filter_offers(all_offers: Sequence[Offer], request: Request) -> list[Offer] | Refusal:
-    """Return the offers that have the request's class and traits, and suit its consumer."""
-    offers = [o for o in all_offers if o.resource_class == request.resource_class]
+    """Return the offers that have all that the request asks for, and suit its consumer."""
+    classes = matching.classes_serving(request.resource_class)
+    offers = [o for o in all_offers if o.resource_class in classes]
     if not offers:
         has = _join_distinct(offer.resource_class for offer in all_offers) or "nothing"
         return Refusal(Cause.CLASS, f"it offers {has}, not {request.resource_class}")
@@ -130,6 +136,10 @@ def _filter_offers(all_offers: Sequence[Offer], request: Request) -> list[Offer]
         if not offers:
             why = f"it has no {request.resource_class} offer {request.offer}"
             return Refusal(Cause.TRAITS, why)
+    # All the offers of a deployable have its device's product name.
+    if request.models and not matching.has_model(request, offers[0]):
+        product = offers[0].product_name or "of an unknown model"
+        return Refusal(Cause.MODEL, f"it is {product}, not {MODEL}={','.join(request.models)}")
 
     def trait_faults(offer: Offer) -> list[str]:
         lacks = [f"lacks {trait}" for trait in request.required if trait not in offer.traits]
@@ -141,8 +151,24 @@ def _filter_offers(all_offers: Sequence[Offer], request: Request) -> list[Offer]
         why = f"no offer has the right traits ({offer_names.label(nearest)} {why})"
         return Refusal(Cause.TRAITS, why)
     offers = [offer for offer in offers if not trait_faults(offer)]
+    if request.min_memory_mb:
+        large = [offer for offer in offers if matching.has_memory(request, offer)]
+        if not large:
+            wanted = profile_values.format_memory(request.min_memory_mb)
+            why = f"it has {describe_memory(offers)}, and the group has {MIN_MEMORY}={wanted}"
+            return Refusal(Cause.MEMORY, why)
+        offers = large
     usable = [offer for offer in offers if consumers.can_use(request, offer)]
     return usable or Refusal(Cause.FORM, consumers.explain_mismatch(request, offers))
+
+
+def describe_memory(offers: Sequence[Offer]) -> str:
+    """Return the size of the largest of these offers, to follow "it has"."""
+    largest = max(offers, key=lambda offer: matching.sold_memory_mb(offer) or 0)
+    if not (size := matching.sold_memory_mb(largest)):
+        return "an unknown amount of memory"
+    text = f"{size} MB" if size % matching.GB else f"{size // matching.GB} GB"
+    return text if matching.is_whole_card(largest) else f"units of at most {text}"
 
 
 def _absent_offer_refusal(
@@ -150,7 +176,12 @@ def _absent_offer_refusal(
 ) -> Refusal | None:
     """Return a refusal with the driver's reason, if an offer that it cannot make now matches."""
     for each in deployable.not_offered:
-        offer = each.offer if each.offer.traits else replace(each.offer, traits=request.required)
+        offer = each.offer
+        if not offer.traits:
+            # It stands for offers of any traits, and of any size that the card could hold.
+            card_size = max((matching.sold_memory_mb(o) or 0 for o in deployable.offers), default=0)
+            size = offer.memory_mb or card_size or request.min_memory_mb
+            offer = replace(offer, traits=request.required, memory_mb=size)
         if not isinstance(_filter_offers([offer], request), Refusal):
             why = f"its offer {offer.name} is unavailable"
             why = f"{refusal.reason}; {why}" if refusal.cause is Cause.FORM else why
