@@ -16,6 +16,10 @@ Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 Fault = Annotated[str | None, Field(description="What is wrong, or null.")]
 MemoryMb = Annotated[int | None, Field(description="In MiB. Null if the driver does not know.")]
 ProductName = Annotated[str | None, Field(description="What the vendor calls the device.")]
+PciPath = Annotated[
+    Sequence[str],
+    Field(description="The device's root complex, and each bridge down to it. Empty off PCI."),
+]
 DisplayName = Annotated[str, Field(description="The offer's name for people; not for requests.")]
 Position = Annotated[str | None, Field(description="The unit's place, such as `vf0`.")]
 Unavailable = Annotated[str | None, Field(description="Why it takes no binds, or null.")]
@@ -261,6 +265,9 @@ class Van(Record):
     deployable_uuid: Uuid
     deployable_name: str
     numa_node: int | None
+    pci_path: PciPath
+    partition: str | None
+    """The name of the partition that its instance's devices are, if they are one."""
     resource_class: str
     product_name: ProductName
     offer: str
@@ -351,6 +358,24 @@ class Drive(Reply):
     clean: bool
 
 
+class PeerLink(Reply):
+    """The links of one kind that a device has to one peer, beside PCIe."""
+
+    kind: str
+    """`nvlink`, `xgmi` or a third party's."""
+    peer: str | None
+    """The other device's address, or null for the host's switches of that kind."""
+    count: int
+
+
+class Partition(Reply):
+    """A set of devices that the hardware lets one guest have together, with their links."""
+
+    name: str
+    members: Sequence[str]
+    """The devices' addresses."""
+
+
 class DeviceStatus(Reply):
     status: NotRequired[
         Annotated[
@@ -372,8 +397,11 @@ class Device(Record, DeviceStatus):
     product_name: ProductName
     memory_mb: MemoryMb
     address: str
-    pci_path: Sequence[str]
-    """Its root complex, and each bridge down to it. Empty if it is no PCI device."""
+    pci_path: PciPath
+    peer_links: list[PeerLink]
+    """As its driver states them. A link that only its peer states counts too."""
+    partitions: list[Partition]
+    """Those that it is a member of."""
     driver: str
     numa_node: int | None
     missing: bool

@@ -25,6 +25,7 @@ from accel.model.records import (
 from accel.model.scheduling import fit
 from accel.model.states import ArqState
 from accel.model.supply.placement_inventory import ProviderContents, Publication
+from accel.model.topology import UNKNOWN_LOCATION
 
 
 def show_profile(ctx: RequestContext, record: ProfileRecord) -> replies.Profile:
@@ -67,7 +68,7 @@ def show_arq(ctx: RequestContext, record: ArqRecord) -> replies.Arq:
 
 
 def show_device(ctx: RequestContext, record: DeviceRecord) -> replies.Device:
-    storage = record.storage
+    storage, location = record.storage, record.location or UNKNOWN_LOCATION
     status: replies.DeviceStatus = {}
     if ctx.version >= microversions.DEVICE_STATUS:
         status["status"] = "enabled" if record.enabled else "maintaining"
@@ -83,7 +84,9 @@ def show_device(ctx: RequestContext, record: DeviceRecord) -> replies.Device:
         "product_name": record.product_name,
         "memory_mb": record.memory_mb,
         "address": record.address,
-        "pci_path": record.location.pci_path if record.location else [],
+        "pci_path": location.pci_path,
+        "peer_links": [{"kind": e.kind, "peer": e.peer, "count": e.count} for e in location.links],
+        "partitions": [{"name": e.name, "members": e.members} for e in location.partitions],
         "driver": record.driver,
         "numa_node": record.numa_node,
         "missing": record.missing,
@@ -218,6 +221,8 @@ def show_van(ctx: RequestContext, record: VanRecord) -> replies.Van:
         "deployable_uuid": record.deployable_uuid,
         "deployable_name": record.deployable_name,
         "numa_node": record.numa_node,
+        "pci_path": record.pci_path,
+        "partition": record.partition,
         "resource_class": record.resource_class,
         "product_name": record.product_name,
         "offer": place.offer,

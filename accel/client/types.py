@@ -58,6 +58,8 @@ class Van:
     product_name: str | None = None
     display_name: str = ""
     memory_mb: int | None = None
+    pci_path: Sequence[str] = ()
+    partition: str | None = None
 
     @property
     def label(self) -> str:
@@ -132,6 +134,19 @@ class Drive:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PeerLink:
+    kind: str
+    peer: str | None
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Partition:
+    name: str
+    members: Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Device:
     uuid: str
     hostname: str
@@ -147,6 +162,8 @@ class Device:
     product_name: str | None = None
     memory_mb: int | None = None
     pci_path: Sequence[str] = ()
+    peer_links: Sequence[PeerLink] = ()
+    partitions: Sequence[Partition] = ()
     std_board_info: str = "{}"
     drives: Sequence[Drive] = ()
     cleaning: bool = False

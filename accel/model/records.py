@@ -118,6 +118,8 @@ class VanRecord(Record):
     fault: str | None
     retrying: bool = False
     """Its agent has yet to answer an operator's call to clean it."""
+    pci_path: Sequence[str] = ()
+    partition: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
