@@ -1,4 +1,4 @@
-"""/v2/candidates: where a profile would fit and why not elsewhere, and scores for Nova."""
+"""/v2/candidates: where a profile would fit and why not elsewhere."""
 
 from typing import Annotated, Literal
 
@@ -7,7 +7,7 @@ from pydantic import Field
 from accel.api import replies
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.request_fields import Body, CommaSeparated, HandleTypes, Name, Query, Uuid
+from accel.api.request_fields import CommaSeparated, HandleTypes, Name, Query
 from accel.errors import Conflict, Invalid, NotFound
 from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.inventory import profiles
@@ -15,14 +15,11 @@ from accel.ledger.scheduling import candidates
 from accel.ledger.scheduling.candidates import GroupExplanation, ProfileExplanation
 from accel.ledger.scheduling.host_search import HostCandidate
 from accel.model.hardware import Place
-from accel.model.profiles import MAX_GROUPS, parse_groups
+from accel.model.profiles import parse_groups
 from accel.model.scheduling import ranking
 from accel.model.scheduling.planner import BindRequest
-from accel.model.supply.placement_inventory import NOVA_HANDLES
 
 MAX_HOSTS = 100
-MAX_ALLOCATIONS = 1000
-MAX_PROVIDERS = 8000
 
 
 class CandidateQuery(Query):
@@ -32,14 +29,6 @@ class CandidateQuery(Query):
     numa_policy: Literal["required"] | None = None
     handle_types: Annotated[HandleTypes, CommaSeparated] | None = None
     limit: Annotated[int, Field(ge=1, le=MAX_HOSTS, description="How many hosts to list.")] = 10
-
-
-class Allocations(Body):
-    device_profile_names: Annotated[list[Name], Field(min_length=1, max_length=MAX_GROUPS)]
-    allocations: Annotated[
-        list[Annotated[list[Uuid], Field(max_length=MAX_GROUPS)]],
-        Field(max_length=MAX_ALLOCATIONS, description="Each has a provider for every group."),
-    ]
 
 
 class CandidatesController:
@@ -69,28 +58,6 @@ class CandidatesController:
             "candidates": [_show_candidate(each, found.hosts[0].cost) for each in found.hosts],
             "groups": [_show_group(each) for each in found.groups],
         }
-
-    @route("POST", "/v2/candidates", "accel:candidate:score")
-    def score(self, ctx: RequestContext, body: Allocations) -> replies.Scores:
-        """Score the allocation candidates of Nova's scheduler, for the weigher."""
-        # Scores tell what other tenants have loaded, and how full each card is.
-        if not ctx.allows("accel:candidate:get_all"):
-            ctx.require_service_token("Scoring candidates")
-        names = body.device_profile_names
-        found = {name: ctx.ledger.read(profiles.get, name) for name in dict.fromkeys(names)}
-        groups = [group for name in names for group in parse_groups(found[name].groups)]
-        for number, allocation in enumerate(body.allocations):
-            if len(allocation) != len(groups):
-                raise Invalid(
-                    f"allocations[{number}]: the profiles have {len(groups)} groups, "
-                    f"so it needs as many providers, not {len(allocation)}."
-                )
-        if len(groups) * len(body.allocations) > MAX_PROVIDERS:
-            raise Invalid(f"allocations: they may name {MAX_PROVIDERS} providers in all.")
-        requests = ctx.unit_requests(groups, handle_types=NOVA_HANDLES)
-        spread = ctx.backend.spread
-        scores = ctx.ledger.read(candidates.score_allocations, requests, body.allocations, spread)
-        return {"scores": scores}
 
 
 def _summarize(found: ProfileExplanation, request: BindRequest) -> str:
