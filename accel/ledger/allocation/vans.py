@@ -15,6 +15,7 @@ from accel.ledger.transaction import Condition, Transaction
 from accel.model.records import Page, Paging, VanRecord
 from accel.model.scheduling.assignments import NOVA
 from accel.model.states import VanState
+from accel.model.topology import Location
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ SHOWN = sa.select(
     deployables.c.name.label("deployable_name"),
     parsed(deployables.c.shape, _OfferLabels, kept=16),
     devices.c.numa_node,
+    parsed(devices.c.location, Location),
     devices.c.product_name,
     hosts.c.name.label("hostname"),
 ).select_from(
@@ -104,6 +106,8 @@ def _to_record(row: sa.Row[Any]) -> VanRecord:
         deployable_uuid=row.deployable_uuid,
         deployable_name=row.deployable_name,
         numa_node=row.numa_node,
+        pci_path=row.location.pci_path if row.location else (),
+        partition=van.unit.partition.name if van.unit.partition else None,
         product_name=row.product_name,
         resource_class=van.request.resource_class,
         place=van.unit.place,
