@@ -13,6 +13,9 @@ TEST_PCI = "TEST_PCI"
 
 SHARED = {"shared": "yes"}
 """In the details of a handle that other units may have too, such as a pool's CPUs."""
+COMPANIONS = "companions"
+"""In the details of a PCI handle: other functions, by address and with commas between them, that
+are on VFIO and must be attached with it."""
 
 
 def is_shared(details: Mapping[str, str]) -> bool:

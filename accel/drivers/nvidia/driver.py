@@ -11,7 +11,7 @@ from accel.drivers.contract.driver import Driver, DriverError, Missing, Unsuitab
 from accel.drivers.contract.full_host import FullHost
 from accel.drivers.contract.nvml import GpuStatus
 from accel.drivers.host_access import mdevs, pci
-from accel.drivers.nvidia import health, offers, units
+from accel.drivers.nvidia import health, nvlink, offers, units
 from accel.drivers.nvidia.availability import OfferAvailability
 from accel.drivers.nvidia.card import VENDOR, NvidiaCard
 from accel.drivers.nvidia.discovery import GpuSnapshot
@@ -104,6 +104,7 @@ class NvidiaGpuDriver(Driver):
         info = {
             "product_id": snapshot.product,
             "hardware_id": status.uuid,
+            nvlink.MODULE_ID: nvlink.module_id(status, known),
             "vfs": str(len(card.pf.vfs()) or ""),
             "held_by": availability.held_by,
             **reasons,
@@ -127,6 +128,7 @@ class NvidiaGpuDriver(Driver):
             numa_node=pci.numa_node(self.host, card.pf.path),
             board_info={key: value for key, value in info.items() if value},
             deployables=(deployable,),
+            links=nvlink.find_links(card, status, known),
         )
 
     def prepare(self, address: str, unit: Unit) -> Handle:
