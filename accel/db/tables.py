@@ -133,6 +133,8 @@ deployables = _record(
     sa.Column("offered_type", NAME),
     sa.Column("idle", sa.Boolean),
     sa.Column("offered_units", sa.Integer),
+    # The traits by which Nova finds it for a profile: see `accel.model.supply.nova_marks`.
+    sa.Column("marks", JSON),
     sa.Index(None, "offer_set", "offered_type", "idle", "offered_units"),
 )
 
@@ -193,6 +195,18 @@ functions = _table(
     sa.Column("request", JSON, nullable=False),
     sa.Column("created_at", TIME, nullable=False),
     sa.Column("asked_at", TIME, nullable=False),
+)
+
+# The profiles that Nova has fetched, and for which providers are marked.
+marked_profiles = _table(
+    "marked_profiles",
+    sa.Column("profile_uuid", UUID, nullable=False, unique=True),
+    sa.Column("choices", JSON, nullable=False),
+    sa.Column("changed_at", TIME, nullable=False),
+    sa.Column("asked_at", TIME, nullable=False),
+    # The lane of the last fetch, and the fetches that no bind has followed yet.
+    sa.Column("lane", sa.Integer, nullable=False),
+    sa.Column("unbound", JSON, nullable=False),
 )
 
 # One row, once a conductor has asked Nova for its release.

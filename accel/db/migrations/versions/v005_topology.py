@@ -3,6 +3,8 @@
 import sqlalchemy as sa
 from alembic import op
 
+from accel.db.migrations.versions.v001_ledger import ID, OPTIONS, TIME, UUID
+
 revision = "005"
 down_revision = "004"
 
@@ -12,3 +14,19 @@ def upgrade() -> None:
     op.add_column("accel_devices", sa.Column("location", sa.JSON))
     op.drop_column("accel_devices", "pci_path")
     op.execute("DELETE FROM accel_capacity_rows")
+    _add_marks()
+
+
+def _add_marks() -> None:
+    op.add_column("accel_deployables", sa.Column("marks", sa.JSON))
+    op.create_table(
+        "accel_marked_profiles",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("profile_uuid", UUID, nullable=False, unique=True),
+        sa.Column("choices", sa.JSON, nullable=False),
+        sa.Column("changed_at", TIME, nullable=False),
+        sa.Column("asked_at", TIME, nullable=False),
+        sa.Column("lane", sa.Integer, nullable=False),
+        sa.Column("unbound", sa.JSON, nullable=False),
+        **OPTIONS,
+    )
