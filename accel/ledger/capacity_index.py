@@ -52,8 +52,12 @@ MATCHED_FIELDS = (
     "function_id",
     "needs_image",
     "for_container",
+    "product_name",
+    "display_name",
+    "memory_mb",
+    "partitioning",
 )
-"""What `fit.matching_offers` reads of an offer, beside its traits."""
+"""What matching and ranking read of an offer, beside its traits."""
 
 _canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 

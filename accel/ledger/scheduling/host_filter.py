@@ -4,7 +4,7 @@ The work does not grow with the fleet. `accel.ledger.capacity_index` describes t
 """
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model.devices import fpga_wiping
 from accel.model.hardware import Deployable, Image, Offer
 from accel.model.profiles import Request
-from accel.model.scheduling import fit, ranking
+from accel.model.scheduling import fit, matching, ranking
 from accel.model.scheduling.planner import BindRequest
 from accel.model.scheduling.ranking import MAX_COUNTED_FREE, Disruption
 
@@ -48,7 +48,7 @@ def on_numa_node(rows: sa.FromClause) -> Condition:
 
 
 _CLASSES = sa.select(*offer_classes.c["offer_hash", "offer", "max_units", "content_varies"]).where(
-    offer_classes.c.resource_class == sa.bindparam("resource_class"),
+    offer_classes.c.resource_class.in_(sa.bindparam("classes")),
     offer_classes.c.traits.like(sa.bindparam("trait")) | offer_classes.c.content_varies,
 )
 _INDEX_ORDER = tuple(capacity_rows.c["sort_key", "closed", "host_id"])
@@ -100,6 +100,7 @@ class IndexRange:
     disruptions: Sequence[Disruption] = tuple(Disruption)
     programs: bool = False
     """A claim on these rows would load a bitstream."""
+    choice_cost: float = 0
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ class CapacityQuery:
                 fullness = ranking.fullness_cost(None if level == IDLE_LEVEL else level, spread)
                 for disruption in each.disruptions:
                     cost = fullness + ranking.disruption_cost(disruption, loads_image=each.programs)
-                    costs[capacity_index.sort_key(disruption, level, each.offer_hash)] = cost
+                    key = capacity_index.sort_key(disruption, level, each.offer_hash)
+                    costs[key] = cost + each.choice_cost
         return dict(sorted(costs.items(), key=lambda item: (item[1], item[0])))
 
     def without_programming(self) -> "CapacityQuery":
@@ -220,7 +222,8 @@ def nearest_misses(
 ) -> list[int]:
     """Return hosts that come near to serving a request that fits nowhere, to explain the refusal.
 
-    Those with a matching offer are preferred, then those with the traits, then any with the class.
+    Those with a matching offer are preferred. Of the rest, those that pass the most of the checks
+    of model, memory and traits, in that order.
     """
     query = queries[0]
     if len(queries) > 1:
@@ -228,16 +231,19 @@ def nearest_misses(
         query = next(unmet, query)
     if found := _hosts_with_offers(tx, offer_hashes([query]), request.numa_node, limit):
         return found
-    required = set(query.request.required)
-    with_traits, others = [], []
-    for each in _find_classes(tx, query.request.resource_class, None):
-        # An absent offer without traits stands for any; see `NotOffered`.
-        if required <= set(each.offer.traits or required):
-            with_traits.append(each.offer_hash)
-        else:
-            others.append(each.offer_hash)
-    found = _hosts_with_offers(tx, with_traits, request.numa_node, limit)
-    return found or _hosts_with_offers(tx, others, request.numa_node, limit)
+    wanted, by_misses = query.request, defaultdict(list)
+    for each in _find_classes(tx, wanted.resource_class, None):
+        misses = (
+            not matching.has_model(wanted, each.offer),
+            not matching.has_memory(wanted, each.offer),
+            # An absent offer without traits stands for any; see `NotOffered`.
+            not set(wanted.required) <= set(each.offer.traits or wanted.required),
+        )
+        by_misses[misses].append(each.offer_hash)
+    for _, hashes in sorted(by_misses.items()):
+        if found := _hosts_with_offers(tx, hashes, request.numa_node, limit):
+            return found
+    return []
 
 
 def is_preprogrammed(tx: Transaction, function_id: str) -> bool:
@@ -250,9 +256,10 @@ def is_preprogrammed(tx: Transaction, function_id: str) -> bool:
 def _find_classes(tx: Transaction, resource_class: str, trait: str | None) -> list[OfferClass]:
     """Return the offer classes of a resource class that may have the trait. Some may lack it."""
     pattern = f"% {trait} %" if trait else "%"
+    values = {"classes": list(matching.classes_serving(resource_class)), "trait": pattern}
     return [
         OfferClass(row.offer_hash, codec.load(Offer, row.offer), row.max_units, row.content_varies)
-        for row in tx.execute(_CLASSES, {"resource_class": resource_class, "trait": pattern})
+        for row in tx.execute(_CLASSES, values)
     ]
 
 
@@ -271,7 +278,10 @@ def _matching_ranges(
         if isinstance(matches, fit.Refusal):
             continue
         for _, image in matches:
-            ranges = _class_ranges(offer_class, image, lacking, amount)
+            ranges = [
+                replace(each, choice_cost=ranking.choice_cost(request, offer))
+                for each in _class_ranges(offer_class, image, lacking, amount)
+            ]
             yield from ranges
             if fpga_wiping.keeps_data(offer):
                 for each in ranges:

@@ -3,16 +3,21 @@
 A cost is a sum. Each of the terms below outweighs all those after it together.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from accel.model.hardware import Holding, Offer, Place, Position
-from accel.model.scheduling import fit
+from accel.model.profiles import ANY_GPU, GPU_CLASSES, Request
+from accel.model.scheduling import fit, matching
 from accel.model.scheduling.assignments import KUBERNETES
 from accel.model.scheduling.state import DeployableState
 
+COST_LATER_MODEL = 2**20
+"""For each model that the request prefers to this one."""
+COST_SIZE_STEP = 128
+"""For each SIZE_STEP_MB of a unit's memory, if the request is for the smallest GPU that fits."""
 COST_PROGRAMMING = 64
 COST_OTHER_NODE = 32
 COST_DISPLACING = 16
@@ -21,10 +26,15 @@ COST_CLEANING = 4
 COST_IDLE = 2
 """When packing. When spreading, it is the card in use that costs this."""
 COST_MINOR_DISRUPTION = 1
+COST_BREAKING_UP = 1
+"""`packing_cost` approaches this on a host with many idle cards."""
 COST_TIE_BREAK = 0.1
 """Less than this only settles a tie."""
 MAX_COUNTED_FREE = 8
 """Cards with this many free units, or more, count as equally empty."""
+MAX_COUNTED_IDLE = 16
+"""Hosts with this many idle cards, or more, count as equally empty."""
+SIZE_STEP_MB = 256
 
 
 class Disruption(IntEnum):
@@ -59,28 +69,31 @@ def rank(
     states: Mapping[str, DeployableState],
     options: Iterable[tuple[str, tuple[Place, ...]]],
     preference: Preference | None,
+    request: Request | None = None,
 ) -> list[GroupPlan]:
     """Return a plan for each option, cheapest first.
 
     An option is a deployable's name, and the places there for one group's units. Without a
     preference the deployable is already decided, so its fullness and NUMA node do not count.
+    `request` is that of the group's first unit. Without it, models and sizes do not count.
     """
     ranked = []
-    fullness: dict[str, float] = {}
+    fullness: dict[tuple[str, float], float] = {}
     for name, places in options:
         state, first = states[name], places[0]
         spec = state.deployable
         offer = spec.offer(first.offer)
         assert offer is not None
         disruption = disruption_of(state, offer, first.image.digest if first.image else None)
-        cost: float = disruption_cost(disruption, loads_image=first.image is not None)
+        choice = choice_cost(request, offer) if request else 0
+        cost = choice + disruption_cost(disruption, loads_image=first.image is not None)
         if fit.find_conflict(spec, state.held, first):  # It fits, so only a cleaning is in the way.
             cost += COST_CLEANING
         if preference:
-            # Once for each deployable, so that its driver's order of offers stands.
-            if name not in fullness:
-                fullness[name] = _fullness(state, offer, first, preference.spread)
-            cost += fullness[name] + _numa_cost(state.numa_node, preference.numa_nodes)
+            # Once for a deployable's offers that suit equally, so that its driver's order stands.
+            if (name, choice) not in fullness:
+                fullness[name, choice] = _fullness(state, offer, first, preference.spread)
+            cost += fullness[name, choice] + _numa_cost(state.numa_node, preference.numa_nodes)
         ranked.append(GroupPlan(name, places, cost))
     return sorted(ranked, key=lambda plan: plan.cost)
 
@@ -88,6 +101,67 @@ def rank(
 def score(cost: float, best: float) -> float:
     """Turn a cost into a score: 1 for the best, about 0.5 for one more programming, never 0."""
     return COST_PROGRAMMING / (COST_PROGRAMMING + cost - best)
+
+
+def choice_cost(request: Request, offer: Offer) -> float:
+    """Return the cost of a matching offer's model and, for `GPU`, of its size."""
+    model, size_mb = matching.rank(request, offer)
+    steps = min(size_mb, matching.UNKNOWN_SIZE_MB) / SIZE_STEP_MB
+    return model * COST_LATER_MODEL + steps * COST_SIZE_STEP
+
+
+def card_kind(offer: Offer) -> str | None:
+    """Return the kind of card that an offer's deployable counts as, when a host is packed.
+
+    GPUs are one kind in all their forms. FPGA regions have none, as their bitstreams place them.
+    """
+    if offer.resource_class in GPU_CLASSES:
+        return ANY_GPU
+    return None if offer.resource_class == "FPGA" or offer.interface else offer.resource_class
+
+
+def count_idle_cards(states: Iterable[DeployableState]) -> Counter[str]:
+    """Count the deployables that hold nothing and could take a unit, by `card_kind`."""
+    idle: Counter[str] = Counter()
+    for state in states:
+        spec = state.deployable
+        if not state.closed and not state.occupants():
+            kinds = {card_kind(each) for each in spec.offers}
+            idle.update(filter(None, kinds))
+    return idle
+
+
+def packing_cost(kind: str | None, idle_cards: int) -> float:
+    """Return the cost of opening one idle card, on a host that has so many of its kind.
+
+    The host with the fewest is best, as that keeps others whole for requests of many cards.
+    """
+    if kind is None:
+        return 0
+    step = COST_BREAKING_UP / (MAX_COUNTED_IDLE + 1)
+    if kind != ANY_GPU:
+        step /= MAX_COUNTED_IDLE + 1  # A host is chosen for its GPUs before its NICs.
+    return step * min(idle_cards, MAX_COUNTED_IDLE)
+
+
+def host_packing_cost(
+    states: Mapping[str, DeployableState],
+    plans: Iterable[GroupPlan],
+    idle_cards: Mapping[str, int] | None = None,
+) -> float:
+    """Return the `packing_cost` of all the idle cards that the plans open on one host.
+
+    It is added to the plans' own costs when hosts are compared, unless binds are spread.
+    `idle_cards` is the host's `count_idle_cards`, if `states` are only some of its deployables.
+    """
+    opened = {}
+    for plan in plans:
+        state = states[plan.deployable]
+        if not state.occupants() and (offer := state.deployable.offer(plan.places[0].offer)):
+            opened[plan.deployable] = card_kind(offer)
+    if opened and idle_cards is None:
+        idle_cards = count_idle_cards(states.values())
+    return sum(packing_cost(kind, (idle_cards or {}).get(kind or "", 0)) for kind in opened.values())
 
 
 def disruption_of(state: DeployableState, offer: Offer, digest: str | None) -> Disruption:

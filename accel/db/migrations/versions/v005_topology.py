@@ -13,7 +13,9 @@ def upgrade() -> None:
     # The agents report every device again, because their digests cover the new fields.
     op.add_column("accel_devices", sa.Column("location", sa.JSON))
     op.drop_column("accel_devices", "pci_path")
+    # The upgrade writes both again, with the offers' products and sizes in their hashes.
     op.execute("DELETE FROM accel_capacity_rows")
+    op.execute("DELETE FROM accel_offer_classes")
     _add_marks()
 
 

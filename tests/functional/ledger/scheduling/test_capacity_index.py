@@ -45,7 +45,7 @@ def test_the_keys_are_those_that_databases_already_hold(open_rig):
         (stored,) = (row["id"] for row in rig.dump()[tables.deployables] if row["name"] == gpu)
         rows = [r for r in contents(rig, tables.capacity_rows) if r["deployable_id"] == stored]
     assert [(row["sort_key"], row["state_hash"]) for row in rows] == [
-        (2661493403406671, 49173213846)
+        (2745100153229215, 54864415992)
     ]
 
 
