@@ -135,7 +135,9 @@ deployables = _record(
     sa.Column("offered_units", sa.Integer),
     # The traits by which Nova finds it for a profile: see `accel.model.supply.nova_marks`.
     sa.Column("marks", JSON),
+    sa.Column("free_part", NAME),
     sa.Index(None, "offer_set", "offered_type", "idle", "offered_units"),
+    sa.Index("ix_accel_deployables_free_part", "offer_set", "free_part"),
 )
 
 # Each distinct offer, as far as matching it to a request goes. A row outlives its offers.

@@ -161,7 +161,9 @@ def host_packing_cost(
             opened[plan.deployable] = card_kind(offer)
     if opened and idle_cards is None:
         idle_cards = count_idle_cards(states.values())
-    return sum(packing_cost(kind, (idle_cards or {}).get(kind or "", 0)) for kind in opened.values())
+    return sum(
+        packing_cost(kind, (idle_cards or {}).get(kind or "", 0)) for kind in opened.values()
+    )
 
 
 def disruption_of(state: DeployableState, offer: Offer, digest: str | None) -> Disruption:

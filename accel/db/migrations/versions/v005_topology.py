@@ -13,6 +13,10 @@ def upgrade() -> None:
     # The agents report every device again, because their digests cover the new fields.
     op.add_column("accel_devices", sa.Column("location", sa.JSON))
     op.drop_column("accel_devices", "pci_path")
+    op.add_column("accel_deployables", sa.Column("free_part", sa.String(255)))
+    op.create_index(
+        "ix_accel_deployables_free_part", "accel_deployables", ["offer_set", "free_part"]
+    )
     # The upgrade writes both again, with the offers' products and sizes in their hashes.
     op.execute("DELETE FROM accel_capacity_rows")
     op.execute("DELETE FROM accel_offer_classes")
