@@ -181,6 +181,23 @@ class Conformance:
             assert fit.total_units(part, offer) > 0
             assert not part.foreign
 
+    def test_links_and_partitions_are_the_same_while_the_device_is_in_use(
+        self, bench: Bench
+    ) -> None:
+        agent = _FakeAgent(bench)
+        idle = agent.inspect().location
+        for part, offer in agent.each_offer():
+            agent.prepare(agent.place(part, offer))
+            assert agent.inspect().location == idle, "keep from `last` what a busy device hides"
+        assert agent.inspect().location == idle
+
+    def test_each_member_of_a_partition_states_it(self, bench: Bench) -> None:
+        partitions = _FakeAgent(bench).inspect().partitions
+        members = {member for each in partitions for member in each.members}
+        for address in members.intersection(bench.driver.scan()):
+            stated = bench.driver.inspect(address, (), None).partitions
+            assert all(each in stated for each in partitions if address in each.members)
+
     def test_every_step_can_be_repeated(self, bench: Bench) -> None:
         agent = _FakeAgent(bench)
         for part, offer in agent.each_offer():

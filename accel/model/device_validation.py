@@ -14,6 +14,8 @@ LONGEST_NAME = 255
 LONGEST_DEPLOYABLE_NAME = 512
 LONGEST_TEXT = 4000
 LARGEST_NUMBER = 2**31 - 1
+MOST_PEERS = 1024
+"""Of a device's bridges, links and partitions, and of a partition's members."""
 _NAMES = ("address", "type", "vendor", "model")
 
 
@@ -91,6 +93,35 @@ def _device_errors(device: Device) -> Iterator[str | None]:
             yield f"{count} of its deployables are named {name}"
     for held in (each for spec in device.deployables for each in spec.foreign):
         yield find_name_error("a foreign unit's name", held.name, LONGEST_TEXT)
+    yield from _location_errors(device)
+
+
+def _location_errors(device: Device) -> Iterator[str | None]:
+    """Yield, for each check of the device's PCI path, links and partitions, what is wrong or None.
+
+    These fail the device: without them, it could be given out in a set that does not work.
+    """
+    lists = device.pci_path, device.links, device.partitions
+    if max(map(len, (*lists, *(each.members for each in device.partitions)))) > MOST_PEERS:
+        yield f"it has over {MOST_PEERS} bridges, links, partitions or members of a partition"
+    yield from (find_name_error("a part of its pci_path", each) for each in device.pci_path)
+    for link in device.links:
+        yield find_name_error("a link's kind", link.kind)
+        yield find_name_error("a link's peer", link.peer or "")
+        if not link.kind or link.peer in ("", device.address):
+            yield "a link needs a kind, and as its peer another device's address or None"
+        if not 1 <= link.count <= LARGEST_NUMBER:
+            yield f"a link's count is not from 1 to {LARGEST_NUMBER}"
+    if len({(link.kind, link.peer) for link in device.links}) < len(device.links):
+        yield "two of its links have the same kind and peer, where one should have their count"
+    for partition in device.partitions:
+        name, members = partition.name, partition.members
+        yield find_name_error("a partition's name", name)
+        yield from (find_name_error("a partition's member", each) for each in members)
+        if device.address not in members or len(set(members)) < len(members):
+            yield f"its partition {name} must list the device itself, and no member twice"
+    if len({each.name for each in device.partitions}) < len(device.partitions):
+        yield "two of its partitions have the same name"
 
 
 def _offer_errors(spec: Deployable, offer: Offer) -> Iterator[str | None]:

@@ -302,6 +302,8 @@ class Unit:
     """Of the card that it was claimed or made on. No driver sets this."""
     partition: Partition | None = None
     """Set at the claim, if its instance's devices are exactly this partition."""
+    partition_claim: str | None = None
+    """With `partition`: an id that the units which were claimed together share, and no others."""
 
 
 def was_handed_out(unit: Unit) -> bool:

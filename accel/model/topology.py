@@ -1,6 +1,6 @@
 """How a host's devices are connected, as drivers state it: PCIe paths, links and partitions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -29,6 +29,8 @@ class Partition:
     name: str
     members: tuple[str, ...]
     """The devices' addresses."""
+    companions: tuple[str, ...] = ()
+    """The addresses of other PCI functions, such as switches, that the guest must attach too."""
 
 
 class Partitioning(StrEnum):
@@ -53,6 +55,18 @@ class Location:
 
 
 UNKNOWN_LOCATION = Location()
+
+
+def switches(pci_path: Sequence[str]) -> tuple[str, ...]:
+    """Return the upstream port of each PCIe switch on a device's path, from the top down.
+
+    Below the root port, each switch is two bridges: its upstream port, and a downstream port.
+    """
+    bridges = tuple(pci_path[1:])
+    # Intel's VMD controller is no port. The root ports below it are in a domain of five digits.
+    if bridges[1:] and bridges[1].find(":") > bridges[0].find(":"):
+        bridges = bridges[1:]
+    return bridges[1::2]
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ MAX_VFS = 248
 """A card's VFs have to fit on its bus."""
 MAX_CPUS = 4096
 MAX_DEPTH = 12
+MAX_NVLINKS = 36
 
 ADDRESS = re.compile(r"(?:[0-9a-f]{4,8}:)?[0-9a-f]{2}:[01][0-9a-f]\.[0-7]", re.IGNORECASE)
 ROOT = re.compile(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}")
@@ -75,6 +76,9 @@ def _validate(machine: Machine) -> None:
     for card in cards:
         if why := _card_error(card, system.numa_nodes):
             raise ValueError(f"card {card.address}: {why}")
+    for gpu in machine.nvidia:
+        if why := _nvlink_error(gpu, machine.nvidia):
+            raise ValueError(f"card {gpu.address}: {why}")
     addresses = Counter(each.address for card in cards for each in _functions(card))
     for address, count in addresses.items():
         if count > 1:
@@ -107,6 +111,22 @@ def _card_error(card: Card, numa_nodes: int) -> str | None:
             return f"model {card.model} has no vGPU types; give `types`, or leave out `interface`"
         if card.mig and not card.profiles:
             return "it has no MIG profiles; choose a model that has them, or leave out `mig`"
+    return None
+
+
+def _nvlink_error(gpu: NvidiaGpu, gpus: list[NvidiaGpu]) -> str | None:
+    """Return what is wrong with the GPU's links or its module id, or None."""
+    others = {each.address: each for each in gpus if each is not gpu}
+    for address, count in gpu.nvlinks.items():
+        if address not in others:
+            return f"nvlinks names {address!r}, which is no other card in `nvidia`"
+        if others[address].nvlinks.get(gpu.address, count) != count:
+            return f"it and {address} disagree on the number of nvlinks between them"
+    counts = [gpu.nvswitch_links, *gpu.nvlinks.values()]
+    if min(counts) < 0 or sum(counts) > MAX_NVLINKS:
+        return f"it may have 0 to {MAX_NVLINKS} links in nvlinks and nvswitch_links"
+    if gpu.module_id is not None and gpu.module_id < 1:
+        return "module_id must be 1 or more"
     return None
 
 

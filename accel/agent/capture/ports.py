@@ -19,7 +19,10 @@ from accel.drivers.contract.full_host import FullHost
 
 CHANGING = {"nvml.lock_for_unbind"}
 """Methods that change the machine although they return a value. All that return None do."""
-READING_COMMANDS = {"nvme": ("version", "id", "id-ctrl", "list-ns", "log", "sanitize-log")}
+READING_COMMANDS = {
+    "nvme": ("version", "id", "id-ctrl", "list-ns", "log", "sanitize-log"),
+    "fmpm": ("-l",),
+}
 """The first arguments with which `run` changes nothing, by tool."""
 DERIVED = {"glob", "read_optional"}
 """They only call other methods of the port, and those calls are recorded."""

@@ -86,6 +86,9 @@ def show(host: str, address: str, form: str) -> None:
         "Host": found.hostname,
         "Address": found.address,
         "PCI path": " > ".join(found.pci_path) or None,
+        "Links": [f"{e.count} {e.kind} to {e.peer or 'switches'}" for e in found.peer_links]
+        or None,
+        "Partitions": ", ".join(each.name for each in found.partitions) or None,
         "NUMA node": found.numa_node,
         "Type": found.type,
         "Vendor": found.vendor,

@@ -50,12 +50,16 @@ def list_(form: str) -> None:
 
 @host.command()
 @name_argument
+@click.option("--topology", is_flag=True, help="Draw its PCIe tree, links and partitions instead.")
 @format_option
-def show(name: str, form: str) -> None:
+def show(name: str, topology: bool, form: str) -> None:
     """Show a host's offers, with their traits and free units."""
     client = connect()
     found = find_host(client, name)
     deployables = client.deployables(hostname=found.name)
+    if topology:
+        _show_topology(client, found, deployables, form)
+        return
     if form == "json":
         print_json({**vars(found), "deployables": deployables})
         return
@@ -65,6 +69,19 @@ def show(name: str, form: str) -> None:
     notes = _deployable_notes(deployables)
     notes += [f"{s['driver']} skipped {s['address']}: {s['reason']}" for s in found.skipped]
     say(*notes, *_unowned_van_notes(client, found.name))
+
+
+def _show_topology(
+    client: "Client", found: "Host", deployables: Sequence["Deployable"], form: str
+) -> None:
+    from accel.cli import topology_tree
+
+    devices, vans = client.devices(hostname=found.name), client.vans(hostname=found.name)
+    shown = topology_tree.build(devices, deployables, vans)
+    if form == "json":
+        print_json({**vars(found), "topology": shown})
+    else:
+        say(f"Host {found.name} is {_state_text(found)}.", *topology_tree.draw(shown))
 
 
 def _deployable_notes(deployables: Sequence["Deployable"]) -> list[str]:

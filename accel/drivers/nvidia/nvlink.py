@@ -4,6 +4,7 @@ The links that are stated are the wiring, which a guest will have. NVML shows on
 up, so the rest comes from the card's last description, or else from the kind of baseboard.
 """
 
+import re
 from collections import Counter
 from contextlib import suppress
 
@@ -18,6 +19,8 @@ from accel.model.topology import NVLINK, Link
 MODULE_ID = "module_id"
 """The key in `board_info`."""
 SWITCH_CLASS = "0680"
+SWITCH_PRODUCTS = re.compile("1ac2|1ae8|1af.|22a[0-7]")
+"""The device ids of NVSwitches. nForce NICs have their class too."""
 MODULE_LINKS = {
     "1db8": 6,  # V100 SXM3
     "20b0": 12,  # A100 40GB
@@ -63,7 +66,12 @@ def module_id(status: GpuStatus, known: Device | None) -> str:
 def switches(host: Host) -> list[pci.Function]:
     """Return the NVSwitches on the host's PCI bus."""
     functions = (pci.Function(host, address) for address in host.names(pci.DEVICES))
-    return [each for each in functions if _is_nvidia(each, SWITCH_CLASS)]
+    return [each for each in functions if _is_switch(each)]
+
+
+def _is_switch(function: pci.Function) -> bool:
+    is_bridge = _is_nvidia(function, SWITCH_CLASS)
+    return is_bridge and bool(SWITCH_PRODUCTS.fullmatch(function.read_id("device")))
 
 
 def _is_nvidia(function: pci.Function, pci_class: str) -> bool:
@@ -76,7 +84,7 @@ def _active_links(card: NvidiaCard) -> PeerCounts | None:
         counts = PeerCounts()
         for link, count in Counter(card.nvml().nvlinks()).items():
             remote = pci.Function(card.host, link.remote)
-            if link.to_switch or (link.remote and _is_nvidia(remote, SWITCH_CLASS)):
+            if link.to_switch or (link.remote and _is_switch(remote)):
                 counts[None] += count
             elif link.remote not in ("", card.address) and _is_nvidia(remote, pci.DISPLAY_CLASS):
                 counts[link.remote] += count

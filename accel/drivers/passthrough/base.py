@@ -11,7 +11,7 @@ from accel.drivers.contract.driver import Declined, Driver, DriverError, Missing
 from accel.drivers.contract.full_host import FullHost
 from accel.drivers.contract.storage import StorageDriver
 from accel.drivers.host_access import pci, usage
-from accel.drivers.passthrough import candidates, options, vfio_groups
+from accel.drivers.passthrough import candidates, options, vfio_groups, xgmi
 from accel.drivers.passthrough.candidates import PciCandidate
 from accel.drivers.passthrough.places import GroupOrigin, OfferName, address_of, require_same_ids
 from accel.model.devices.drives import STORAGE_CLASSES
@@ -136,6 +136,7 @@ class PassthroughDriver(Driver):
             numa_node=pci.numa_node(self.host, card.function.path),
             board_info={"product_id": card.product, "class": card.pci_class, **notes},
             deployables=tuple(found[name] for name in sorted(found)),
+            links=xgmi.find_links(card, last),
         )
 
     def prepare(self, address: str, unit: Unit) -> Handle:

@@ -31,6 +31,8 @@ class PlainCard(Card):
     in_container: list[str] = field(default_factory=list)
     node: str | None = None
     """A node, such as /dev/accel/accel0, that its driver makes and waits for when it is unbound."""
+    xgmi_hive: int | None = None
+    """An AMD GPU's hive id. The GPUs that have the same one are joined by xGMI."""
 
     def __post_init__(self) -> None:
         if self.driver == "simpci":
@@ -44,6 +46,8 @@ class PlainCard(Card):
             bus.tree.add_attributes(paths[0], {"boot_vga": int(self.boot_display)})
         if self.node and self.driver == "simpci":
             bus.tree.add_device(f"{paths[0]}/simpci/{self.node.rpartition('/')[2]}", self.node)
+        if self.xgmi_hive and self.driver == "simpci":  # Only amdgpu shows it.
+            bus.tree.add(f"{paths[0]}/xgmi_hive_info/xgmi_hive_id", str(self.xgmi_hive))
         if self.total_vfs:
             bus.tree.add_attributes(paths[0], {"sriov_offset": 1, "sriov_stride": 1})
             ids = (self.vendor, self.vf_product, self.kind)
