@@ -36,7 +36,8 @@ LOCKED = sa.select(
 ).with_for_update()
 HOST_IDS = sa.select(ARQ.host_id)
 HOLDING_UNITS = sa.select(
-    *ARQ["id", "state", "instance_uuid", "binding_uuid", "slot", "incoming", "host_id", "hostname"]
+    *ARQ["id", "state", "instance_uuid", "binding_uuid", "van_uuid"],
+    *ARQ["slot", "incoming", "host_id", "hostname"],
 ).where(ARQ.instance_uuid.in_(sa.bindparam("instances")), ARQ.slot.is_not(None))
 UNRESOLVED = sa.select(ARQ.uuid).where(
     ARQ.uuid.in_(sa.bindparam("uuids")), ARQ.state == ArqState.BIND_STARTED
