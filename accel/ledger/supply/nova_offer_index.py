@@ -1,13 +1,14 @@
 """The index of what each deployable offers to Nova, from which Nova's policy draws a sample.
 
-It is four columns of `deployables`, and the table `offer_sets`. It is apart from the capacity
+It is five columns of `deployables`, and the table `offer_sets`. It is apart from the capacity
 index because it holds something else, and is written at another time. It leaves out the offers
 that Nova cannot use, which depends on the conductor's options and on Nova's version. And a
 conductor writes it as it publishes, so it follows what Placement shows and costs a bind nothing.
 """
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +19,8 @@ from accel.db.tables import deployables, devices, offer_sets
 from accel.ledger import deployable_store
 from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.transaction import Condition, Transaction
-from accel.model.scheduling import fit
-from accel.model.scheduling.assignments import KUBERNETES, SchedulerAssignment
+from accel.model.scheduling import assignments, fit
+from accel.model.scheduling.assignments import KUBERNETES, NOVA, SchedulerAssignment
 from accel.model.scheduling.state import DeployableState
 from accel.model.supply import nova_mdev_support, placement_inventory
 from accel.model.supply.nova_policy import NovaDeployable, TypeDemand, TypeKey
@@ -28,10 +29,12 @@ from accel.model.supply.nova_requests import OfferSet, OfferSets
 SAMPLE_SIZE = 32
 NO_TYPE = ""
 """The `offered_type` of a deployable that is blank or being retyped, but could go to Nova."""
+MAX_FREE_PART = 255
+"""The length of the column `free_part`."""
 
 _ROWS = sa.select(
     *deployables.c["id", "offer_set", "offered_type", "offered_units", "idle", "listing"],
-    deployables.c.provider_generation,
+    *deployables.c["free_part", "provider_generation"],
     devices.c.host_id,
 ).join(devices)
 _SAMPLE = _ROWS.limit(SAMPLE_SIZE)
@@ -69,18 +72,37 @@ def offer_set_digest(offer_set: OfferSet) -> str:
 def index_columns(tx: Transaction, state: DeployableState) -> dict[str, Any]:
     """Return a deployable's index columns, apart from `offer_set`, for its `state_for_nova`.
 
-    `offered_type` is None if Nova neither has the deployable nor can be given it.
+    `offered_type` is None if Nova neither has the deployable nor can be given it. While a free part
+    is being retyped, it and `offered_units` say what that will be.
     """
     assignment, spec = state.assignment, state.deployable
     for_kubernetes = assignment.scheduler == KUBERNETES or assignment.next_offer
     if state.closed or for_kubernetes or not spec.offers:
-        return {"offered_type": None, "offered_units": 0, "idle": False}
-    offer = None if assignment.retyping else spec.offer(assignment.offer or NO_TYPE)
+        return {"offered_type": None, "offered_units": 0, "idle": False, "free_part": None}
+    name = assignment.free_part_as if assignment.retyping else assignment.offer
+    offer = spec.offer(name or NO_TYPE)
+    types = (each.name for each in assignments.offerable_types(spec.offers))
+    possible = free_part_types(tx, state)
+    # Types go by their numbers, as their names may not fit. Each is after a space, for LIKE.
+    free_part = "".join(
+        f" {n}:{possible[each]}," for n, each in enumerate(types) if each in possible
+    )
     return {
         "offered_type": offer.name if offer else NO_TYPE,
         "offered_units": fit.free_units(spec, state.held, offer) if offer else 0,
-        "idle": not (state.occupants() or assignment.is_on_hold(tx.now)),
+        "idle": not (state.occupants() or assignment.is_on_hold(tx.now) or assignment.free_part_as),
+        "free_part": free_part[:MAX_FREE_PART] or None,
     }
+
+
+def free_part_types(tx: Transaction, state: DeployableState) -> dict[str, int]:
+    """Return the other types that the free part of a `state_for_nova` may become, with units."""
+    assignment, spec = state.assignment, state.deployable
+    is_open = assignment.scheduler == NOVA and not (assignment.retyping or state.closed)
+    if not is_open or assignment.is_on_hold(tx.now):
+        return {}
+    others = (o for o in assignments.mixable_types(spec, state.held) if o.name != assignment.offer)
+    return {o.name: units for o in others if (units := fit.free_units(spec, state.held, o))}
 
 
 def add_offer_sets(tx: Transaction, by_digest: OfferSets) -> None:
@@ -140,14 +162,13 @@ def count_published(demand: TypeDemand, rows: Sequence[sa.Row[Any]], sets: Offer
     return sum(
         demand.requests_served_by(to_nova_deployable(row, sets[row.offer_set]))
         for row in rows
-        if row.provider_generation is not None
+        if row.provider_generation is not None and not assignment_of(row).retyping
     )
 
 
 def to_nova_deployable(row: sa.Row[Any], offer_set: OfferSet) -> NovaDeployable:
     """Turn an index row into the record that Nova's policy works on."""
-    # In the driver's order of offers, as the database may reorder the keys of `types`.
-    names = [offer.name for offer in offer_set.shape.offers if offer.name in offer_set.types]
+    names = _type_names(offer_set)
     return NovaDeployable(
         id=row.id,
         host=row.host_id,
@@ -158,11 +179,23 @@ def to_nova_deployable(row: sa.Row[Any], offer_set: OfferSet) -> NovaDeployable:
         idle=row.idle and offer_set.has_several_types,
         retyping=assignment_of(row).retyping,
         one_mode=offer_set.one_mode,
+        free_part=_parse_free_part(row.free_part or "", names),
     )
 
 
 def assignment_of(row: sa.Row[Any]) -> SchedulerAssignment:
     return codec.load(SchedulerAssignment, row.listing or {})
+
+
+def _type_names(offer_set: OfferSet) -> list[str]:
+    """Return the types in the driver's order, as the database may reorder the keys of `types`."""
+    return [offer.name for offer in offer_set.shape.offers if offer.name in offer_set.types]
+
+
+def _parse_free_part(text: str, names: Sequence[str]) -> Mapping[str, int]:
+    """Return the units by type that the column `free_part` gives."""
+    units = dict(re.findall(r" (\d+):(\d+),", text))
+    return {name: int(units[str(n)]) for n, name in enumerate(names) if str(n) in units}
 
 
 def _strata(digest: str, offer_set: OfferSet, asked: Collection[TypeKey]) -> Iterator[Condition]:
@@ -179,3 +212,11 @@ def _strata(digest: str, offer_set: OfferSet, asked: Collection[TypeKey]) -> Ite
         yield (offered == NO_TYPE) & idle
         if others:
             yield offered.in_(others) & idle
+        # The first term keeps the search to the index entries of deployables with such a part.
+        has_free_part = deployables.c.free_part.is_not(None)
+        names = _type_names(offer_set)
+        fits = [deployables.c.free_part.like(f"% {names.index(name)}:%") for name in wanted]
+        yield from (has_free_part & each for each in fits)
+        if fits:  # Those that serve nothing as they are must not be crowded out of the sample.
+            useless = offered.in_(others) | (deployables.c.offered_units == 0)
+            yield has_free_part & sa.or_(*fits) & useless

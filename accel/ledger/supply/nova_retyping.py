@@ -1,4 +1,4 @@
-"""Changes the types that idle deployables offer to Nova, as profiles and pending requests demand.
+"""Changes the types that deployables offer to Nova, as profiles and pending requests demand.
 
 `accel.model.supply.nova_policy` decides. This module gathers its input and stores the result.
 """
@@ -47,7 +47,7 @@ class TypeChange(NamedTuple):
     serial: int
     """That of the assignment on which the decision was based."""
     offer: str | None
-    """The type to open a blank deployable as, or None to start retyping an open one."""
+    """The type for a blank deployable or a free part, or None to start retyping an open one."""
 
 
 @dataclass
@@ -126,8 +126,9 @@ def decide_types(
         decision.changes[deployable_id] = TypeChange(serial, offer)
 
     unchanged = [row for row in rows if row.id not in plan.changes]
-    waits_out_retype = options.supply_wait > options.drain_time
-    ready_in_time = [each for each in plan.expected if waits_out_retype or not each.retyping]
+    ready_in_time = [
+        each for each in plan.expected if options.waits_out_retype or not each.retyping
+    ]
     for request, queue in waiting.items():
         demand = demands.get(request, TypeDemand(()))
         served_now = nova_offer_index.count_published(demand, unchanged, sets)
@@ -175,6 +176,9 @@ def _apply_change(
             deployable.set_assignment(before.open_to(NOVA, change.offer))
         elif change.offer is None and before.scheduler == NOVA:
             deployable.set_assignment(before.start_retype())
+    elif before.serial == change.serial and change.offer:
+        if change.offer in nova_offer_index.free_part_types(tx, state):
+            deployable.set_assignment(before.start_free_part_retype(change.offer))
     state, _ = nova_offer_index.state_for_nova(deployable, include_unmanaged)
     values = nova_offer_index.index_columns(tx, state)
     if deployable.assignment != before:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import ClassVar
 
-from accel.model.hardware import Deployable, Holding, Offer
+from accel.model.hardware import Deployable, Holding, Offer, Place
 from accel.model.scheduling import fit
 
 NOVA = "nova"
@@ -20,6 +20,7 @@ class SchedulerAssignment:
 
     It is *blank* (offered to none), *open*, or *retyping*: withdrawn from its scheduler, which may
     still have a claim on its way. The API and the options call that last state "draining".
+    Of a deployable in use, all this applies to the free part.
     """
 
     __pydantic_config__: ClassVar[dict[str, object]] = {
@@ -38,6 +39,10 @@ class SchedulerAssignment:
     """The type as which Kubernetes gets it when the retype ends."""
     idle_since: datetime | None = None
     """Since when Kubernetes has had no use for it."""
+    free_part_as: str | None = None
+    """The type as which the same scheduler gets the free part when the retype ends."""
+    former_types: tuple[str, ...] = ()
+    """The types that Kubernetes still has units of, though the free part is another now."""
 
     @property
     def state(self) -> str:
@@ -53,28 +58,39 @@ class SchedulerAssignment:
         """Return the assignment that is open to the scheduler as this type."""
         if (self.scheduler, self.offer, self.retyping) == (scheduler, offer, False):
             return self
-        return SchedulerAssignment(scheduler, offer, serial=self.serial + 1)
+        return self._next(scheduler, offer)
 
     def start_retype(self, next_offer: str | None = None) -> "SchedulerAssignment":
         """Return the assignment withdrawn, to go blank or else to Kubernetes as `next_offer`."""
-        if self.retyping:
-            return replace(self, next_offer=next_offer)
-        return SchedulerAssignment(
-            self.scheduler, self.offer, retyping=True, serial=self.serial + 1, next_offer=next_offer
-        )
+        if not self.retyping:
+            return replace(
+                self._next(self.scheduler, self.offer), retyping=True, next_offer=next_offer
+            )
+        free_part_as = None if next_offer else self.free_part_as
+        return replace(self, next_offer=next_offer, free_part_as=free_part_as)
+
+    def start_free_part_retype(self, offer: str) -> "SchedulerAssignment":
+        """Return the assignment with its free part withdrawn, to come back as this type."""
+        return replace(self.start_retype(), free_part_as=offer)
 
     def finish_retype(self) -> "SchedulerAssignment":
-        """Return the assignment after a retype: open to Kubernetes as `next_offer`, or blank."""
+        """Return the assignment after a retype: open as the type that was named, or blank."""
+        if self.free_part_as:
+            return self._next(self.scheduler, self.free_part_as)
         scheduler = KUBERNETES if self.next_offer else None
         return SchedulerAssignment(scheduler, self.next_offer, serial=self.serial + 1)
 
     def cancel_retype(self, until: datetime) -> "SchedulerAssignment":
         """Return the assignment open again and on hold, as its scheduler had granted a unit."""
-        return SchedulerAssignment(self.scheduler, self.offer, serial=self.serial + 1, until=until)
+        return replace(self._next(self.scheduler, self.offer), until=until)
 
     def is_on_hold(self, now: datetime) -> bool:
         """Return whether a retype was cancelled so recently that no other may start."""
         return not self.retyping and self.until is not None and now < self.until
+
+    def _next(self, scheduler: str | None, offer: str | None) -> "SchedulerAssignment":
+        former = self.former_types if scheduler == self.scheduler else ()
+        return SchedulerAssignment(scheduler, offer, serial=self.serial + 1, former_types=former)
 
 
 BLANK = SchedulerAssignment()
@@ -90,16 +106,42 @@ def has_one_mode(offers: Sequence[Offer]) -> bool:
     return len({offer.mode for offer in offers}) == 1
 
 
+def mixable_types(spec: Deployable, held: Sequence[Holding]) -> list[Offer]:
+    """Return the types that the free part of a deployable could be, with room or not.
+
+    There are none if it is idle, or holds a unit that excludes all other types.
+    """
+    taken = [each.place for each in (*fit.without_cleaning(held), *spec.foreign)]
+    if not taken or any(place.owner or place.image or place.function_id for place in taken):
+        return []
+    return [
+        offer
+        for offer in offerable_types(spec.offers)
+        if all(place.mode == offer.mode for place in taken)
+        and not (offer.one_owner or offer.interface or offer.function_id)
+    ]
+
+
+def is_retyping_free_part(
+    assignment: SchedulerAssignment, spec: Deployable, held: Sequence[Holding]
+) -> bool:
+    """Return whether a retype is under way that the units in use do not stand in the way of."""
+    return any(offer.name == assignment.free_part_as for offer in mixable_types(spec, held))
+
+
 def type_in_use(
     spec: Deployable, held: Sequence[Holding], types: Sequence[Offer], assigned: str | None
 ) -> str | None:
-    """Return the name of the type that best describes what a deployable holds; None if it is idle.
+    """Return the name of the type as which a deployable in use is open; None if it is idle.
 
-    If it holds none of `types`, any will do, as none has room; `assigned` is then preferred.
+    That is `assigned` if it can mix with what the deployable holds, and else the type that it
+    holds. If it holds none of `types`, any will do, as none has room.
     """
     taken = [each.place for each in (*fit.without_cleaning(held), *spec.foreign)]
     if not taken or not types:
         return None
+    if any(offer.name == assigned for offer in mixable_types(spec, held)):
+        return assigned
 
     def distance(offer: Offer) -> tuple[bool, ...]:
         return (
@@ -136,9 +178,36 @@ def claim_objection(
         return f"it is {whose}; state a demand for it first"
     offered = offered_together(spec.offers, assignment.offer)
     functions = [o for o in spec.offers if o.per_context and offered and o.mode == offered[0].mode]
-    if all(each.name != offer for each in (*offered, *functions)):
+    if offer not in (*(each.name for each in (*offered, *functions)), *assignment.former_types):
         return f"it is offered as {assignment.offer}, not as {offer}"
     return None
+
+
+def with_type_on_offer(assignment: SchedulerAssignment, spec: Deployable) -> Deployable:
+    """Return the deployable with only the type that it is open as. A region keeps all."""
+    shown = spec.offer(assignment.offer or "")
+    if shown is None or shown.interface or shown.function_id or len(spec.offers) == 1:
+        return spec
+    return replace(spec, offers=(shown,))
+
+
+def place_for_former_type(
+    assignment: SchedulerAssignment, spec: Deployable, held: Sequence[Holding], place: Place
+) -> Place:
+    """Return the free place of the same offer that leaves most room for the type now on offer.
+
+    A pod that follows another on a device of a former type must not take what is advertised.
+    Any other `place` is returned as it is.
+    """
+    offer, shown = spec.offer(place.offer), spec.offer(assignment.offer or "")
+    if not (offer and shown and place.offer in assignment.former_types):
+        return place
+    lasting = fit.without_cleaning(held)
+    places = fit.all_places(offer, place.image, place.owner)
+    free = [each for each in places if not fit.find_conflict(spec, lasting, each)]
+    return max(
+        (place, *free), key=lambda each: fit.free_units(spec, (*lasting, Holding("", each)), shown)
+    )
 
 
 def _compete(one: Offer, other: Offer) -> bool:

@@ -107,7 +107,23 @@ def assign_deployables(
     answers = [
         served[each.key] or planner.serve(each) or planner.refuse(each) for each in request.demands
     ]
-    return {uuid: planner.final_assignment(uuid, hold) for uuid in deployables}, answers
+    return {
+        uuid: _with_former_types(planner.final_assignment(uuid, hold), each.state)
+        for uuid, each in deployables.items()
+    }, answers
+
+
+def _with_former_types(new: SchedulerAssignment, state: DeployableState) -> SchedulerAssignment:
+    """Return the assignment with those types that were on offer before, and are still in use."""
+    old, offers = state.assignment, state.deployable.offers
+    if (old.scheduler, new.scheduler) != (KUBERNETES, KUBERNETES):
+        return new
+    before, now = (
+        {offer.name for offer in assignments.offered_together(offers, each.offer)}
+        for each in (old, new)
+    )
+    held = {each.place.offer for each in fit.without_cleaning(state.held)}
+    return replace(new, former_types=tuple(sorted(held & {*before, *old.former_types} - now)))
 
 
 def _after_retirement(deployable: KubernetesDeployable) -> SchedulerAssignment:
@@ -134,7 +150,8 @@ def _updated_assignment(
     if current.scheduler != KUBERNETES:
         return current
     offered = [offer.name for offer in assignments.offered_together(offers, current.offer)]
-    if used := _type_in_use(deployable, current):
+    state, used = deployable.state, _type_in_use(deployable, current)
+    if used and not assignments.is_retyping_free_part(current, state.deployable, state.held):
         return current.open_to(KUBERNETES, offered[0] if used in offered else used)
     if not current.retyping:
         type_has_gone = offers and not offered
@@ -150,11 +167,13 @@ class _Effort(IntEnum):
     """What it takes for a deployable to serve a demand, the least first."""
 
     ALREADY_OFFERED = 0
-    OPEN = 1
-    AWAIT_RETYPE = 2
-    REDIRECT_RETYPE = 3
-    RETYPE = 4
-    TAKE_FROM_NOVA = 5
+    RETYPE_FREE_PART = 1
+    """It takes longer than the next, but leaves an idle deployable whole."""
+    OPEN = 2
+    AWAIT_RETYPE = 3
+    REDIRECT_RETYPE = 4
+    RETYPE = 5
+    TAKE_FROM_NOVA = 6
 
 
 class _Option(NamedTuple):
@@ -209,10 +228,12 @@ class _HostPlanner:
         """Return a deployable's assignment once all the demands have been served.
 
         One that no demand needs goes to Kubernetes if nobody else can use it, and back to Nova
-        after it has been idle for `hold`.
+        after it has been idle for `hold`. A free part's retype ends with its demand.
         """
         deployable, current = self._deployables[uuid], self._assignments[uuid]
         offers, used = deployable.state.deployable.offers, _type_in_use(deployable, current)
+        if uuid not in self._promised and current.free_part_as and current.scheduler == KUBERNETES:
+            return current.open_to(KUBERNETES, current.offer or current.free_part_as)
         if uuid in self._promised or (used and current.scheduler == KUBERNETES):
             return replace(current, idle_since=None)
         unclaimed = current.scheduler is None or (current.scheduler == NOVA and not used)
@@ -258,7 +279,8 @@ class _HostPlanner:
         offer = first_with_room(assignments.offered_together(offers, ours))
         if offer and not current.retyping:
             return _Option(_Effort.ALREADY_OFFERED, uuid, offer, free[offer], current)
-        offer = first_with_room(assignments.offered_together(offers, current.next_offer))
+        coming = current.next_offer or (ours and current.free_part_as)
+        offer = first_with_room(assignments.offered_together(offers, coming))
         if offer:
             return _Option(_Effort.AWAIT_RETYPE, uuid, offer, free[offer], current)
         offer = first_with_room(offers)
@@ -267,8 +289,15 @@ class _HostPlanner:
         if current.scheduler is None or (current.retyping and offer == ours):
             opened = current.open_to(KUBERNETES, offer)
             return _Option(_Effort.OPEN, uuid, offer, free[offer], opened)
-        if _type_in_use(deployable, current) or current.is_on_hold(self._now):
+        if current.is_on_hold(self._now):
             return None
+        if _type_in_use(deployable, current):
+            mixable = assignments.mixable_types(state.deployable, state.held)
+            offer = first_with_room(mixable) if ours else None
+            if offer is None:
+                return None
+            retyping = current.start_free_part_retype(offer)
+            return _Option(_Effort.RETYPE_FREE_PART, uuid, offer, free[offer], retyping)
         if current.retyping:
             effort = _Effort.REDIRECT_RETYPE
         elif current.scheduler == NOVA:

@@ -1,8 +1,8 @@
-"""Decides which type each idle deployable should offer to Nova: the pure function `plan_types`."""
+"""Decides which type each deployable should offer to Nova: the pure function `plan_types`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 MIN_HOSTS = 2
@@ -22,6 +22,11 @@ class SupplyOptions:
     supply_wait: int = 20
     hold_time: int = 60
 
+    @property
+    def waits_out_retype(self) -> bool:
+        """Whether Nova's fetch of a profile can wait until a retype has ended."""
+        return self.supply_wait > self.drain_time
+
 
 @dataclass(frozen=True)
 class NovaDeployable:
@@ -33,12 +38,19 @@ class NovaDeployable:
     types: Mapping[str, int]
     """The total units of each type, the preferred type first."""
     offer: str | None = None
-    """None if it is blank or being retyped."""
+    """None if it is blank, or being retyped as a whole."""
     free: int = 0
     idle: bool = True
     """Its type may be changed."""
     retyping: bool = False
     one_mode: bool = False
+    free_part: Mapping[str, int] = field(default_factory=dict)
+    """If it is in use: the other types that its free part may become, with their units."""
+
+    @property
+    def possible_types(self) -> Mapping[str, int]:
+        """The types that it could be changed to, with the units that it would then offer."""
+        return self.types if self.idle else self.free_part
 
 
 @dataclass(frozen=True)
@@ -62,10 +74,10 @@ class TypeDemand:
         return deployable.free // self.amount if suits and on_host else 0
 
     def best_type_on(self, deployable: NovaDeployable) -> str | None:
-        """Return the first of a deployable's types that could serve this demand, or None."""
+        """Return the first type that a deployable could become to serve this demand, or None."""
         if self.host not in (None, deployable.host):
             return None
-        roomy = (name for name, units in deployable.types.items() if units >= self.amount)
+        roomy = (name for name, units in deployable.possible_types.items() if units >= self.amount)
         return next((name for name in roomy if (deployable.offer_set, name) in self.offers), None)
 
 
@@ -74,7 +86,7 @@ class RetypePlan:
     """The changes of type that the policy has decided on."""
 
     changes: Mapping[int, str | None]
-    """By deployable id: the type to open a blank one as, or None to withdraw an open one."""
+    """By deployable id: the type for a blank one or a free part, or None to withdraw an open one."""
     expected: Sequence[NovaDeployable]
     """The deployables as they will end up. Those that must be withdrawn first are `retyping`."""
 
@@ -95,7 +107,8 @@ def plan_types(
 ) -> RetypePlan:
     """Return the changes of type that best meet the demands.
 
-    It meets the worst shortages first, keeps some deployables blank, and shares out the rest.
+    It meets the worst shortages first, puts the free parts of deployables in use on offer, keeps
+    some idle ones blank, and shares out the rest.
     `deployables` may be a sample, if it has several of each type and state that exists.
     """
     planner = _TypePlanner(deployables, demands, options)
@@ -106,6 +119,7 @@ def plan_types(
             break
         if not planner.relieve(worst):
             short.remove(worst)
+    planner.offer_free_parts()
     for offer_set in dict.fromkeys(each.offer_set for each in planner.deployables.values()):
         planner.share_out(offer_set)
     return RetypePlan(planner.changes, list(planner.deployables.values()))
@@ -128,6 +142,7 @@ class _TypePlanner:
             for offer in demand.offers:
                 self._demands_by_type[offer].append(index)
         self._by_host: list[Counter[int]] = [Counter() for _ in demands]
+        self._in_free_parts: Counter[int] = Counter()
         for deployable in self.deployables.values():
             self._add_to_counts(deployable, 1)
 
@@ -153,25 +168,51 @@ class _TypePlanner:
     def relieve(self, index: int) -> bool:
         """Give a demand one more deployable, and return whether there was one to give.
 
-        That is a blank one, or one whose loss leaves other demands better off than this one is.
+        That is a blank one, or an idle one or a free part whose loss leaves other demands better
+        off than this one is.
         """
         demand, hosts, shortage = self._demands[index], self._by_host[index], self.shortage(index)
         candidates = [
             each
-            for each in self._movable(lambda each: not demand.requests_served_by(each))
-            if demand.best_type_on(each)
+            for each in (*self._movable(lambda _: True), *self._with_free_part())
+            if not demand.requests_served_by(each)
+            and demand.best_type_on(each)
             and not (shortage is Shortage.ONE_HOST and hosts[each.host])
         ]
         losses = {each.id: self._shortage_without(each) for each in candidates}
         candidates = [each for each in candidates if losses[each.id] > shortage]
         if not candidates:
             return False
-        # A blank one is quickest. Next comes one that is missed least, on a host with few units.
-        best = min(
-            candidates, key=lambda c: (bool(c.offer), c.retyping, -losses[c.id], hosts[c.host])
-        )
+        can_wait = shortage is not Shortage.WAITING or self._options.waits_out_retype
+
+        def preference(each: NovaDeployable) -> tuple[int, ...]:
+            # A free part saves an idle deployable, and a blank one is quickest. Next comes one
+            # that is missed least, on a host with few units.
+            speed = bool(each.offer), each.retyping
+            return each.idle and can_wait, *speed, -losses[each.id], hosts[each.host]
+
+        best = min(candidates, key=preference)
         self._change_type(best, demand.best_type_on(best))
         return True
+
+    def offer_free_parts(self) -> None:
+        """Retype free parts, so that requests fill deployables in use before they open idle ones.
+
+        A free part goes to the demand with the fewest units in free parts. That is done if it
+        serves no demand as it is, or if that demand has none and those that it serves have others.
+        """
+        for deployable in self._with_free_part():
+            types = {n: each.best_type_on(deployable) for n, each in enumerate(self._demands)}
+            served = self._demands_served(deployable)
+            takers = [n for n, offer in types.items() if offer and n not in served]
+            if not takers:
+                continue
+            taker = min(takers, key=lambda n: (self._in_free_parts[n], self.units(n)))
+            can_spare = self._shortage_without(deployable) is Shortage.NONE and all(
+                self._in_free_parts[n] > units for n, units in served.items()
+            )
+            if not served or (can_spare and not self._in_free_parts[taker]):
+                self._change_type(deployable, types[taker])
 
     def share_out(self, offer_set: str) -> None:
         """Divide an offer set's idle deployables evenly among the wanted types, with a few blank.
@@ -179,6 +220,7 @@ class _TypePlanner:
         Nova may need a particular host, or many units at once, so most must be open.
         """
         sample = next(each for each in self.deployables.values() if each.offer_set == offer_set)
+        sample = replace(sample, idle=True)
         best_types = (each.best_type_on(sample) for each in self._demands if each.host is None)
         wanted = list(dict.fromkeys(filter(None, best_types)))
         if sample.one_mode and not wanted:
@@ -236,10 +278,18 @@ class _TypePlanner:
             and suits(each)
         ]
 
+    def _with_free_part(self) -> list[NovaDeployable]:
+        """Return the deployables in use whose free part may still be changed."""
+        return [each for each in self.deployables.values() if each.free_part]
+
+    def _demands_served(self, deployable: NovaDeployable) -> dict[int, int]:
+        """Return the demands that a deployable serves now, each with its number of requests."""
+        asking = self._demands_by_type[deployable.offer_set, deployable.offer]
+        return +Counter({n: self._demands[n].requests_served_by(deployable) for n in asking})
+
     def _shortage_without(self, deployable: NovaDeployable) -> Shortage:
         """Return the worst shortage among the demands that a deployable serves, were it closed."""
-        asking = self._demands_by_type[deployable.offer_set, deployable.offer]
-        served = [n for n in asking if self._demands[n].requests_served_by(deployable)]
+        served = self._demands_served(deployable)
         self._add_to_counts(deployable, -1)
         worst = min(map(self.shortage, served), default=Shortage.NONE)
         self._add_to_counts(deployable, 1)
@@ -248,11 +298,11 @@ class _TypePlanner:
     def _change_type(self, deployable: NovaDeployable, offer: str | None) -> None:
         """Plan for a deployable to become this type, or blank. An open one is withdrawn first."""
         if not deployable.retyping:
-            self.changes[deployable.id] = None if deployable.offer else offer
+            self.changes[deployable.id] = None if deployable.offer and deployable.idle else offer
         retyping = deployable.retyping or bool(deployable.offer)
-        free = deployable.types[offer] if offer else 0
+        free = deployable.possible_types[offer] if offer else 0
         self._add_to_counts(deployable, -1)
-        changed = replace(deployable, offer=offer, free=free, retyping=retyping)
+        changed = replace(deployable, offer=offer, free=free, retyping=retyping, free_part={})
         self.deployables[deployable.id] = changed
         self._add_to_counts(changed, 1)
 
@@ -261,3 +311,5 @@ class _TypePlanner:
         for index in self._demands_by_type[deployable.offer_set, deployable.offer]:
             served = self._demands[index].requests_served_by(deployable)
             self._by_host[index][deployable.host] += sign * served
+            if not deployable.idle:
+                self._in_free_parts[index] += sign * served
