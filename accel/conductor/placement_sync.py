@@ -261,7 +261,8 @@ class PlacementSync:
     def _advance_retype(self, job: PublishJob, shown: Records, generation: int) -> PublishResult:
         """Take the next step in withdrawing a provider from Nova, going by what Placement shows.
 
-        The steps are: reserve all units, wait, check for allocations, and drop the classes.
+        The steps are: reserve all units, wait, check that every allocation is bound, and drop the
+        classes that none has. Only a free part's retype has any that are bound.
         """
         placement, uuid = self._placement, job.rp_uuid
         reserved = placement.set_inventories(uuid, shown, {}, generation)
@@ -273,9 +274,11 @@ class PlacementSync:
         if self._ledger.read(clock_jumps.jumped_forward_within, wait):
             # The wait may not really have passed, so it starts again.
             return PublishResult(generation, retype=RetypeStep.BEGUN)
-        if placement.allocations(uuid):
+        granted = placement.allocations(uuid)
+        if any(consumer not in job.instances for consumer in granted):
             return PublishResult(generation, retype=RetypeStep.VETOED)
-        dropped = placement.set_inventories(uuid, shown, {}, generation, _own_classes(job, shown))
+        unused = _own_classes(job, shown).difference(*granted.values())
+        dropped = placement.set_inventories(uuid, shown, {}, generation, unused)
         return PublishResult(dropped, retype=RetypeStep.DONE)
 
 

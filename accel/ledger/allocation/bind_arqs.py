@@ -6,7 +6,7 @@ All the ARQs of one call are bound, or none.
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -22,7 +22,7 @@ from accel.model.handles import MDEV
 from accel.model.hardware import Place
 from accel.model.hostnames import same_host
 from accel.model.profiles import ATTACH_TARGET, AttachTarget, Group, Images, Request, parse_groups
-from accel.model.scheduling import fit
+from accel.model.scheduling import assignments, fit
 from accel.model.scheduling.planner import NoFit, plan_groups
 from accel.model.scheduling.state import GroupRequest
 from accel.model.states import ArqState
@@ -203,7 +203,14 @@ def _find_places(
     """Return a place for each ARQ on its deployable, or raise Refused for one that has none."""
     states = {deployable.row.name: deployable.state() for deployable in deployables}
     groups = [GroupRequest([each.request], [each.deployable.row.name]) for each in wanted]
-    plans = plan_groups(states, groups)
+    # A request that several types can serve was granted the one on offer, as others may have been.
+    on_offer = {
+        name: replace(s, deployable=assignments.with_type_on_offer(s.assignment, s.deployable))
+        for name, s in states.items()
+    }
+    plans = plan_groups(on_offer, groups)
+    if isinstance(plans, NoFit) and on_offer != states:
+        plans = plan_groups(states, groups)
     if not isinstance(plans, NoFit):
         return [plan.places[0] for plan in plans]
 

@@ -70,7 +70,7 @@ class RetypeStep(Enum):
     BEGUN = auto()
     """All its units are reserved, and the wait for late claims starts."""
     VETOED = auto()
-    """It has an allocation, so it stays as it was."""
+    """It has an allocation that is not bound, so it stays as it was."""
     DONE = auto()
 
 
@@ -262,7 +262,7 @@ def build_job(
     state = replace(state, held=held, assignment=assignment)
 
     nova_vans = [van for van in deployable.vans.values() if van.by_nova and van.state in WANTED]
-    used = [van.request.resource_class for van in nova_vans]
+    used = [(van.request.resource_class, van.unit.place.offer) for van in nova_vans]
     outside = deployable.overrides.outside
     wanted = placement_inventory.build_provider(state, used, functions, outside)
     deadlines = [*cleaning_deadlines.values(), assignment.until or tx.now]

@@ -95,11 +95,13 @@ def usable_by_nova(
 def updated_assignment(state: DeployableState) -> SchedulerAssignment:
     """Return the scheduler assignment after the changes that need no policy decision.
 
-    A deployable in use opens to Nova as the type that it holds, a blank one with a single type
-    opens as that, and one whose type has gone is withdrawn. `state` has only Nova's offers.
+    A deployable in use opens to Nova as a type that fits what it holds, a blank one with a single
+    type opens as that, and one whose type has gone is withdrawn. `state` has only Nova's offers.
     """
     current, types = state.assignment, assignments.offerable_types(state.deployable.offers)
     if current.scheduler not in (None, NOVA):
+        return current
+    if assignments.is_retyping_free_part(current, state.deployable, state.held):
         return current
     used = assignments.type_in_use(state.deployable, state.held, types, current.offer)
     taken = (each.place.offer for each in (*state.held, *state.deployable.foreign))
@@ -113,30 +115,26 @@ def updated_assignment(state: DeployableState) -> SchedulerAssignment:
 
 def build_provider(
     state: DeployableState,
-    held_by_nova: Sequence[str],
+    held_by_nova: Sequence[tuple[str, str]],
     functions: FunctionRequests,
     outside: Sequence[str] = (),
 ) -> ProviderContents:
     """Return what a deployable's provider should show. `state` has only Nova's offers.
 
     Placement counts Nova's own units as used, so whatever else is not free is reserved.
-    `held_by_nova` has the resource class of each of Nova's units, and `outside` has the traits that
-    others have set on the provider.
+    `held_by_nova` has the resource class and the offer of each of Nova's units, and `outside` has
+    the traits that others have set on the provider.
     """
     spec = state.deployable
     offer = spec.offer(state.assignment.offer or "") if state.assignment.scheduler == NOVA else None
     if offer is None:
         common = set.intersection(*(set(o.traits) for o in spec.offers)) if spec.offers else ()
         return ProviderContents(traits=tuple(sorted(common)))
-    used = held_by_nova.count(offer.resource_class)
+    used = [name for each, name in held_by_nova if each == offer.resource_class]
     if is_region(offer):
-        shown = _build_region_provider(state, offer, used, functions, outside)
+        shown = _build_region_provider(state, offer, len(used), functions, outside)
     else:
-        free = fit.free_units(spec, state.held, offer)
-        units = _build_inventory(fit.total_units(spec, offer), free, used)
-        whole = (WHOLE_CLASS, CLAIM_CLASS) if offer.resource_class == "FPGA" else ()
-        classes = filter(None, (offer.resource_class, type_class(spec, offer), *whole))
-        shown = ProviderContents(offer.name, dict.fromkeys(classes, units), _sorted_traits([offer]))
+        shown = _build_type_provider(state, offer, used)
     if state.closed or state.assignment.retyping:
         closed = {name: Inventory(i.total, i.total) for name, i in shown.inventories.items()}
         return replace(shown, inventories=closed)
@@ -174,6 +172,27 @@ def function_class(request: Request) -> str:
     name = _class_word(next(filter(None, names), ""))[:40]
     words = filter(None, (name, hashlib.sha256(terms.encode()).hexdigest()[:12].upper()))
     return f"{CLASS_PREFIX}FUNCTION_{'_'.join(words)}"
+
+
+def _build_type_provider(
+    state: DeployableState, offer: Offer, used: Sequence[str]
+) -> ProviderContents:
+    """Return what a deployable shows as one type. `used` has the offers of Nova's units of its class.
+
+    Units of the other types in use have allocations of the same class, but not of this type's own.
+    """
+    spec, same_type = state.deployable, used.count(offer.name)
+    total, free = fit.total_units(spec, offer), fit.free_units(spec, state.held, offer)
+    units = _build_inventory(total, free, len(used))
+    if same_type < len(used):
+        # With no room all is reserved, or the end of a smaller unit's allocation would show as one.
+        both = max(total, free + len(used))
+        units = _build_inventory(both, free, len(used) if free else 0)
+    whole = (WHOLE_CLASS, CLAIM_CLASS) if offer.resource_class == "FPGA" else ()
+    inventories = dict.fromkeys((offer.resource_class, *whole), units)
+    if own_class := type_class(spec, offer):
+        inventories[own_class] = _build_inventory(total, free, same_type)
+    return ProviderContents(offer.name, inventories, _sorted_traits([offer]))
 
 
 def _build_region_provider(

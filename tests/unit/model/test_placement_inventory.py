@@ -44,7 +44,9 @@ def test_a_unit_of_another_class_is_not_counted_as_used():
     held = (Holding("van", Place("whole", mode="whole"), Tenure.OWNED),)
 
     shown = build_provider(
-        DeployableState(card, held, assignment=SchedulerAssignment(NOVA, "part")), ["PGPU"], {}
+        DeployableState(card, held, assignment=SchedulerAssignment(NOVA, "part")),
+        [("PGPU", "whole")],
+        {},
     )
 
     assert shown.inventories["VGPU"] == Inventory(total=4, reserved=4)
@@ -60,4 +62,5 @@ def test_an_assignment_keeps_its_stored_keys():
     stored = {"scheduler": NOVA, "offer": "a", "draining": True, "serial": 2, "then": "b"}
     assignment = SchedulerAssignment(NOVA, "a", serial=1).start_retype("b")
     assert codec.load(SchedulerAssignment, stored) == assignment
-    assert codec.dump(assignment) == {**stored, "until": None, "idle_since": None}
+    unset = {"until": None, "idle_since": None, "free_part_as": None, "former_types": []}
+    assert codec.dump(assignment) == {**stored, **unset}
