@@ -117,7 +117,8 @@ def _location_errors(device: Device) -> Iterator[str | None]:
     for partition in device.partitions:
         name, members = partition.name, partition.members
         yield find_name_error("a partition's name", name)
-        yield from (find_name_error("a partition's member", each) for each in members)
+        for each in (*members, *partition.companions):
+            yield find_name_error("an address in a partition", each)
         if device.address not in members or len(set(members)) < len(members):
             yield f"its partition {name} must list the device itself, and no member twice"
     if len({each.name for each in device.partitions}) < len(device.partitions):

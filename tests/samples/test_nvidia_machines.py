@@ -7,6 +7,7 @@ import yaml
 
 from accel.drivers import trait
 from accel.drivers.host_access.pci import normalize_address
+from accel.sim import named_machines
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.cards.nvidia_models import MODELS
 from accel.sim.machine import Machine
@@ -37,6 +38,7 @@ def captured(name):
             name=gpu.findtext("product_name"),
             memory_mb=int(gpu.findtext("fb_memory_usage/total").split()[0]),
             minor=int(gpu.findtext("minor_number")),
+            module_id=int(gpu.findtext(".//module_id") or gpu.findtext("gpu_module_id")),
             persistent=gpu.findtext("persistence_mode") == "Enabled",
             mig=gpu.findtext("mig_mode/current_mig") == "Enabled",
             in_guest=gpu.findtext("gpu_virtualization_mode/virtualization_mode") != "None",
@@ -112,3 +114,8 @@ def test_every_layout_of_mig_parted_fits(monkeypatch, tmp_path, model):
                 made = [names[each.profile] for each in state.nvidia[0].instances]
             assert {each: made.count(each) for each in made} == wanted, name
             rig.release(binding)
+
+
+def test_the_named_hgx_has_the_real_machines_module_ids():
+    real = {card.address: card.module_id for card, _ in captured("h100")}
+    assert {card.address: card.module_id for card in named_machines.hgx_h100().nvidia} == real

@@ -117,6 +117,7 @@ def links(server):
     return {
         device["address"]: {(e["kind"], e["peer"], e["count"]) for e in device["peer_links"]}
         for device in server.rig.api.all("devices")
+        if device["peer_links"]
     }
 
 
@@ -199,8 +200,8 @@ def test_the_links_are_the_files_also_while_the_gpus_are_on_vfio(server):
             for pair in GPU_PAIRS[server.name]
             for gpu in pair
         }
-    assert links(server).items() >= right.items()
+    assert links(server) == right
     server.bind(times(3, server.gpu))
     server.rig.stop_agent()
     server.rig.start_agent()
-    assert links(server).items() >= right.items()
+    assert links(server) == right

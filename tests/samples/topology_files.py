@@ -12,6 +12,7 @@ from tests.support.samples import sample
 # Azure's files give no ids. These stand in for their GPUs and NICs.
 AZURE = {"azure-ndv4-topo": ("20b0", "101c"), "azure-ndv5-topo": ("2330", "1021")}
 MODELS = {"20b0": "a100", "2330": "h100"}
+NVSWITCH = {"vendor": "10de", "product": "1ac2", "kind": "068000", "driver": "nvidia-nvswitch"}
 NVLINK_MB_PER_SECOND = {"15f9": 20_000, "1db8": 25_000}
 
 
@@ -59,24 +60,25 @@ def from_hwloc(root):
     """Return the GPUs and NVSwitches, with the links of the file's bandwidth matrix."""
     cards = {}
 
+    def key(element):
+        return f"{element.get('type')}:{element.get('gp_index')}"
+
     def walk(parent, path, node):
         for each in parent.findall("object"):
             address = each.get("pci_busid")
+            place = {"address": address, "numa_node": node, "pci_path": path}
             if each.get("type") == "Bridge":
                 name = address or "pci" + each.get("bridge_pci").replace("[", "")[:7]
                 walk(each, (*path, name), node)
-            elif each.get("type") != "PCIDev":
+            elif each.get("subtype") == "NVSwitch":  # The ids of one of them are missing.
+                cards[key(each)] = PlainCard(**NVSWITCH, **place)
+            elif ids := re.match(r"0302 \[10de:(\w+)", each.get("pci_type", "")):
+                gpu = next(o for o in each.findall("object") if o.get("name").startswith("nvml"))
+                name = gpu.find("info[@name='GPUModel']").get("value")
+                cards[key(gpu)] = NvidiaGpu(product=ids[1], name=name, **place)
+            else:
                 numa = each.find("object[@type='NUMANode']")
                 walk(each, path, node if numa is None else int(numa.get("os_index")))
-            elif ids := re.match(r"(\w+) \[10de:(\w+)", each.get("pci_type")):
-                fields = {"address": address, "numa_node": node, "pci_path": path}
-                fields |= {"product": ids[2]}
-                if (gpu := each.find("object[info]")) is None:
-                    card = PlainCard(vendor="10de", kind=f"{ids[1]}00", **fields)
-                    card.driver = "nvidia-nvswitch"
-                else:
-                    card = NvidiaGpu(name=gpu.find("*[@name='GPUModel']").get("value"), **fields)
-                cards.update({f"{o.get('type')}:{o.get('gp_index')}": card for o in each.iter()})
 
     walk(root, (), 0)
     matrix = root.find("distances2hetero[@name='NVLinkBandwidth']")
@@ -92,4 +94,4 @@ def from_hwloc(root):
                 gpu.nvlinks[peer.address] = links
             else:
                 gpu.nvswitch_links += links
-    return {card.address: card for card in cards.values()}.values()
+    return cards.values()

@@ -338,6 +338,27 @@ def test_what_a_capture_lacks_is_taken_as_absent_and_named(capture):
     assert 'pci_name("1234", "acce")' in done.stderr
 
 
+def test_links_are_replayed_and_a_capture_from_before_them_has_none(tmp_path):
+    machine, path = tmp_path / "machine.json", tmp_path / "capture.json"
+    gpus = [{"address": H100, "nvlinks": {"63:00.0": 4}, "module_id": 2}, {"address": "63:00.0"}]
+    machine.write_text(json.dumps({"nvidia": gpus}))
+    discover("--machine", machine, "--capture", path)
+
+    def replayed():
+        device = json.loads(discover("--replay", path, "--format=json").stdout)["devices"][0]
+        return device["links"], device["board_info"].get("module_id")
+
+    def forget(data):
+        data["calls"] = [each for each in data["calls"] if each["method"] != "nvml.nvlinks"]
+        for each in data["calls"]:
+            if each["method"] == "nvml.status":
+                del each["result"]["module_id"]
+
+    assert replayed() == ([{"kind": "nvlink", "peer": "0000:63:00.0", "count": 4}], "2")
+    edit(path, forget)
+    assert replayed() == ([], None)
+
+
 def test_records_may_have_gained_or_lost_fields():
     holder = {"pid": 7, "command": "Xorg", "node": "/dev/nvidia0", "user": "gdm"}
     kind = {"id": 1, "name": "L40S-12Q", "framebuffer_mb": 12288, "limit": 4, "licence": "vWS"}

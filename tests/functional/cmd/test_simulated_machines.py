@@ -215,6 +215,18 @@ def test_a_file_is_read_as_people_save_and_type_it(tmp_path):
         ({"nvidia": [{**CARD, "model": "h100", "interface": "vfio"}]}, "h100 has no vGPU types"),
         ({"nvidia": [{**CARD, "model": "t4", "mig": True}]}, "it has no MIG profiles"),
         ({"nvidia": [{**CARD, "mig": True}]}, "it has no MIG profiles"),
+        ({"nvidia": [{**CARD, "nvlinks": {"62:00.0": 1}}]}, "'0000:62:00.0', which is no other"),
+        ({"nvidia": [{**CARD, "nvswitch_links": 10**9}]}, "0 to 36 links"),
+        ({"nvidia": [{**CARD, "module_id": 0}]}, "module_id must be 1 or more"),
+        (
+            {
+                "nvidia": [
+                    {**CARD, "nvlinks": {"62:00.0": 1}},
+                    {"address": "62:00.0", "nvlinks": {"61:00.0": 2}},
+                ]
+            },
+            "disagree on the number of nvlinks",
+        ),
         ({"gpus": CARD}, "gpus: Input should be a valid array"),
         ({"gpus": [{"address": "../61"}]}, "'../61' is not a PCI address"),
         ({"gpus": [CARD], "plain": [{"address": "61:0.0"}]}, "2 functions have the address"),

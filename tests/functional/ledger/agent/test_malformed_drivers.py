@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from accel.drivers import DriverError, Handle, Offer
+from accel.drivers import DriverError, Handle, Link, Offer, Partition
 from accel.drivers.generic.fake import OFFER, FakeDriver
 from accel.drivers.generic.mdev import MdevDriver
 from accel.model.hardware import Holding
@@ -36,6 +36,15 @@ BAD_DEVICES = {
         device, deployables=(replace(device.deployables[0], foreign=(Holding("\0", OFFER.at()),)),)
     ),
     "2 of its deployables": lambda device: replace(device, deployables=device.deployables * 2),
+    "a part of its pci_path": lambda device: replace(device, pci_path=("\0",)),
+    "it has over 1024": lambda device: replace(device, links=(Link("bus"),) * 1025),
+    "another device's address": lambda device: replace(device, links=(Link("bus", "fake"),)),
+    "a link's count": lambda device: replace(device, links=(Link("bus", count=0),)),
+    "same kind and peer": lambda device: replace(device, links=(Link("bus"), Link("bus"))),
+    "list the device itself": lambda device: replace(device, partitions=(Partition("1", (GPU,)),)),
+    "partitions have the same name": lambda device: replace(
+        device, partitions=(Partition("1", ("fake",)), Partition("1", ("fake", GPU)))
+    ),
 }
 
 
