@@ -15,6 +15,7 @@ TIMEOUT = 2
 """Seconds for which the prompt may hang on a service that does not answer."""
 # The shell puts a completion on the command line as it is, unquoted.
 SHELL_SAFE = re.compile(r"\w[\w.:+-]*", re.ASCII)
+MODEL_WORD = re.compile(r"[A-Za-z]*[0-9][A-Za-z0-9]*")
 
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
@@ -45,6 +46,12 @@ def from_service(fetch: Callable[["Client"], Iterable[str | None]]) -> Completer
     return complete
 
 
+def affinities(_ctx: click.Context, _param: click.Parameter, typed: str) -> list[str]:
+    from accel.model.profile_values import Affinity
+
+    return [str(each) for each in Affinity if each.startswith(typed)]
+
+
 profiles = from_service(lambda client: (each.name for each in client.profiles()))
 hosts = from_service(lambda client: (each.name for each in client.hosts()))
 bindings = from_service(lambda client: (each.uuid for each in client.bindings()))
@@ -52,7 +59,11 @@ vans = from_service(lambda client: (each.uuid for each in client.vans()))
 instances = from_service(lambda client: (each.instance_uuid for each in client.arqs()))
 bitstreams = from_service(lambda client: (each.id for each in client.bitstreams()))
 functions = from_service(lambda client: (each.function_name for each in client.bitstreams()))
-resource_classes = from_service(lambda client: client.traits())
+resource_classes = from_service(lambda client: [*client.traits(), "GPU"])
+# The first word with a digit names the model: "A100" of "NVIDIA A100-SXM4-80GB".
+models = from_service(
+    lambda client: (word for name in client.products() for word in MODEL_WORD.findall(name)[:1])
+)
 traits = from_service(
     lambda client: (t for each in client.traits().values() for t in each if t.startswith("CUSTOM_"))
 )

@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 from accel.errors import Invalid
 
 TARGET_KEY = "accel:attach_target"
+MODEL_KEY = "accel:model"
 TARGETS = {"vm": "VM", "container": "container"}
+IMPLIED_CLASSES = {
+    "function_name": "FPGA",
+    "bitstream_id": "FPGA",
+    "min_memory": "GPU",
+    "model": "PGPU",
+}
+"""Without --resource, the first of these keys that the flags give decides the class."""
 
 Pair = tuple[str, str, str]
 """A key, its value, and its location: a prefix for messages, such as "FILE, line 3: "."""
@@ -32,34 +40,36 @@ class ProfileDraft:
         self.locations[f"groups[{len(self.groups)}]"] = location
         self.groups.append(group)
 
-    def set_container_target(self) -> None:
-        """Set every group's attach target to `container`. Raise Invalid if one has another."""
+    def set_in_every_group(self, flag: str, key: str, value: str) -> None:
+        """Give every group a flag's key. Raise Invalid if one has another value for it."""
+        key, value = _normalize(key, value)
         for number, group in enumerate(self.groups):
-            if (target := group.setdefault(TARGET_KEY, "container")) != "container":
-                where = self.locations.get(_api_field_name(number, TARGET_KEY), "")
-                raise Invalid(f"{where}--for-container contradicts {TARGET_KEY}={target}.")
+            if (other := group.setdefault(key, value)) != value:
+                where = self.locations.get(_api_field_name(number, key), "")
+                raise Invalid(f"{where}{flag} contradicts {key}={other}.")
 
     def location_of(self, refusal: str) -> str:
         """Return where the field that the API's error message names was written."""
         named = [name for name in self.locations if refusal.startswith(name)]
         return self.locations[max(named, key=len)] if named else ""
 
-    def pair_named_in(self, refusal: str) -> tuple[str, str] | None:
-        """Return the key that the API's error message names, with its value."""
+    def key_named_in(self, refusal: str) -> str | None:
+        """Return the key that the API's error message names."""
         for number, group in enumerate(self.groups):
-            for key, value in group.items():
+            for key in group:
                 if refusal.startswith(_api_field_name(number, key)):
-                    return key, value
+                    return key
         return None
 
 
 def from_flags(
-    resources: Sequence[str], traits: Sequence[str], images: Mapping[str, str | None]
+    resources: Sequence[str], traits: Sequence[str], values: Mapping[str, str | None]
 ) -> list[Pair]:
-    """Return the pairs of the one group that --resource, --trait and the image flags describe."""
-    pairs = [(f"accel:{key}", value, "") for key, value in images.items() if value is not None]
-    if pairs and not resources:
-        resources = ["FPGA"]
+    """Return the pairs of the one group that the flags describe. `values` has `accel:` keys."""
+    given = {key: value for key, value in values.items() if value is not None}
+    pairs = [(f"accel:{key}", value, "") for key, value in given.items()]
+    if not resources:
+        resources = [name for key, name in IMPLIED_CLASSES.items() if key in given][:1]
     flags = [("resources", each, "1") for each in resources]
     flags += [("trait", each, "required") for each in traits]
     return [_parse_flag(*each) for each in flags] + pairs
@@ -84,4 +94,6 @@ def _normalize(key: str, value: str) -> tuple[str, str]:
     value = value.strip()
     if name == "attach_target":
         value = TARGETS.get(value.lower(), value)
+    elif name == "affinity":
+        value = value.lower()
     return f"{kind}{colon}{name}", value

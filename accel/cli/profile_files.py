@@ -12,8 +12,9 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from yaml.reader import ReaderError
 
-from accel.cli.profile_drafts import Pair, ProfileDraft
+from accel.cli.profile_drafts import MODEL_KEY, Pair, ProfileDraft
 from accel.errors import Invalid
+from accel.model.profile_values import MAX_MODELS
 from accel.model.profiles import MAX_GROUP_KEYS, MAX_GROUPS
 from accel.spelling import nearest_same_model
 
@@ -29,6 +30,7 @@ NULLS = ("", "~", "null", "Null", "NULL")
 CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\xab\xbb"
 CURLY_QUOTE_ADVICE = 'it has a curly quote; use straight ones (")'
 KEY_ADVICE = "write each key as in `resources:VGPU: 1`, with a space after the last colon alone"
+COMMA_ADVICE = "within braces a comma ends a value, so write a list as in [H100, A100]"
 
 
 class _Loader(yaml.BaseLoader):
@@ -134,8 +136,14 @@ class ProfileFile:
         name = self._text(key)
         if name == "<<":
             raise self._error(key, _unknown_field_message(name))
+        if name.lower() == MODEL_KEY and isinstance(value, SequenceNode):
+            # Before they are joined, as aliases could make that a huge text.
+            if len(value.value) > MAX_MODELS:
+                raise self._error(key, f"a group may name {MAX_MODELS} models")
+            return name, ",".join(map(self._text, value.value)), self._location(key)
         if not isinstance(value, ScalarNode) or _is_null(value):
-            raise self._error(key, f"{name!r} needs one value; {KEY_ADVICE}")
+            advice = KEY_ADVICE if ":" in name or not _is_null(value) else COMMA_ADVICE
+            raise self._error(key, f"{name!r} needs one value; {advice}")
         return name, self._text(value), self._location(key)
 
     def _items(self, node: Node, otherwise: str) -> list[tuple[Node, Node]]:

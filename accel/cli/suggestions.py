@@ -1,4 +1,4 @@
-"""Spelling hints for the names of hosts, profiles, classes, traits and functions."""
+"""Spelling hints for the names of hosts, profiles, classes, traits, models and functions."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -9,7 +9,7 @@ from accel.spelling import CUSTOM, nearest_same_model
 if TYPE_CHECKING:
     from accel.client import Client, Host
 
-TRAIT_VALUES = ("required", "forbidden")
+MAX_PRODUCTS_SHOWN = 8
 # These traits come and go with a region's bitstream, so the service does not list them.
 FUNCTION_TRAIT_PREFIX = "CUSTOM_FPGA_FUNCTION_ID_"
 
@@ -74,6 +74,22 @@ def function_warnings(client: "Client", names: Iterable[str]) -> Iterator[str]:
                 yield f"no bitstream has the function {name}. Did you mean {near}?"
 
 
+def model_warnings(client: "Client", lists: Iterable[str]) -> Iterator[str]:
+    """Yield a warning for each name in these values of `accel:model` that no product matches."""
+    from accel.client import ClientError
+    from accel.model.profile_values import parse_models
+    from accel.model.scheduling.matching import model_choice
+
+    if not (wanted := dict.fromkeys(name for text in lists for name in parse_models(text))):
+        return
+    with suppress(ClientError):
+        products = client.products()
+        shown = products[:MAX_PRODUCTS_SHOWN] + ["more"] * (len(products) > MAX_PRODUCTS_SHOWN)
+        for name in wanted:
+            if products and all(model_choice((name,), each) is None for each in products):
+                yield f"no device is of the model {name}. The fleet has {', '.join(shown)}."
+
+
 class ProfileSpellChecker:
     """Checks a profile's keys against the fixed names and, if visible, the fleet's."""
 
@@ -86,27 +102,15 @@ class ProfileSpellChecker:
         traits = {trait for each in offered.values() for trait in each if trait.startswith(CUSTOM)}
         self._offered = {"resources": sorted(offered), "trait": sorted(traits)}
 
-    def correction(self, key: str, value: str) -> str | None:
-        """Return the likely spelling of a key or value that the API refused, or None."""
-        from accel.model.profiles import CUSTOM_NAME, IMAGE_KEYS, STANDARD_CLASSES
+    def correction(self, key: str) -> str | None:
+        """Return the likely spelling of a custom class or trait that the API refused, or None."""
+        from accel.model.profiles import CUSTOM_NAME
 
-        written, _, name = key.rpartition(":")
-        kind = nearest_same_model(written or "accel", ("resources", "trait", "accel"))
-        if kind is None:
+        kind, _, name = key.partition(":")
+        if kind not in self._offered or CUSTOM_NAME.fullmatch(name):
             return None
-        if kind == "accel":
-            near = nearest_same_model(name, (*IMAGE_KEYS, "attach_target"))
-        elif CUSTOM_NAME.fullmatch(name.upper()):
-            near = name.upper()
-        else:
-            standard = STANDARD_CLASSES if kind == "resources" else ()
-            known = (*standard, *self._offered[kind])
-            near = nearest_same_model(name, known) or _fix_custom_prefix(name)
-        if near and f"{kind}:{near}" != key:
-            return f"{kind}:{near}"
-        if kind == "trait" and value not in TRAIT_VALUES:
-            return nearest_same_model(value, TRAIT_VALUES)
-        return None
+        near = nearest_same_model(name, self._offered[kind]) or _fix_custom_prefix(name)
+        return f"{kind}:{near}" if near and near != name else None
 
     def warnings(self, keys: Iterable[str]) -> Iterator[str]:
         """Yield a warning for each valid name that no device offers, if one is similar."""

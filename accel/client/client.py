@@ -359,6 +359,10 @@ class Client:
             dict[str, list[str]], self._api.send("GET", ["traits"]).get("traits")
         )
 
+    def products(self) -> list[str]:
+        """Return the product names that devices have had, which `accel:model` is matched with."""
+        return self._api.parse(list[str], self._api.send("GET", ["traits"]).get("products", []))
+
     def deployables(self, *, hostname: str | None = None) -> list[Deployable]:
         return self._api.list_all(Deployable, "deployables", hostname=hostname)
 

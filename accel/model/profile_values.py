@@ -9,10 +9,12 @@ from accel import spelling
 MIB_PER_UNIT = {"M": 1, "G": 1024}
 MAX_MEMORY_MB = 4096 * 1024
 MAX_MODELS = 16
+HINT = "Did you mean "
 MEMORY = re.compile(r"([1-9][0-9]{0,6})([MGmg])")
 _LOOSE_MEMORY = re.compile(r"\D*?(\d{1,12}(?:\.\d{1,9})?)\s*([MGT]?)(?:I?B?|[A-Z]*BYTES?)\+?")
-_MODEL_SEPARATORS = re.compile(r"\s+or\s+|[|;]", re.IGNORECASE)
+_MODEL_SEPARATORS = re.compile(r"\sor\s|[|;/]", re.IGNORECASE)
 _WORD = re.compile(r"[^\W_]+")
+_SIZE_WORD = re.compile(r"([0-9]{1,4})gb")
 
 
 class BadValue(ValueError):
@@ -28,13 +30,20 @@ class Affinity(StrEnum):
 
 
 def did_you_mean(suggestion: str | None) -> str:
-    """Return the end of a refusal: a question if there is a suggestion, or else a full stop."""
-    return f"; did you mean {suggestion!r}?" if suggestion else "."
+    """Return the end of a refusal: a full stop, and the suggestion if there is one."""
+    return f". {HINT}{suggestion}?" if suggestion else "."
 
 
 def words_of(name: str) -> tuple[str, ...]:
     """Return the words of a model's or a product's name, in lower case."""
     return tuple(_WORD.findall(name.lower()))
+
+
+def split_name(name: str) -> tuple[tuple[str, ...], frozenset[int]]:
+    """Return a name's words without its sizes, such as "80GB", and those sizes in MiB."""
+    words = words_of(re.sub(r"(?i)(?<=\d) (?=gb\b)", "", name))
+    sizes = frozenset(int(match[1]) * 1024 for match in map(_SIZE_WORD.fullmatch, words) if match)
+    return tuple(word for word in words if not _SIZE_WORD.fullmatch(word)), sizes
 
 
 def parse_number(text: str, noun: str, most: int) -> int:
@@ -56,10 +65,11 @@ def parse_memory(text: str) -> int:
         raise BadValue(f"a size is above 0, not {text!r}; for any size, leave the key out.")
     if meant and meant > MAX_MEMORY_MB:
         # A size in MiB with the wrong suffix, such as 81920G.
-        in_mib = did_you_mean(format_memory(int(match[1])) if match and match[2] in "Gg" else None)
-        raise BadValue(f"a size is at most {format_memory(MAX_MEMORY_MB)}, not {text!r}{in_mib}")
+        in_mib = int(match[1]) if match else meant
+        hint = did_you_mean(format_memory(in_mib) if in_mib <= MAX_MEMORY_MB else None)
+        raise BadValue(f"a size is at most {format_memory(MAX_MEMORY_MB)}, not {text!r}{hint}")
     hint = did_you_mean(format_memory(meant) if meant else None)
-    raise BadValue(f"a size is a whole number with G or M, such as '20G', not {text!r}{hint}")
+    raise BadValue(f"a size is a whole number with G or M, such as 20G, not {text!r}{hint}")
 
 
 def format_memory(mib: int) -> str:
@@ -84,7 +94,7 @@ def parse_models(text: str) -> tuple[str, ...]:
     if _MODEL_SEPARATORS.search(text) or not all(map(words_of, names)):
         parts = map(str.strip, _MODEL_SEPARATORS.sub(",", text).split(","))
         hint = did_you_mean(",".join(filter(words_of, parts)))
-        form = "models are one or more names with commas between them, such as 'H100,A100'"
+        form = "models are one or more names with commas between them, such as H100,A100"
         raise BadValue(f"{form}, not {text!r}{hint}")
     if "*" in text or "?" in text:
         hint = did_you_mean(re.sub(r"\.?[*?]", "", text).strip(", "))

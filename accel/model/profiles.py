@@ -192,7 +192,7 @@ def _parse_group(group: Mapping[str, str], number: int) -> tuple[Group, int]:
     # The keys of a JSON object have no order: MySQL and many clients change it.
     for key, text in sorted(group.items()):
         try:
-            values[key] = parse_value(key, text)
+            values[key] = _parse_value(key, text)
         except BadValue as error:
             raise Invalid(f"{where}[{key!r}]: {error}") from None
 
@@ -222,7 +222,7 @@ def _parse_group(group: Mapping[str, str], number: int) -> tuple[Group, int]:
     return parsed, copies
 
 
-def parse_value(key: str, text: str) -> object:
+def _parse_value(key: str, text: str) -> object:
     """Return the value of one key of a group. Raise BadValue if the key or the value is wrong."""
     kind, _, name = key.partition(":")
     if kind == "resources":
@@ -230,7 +230,8 @@ def parse_value(key: str, text: str) -> object:
         return profile_values.parse_number(text, "an amount", MAX_UNITS)
     if kind == "trait":
         if not CUSTOM_NAME.fullmatch(name):
-            raise BadValue("a trait is CUSTOM_ followed by A-Z, 0-9 and _.")
+            hint = did_you_mean(f"trait:{name.upper()}" if _is_custom(name) else None)
+            raise BadValue(f"a trait is CUSTOM_ followed by A-Z, 0-9 and _{hint}")
         if text not in TRAIT_VALUES:
             hint = did_you_mean(spelling.nearest(text, TRAIT_VALUES))
             raise BadValue(f"a trait is 'required' or 'forbidden', not {text!r}{hint}")
@@ -267,20 +268,25 @@ def _check_class(name: str) -> None:
     if name == os_resource_classes.VGPU_DISPLAY_HEAD:
         raise BadValue(f"{DISPLAY_HEADS_HINT}.")
     if name not in STANDARD_CLASSES and not CUSTOM_NAME.fullmatch(name):
-        meant = spelling.nearest(name, STANDARD_CLASSES)
-        if name.upper() == "MIG":
-            meant = "CUSTOM_MIG"
+        meant = name.upper() if _is_custom(name) else spelling.nearest(name, STANDARD_CLASSES)
+        if name.upper() in ("MIG", "PCI", "NIC"):
+            meant = f"CUSTOM_{name.upper()}"
         raise BadValue(
             f"a resource class is {', '.join(STANDARD_CLASSES)}, or CUSTOM_ followed by "
             f"A-Z, 0-9 and _{did_you_mean(meant and f'resources:{meant}')}"
         )
 
 
+def _is_custom(name: str) -> bool:
+    """Return whether the name is a custom class's or trait's, but for its letter case."""
+    return bool(CUSTOM_NAME.fullmatch(name.upper()))
+
+
 def _nearest_key(key: str) -> str | None:
     """Return the key that an unknown one probably stands for, or None."""
     kind, _, name = key.rpartition(":")
     if prefix := spelling.nearest(kind, ("resources", "trait")):
-        return f"{prefix}:{name}"
+        return f"{prefix}:{name.upper()}"
     if name.upper() in STANDARD_CLASSES:
         return f"resources:{name.upper()}"
     # Without `accel:`, which would make any two keys alike.

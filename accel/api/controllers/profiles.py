@@ -1,5 +1,6 @@
 """/v2/device_profiles: create, list and delete device profiles."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
@@ -11,25 +12,49 @@ from accel.api.nova import profile_fetch
 from accel.api.request_fields import TEXT, Body, PageQuery, Query, Text, Texts, Uuid, documented
 from accel.errors import Invalid
 from accel.ledger.inventory import profiles
+from accel.model import profile_values
 from accel.model.profiles import (
+    ACCEL_KEYS,
+    AFFINITY,
+    ATTACH_TARGET,
+    COUNT,
     CUSTOM_NAME,
     IMAGE_KEYS,
     MAX_GROUP_KEYS,
     MAX_GROUPS,
     MAX_UNITS,
+    MIN_MEMORY,
+    MODEL,
     STANDARD_CLASSES,
+    AttachTarget,
 )
 
-# Cyborg's own examples write amounts as JSON numbers.
-GroupValue = Annotated[Text, BeforeValidator(lambda v: str(v) if type(v) is int else v)]
+
+def _number_as_text(value: object) -> object:
+    """Take a JSON number for its text, as Cyborg's own examples write amounts so."""
+    if isinstance(value, list):
+        raise ValueError('a value is one string, such as "H100,A100" for several models')
+    return str(value) if type(value) is int else value
+
+
+def _in_any_case(words: Iterable[str]) -> str:
+    """Return a pattern for the words in any letter case. JSON Schema has no flag for that."""
+    spelt = ("".join(f"[{c.upper()}{c.lower()}]" for c in word) for word in words)
+    return f"^({'|'.join(spelt)})$"
+
+
+GroupValue = Annotated[Text, BeforeValidator(_number_as_text)]
 GroupKey = Annotated[str, Field(max_length=300)]
 AMOUNT_KEY = f"resources:({'|'.join(STANDARD_CLASSES)}|{CUSTOM_NAME.pattern})"
 TRAIT_KEY = f"trait:{CUSTOM_NAME.pattern}"
-ACCEL_KEY = f"accel:({'|'.join(IMAGE_KEYS)}|attach_target)"
+ACCEL_KEY = "|".join(ACCEL_KEYS)
 # The rules of parse_groups, for the OpenAPI document.
 GROUP_SCHEMA = {
     "title": "ProfileGroup",
-    "description": f"It needs an amount. A profile may ask for {MAX_UNITS} units in all.",
+    "description": (
+        f"It needs an amount. A profile may ask for {MAX_UNITS} units in all, and have "
+        f"{MAX_GROUPS} groups when each card and each copy counts as one."
+    ),
     "type": "object",
     "minProperties": 1,
     "maxProperties": MAX_GROUP_KEYS,
@@ -43,9 +68,30 @@ GROUP_SCHEMA = {
             }
             for key in IMAGE_KEYS
         },
-        "accel:attach_target": {
+        ATTACH_TARGET: {"type": "string", "pattern": _in_any_case(AttachTarget)},
+        COUNT: {
+            "description": "The group, so many times.",
+            "type": ["string", "integer"],
+            "pattern": "^[1-9][0-9]?$",
+            "minimum": 1,
+            "maximum": MAX_GROUPS,
+        },
+        MODEL: {
+            "description": "Names such as `H100,A100`, of which the first is preferred.",
+            "type": ["string", "integer"],
+            "minLength": 1,
+            "maxLength": 255,
+            "pattern": TEXT,
+        },
+        MIN_MEMORY: {
+            "description": "The least memory of each unit, by the size at which it is sold.",
             "type": "string",
-            "pattern": "^([Vv][Mm]|[Cc][Oo][Nn][Tt][Aa][Ii][Nn][Ee][Rr])$",
+            "pattern": f"^{profile_values.MEMORY.pattern}$",
+        },
+        AFFINITY: {
+            "description": "`nvlink`, `switch` or `numa`: what the groups that have it share.",
+            "type": "string",
+            "pattern": _in_any_case(profile_values.Affinity),
         },
     },
     "patternProperties": {
@@ -61,7 +107,10 @@ GROUP_SCHEMA = {
     # these two, they would leave no way to give an amount.
     "propertyNames": {"pattern": f"^({AMOUNT_KEY}|{TRAIT_KEY}|{ACCEL_KEY})$"},
     "additionalProperties": {"type": ["string", "integer"]},
-    "examples": [{"resources:FPGA": "1", "accel:function_name": "gzip"}],
+    "examples": [
+        {"resources:FPGA": "1", "accel:function_name": "gzip"},
+        {"resources:PGPU": "4", MODEL: "H100,A100", AFFINITY: "nvlink"},
+    ],
 }
 Group = Annotated[dict[GroupKey, GroupValue], WithJsonSchema(GROUP_SCHEMA)]
 

@@ -55,7 +55,7 @@ def explain(
         rows = (
             (
                 host.hostname,
-                f"{host.score:.2f}",
+                f"{host.score:.2f}" if host.score >= 0.01 else "<0.01",
                 unit["group"],
                 unit["deployable_name"],
                 None if unit["product_name"] == unit["display_name"] else unit["product_name"],

@@ -1,5 +1,7 @@
 """accel profile"""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO
@@ -9,11 +11,19 @@ import click
 from accel.cli import completion, options, profile_drafts
 from accel.cli.exit_status import CommandError
 from accel.cli.output import connect, format_option, print_json, print_table, say
-from accel.cli.profile_drafts import Pair, ProfileDraft
-from accel.cli.suggestions import ProfileSpellChecker, function_warnings, suggest_profile
+from accel.cli.profile_drafts import MODEL_KEY, TARGET_KEY, Pair, ProfileDraft
+from accel.cli.suggestions import (
+    ProfileSpellChecker,
+    function_warnings,
+    model_warnings,
+    suggest_profile,
+)
 
 if TYPE_CHECKING:
     from accel.client import Client, Profile
+
+# After a model, each part that has neither `=` nor `:` is another model.
+PAIR = re.compile(rf"(?i)\s*{MODEL_KEY}\s*=[^,]*(?:,[^,=:]+(?=,|$))*|[^,]+")
 
 
 def _repeatable_option(
@@ -37,6 +47,22 @@ def profile() -> None:
 @_repeatable_option(
     "--trait", "NAME[=forbidden]", completion.traits, "A trait to have, or not to have."
 )
+@_repeatable_option(
+    "--model",
+    "NAME[,NAME]",
+    completion.models,
+    "Any of these, the first preferred. Implies --resource PGPU.",
+)
+@click.option(
+    "--min-memory", metavar="SIZE", help="For each unit, such as 20G. Implies --resource GPU."
+)
+@click.option("--count", metavar="N", help="Ask for each group N times.")
+@click.option(
+    "--affinity",
+    metavar="[nvlink|switch|numa]",
+    shell_complete=completion.affinities,
+    help="What all the units must share. Without it, closeness is a preference.",
+)
 @options.function("The FPGA function to load. Implies --resource FPGA.")
 @options.bitstream("The bitstream to load. Implies --resource FPGA.")
 @click.option(
@@ -50,6 +76,10 @@ def create(
     groups: Sequence[str],
     resource: Sequence[str],
     trait: Sequence[str],
+    model: Sequence[str],
+    min_memory: str | None,
+    count: str | None,
+    affinity: str | None,
     function: str | None,
     bitstream: str | None,
     for_container: bool,
@@ -60,17 +90,30 @@ def create(
     """Create a profile from flags, from groups or from a file.
 
     The flags make one group. Each GROUP is KEY=VALUE pairs with commas between, or JSON.
-    NAME and --description replace those of a file. --for-container applies to every group.
+    NAME and --description replace those of a file. --count, --affinity and --for-container
+    apply to every group.
 
     \b
+    accel profile create train --resource PGPU=4 --model H100,A100 --affinity nvlink
+    accel profile create infer --resource GPU --min-memory 20G
     accel profile create small --resource VGPU --trait CUSTOM_MDEV_MTTY_1
     accel profile create cuda --resource PGPU --for-container
     accel profile create gzip --function gzip
     accel profile create both resources:VGPU=1 resources:FPGA=1,accel:function_name=gzip
     accel profile create --file profiles.yaml
     """
-    images = {"function_name": function, "bitstream_id": bitstream}
-    flags = profile_drafts.from_flags(resource, trait, images)
+    values = {
+        "function_name": function,
+        "bitstream_id": bitstream,
+        "model": ",".join(model) if model else None,
+        "min_memory": min_memory,
+    }
+    flags = profile_drafts.from_flags(resource, trait, values)
+    for_every_group = (
+        ("--count", "accel:count", count),
+        ("--affinity", "accel:affinity", affinity),
+        ("--for-container", TARGET_KEY, "container" if for_container else None),
+    )
     if sum(map(bool, (flags, groups, file))) != 1:
         raise click.UsageError("Give one of: flags such as --resource, GROUP arguments, --file.")
     wanted = _drafts_from_file(file) if file else [_draft_from_arguments(groups, flags)]
@@ -80,8 +123,9 @@ def create(
         draft.name, draft.description = name or draft.name, description or draft.description
         if not draft.name:
             raise click.UsageError(f"{draft.location_of('')}The profile needs a NAME.")
-        if for_container:
-            draft.set_container_target()
+        for flag, key, value in for_every_group:
+            if value is not None:
+                draft.set_in_every_group(flag, key, value)
 
     client = connect()
     made = _create_all(client, wanted)
@@ -90,6 +134,8 @@ def create(
     warnings = (
         *ProfileSpellChecker(client).warnings(key for key, _ in pairs),
         *function_warnings(client, (v for key, v in pairs if key == "accel:function_name")),
+        *model_warnings(client, (value for key, value in pairs if key == MODEL_KEY)),
+        *(warning for draft in wanted for warning in _affinity_warnings(draft)),
     )
     say(*(f"Warning: {warning}" for warning in warnings), err=True)
 
@@ -146,13 +192,29 @@ def _draft_from_arguments(groups: Sequence[str], flags: Sequence[Pair]) -> Profi
 
 
 def _parse_pairs(text: str) -> Iterator[Pair]:
-    """Yield the pairs of `KEY=VALUE,KEY=VALUE`."""
-    for pair in filter(str.strip, text.split(",")):
+    """Yield the pairs of `KEY=VALUE,KEY=VALUE`. A list of models has commas of its own."""
+    for found in PAIR.finditer(text):
+        pair = found[0]
         key, equals, value = pair.partition("=")
+        if not pair.strip():
+            continue
         if not equals:
             why = f"{pair.strip()!r} is not KEY=VALUE. For a file, use --file."
             raise click.BadParameter(why, param_hint="GROUP")
         yield key, value, ""
+
+
+def _affinity_warnings(draft: ProfileDraft) -> Iterator[str]:
+    """Yield a warning for each affinity that only one of several units has."""
+    from accel.model.profiles import AFFINITY, parse_groups
+
+    units = Counter(each.affinity for each in parse_groups(draft.groups) for _ in each.classes())
+    for affinity, count in units.items():
+        if affinity and count == 1 < units.total():
+            yield (
+                f"only one unit of {draft.name} has {AFFINITY}={affinity}; "
+                "give the key to each group that must share it."
+            )
 
 
 def _create_all(client: "Client", wanted: Sequence[ProfileDraft]) -> list["Profile"]:
@@ -177,6 +239,7 @@ def _create_all(client: "Client", wanted: Sequence[ProfileDraft]) -> list["Profi
 def _create(client: "Client", draft: ProfileDraft) -> "Profile":
     """Create one profile. If it is refused, add the line of the mistake and a spelling hint."""
     from accel.client import ApiError
+    from accel.model.profile_values import HINT
 
     try:
         return client.create_profile(str(draft.name), draft.groups, draft.description)
@@ -184,9 +247,9 @@ def _create(client: "Client", draft: ProfileDraft) -> "Profile":
         if error.code not in ("invalid", "conflict"):
             raise
         refusal = str(error).removeprefix("[0].")  # The body is a list of one profile.
-        pair = draft.pair_named_in(refusal)
-        near = pair and ProfileSpellChecker(client).correction(*pair)
-        hint = f" Did you mean {near}?" if near else ""
+        key = None if HINT in refusal else draft.key_named_in(refusal)
+        near = key and ProfileSpellChecker(client).correction(key)
+        hint = f" {HINT}{near}?" if near else ""
         raise CommandError(f"{draft.location_of(refusal)}{refusal}{hint}") from error
 
 

@@ -8,5 +8,6 @@ RULES = ProfileRules(
         TraitFamily(r"CUSTOM_MDEV_(?!NAME_).+", "type"),
         TraitFamily(r"CUSTOM_VGPU_HEADS_[0-9]+", "number of display heads"),
         TraitFamily(r"CUSTOM_VGPU_FRAMEBUFFER_[0-9]+M", "size of frame buffer"),
-    )
+    ),
+    size_traits={r"CUSTOM_VGPU_FRAMEBUFFER_([0-9]{1,7})M": 1},
 )

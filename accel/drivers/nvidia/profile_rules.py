@@ -9,4 +9,6 @@ RULES = ProfileRules(
         # A product's trait is the start of the traits of its types.
         TraitFamily(r"CUSTOM_NVIDIA_[0-9A-F]{4}(_.+)?", "type", nested=True),
     ),
+    unlinked_classes=("CUSTOM_MIG",),
+    size_traits={r"CUSTOM_(?:NVIDIA_[0-9A-F]{4}_)?MIG_[0-9]G_([0-9]{1,4})GB(?:_.+)?": 1024},
 )

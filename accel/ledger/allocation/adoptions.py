@@ -56,7 +56,8 @@ def adopt(tx: Transaction, new: Adoption) -> None:
             "adopt all the VANs of one bind together."
         )
     wanted = _wanted_units(new)
-    order = adoption.match_units([_existing_unit(*each) for each in held], wanted)
+    existing = [_existing_unit(*each) for each in held]
+    order = adoption.match_units(existing, wanted)
     host = held[0][0].row
     slots = claims.free_slots({row.slot for row in _check_other_arqs(tx, new, host.host_id)})
     if new.binding_uuid:
@@ -67,9 +68,11 @@ def adopt(tx: Transaction, new: Adoption) -> None:
     new_claims = []
     for row, each, index in zip(rows, wanted, order, strict=True):
         deployable, van = held[index]
+        # A VAN has its offer's class, also when the profile says `GPU`.
+        resource_class = existing[index].resource_class or each.request.resource_class
         adopted = replace(
             van,
-            request=each.request,
+            request=replace(each.request, resource_class=resource_class),
             owner=Owner(row["uuid"], new.instance_uuid, new.project_id),
             by_nova=new.scheduler == NOVA,
             request_id=tx.caller.request_id,
@@ -149,11 +152,11 @@ def _existing_unit(deployable: StoredDeployable, van: Van) -> ExistingUnit:
 def _wanted_units(new: Adoption) -> list[WantedUnit]:
     """Describe each unit of the adoption's profile for `adoption.match_units`."""
     by_nova, wanted = new.scheduler == NOVA, []
-    for number, group in enumerate(parse_groups(new.profile.groups)):
+    for group in parse_groups(new.profile.groups):
         for name in group.classes():
             request = group.request(name, new.images, new.instance_uuid)
             request = replace(request, scheduler=None if by_nova else new.scheduler)
-            wanted.append(WantedUnit(number, request, group.image))
+            wanted.append(WantedUnit(group.number, request, group.image))
     return wanted
 
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from accel.errors import Conflict
+from accel.model import profile_values
 from accel.model.hardware import Image, Offer, Unit
-from accel.model.profiles import ImageQuery, Request
-from accel.model.scheduling import consumers
+from accel.model.profiles import MIN_MEMORY, ImageQuery, Request
+from accel.model.scheduling import consumers, matching
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,16 @@ def match_units(units: Sequence[ExistingUnit], wanted: Sequence[WantedUnit]) -> 
 def why_unsuitable(existing: ExistingUnit, wanted: WantedUnit) -> str | None:
     """Return why the unit is not what is wanted, or None. Only what is known is checked."""
     unit, offer, request = existing.unit, existing.offer, wanted.request
-    if existing.resource_class not in ("", request.resource_class):
+    if existing.resource_class not in ("", *matching.classes_serving(request.resource_class)):
         return f"is a {existing.resource_class}, not a {request.resource_class}"
     if unit.place.owner not in (None, request.owner):
         return f"was made for instance {unit.place.owner}"
     if offer:
+        if offer.product_name and not matching.has_model(request, offer):
+            return f"is on {offer.product_name}, not {' or '.join(request.models)}"
+        size = matching.sold_memory_mb(offer)
+        if size and not matching.has_memory(request, offer):
+            return f"has {profile_values.format_memory(size)} of memory, less than {MIN_MEMORY}"
         traits = {*offer.traits, *unit.traits}
         if lacking := [trait for trait in request.required if trait not in traits]:
             return f"lacks {', '.join(lacking)}"

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from accel.model import offer_names
 from accel.model.hardware import Tenure
-from accel.model.profiles import Request
-from accel.model.scheduling import fit, ranking
+from accel.model.profiles import GPU_CLASSES, Request
+from accel.model.scheduling import fit, matching, ranking
 from accel.model.scheduling.fit import Cause, Refusal
 from accel.model.scheduling.planner import NoFit, plan_groups
 from accel.model.scheduling.state import DeployableState, GroupRequest
 
-NOUNS = {"PGPU": "card", "VGPU": "card", "CUSTOM_MIG": "card", "FPGA": "region"}
+NOUNS = {**dict.fromkeys(GPU_CLASSES, "card"), "FPGA": "region"}
 SINGULAR = {"are": "is", "have": "has", "lack": "lacks", "run": "runs", "share": "shares"}
 
 
@@ -55,6 +55,18 @@ def device_noun(request: Request) -> str:
     return NOUNS.get(request.resource_class, "device")
 
 
+def describe_shortage(groups: Sequence[Sequence[Request]]) -> str:
+    """Return what a host lacks if it has room for each group alone, to follow "no host"."""
+    first = groups[0][0]
+    if any(unit != first for group in groups for unit in group):
+        return "has room for all its groups"
+    units = sum(map(len, groups))
+    if first.resource_class != "PGPU":
+        return f"has room for {units} such units"
+    is_narrowed = first.models or first.min_memory_mb or first.required or first.forbidden
+    return f"has {units} free cards{' that match' if is_narrowed else ''}"
+
+
 def find_refusal(state: DeployableState, requests: Sequence[Request]) -> Refusal | None:
     """Return why one group's units do not fit on the deployable, or None if they do."""
     planned = plan_groups({"": state}, [GroupRequest(requests, [""])])
@@ -80,6 +92,10 @@ def classify_refusal(
     spec, request, occupants = state.deployable, requests[0], state.occupants()
     matches = fit.matching_offers(spec, request)
     offers = [] if isinstance(matches, Refusal) else [offer for offer, _ in matches]
+    if refusal.cause is Cause.MODEL:
+        return ReasonTemplate("model", f"are {refusal.reason.removeprefix('it is ')}")
+    if refusal.cause is Cause.MEMORY:
+        return ReasonTemplate("memory", f"have {refusal.reason.removeprefix('it has ')}")
     if refusal.cause is Cause.TRAITS:
         return ReasonTemplate("traits", _describe_trait_mismatch(state, request))
     if refusal.cause is Cause.CLOSED:
@@ -116,7 +132,7 @@ def _describe_trait_mismatch(state: DeployableState, request: Request) -> str:
         lacks = [trait for trait in request.required if trait not in traits]
         return lacks, [trait for trait in request.forbidden if trait in traits]
 
-    offers = (o for o in state.deployable.offers if o.resource_class == request.resource_class)
+    offers = (o for o in state.deployable.offers if matching.has_class(request, o))
     lacks, has = min((faults(o.traits) for o in offers), key=lambda f: len(f[0]) + len(f[1]))
     if lacks:
         return f"lack {' and '.join(lacks)}"

@@ -138,8 +138,8 @@ def _filter_offers(all_offers: Sequence[Offer], request: Request) -> list[Offer]
             return Refusal(Cause.TRAITS, why)
     # All the offers of a deployable have its device's product name.
     if request.models and not matching.has_model(request, offers[0]):
-        product = offers[0].product_name or "of an unknown model"
-        return Refusal(Cause.MODEL, f"it is {product}, not {MODEL}={','.join(request.models)}")
+        product, wanted = offers[0].product_name or "of an unknown model", request.models
+        return Refusal(Cause.MODEL, f"it is {product}, not {' or '.join(wanted)} as {MODEL} asks")
 
     def trait_faults(offer: Offer) -> list[str]:
         lacks = [f"lacks {trait}" for trait in request.required if trait not in offer.traits]
@@ -154,21 +154,21 @@ def _filter_offers(all_offers: Sequence[Offer], request: Request) -> list[Offer]
     if request.min_memory_mb:
         large = [offer for offer in offers if matching.has_memory(request, offer)]
         if not large:
-            wanted = profile_values.format_memory(request.min_memory_mb)
-            why = f"it has {describe_memory(offers)}, and the group has {MIN_MEMORY}={wanted}"
-            return Refusal(Cause.MEMORY, why)
+            return Refusal(Cause.MEMORY, _why_too_small(offers, request.min_memory_mb))
         offers = large
     usable = [offer for offer in offers if consumers.can_use(request, offer)]
     return usable or Refusal(Cause.FORM, consumers.explain_mismatch(request, offers))
 
 
-def describe_memory(offers: Sequence[Offer]) -> str:
-    """Return the size of the largest of these offers, to follow "it has"."""
+def _why_too_small(offers: Sequence[Offer], min_memory_mb: int) -> str:
+    """Return a reason that gives the size of the largest of these offers."""
+    key = f"{MIN_MEMORY}={profile_values.format_memory(min_memory_mb)}"
     largest = max(offers, key=lambda offer: matching.sold_memory_mb(offer) or 0)
     if not (size := matching.sold_memory_mb(largest)):
-        return "an unknown amount of memory"
+        return f"it has an unknown amount of memory, which does not meet {key}"
     text = f"{size} MB" if size % matching.GB else f"{size // matching.GB} GB"
-    return text if matching.is_whole_card(largest) else f"units of at most {text}"
+    units = "" if matching.is_whole_card(largest) else "units of at most "
+    return f"it has {units}{text}, less than {key}"
 
 
 def _absent_offer_refusal(
@@ -184,7 +184,9 @@ def _absent_offer_refusal(
             offer = replace(offer, traits=request.required, memory_mb=size)
         if not isinstance(_filter_offers([offer], request), Refusal):
             why = f"its offer {offer.name} is unavailable"
-            why = f"{refusal.reason}; {why}" if refusal.cause is Cause.FORM else why
+            # For `GPU`, the card's other forms were refused for a reason of their own.
+            if refusal.cause is Cause.FORM or request.resource_class == ANY_GPU:
+                why = f"{refusal.reason}; {why}"
             return Refusal(Cause.FORM, why, each.reason)
     return None
 

@@ -2,12 +2,11 @@
 
 import functools
 import math
-import re
 from dataclasses import replace
 from typing import NamedTuple
 
 from accel.model.hardware import Offer
-from accel.model.profile_values import words_of
+from accel.model.profile_values import split_name
 from accel.model.profiles import ANY_GPU, CARD_CLASSES, GPU_CLASSES, Request
 
 GB = 1024
@@ -17,8 +16,6 @@ UNKNOWN_SIZE_MB = 1024 * GB
 ECC_SIZES = {math.ceil(size * 15 / 16): size for size in (16, 20, 24, 32, 48)}
 """GDDR cards keep ECC in a sixteenth of their memory: the GB they report, and the GB sold."""
 NAMED_SIZE_TOLERANCE = 0.15
-
-_SIZE_WORD = re.compile(r"([0-9]{1,4})gb")
 
 
 class Rank(NamedTuple):
@@ -69,9 +66,9 @@ def model_choice(models: tuple[str, ...], product_name: str) -> int | None:
     A model's words must follow each other in the product's name. A size may be anywhere in it,
     so "A100 80GB" is both "A100-SXM4-80GB" and "A100 80GB PCIe".
     """
-    words, sizes = _split_name(product_name)
+    words, sizes = split_name(product_name)
     for index, model in enumerate(models):
-        wanted, wanted_sizes = _split_name(model)
+        wanted, wanted_sizes = split_name(model)
         runs = (words[start : start + len(wanted)] for start in range(len(words) + 1))
         if wanted_sizes <= sizes and wanted in runs:
             return index
@@ -94,7 +91,7 @@ def sold_memory_mb(offer: Offer) -> int | None:
 
 @functools.lru_cache(maxsize=4096)
 def _sold_size(reported_mb: int | None, name: str, is_whole: bool) -> int | None:
-    named = [size * GB for size in _split_name(name)[1]]
+    named = sorted(split_name(name)[1])
     if not reported_mb:
         # A card on a VFIO driver reports nothing. Several sizes mean several products.
         return named[0] if len(named) == 1 else None
@@ -108,10 +105,3 @@ def _sold_size(reported_mb: int | None, name: str, is_whole: bool) -> int | None
         return ECC_SIZES.get(whole_gb, whole_gb) * GB
     # A share of a card may really have a size such as 1.5 GB.
     return whole_gb * GB if reported_mb >= whole_gb * GB * 15 / 16 else reported_mb
-
-
-def _split_name(name: str) -> tuple[tuple[str, ...], frozenset[int]]:
-    """Return a name's other words, and the sizes in GB that it states."""
-    words = words_of(re.sub(r"(?i)(?<=\d) (?=gb\b)", "", name))
-    sizes = frozenset(int(match[1]) for match in map(_SIZE_WORD.fullmatch, words) if match)
-    return tuple(word for word in words if not _SIZE_WORD.fullmatch(word)), sizes

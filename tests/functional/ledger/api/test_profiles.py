@@ -99,6 +99,31 @@ def test_a_profile_that_nothing_could_ever_meet_is_refused_with_the_reason(api):
         assert reason in fault
 
 
+def test_keys_that_could_never_be_met_together_are_refused(api):
+    card, large = {"resources:PGPU": "1"}, {"accel:min_memory": "48G"}
+    for group, reason in [
+        ({"resources:PGPU": "2", "resources:CUSTOM_X": "1"}, "PGPU=2 is several cards"),
+        ({**card, "resources:CUSTOM_PCI": "1"}, "give each a group of its own"),
+        ({"resources:GPU": "1", "resources:FPGA": "1"}, "GPU and FPGA exclude each other"),
+        ({"resources:CUSTOM_PCI": "2", "accel:affinity": "nvlink"}, "has no NVLink; use 'switch'"),
+        ({"resources:CUSTOM_MIG": "2", "accel:affinity": "NVLink"}, "CUSTOM_MIG has no NVLink"),
+        ({**requiring("GPU", "MIG_3G_20GB"), **large}, "CUSTOM_MIG_3G_20GB has only 20G"),
+        ({**requiring("VGPU", "VGPU_FRAMEBUFFER_4096M"), **large}, "4096M has only 4G"),
+        ({**card, "accel:model": "A100 40GB,V100-32GB", **large}, "has only 40G"),
+    ]:
+        fault = create(api, "never", 400, groups=[{"resources:PGPU": "2"}, group]).fault
+        assert fault.startswith("groups[1]")
+        assert reason in fault
+
+    many = {"resources:PGPU": "8", "accel:count": "8"}
+    assert "may have 64 groups, not 65" in create(api, "a", 400, groups=[many, card]).fault
+    listed = {**card, "accel:model": ["H100", "A100"]}
+    assert 'one string, such as "H100,A100"' in create(api, "a", 400, groups=[listed]).fault
+    api.profile(many)
+    api.profile({**card, "accel:model": "A100 40GB,H100", **large})
+    api.profile({**requiring("GPU", "MIG_3G_20GB"), "accel:min_memory": "20G"})
+
+
 def test_a_profile_that_some_device_could_meet_is_accepted(api):
     added = {"key": "trait", "value": "CUSTOM_MDEV_FAST"}
     card = {"deployable_id": api.deployable(GPU)["deployable_id"]}
