@@ -10,19 +10,24 @@ and `forgotten_devices`, already released.
 
 import itertools
 import uuid
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from accel.errors import LacksTraits, NoRoom, Refused
+from accel.errors import Conflict, LacksTraits, NoRoom, Refused
 from accel.ledger.allocation import arqs, ownership
 from accel.ledger.deployable_store import Owner, StoredDeployable, Van
+from accel.ledger.scheduling import host_search
 from accel.ledger.supply import claim_guard
 from accel.ledger.supply.claim_guard import KnownAllocations
 from accel.ledger.transaction import Transaction
 from accel.model.hardware import Place, Unit
 from accel.model.profiles import Request
-from accel.model.scheduling import fit
-from accel.model.states import ArqState, VanState
+from accel.model.scheduling import fit, matching
+from accel.model.scheduling.locality import partitions
+from accel.model.scheduling.state import PlacedUnit
+from accel.model.states import WANTED, ArqState, VanState
+from accel.model.topology import Partition, Partitioning
 
 ERROR_BY_CAUSE: Mapping[fit.Cause, type[Refused]] = {
     fit.Cause.TRAITS: LacksTraits,
@@ -53,6 +58,14 @@ class Claim:
     arq: ClaimedArq | None = None
     """None for a VAN that only loads a bitstream."""
 
+    @property
+    def adopts(self) -> bool:
+        return self.van.unit.uuid in self.deployable.vans
+
+    def placed_unit(self) -> PlacedUnit:
+        unit = self.van.unit
+        return PlacedUnit(self.van.request, self.deployable.state(), unit.place, unit.partition)
+
 
 def new_van(
     tx: Transaction,
@@ -74,6 +87,7 @@ def new_van(
         preloads=owner.arq_uuid is None,
         identity=deployable.spec.identity,
     )
+    request = matching.with_offer_class(request, deployable.spec.offer(place.offer))
     return Van(VanState.PREPARING, request, unit, owner, tx.caller.request_id, by_nova=by_nova)
 
 
@@ -82,10 +96,12 @@ def write(
 ) -> None:
     """Write the claims' VANs and ARQs. The caller holds the hosts' locks.
 
-    Raise what `claim_guard.check` raises, or Conflict if an instance is another project's.
+    Raise what `claim_guard.check` raises, Refused if the units break the rules of partitions, or
+    Conflict if an instance is another project's.
     """
+    claims = _with_partitions(tx, claims)
     for claim in claims:
-        if claim.van.unit.uuid in claim.deployable.vans:
+        if claim.adopts:
             # It takes no more capacity than before, so no scheduler's grant is in its way.
             claim.deployable.reassign_van(claim.van, "adopted")
         else:
@@ -115,6 +131,65 @@ def write(
     # unique key makes the later one wait for the earlier, so the check sees that one's ARQs.
     if owners:
         ownership.require_same_project(tx, owners)
+
+
+def _with_partitions(tx: Transaction, claims: Sequence[Claim]) -> list[Claim]:
+    """Return the claims with `Unit.partition` set where an instance's units are exactly one."""
+    by_instance = defaultdict(list)
+    for claim in claims:
+        location, instance = claim.deployable.row.location, claim.van.owner.instance_uuid
+        offer = claim.deployable.spec.offer(claim.van.unit.place.offer)
+        is_member = location and location.partitions
+        if instance and (is_member or (offer and offer.partitioning is not Partitioning.NONE)):
+            by_instance[instance].append(claim)
+    changed = {}
+    for instance, own in by_instance.items():
+        on_host = host_search.load_hosts(tx, [own[0].deployable.row.host_id])
+        if own[0].adopts:
+            _require_undivided(instance, own, on_host)
+        elif partition := _choose_partition(tx, instance, own, on_host):
+            members = [each for each in own if partitions.is_partitioned(each.placed_unit())]
+            claim_id = members[0].van.unit.uuid
+            for each in members:
+                unit = replace(each.van.unit, partition=partition, partition_claim=claim_id)
+                changed[unit.uuid] = replace(each, van=replace(each.van, unit=unit))
+    return [changed.get(claim.van.unit.uuid, claim) for claim in claims]
+
+
+def _choose_partition(
+    tx: Transaction, instance: str, own: Sequence[Claim], on_host: Sequence[StoredDeployable]
+) -> Partition | None:
+    """Return the partition that one instance's new units are, if any. Raise Refused if need be."""
+    in_use = host_search.partitions_in_use(on_host)
+    new = [claim.placed_unit() for claim in own]
+    for claim, unit in zip(own, new, strict=True):
+        if partition := in_use.get(unit.state.location.address):
+            refusal = fit.Refusal(fit.Cause.MODE, partitions.why_closed(partition))
+            raise refusal_error(f"Cannot bind {instance}", claim.deployable.row.name, refusal)
+    # The two ends of a move are apart, even on one host.
+    incoming = any(claim.arq and claim.arq.incoming for claim in own)
+    rows = arqs.list_holding_units(tx, [instance])
+    held = host_search.held_units(on_host, {r.van_uuid for r in rows if r.incoming == incoming})
+    if reason := partitions.why_refused(new, held):
+        raise Refused(f"Cannot bind instance {instance}: {reason}.", [reason])
+    partition = partitions.find_partition(new, held)
+    # Nova gives a guest one device for each ARQ, and so cannot give it the companions.
+    return None if partition and partition.companions and own[0].van.by_nova else partition
+
+
+def _require_undivided(
+    instance: str, own: Sequence[Claim], on_host: Sequence[StoredDeployable]
+) -> None:
+    """Raise Conflict if an adoption would share a partition between two instances."""
+    adopted = {claim.van.unit.partition for claim in own} - {None}
+    for van in (van for deployable in on_host for van in deployable.vans.values()):
+        other, partition = van.owner.instance_uuid, van.unit.partition
+        in_use = van.state in WANTED and other not in (None, instance)
+        if partition and partition in adopted and in_use:
+            raise Conflict(
+                f"Instance {other} has VAN {van.unit.uuid} of partition {partition.name}, "
+                "and all of a partition's units must go to one instance."
+            )
 
 
 def bound_columns(

@@ -1,6 +1,6 @@
 """Finds the hosts on which a bind request fits, or says why there are none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
@@ -14,11 +14,13 @@ from accel.ledger.inventory.hosts import get_host
 from accel.ledger.scheduling import host_filter
 from accel.ledger.scheduling.host_filter import CapacityQuery
 from accel.ledger.transaction import Transaction
-from accel.model.scheduling import planner
+from accel.model.scheduling import planner, ranking
 from accel.model.scheduling.fit import Cause
 from accel.model.scheduling.planner import BindRequest, NoFit
 from accel.model.scheduling.ranking import COST_TIE_BREAK, GroupPlan, Preference
-from accel.model.states import WANTED
+from accel.model.scheduling.state import PlacedUnit
+from accel.model.states import WANTED, VanState
+from accel.model.topology import Partition
 
 BATCH_SIZE = 4
 """The hosts that are planned on and compared at a time."""
@@ -70,6 +72,11 @@ class HostSearch:
             if len(self.found) >= wanted:
                 break
         return sorted(self.found, key=lambda each: each.cost)
+
+    @property
+    def host_reasons(self) -> list[str]:
+        """The distinct `NoFit.reason` of the hosts that were planned on."""
+        return list(dict.fromkeys(each.reason for each in self.failures if each.reason))
 
     def untried(self) -> list[HostCandidate]:
         """Return the hosts of the short list that have not been planned on."""
@@ -128,8 +135,11 @@ class HostSearch:
                 self.gave_up |= plans.hit_limit
                 continue
             cost = planner.total_cost(plans)
+            states = {each.row.name: each.state() for each in usable}
             if self.request.spread:
-                cost += planner.crowding_cost([each.state() for each in usable])
+                cost += planner.crowding_cost(list(states.values()))
+            else:
+                cost += ranking.host_packing_cost(states, plans)
             self.found.append(HostCandidate(host, cost, plans, usable))
 
 
@@ -155,6 +165,11 @@ def with_default_project(tx: Transaction, request: BindRequest) -> BindRequest:
     return request
 
 
+def load_hosts(tx: Transaction, host_ids: Iterable[int]) -> list[StoredDeployable]:
+    """Return all the deployables of these hosts."""
+    return deployable_store.load(tx, _ON_HOSTS, hosts=list(host_ids))
+
+
 def load_usable_deployables(
     tx: Transaction, request: BindRequest, host_ids: Sequence[int]
 ) -> dict[int, list[StoredDeployable]]:
@@ -162,7 +177,7 @@ def load_usable_deployables(
     found: dict[int, list[StoredDeployable]] = {host: [] for host in host_ids}
     if not host_ids:
         return found
-    for deployable in deployable_store.load(tx, _ON_HOSTS, hosts=list(host_ids)):
+    for deployable in load_hosts(tx, host_ids):
         row = deployable.row
         on_node = request.numa_node is None or row.numa_node in (None, request.numa_node)
         if on_node and request.deployable_uuid in (None, row.uuid):
@@ -187,6 +202,30 @@ def plan_on_host(
         if each.row.rp_uuid in request.closed_providers:
             states[each.row.name] = availability.close_for_allocations(states[each.row.name])
     return planner.plan_host(states, request.groups, preference, one_node=request.same_numa_node)
+
+
+def held_units(on_host: Iterable[StoredDeployable], uuids: Collection[str]) -> list[PlacedUnit]:
+    """Return the units of these VANs, as the planner sees them."""
+    return [
+        PlacedUnit(van.request, deployable.state(), van.unit.place, van.unit.partition)
+        for deployable in on_host
+        for uuid, van in deployable.vans.items()
+        if uuid in uuids
+    ]
+
+
+def partitions_in_use(on_host: Iterable[StoredDeployable]) -> dict[str, Partition]:
+    """Return, by the address of each member, the partitions that a guest may be using.
+
+    A member that was released alone still has links to the others, so nobody else may have it.
+    """
+    return {
+        address: van.unit.partition
+        for deployable in on_host
+        for van in deployable.vans.values()
+        if van.unit.partition and van.state in (*WANTED, VanState.WITHHELD)
+        for address in van.unit.partition.members
+    }
 
 
 def requested_host_id(tx: Transaction, request: BindRequest) -> int | None:

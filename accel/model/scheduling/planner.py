@@ -16,6 +16,7 @@ from accel.model.scheduling.fit import (
     fit,
     matching_offers,
 )
+from accel.model.scheduling.locality import affinity, closeness, partitions
 from accel.model.scheduling.ranking import (
     COST_TIE_BREAK,
     GroupPlan,
@@ -45,6 +46,9 @@ class NoFit:
     refusals: Mapping[str, Refusal]
     hit_limit: bool = False
     """The search reached its limit, so the groups may fit after all."""
+    reason: str = ""
+    """If the groups have room, but not as affinity or partitions require: words to follow
+    "no host", such as "has 4 free GPUs on one NVLink partition"."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,10 @@ class BindRequest:
     """The project that will own the units, if it is not the caller's."""
     closed_providers: frozenset[str] = frozenset()
     """The providers to avoid, as Placement has granted their free units to Nova's servers."""
+    group_numbers: Sequence[int] = ()
+    """Each group's `Group.number`, for messages. Without them, its index is shown."""
+    held_vans: frozenset[str] = frozenset()
+    """The UUIDs of the instance's VANs that the new units are to join."""
 
 
 def plan_host(
@@ -103,6 +111,28 @@ def plan_host(
         return anywhere
     failures = [each for each in by_node if isinstance(each, NoFit)]
     return max(failures, key=lambda each: (each.hit_limit, each.group))
+
+
+def cost_on(
+    states: Mapping[str, DeployableState],
+    groups: Sequence[Sequence[Request]],
+    names: Sequence[str],
+    preference: Preference,
+) -> float | None:
+    """Return the cost with each group on the named deployable, closeness included.
+
+    Return None if they do not fit there, or break an affinity or the rule of a partition.
+    """
+    requests = [GroupRequest(group, [name]) for group, name in zip(groups, names, strict=True)]
+    # `distance` has the cost of the NUMA nodes.
+    nodeless = {name: replace(states[name], numa_node=None) for name in names}
+    plans = plan_groups(nodeless, requests, Preference(preference.spread))
+    if isinstance(plans, NoFit):
+        return None
+    units = closeness.planned_units(states, groups, plans)
+    if partitions.why_refused(units) or affinity.find_broken(states.values(), units):
+        return None
+    return total_cost(plans) + closeness.distance(units) + closeness.tie_break(units)
 
 
 def total_cost(plans: Sequence[GroupPlan]) -> float:
@@ -182,7 +212,9 @@ def _place_in_order(
     cache: dict[str, dict[Request, list[Place] | Refusal]] = defaultdict(dict)
     for number, group in enumerate(groups):
         if number < len(given):
-            best: GroupPlan | dict[str, Refusal] = rank(current, [given[number]], preference)[0]
+            best: GroupPlan | dict[str, Refusal] = rank(
+                current, [given[number]], preference, group.requests[0]
+            )[0]
         else:
             request = group.requests[0]
             for name in group.deployables:
@@ -222,7 +254,7 @@ def _improve_deployables(
                     budget.spend(RANKING_OPERATIONS * (4 + sum(map(len, places))))
                     loaded[name] = _with_planned(states[name], places[:-1])
                     options.append((name, places[-1]))
-            for plan in rank(loaded, options, preference):
+            for plan in rank(loaded, options, preference, group.requests[0]):
                 if plan.deployable == names[number]:
                     break
                 if better := search.assign(len(groups), [*names[:number], plan.deployable]):
@@ -270,7 +302,7 @@ def _best_plan(
     options = [
         (n, (p,)) for n, found in first_places.items() if isinstance(found, list) for p in found
     ]
-    for plan in rank(states, options, preference):
+    for plan in rank(states, options, preference, group.requests[0]):
         places = _place_remaining_units(states[plan.deployable], plan.places, group.requests)
         if not isinstance(places, Refusal):
             return replace(plan, places=places)

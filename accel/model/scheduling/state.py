@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from accel.model.devices import fpga_wiping
-from accel.model.hardware import Deployable, Holding
+from accel.model.hardware import Deployable, Holding, Offer, Place
 from accel.model.profiles import Request
 from accel.model.scheduling import fit
 from accel.model.scheduling.assignments import BLANK, SchedulerAssignment
-from accel.model.topology import UNKNOWN_LOCATION, Location
+from accel.model.topology import UNKNOWN_LOCATION, Location, Partition
 
 
 @dataclass(frozen=True)
@@ -64,3 +64,18 @@ class GroupRequest:
 
     requests: Sequence[Request]
     deployables: Sequence[str]
+
+
+@dataclass(frozen=True)
+class PlacedUnit:
+    """A unit that is planned or held, with the deployable that it is on."""
+
+    request: Request
+    state: DeployableState
+    place: Place
+    partition: Partition | None = None
+    """That of a unit which is already held."""
+
+    @property
+    def offer(self) -> Offer | None:
+        return self.state.deployable.offer(self.place.offer)

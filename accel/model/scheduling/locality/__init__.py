@@ -1,0 +1,1 @@
+"""How close the units of one instance are: links, PCIe paths, NUMA nodes and partitions."""
