@@ -15,6 +15,7 @@ from accel.agent.journal import DeviceJournal, Journal
 from accel.agent.reconcile.device import DeviceContext, JournalError
 from accel.agent.reconcile.moved_drives import MovedDrives
 from accel.agent.reconcile.moved_fpgas import MovedFpgas
+from accel.agent.reconcile.partitions import PartitionTracker
 from accel.agent.reconcile.reconciler import Reconciler
 from accel.agent.reporter import Reporter
 from accel.backoff import Backoff
@@ -54,6 +55,7 @@ class Agent:
     ) -> None:
         self._blanks = blanks
         self._moved_drives = MovedDrives()
+        self._partitions = PartitionTracker(reporter.boot_id)
         self._enabled = drivers
         self._drivers = dict(drivers)
         self._store = store
@@ -111,6 +113,7 @@ class Agent:
                     self._report_if_hung(queue, now)
                 elif queue.retry_at is not None and now >= queue.retry_at:
                     self._request_pass(queue)
+            self._resume_waiting()
             self._send_first_reports()
             if self._scanned:
                 self._reporter.heartbeat_if_due(self._all_skipped(), self._sent_reports())
@@ -131,7 +134,9 @@ class Agent:
                 self._scanned
                 and not self._first_reports_due
                 and all(
-                    queue.passes or queue.hung or queue.reconciler.device.extra_timeout
+                    (queue.passes and not queue.resumed)
+                    or queue.hung
+                    or queue.reconciler.device.extra_timeout
                     for queue in self._queues.values()
                 )
             )
@@ -146,7 +151,7 @@ class Agent:
         return self._queues.get(address) or self._add_queue(DeviceJournal(address))
 
     def _add_queue(self, journal: DeviceJournal) -> DeviceQueue:
-        shared = self._clock, self._blanks, self._moved_drives, self._moved_fpgas
+        shared = self._clock, self._blanks, self._moved_drives, self._moved_fpgas, self._partitions
         reconciler = Reconciler(DeviceContext(journal, self._drivers, self._store, *shared))
         queue = DeviceQueue(
             journal.address, reconciler, reconciler.build_report(), reconciler.needed_digests()
@@ -163,6 +168,7 @@ class Agent:
         claims, faults = discovery.scan(drivers, owners)
         with self._lock:
             self._scanned, self._scan_faults = True, faults
+            self._partitions.scanned = set(claims)
             pause = self._timing.inspection_interval if drivers is self._enabled else 0
             self._scan_at = self._clock() + pause
             # All the queues exist before any reports, or the others would be taken for missing.
@@ -182,6 +188,12 @@ class Agent:
         if self._scanned and not queue.running:
             queue.running = True
             self._spawn(partial(self._run_pass, queue))
+
+    def _resume_waiting(self) -> None:
+        """Start a pass over each device whose wait for a partition has ended."""
+        for address in self._partitions.take_due():
+            self._queues[address].resumed = True
+            self._request_pass(self._queues[address])
 
     def _run_pass(self, queue: DeviceQueue) -> None:
         """Reconcile the device with its waiting orders. An error becomes the device's fault."""
@@ -228,8 +240,10 @@ class Agent:
                     self._send_report([report])
             if all(each.passes for each in self._queues.values()):
                 self._send_first_reports()
+            queue.resumed &= queue.rerun
             if queue.rerun:
                 self._request_pass(queue)
+            self._resume_waiting()
 
     def _report_if_hung(self, queue: DeviceQueue, now: float) -> None:
         """Give the device a fault if its driver call has outlasted the timeout.

@@ -28,6 +28,8 @@ class DeviceQueue:
     running: bool = False
     rerun: bool = False
     """Another pass is due as soon as the running one ends."""
+    resumed: bool = False
+    """A pass that waited for the other members of a partition is being repeated."""
     hung: bool = False
     forgotten: bool = False
     """It is missing, and goes unreported until its state changes. Its journal stays."""

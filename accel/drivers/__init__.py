@@ -12,6 +12,7 @@ from accel.drivers.contract.driver import (
     Missing,
     Replaced,
     Unsuitable,
+    partition_holding,
     trait,
 )
 from accel.drivers.contract.host import Holder, Host, Output
@@ -60,6 +61,7 @@ __all__ = [
     "Unsuitable",
     "Wiping",
     "mdev_handle",
+    "partition_holding",
     "pci_handle",
     "trait",
 ]

@@ -11,6 +11,7 @@ from accel.sim.cards.mdev_gpu import Gpu
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.cards.nvme import Drive
 from accel.sim.cards.plain_pci import PlainCard
+from accel.sim.fabric_manager import FabricManager
 from accel.sim.pci_bus import VFIO, Bus, Card
 from accel.sim.sysfs_tree import Tree
 from accel.sim.system import System
@@ -51,6 +52,7 @@ class Machine:
     plain: list[PlainCard] = field(default_factory=list)
     drives: list[Drive] = field(default_factory=list)
     system: System = field(default_factory=System)
+    fabric_manager: FabricManager | None = None
     boot_id: str = field(default_factory=lambda: str(uuid.uuid4()))
     vfio_loaded: bool = False
     modules: list[str] = field(default_factory=list)
@@ -68,7 +70,10 @@ class Machine:
     def tree(self) -> Tree:
         """Build the sysfs tree that Linux would show for this state."""
         modules = [*self.modules, VFIO] if self.vfio_loaded else self.modules
-        tree = Bus(self.cards(), self.all_opened(), modules).tree
+        bus = Bus(self.cards(), self.all_opened(), modules)
+        if self.fabric_manager:
+            self.fabric_manager.populate(bus)
+        tree = bus.tree
         self.system.populate(tree)
         nodes = [name for name in self.opened if name.startswith("/dev/")]
         for each in (Process(4242, "application", nodes), *self.processes):
@@ -87,6 +92,8 @@ class Machine:
     def reboot(self) -> None:
         self.boot_id, self.vfio_loaded, self.opened = str(uuid.uuid4()), False, []
         self.processes, self.modules = [], []
+        if self.fabric_manager:
+            self.fabric_manager.active = []
         for card in self.cards():
             card.reboot()
 

@@ -7,6 +7,7 @@ from accel.sim import machine
 from accel.sim.cards.alveo import Alveo
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.cards.plain_pci import PlainCard
+from accel.sim.fabric_manager import FabricManager
 from accel.sim.machine import Machine
 
 DEFAULT = "default"
@@ -53,7 +54,6 @@ def hgx_h100() -> Machine:
         PlainCard(
             address=_pci_address(bus),
             pci_path=_behind_switch(NVSWITCH_BUSES[0] - 3, port),
-            driver="nvidia-nvswitch",
             name="NVIDIA H100 NVSwitch",
             vendor="10de",
             product="22a3",
@@ -61,6 +61,13 @@ def hgx_h100() -> Machine:
         )
         for port, bus in enumerate(NVSWITCH_BUSES)
     ]
+    return made
+
+
+def hgx_h100_shared() -> Machine:
+    """Return the same server, with Fabric Manager in shared NVSwitch mode."""
+    made = hgx_h100()
+    made.fabric_manager = FabricManager()
     return made
 
 
@@ -92,6 +99,7 @@ def alveo() -> Machine:
 NAMED: dict[str, Callable[[], Machine]] = {
     DEFAULT: machine.default,
     "hgx-h100": hgx_h100,
+    "hgx-h100-shared": hgx_h100_shared,
     "l40s": l40s,
     "alveo": alveo,
 }

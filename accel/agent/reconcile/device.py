@@ -17,6 +17,7 @@ from accel.agent.reconcile.drive_tracker import DriveTracker
 from accel.agent.reconcile.health import Health
 from accel.agent.reconcile.moved_drives import MovedDrives
 from accel.agent.reconcile.moved_fpgas import MovedFpgas
+from accel.agent.reconcile.partitions import PartitionTracker
 from accel.agent.unit_states import Event, IllegalTransition
 from accel.drivers import Driver, DriverError, Missing
 from accel.model.hardware import Deployable, Device, Image, Unit
@@ -49,7 +50,9 @@ class DeviceContext:
         blanks: BlankSettings,
         moved_drives: MovedDrives,
         moved_fpgas: MovedFpgas,
+        partitions: PartitionTracker,
     ) -> None:
+        partitions.add_device(journal)
         moved_drives.add_device(journal)
         self.journal = journal
         self.address = journal.address
@@ -57,6 +60,7 @@ class DeviceContext:
         self.clock = clock
         self.blanks = blanks
         self.moved_drives = moved_drives
+        self.partitions = partitions
         self.health = Health(journal, clock())
         self.drives = DriveTracker(journal)
         self.identity = IdentityCheck(journal)
@@ -247,7 +251,7 @@ class DeviceContext:
 
     def _record_inspection(self, found: Device) -> None:
         """Store a new description, and update the drives' state and the device's fault."""
-        journal = self.journal
+        journal, found = self.journal, self.partitions.adjust(found)
         self.moved_drives.record_device(found)
         with self.driver_call("inspecting it"):
             self.drives.update_from_inspection(self.driver, found)

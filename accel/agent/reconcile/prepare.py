@@ -7,7 +7,7 @@ from pathlib import Path
 from accel.agent import discovery
 from accel.agent.blank_bitstreams import BlankSettings
 from accel.agent.journal import DeployableJournal, UnitRecord
-from accel.agent.reconcile import fpga_memory, private_bitstreams, release
+from accel.agent.reconcile import fpga_memory, partitions, private_bitstreams, release
 from accel.agent.reconcile.device import DeviceContext
 from accel.agent.unit_states import Event
 from accel.drivers import InUse, Unsuitable
@@ -34,8 +34,11 @@ def prepare_units(
         if record.outcome is Outcome.WANTED and device.drives.pending:
             continue  # The conductor's answer starts another pass, which erases the drive first.
         device.refresh()
+        is_new = record.outcome is Outcome.WANTED
+        if is_new and device.partitions.holds_up_new_units(device.address, device.spec(name)):
+            continue
         was_vacated = record.vacated
-        if _admit(device, name, deployable, record):
+        if _admit(device, name, deployable, record) and not _waits_for_partition(device, record):
             _prepare_unit(device, name, deployable, record, get_image_file)
         if record.outcome in (Outcome.LOST, Outcome.FAILED) and not record.vacated:
             record.vacated = _failure_left_nothing(device, name, record, if_unknown=was_vacated)
@@ -100,6 +103,8 @@ def _admit(
         device.transition(record, failure, device.fault)
         return False
     why = _why_not_offered(spec, record)
+    if is_new and device.journal.device:
+        why = why or partitions.why_not_stated(device.journal.device, spec, unit)
     why = why or _why_region_refuses(spec, deployable, record, device.blanks)
     if why:
         device.transition(record, failure, why)
@@ -108,6 +113,14 @@ def _admit(
         device.transition(record, Event.BLOCK if is_new else failure, conflict)
         return False
     return True
+
+
+def _waits_for_partition(device: DeviceContext, record: UnitRecord) -> bool:
+    """Return whether a unit must wait for its partition's other members. A lost one says why."""
+    why = device.partitions.why_waiting(device.address, record.unit)
+    if why and record.outcome is Outcome.LOST:
+        device.transition(record, Event.LOSE, why)
+    return bool(why)
 
 
 def _why_not_offered(spec: Deployable, record: UnitRecord) -> str | None:
@@ -163,6 +176,7 @@ def _prepare_unit(
         return
     if image and file is None:
         return  # The end of the fetch starts another pass.
+    ours = device.partitions.is_ours(record.unit)
     if is_new:
         device.transition(record, Event.START)
     device.moved_drives.erased.discard(record.unit.uuid)  # A restored database may want it again.
@@ -177,7 +191,8 @@ def _prepare_unit(
     started_at = device.clock()
     with device.hardware_change(record, "preparing", _failure_event(record)):
         try:
-            handle = _make_unit(device, name, deployable, record, file, reloading=reloading)
+            with device.partitions.activated(device.driver, device.address, record.unit, ours=ours):
+                handle = _make_unit(device, name, deployable, record, file, reloading=reloading)
         except (InUse, Unsuitable) as error:  # Neither counts against the card's health.
             # A new unit has then made nothing, and must not have another's hardware cleaned.
             untouched = is_new and isinstance(error, InUse)

@@ -47,6 +47,7 @@ class Reconciler:
         no longer has the device.
         """
         device, journal = self.device, self.device.journal
+        device.partitions.begin_pass(device.address)
         if boot_id != journal.boot_id:
             self._record_reboot(boot_id)
         for order in filter(self._is_newer_than_journal, orders):
@@ -123,11 +124,12 @@ class Reconciler:
 
     def _record_reboot(self, boot_id: str) -> None:
         """Store the new boot id, and mark every unit as gone from the hardware."""
-        self.device.journal.boot_id = boot_id
         self.device.mark_all_lost("the host rebooted")
         self.device.drives.forget_withheld_serials()
         for record in self.device.journal.all_records():
             record.vacated = record.holds_place
+        # Last, because the passes of a partition's other members then trust these records.
+        self.device.journal.boot_id = boot_id
 
     def _is_newer_than_journal(self, order: Apply) -> bool:
         """Return False for an order from before the journal replaced a damaged one.

@@ -16,6 +16,7 @@ from accel.model.states import LEAVING_OUTCOMES, Outcome
 
 LOG = log.getLogger(__name__)
 ERASE_DEFERRED = "its drive is erased once the conductor confirms that it has no new owner"
+PARTITION_DEFERRED = "its partition is being deactivated"
 
 
 def release_units(device: DeviceContext, name: str, deployable: DeployableJournal) -> None:
@@ -66,6 +67,9 @@ def _release_unit(
     with device.hardware_change(record, "releasing", Event.QUARANTINE):
         try:
             device.require_same_card(record.unit)
+            if not device.partitions.deactivate(device.driver, device.address, unit):
+                device.transition(record, Event.DEFER, PARTITION_DEFERRED)
+                return
             if device.owns_place(record):
                 device.release(unit)
                 device.drives.record_release(device.driver, unit)

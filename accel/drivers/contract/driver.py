@@ -10,7 +10,8 @@ from oslo_config import cfg
 
 from accel.drivers.contract.host import Host
 from accel.model.handles import Handle
-from accel.model.hardware import Deployable, Device, Image, Place, Unit
+from accel.model.hardware import Deployable, Device, Holding, Image, Place, Unit
+from accel.model.topology import Partition
 
 
 class DriverError(Exception):
@@ -82,6 +83,19 @@ class Driver(ABC):
     def release(self, address: str, unit: Unit) -> None:
         """Remove the unit, even if it is half made, and clean its place; or raise InUse."""
 
+    def activate_partition(self, partition: Partition, *, ours: bool) -> None:  # noqa: B027
+        """Activate a partition and read that back, before any of its units is prepared.
+
+        Raise InUse, with nothing changed, if that is not safe, or if it is active and not `ours`,
+        which says that an earlier call may have activated it. `verify` must check that it stays so.
+        """
+
+    def deactivate_partition(self, partition: Partition) -> None:  # noqa: B027
+        """Deactivate a partition of ours, if it is active; or raise InUse while a member is open.
+
+        This precedes the `release` of each of its units.
+        """
+
     def outlasts_reboot(self, address: str, unit: Unit) -> bool:
         """Return whether what is in the unit's place after a reboot can still be the unit.
 
@@ -113,6 +127,11 @@ class Driver(ABC):
         """
         self.load(address, unit.deployable, image, file)
         self.prepare(address, unit)
+
+
+def partition_holding(name: str) -> Holding:
+    """Return the foreign holding by which `inspect` shows that a device's partition is active."""
+    return Holding(f"partition {name}", Place("active partition", "active partition"))
 
 
 def trait(*words: object) -> str:

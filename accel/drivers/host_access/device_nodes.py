@@ -9,6 +9,9 @@ from accel.drivers.contract.host import Holder, Host, describe_holders
 UDEV = ("systemd-udevd", "(udev-worker)")
 NVIDIA_MODESET = "/sys/module/nvidia_drm/parameters/modeset"
 """Only root may read it."""
+NVSWITCH_DRIVER = "nvidia-nvswitch"
+NVSWITCH_NODES = tuple(f"/dev/nvidia-nvswitch{minor}" for minor in range(64))
+"""Nothing shows which is whose, so a holder of any counts for every switch."""
 
 
 def vfio_nodes(host: Host, path: str) -> list[str]:

@@ -162,6 +162,8 @@ class Function:
             return device_nodes.vfio_nodes(self.host, self.path)
         if self.driver() is None:
             return []
+        if self.driver() == device_nodes.NVSWITCH_DRIVER:
+            return list(device_nodes.NVSWITCH_NODES)
         nvidia = device_nodes.nvidia_nodes(self.host, self.address)
         return [*nvidia, *device_nodes.child_nodes(self.host, self.path)]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from accel.drivers.contract.host import Host
 
 SYSFS = Path("/sys")
+FABRIC_MANAGER_CONFIG = "/usr/share/nvidia/nvswitch/fabricmanager.cfg"
 
 
 class SysfsHost(Host):
@@ -18,7 +19,7 @@ class SysfsHost(Host):
 
     def _real_path(self, path: str) -> Path:
         """Return where one of the kernel's paths is on this machine."""
-        if path.startswith("/proc/driver/"):
+        if path.startswith("/proc/driver/") or path == FABRIC_MANAGER_CONFIG:
             return Path(path) if self._is_live else self._root / path.removeprefix("/")
         return self._root / Path(path).relative_to(SYSFS)
 

@@ -33,6 +33,7 @@ _XRT_LOAD = Tool([["program", "--device", ADDRESS, "--user", CACHED_IMAGE]], _XR
 
 TOOLS: Mapping[str, Tool] = {
     "blkdiscard": Tool([["--zeroout", f"{NVME}n[0-9]+"]]),
+    "fmpm": Tool([["-l"], ["-[ad]", "[0-9]{1,2}"]]),
     "fpgaconf": Tool([[ADDRESS, CACHED_IMAGE]]),
     "mdevctl": Tool([["list", "--defined", "--uuid", UUID], ["undefine", "--uuid", UUID]]),
     "sriov-manage": Tool([["-[de]", ADDRESS]], ("/usr/lib/nvidia",)),

@@ -7,6 +7,7 @@ from accel.drivers.host_access import device_nodes
 from accel.drivers.nvidia import mig_mode, offers, passthrough
 from accel.drivers.nvidia.card import DRIVER, NvidiaCard
 from accel.drivers.nvidia.discovery import GpuSnapshot
+from accel.drivers.nvidia.partitions import Membership
 from accel.model.handles import DEVICE_NODE
 from accel.model.hardware import Device, NotOffered, Offer, Unit
 
@@ -15,7 +16,7 @@ class OfferAvailability:
     """Decides which of a card's offers can be made now.
 
     `reserved` is the reason against the whole card, if the options keep it for certain vGPU types
-    or MIG profiles. `last` is the card's previous description.
+    or MIG profiles. `last` is the card's previous description. `membership` has its partitions.
     """
 
     def __init__(
@@ -25,7 +26,9 @@ class OfferAvailability:
         ours: Sequence[Unit],
         last: Device | None,
         reserved: str | None,
+        membership: Membership,
     ) -> None:
+        self._membership = membership
         self._card = card
         self._snapshot = snapshot
         self._status = snapshot.status
@@ -50,9 +53,10 @@ class OfferAvailability:
 
         `whole` is the whole card's offer, and `parts` are its vGPU types and MIG profiles.
         """
+        partitioned, why_unusable = self._membership.apply, self._membership.why_unusable
         reasons = [
-            (whole, self._why_not_whole()),
-            (offers.container_card(whole), self._why_not_container()),
+            (partitioned(whole), self._why_not_whole() or why_unusable),
+            (partitioned(offers.container_card(whole)), self._why_not_container() or why_unusable),
             *((part, self._why_not_partition(part)) for part in parts),
         ]
         if self._snapshot.hides_mig():

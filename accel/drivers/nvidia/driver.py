@@ -7,11 +7,18 @@ from typing import ClassVar
 
 from oslo_config import cfg
 
-from accel.drivers.contract.driver import Driver, DriverError, Missing, Unsuitable
+from accel.drivers.contract.driver import (
+    Driver,
+    DriverError,
+    InUse,
+    Missing,
+    Unsuitable,
+    partition_holding,
+)
 from accel.drivers.contract.full_host import FullHost
 from accel.drivers.contract.nvml import GpuStatus
 from accel.drivers.host_access import mdevs, pci
-from accel.drivers.nvidia import health, nvlink, offers, units
+from accel.drivers.nvidia import health, nvlink, offers, partitions, units
 from accel.drivers.nvidia.availability import OfferAvailability
 from accel.drivers.nvidia.card import VENDOR, NvidiaCard
 from accel.drivers.nvidia.discovery import GpuSnapshot
@@ -19,6 +26,7 @@ from accel.drivers.nvidia.passthrough import handback_mode
 from accel.errors import Invalid
 from accel.model.handles import MDEV, PCI, Handle, PciAddress
 from accel.model.hardware import Deployable, Device, Offer, Place, Unit
+from accel.model.topology import Partition
 
 DEVICE_ADDRESSES_OPTION = cfg.ListOpt("device_addresses", default=[], item_type=pci.AddressType())
 MONITORS = [
@@ -55,6 +63,13 @@ class NvidiaGpuDriver(Driver):
                 "come and go, if they run on the host or in a privileged container. Any other "
                 "holder counts as a user. No program may hold a GPU that goes to a VM.",
             ),
+            cfg.DictOpt(
+                "module_ids",
+                default={},
+                help="The address of each GPU module, as ID:ADDRESS pairs such as "
+                "1:0000:97:00.0. Fabric Manager's shared mode needs it for GPUs that boot on "
+                "VFIO, where NVML cannot read the id. `nvidia-smi -q` shows it as Module ID.",
+            ),
             cfg.BoolOpt(
                 "filter_sriov_vfs",
                 default=False,
@@ -66,6 +81,8 @@ class NvidiaGpuDriver(Driver):
     def __init__(self, host: FullHost, conf: cfg.ConfigOpts) -> None:
         super().__init__(host, conf)
         self._pinned_addresses()  # Refuse a bad option at the start.
+        monitors = conf.gpu_devices.monitors
+        self._partitions = partitions.Partitions(host, self.scan, self._module_ids(), monitors)
 
     def scan(self) -> Sequence[str]:
         names = {*self.host.names(pci.DEVICES), *self.host.names(mdevs.PARENTS)}
@@ -93,7 +110,11 @@ class NvidiaGpuDriver(Driver):
             snapshot.product, name, memory_mb, handback_mode(card, status, ours)
         )
         parts, reserved = self._apply_enabled_types(card, snapshot.partition_offers)
-        availability = OfferAvailability(card, snapshot, ours, known, reserved)
+        links = nvlink.find_links(card, status, known)
+        membership = self._partitions.describe(card, links, known)
+        if not any(unit.place.offer in (offers.WHOLE, offers.CONTAINER) for unit in ours):
+            foreign = [*foreign, *map(partition_holding, membership.active)]
+        availability = OfferAvailability(card, snapshot, ours, known, reserved, membership)
         offered, not_offered = availability.split_offers(whole, parts)
         reasons = {_reason_key(each.offer): each.reason for each in not_offered}
         if not (offered or ours or foreign or last):
@@ -105,6 +126,7 @@ class NvidiaGpuDriver(Driver):
             "product_id": snapshot.product,
             "hardware_id": status.uuid,
             nvlink.MODULE_ID: nvlink.module_id(status, known),
+            partitions.MODULES: membership.modules,
             "vfs": str(len(card.pf.vfs()) or ""),
             "held_by": availability.held_by,
             **reasons,
@@ -128,19 +150,30 @@ class NvidiaGpuDriver(Driver):
             numa_node=pci.numa_node(self.host, card.pf.path),
             board_info={key: value for key, value in info.items() if value},
             deployables=(deployable,),
-            links=nvlink.find_links(card, status, known),
+            links=links,
+            partitions=membership.partitions,
         )
 
     def prepare(self, address: str, unit: Unit) -> Handle:
         if unit.handle is None:  # The ledger chose the card from an older report.
             health.require_healthy(NvidiaCard(self.host, address))
+        if unit.partition and not self._partitions.is_active(unit.partition):
+            raise InUse(f"its partition {unit.partition.name} is not active")
         return self._handler(address, unit).prepare()
 
     def verify(self, address: str, unit: Unit) -> bool:
-        return self._handler(address, unit).verify()
+        if not self._handler(address, unit).verify():
+            return False
+        return unit.partition is None or self._partitions.is_active(unit.partition)
 
     def release(self, address: str, unit: Unit) -> None:
         self._handler(address, unit).release()
+
+    def activate_partition(self, partition: Partition, *, ours: bool) -> None:
+        self._partitions.activate(partition, ours=ours)
+
+    def deactivate_partition(self, partition: Partition) -> None:
+        self._partitions.deactivate(partition)
 
     def outlasts_reboot(self, address: str, unit: Unit) -> bool:
         """Return True for a passed-through card, and for an mdev that libvirt has restarted.
@@ -187,6 +220,18 @@ class NvidiaGpuDriver(Driver):
             deployables=(bare,),
         )
         return replace(device, deployables=(replace(device.deployables[0], closed=why),))
+
+    def _module_ids(self) -> dict[int, str]:
+        """Return the option `module_ids` as an address for each id, or raise Invalid."""
+        pairs = self.conf.gpu_devices.module_ids.items()
+        try:
+            found = {int(module): pci.normalize_address(address) for module, address in pairs}
+            if len({*found.values()}) < len(pairs):
+                raise ValueError("a module or an address is listed twice")
+        except ValueError as error:
+            hint = "write ID:ADDRESS pairs, such as 1:0000:97:00.0"
+            raise Invalid(f"[gpu_devices] module_ids: {error}; {hint}") from error
+        return found
 
     def _pinned_addresses(self) -> dict[str, list[str]]:
         """Return the `device_addresses` of each type in `enabled_vgpu_types`.

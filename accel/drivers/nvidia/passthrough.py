@@ -8,7 +8,7 @@ from accel.drivers.host_access import device_nodes
 from accel.drivers.nvidia import clients, mig_mode, offers
 from accel.drivers.nvidia.card import DRIVER, VENDOR, NvidiaCard
 from accel.drivers.nvidia.offers import Handback
-from accel.model.handles import Handle, pci_handle
+from accel.model.handles import COMPANIONS, Handle, pci_handle
 from accel.model.hardware import Unit
 
 
@@ -21,6 +21,7 @@ class PassthroughUnit:
     def __init__(self, card: NvidiaCard, unit: Unit) -> None:
         self._card = card
         self._mode = unit.place.mode
+        self._partition = unit.partition
         self._was_handed_out = unit.handle is not None
         self._product = unit.handle.details.get("product_id") if unit.handle else None
 
@@ -42,7 +43,10 @@ class PassthroughUnit:
         elif not self._was_handed_out:
             card.pf.require_closed()
             self._move_to_vfio()  # It was found on vfio-pci, but may need a variant driver.
-        return pci_handle(card.address, product_id=card.pf.read_id("device"))
+        details, partition = {"product_id": card.pf.read_id("device")}, self._partition
+        if partition and partition.companions and partition.members[0] == card.address:
+            details[COMPANIONS] = ",".join(partition.companions)
+        return pci_handle(card.address, **details)
 
     def verify(self) -> bool:
         """Return whether all of the card's functions are on VFIO."""

@@ -3,9 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
+from accel.drivers.host_access.device_nodes import NVSWITCH_DRIVER
 from accel.sim.pci_bus import PCI_BRIDGE, Bus, Card, Function
 
 NETWORK_CLASS = "02"
+NVSWITCHES = ("10de:1ac2", "10de:1af1", "10de:22a3")
 QAT = re.compile(r"8086:(0435|19e2|37c8|494[02468])")
 
 
@@ -35,6 +37,8 @@ class PlainCard(Card):
     """An AMD GPU's hive id. The GPUs that have the same one are joined by xGMI."""
 
     def __post_init__(self) -> None:
+        if f"{self.vendor}:{self.product}" in NVSWITCHES:
+            vars(self)["drivers"] = (NVSWITCH_DRIVER,)
         if self.driver == "simpci":
             self.driver = self.default_driver(self)
 
