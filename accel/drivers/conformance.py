@@ -11,7 +11,7 @@ from pathlib import Path
 
 from oslo_config import cfg
 
-from accel.drivers.contract.driver import Driver, InUse
+from accel.drivers.contract.driver import Driver, InUse, partition_holding
 from accel.drivers.host_access import identity
 from accel.model import device_validation
 from accel.model.handles import MDEV, PciAddress, is_shared
@@ -28,6 +28,7 @@ from accel.model.hardware import (
 )
 from accel.model.profiles import CUSTOM_NAME, STANDARD_CLASSES, Request
 from accel.model.scheduling import fit
+from accel.model.topology import Partitioning
 
 __all__ = ["Bench", "Conformance"]
 
@@ -88,8 +89,14 @@ class _FakeAgent:
 
     def inspect(self, *, forgetful: bool = False) -> Device:
         """Describe the device. With `forgetful`, the driver is not told of our units."""
-        self._last = self.driver.inspect(self.address, () if forgetful else self.units, self._last)
-        return self._last
+        ours = () if forgetful else self.units
+        self._last = device = self.driver.inspect(self.address, ours, self._last)
+        active = [partition_holding(unit.partition.name) for unit in ours if unit.partition]
+        parts = (
+            replace(part, foreign=tuple(each for each in part.foreign if each not in active))
+            for part in device.deployables
+        )
+        return replace(device, deployables=tuple(parts))
 
     def why_other_card(self, known: Identity) -> str | None:
         """Return why the agent would take the device for a card other than `known`, or None."""
@@ -115,7 +122,11 @@ class _FakeAgent:
         place = fit.fit(replace(part, offers=(offer,)), held, request)
         if not isinstance(place, Place):
             return None
-        return Unit(uuid=str(uuid.uuid4()), deployable=part.name, place=place)
+        unit = Unit(uuid=str(uuid.uuid4()), deployable=part.name, place=place)
+        if offer.partitioning is Partitioning.NONE:
+            return unit
+        alone = (each for each in self.inspect().partitions if each.members == (self.address,))
+        return replace(unit, partition=next(alone, None))
 
     def prepare(self, unit: Unit | None) -> Unit:
         """Load the unit's bitstream if need be, prepare it, and return it with its handle."""
@@ -124,13 +135,20 @@ class _FakeAgent:
         if image and not any(other.deployable == unit.deployable for other in self.units):
             self.driver.load(self.address, unit.deployable, image, self.bench.images[image])
             assert self.driver.runs(self.address, unit.deployable, image)
+        if unit.partition:
+            is_active = any(other.partition == unit.partition for other in self.units)
+            self.driver.activate_partition(unit.partition, ours=is_active)
+            self.driver.activate_partition(unit.partition, ours=True)  # As after a crash.
         self.units.append(unit)
         self.units[-1] = replace(unit, handle=self.driver.prepare(self.address, unit))
         return self.units[-1]
 
     def release(self, unit: Unit) -> None:
+        others = [other for other in self.units if other.uuid != unit.uuid]
+        if unit.partition and all(other.partition != unit.partition for other in others):
+            self.driver.deactivate_partition(unit.partition)
         self.driver.release(self.address, unit)
-        self.units = [other for other in self.units if other.uuid != unit.uuid]
+        self.units = others
 
     def each_offer(self) -> Iterator[tuple[Deployable, Offer]]:
         """Yield each offer. After each, release all units and assert that the room is back."""
@@ -270,6 +288,8 @@ class Conformance:
                 assert seen is not None
                 assert seen.foreign, "a unit that is not ours must count as foreign"
                 _expect_in_use(bench.driver.release, bench.address, unit)
+                if unit.partition:
+                    _expect_in_use(bench.driver.deactivate_partition, unit.partition)
                 if image := unit.place.image:
                     _expect_in_use(
                         bench.driver.load, bench.address, part.name, image, bench.images[image]

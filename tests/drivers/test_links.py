@@ -5,6 +5,7 @@ import pytest
 
 from accel.drivers import Link
 from accel.drivers.conformance import Conformance
+from accel.sim import named_machines
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.machine import Machine
@@ -63,6 +64,17 @@ class TestLinkedCards(Conformance):
         assert [(e.kind, e.peer) for e in bench.driver.inspect(A, (), None).links] == [
             (request.param, B)
         ]
+        return bench
+
+
+class TestPartitionedCards(Conformance):
+    @pytest.fixture
+    def bench(self, tmp_path):
+        machine = named_machines.NAMED["hgx-h100-shared"]()
+        for card in machine.nvidia:
+            card.profiles, card.model = (), None  # Its MIG offers would only add time.
+        bench = simulated_bench(tmp_path, "nvidia_gpu_driver", machine, machine.nvidia[0].address)
+        assert len(bench.driver.inspect(bench.address, (), None).partitions) == 4
         return bench
 
 

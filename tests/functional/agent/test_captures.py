@@ -284,7 +284,7 @@ def test_only_methods_that_change_nothing_are_recorded():
         *("boot_id", "can_probe", "character_device", "exists", "has_tool", "holders", "is_open"),
         *("kubelet_cpus", "link", "names", "pci_name", "read", "resolve", "run", "vfio_aliases"),
         *("nvml", "nvml.is_installed", "nvml.kernel_log", "nvml.layout", "nvml.status"),
-        "pinned_processes",
+        *("nvml.nvlinks", "pinned_processes"),
     }
 
 
