@@ -163,12 +163,29 @@ capacity_rows = _table(
     sa.Column("sort_key", sa.BigInteger, nullable=False),
     sa.Column("free", sa.Integer, nullable=False),
     sa.Column("state_hash", sa.BigInteger, nullable=False),
+    # On a deployable's first row: its `CardRoom` as JSON, from which `host_rows` are made.
+    sa.Column("card_room", sa.Text),
     # Copies of the state of its device and its host.
     sa.Column("host_id", ID, nullable=False, index=True),
+    sa.Column("location_hash", sa.Integer, nullable=False, server_default="0"),
     sa.Column("numa_node", sa.Integer),
     sa.Column("closed", sa.SmallInteger, nullable=False),
     sa.UniqueConstraint("deployable_id", "ordinal"),
     sa.Index("ix_accel_capacity_rows_search", "sort_key", "closed", "host_id", "free", "numa_node"),
+)
+
+# The same index for whole hosts: see `accel.ledger.host_index`.
+host_rows = _table(
+    "host_rows",
+    sa.Column("host_id", ID, nullable=False, index=True),
+    sa.Column("sort_key", sa.BigInteger, nullable=False),
+    sa.Column("closed", sa.SmallInteger, nullable=False),
+    sa.Column("room", sa.Integer, nullable=False),
+    sa.Column("free", sa.Integer, nullable=False),
+    sa.Column("numa_node", sa.Integer),
+    sa.Index(
+        "ix_accel_host_rows_search", "sort_key", "closed", "room", "host_id", "free", "numa_node"
+    ),
 )
 
 # Each distinct set of types that deployables can offer to Nova.
@@ -206,6 +223,8 @@ marked_profiles = _table(
     sa.Column("choices", JSON, nullable=False),
     sa.Column("changed_at", TIME, nullable=False),
     sa.Column("asked_at", TIME, nullable=False),
+    # While deployables are being marked for new choices: the id of the last that has been.
+    sa.Column("marked_to", ID),
     # The lane of the last fetch, and the fetches that no bind has followed yet.
     sa.Column("lane", sa.Integer, nullable=False),
     sa.Column("unbound", JSON, nullable=False),

@@ -1,7 +1,8 @@
 """Writes the capacity index: how many units of each offer each deployable has free.
 
 A host search reads it (see `accel.ledger.scheduling.host_filter`), but it never decides a claim.
-It is updated in the transaction that changes a deployable. It has two tables:
+It is updated in the transaction that changes a deployable. `accel.ledger.host_index` derives a
+table for whole hosts from these two:
 
 `offer_classes` has a row for each distinct offer, identified by its *offer hash*. Offers that
 match the same requests are one class, so a request is matched against a few classes and never
@@ -23,24 +24,27 @@ The hashes are stored, so tests pin them. A migration that changes the rows must
 """
 
 import functools
-import hashlib
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from accel import codec
+from accel.db.json_columns import parsed
 from accel.db.tables import capacity_rows, deployables, devices, hosts, offer_classes
-from accel.ledger import availability
+from accel.ledger import availability, host_index
+from accel.ledger.host_index import OFFER_HASH_RANGE, canonical_json, stable_hash
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.hardware import Deployable, Offer
-from accel.model.scheduling import fit, ranking
+from accel.model.scheduling import fit, host_room, ranking
 from accel.model.scheduling.ranking import MAX_COUNTED_FREE, Disruption
 from accel.model.scheduling.state import DeployableState
+from accel.model.topology import Location
 
-OFFER_HASH_RANGE = 2**48
 STATE_HASH_RANGE = 2**36
 """Small enough for the database to add up those of a host."""
+LOCATION_HASH_RANGE = 2**26
+"""Small enough for it to multiply a state hash by one."""
 IDLE_LEVEL = MAX_COUNTED_FREE + 1
 """The level of a deployable that holds nothing. Each lower level is a number of free units."""
 MATCHED_FIELDS = (
@@ -59,8 +63,6 @@ MATCHED_FIELDS = (
 )
 """What matching and ranking read of an offer, beside its traits."""
 
-_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
-
 _OF_DEPLOYABLE = capacity_rows.c.deployable_id == sa.bindparam("deployable")
 _INSERT_ROWS = capacity_rows.insert()
 _UPDATE_ROWS = capacity_rows.update().where(_OF_DEPLOYABLE)
@@ -69,7 +71,10 @@ _STORED_HASHES = sa.select(offer_classes.c.offer_hash).where(
     offer_classes.c.offer_hash.in_(sa.bindparam("hashes"))
 )
 _DEVICE_STATES = sa.select(
-    deployables.c.id, devices.c.numa_node, *availability.COLUMNS
+    deployables.c.id,
+    *devices.c["host_id", "numa_node"],
+    parsed(devices.c.location, Location),
+    *availability.COLUMNS,
 ).select_from(deployables.join(devices).join(hosts))
 
 
@@ -85,12 +90,12 @@ def sort_key(disruption: Disruption, level: int, offer_hash: int) -> int:
 
 def content_hash(offer_hash: int, digest_or_trait: str | None) -> int:
     """Return the offer hash for those regions of a class that have this bitstream or trait."""
-    return _stable_hash(["content", offer_hash, digest_or_trait])
+    return stable_hash(["content", offer_hash, digest_or_trait])
 
 
 def project_hash(offer_hash: int, project: str | None) -> int:
     """Return the offer hash for those regions under `offer_hash` that a project has reserved."""
-    return _stable_hash(["project", offer_hash, project or ""])
+    return stable_hash(["project", offer_hash, project or ""])
 
 
 def update(
@@ -99,22 +104,28 @@ def update(
     """Bring the index up to date with a change to the deployable whose row is given.
 
     This takes no statement if the index is not affected, and one if the offers are the same.
+    If a card's free units change, its host's rows are also written, at the end of the flush.
     """
     spec = after.deployable
     if _layout_inputs(before) != _layout_inputs(after):
         rebuild_deployable(tx, row, after)
     elif (spec.offers or spec.not_offered) and _value_inputs(before) != _value_inputs(after):
-        index_rows = _build_rows(after)
-        values = {"deployable": row.id, "state_hash": _state_hash(after, index_rows)}
+        hashes = _offer_hashes(spec)
+        index_rows, room = _build_rows(after, hashes), _card_room(after, hashes)
+        values = {"deployable": row.id, "state_hash": _state_hash(after, index_rows), "room": room}
         for ordinal, each in enumerate(index_rows):
             values |= {f"sort_key{ordinal}": each.sort_key, f"free{ordinal}": each.free}
         tx.execute(_update_statement(len(index_rows)), values)
+        if room != _card_room(before, hashes):
+            host_index.mark_stale(tx, [row.host_id])
 
 
 def rebuild_deployable(tx: Transaction, row: sa.Row[Any], state: DeployableState) -> None:
     """Replace all of one deployable's index rows, and store its offer classes if they are new."""
     tx.execute(_DELETE_ROWS, {"deployable": row.id})
-    index_rows = _build_rows(state)
+    host_index.mark_stale(tx, [row.host_id])
+    hashes = _offer_hashes(state.deployable)
+    index_rows = _build_rows(state, hashes)
     if not index_rows:
         return
     _add_offer_classes(tx, state.deployable)
@@ -122,20 +133,23 @@ def rebuild_deployable(tx: Transaction, row: sa.Row[Any], state: DeployableState
         "deployable_id": row.id,
         "host_id": row.host_id,
         "state_hash": _state_hash(state, index_rows),
+        "card_room": None,
         **_device_columns(row),
     }
     numbered = [{**common, "ordinal": n, **each._asdict()} for n, each in enumerate(index_rows)]
+    numbered[0]["card_room"] = _card_room(state, hashes)
     tx.execute(_INSERT_ROWS, numbered)
 
 
 def copy_device_state(tx: Transaction, where: Condition) -> list[int]:
-    """Copy the NUMA node and availability of the matching devices to their index rows.
+    """Copy the location and availability of the matching devices to their index rows.
 
     Return the ids of their deployables.
     """
     rows = tx.execute(_DEVICE_STATES.where(where)).all()
     if rows:
         tx.execute(_UPDATE_ROWS, [{"deployable": row.id, **_device_columns(row)} for row in rows])
+        host_index.mark_stale(tx, (row.host_id for row in rows))
     return [row.id for row in rows]
 
 
@@ -149,7 +163,22 @@ def delete_damaged_classes(tx: Transaction) -> None:
 def _device_columns(row: sa.Row[Any]) -> dict[str, Any]:
     """Return the columns that are copies of the state of the device and its host."""
     closed = availability.find_closure(row, silent=row.silent)
-    return {"numa_node": row.numa_node, "closed": int(closed)}
+    location_hash = stable_hash([row.numa_node, row.location and codec.dump(row.location)])
+    return {
+        "numa_node": row.numa_node,
+        "location_hash": location_hash % LOCATION_HASH_RANGE,
+        "closed": int(closed),
+    }
+
+
+def _offer_hashes(spec: Deployable) -> dict[str, int]:
+    """Return the hash of each offer's class, by the offer's name."""
+    return {offer.name: _class_hash(_offer_class(spec, offer)) for offer in spec.offers}
+
+
+def _card_room(state: DeployableState, hashes: Mapping[str, int]) -> str | None:
+    room = host_room.card_room(state, hashes)
+    return canonical_json(room) if room else None
 
 
 @functools.cache
@@ -163,7 +192,11 @@ def _update_statement(row_count: int) -> sa.Update:
         }
         return sa.case(cases, value=capacity_rows.c.ordinal, else_=capacity_rows.c[column])
 
-    return _UPDATE_ROWS.values(sort_key=by_ordinal("sort_key"), free=by_ordinal("free"))
+    return _UPDATE_ROWS.values(
+        sort_key=by_ordinal("sort_key"),
+        free=by_ordinal("free"),
+        card_room=sa.case((capacity_rows.c.ordinal == 0, sa.bindparam("room", type_=sa.Text))),
+    )
 
 
 def _layout_inputs(state: DeployableState) -> object:
@@ -189,9 +222,9 @@ def _assignment_inputs(state: DeployableState) -> object:
     return state.assignment.scheduler, state.assignment.offer, state.assignment.retyping
 
 
-def _build_rows(state: DeployableState) -> list[_IndexRow]:
+def _build_rows(state: DeployableState, hashes: Mapping[str, int]) -> list[_IndexRow]:
     """Return a deployable's index rows, with the copies for the project that has reserved it."""
-    rows = list(_unreserved_rows(state))
+    rows = list(_unreserved_rows(state, hashes))
     if state.reserved_for is None:
         return rows
     for_others, for_project = [], []
@@ -203,7 +236,7 @@ def _build_rows(state: DeployableState) -> list[_IndexRow]:
     return for_others + for_project
 
 
-def _unreserved_rows(state: DeployableState) -> Iterator[_IndexRow]:
+def _unreserved_rows(state: DeployableState, hashes: Mapping[str, int]) -> Iterator[_IndexRow]:
     """Yield a deployable's rows as if any project could use it. The offers fix their number."""
     spec, idle = state.deployable, not state.occupants()
     required, digest = state.required_digest(), state.effective_digest()
@@ -215,7 +248,7 @@ def _unreserved_rows(state: DeployableState) -> Iterator[_IndexRow]:
         return _IndexRow(sort_key(disruption, level, offer_hash), free)
 
     for offer in spec.offers:
-        offer_hash = _class_hash(_offer_class(spec, offer))
+        offer_hash = hashes[offer.name]
         free = fit.free_units(spec, state.held, offer)
         disruption = ranking.disruption_of(state, offer, None)
         # A region in use has room only for its own bitstream, which the next row shows.
@@ -233,7 +266,7 @@ def _state_hash(state: DeployableState, rows: list[_IndexRow]) -> int:
     """Return a hash that deployables share if they give every request the same answer."""
     occupants = {(e.place.mode, e.tenure.value, bool(e.place.owner)) for e in state.occupants()}
     inputs = [rows, sorted(occupants), state.deployable.closed, _assignment_inputs(state)]
-    return _stable_hash(inputs) % STATE_HASH_RANGE
+    return stable_hash(inputs) % STATE_HASH_RANGE
 
 
 def _offer_class(spec: Deployable, offer: Offer, *, absent: bool = False) -> dict[str, Any]:
@@ -253,7 +286,7 @@ def _offer_class(spec: Deployable, offer: Offer, *, absent: bool = False) -> dic
 
 def _class_hash(columns: Mapping[str, Any]) -> int:
     """Return the offer hash of a class, from its columns."""
-    return _stable_hash([columns[k] for k in ("offer", "max_units", "content_varies", "absent")])
+    return stable_hash([columns[k] for k in ("offer", "max_units", "content_varies", "absent")])
 
 
 def _class_row(columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -275,8 +308,3 @@ def _add_offer_classes(tx: Transaction, spec: Deployable) -> None:
     new_rows = [by_hash[each] for each in sorted(by_hash.keys() - stored)]
     if new_rows:
         tx.execute(offer_classes.insert(), new_rows)
-
-
-def _stable_hash(value: object) -> int:
-    """Return 48 bits of the BLAKE2b of canonical JSON, which no version of Python changes."""
-    return int.from_bytes(hashlib.blake2b(_canonical_json(value).encode(), digest_size=6).digest())

@@ -116,6 +116,8 @@ class Transaction:
             "callers_project": self.caller.project_id,
         }
         self.deployables: dict[int, CachedDeployable] = {}
+        self.after_saving: dict[Callable[[Transaction, set[int]], None], set[int]] = {}
+        """Functions that the next `flush` calls once it has saved those, each with its host ids."""
         self.orders_due: set[int] = set()
         """The ids of the deployables for which a conductor is woken after the commit."""
         self.nova_event_due = False
@@ -175,6 +177,9 @@ class Transaction:
         """Write the loaded deployables' changes, and the events with their notifications."""
         for _, deployable in sorted(self.deployables.items()):
             deployable.save()
+        while self.after_saving:
+            work, host_ids = self.after_saving.popitem()
+            work(self, host_ids)
         if self._unwritten_events:
             self.execute(INSERT_EVENTS, self._unwritten_events)
             if self._notifies:

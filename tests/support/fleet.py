@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from accel.db.tables import capacity_rows, deployables, devices, hosts, vans
+from accel.db.tables import capacity_rows, deployables, devices, host_rows, hosts, vans
 from accel.sim.cards.intel_fpga import Fpga
 from accel.sim.cards.mdev_gpu import Gpu, GpuType
 from accel.sim.machine import Machine
@@ -91,7 +91,7 @@ def copy(rig, times):
             connection.exec_driver_sql("SET foreign_key_checks = 0")
         numbers.create(connection)
         connection.execute(numbers.insert(), [{"n": each + 1} for each in range(times)])
-        tables = hosts, devices, deployables, capacity_rows, vans
+        tables = hosts, devices, deployables, capacity_rows, host_rows, vans
         top = {t: connection.scalar(sa.select(sa.func.max(t.c.id))) or 0 for t in tables}
 
         def copied(table, column):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from accel.db import tables
 from accel.db.tables import arqs, demands, deployables, devices, hosts, vans
 from accel.errors import Conflict
-from accel.ledger import deployable_store
+from accel.ledger import deployable_store, host_index
 from accel.ledger.deployable_store import Van
 from accel.ledger.inventory.devices import lock_device
 from accel.ledger.inventory.hosts import lock_host
@@ -64,6 +64,7 @@ def _delete_devices(tx: Transaction, title: str, which: Condition) -> None:
     ids = [each.row.id for each in found]
     for table in (vans, tables.attributes, tables.capacity_rows):
         tx.execute(table.delete().where(table.c.deployable_id.in_(ids)))
+    host_index.mark_stale(tx, (each.row.host_id for each in found))
     tx.execute(deployables.delete().where(deployables.c.id.in_(ids)))
     tx.execute(devices.delete().where(which))
 

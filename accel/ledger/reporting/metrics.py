@@ -25,7 +25,7 @@ from accel.db.tables import (
 from accel.errors import Unconfirmed
 from accel.ledger import availability
 from accel.ledger.availability import Closure
-from accel.ledger.capacity_index import OFFER_HASH_RANGE
+from accel.ledger.host_index import OFFER_HASH_RANGE
 from accel.ledger.inventory.hosts import BOOTS
 from accel.ledger.transaction import ALIVE, Condition, Ledger, Transaction
 from accel.model.states import LIVE, ArqState, VanState

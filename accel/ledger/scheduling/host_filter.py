@@ -1,28 +1,30 @@
 """Reads the capacity index for the hosts that are worth planning on.
 
-The work does not grow with the fleet. `accel.ledger.capacity_index` describes the index.
+The work does not grow with the fleet. `accel.ledger.capacity_index` and
+`accel.ledger.host_index` describe the index.
 """
 
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from accel import codec
-from accel.db.tables import capacity_rows, hosts, offer_classes
+from accel.db.tables import capacity_rows, host_rows, hosts, offer_classes
 from accel.ledger import capacity_index
 from accel.ledger.availability import Closure
-from accel.ledger.capacity_index import IDLE_LEVEL, OFFER_HASH_RANGE
+from accel.ledger.capacity_index import IDLE_LEVEL
+from accel.ledger.host_index import OFFER_HASH_RANGE
+from accel.ledger.scheduling.capacity_query import CapacityQuery as CapacityQuery
+from accel.ledger.scheduling.capacity_query import find_classes, matching_ranges
 from accel.ledger.transaction import ALIVE, Condition, Transaction
-from accel.model.devices import fpga_wiping
-from accel.model.hardware import Deployable, Image, Offer
-from accel.model.profiles import Request
-from accel.model.scheduling import fit, matching, ranking
+from accel.model.profiles import ANY_GPU, GPU_CLASSES, Affinity, Request
+from accel.model.scheduling import host_room, matching
+from accel.model.scheduling.host_room import WHOLE_HOST, Scope
 from accel.model.scheduling.planner import BindRequest
-from accel.model.scheduling.ranking import MAX_COUNTED_FREE, Disruption
+from accel.model.scheduling.ranking import Disruption
 
 MAX_QUERIES = 8
 """The distinct requests that are looked up in the index. Further ones are left to the planner."""
@@ -30,9 +32,16 @@ MAX_SORT_KEYS = 900
 """In one statement. MariaDB turns a list of 1,000 into a join, which loses the index's order."""
 WINDOW = 32
 """How many of one query's best hosts are checked against the others, before a full scan."""
+HASH_MODULUS = 2**40 - 87
+"""A prime that keeps the sum of a host's hashes within 63 bits."""
 
-# As a subquery, it cannot tempt the optimiser to start from the hosts.
-HOST_ALIVE = sa.select(ALIVE).where(hosts.c.id == capacity_rows.c.host_id).scalar_subquery()
+
+def _host_alive(rows: sa.FromClause) -> sa.ScalarSelect[Any]:
+    # As a subquery, it cannot tempt the optimiser to start from the hosts.
+    return sa.select(ALIVE).where(hosts.c.id == rows.c.host_id).scalar_subquery()
+
+
+HOST_ALIVE = _host_alive(capacity_rows)
 
 
 def has_offer_hash(rows: sa.FromClause, parameter: str) -> Condition:
@@ -47,17 +56,8 @@ def on_numa_node(rows: sa.FromClause) -> Condition:
     return node.is_(None) | rows.c.numa_node.is_(None) | (rows.c.numa_node == node)
 
 
-_CLASSES = sa.select(*offer_classes.c["offer_hash", "offer", "max_units", "content_varies"]).where(
-    offer_classes.c.resource_class.in_(sa.bindparam("classes")),
-    offer_classes.c.traits.like(sa.bindparam("trait")) | offer_classes.c.content_varies,
-)
 _INDEX_ORDER = tuple(capacity_rows.c["sort_key", "closed", "host_id"])
 _HAS_SORT_KEY = capacity_rows.c.sort_key.in_(sa.bindparam("sort_keys"))
-_HAS_ROOM = (
-    _HAS_SORT_KEY
-    & (capacity_rows.c.closed == sa.bindparam("closed"))
-    & (capacity_rows.c.free >= sa.bindparam("amount"))
-)
 _HOSTS_WITH_SORT_KEY = (
     sa.select(capacity_rows.c.host_id)
     .where(_HAS_SORT_KEY, on_numa_node(capacity_rows))
@@ -65,75 +65,6 @@ _HOSTS_WITH_SORT_KEY = (
     .order_by(*_INDEX_ORDER)
     .limit(sa.bindparam("limit"))
 )
-# The sum is equal for hosts whose deployables are in the same states, on the same NUMA nodes.
-_NODE_WEIGHT = sa.func.coalesce(capacity_rows.c.numa_node, -1) + 2
-_HOST_HASHES = (
-    sa.select(
-        capacity_rows.c.host_id,
-        sa.func.sum(capacity_rows.c.state_hash * _NODE_WEIGHT).label("host_hash"),
-    )
-    .where(capacity_rows.c.host_id.in_(sa.bindparam("hosts")))
-    .where(capacity_rows.c.free > 0, capacity_rows.c.closed == int(Closure.NO))
-    .group_by(capacity_rows.c.host_id)
-)
-_HOST_HASHES_FOR_OFFERS = _HOST_HASHES.where(has_offer_hash(capacity_rows, "hashes"))
-
-
-@dataclass(frozen=True)
-class OfferClass:
-    """All the offers in the fleet that match the same requests."""
-
-    offer_hash: int
-    offer: Offer
-    max_units: int
-    """No deployable has more units of it."""
-    content_varies: bool
-    """A loaded bitstream may give it further traits."""
-
-
-@dataclass(frozen=True)
-class IndexRange:
-    """The index rows with one offer hash and any of these disruptions."""
-
-    offer_hash: int
-    max_units: int
-    disruptions: Sequence[Disruption] = tuple(Disruption)
-    programs: bool = False
-    """A claim on these rows would load a bitstream."""
-    choice_cost: float = 0
-
-
-@dataclass(frozen=True)
-class CapacityQuery:
-    """What the index must show for the units of one request."""
-
-    request: Request
-    ranges: Sequence[IndexRange]
-    """The rows that could serve it."""
-    amount: int
-    """The units that one deployable must have free."""
-    total: int
-    """The units that the host must have free."""
-
-    def sort_key_costs(self, spread: bool) -> dict[int, float]:
-        """Return the sort keys that have room, cheapest first, each with its least cost."""
-        costs = {}
-        for each in self.ranges:
-            if each.max_units < self.amount:
-                continue
-            lowest = min(self.amount, MAX_COUNTED_FREE)
-            highest = min(each.max_units, MAX_COUNTED_FREE)
-            for level in (*range(lowest, highest + 1), IDLE_LEVEL):
-                fullness = ranking.fullness_cost(None if level == IDLE_LEVEL else level, spread)
-                for disruption in each.disruptions:
-                    cost = fullness + ranking.disruption_cost(disruption, loads_image=each.programs)
-                    key = capacity_index.sort_key(disruption, level, each.offer_hash)
-                    costs[key] = cost + each.choice_cost
-        return dict(sorted(costs.items(), key=lambda item: (item[1], item[0])))
-
-    def without_programming(self) -> "CapacityQuery":
-        """Return the query narrowed to the rows on which no bitstream would be loaded."""
-        return replace(self, ranges=[each for each in self.ranges if not each.programs])
 
 
 class HostList(NamedTuple):
@@ -145,21 +76,41 @@ class HostList(NamedTuple):
     """No other host has room."""
 
 
+class _Check(NamedTuple):
+    """How a scan checks each host for one query."""
+
+    adds_units: bool
+    """Its deployables' free units are added up."""
+    reads_scope: bool
+    """It must have a row for the query in the host index."""
+
+
 def build_queries(
     tx: Transaction, groups: Sequence[Sequence[Request]], project: str | None
 ) -> list[CapacityQuery]:
-    """Return a query for each distinct request in the groups, the most selective first."""
+    """Return a query for each distinct request in the groups. The first orders the hosts."""
     amounts: dict[Request, int] = {}
     for group in groups:
         for request, amount in Counter(group).items():
             amounts[request] = min(amount, amounts.get(request, amount))
     totals = Counter(request for group in groups for request in group)
-    selective = sorted(amounts, key=lambda request: (not request.images, -len(request.required)))
-    queries = []
-    for request in selective[:MAX_QUERIES]:
-        ranges = list(_matching_ranges(tx, request, amounts[request], project))
-        queries.append(CapacityQuery(request, ranges, amounts[request], totals[request]))
-    return queries
+    gpus = [each for each in amounts if each.resource_class in (ANY_GPU, *GPU_CLASSES)]
+
+    def precedence(request: Request) -> tuple[object, ...]:
+        has_choice = len(request.models) > 1 or request.resource_class == ANY_GPU
+        return not has_choice, not request.images, request not in gpus, -len(request.required)
+
+    return [
+        CapacityQuery(
+            request,
+            list(matching_ranges(tx, request, amounts[request], project)),
+            amounts[request],
+            totals[request],
+            Scope(request.affinity),
+            has_all_gpus=gpus == [request],
+        )
+        for request in sorted(amounts, key=precedence)[:MAX_QUERIES]
+    ]
 
 
 def widen_across_offers(queries: Sequence[CapacityQuery]) -> list[CapacityQuery]:
@@ -186,17 +137,23 @@ def hosts_with_room(
 ) -> HostList:
     """Return the best hosts that satisfy all the queries, counting rows whose closure is `closed`.
 
-    Several queries may each have room on many hosts, and together on few. So the best few hosts
-    of each query are tried first, and only if that fails are all the rows of one query scanned.
+    A short list has only hosts with the best model and size that has room.
     """
     if not all(query.ranges for query in queries):
         return HostList({}, complete=True)
-    if len(queries) > 1 or queries[0].total > queries[0].amount:
-        for lead in queries:
-            found = _scan(tx, request, queries, lead, WINDOW, closed, only_matches=False)
-            if found.complete or (found.costs and limit <= WINDOW):
-                return found
-    return _scan(tx, request, queries, queries[0], limit, closed, only_matches=True)
+    if request.same_numa_node:
+        one_node = Scope(Affinity.NUMA)
+        queries = [replace(q, scope=one_node) if q.scope == WHOLE_HOST else q for q in queries]
+    first, *others = queries
+    choices = first.choice_costs()
+    if len(choices) == 1 or limit > WINDOW:
+        return _best_hosts(tx, request, _with_pair(queries), limit, closed)
+    for choice in choices:
+        narrowed = _with_pair([replace(first, choice_cost=choice), *others])
+        found = _best_hosts(tx, request, narrowed, limit, closed)
+        if found.costs:
+            return HostList(found.costs, found.complete and choice == choices[-1])
+    return HostList({}, complete=True)
 
 
 def distinct_hosts(
@@ -205,11 +162,14 @@ def distinct_hosts(
     """Return the hosts, without those whose room for the queries equals an earlier one's."""
     if not host_ids:
         return []
-    values = {"hosts": host_ids}
-    if len(queries) < MAX_QUERIES:
-        rows = tx.execute(_HOST_HASHES_FOR_OFFERS, {**values, "hashes": offer_hashes(queries)})
-    else:  # The hosts may differ in an offer for a request that got no query.
-        rows = tx.execute(_HOST_HASHES, values)
+    # The hosts may differ in an offer, or in a location, for a request that got no query.
+    all_known = len(queries) < MAX_QUERIES
+    by_location = not all_known or any(
+        query.request.affinity or any(each.needs_partition for each in query.ranges)
+        for query in queries
+    )
+    values = {"hosts": host_ids, "hashes": offer_hashes(queries)}
+    rows = tx.execute(_host_hashes_statement(all_known, by_location), values)
     hashes = {row.host_id: row.host_hash for row in rows}
     first_hosts: dict[object, int] = {}
     for host in host_ids:
@@ -232,7 +192,7 @@ def nearest_misses(
     if found := _hosts_with_offers(tx, offer_hashes([query]), request.numa_node, limit):
         return found
     wanted, by_misses = query.request, defaultdict(list)
-    for each in _find_classes(tx, wanted.resource_class, None):
+    for each in find_classes(tx, wanted.resource_class, None):
         misses = (
             not matching.has_model(wanted, each.offer),
             not matching.has_memory(wanted, each.offer),
@@ -253,72 +213,66 @@ def is_preprogrammed(tx: Transaction, function_id: str) -> bool:
     return bool(_hosts_with_offers(tx, hashes, None, 1))
 
 
-def _find_classes(tx: Transaction, resource_class: str, trait: str | None) -> list[OfferClass]:
-    """Return the offer classes of a resource class that may have the trait. Some may lack it."""
-    pattern = f"% {trait} %" if trait else "%"
-    values = {"classes": list(matching.classes_serving(resource_class)), "trait": pattern}
-    return [
-        OfferClass(row.offer_hash, codec.load(Offer, row.offer), row.max_units, row.content_varies)
-        for row in tx.execute(_CLASSES, values)
-    ]
+@functools.cache
+def _host_hashes_statement(only_offers: bool, by_location: bool) -> sa.Select[Any]:
+    """Return a SELECT of a sum that is equal for hosts whose deployables are in the same states.
+
+    They must also be on the same NUMA nodes or, `by_location`, be connected in the same way.
+    """
+    rows = capacity_rows.c
+    weight = rows.location_hash if by_location else sa.func.coalesce(rows.numa_node, -1) + 2
+    weighted = rows.state_hash * weight % sa.literal_column(str(HASH_MODULUS), sa.BigInteger)
+    statement = (
+        sa.select(rows.host_id, sa.func.sum(weighted).label("host_hash"))
+        .where(rows.host_id.in_(sa.bindparam("hosts")))
+        .where(rows.free > 0, rows.closed == int(Closure.NO))
+        .group_by(rows.host_id)
+    )
+    return statement.where(has_offer_hash(capacity_rows, "hashes")) if only_offers else statement
 
 
-def _matching_ranges(
-    tx: Transaction, request: Request, amount: int, project: str | None
-) -> Iterator[IndexRange]:
-    """Yield the ranges of index rows that could serve `amount` units of a project's request."""
-    longest_trait = max(request.required, key=len, default=None)
-    for offer_class in _find_classes(tx, request.resource_class, longest_trait):
-        traits = offer_class.offer.traits
-        lacking = [trait for trait in request.required if trait not in traits]
-        if lacking and not offer_class.content_varies:
-            continue
-        offer = replace(offer_class.offer, traits=(*traits, *lacking))
-        matches = fit.matching_offers(Deployable(name="", offers=(offer,)), request)
-        if isinstance(matches, fit.Refusal):
-            continue
-        for _, image in matches:
-            ranges = [
-                replace(each, choice_cost=ranking.choice_cost(request, offer))
-                for each in _class_ranges(offer_class, image, lacking, amount)
-            ]
-            yield from ranges
-            if fpga_wiping.keeps_data(offer):
-                for each in ranges:
-                    reserved = capacity_index.project_hash(each.offer_hash, project)
-                    yield replace(each, offer_hash=reserved)
+def _with_pair(queries: Sequence[CapacityQuery]) -> Sequence[CapacityQuery]:
+    """Return the queries, and one for the first's GPUs beside units of another kind, like NICs."""
+    gpus, *others = queries
+    other = next((each for each in others if each.kind not in (None, ANY_GPU)), None)
+    if gpus.kind != ANY_GPU or other is None:
+        return queries
+    shared = gpus.scope == other.scope and host_room.can_be_beside(gpus.scope)
+    scope = (gpus.scope if shared else WHOLE_HOST)._replace(beside=other.kind or "")
+    total = min(gpus.total, other.total)
+    pair = replace(gpus, amount=1, total=total, scope=scope, has_all_gpus=False)
+    return [gpus, pair, *others]
 
 
-def _class_ranges(
-    offer_class: OfferClass, image: Image | None, content_traits: Sequence[str], amount: int
-) -> list[IndexRange]:
-    """Return the ranges of one class for a request with this image or these bitstream traits."""
-    offer_hash, max_units = offer_class.offer_hash, offer_class.max_units
-    if image and offer_class.offer.per_context and image.contexts < amount:
-        max_units = 0  # It is too small, but still helps to explain a refusal.
+def _best_hosts(
+    tx: Transaction,
+    request: BindRequest,
+    queries: Sequence[CapacityQuery],
+    limit: int,
+    closed: Closure,
+) -> HostList:
+    """Return the best hosts that satisfy all the queries.
 
-    def already_loaded(content: str) -> IndexRange:
-        loaded = capacity_index.content_hash(offer_hash, content)
-        return IndexRange(loaded, max_units, [Disruption.NONE])
-
-    if content_traits:
-        return [already_loaded(content_traits[0])]
-    if image:
-        disruptions = [Disruption.MINOR, Disruption.DISPLACING]
-        to_program = IndexRange(offer_hash, max_units, disruptions, programs=True)
-        return [already_loaded(image.digest), to_program]
-    return [IndexRange(offer_hash, max_units)]
+    Several queries may each have room on many hosts, and together on few. So the best few hosts
+    of each query are tried first, and only if that fails are all the rows of one query scanned.
+    """
+    if len(queries) > 1 or queries[0].total > queries[0].amount:
+        for lead in queries:
+            found = _scan(tx, request, queries, lead, WINDOW, closed, only_matches=False)
+            if found.complete or (found.costs and limit <= WINDOW):
+                return found
+    return _scan(tx, request, queries, queries[0], limit, closed, only_matches=True)
 
 
-def _ascending_runs(sort_keys: Iterable[int]) -> Iterator[list[int]]:
-    """Split the sort keys into ascending lists of at most MAX_SORT_KEYS, one for each statement.
+def _ordered_runs(sort_keys: Iterable[int], descending: bool = False) -> Iterator[list[int]]:
+    """Split the sort keys into ordered lists of at most MAX_SORT_KEYS, one for each statement.
 
-    The database returns rows in ascending order of sort key. To get them in the order given,
-    which is by cost, a new statement must start wherever a key is lower than the one before.
+    The database returns rows in the order of their sort keys. To get them in the order given,
+    which is by cost, a new statement must start wherever the two orders differ.
     """
     run: list[int] = []
     for key in sort_keys:
-        if run and (key < run[-1] or len(run) == MAX_SORT_KEYS):
+        if run and ((key < run[-1]) != descending or len(run) == MAX_SORT_KEYS):
             yield run
             run = []
         run.append(key)
@@ -338,22 +292,27 @@ def _scan(
 ) -> HostList:
     """Read the rows of `lead`, cheapest first, for hosts that satisfy the other queries too.
 
-    `limit` counts the hosts that match if `only_matches`, and otherwise all that are read.
+    `limit` counts the rows that match if `only_matches`, and otherwise all that are read.
     """
-    others = [each for each in queries if each is not lead or each.total > each.amount]
     values: dict[str, Any] = {
         "closed": int(closed),
         "amount": lead.amount,
+        "total": lead.total,
         "node": request.numa_node,
     }
-    for n, other in enumerate(others):
-        values[f"hashes{n}"] = offer_hashes([other])
-        values[f"amount{n}"] = other.amount
-        values[f"total{n}"] = other.total
-    statement = _scan_statement(len(others), request.same_numa_node, only_matches)
+    checks = tuple(_check_for(each, lead, request) for each in queries)
+    for n, (query, check) in enumerate(zip(queries, checks, strict=True)):
+        values |= {f"amount{n}": query.amount, f"total{n}": query.total}
+        if check.adds_units:
+            values[f"hashes{n}"] = offer_hashes([query])
+        if check.reads_scope:
+            values[f"scopes{n}"] = query.scope_hashes()
+    table = host_rows if lead.reads_hosts(request.spread) else capacity_rows
+    descending = table is host_rows and request.spread
+    statement = _scan_statement(table, checks, request.same_numa_node, only_matches, descending)
     key_costs = lead.sort_key_costs(request.spread)
     host_costs: dict[int, float] = {}
-    for run in _ascending_runs(key_costs):
+    for run in _ordered_runs(key_costs, descending):
         rows = tx.execute(statement, {**values, "sort_keys": run, "limit": limit}).all()
         for row in rows:
             if row.has_all:
@@ -364,14 +323,30 @@ def _scan(
     return HostList(host_costs, complete=True)
 
 
-@functools.cache
-def _scan_statement(other_queries: int, same_node: bool, only_matches: bool) -> sa.Select[Any]:
-    """Return the SELECT for `_scan`, with a subquery for each of the other queries."""
+def _check_for(query: CapacityQuery, lead: CapacityQuery, request: BindRequest) -> _Check:
+    """Return what must be checked of a query, beyond what the rows of `lead` show."""
+    is_lead, scoped = query is lead, query.is_scoped()
+    if query.scope.beside:  # Its units are those of other queries.
+        return _Check(adds_units=False, reads_scope=not is_lead)
+    # The host index counts one class exactly, but on all NUMA nodes and in any amounts.
+    on_any_node = request.numa_node is None and not request.same_numa_node
+    counted = bool(query.kind) and on_any_node and query.amount == len(query.ranges) == 1
+    if is_lead:
+        return _Check(not counted and (scoped or query.total > query.amount), reads_scope=False)
+    narrowed = bool(query.kind) and query.choice_cost is not None
+    return _Check(not counted, reads_scope=counted or scoped or narrowed)
 
-    def host_satisfies(n: int) -> Condition:
+
+@functools.lru_cache(256)
+def _scan_statement(
+    lead: sa.Table, checks: Sequence[_Check], same_node: bool, only_matches: bool, descending: bool
+) -> sa.Select[Any]:
+    """Return the SELECT for `_scan`, with a subquery for each check."""
+
+    def adds_up(n: int) -> Condition:
         rows = capacity_rows.alias()
         free = sa.select(sa.func.sum(rows.c.free)).where(
-            rows.c.host_id == capacity_rows.c.host_id,
+            rows.c.host_id == lead.c.host_id,
             has_offer_hash(rows, f"hashes{n}"),
             rows.c.free >= sa.bindparam(f"amount{n}"),
             rows.c.closed == sa.bindparam("closed"),
@@ -379,19 +354,41 @@ def _scan_statement(other_queries: int, same_node: bool, only_matches: bool) -> 
         )
         if same_node:
             # The difference is NULL if either names no node.
-            difference = rows.c.numa_node - capacity_rows.c.numa_node
+            difference = rows.c.numa_node - lead.c.numa_node
             free = free.where(sa.func.coalesce(difference, 0) == 0)
         return free.scalar_subquery() >= sa.bindparam(f"total{n}")
 
-    has_all = sa.and_(sa.true(), *map(host_satisfies, range(other_queries)))
+    def has_scope(n: int) -> Condition:
+        rows = host_rows.alias()
+        room = sa.select(sa.func.max(rows.c.room)).where(
+            rows.c.host_id == lead.c.host_id,
+            has_offer_hash(rows, f"scopes{n}"),
+            rows.c.closed == sa.bindparam("closed"),
+        )
+        return room.scalar_subquery() >= sa.bindparam(f"total{n}")
+
+    has_all = sa.and_(
+        sa.true(),
+        *(has_scope(n) for n, check in enumerate(checks) if check.reads_scope),
+        *(adds_up(n) for n, check in enumerate(checks) if check.adds_units),
+    )
     flag = sa.literal_column("1") if only_matches else sa.func.max(sa.case((has_all, 1), else_=0))
+    order = [lead.c[name] for name in ("sort_key", "closed", "room", "host_id") if name in lead.c]
     statement = (
-        sa.select(capacity_rows.c.sort_key, capacity_rows.c.host_id, flag.label("has_all"))
-        .where(_HAS_ROOM, on_numa_node(capacity_rows), HOST_ALIVE)
-        .group_by(*_INDEX_ORDER)
-        .order_by(*_INDEX_ORDER)
+        sa.select(lead.c.sort_key, lead.c.host_id, flag.label("has_all"))
+        .where(
+            lead.c.sort_key.in_(sa.bindparam("sort_keys")),
+            lead.c.closed == sa.bindparam("closed"),
+            lead.c.free >= sa.bindparam("amount"),
+            on_numa_node(lead),
+            _host_alive(lead),
+        )
+        .group_by(*order)
+        .order_by(*(column.desc() if descending else column for column in order))
         .limit(sa.bindparam("limit"))
     )
+    if lead is host_rows:
+        statement = statement.where(lead.c.room >= sa.bindparam("total"))
     return statement.where(has_all) if only_matches else statement
 
 
@@ -406,7 +403,7 @@ def _hosts_with_offers(
         for level in range(IDLE_LEVEL + 1)
     )
     found: dict[int, None] = {}
-    for run in _ascending_runs(sort_keys):
+    for run in _ordered_runs(sort_keys):
         values = {"sort_keys": run, "node": node, "limit": 4 * limit}
         found |= dict.fromkeys(tx.execute(_HOSTS_WITH_SORT_KEY, values).scalars())
         if len(found) >= limit:

@@ -228,7 +228,7 @@ def _update_device(tx: Transaction, host: str, row: sa.Row[Any], values: dict[st
     if changed.keys() - {"serial", "digest"}:
         changed["updated_at"] = tx.now
     tx.execute(UPDATE_DEVICE, {"device": row.id, **changed})
-    if changed.keys() & {"fault", "numa_node"}:
+    if changed.keys() & {"fault", "numa_node", "location"}:
         deployable_store.mark_for_publish(tx, devices.c.id == row.id)
 
 

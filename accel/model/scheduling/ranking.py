@@ -3,11 +3,13 @@
 A cost is a sum. Each of the terms below outweighs all those after it together.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from accel.model.devices import fpga_wiping
 from accel.model.hardware import Holding, Offer, Place, Position
 from accel.model.profiles import ANY_GPU, GPU_CLASSES, Request
 from accel.model.scheduling import fit, matching
@@ -106,18 +108,19 @@ def score(cost: float, best: float) -> float:
 def choice_cost(request: Request, offer: Offer) -> float:
     """Return the cost of a matching offer's model and, for `GPU`, of its size."""
     model, size_mb = matching.rank(request, offer)
-    steps = min(size_mb, matching.UNKNOWN_SIZE_MB) / SIZE_STEP_MB
+    steps = math.ceil(min(size_mb, matching.UNKNOWN_SIZE_MB) / SIZE_STEP_MB)
     return model * COST_LATER_MODEL + steps * COST_SIZE_STEP
 
 
 def card_kind(offer: Offer) -> str | None:
     """Return the kind of card that an offer's deployable counts as, when a host is packed.
 
-    GPUs are one kind in all their forms. FPGA regions have none, as their bitstreams place them.
+    GPUs are one kind in all their forms. FPGAs have none, as their bitstreams place them.
     """
     if offer.resource_class in GPU_CLASSES:
         return ANY_GPU
-    return None if offer.resource_class == "FPGA" or offer.interface else offer.resource_class
+    is_fpga = offer.resource_class == "FPGA" or offer.interface or fpga_wiping.keeps_data(offer)
+    return None if is_fpga else offer.resource_class
 
 
 def count_idle_cards(states: Iterable[DeployableState]) -> Counter[str]:

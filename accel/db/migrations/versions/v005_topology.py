@@ -17,10 +17,39 @@ def upgrade() -> None:
     op.create_index(
         "ix_accel_deployables_free_part", "accel_deployables", ["offer_set", "free_part"]
     )
-    # The upgrade writes both again, with the offers' products and sizes in their hashes.
+    _extend_capacity_index()
+    _add_marks()
+
+
+def _extend_capacity_index() -> None:
+    """Leave it empty: the upgrade fills it, with products and sizes in the offers' hashes."""
     op.execute("DELETE FROM accel_capacity_rows")
     op.execute("DELETE FROM accel_offer_classes")
-    _add_marks()
+    op.add_column("accel_capacity_rows", sa.Column("card_room", sa.Text))
+    op.add_column(
+        "accel_capacity_rows",
+        sa.Column("location_hash", sa.Integer, nullable=False, server_default="0"),
+    )
+    op.create_table(
+        "accel_host_rows",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("host_id", ID, nullable=False, index=True),
+        sa.Column("sort_key", sa.BigInteger, nullable=False),
+        sa.Column("closed", sa.SmallInteger, nullable=False),
+        sa.Column("room", sa.Integer, nullable=False),
+        sa.Column("free", sa.Integer, nullable=False),
+        sa.Column("numa_node", sa.Integer),
+        sa.Index(
+            "ix_accel_host_rows_search",
+            "sort_key",
+            "closed",
+            "room",
+            "host_id",
+            "free",
+            "numa_node",
+        ),
+        **OPTIONS,
+    )
 
 
 def _add_marks() -> None:
@@ -32,6 +61,7 @@ def _add_marks() -> None:
         sa.Column("choices", sa.JSON, nullable=False),
         sa.Column("changed_at", TIME, nullable=False),
         sa.Column("asked_at", TIME, nullable=False),
+        sa.Column("marked_to", ID),
         sa.Column("lane", sa.Integer, nullable=False),
         sa.Column("unbound", sa.JSON, nullable=False),
         **OPTIONS,

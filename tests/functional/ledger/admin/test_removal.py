@@ -70,6 +70,7 @@ def test_a_host_is_forgotten_only_when_silent_and_unowned_and_keeps_its_history(
         "deployables",
         "vans",
         "capacity_rows",
+        "host_rows",
         "attributes",
         "demands",
         "retired",
