@@ -1,6 +1,7 @@
 """/v2/bindings and /v2/moves: bind a profile to an instance, on devices that accel picks."""
 
 import uuid as uuids
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -25,7 +26,7 @@ from accel.errors import BindFailed, Invalid, NotFound
 from accel.ledger.allocation import bind_profile, bindings, moves, releases
 from accel.ledger.inventory import profiles
 from accel.ledger.supply import kubernetes_supply
-from accel.model.profiles import Request, parse_groups
+from accel.model.profiles import Group, Request, parse_groups
 from accel.model.records import BindingOptions, BindingRecord, ProfileRecord
 from accel.model.scheduling.planner import BindRequest
 from accel.model.states import BindingState
@@ -129,12 +130,14 @@ def _claim_units(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding
         new = replace(
             new, servers_project=server_projects.project_from_nova(ctx, new.instance_uuid)
         )
+    groups = parse_groups(new.profile.groups)
     anywhere = BindRequest(
         new.profile.name,
-        _unit_requests(ctx, new, body),
+        _unit_requests(ctx, groups, body),
         hostname=body.hostname,
         deployable_uuid=body.deployable_uuid,
         spread=ctx.backend.spread,
+        group_numbers=[group.number for group in groups],
     )
     alternatives = _numa_alternatives(_restrict_to_offer(anywhere, body), body)
 
@@ -160,17 +163,17 @@ def _binding_options(body: NewBinding) -> BindingOptions:
 
 
 def _unit_requests(
-    ctx: RequestContext, new: bindings.NewBinding, body: NewBinding
+    ctx: RequestContext, groups: Sequence[Group], body: NewBinding
 ) -> list[list[Request]]:
     """Return the requests for the profile's units, with their bitstreams looked up.
 
     A Kubernetes claim gets only public bitstreams by default: any tenant may name a profile in
     one, and must not get accel-kube's own rights.
     """
-    groups, types = parse_groups(new.profile.groups), body.handle_types or ()
+    types = body.handle_types or ()
     public_only = bool(body.scheduler) and not body.private_bitstreams
     try:
-        return ctx.unit_requests(groups, new.instance_uuid, types, public_only=public_only)
+        return ctx.unit_requests(groups, body.instance_uuid, types, public_only=public_only)
     except NotFound as error:
         if not public_only:
             raise

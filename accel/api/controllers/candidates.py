@@ -1,5 +1,7 @@
 """/v2/candidates: where a profile would fit and why not elsewhere."""
 
+from collections.abc import Sequence
+from operator import itemgetter
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -16,7 +18,7 @@ from accel.ledger.scheduling.candidates import GroupExplanation, ProfileExplanat
 from accel.ledger.scheduling.host_search import HostCandidate
 from accel.model.hardware import Place
 from accel.model.profiles import parse_groups
-from accel.model.scheduling import ranking
+from accel.model.scheduling import explanations, ranking
 from accel.model.scheduling.planner import BindRequest
 
 MAX_HOSTS = 100
@@ -37,6 +39,7 @@ class CandidatesController:
         """Show where a profile fits, and why not elsewhere."""
         profile = ctx.ledger.read(profiles.get, query.device_profile_name)
         groups = parse_groups(profile.groups)
+        numbers = [group.number for group in groups]
         try:
             requests = ctx.unit_requests(groups, handle_types=query.handle_types or ())
         except (NotFound, Invalid, Conflict) as error:  # Its bitstream is missing or unusable.
@@ -49,13 +52,14 @@ class CandidatesController:
                 query.numa_node,
                 same_numa_node=query.numa_policy is not None,
                 spread=ctx.backend.spread,
+                group_numbers=numbers,
             )
             found = ctx.ledger.read(candidates.explain_request, request, query.limit)
             summary = _summarize(found, request)
         return {
             "device_profile_name": profile.name,
             "summary": summary,
-            "candidates": [_show_candidate(each, found.hosts[0].cost) for each in found.hosts],
+            "candidates": [_show_candidate(each, found.hosts[0].cost, numbers) for each in found.hosts],
             "groups": [_show_group(each) for each in found.groups],
         }
 
@@ -67,9 +71,10 @@ def _summarize(found: ProfileExplanation, request: BindRequest) -> str:
     if not found.hosts and not without_room:
         hosts = "none of the hosts that were tried" if found.gave_up else "no host"
         where = " on one NUMA node" if request.same_numa_node else ""
-        parts.append(f"{hosts} has room for all its groups{where}")
+        lacks = found.host_reasons or [explanations.describe_shortage(request.groups) + where]
+        parts += [f"{hosts} {each}" for each in lacks]
     for group in without_room or found.groups:
-        prefix = f"group {group.group}: " if len(request.groups) > 1 else ""
+        prefix = f"group {group.group}: " if any(request.group_numbers) else ""
         parts += [prefix + reason.message for reason in group.reasons]
     return "; ".join(parts[: candidates.MAX_REASONS])
 
@@ -91,14 +96,15 @@ def _show_group(group: GroupExplanation) -> replies.GroupFit:
     }
 
 
-def _show_candidate(candidate: HostCandidate, best_cost: float) -> replies.Candidate:
+def _show_candidate(candidate: HostCandidate, best_cost: float, numbers: Sequence[int]) -> replies.Candidate:
     by_name = {deployable.row.name: deployable for deployable in candidate.deployables}
     return {
         "hostname": candidate.deployables[0].row.hostname,
-        "score": round(ranking.score(candidate.cost, best_cost), 4),
+        # Four significant digits: a host with a later choice of model scores next to nothing.
+        "score": float(f"{ranking.score(candidate.cost, best_cost):.4g}"),
         "units": [
             _show_unit(group, by_name[plan.deployable], place)
-            for group, plan in enumerate(candidate.plans)
+            for group, plan in sorted(zip(numbers, candidate.plans, strict=True), key=itemgetter(0))
             for place in plan.places
         ],
     }

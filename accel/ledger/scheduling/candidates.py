@@ -64,6 +64,7 @@ class GroupExplanation:
     """On how many deployables one group fits, and why it does not fit on the others."""
 
     group: int
+    """Its index in the stored profile. Its copies are not listed."""
     room: int
     """The number of deployables on which it fits."""
     offered: Mapping[str, int]
@@ -76,6 +77,8 @@ class ProfileExplanation:
     hosts: Sequence[HostCandidate]
     groups: Sequence[GroupExplanation]
     gave_up: bool
+    host_reasons: Sequence[str] = ()
+    """What the hosts lack though they have the units, each to follow "no host"."""
 
 
 def explain_request(tx: Transaction, request: BindRequest, limit: int) -> ProfileExplanation:
@@ -113,8 +116,9 @@ def explain_request(tx: Transaction, request: BindRequest, limit: int) -> Profil
             message = f"no device{_describe_scope(request)} offers {group[0].resource_class}"
             reasons = [Reason("class", 0, message)]
         results[group] = room.total(), dict(room), reasons
-    explained = [GroupExplanation(n, *results[g]) for n, g in enumerate(groups) if g in results]
-    return ProfileExplanation(best_hosts, explained, search.gave_up)
+    stored = dict(zip(request.group_numbers or range(len(groups)), groups, strict=True))
+    explained = [GroupExplanation(n, *results[g]) for n, g in stored.items() if g in results]
+    return ProfileExplanation(best_hosts, explained, search.gave_up, search.host_reasons)
 
 
 def _read_buckets(
