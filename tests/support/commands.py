@@ -22,6 +22,15 @@ def invoke(line, status=0, *, env, input=None):
     return json.loads(done.stdout) if "json" in words and not status else done.output
 
 
+def completed(line, env):
+    """Return what bash would offer at the end of the line."""
+    words = {"COMP_WORDS": f"accel {line}", "COMP_CWORD": str(line.count(" ") + 1)}
+    env = {**env, **words, "_ACCEL_COMPLETE": "bash_complete"}
+    done = CliRunner().invoke(main, env=env, prog_name="accel", catch_exceptions=False)
+    assert (done.exit_code, done.stderr) == (0, "")
+    return [each.removeprefix("plain,") for each in done.stdout.split()]
+
+
 def leaf_commands(group=main, path=()):
     """Each command, with the words that lead to it."""
     for name, command in group.commands.items():

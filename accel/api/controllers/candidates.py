@@ -59,7 +59,9 @@ class CandidatesController:
         return {
             "device_profile_name": profile.name,
             "summary": summary,
-            "candidates": [_show_candidate(each, found.hosts[0].cost, numbers) for each in found.hosts],
+            "candidates": [
+                _show_candidate(each, found.hosts[0].cost, numbers) for each in found.hosts
+            ],
             "groups": [_show_group(each) for each in found.groups],
         }
 
@@ -96,7 +98,9 @@ def _show_group(group: GroupExplanation) -> replies.GroupFit:
     }
 
 
-def _show_candidate(candidate: HostCandidate, best_cost: float, numbers: Sequence[int]) -> replies.Candidate:
+def _show_candidate(
+    candidate: HostCandidate, best_cost: float, numbers: Sequence[int]
+) -> replies.Candidate:
     by_name = {deployable.row.name: deployable for deployable in candidate.deployables}
     return {
         "hostname": candidate.deployables[0].row.hostname,

@@ -4,8 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.functional.cli.test_terminal import completed
-from tests.support.commands import invoke
+from tests.support.commands import completed, invoke
 from tests.support.guests import Served
 from tests.support.nvidia import gpu, running
 

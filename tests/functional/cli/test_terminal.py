@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from accel.cli import completion
 from accel.cli.main import main
 from tests.support.api import ADMIN, new_uuid, vgpu
-from tests.support.commands import at_terminal, invoke, leaf_commands
+from tests.support.commands import at_terminal, completed, invoke, leaf_commands
 from tests.support.guests import Served
 from tests.support.processes import BIN, ROOT, run
 
@@ -126,14 +126,6 @@ def test_bash_completes_commands_and_names(served, rig):
         terminal.type('eval "$(accel completion bash)"; accel() { echo "<$*>"; }\n')
         terminal.type("accel expl\tsm\t--host o\t\n")
         terminal.wait_for("<explain small --host one>")
-
-
-def completed(line, env):
-    words = {"COMP_WORDS": f"accel {line}", "COMP_CWORD": str(line.count(" ") + 1)}
-    env = {**env, **words, "_ACCEL_COMPLETE": "bash_complete"}
-    done = CliRunner().invoke(main, env=env, prog_name="accel", catch_exceptions=False)
-    assert (done.exit_code, done.stderr) == (0, "")
-    return [each.removeprefix("plain,") for each in done.stdout.split()]
 
 
 def test_names_come_from_the_service_unless_the_shell_would_act_on_them(served, rig):

@@ -39,7 +39,9 @@ def test_several_cards_are_bound_and_move_with_their_slots(rig, api):
     groups = [{"resources:PGPU": "2"}, GPU]
 
     old = rig.bind(*groups, hostname="one")
-    new = rig.bind(*groups, hostname="two", instance_uuid=old["instance_uuid"], replaces=old["uuid"])
+    new = rig.bind(
+        *groups, hostname="two", instance_uuid=old["instance_uuid"], replaces=old["uuid"]
+    )
 
     assert len(set(units(old, "deployable_name"))) == 3
     assert [arq["device_profile_group_id"] for arq in old["arqs"]] == [0, 1, 2]
@@ -59,7 +61,7 @@ def test_the_first_model_is_used_up_before_the_second_and_no_other_is_taken(rig,
 
 
 def test_gpu_takes_the_smallest_form_that_is_enough_and_shows_its_class(rig, api):
-    rig.start_agent("mig", machine("a100"))
+    rig.start_agent("mig", machine("a100", mig=True))
     rig.start_agent("vgpu", machine("l40s", interface="vfio"))
     rig.start_agent("whole", machine("t4"))
 
@@ -92,7 +94,9 @@ def test_explain_names_the_key_that_rules_a_card_out(rig, api):
         "group 1: 8 cards are NVIDIA A30, not H100 or A100 as accel:model asks"
     )
     assert "not H100 or A100 as accel:model asks" in api.try_bind(by_model).fault
-    assert "less than accel:min_memory=40G" in api.try_bind({**GPU, "accel:min_memory": "40G"}).fault
+    assert (
+        "less than accel:min_memory=40G" in api.try_bind({**GPU, "accel:min_memory": "40G"}).fault
+    )
 
 
 def test_explain_says_what_no_host_has_enough_of(rig, api):
@@ -137,3 +141,9 @@ def test_units_are_adopted_only_by_a_profile_whose_keys_they_meet(rig, api):
     assert "has 16G of memory" in adopt(409, **{"accel:min_memory": "20G"}).fault
     adopt(200, **{"accel:model": "T4", "accel:min_memory": "16G"})
     assert [van["resource_class"] for van in api.all("vans")] == ["PGPU", "PGPU"]
+
+
+def test_a_card_that_boots_on_vfio_has_the_memory_of_its_product(rig, api):
+    rig.start_agent("one", machine("l40s", driver="vfio-pci"))
+    assert api.try_bind({**CARD, "accel:min_memory": "49G"}).status == 409
+    assert units(rig.bind({**CARD, "accel:min_memory": "48G"}), "memory_mb") == [(49152,)]
