@@ -55,7 +55,7 @@ class Agent:
     ) -> None:
         self._blanks = blanks
         self._moved_drives = MovedDrives()
-        self._partitions = PartitionTracker(reporter.boot_id)
+        self._partitions = PartitionTracker(reporter.boot_id, clock)
         self._enabled = drivers
         self._drivers = dict(drivers)
         self._store = store

@@ -32,8 +32,7 @@ class Event(StrEnum):
     DISOWN = "disown"
     """An order omits a half-made unit, which nobody was ever given."""
     DEFER = "defer"
-    """Erasing a drive has to wait until the conductor says who owns it now, or a release until
-    another pass has deactivated its partition."""
+    """Erasing a drive has to wait until the conductor says who owns it now."""
     WITHHOLD = "withhold"
     """A guest or process still has the released unit open."""
     QUARANTINE = "quarantine"

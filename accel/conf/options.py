@@ -209,9 +209,10 @@ AGENT = [
     ),
     cfg.StrOpt(
         "simulated_machine",
-        help="The simulated machine: default, hgx-h100, l40s, alveo, or the path of a machine "
-        "file. It implies simulate, and sets the defaults of enabled_drivers and of the drivers' "
-        "options. If unset, it is the machine that state_path holds, or else default.",
+        help="The simulated machine: default, hgx-h100, hgx-h100-shared, l40s, alveo, or the "
+        "path of a machine file. It implies simulate, and sets the defaults of enabled_drivers "
+        "and of the drivers' options. If unset, it is the machine that state_path holds, or else "
+        "default.",
     ),
 ]
 

@@ -35,6 +35,8 @@ PROFILES = {
     "drive": [NVME],
     "pci": [{"resources:CUSTOM_PCI": "1"}],
     "whole": [{"resources:PGPU": "1"}],
+    "pair": [{"resources:PGPU": "1"}] * 2,
+    "board": [{"resources:PGPU": "1"}] * 4,
     "4q": [_nvidia("VGPU", "NVIDIA_25B6_A2_4Q")],
     "8q": [_nvidia("VGPU", "NVIDIA_25B6_A2_8Q")],
     "3g": [_nvidia("CUSTOM_MIG", "MIG_3G_20GB")],

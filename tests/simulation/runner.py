@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from tests.simulation import sabotage
+from tests.simulation import boards, sabotage
 from tests.simulation.scheduler import Violation
 from tests.simulation.shared_services import SharedServices
 from tests.simulation.world import STEPS, World
@@ -33,7 +33,9 @@ class Result:
 
 
 def run_seed(services, seed, steps=STEPS, say=None, focus=None):
-    world, failure, promise = World(services, seed, say, focus), None, None
+    on_boards = not focus and seed % boards.EVERY == boards.EVERY - 1
+    world = (boards.BoardWorld if on_boards else World)(services, seed, say, focus)
+    failure = promise = None
     try:
         world.run(steps)
     except (Violation, Exception) as error:

@@ -40,16 +40,7 @@ class World:
         self.network = Network(scheduler)
         services.reset(seed, scheduler, self.network)
         self.faults_off = True
-        # Few cards, so that requests compete for them.
-        kinds = focus.kinds if focus else cards.KINDS
-        main, other = scheduler.pick(kinds), scheduler.pick(kinds)
-        both = (
-            [main, other]
-            if other.machine_list != main.machine_list and scheduler.chance(0.3)
-            else [main]
-        )
-        second = [main if scheduler.chance(0.7) else other]
-        self.hosts = {"one": Host(self, "one", both), "two": Host(self, "two", second)}
+        self.hosts = self.make_hosts(focus.kinds if focus else cards.KINDS)
         self.cards = [card for host in self.hosts.values() for card in host.cards]
         self.promises = Promises(self)
         self.fpga_memory = FpgaMemory(self)
@@ -61,6 +52,18 @@ class World:
         self.clocks, self.clones = Clocks(self), Clones(self)
         self.faults = Faults(self)
         self._duties_at = dict.fromkeys(services.duties, 0)
+
+    def make_hosts(self, kinds):
+        """With few cards, so that requests compete for them."""
+        scheduler = self.scheduler
+        main, other = scheduler.pick(kinds), scheduler.pick(kinds)
+        both = (
+            [main, other]
+            if other.machine_list != main.machine_list and scheduler.chance(0.3)
+            else [main]
+        )
+        second = [main if scheduler.chance(0.7) else other]
+        return {"one": Host(self, "one", both), "two": Host(self, "two", second)}
 
     def run(self, steps=STEPS):
         scheduler = self.scheduler

@@ -1,7 +1,7 @@
 """Activates and deactivates partitions, whose members are each reconciled by their own pass.
 
 A claim's first member activates the partition, once every member has its unit and is clean. The
-others are prepared after it. The first release of a member deactivates the partition. No pass
+others are prepared after it. Once all are released, the first to be cleaned deactivates it. No pass
 blocks on another: it leaves its unit as it is, and is repeated when what it waits for has happened.
 """
 
@@ -17,16 +17,21 @@ from accel.model.states import LEAVING_OUTCOMES, Outcome
 from accel.model.topology import Partitioning
 
 WANTED = (Outcome.WANTED, Outcome.PREPARING, Outcome.READY, Outcome.LOST)
+RELEASE_GRACE = 30
+"""Seconds for which a released member waits for the others' orders, before it is withheld."""
 
 
 class PartitionTracker:
     """Knows from all the journals which partitions are accel's. All the passes share it."""
 
-    def __init__(self, boot_id: str) -> None:
+    def __init__(self, boot_id: str, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._boot_id = boot_id
         self._journals: dict[str, DeviceJournal] = {}
         self._lock = threading.Lock()
         self._deactivating: set[str | None] = set()
+        self._released_at: dict[str, float] = {}
+        """By UUID, since when each released unit has waited for the rest of its partition."""
         self._waits: dict[str, list[Callable[[], bool]]] = {}
         """By address, the conditions of which any makes another pass worth while."""
         self.scanned: Collection[str] = ()
@@ -107,11 +112,19 @@ class PartitionTracker:
     def deactivate(self, driver: Driver, address: str, unit: Unit) -> bool:
         """Deactivate a released unit's partition, if it has one that is ours.
 
-        Return False, and note the wait, while another member's pass is doing that.
+        Return False, and note the wait, while another member is deactivating it or has yet to be
+        released. Raise InUse if that release does not come.
         """
         partition, claim = unit.partition, unit.partition_claim
+        since = self._released_at.pop(unit.uuid, self._clock())
         if partition is None or not self.is_ours(unit):
             return True
+        if kept := self._find_kept(unit):
+            self._released_at[unit.uuid] = since
+            self._wait(address, lambda: not self._find_kept(unit))
+            if self._clock() - since < RELEASE_GRACE:
+                return False
+            raise InUse(f"its partition {partition.name} still has VAN {kept}; release that too")
         others = (each for each in self._active_units(address) if each.partition_claim != claim)
         if any(each.partition == partition for each in others):
             return True  # A restored database has released a unit of an earlier claim.
@@ -126,6 +139,15 @@ class PartitionTracker:
         finally:
             self._deactivating.discard(claim)
         return True
+
+    def _find_kept(self, unit: Unit) -> str | None:
+        """Return the UUID of a unit of the same claim that still relies on the partition."""
+        for member in unit.partition.members if unit.partition else ():
+            for record in self._records(member):
+                same_claim = record.unit.partition_claim == unit.partition_claim
+                if same_claim and record.outcome in (Outcome.PREPARING, Outcome.READY):
+                    return record.unit.uuid
+        return None
 
     def _wait(self, address: str, has_ended: Callable[[], bool]) -> None:
         with self._lock:

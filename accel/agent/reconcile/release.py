@@ -16,7 +16,6 @@ from accel.model.states import LEAVING_OUTCOMES, Outcome
 
 LOG = log.getLogger(__name__)
 ERASE_DEFERRED = "its drive is erased once the conductor confirms that it has no new owner"
-PARTITION_DEFERRED = "its partition is being deactivated"
 
 
 def release_units(device: DeviceContext, name: str, deployable: DeployableJournal) -> None:
@@ -68,8 +67,7 @@ def _release_unit(
         try:
             device.require_same_card(record.unit)
             if not device.partitions.deactivate(device.driver, device.address, unit):
-                device.transition(record, Event.DEFER, PARTITION_DEFERRED)
-                return
+                return  # The end of its wait starts another pass.
             if device.owns_place(record):
                 device.release(unit)
                 device.drives.record_release(device.driver, unit)

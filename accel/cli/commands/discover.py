@@ -38,7 +38,8 @@ MISSING_SHOWN = 10
 @click.option(
     "--machine",
     metavar="NAME",
-    help="A simulated machine to look at instead: default, hgx-h100, l40s, alveo, or a file.",
+    help="A simulated machine to look at instead: default, hgx-h100, hgx-h100-shared, l40s, "
+    "alveo, or a file.",
 )
 @click.option(
     "--capture",

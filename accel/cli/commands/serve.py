@@ -15,7 +15,8 @@ import click
 @click.option(
     "--machine",
     metavar="NAME",
-    help="The simulated machine: default, hgx-h100, l40s, alveo, or a file. It implies --simulate.",
+    help="The simulated machine: default, hgx-h100, hgx-h100-shared, l40s, alveo, or a file. "
+    "It implies --simulate.",
 )
 @click.option(
     "--state-dir",
