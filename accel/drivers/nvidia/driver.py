@@ -18,7 +18,7 @@ from accel.drivers.contract.driver import (
 from accel.drivers.contract.full_host import FullHost
 from accel.drivers.contract.nvml import GpuStatus
 from accel.drivers.host_access import mdevs, pci
-from accel.drivers.nvidia import health, nvlink, offers, partitions, units
+from accel.drivers.nvidia import health, memory_sizes, nvlink, offers, partitions, units
 from accel.drivers.nvidia.availability import OfferAvailability
 from accel.drivers.nvidia.card import VENDOR, NvidiaCard
 from accel.drivers.nvidia.discovery import GpuSnapshot
@@ -106,6 +106,7 @@ class NvidiaGpuDriver(Driver):
         name = status.name or (known and known.product_name)
         name = name or self.host.pci_name(VENDOR, snapshot.product) or ""
         memory_mb = status.memory_mb or (known.memory_mb if known else None)
+        memory_mb = memory_mb or memory_sizes.sold_memory_mb(snapshot.product)
         whole = offers.whole_card(
             snapshot.product, name, memory_mb, handback_mode(card, status, ours)
         )
