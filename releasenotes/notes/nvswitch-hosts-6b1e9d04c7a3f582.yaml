@@ -8,5 +8,6 @@ features:
 upgrade:
   - |
     A host with ``FABRIC_MODE=1`` offers no whole GPUs until NVIDIA's ``fmpm`` is installed, and
-    GPUs that boot on VFIO there need ``[gpu_devices] module_ids``. Existing bindings are kept.
-    Remove any script or libvirt hook that activates partitions before you make new ones.
+    GPUs that boot on VFIO there need ``[gpu_devices] module_ids``. Existing bindings are kept,
+    but get no partition: a script or libvirt hook that activates partitions must go on doing so
+    for them, and leave new bindings to accel.

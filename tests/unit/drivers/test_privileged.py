@@ -221,3 +221,12 @@ def test_every_kernel_driver_that_a_driver_binds_is_allowed():
     names = {name for c in constants for name in re.findall(rf'(?m)^{c} = "(.+)"', sources)}
     assert names >= {"vfio-pci", "nvme", "dfl-pci", "xocl", "xclmgmt"}
     assert [name for name in names if not re.fullmatch(privileged.DRIVERS, name)] == []
+
+
+def test_fmpm_only_lists_activates_and_deactivates_on_this_host(monkeypatch):
+    monkeypatch.setattr("accel.drivers.host_access.tools.find", lambda name: "/bin/echo")
+    for allowed in ("-l", "-a 3", "-d 14"):
+        assert privileged.run("fmpm", allowed.split(), 10)[1].strip() == allowed
+    for refused in ("-a", "-d all", "-l --hostname localhost", "--set-activated-list 1"):
+        with pytest.raises(PermissionError, match="does not allow"):
+            privileged.run("fmpm", refused.split(), 10)
