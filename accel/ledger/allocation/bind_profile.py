@@ -24,10 +24,13 @@ from accel.model import arq_uuids
 from accel.model.profiles import MAX_UNITS
 from accel.model.scheduling import planner
 from accel.model.scheduling.planner import BindRequest, NoFit
-from accel.model.scheduling.ranking import COST_CLEANING, COST_PROGRAMMING
+from accel.model.scheduling.ranking import COST_CLEANING, COST_DISPLACING, COST_OTHER_NODE
 from accel.model.states import ArqState
 
 MAX_ROUNDS = 50
+MAX_COST_INCREASE = (COST_DISPLACING + COST_OTHER_NODE) / 2
+"""Under the lock, a plan may have lost its place in the packing. It may not have come to need a
+programming, a further NUMA node, or a later model."""
 MANY_HOSTS = 8
 """With room on this many hosts, a bind takes one that is nearly as good over waiting for a lock."""
 
@@ -88,6 +91,7 @@ def _rank_hosts(tx: Transaction, new: NewBinding, request: BindRequest) -> list[
     if not same_host:
         return host_search.rank_hosts(tx, request, named_host)
 
+    request = replace(request, held_vans=frozenset(row.van_uuid for row in same_host))
     host_id, hostname = same_host[0].host_id, same_host[0].hostname
     if named_host not in (None, host_id):
         if new.replaces:
@@ -118,15 +122,17 @@ def _try_claim(
     held = arqs.list_holding_units(tx, [new.instance_uuid])
     # Read after `held`, so that another project's ARQs in it are refused as such.
     project = _owning_project(tx, new, replaced)
-    request = replace(request, project=project or "")
-    if any(row.host_id != candidate.host for row in _arqs_sharing_host(held, new, request)):
+    same_host = _arqs_sharing_host(held, new, request)
+    if any(row.host_id != candidate.host for row in same_host):
         return False
-    deployables = host_search.load_usable_deployables(tx, request, [candidate.host])[candidate.host]
+    held_vans = frozenset(row.van_uuid for row in same_host)
+    request = replace(request, project=project or "", held_vans=held_vans)
+    deployables = host_search.load_hosts(tx, [candidate.host])[candidate.host]
     plans = host_search.plan_on_host(deployables, request)
     if isinstance(plans, NoFit):
         return False
-    if planner.total_cost(plans) > candidate.cost + COST_PROGRAMMING / 2:
-        return False  # Another bind took the programmed region, and a different host may have one.
+    if planner.total_cost(plans) > candidate.cost + MAX_COST_INCREASE:
+        return False  # A different host may have what another bind has taken here.
 
     by_name = {deployable.row.name: deployable for deployable in deployables}
     units = [

@@ -144,7 +144,7 @@ def _with_partitions(tx: Transaction, claims: Sequence[Claim]) -> list[Claim]:
             by_instance[instance].append(claim)
     changed = {}
     for instance, own in by_instance.items():
-        on_host = host_search.load_hosts(tx, [own[0].deployable.row.host_id])
+        (on_host,) = host_search.load_hosts(tx, [own[0].deployable.row.host_id]).values()
         if own[0].adopts:
             _require_undivided(instance, own, on_host)
         elif partition := _choose_partition(tx, instance, own, on_host):

@@ -1,5 +1,6 @@
 """Finds the hosts on which a bind request fits, or says why there are none."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,10 +13,11 @@ from accel.ledger.availability import Closure
 from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.inventory.hosts import get_host
 from accel.ledger.scheduling import host_filter
-from accel.ledger.scheduling.host_filter import CapacityQuery
+from accel.ledger.scheduling.capacity_query import CapacityQuery
 from accel.ledger.transaction import Transaction
-from accel.model.scheduling import planner, ranking
+from accel.model.scheduling import explanations, planner, ranking
 from accel.model.scheduling.fit import Cause
+from accel.model.scheduling.locality import partitions
 from accel.model.scheduling.planner import BindRequest, NoFit
 from accel.model.scheduling.ranking import COST_TIE_BREAK, GroupPlan, Preference
 from accel.model.scheduling.state import PlacedUnit
@@ -32,6 +34,8 @@ LONG_LIST = 2000
 MAX_DISTINCT_HOSTS = 128
 """Of the long list, the most that are planned on."""
 MAX_REASONS = 20
+MAX_NAMED = 3
+"""If more deployables refuse for one reason, it is given once."""
 
 _ON_HOSTS = devices.c.host_id.in_(sa.bindparam("hosts"))
 
@@ -59,6 +63,7 @@ class HostSearch:
     failures: list[NoFit] = field(default_factory=list)
     gave_up: bool = False
     """The search reached a limit, so the request may fit on a host that it did not find."""
+    only_host: int | None = None
     _tried: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -66,6 +71,7 @@ class HostSearch:
 
     def run(self, only_host: int | None, wanted: int = 1) -> list[HostCandidate]:
         """Return hosts on which the request fits, best first. Stop once it has `wanted`."""
+        self.only_host = only_host
         batches = self._batches(wanted) if only_host is None else [[only_host]]
         for host_ids in batches:
             self._try_hosts(host_ids)
@@ -128,19 +134,19 @@ class HostSearch:
         """Plan on each of the hosts that is untried, and add it to `found` or to `failures`."""
         host_ids = [host for host in host_ids if host not in self._tried]
         self._tried.update(host_ids)
-        for host, usable in load_usable_deployables(self.tx, self.request, host_ids).items():
-            plans = plan_on_host(usable, self.request)
+        for host, on_host in load_hosts(self.tx, host_ids).items():
+            plans = plan_on_host(on_host, self.request)
             if isinstance(plans, NoFit):
                 self.failures.append(plans)
                 self.gave_up |= plans.hit_limit
                 continue
             cost = planner.total_cost(plans)
-            states = {each.row.name: each.state() for each in usable}
+            states = {each.row.name: each.state() for each in on_host}
             if self.request.spread:
                 cost += planner.crowding_cost(list(states.values()))
             else:
                 cost += ranking.host_packing_cost(states, plans)
-            self.found.append(HostCandidate(host, cost, plans, usable))
+            self.found.append(HostCandidate(host, cost, plans, on_host))
 
 
 def rank_hosts(tx: Transaction, request: BindRequest, only_host: int | None) -> list[HostCandidate]:
@@ -165,43 +171,42 @@ def with_default_project(tx: Transaction, request: BindRequest) -> BindRequest:
     return request
 
 
-def load_hosts(tx: Transaction, host_ids: Iterable[int]) -> list[StoredDeployable]:
-    """Return all the deployables of these hosts."""
-    return deployable_store.load(tx, _ON_HOSTS, hosts=list(host_ids))
-
-
-def load_usable_deployables(
-    tx: Transaction, request: BindRequest, host_ids: Sequence[int]
-) -> dict[int, list[StoredDeployable]]:
-    """Return, by host id, the deployables that the request's NUMA node and UUID allow."""
+def load_hosts(tx: Transaction, host_ids: Sequence[int]) -> dict[int, list[StoredDeployable]]:
+    """Return all the deployables of these hosts, by host id."""
     found: dict[int, list[StoredDeployable]] = {host: [] for host in host_ids}
-    if not host_ids:
-        return found
-    for deployable in load_hosts(tx, host_ids):
-        row = deployable.row
-        on_node = request.numa_node is None or row.numa_node in (None, request.numa_node)
-        if on_node and request.deployable_uuid in (None, row.uuid):
-            found[row.host_id].append(deployable)
+    for deployable in deployable_store.load(tx, _ON_HOSTS, hosts=host_ids) if host_ids else ():
+        found[deployable.row.host_id].append(deployable)
     return found
 
 
 def plan_on_host(
-    usable: Sequence[StoredDeployable], request: BindRequest
+    on_host: Sequence[StoredDeployable], request: BindRequest
 ) -> list[GroupPlan] | NoFit:
     """Plan the request on one host's deployables, near the units that its instance already has."""
-    instance = request.groups[0][0].owner
+    states, in_use = {}, partitions_in_use(on_host)
+    for each in on_host:
+        row = each.row
+        on_node = request.numa_node is None or row.numa_node in (None, request.numa_node)
+        if not on_node or request.deployable_uuid not in (None, row.uuid):
+            continue
+        state = each.state().for_project(request.project)
+        if row.rp_uuid in request.closed_providers:
+            state = availability.close_for_allocations(state)
+        partition = in_use.get(state.location.address)
+        if partition and not state.closed and not state.occupants():
+            state = replace(state, closed=partitions.why_closed(partition))
+        states[row.name] = state
+    # These include the nodes that a move within the host starts from.
     nodes = {request.numa_node} | {
         deployable.row.numa_node
-        for deployable in usable
+        for deployable in on_host
         for van in deployable.vans.values()
-        if van.owner.instance_uuid == instance and van.state in WANTED
+        if van.owner.instance_uuid == request.groups[0][0].owner and van.state in WANTED
     }
     preference = Preference(request.spread, frozenset(node for node in nodes if node is not None))
-    states = {each.row.name: each.state().for_project(request.project) for each in usable}
-    for each in usable:
-        if each.row.rp_uuid in request.closed_providers:
-            states[each.row.name] = availability.close_for_allocations(states[each.row.name])
-    return planner.plan_host(states, request.groups, preference, one_node=request.same_numa_node)
+    held = held_units(on_host, request.held_vans)
+    one_node = request.same_numa_node
+    return planner.plan_host(states, request.groups, preference, one_node=one_node, held=held)
 
 
 def held_units(on_host: Iterable[StoredDeployable], uuids: Collection[str]) -> list[PlacedUnit]:
@@ -250,30 +255,49 @@ def requested_host_id(tx: Transaction, request: BindRequest) -> int | None:
 
 def _build_refusal(search: HostSearch) -> Refused:
     """Return the error for a search that found no host, with the nearest misses first."""
-    request = search.request
-    several_groups = len(request.groups) > 1
-    causes: dict[str, Cause] = {}
-    for failure in search.failures:
-        group = f", group {failure.group}" if several_groups else ""
-        for name, refusal in failure.refusals.items():
-            causes[f"{name}{group}: {refusal.text(search.tx.caller.sees_all)}"] = refusal.cause
+    request, failures = search.request, search.failures
+    causes = _deployable_reasons(search)
     # Cards of another class are mentioned only if there is none of the right class.
     reasons = [reason for reason, cause in causes.items() if cause > Cause.CLASS]
     if not reasons and request.numa_node is None:
         reasons = list(causes)
-    reasons = sorted(reasons, key=lambda reason: -causes[reason])[:MAX_REASONS]
-    if not reasons:
+    reasons.sort(key=lambda reason: -causes[reason])
+    lacks = search.host_reasons
+    all_copies = all(group == request.groups[0] for group in request.groups)
+    if not lacks and all_copies and any(each.group for each in failures):
+        lacks = [explanations.describe_shortage(request.groups)]
+    hosts = (
+        "no host" if search.only_host is None and not search.gave_up else "no host that was tried"
+    )
+    reasons = [*(f"{hosts} {each}" for each in lacks), *reasons]
+    if not reasons and not search.gave_up:
         classes = dict.fromkeys(unit.resource_class for units in request.groups for unit in units)
         where = "" if request.numa_node is None else f" on NUMA node {request.numa_node}"
         reasons = [f"no device{where} offers {' with '.join(classes)}"]
-    if request.same_numa_node and several_groups:
-        reasons = ["all its groups must be on one NUMA node", *reasons[: MAX_REASONS - 1]]
-    verdict = "fits nowhere"
+    if request.same_numa_node and len(request.groups) > 1:
+        reasons.insert(0, "all its groups must be on one NUMA node")
+    reasons, verdict = reasons[:MAX_REASONS], "fits nowhere"
     if search.gave_up:
         verdict = "found no place within the search's limits"
         advice = "not every host that has room for each group was tried; name one"
-        if any(each.hit_limit for each in search.failures):
+        if any(each.hit_limit for each in failures):
             advice = planner.NOT_ALL_TRIED
         reasons = [*reasons[: MAX_REASONS - 1], advice]
     message = f"Device profile {request.profile_name} {verdict}: {'; '.join(reasons)}."
-    return Refused(message, reasons, max(causes.values(), default=Cause.CLASS))
+    nearest = Cause.FULL if search.host_reasons else max(causes.values(), default=Cause.CLASS)
+    return Refused(message, reasons, nearest)
+
+
+def _deployable_reasons(search: HostSearch) -> dict[str, Cause]:
+    """Return the deployables' refusals in words, each with its cause."""
+    numbers = search.request.group_numbers or range(len(search.request.groups))
+    names: dict[tuple[str, Cause], list[str]] = defaultdict(list)
+    for failure in search.failures:
+        group = f", group {numbers[failure.group]}" if any(numbers) else ""
+        for name, refusal in failure.refusals.items():
+            names[f"{group}: {refusal.text(search.tx.caller.sees_all)}", refusal.cause].append(name)
+    return {
+        subject + text: cause
+        for (text, cause), own in names.items()
+        for subject in (own if len(own) <= MAX_NAMED else [f"{own[0]} and {len(own) - 1} more"])
+    }

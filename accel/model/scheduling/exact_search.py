@@ -7,7 +7,6 @@ into a `room_graph`, has `branch_and_bound` share out the groups, and has `packi
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from accel.model.hardware import Place
 from accel.model.profiles import Request
@@ -16,7 +15,6 @@ from accel.model.scheduling.packing import Packer
 from accel.model.scheduling.room_graph import Room, RoomGraph, Units
 from accel.model.scheduling.search_budget import StepBudget
 from accel.model.scheduling.state import DeployableState, GroupRequest
-from accel.model.topology import UNKNOWN_LOCATION
 
 PlacedGroup = tuple[str, tuple[Place, ...]]
 """A group's deployable, and the places of its units."""
@@ -115,8 +113,7 @@ def _build_packers(
     shared: list[Packer] = []
     packers = {}
     for name, state in states.items():
-        spec = replace(state.deployable, name="")
-        anonymous = replace(state, deployable=spec, numa_node=None, location=UNKNOWN_LOCATION)
+        anonymous = state.anonymous()
         if anonymous not in distinct:
             distinct.append(anonymous)
             shared.append(Packer(anonymous, requests))

@@ -1,54 +1,38 @@
-"""Places all the groups of a request together on one host, on the best deployables."""
+"""Plans a request on one host, with its units as close together as the host allows.
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+`group_planner` finds whether the groups fit at all. `locality` then chooses among the plans.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from accel.model.hardware import Holding, Place, Tenure
-from accel.model.profiles import Request
-from accel.model.scheduling.exact_search import ExactSearch, PlacedGroup
-from accel.model.scheduling.fit import (
-    Cause,
-    Refusal,
-    best_places,
-    describe_holdings,
-    fit,
-    matching_offers,
+from accel.model.profiles import Affinity, Request
+from accel.model.scheduling import group_planner, ranking
+from accel.model.scheduling.exact_search import PlacedGroup
+from accel.model.scheduling.group_planner import (
+    MAX_STEPS,
+    NOT_ALL_TRIED,
+    RANKING_OPERATIONS,
+    NoFit,
+    plan_groups,
 )
-from accel.model.scheduling.locality import affinity, closeness, partitions
-from accel.model.scheduling.ranking import (
-    COST_TIE_BREAK,
-    GroupPlan,
-    Preference,
-    least_blocking_place,
-    rank,
-)
+from accel.model.scheduling.locality import affinity, closeness, loads, partitions, scopes
+from accel.model.scheduling.locality.scopes import Scope
+from accel.model.scheduling.locality.whole_plan import WholePlanSearch
+from accel.model.scheduling.ranking import COST_LATER_MODEL, COST_TIE_BREAK, GroupPlan, Preference
 from accel.model.scheduling.search_budget import OutOfSteps, StepBudget
-from accel.model.scheduling.state import DeployableState, GroupRequest
+from accel.model.scheduling.state import DeployableState, GroupRequest, PlacedUnit
 
-# Packing is NP-hard, so a request could take hours. This many steps take under a second.
-MAX_STEPS = 20_000
-OPTIONAL_STEPS = 3_000
-"""The steps for finding better places, or the group to blame, once the answer is known."""
-MAX_GROUPS_TO_RETRY = 16
-"""A larger request is not planned again for each NUMA node merely to keep it near."""
-RANKING_OPERATIONS = 500
-"""The operations that it takes to arrange and rank one unit."""
-NOT_ALL_TRIED = "the request has too many arrangements to try them all, so bind it in parts"
-
-
-@dataclass(frozen=True)
-class NoFit:
-    """The index of the first group that could not be placed, and why each deployable refused it."""
-
-    group: int
-    refusals: Mapping[str, Refusal]
-    hit_limit: bool = False
-    """The search reached its limit, so the groups may fit after all."""
-    reason: str = ""
-    """If the groups have room, but not as affinity or partitions require: words to follow
-    "no host", such as "has 4 free GPUs on one NVLink partition"."""
+__all__ = [
+    "NOT_ALL_TRIED",
+    "BindRequest",
+    "NoFit",
+    "cost_on",
+    "crowding_cost",
+    "plan_groups",
+    "plan_host",
+    "total_cost",
+]
 
 
 @dataclass(frozen=True)
@@ -79,38 +63,16 @@ def plan_host(
     preference: Preference,
     *,
     one_node: bool = False,
+    held: Sequence[PlacedUnit] = (),
 ) -> list[GroupPlan] | NoFit:
-    """Return a plan for each group on one host's deployables, on one NUMA node if possible.
+    """Return the best plan for each group on one host's deployables, or why there is none.
 
-    With `one_node` that is required. A device that names no NUMA node goes with any.
+    With `one_node`, all must be on one NUMA node; a device that names none goes with any. `held`
+    is what the instance has there already. The first plan's cost includes that of the whole.
     """
-    budget = StepBudget(MAX_STEPS)
-
-    def plan_near(node: int | None) -> list[GroupPlan] | NoFit:
-        allowed = sorted(states)
-        if one_node and node is not None:
-            allowed = [name for name in allowed if states[name].numa_node in (node, None)]
-        preferred = preference.numa_nodes or frozenset(() if node is None else [node])
-        requests = [GroupRequest(each, allowed) for each in groups]
-        return plan_groups(states, requests, replace(preference, numa_nodes=preferred), budget)
-
-    nodes = sorted({state.numa_node for state in states.values() if state.numa_node is not None})
-    large = len(groups) > MAX_GROUPS_TO_RETRY
-    anywhere = None
-    if not (large and one_node and nodes):
-        anywhere = plan_near(None)
-        if isinstance(anywhere, NoFit) or large:
-            return anywhere
-        if len({states[plan.deployable].numa_node for plan in anywhere}) == 1:
-            return anywhere
-    # The first group chose its node without regard to the others, so try each node.
-    by_node = [plan_near(node) for node in nodes]
-    if fitting := [each for each in by_node if isinstance(each, list)]:
-        return min(fitting, key=total_cost)
-    if anywhere and not one_node:
-        return anywhere
-    failures = [each for each in by_node if isinstance(each, NoFit)]
-    return max(failures, key=lambda each: (each.hit_limit, each.group))
+    nodes = {each.state.numa_node for each in held if each.state.numa_node is not None}
+    preference = replace(preference, numa_nodes=preference.numa_nodes | nodes)
+    return _HostPlanner(states, groups, preference, one_node, held).plan()
 
 
 def cost_on(
@@ -119,20 +81,18 @@ def cost_on(
     names: Sequence[str],
     preference: Preference,
 ) -> float | None:
-    """Return the cost with each group on the named deployable, closeness included.
+    """Return the cost with each group on the named one of a host's deployables.
 
     Return None if they do not fit there, or break an affinity or the rule of a partition.
     """
     requests = [GroupRequest(group, [name]) for group, name in zip(groups, names, strict=True)]
-    # `distance` has the cost of the NUMA nodes.
-    nodeless = {name: replace(states[name], numa_node=None) for name in names}
-    plans = plan_groups(nodeless, requests, Preference(preference.spread))
+    plans = plan_groups({name: states[name] for name in names}, requests, preference)
     if isinstance(plans, NoFit):
         return None
-    units = closeness.planned_units(states, groups, plans)
-    if partitions.why_refused(units) or affinity.find_broken(states.values(), units):
+    planner, placed = _HostPlanner(states, groups, preference), _placed(plans)
+    if not planner.obeys_rules(placed):
         return None
-    return total_cost(plans) + closeness.distance(units) + closeness.tie_break(units)
+    return total_cost(planner.with_costs(placed)) + closeness.tie_break(planner.units(placed))
 
 
 def total_cost(plans: Sequence[GroupPlan]) -> float:
@@ -145,197 +105,125 @@ def crowding_cost(states: Sequence[DeployableState]) -> float:
     return COST_TIE_BREAK * units / (units + 1)
 
 
-def plan_groups(
-    states: Mapping[str, DeployableState],
-    groups: Sequence[GroupRequest],
-    preference: Preference | None = None,
-    budget: StepBudget | None = None,
-) -> list[GroupPlan] | NoFit:
-    """Return a plan for each group, or why they do not all fit.
+class _HostPlanner:
+    """One request on one host."""
 
-    Each takes its best place in turn. If one is left without, an exact search rearranges them all,
-    so that their order does not decide whether they fit.
-    """
-    found = _place_in_order(states, groups, preference)
-    if isinstance(found, list) or sum(len(group.requests) for group in groups) == 1:
-        return found
-    budget = budget or StepBudget(MAX_STEPS)
-    try:
-        search = ExactSearch(states, groups, budget)
-        names = search.assign(len(groups))
-    except OutOfSteps:
-        refusals = {name: _note_search_limit(each) for name, each in found.refusals.items()}
-        return NoFit(found.group, refusals, hit_limit=True)
-    # What follows is optional, so it may spend only part of the budget.
-    set_aside = max(0, budget.steps - OPTIONAL_STEPS)
-    budget.steps -= set_aside
-    if names:
-        names = _improve_deployables(states, groups, preference, search, names, budget)
-    else:
-        names = _longest_fitting_prefix(search, found.group, len(groups))
-    budget.steps += set_aside
-    return _place_in_order(states, groups, preference, search.place(names)) if names else found
+    def __init__(
+        self,
+        states: Mapping[str, DeployableState],
+        groups: Sequence[Sequence[Request]],
+        preference: Preference,
+        one_node: bool = False,
+        held: Sequence[PlacedUnit] = (),
+    ) -> None:
+        self._states, self._groups, self._preference = states, groups, preference
+        self._one_node, self._held = one_node, held
+        self._copies = loads.find_copies(groups)
+        self._budget = StepBudget(MAX_STEPS)
 
+    def plan(self) -> list[GroupPlan] | NoFit:
+        names = sorted(self._states)
+        anywhere = [GroupRequest(each, names) for each in self._groups]
+        plans = plan_groups(self._states, anywhere, self._preference, self._budget)
+        if isinstance(plans, NoFit):
+            return plans
+        first = _placed(plans)
+        if not self._could_be_better(first) and self.obeys_rules(first):
+            return self.with_costs(first)
+        example = self.units(first)
+        try:
+            search = WholePlanSearch(
+                self._states, self._copies, example, self._held, self._preference
+            )
+            best = search.run(self._scopes(self._one_node))
+        except OutOfSteps:
+            return self._plan_group_by_group(first)
+        return self.with_costs(best) if best else self._refusal(first)
 
-def _longest_fitting_prefix(search: ExactSearch, fitting: int, too_many: int) -> list[str]:
-    """Return deployables for as many of the first groups as fit together, found by bisection.
+    def units(self, placed: Sequence[PlacedGroup]) -> list[PlacedUnit]:
+        """Return the first unit of each group, which stands for the others on its deployable."""
+        return [
+            PlacedUnit(group[0], self._states[name], places[0])
+            for group, (name, places) in zip(self._groups, placed, strict=True)
+        ]
 
-    The group after them is the one to blame. The list is empty if no more than `fitting` fit.
-    """
-    names: list[str] = []
-    with suppress(OutOfSteps):
-        while too_many - fitting > 1:
-            count = (fitting + too_many) // 2
-            if found := search.assign(count):
-                names, fitting = found, count
-            else:
-                too_many = count
-    return names
+    def obeys_rules(self, placed: Sequence[PlacedGroup]) -> bool:
+        units = self.units(placed)
+        if self._one_node and len({each.state.numa_node for each in units} - {None}) > 1:
+            return False
+        if partitions.why_refused(units, self._held):
+            return False
+        return not affinity.find_broken(self._states.values(), units, self._held)
 
+    def with_costs(self, placed: Sequence[PlacedGroup]) -> list[GroupPlan]:
+        """Return the plans for these places, with costs by which hosts can be compared."""
+        current, plans = dict(self._states), []
+        without_nodes = Preference(self._preference.spread)
+        for group, (name, places) in zip(self._groups, placed, strict=True):
+            plans += ranking.rank(current, [(name, places)], without_nodes, group[0])
+            current[name] = group_planner.with_planned(current[name], [places])
+        whole = closeness.distance(self.units(placed), self._held, self._preference.numa_nodes)
+        # Any one model that the groups accept is better than a mixture.
+        for copies in self._mixed_copies(placed):
+            whole += COST_LATER_MODEL * len(copies.indexes) * (len(copies.requests[0].models) or 1)
+        return [replace(plans[0], cost=plans[0].cost + whole), *plans[1:]]
 
-def _note_search_limit(refusal: Refusal) -> Refusal:
-    """Add to a refusal for lack of room that the search gave up before it was certain."""
-    if refusal.cause not in (Cause.MODE, Cause.FULL):
-        return refusal
-    return replace(refusal, reason=f"{refusal.reason}; {NOT_ALL_TRIED}")
+    def _mixed_copies(self, placed: Sequence[PlacedGroup]) -> list[loads.Copies]:
+        """Return the copies of a group that should have one model, and have several."""
+        products = [closeness.product_of(self._states[name]) for name, _ in placed]
+        wanting = (each for each in self._copies if each.need_one_model)
+        return [each for each in wanting if len({products[n] for n in each.indexes}) > 1]
 
+    def _could_be_better(self, placed: Sequence[PlacedGroup]) -> bool:
+        """Return whether a search of whole plans might improve on each group's own best place."""
+        used = [self._states[name] for name, _ in placed]
+        if len(self._states) == 1 or (len(used) == 1 and not self._held and used[0].occupants()):
+            return False
+        if len({state.numa_node for state in used}) > 1 or self._mixed_copies(placed):
+            return True
+        return any(map(closeness.has_topology, self._states.values()))
 
-def _place_in_order(
-    states: Mapping[str, DeployableState],
-    groups: Sequence[GroupRequest],
-    preference: Preference | None,
-    given: Sequence[PlacedGroup] = (),
-) -> list[GroupPlan] | NoFit:
-    """Give each group the best places that those before it left, or those `given` for it."""
-    current = dict(states)
-    plans: list[GroupPlan] = []
-    cache: dict[str, dict[Request, list[Place] | Refusal]] = defaultdict(dict)
-    for number, group in enumerate(groups):
-        if number < len(given):
-            best: GroupPlan | dict[str, Refusal] = rank(
-                current, [given[number]], preference, group.requests[0]
-            )[0]
-        else:
-            request = group.requests[0]
-            for name in group.deployables:
-                if request not in cache[name]:
-                    cache[name][request] = _first_unit_places(current[name], request)
-            first_places = {name: cache[name][request] for name in group.deployables}
-            best = _best_plan(current, group, first_places, preference)
-        if not isinstance(best, GroupPlan):
-            return NoFit(number, best)
-        cache.pop(best.deployable, None)
-        plans.append(best)
-        if len(plans) < len(groups):
-            current[best.deployable] = _with_planned(current[best.deployable], [best.places])
-            preference = _prefer_node_of(preference, current[best.deployable])
-    return plans
+    def _scopes(self, one_node: bool) -> Iterator[Scope]:
+        affinities = [group[0].affinity for group in self._groups]
+        return scopes.list_scopes(self._states, affinities, self._held, one_node=one_node)
 
+    def _plan_group_by_group(self, first: list[PlacedGroup]) -> list[GroupPlan] | NoFit:
+        """Plan a request that is too varied for `WholePlanSearch`, in one scope after another."""
+        found = [first] if self.obeys_rules(first) else []
+        # With no rule to meet, what is left to try is whether it fits on one node.
+        one_node, is_certain = self._one_node or bool(found), True
+        try:
+            for scope in self._scopes(one_node):
+                plans = self._plan_in(scope)
+                if isinstance(plans, list) and self.obeys_rules(_placed(plans)):
+                    found.append(_placed(plans))
+                elif isinstance(plans, list) or plans.hit_limit:
+                    is_certain = False
+                self._budget.spend(RANKING_OPERATIONS * len(self._groups) * len(scope.names[None]))
+        except OutOfSteps:
+            is_certain = False
+        if found:
+            return min(map(self.with_costs, found), key=total_cost)
+        return self._refusal(first) if is_certain else NoFit(0, {}, hit_limit=True)
 
-def _improve_deployables(
-    states: Mapping[str, DeployableState],
-    groups: Sequence[GroupRequest],
-    preference: Preference | None,
-    search: ExactSearch,
-    names: list[str],
-    budget: StepBudget,
-) -> list[str]:
-    """Move each group in turn to the best deployable that leaves room for those after it.
+    def _plan_in(self, scope: Scope) -> list[GroupPlan] | NoFit:
+        states = {name: scope.restrict(state) for name, state in self._states.items()}
+        requests = [GroupRequest(g, sorted(scope.names[g[0].affinity])) for g in self._groups]
+        return plan_groups(states, requests, self._preference, self._budget)
 
-    `names` has a deployable for each group, and so has the result.
-    """
-    with suppress(OutOfSteps):
-        for number, group in enumerate(groups):
-            loaded, options = {}, []
-            for name in group.deployables if len(group.deployables) > 1 else ():
-                numbers = [*(n for n in range(number) if names[n] == name), number]
-                if search.fits(name, numbers):
-                    places = search.arrange(name, numbers)
-                    budget.spend(RANKING_OPERATIONS * (4 + sum(map(len, places))))
-                    loaded[name] = _with_planned(states[name], places[:-1])
-                    options.append((name, places[-1]))
-            for plan in rank(loaded, options, preference, group.requests[0]):
-                if plan.deployable == names[number]:
-                    break
-                if better := search.assign(len(groups), [*names[:number], plan.deployable]):
-                    names = better
-                    break
-            preference = _prefer_node_of(preference, states[names[number]])
-    return names
-
-
-def _prefer_node_of(preference: Preference | None, state: DeployableState) -> Preference | None:
-    """Return the preference with this deployable's NUMA node added to the preferred ones."""
-    if preference is None or state.numa_node is None:
-        return preference
-    return replace(preference, numa_nodes=preference.numa_nodes | {state.numa_node})
+    def _refusal(self, first: Sequence[PlacedGroup]) -> NoFit:
+        """Return why the groups, which fit as in `first`, do not fit as the rules require."""
+        if self._one_node:
+            devices = {name: (s.numa_node, s.location) for name, s in self._states.items()}
+            budget, by_node = StepBudget(MAX_STEPS), []
+            for names in affinity.domains(devices, Affinity.NUMA):
+                requests = [GroupRequest(each, sorted(names)) for each in self._groups]
+                by_node.append(plan_groups(self._states, requests, self._preference, budget))
+            failures = [each for each in by_node if isinstance(each, NoFit)]
+            if len(failures) == len(by_node):
+                return max(failures, key=lambda each: (each.hit_limit, each.group))
+        return NoFit(0, {}, reason=scopes.describe_lack(self.units(first), self._held))
 
 
-def _with_planned(state: DeployableState, groups: Sequence[Sequence[Place]]) -> DeployableState:
-    """Return the state with the places of these groups held as planned units."""
-    planned = _planned_holdings([place for each in groups for place in each])
-    return replace(state, held=state.held + planned)
-
-
-def _first_unit_places(state: DeployableState, request: Request) -> list[Place] | Refusal:
-    """Return the best place for a group's first unit in each offer that could serve it."""
-    if state.closed:
-        wrong = matching_offers(state.deployable, request)
-        return wrong if isinstance(wrong, Refusal) else Refusal(Cause.CLOSED, state.closed)
-    found = best_places(state.deployable, state.held, request)
-    if isinstance(found, Refusal):
-        return found
-    return [least_blocking_place(state, state.held, place) for place in found]
-
-
-def _best_plan(
-    states: Mapping[str, DeployableState],
-    group: GroupRequest,
-    first_places: Mapping[str, list[Place] | Refusal],
-    preference: Preference | None,
-) -> GroupPlan | dict[str, Refusal]:
-    """Return the best plan for a whole group, or else why each deployable refuses it.
-
-    Deployables are ranked by the group's first unit, and its other units are tried in that order.
-    """
-    refusals = {name: found for name, found in first_places.items() if isinstance(found, Refusal)}
-    options = [
-        (n, (p,)) for n, found in first_places.items() if isinstance(found, list) for p in found
-    ]
-    for plan in rank(states, options, preference, group.requests[0]):
-        places = _place_remaining_units(states[plan.deployable], plan.places, group.requests)
-        if not isinstance(places, Refusal):
-            return replace(plan, places=places)
-        refusals.setdefault(plan.deployable, places)
-    return {name: refusals[name] for name in group.deployables}
-
-
-def _place_remaining_units(
-    state: DeployableState, places: tuple[Place, ...], requests: Sequence[Request]
-) -> tuple[Place, ...] | Refusal:
-    """Return the places of all a group's units, given those of the first, or why they fail."""
-    held = state.held + _planned_holdings(places)
-    for request in requests[len(places) :]:
-        found = fit(state.deployable, held, request)
-        if isinstance(found, Refusal):
-            if found.cause is Cause.FULL:
-                return _too_few_units(state, len(places), len(requests))
-            return found
-        places = (*places, least_blocking_place(state, held, found))
-        held += _planned_holdings(places[-1:])
-    return places
-
-
-def _too_few_units(state: DeployableState, room: int, amount: int) -> Refusal:
-    """Return the refusal of a deployable that has room for only part of a group."""
-    planned = [each for each in state.held if each.tenure is Tenure.PLANNED]
-    beside = f" beside {describe_holdings(state.deployable, planned)}" if planned else ""
-    return Refusal(
-        Cause.FULL,
-        f"it has room for {room} of the group's {amount} units{beside}, "
-        "and one deployable must serve a whole group",
-    )
-
-
-def _planned_holdings(places: Sequence[Place]) -> tuple[Holding, ...]:
-    return tuple(Holding("", place, Tenure.PLANNED) for place in places)
+def _placed(plans: Sequence[GroupPlan]) -> list[PlacedGroup]:
+    return [(plan.deployable, plan.places) for plan in plans]

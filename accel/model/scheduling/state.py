@@ -44,6 +44,11 @@ class DeployableState:
         why = self.closed or fpga_wiping.why_not_scheduled(self.deployable)
         return self if why == self.closed else replace(self, closed=why)
 
+    def anonymous(self) -> "DeployableState":
+        """Return the state without what only says which deployable it is, and where."""
+        spec = replace(self.deployable, name="", identity=None)
+        return replace(self, deployable=spec, numa_node=None, location=UNKNOWN_LOCATION)
+
     def occupants(self) -> list[Holding]:
         """Return the units that block a new claim: foreign ones too, but none being cleaned."""
         return [*fit.without_cleaning(self.held), *self.deployable.foreign]

@@ -31,7 +31,9 @@ def test_a_refusal_tells_the_requests_own_units_from_those_in_use(rig, groups):
 
     assert reply.status == 409
     assert "in use" not in reply.fault
-    assert all("(planned for this request)" in reason for reason in reply.json["reasons"][:4])
+    of_cards = [reason for reason in reply.json["reasons"] if not reason.startswith("no host")]
+    assert of_cards
+    assert all("(planned for this request)" in reason for reason in of_cards[:4])
 
 
 def test_a_search_that_reaches_its_limit_does_not_say_that_the_profile_cannot_fit(rig, monkeypatch):

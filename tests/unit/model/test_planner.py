@@ -9,7 +9,7 @@ import pytest
 
 from accel.model.hardware import Deployable, Holding, Image, Offer, Position, Tenure
 from accel.model.profiles import Request
-from accel.model.scheduling import fit, planner
+from accel.model.scheduling import fit, group_planner, planner
 from accel.model.scheduling.planner import NoFit, plan_groups
 from accel.model.scheduling.ranking import Preference
 from accel.model.scheduling.search_budget import StepBudget
@@ -282,10 +282,10 @@ def test_requests_that_fill_sixteen_cards_are_decided_well_within_the_limit_on_s
         check(
             states,
             demands,
-            plan_groups(states, demands, Preference(), StepBudget(planner.MAX_STEPS / 2)),
+            plan_groups(states, demands, Preference(), StepBudget(group_planner.MAX_STEPS / 2)),
         )
         found = plan_groups(
-            states, anywhere(states, larger), Preference(), StepBudget(planner.MAX_STEPS / 2)
+            states, anywhere(states, larger), Preference(), StepBudget(group_planner.MAX_STEPS / 2)
         )
 
         assert isinstance(found, list) or not found.hit_limit
@@ -309,7 +309,7 @@ def test_a_refusal_says_so_if_the_search_ran_out_of_steps(monkeypatch):
     demands = anywhere(states, [[ask(name)] for name in BALANCED * 8])
     outcomes = set()
     for steps in range(0, 800, 100):
-        monkeypatch.setattr(planner, "MAX_STEPS", steps)
+        monkeypatch.setattr(group_planner, "MAX_STEPS", steps)
         found = plan_groups(states, demands, Preference())
         outcomes.add(type(found))
         if isinstance(found, NoFit):

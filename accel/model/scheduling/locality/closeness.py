@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
 from accel.model.profiles import Request
@@ -12,7 +12,6 @@ from accel.model.scheduling.ranking import (
     COST_OTHER_NODE,
     COST_TIE_BREAK,
     COST_UNKNOWN_NODE,
-    GroupPlan,
 )
 from accel.model.scheduling.state import DeployableState, PlacedUnit
 from accel.model.topology import Location, switches
@@ -73,30 +72,36 @@ def is_whole(unit: PlacedUnit) -> bool:
     return offer is not None and fit.total_units(unit.state.deployable, offer) == 1
 
 
+def has_topology(state: DeployableState) -> bool:
+    location = state.location
+    return bool(location.pci_path or location.links or location.partitions)
+
+
+def tree_path(state: DeployableState) -> tuple[Hashable, ...]:
+    """Return the device's NUMA node, and then its root complex and bridges."""
+    return state.numa_node, *state.location.pci_path
+
+
+def product_of(state: DeployableState) -> str:
+    return next((offer.product_name for offer in state.deployable.offers), "")
+
+
 def find_kinds(
-    requests: Iterable[Request], states: Iterable[DeployableState]
-) -> dict[Request, int]:
-    """Number the kinds of request, such as GPUs and NICs. One deployable serves only one kind."""
+    requests: Iterable[Request], states: Mapping[str, DeployableState]
+) -> tuple[dict[Request, int], dict[str, int]]:
+    """Number the kinds, such as GPUs and NICs: requests that one deployable could serve are one.
+
+    Return the kind of each request, and of each deployable that could serve any.
+    """
     kinds = {request: number for number, request in enumerate(dict.fromkeys(requests))}
-    for state in states:
-        if len(set(kinds.values())) == 1:
-            break
-        found = ((kind, fit.matching_offers(state.deployable, r)) for r, kind in kinds.items())
-        served = {kind for kind, offers in found if isinstance(offers, list)}
-        kinds = {r: min(served) if kind in served else kind for r, kind in kinds.items()}
-    return kinds
-
-
-def planned_units(
-    states: Mapping[str, DeployableState],
-    groups: Sequence[Sequence[Request]],
-    plans: Sequence[GroupPlan],
-) -> list[PlacedUnit]:
-    """Return the first unit of each group, which stands for the others on its deployable."""
-    return [
-        PlacedUnit(group[0], states[plan.deployable], plan.places[0])
-        for group, plan in zip(groups, plans, strict=True)
-    ]
+    examples = {}
+    for name, state in states.items():
+        served = [r for r in kinds if isinstance(fit.matching_offers(state.deployable, r), list)]
+        if served:
+            examples[name] = served[0]
+        if len(merged := {kinds[request] for request in served}) > 1:
+            kinds = {r: min(merged) if kind in merged else kind for r, kind in kinds.items()}
+    return kinds, {name: kinds[request] for name, request in examples.items()}
 
 
 def links_join(
@@ -108,17 +113,18 @@ def links_join(
     return are_linked({each.state.location for each in units})
 
 
-def distance(new: Sequence[PlacedUnit], held: Sequence[PlacedUnit] = ()) -> float:
+def distance(new: Sequence[PlacedUnit], held: Sequence[PlacedUnit], near: Collection[int]) -> float:
     """Return the cost of the distance between an instance's units, in `ranking`'s terms.
 
     It counts only steps that mean the same on every host, so that packing decides between hosts
     that are equally close. Devices that are linked count as being on one NUMA node.
+    `near` has NUMA nodes that the instance is on besides.
     """
     units = [*new, *held]
-    if len(units) < 2:
+    if len(units) < 2 and not near:
         return 0
     by_kind = _split_by_kind(units)
-    nodes = {each.state.numa_node for each in units} - {None}
+    nodes = {each.state.numa_node for each in units}.union(near) - {None}
     cost = COST_UNKNOWN_NODE * sum(each.state.numa_node is None for each in new) if nodes else 0
     extra_nodes = max(0, len(nodes) - 1)
     for kind in by_kind:
@@ -149,7 +155,8 @@ def tie_break(units: Sequence[PlacedUnit]) -> float:
 
 
 def _split_by_kind(units: Sequence[PlacedUnit]) -> list[list[PlacedUnit]]:
-    kinds = find_kinds((each.request for each in units), (each.state for each in units))
+    states = {each.state.deployable.name: each.state for each in units}
+    kinds, _ = find_kinds((each.request for each in units), states)
     by_kind = defaultdict(list)
     for each in units:
         by_kind[kinds[each.request]].append(each)
