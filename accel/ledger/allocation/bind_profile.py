@@ -14,17 +14,24 @@ from accel.errors import Conflict, NotFound, Refused, Unavailable
 from accel.ledger.allocation import arqs, bindings, claims, ownership
 from accel.ledger.allocation.arqs import ARQ
 from accel.ledger.allocation.bindings import NewBinding
-from accel.ledger.deployable_store import Owner
+from accel.ledger.deployable_store import Owner, StoredDeployable
 from accel.ledger.inventory import profiles
 from accel.ledger.scheduling import host_search
 from accel.ledger.scheduling.host_search import HostCandidate
 from accel.ledger.supply.claim_guard import KnownAllocations
 from accel.ledger.transaction import Ledger, Transaction
 from accel.model import arq_uuids
-from accel.model.profiles import MAX_UNITS
+from accel.model.hardware import Place
+from accel.model.profiles import MAX_UNITS, Request
 from accel.model.scheduling import planner
+from accel.model.scheduling.assignments import place_for_former_type
 from accel.model.scheduling.planner import BindRequest, NoFit
-from accel.model.scheduling.ranking import COST_CLEANING, COST_DISPLACING, COST_OTHER_NODE
+from accel.model.scheduling.ranking import (
+    COST_CLEANING,
+    COST_DISPLACING,
+    COST_OTHER_NODE,
+    GroupPlan,
+)
 from accel.model.states import ArqState
 
 MAX_ROUNDS = 50
@@ -134,15 +141,11 @@ def _try_claim(
     if planner.total_cost(plans) > candidate.cost + MAX_COST_INCREASE:
         return False  # A different host may have what another bind has taken here.
 
-    by_name = {deployable.row.name: deployable for deployable in deployables}
-    units = [
-        (by_name[plan.deployable], unit_request, place)
-        for plan, group in zip(plans, request.groups, strict=True)
-        for unit_request, place in zip(group, plan.places, strict=True)
-    ]
+    units = _planned_units(deployables, request, plans)
     inherited_slots = [row.slot for row in replaced if row.slot is not None]
     slots = itertools.chain(inherited_slots, claims.free_slots({row.slot for row in held}))
-    rows = arqs.new_rows(tx, new.profile)
+    copies = 1 + len(request.more_deployable_uuids)
+    rows = [row for _ in range(copies) for row in arqs.new_rows(tx, new.profile)]
     rows[0]["uuid"] = arq_uuids.first_arq_uuid(new.uuid, new.instance_uuid)
     new_claims = []
     for row, (deployable, unit_request, place) in zip(rows, units, strict=True):
@@ -154,6 +157,24 @@ def _try_claim(
     bindings.add(tx, new, deployables[0].row.hostname, project, len(rows))
     claims.write(tx, new_claims, allocations)
     return True
+
+
+def _planned_units(
+    deployables: Sequence[StoredDeployable], request: BindRequest, plans: Sequence[GroupPlan]
+) -> list[tuple[StoredDeployable, Request, Place]]:
+    """Return the deployable, the request and the place of each unit."""
+    by_name = {deployable.row.name: deployable for deployable in deployables}
+    units = [
+        (by_name[plan.deployable], unit_request, place)
+        for plan, group in zip(plans, request.groups, strict=True)
+        for unit_request, place in zip(group, plan.places, strict=True)
+    ]
+    deployable, first, place = units[0]
+    if len(units) > 1 or not first.scheduler:  # Only a lone unit can change places safely.
+        return units
+    state = deployable.state()
+    place = place_for_former_type(state.assignment, state.deployable, state.held, place)
+    return [(deployable, first, place)]
 
 
 def _lock_one_host(

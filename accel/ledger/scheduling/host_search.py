@@ -187,7 +187,8 @@ def plan_on_host(
     for each in on_host:
         row = each.row
         on_node = request.numa_node is None or row.numa_node in (None, request.numa_node)
-        if not on_node or request.deployable_uuid not in (None, row.uuid):
+        named = (request.deployable_uuid, *request.more_deployable_uuids)
+        if not on_node or (request.deployable_uuid and row.uuid not in named):
             continue
         state = each.state().for_project(request.project)
         if row.rp_uuid in request.closed_providers:

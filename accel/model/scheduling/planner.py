@@ -46,6 +46,8 @@ class BindRequest:
     deployable_uuid: str | None = None
     same_numa_node: bool = False
     """All the units must be on one NUMA node, whichever it is."""
+    more_deployable_uuids: Sequence[str] = ()
+    """Those that may serve beside `deployable_uuid`. `groups` has the profile again for each."""
     spread: bool = False
     project: str | None = None
     """The project that will own the units, if it is not the caller's."""
