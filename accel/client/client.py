@@ -111,6 +111,7 @@ class Client:
         scheduler: str | None = None,
         handle_types: Collection[str] = (),
         private_bitstreams: bool = False,
+        more_deployable_uuids: Collection[str] = (),
     ) -> Binding:
         """Bind a profile to an instance, or raise BindError.
 
@@ -119,6 +120,7 @@ class Client:
         With `deployable_uuid` and `offer` it needs no profile, and binds one unit.
         With `handle_types` it takes only units whose handle is of one of those types.
         With a `scheduler` it loads only public bitstreams, unless `private_bitstreams` is set.
+        It may then name `more_deployable_uuids`, to bind the whole cards of a partition together.
         """
         body: dict[str, object] = {
             "uuid": uuid or str(uuid4()),
@@ -136,6 +138,8 @@ class Client:
             body["handle_types"] = list(handle_types)
         if private_bitstreams:
             body["private_bitstreams"] = True
+        if more_deployable_uuids:
+            body["more_deployable_uuids"] = list(more_deployable_uuids)
         deadline = time.monotonic() + wait
         reply = self._api.send("POST", ["bindings"], body, wait=wait)
         left = deadline - time.monotonic()

@@ -26,7 +26,7 @@ from accel.errors import BindFailed, Invalid, NotFound
 from accel.ledger.allocation import bind_profile, bindings, moves, releases
 from accel.ledger.inventory import profiles
 from accel.ledger.supply import kubernetes_supply
-from accel.model.profiles import Group, Request, parse_groups
+from accel.model.profiles import MAX_GROUPS, Group, Request, parse_groups
 from accel.model.records import BindingOptions, BindingRecord, ProfileRecord
 from accel.model.scheduling.planner import BindRequest
 from accel.model.states import BindingState
@@ -45,6 +45,7 @@ class NewBinding(Body):
     numa_node: Annotated[int, Field(ge=0, le=65535)] | None = None
     numa_policy: Literal["required", "preferred"] | None = None
     deployable_uuid: Uuid | None = None
+    more_deployable_uuids: Annotated[list[Uuid], Field(max_length=MAX_GROUPS - 1)] = Field([])
     replaces: Uuid | None = None
     offer: Name | None = None
     scheduler: Literal["kubernetes"] | None = None
@@ -130,12 +131,13 @@ def _claim_units(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding
         new = replace(
             new, servers_project=server_projects.project_from_nova(ctx, new.instance_uuid)
         )
-    groups = parse_groups(new.profile.groups)
+    groups = parse_groups(new.profile.groups) * (1 + len(body.more_deployable_uuids))
     anywhere = BindRequest(
         new.profile.name,
         _unit_requests(ctx, groups, body),
         hostname=body.hostname,
         deployable_uuid=body.deployable_uuid,
+        more_deployable_uuids=body.more_deployable_uuids,
         spread=ctx.backend.spread,
         group_numbers=[group.number for group in groups],
     )
@@ -184,6 +186,8 @@ def _find_profile(ctx: RequestContext, body: NewBinding) -> ProfileRecord:
     """Return the named profile, or else the one that accel keeps for the named offer."""
     if (body.offer or body.scheduler) and not body.deployable_uuid:
         raise Invalid("deployable_uuid: a binding that names an offer or a scheduler needs it.")
+    if body.more_deployable_uuids and not (body.offer and body.scheduler):
+        raise Invalid("more_deployable_uuids: it needs an offer and a scheduler.")
     if body.device_profile_name:
         return ctx.ledger.read(profiles.get, body.device_profile_name)
     if not (body.offer and body.deployable_uuid):

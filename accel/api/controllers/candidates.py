@@ -71,7 +71,8 @@ def _summarize(found: ProfileExplanation, request: BindRequest) -> str:
     without_room = [group for group in found.groups if not group.room]
     parts = []
     if not found.hosts and not without_room:
-        hosts = "none of the hosts that were tried" if found.gave_up else "no host"
+        is_partial = found.gave_up or request.hostname
+        hosts = "none of the hosts that were tried" if is_partial else "no host"
         where = " on one NUMA node" if request.same_numa_node else ""
         lacks = found.host_reasons or [explanations.describe_shortage(request.groups) + where]
         parts += [f"{hosts} {each}" for each in lacks]
