@@ -13,7 +13,7 @@ FORM := $(if $(SHORT),-m short)
 
 .PHONY: demo test lint test-deps test-services test-kernel test-openstack test-kube test-install \
     test-lowest test-released test-chaos test-simulation simulate test-fuzz test-samples \
-    test-browser bench samples protos constraints replay
+    test-browser bench samples protos constraints replay replay-trace replay-supply
 
 demo: .venv/.run
 	$(BIN)/accel demo
@@ -100,6 +100,7 @@ KERNEL.drivers := examples/driver tests/kernel --ignore tests/kernel/virt \
 KERNEL.guests := tests/kernel/virt
 KERNEL.unprivileged := tests/kernel/test_unprivileged.py
 KERNEL.containers := tests/kernel/pools
+kernel-guests: export KERNEL_LAB_THREADS := 1
 kernel-containers: export KERNEL_LAB_THREADS := 2
 
 test-kernel: .venv/.test
@@ -125,8 +126,14 @@ test-kube: .venv/.test
 	    $(PYTEST) -v -p no:cacheprovider -p no:hypothesispytest --timeout 900 \
 	    $(FORM) tests/kube
 
+replay: replay-trace replay-supply
+
+# Needs ACCEL_SAMPLES, for Alibaba's trace.
+replay-trace: .venv/.test
+	$(BIN)/python -m benchmarks.trace_replay
+
 # Starts a Placement of its own. SEED selects other requests.
-replay: .venv/.test
+replay-supply: .venv/.test
 	$(OPENSTACK_LAB) install $(LABS)/openstack
 	$(BIN)/python -m benchmarks.nova_replay $(LABS)/openstack --seed $(SEED)
 

@@ -110,7 +110,7 @@ def update(
     if _layout_inputs(before) != _layout_inputs(after):
         rebuild_deployable(tx, row, after)
     elif (spec.offers or spec.not_offered) and _value_inputs(before) != _value_inputs(after):
-        hashes = _offer_hashes(spec)
+        hashes = class_hashes(spec)
         index_rows, room = _build_rows(after, hashes), _card_room(after, hashes)
         values = {"deployable": row.id, "state_hash": _state_hash(after, index_rows), "room": room}
         for ordinal, each in enumerate(index_rows):
@@ -124,7 +124,7 @@ def rebuild_deployable(tx: Transaction, row: sa.Row[Any], state: DeployableState
     """Replace all of one deployable's index rows, and store its offer classes if they are new."""
     tx.execute(_DELETE_ROWS, {"deployable": row.id})
     host_index.mark_stale(tx, [row.host_id])
-    hashes = _offer_hashes(state.deployable)
+    hashes = class_hashes(state.deployable)
     index_rows = _build_rows(state, hashes)
     if not index_rows:
         return
@@ -171,7 +171,7 @@ def _device_columns(row: sa.Row[Any]) -> dict[str, Any]:
     }
 
 
-def _offer_hashes(spec: Deployable) -> dict[str, int]:
+def class_hashes(spec: Deployable) -> dict[str, int]:
     """Return the hash of each offer's class, by the offer's name."""
     return {offer.name: _class_hash(_offer_class(spec, offer)) for offer in spec.offers}
 
