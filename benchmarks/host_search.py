@@ -1,6 +1,6 @@
 """How the time of `POST /v2/bindings` depends on the size of the fleet.
 
-    python -m benchmarks.host_search [--hosts 10000] [--database mariadb] [--fill idle]
+    python -m benchmarks.host_search [--deployables 80000] [--fleet gpus] [--fill idle]
 
 Requests go straight into the WSGI application, and nothing waits for an agent.
 """
@@ -12,28 +12,32 @@ from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from statistics import median
 
-from tests.support import fleet
+from tests.support import fleet, gpu_fleet
 from tests.support.rig import Rig
 from tests.support.servers import scratch_database
 
 CONFIG = "[agent]\nenabled_drivers = mdev_driver, intel_fpga_driver\n"
-SMALL_FLEET = 10
+SMALL_FLEET = 80
+"""In deployables."""
+# How each fleet is built, the deployables of one host, and the profile to explain.
+FLEETS = {"vgpus": (fleet, 8, "a trait"), "gpus": (gpu_fleet, 16, "a card")}
 
 
 class Fleet:
-    def __init__(self, stack, database_url, hosts, fill):
+    def __init__(self, stack, database_url, hosts, fill, kind=fleet):
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.rig = stack.enter_context(closing(Rig(directory, database_url, CONFIG)))
-        fleet.build(self.rig, hosts, fill)
-        self.names = {k: self.rig.api.profile(*groups) for k, (groups, _) in fleet.PROFILES.items()}
-        for case in fleet.PROFILES:  # The first time, its statements are compiled.
+        kind.build(self.rig, hosts, fill)
+        self.profiles = kind.PROFILES
+        self.names = {k: self.rig.api.profile(*groups) for k, (groups, _) in kind.PROFILES.items()}
+        for case in kind.PROFILES:  # The first time, its statements are compiled.
             self.bind(case)
 
     def bind(self, case):
         start = time.perf_counter()
         reply = fleet.try_bind(self.rig, self.names[case])
         seconds = time.perf_counter() - start
-        assert reply.status == fleet.PROFILES[case][1], (case, reply.body)
+        assert reply.status == self.profiles[case][1], (case, reply.body)
         fleet.undo(self.rig, reply)
         return seconds
 
@@ -57,35 +61,40 @@ def measure(database_url: str, hosts: int) -> float:
         return median(made.bind(case) for _ in range(15) for case in granted)
 
 
-def compare(server, hosts, fill, rounds):
+def compare(server, name, deployables, fill, rounds):
+    kind, per_host, explained = FLEETS[name]
     with ExitStack() as stack:
-        sizes = SMALL_FLEET, hosts
+        # Beside the copies of its templates, a fleet has one last host.
+        sizes = SMALL_FLEET // per_host, deployables // per_host + 1
         scratch = (nullcontext() if server == "sqlite" else scratch_database(server) for _ in sizes)
         urls = [stack.enter_context(each) for each in scratch]
-        small, large = (Fleet(stack, url, n, fill) for url, n in zip(urls, sizes, strict=True))
-        print(f"\n{fill:28}{SMALL_FLEET:>6} hosts{hosts:>6} hosts   ratio")
-        for case in fleet.PROFILES:
+        small, large = (Fleet(stack, u, n, fill, kind) for u, n in zip(urls, sizes, strict=True))
+        print(f"\n{f'{name}, {fill}':28}{sizes[0]:>6} hosts{sizes[1]:>6} hosts   ratio")
+        for case in kind.PROFILES:
             pairs = [(small.bind(case), large.bind(case)) for _ in range(rounds)]
             few, many = (1000 * median(times) for times in zip(*pairs, strict=True))
             print(f"{case:28}{few:9.1f} ms{many:9.1f} ms{many / few:8.2f}", flush=True)
-        few, many = (median(f.explain("a trait") for _ in range(3)) for f in (small, large))
+        few, many = (median(f.explain(explained) for _ in range(3)) for f in (small, large))
         print(f"{'explain':28}{1000 * few:9.1f} ms{1000 * many:9.1f} ms")
         providers = [each["rp_uuid"] for each in large.rig.api.all("deployables")]
-        seconds = median(large.score("a trait", providers) for _ in range(3))
+        seconds = median(large.score(explained, providers) for _ in range(3))
         print(f"{f'score {len(providers)} candidates':40}{1000 * seconds:9.1f} ms")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--hosts", type=int, default=10_000)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--deployables", type=int, default=80_000)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument(
         "--database", default="mariadb", choices=["mariadb", "postgresql", "sqlite"]
     )
-    parser.add_argument("--fill", action="append", choices=fleet.FILLS)
+    parser.add_argument("--fleet", action="append", choices=FLEETS)
+    parser.add_argument("--fill", action="append", choices=gpu_fleet.FILLS)
     options = parser.parse_args()
-    for fill in options.fill or fleet.FILLS:
-        compare(options.database, options.hosts, fill, options.rounds)
+    for name in options.fleet or FLEETS:
+        for fill in FLEETS[name][0].FILLS:
+            if not options.fill or fill in options.fill:
+                compare(options.database, name, options.deployables, fill, options.rounds)
 
 
 if __name__ == "__main__":

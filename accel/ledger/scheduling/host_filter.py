@@ -182,9 +182,13 @@ def nearest_misses(
 ) -> list[int]:
     """Return hosts that come near to serving a request that fits nowhere, to explain the refusal.
 
-    Those with a matching offer are preferred. Of the rest, those that pass the most of the checks
-    of model, memory and traits, in that order.
+    Those whose free units are only too far apart are preferred, and then those with a matching
+    offer. Of the rest, those that pass the checks of model, memory and traits, in that order.
     """
+    if any(each.is_scoped() or each.scope != WHOLE_HOST for each in queries):
+        anywhere = [replace(each, scope=WHOLE_HOST, has_all_gpus=False) for each in queries]
+        if apart := hosts_with_room(tx, request, anywhere, limit).costs:
+            return list(apart)[:limit]
     query = queries[0]
     if len(queries) > 1:
         unmet = (each for each in queries if not hosts_with_room(tx, request, [each], 1).costs)
