@@ -154,7 +154,7 @@ def _print_binding(found: "Binding", form: str, *, awaited: bool) -> None:
         if found.vans:
             print_vans(found.vans)
         for name in dict.fromkeys(van.partition for van in found.vans if van.partition):
-            say(f"Its linked devices are the host's partition {name}.")
+            say(f"Partition of linked devices: {name}")
     if awaited and found.state == "BindStarted":
         say(f"The wait ran out, and the bind goes on. {_follow_up_hint(found.uuid)}", err=True)
         raise click.exceptions.Exit(ExitStatus.IN_PROGRESS)

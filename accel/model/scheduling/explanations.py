@@ -103,6 +103,8 @@ def classify_refusal(
     if refusal.cause is Cause.MODE and occupants:
         place = occupants[0].place
         if place.mode not in (offer.mode for offer in offers):
+            if (taken := spec.offer(place.offer)) and matching.is_whole_card(taken):
+                return ReasonTemplate("mode", "are taken whole")
             return ReasonTemplate("mode", f"are in mode {_mode_name(state, place.mode)}")
         if place.owner:
             predicate = "share an IOMMU group or a reset with another instance's unit"

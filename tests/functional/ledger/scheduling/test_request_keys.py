@@ -111,6 +111,14 @@ def test_explain_says_what_no_host_has_enough_of(rig, api):
     assert linked["summary"].startswith("no host has 2 free GPUs on one NVLink")
 
 
+def test_explain_says_that_a_card_is_taken_whole(rig, api):
+    rig.start_agent("one", machine("h100"))
+    rig.bind(CARD)
+    assert explain(api, {**GPU, "accel:attach_target": "container"})["summary"] == (
+        "1 card is taken whole"
+    )
+
+
 def test_a_profile_that_is_over_todays_limits_but_was_stored_is_refused_with_a_reason(rig, api):
     rig.start_agent("one", machine("t4", "t4"))
     name = api.profile(CARD)
