@@ -1,4 +1,4 @@
-"""The CPU time of planning requests of up to 64 groups that fill 16 cards, or just overfill them.
+"""The CPU time of planning on one host: requests for close devices, and requests that fill it.
 
 python -m benchmarks.planning [SEEDS]
 """
@@ -6,14 +6,49 @@ python -m benchmarks.planning [SEEDS]
 import statistics
 import sys
 import time
+from dataclasses import replace
 
+from accel.model.profiles import Affinity
 from accel.model.scheduling import planner
 from accel.model.scheduling.ranking import Preference
+from accel.model.topology import Partitioning
 from tests.support import hard_plans
+from tests.support.host_shapes import GPU, NIC, cube_mesh, dgx2, hgx, taking
+
+ROUNDS = 11
 
 
-def main() -> None:
-    seeds = int(sys.argv[1]) if sys.argv[1:] else 50
+def time_closeness() -> None:
+    """Print the time for GPUs and NICs on hosts with PCIe switches, links and partitions."""
+    shared, linked = hgx(partitioning=Partitioning.REQUIRED), replace(GPU, affinity=Affinity.NVLINK)
+    half_used = taking(hgx(), "gpu0", "gpu2", "gpu3", "gpu5", "nic0", "nic6")
+    cases = [
+        ("8 GPUs and 8 NICs", hgx(), GPU, 1, 1),
+        ("8 GPUs and 8 NICs", hgx(), GPU, 8, 8),
+        ("the same, 4 GPUs and 2 NICs in use", half_used, GPU, 4, 4),
+        ("the same, with 15 partitions", shared, GPU, 8, 8),
+        ("the same, with 15 partitions", shared, GPU, 4, 4),
+        ("8 GPUs, and 8 NICs of 127 VFs", hgx(vfs=127), GPU, 8, 8),
+        ("8 GPUs in a cube mesh, and 8 NICs; `nvlink`", cube_mesh(), linked, 4, 4),
+        ("16 GPUs, as in a DGX-2", dgx2(), GPU, 8, 0),
+        ("16 GPUs and 16 NICs", hgx(16, per_switch=2), GPU, 8, 8),
+        ("8 GPUs, and 8 NICs of 127 VFs", hgx(vfs=127), GPU, 8, 248),
+    ]
+    print("| Host | GPUs | NICs | Median | Slowest |")
+    print("|---|---|---|---|---|")
+    for name, states, gpu, gpus, nics in cases:
+        millis = []
+        for _ in range(ROUNDS):
+            began = time.process_time()
+            found = planner.plan_host(states, [[gpu]] * gpus + [[NIC]] * nics, Preference())
+            millis.append(1000 * (time.process_time() - began))
+            assert isinstance(found, list), f"{name}: it does fit"
+        times = f"{statistics.median(millis):.0f} ms | {max(millis):.0f} ms"
+        print(f"| {name} | {gpus} | {nics} | {times} |", flush=True)
+
+
+def time_packing(seeds: int) -> None:
+    """Print the time for up to 64 groups that fill 16 cards, or just overfill them."""
     print("| Mix | Groups | Placed | Refused | At the limit | Median | Slowest |")
     print("|---|---|---|---|---|---|---|")
     for mix in hard_plans.NAMES:
@@ -30,6 +65,12 @@ def main() -> None:
         counts = " | ".join(str(outcomes.count(each)) for each in range(3))
         times = f"{statistics.median(seconds):.2f} s | {max(seconds):.2f} s"
         print(f"| {mix} | {min(sizes)} to {max(sizes)} | {counts} | {times} |", flush=True)
+
+
+def main() -> None:
+    time_closeness()
+    print()
+    time_packing(int(sys.argv[1]) if sys.argv[1:] else 50)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,9 @@ __all__ = [
     "total_cost",
 ]
 
+MAX_GROUPS_TO_RETRY = 16
+"""A larger request is not planned again for each NUMA node merely to keep it near."""
+
 
 @dataclass(frozen=True)
 class BindRequest:
@@ -192,7 +195,9 @@ class _HostPlanner:
     def _plan_group_by_group(self, first: list[PlacedGroup]) -> list[GroupPlan] | NoFit:
         """Plan a request that is too varied for `WholePlanSearch`, in one scope after another."""
         found = [first] if self.obeys_rules(first) else []
-        # With no rule to meet, what is left to try is whether it fits on one node.
+        if found and len(self._groups) > MAX_GROUPS_TO_RETRY:
+            return self.with_costs(first)
+        # If the rules are met already, what is left to try is whether it fits on one node.
         one_node, is_certain = self._one_node or bool(found), True
         try:
             for scope in self._scopes(one_node):

@@ -83,7 +83,8 @@ def _add_group(
     found = group_planner.place_in_order({"": loaded}, requests[-1:], preference)
     if isinstance(found, list):
         # The first group is free, as work that only grows with the host is no danger.
-        budget.spend(RANKING_OPERATIONS * 4 * len(groups[-1]) if before else 0)
+        operations = (4 * RANKING_OPERATIONS + 30 * len(loaded.held)) * len(groups[-1])
+        budget.spend(operations if before else 0)
         return (*before, *found)
     if not _can_be_rearranged(state, [request for group in groups for request in group]):
         return ()
