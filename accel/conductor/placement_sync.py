@@ -10,7 +10,7 @@ from oslo_log import log
 
 from accel.errors import Conflict, Unavailable
 from accel.ledger import clock_jumps
-from accel.ledger.supply import nova_functions, nova_retyping, placement_jobs, retired_providers
+from accel.ledger.supply import marked_profiles, nova_functions, nova_retyping, placement_jobs, retired_providers
 from accel.ledger.supply.placement_jobs import (
     PublishedProvider,
     PublishJob,
@@ -19,6 +19,7 @@ from accel.ledger.supply.placement_jobs import (
 )
 from accel.ledger.transaction import Ledger
 from accel.model.hostnames import same_host
+from accel.model.supply.nova_choices import is_mark
 from accel.model.supply.nova_policy import SupplyOptions
 from accel.model.supply.nova_requests import NovaRequest
 from accel.model.supply.placement_inventory import CLAIM_CLASS, CLASS_PREFIX
@@ -26,7 +27,7 @@ from accel.openstack.placement import Placement, ProviderSummary, Records
 
 LOG = log.getLogger(__name__)
 BATCHES_PER_DECISION = 5
-MAX_ROUNDS = 6
+MAX_ROUNDS = 8
 SWEEP = 1000
 """The deployables that one sweep looks at."""
 RESYNC_BATCH = 500
@@ -90,6 +91,8 @@ class PlacementSync:
                 if len(ids) < placement_jobs.BATCH:
                     break
             more_to_publish |= self._run_policy()
+            if batches:
+                more_to_publish |= self._continue_marking()
             if not more_to_publish:
                 return
 
@@ -102,6 +105,8 @@ class PlacementSync:
         self._check_nova()
         self._supply_changed = True  # Another conductor may have died before it could decide.
         self._ledger.write(nova_functions.expire_functions)
+        self._ledger.write(marked_profiles.expire)
+        self._continue_marking()
         for retired in self._ledger.read(retired_providers.list_due):
             done = retired.returned or self._delete_provider(retired.rp_uuid)
             self._ledger.write(retired_providers.record_removal, retired, done=done)
@@ -124,6 +129,13 @@ class PlacementSync:
         drifted = [p.id for p in published if _has_drifted(p, by_uuid.get(p.rp_uuid), nodes)]
         for start in range(0, len(drifted), RESYNC_BATCH):
             self._ledger.write(placement_jobs.force_resync, drifted[start : start + RESYNC_BATCH])
+
+    def _continue_marking(self) -> bool:
+        """Have more deployables marked for new choices, and return whether any were left."""
+        ledger = self._ledger
+        return ledger.read(marked_profiles.is_marking) and ledger.write(
+            marked_profiles.continue_marking
+        )
 
     def _delete_provider(self, uuid: str) -> bool:
         """Delete a provider, and return whether it is gone. One with allocations is reserved."""
@@ -160,7 +172,7 @@ class PlacementSync:
         return bool(decision.changes)
 
     def _publish_batch(self, ids: Sequence[int]) -> bool:
-        """Publish these deployables. Return whether an assignment may have changed."""
+        """Publish these deployables. Return whether that may have left more to publish."""
         ledger, unmanaged = self._ledger, self._include_unmanaged
         if self._nodes is None:
             self.sweep()
@@ -178,7 +190,7 @@ class PlacementSync:
                 ledger.write(placement_jobs.retry_jobs, jobs[done:], str(error))
                 ledger.write(retired_providers.retire_if_forgotten, job)
                 raise
-        return bool(stale) or any(job.is_retyping for job in jobs)
+        return bool(stale) or any(job.is_retyping or job.removes_marks for job in jobs)
 
     def _run_job(self, job: PublishJob) -> None:
         """Write one provider, and record the result in the ledger."""
@@ -202,7 +214,9 @@ class PlacementSync:
         if not self._ledger.read(placement_jobs.is_job_current, job, include_unmanaged=unmanaged):
             return None
         shown = placement.inventories(uuid)
-        traits = (before - set(job.publication.own_traits)) | set(wanted.traits)
+        # A mark is accel's even if the ledger has no record of it, as after a restore.
+        others = {each for each in before - set(job.publication.own_traits) if not is_mark(each)}
+        traits = others | set(wanted.traits)
         try:
             generation = placement.set_traits(uuid, before, traits, generation)
         except Conflict:

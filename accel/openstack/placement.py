@@ -1,6 +1,6 @@
 """A client of the Placement API."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,9 @@ from accel.openstack.service import Service
 
 # The first version in which a provider can be given another parent.
 VERSION = "1.37"
+MAX_CANDIDATES = 64
+TRAITS_PER_QUERY = 25
+"""With names of the greatest length, this keeps a URL within 8 KiB."""
 
 Records = Mapping[str, Mapping[str, Any]]
 """Inventories as Placement has them, by class."""
@@ -64,8 +67,48 @@ class Placement:
         """Replace a provider's traits unless they are unchanged, and return its generation."""
         if new == old:
             return generation
-        self._create_custom("traits", new - old)
+        self.create_traits(new - old)
         return self._replace(uuid, "traits", sorted(new), generation)
+
+    def create_traits(self, names: Collection[str]) -> None:
+        """Create those of these traits that are custom, and do not exist."""
+        missing, listed = set(names), sorted(names)
+        # One look is quicker than many writes that change nothing.
+        for start in range(0, len(listed) if len(listed) > 2 else 0, TRAITS_PER_QUERY):
+            query = {"name": f"in:{','.join(listed[start : start + TRAITS_PER_QUERY])}"}
+            missing -= set(self._call("GET", "/traits", params=query).get("traits", ()))
+        self._create_custom("traits", missing)
+
+    def count_room(self, groups: Sequence[Mapping[str, str]]) -> int:
+        """Return for about how many servers Placement has a profile's groups, as Nova reads them.
+
+        Each candidate counts for as many servers as fit in it. None has an unknown class or trait.
+        """
+        query = {"limit": str(MAX_CANDIDATES), "group_policy": "none"}
+        for number, group in enumerate(groups):
+            keys = [(*key.partition(":")[::2], value) for key, value in group.items()]
+            amounts = [f"{name}:{value}" for kind, name, value in keys if kind == "resources"]
+            query[f"resources_{number}"] = ",".join(amounts)
+            signs = {"required": "", "forbidden": "!"}
+            if traits := [signs[value] + name for kind, name, value in keys if kind == "trait"]:
+                query[f"required_{number}"] = ",".join(traits)
+        try:
+            found = self._call("GET", "/allocation_candidates", params=query)
+        except Conflict:
+            return 0
+
+        def times(provider: str, name: str, amount: int) -> int:
+            units = found["provider_summaries"][provider]["resources"][name]
+            return int(units["capacity"] - units["used"]) // amount
+
+        return sum(
+            min(
+                times(provider, name, amount)
+                for provider, granted in candidate["allocations"].items()
+                for name, amount in granted["resources"].items()
+            )
+            for candidate in found["allocation_requests"]
+        )
 
     def inventories(self, uuid: str) -> Records:
         """Return a provider's inventories as Placement has them, by resource class."""

@@ -1,5 +1,7 @@
 """The two schedulers, as far as supply goes."""
 
+import itertools
+from collections import Counter
 from json import dumps
 from types import SimpleNamespace
 
@@ -44,6 +46,8 @@ class Placement:
 
     def __init__(self, monkeypatch, hosts):
         self.providers, self.claims, self.calls = {}, {}, []
+        self.sets = {}
+        """Claims for several groups: by consumer, the amounts on each provider."""
         self.before = lambda method, path: None
         """Runs before each of accel's calls, to act in between or to raise."""
         for host in hosts:
@@ -79,8 +83,60 @@ class Placement:
         self.providers[uuid]["generation"] += 1
         return True
 
+    def candidate_sets(self, groups):
+        """Each way to give the groups providers of one host, which have room for them together."""
+        suiting = list(map(self.candidates, groups))
+        for host in [uuid for uuid, p in self.providers.items() if not p["parent_provider_uuid"]]:
+            own = ([p for p in each if self.host_of(p) == host] for each in suiting)
+            for providers in itertools.product(*own):
+                if self._has_room(self._amounts(providers, groups)):
+                    yield providers
+
+    def claim_set(self, providers, groups, consumer):
+        amounts = self._amounts(providers, groups)
+        if granted := self._has_room(amounts):
+            self.sets[consumer] = amounts
+            for uuid in amounts:
+                self.providers[uuid]["generation"] += 1
+        return granted
+
+    def host_of(self, uuid):
+        return self.providers[uuid]["parent_provider_uuid"]
+
+    def _amounts(self, providers, groups):
+        amounts = {uuid: Counter() for uuid in providers}
+        for uuid, group in zip(providers, groups, strict=True):
+            asked = (key for key in group if key.startswith("resources:"))
+            amounts[uuid].update({key.partition(":")[2]: int(group[key]) for key in asked})
+        return amounts
+
+    def _has_room(self, amounts):
+        return all(self.free(p, name) >= n for p in amounts for name, n in amounts[p].items())
+
     def _allocations(self, uuid):
-        return {consumer: held for consumer, (where, held) in self.claims.items() if where == uuid}
+        alone = {consumer: held for consumer, (where, held) in self.claims.items() if where == uuid}
+        return alone | {name: each[uuid] for name, each in self.sets.items() if uuid in each}
+
+    def _list_candidates(self, query):
+        groups = []
+        for suffix in [key.removeprefix("resources") for key in query if "resources" in key]:
+            amounts = (each.split(":") for each in query[f"resources{suffix}"].split(","))
+            traits = filter(None, query.get(f"required{suffix}", "").split(","))
+            groups.append(
+                {f"resources:{name}": amount for name, amount in amounts}
+                | {f"trait:{t.lstrip('!')}": "forbidden" if "!" in t else "required" for t in traits}
+            )
+        found = [self._amounts(each, groups) for each in self.candidate_sets(groups)]
+        free = {
+            uuid: {name: {"capacity": self.free(uuid, name), "used": 0} for name in p["inventories"]}
+            for uuid, p in self.providers.items()
+        }
+        return {
+            "allocation_requests": [
+                {"allocations": {uuid: {"resources": each[uuid]} for uuid in each}} for each in found
+            ],
+            "provider_summaries": {uuid: {"resources": each} for uuid, each in free.items()},
+        }
 
     def _add(self, uuid, name, parent):
         listed = {"uuid": uuid, "name": name, "parent_provider_uuid": parent, "generation": 0}
@@ -99,6 +155,8 @@ class Placement:
             case "GET", ["resource_providers"]:
                 found = [p for p in self.providers.values() if query.items() <= p.items()]
                 return 200, {"resource_providers": found}
+            case "GET", ["allocation_candidates"]:
+                return 200, self._list_candidates(query)
             case "GET", ["allocations", consumer]:
                 claims = [self.claims[consumer]] if consumer in self.claims else []
                 return 200, {"allocations": {uuid: {"resources": held} for uuid, held in claims}}

@@ -1,85 +1,184 @@
 """Handles Nova's fetch of a device profile, which comes just before it schedules a server."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 
 from accel.api.context import RequestContext
-from accel.errors import AccelError, Overloaded, TooManyWaiting
-from accel.ledger.supply import nova_functions, nova_offer_index, nova_pending_requests
+from accel.errors import AccelError, Overloaded, TooManyWaiting, Unavailable
+from accel.ledger.supply import (
+    marked_profiles,
+    nova_functions,
+    nova_offer_index,
+    nova_pending_requests,
+)
 from accel.model.hardware import Image
-from accel.model.profiles import ImageQuery, Request, parse_groups
+from accel.model.profiles import ANY_GPU, Group, ImageQuery, Request, expand_groups, parse_groups
 from accel.model.records import ProfileRecord
-from accel.model.supply import nova_requests, placement_inventory
-from accel.model.supply.nova_requests import NovaRequest, OfferSet
+from accel.model.supply import nova_choices, nova_requests, placement_inventory
+from accel.model.supply.nova_choices import Choice
+from accel.model.supply.nova_requests import NovaRequest
+from accel.openstack.placement import Placement
+
+Groups = list[dict[str, str]]
+"""As Nova reads them."""
 
 
 def prepare_profile_for_nova(ctx: RequestContext, profile: ProfileRecord) -> ProfileRecord:
     """Return the profile as Nova must see it, once Placement offers a unit for each group.
 
     Nova reads a profile just before it schedules, and builds its query from the answer. So the
-    groups are rewritten to name the resource classes that providers show. Any other caller gets
-    the profile unchanged.
+    groups are repeated as the ARQs will be, and rewritten to name the resource classes and marks
+    that providers show. Any other caller gets the profile unchanged.
     """
     cloud = ctx.backend.cloud
     if not (cloud.placement and ctx.identity.has_service_token):
         return profile
-    fleet = ctx.ledger.read(nova_offer_index.list_offer_sets)
-    groups = list(profile.groups)
-    requests: list[NovaRequest] = []
-    functions: dict[str, Request] = {}
-    for index, group in enumerate(parse_groups(profile.groups)):
-        wanted = NovaRequest.from_group(group)
-        if not wanted:
-            continue
-        if not group.image:
-            groups[index] = nova_requests.rewrite_plain_group(groups[index], wanted, fleet)
-            requests.append(wanted)
-        elif any(offer_set.is_region for offer_set in fleet.values()):
-            images, function_id = _try_find_image(ctx, group.image), group.image.function_id()
-            request = nova_requests.build_function_request(wanted, images, function_id, fleet)
-            name = placement_inventory.function_class(request)
-            groups[index] = nova_requests.rewrite_function_group(groups[index], wanted, name, fleet)
-            if any(offer_set.offers_serving(request) for offer_set in fleet.values()):
-                functions[name] = request
-            requests.append(replace(wanted, request=request))
-
+    groups = _Fetch(ctx, cloud.placement, profile).answer()
+    names = {key.partition(":")[2] for group in groups for key in group}
+    marks = set(filter(nova_choices.is_mark, names))
+    with suppress(AccelError):  # Placement takes a query for a trait that it lacks as an error.
+        cloud.placement.create_traits(marks)
     if cloud.limits:
-        names = {key.removeprefix("resources:") for group in groups for key in group}
         prefix = placement_inventory.CLASS_PREFIX
-        cloud.limits.register_unlimited({name for name in names if name.startswith(prefix)})
-    _request_supply(ctx, profile.name, requests, functions, fleet)
+        cloud.limits.register_unlimited({n for n in names - marks if n.startswith(prefix)})
     return replace(profile, groups=groups)
 
 
-def _request_supply(
-    ctx: RequestContext,
-    profile_name: str,
-    requests: Sequence[NovaRequest],
-    functions: Mapping[str, Request],
-    fleet: Mapping[str, OfferSet],
-) -> None:
-    """Have the conductor retype cards and publish new functions, and wait a while for that."""
-    ledger, timeout = ctx.ledger, timedelta(seconds=ctx.backend.cloud.supply.supply_wait)
-    retyping = [
-        each for each in requests if not each.request.images and each.may_need_retype(fleet)
-    ]
-    pending = []
-    if retyping:
+class _Fetch:
+    """One fetch. All its waits together last no longer than `supply_wait`."""
+
+    def __init__(self, ctx: RequestContext, placement: Placement, profile: ProfileRecord) -> None:
+        self._ctx, self._ledger, self._placement = ctx, ctx.ledger, placement
+        self._profile = profile
+        self._timeout = timedelta(seconds=ctx.backend.cloud.supply.supply_wait)
+        self._deadline = ctx.ledger.clock() + self._timeout
+        self._fleet = ctx.ledger.read(nova_offer_index.list_offer_sets)
+        self._groups = parse_groups(profile.groups)
+        distinct = {group.number: group for group in self._groups}
+        by_number = {number: self._request_of(group) for number, group in distinct.items()}
+        # By index, for the groups that one of accel's providers could serve.
+        self._requests = {
+            index: request
+            for index, group in enumerate(self._groups)
+            if (request := by_number[group.number])
+        }
+
+    def answer(self) -> Groups:
+        """Return the groups of the best choice that has room, or else of the first."""
+        requests = list(self._requests.values())
+        groups = [self._groups[index] for index in self._requests]
+        choices = nova_choices.list_choices(groups, requests, self._fleet)
+        self._publish_functions()
+        if choices is None:
+            self._request_supply(requests)
+            return self._rewrite(requests)
+        if not choices:
+            return self._rewrite(requests, [nova_choices.NO_MATCH] * len(requests))
+        uuid = self._profile.uuid
+        lane, is_new = self._ledger.write(marked_profiles.record_fetch, uuid, choices, self._timeout)
+        if len(choices) == 1 and not choices[0].as_set:
+            self._request_supply(choices[0].requests)
+            self._wait_for_marks(is_new, None)
+            return self._rewrite(choices[0].requests, choices[0].marks(0))
+        tried = []
+        for choice in choices:
+            answer, room = self._offer(choice, lane, is_new)
+            if len(choices) == 1:
+                return answer
+            if room and self._ledger.write(marked_profiles.take_room, uuid, choice, room):
+                return answer
+            tried.append((answer, room))
+        # The requests ahead of this one may fail, and leave their room.
+        return next((answer for answer, room in tried if room), tried[0][0])
+
+    def _offer(self, choice: Choice, lane: int, is_new: bool) -> tuple[Groups, int]:
+        """Get a choice on offer if the ledger has room. Return its groups and Placement's room."""
+        first = self._rewrite(choice.requests, choice.marks(lane % choice.lanes))
+        find_host = nova_pending_requests.choose_common_host
+        host = self._ledger.read(find_host, self._profile.name, choice.requests)
+        if host is not None:
+            self._request_supply(choice.requests, host)
+            self._wait_for_marks(is_new, host)
+        # A lane's set may be granted to a server that is not bound yet, and another's be free.
+        for turn in range(1 if host is None else choice.lanes):
+            groups = self._rewrite(choice.requests, choice.marks((lane + turn) % choice.lanes))
+            try:
+                if room := self._placement.count_room([groups[n] for n in self._requests]):
+                    return groups, room
+            except Unavailable:
+                return first, int(host is not None)
+        return first, 0
+
+    def _request_of(self, group: Group) -> NovaRequest | None:
+        """Return what a group asks of a provider, or None if none of accel's could serve it."""
+        wanted = NovaRequest.from_group(group)
+        if not (wanted and group.image):
+            return wanted
+        if not any(offer_set.is_region for offer_set in self._fleet.values()):
+            return None
+        images, function_id = _try_find_image(self._ctx, group.image), group.image.function_id()
+        request = nova_requests.build_function_request(wanted, images, function_id, self._fleet)
+        return replace(wanted, request=request)
+
+    def _rewrite(self, requests: Sequence[NovaRequest], marks: Sequence[str] = ()) -> Groups:
+        """Return the profile's groups with the classes of these requests, and their marks."""
+        groups = expand_groups(self._profile.groups)
+        for index, wanted in zip(self._requests, requests, strict=True):
+            if self._groups[index].image:
+                asked = NovaRequest.from_group(self._groups[index]) or wanted
+                name = placement_inventory.function_class(wanted.request)
+                group = nova_requests.rewrite_function_group(groups[index], asked, name, self._fleet)
+            else:
+                group = nova_requests.rewrite_plain_group(groups[index], wanted, self._fleet)
+            groups[index] = group
+        required = dict(zip(self._requests, marks, strict=False))
+        for index, parsed in enumerate(self._groups):
+            if index not in self._requests and nova_choices.has_keys(parsed):
+                required[index] = nova_choices.NO_MATCH
+            if index in required:
+                groups[index][f"trait:{required[index]}"] = "required"
+            # Nova would drop this class, and Placement refuse a group without any.
+            if amount := groups[index].pop(f"resources:{ANY_GPU}", None):
+                groups[index].setdefault("resources:PGPU", amount)
+        return groups
+
+    def _publish_functions(self) -> None:
+        """Have the regions publish the functions that are new to them, and wait for that."""
+        functions: dict[str, Request] = {}
+        for index, wanted in self._requests.items():
+            # A function's class is shared by all that ask for it; marks stand for the other keys.
+            request = replace(wanted.request, models=(), min_memory_mb=None, affinity=None)
+            sets = self._fleet.values()
+            if self._groups[index].image and any(each.offers_serving(request) for each in sets):
+                functions[placement_inventory.function_class(request)] = request
+        ledger = self._ledger
+        if functions and ledger.write(nova_functions.add_functions, functions, self._timeout):
+            self._wait(lambda: ledger.read(nova_functions.regions_are_published, self._fleet))
+
+    def _request_supply(self, requests: Sequence[NovaRequest], host: int | None = None) -> None:
+        """Have the conductor retype cards, on one host for several groups, and wait for that."""
+        ledger, fleet, pending = self._ledger, self._fleet, nova_pending_requests
+        retyping = [r for r in requests if not r.request.images and r.may_need_retype(fleet)]
+        if not retyping:
+            return
         if len(requests) > 1:
-            host = ledger.read(nova_pending_requests.choose_common_host, profile_name, requests)
+            host = host or ledger.read(pending.choose_common_host, self._profile.name, requests)
             retyping = [replace(each, host=host) for each in retyping]
-        pending = ledger.write(nova_pending_requests.add_pending_requests, retyping, fleet, timeout)
-    added = bool(functions) and ledger.write(nova_functions.add_functions, functions, timeout)
+        if ids := ledger.write(pending.add_pending_requests, retyping, fleet, self._timeout):
+            self._wait(lambda: ledger.read(pending.are_answered, ids))
 
-    def is_on_offer() -> bool:
-        if pending and not ledger.read(nova_pending_requests.are_answered, pending):
-            return False
-        return not added or ledger.read(nova_functions.regions_are_published, fleet)
+    def _wait_for_marks(self, is_new: bool, host: int | None) -> None:
+        """Wait until all hosts have the marks of new choices, or one host has moved its own."""
+        if is_new or host is not None:
+            scope = None if is_new else host
+            self._wait(lambda: self._ledger.read(marked_profiles.are_published, scope))
 
-    with suppress(TooManyWaiting, Overloaded):  # Nova may find a host even without the wait.
-        ctx.wait(timeout.total_seconds(), is_on_offer, bool)
+    def _wait(self, is_done: Callable[[], bool]) -> None:
+        left = min(self._deadline - self._ledger.clock(), self._timeout).total_seconds()
+        with suppress(TooManyWaiting, Overloaded):  # Nova may find a host even without the wait.
+            self._ctx.wait(max(0, left), is_done, bool)
 
 
 def _try_find_image(ctx: RequestContext, query: ImageQuery) -> tuple[Image, ...] | None:

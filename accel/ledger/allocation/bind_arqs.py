@@ -17,6 +17,7 @@ from accel.ledger import deployable_store
 from accel.ledger.allocation import arqs, claims, ownership
 from accel.ledger.allocation.arqs import ARQ
 from accel.ledger.deployable_store import BY_PROVIDER, Owner, StoredDeployable
+from accel.ledger.supply import marked_profiles
 from accel.ledger.transaction import Transaction
 from accel.model.handles import MDEV
 from accel.model.hardware import Place
@@ -26,6 +27,7 @@ from accel.model.scheduling import assignments, fit
 from accel.model.scheduling.planner import NoFit, plan_groups
 from accel.model.scheduling.state import GroupRequest
 from accel.model.states import ArqState
+from accel.model.supply import nova_choices
 
 NOT_FOR_CONTAINERS = (
     f"its group has {ATTACH_TARGET}=container, and a PATCH binds for a VM; "
@@ -135,6 +137,8 @@ def bind(
         arq = claims.ClaimedArq(next(slots[instance]), columns, id=each.row.id)
         new_claims.append(claims.Claim(each.deployable, van, arq))
     claims.write(tx, new_claims)
+    if resolved := {r.profile_id for r in rows if nova_choices.has_alternatives(groups[r.uuid])}:
+        marked_profiles.record_bind(tx, resolved)
 
 
 def _groups_by_arq(rows: Sequence[sa.Row[Any]]) -> dict[str, Group]:

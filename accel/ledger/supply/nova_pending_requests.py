@@ -49,13 +49,17 @@ def choose_common_host(
 
     The host that the fewest other pending requests have chosen is preferred.
     """
-    bind_request = BindRequest(profile_name, [[each.request] * each.amount for each in requests])
+    groups = [[each.for_planner()] * each.amount for each in requests]
     pending = tx.execute(sa.select(pending_requests.c.request).where(_NOT_BOUND)).scalars()
     times_chosen = Counter(codec.load(NovaRequest, each).host for each in pending)
     usable = []
-    for found in host_search.HostSearch(tx, bind_request).run(None, HOSTS_TO_TRY):
-        for_nova = {d.row.name for d in found.deployables if d.row.offered_type is not None}
-        if for_nova.issuperset(plan.deployable for plan in found.plans):
+    search = host_search.HostSearch(tx, BindRequest(profile_name, groups))
+    for found in search.run(None, HOSTS_TO_TRY):
+        for_nova = {d.row.name: d.spec for d in found.deployables if d.row.offered_type is not None}
+        if not all(plan.deployable in for_nova for plan in found.plans):
+            continue
+        offers = (for_nova[plan.deployable].offer(plan.places[0].offer) for plan in found.plans)
+        if all(offer and each.admits(offer) for each, offer in zip(requests, offers, strict=True)):
             usable.append(found.host)
     return min(usable, key=lambda host: times_chosen[host], default=None)
 

@@ -16,12 +16,13 @@ from accel import codec
 from accel.db.tables import deployables, hosts
 from accel.ledger import delays, deployable_store
 from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST, StoredDeployable
-from accel.ledger.supply import nova_functions, nova_offer_index
+from accel.ledger.supply import nova_functions, nova_offer_index, provider_marks
 from accel.ledger.transaction import Transaction
 from accel.model.hardware import Tenure
 from accel.model.scheduling.assignments import NOVA, SchedulerAssignment
+from accel.model.scheduling.state import DeployableState
 from accel.model.states import WANTED, VanState
-from accel.model.supply import placement_inventory
+from accel.model.supply import nova_choices, placement_inventory
 from accel.model.supply.nova_policy import SupplyOptions
 from accel.model.supply.nova_requests import OfferSet
 from accel.model.supply.placement_inventory import FunctionRequests, ProviderContents, Publication
@@ -62,6 +63,10 @@ class PublishJob:
     def is_retyping(self) -> bool:
         """Whether the deployable is being withdrawn from Nova, to change its type or scheduler."""
         return self.assignment.retyping and self.assignment.scheduler == NOVA
+
+    @property
+    def removes_marks(self) -> bool:
+        return not _marks_in(self.publication.own_traits) <= set(self.wanted.traits)
 
 
 class RetypeStep(Enum):
@@ -109,16 +114,18 @@ def take_jobs(
 ) -> tuple[list[PublishJob], list[int]]:
     """Lease a job for each of these deployables whose provider is out of date.
 
-    Return the jobs, and the ids of the deployables that need `update_assignments` first.
+    Return the jobs, and the ids of the deployables that need `update_assignments` first, for
+    their assignments or their hosts' marks.
     No host is locked: a change that comes in between raises the revision, and is published next.
     """
     still_due = deployables.c.id.in_(ids) & (deployables.c.publish_at <= tx.now)
     found = deployable_store.load(tx, still_due)
     functions = nova_functions.list_functions(tx)
+    stale_hosts = {each.row.host_id for each in _find_new_marks(tx, found, include_unmanaged)}
     jobs, stale_assignments, new_sets = [], [], {}
     for deployable in found:
         job = build_job(tx, deployable, include_unmanaged, functions)
-        if job.assignment != deployable.assignment:
+        if job.assignment != deployable.assignment or deployable.row.host_id in stale_hosts:
             stale_assignments.append(job.id)
             continue
         digest = job.index_columns["offer_set"]
@@ -136,10 +143,15 @@ def take_jobs(
 
 
 def update_assignments(tx: Transaction, ids: Sequence[int], *, include_unmanaged: bool) -> None:
-    """Store the changes to these deployables' assignments that need no policy decision."""
-    for deployable in deployable_store.lock(tx, deployables.c.id.in_(ids)):
+    """Store the changes to these deployables' assignments that need no policy decision.
+
+    Also store their hosts' marks, which the hosts' locks keep other conductors from mixing.
+    """
+    locked = deployable_store.lock(tx, deployables.c.id.in_(ids))
+    for deployable in locked:
         state, _ = nova_offer_index.state_for_nova(deployable, include_unmanaged)
         deployable.set_assignment(placement_inventory.updated_assignment(state))
+    provider_marks.store(tx, _find_new_marks(tx, locked, include_unmanaged))
 
 
 def is_job_current(tx: Transaction, job: PublishJob, *, include_unmanaged: bool) -> bool:
@@ -152,7 +164,8 @@ def is_job_current(tx: Transaction, job: PublishJob, *, include_unmanaged: bool)
             return True
         fresh = build_job(tx, deployable, include_unmanaged, nova_functions.list_functions(tx))
         same_assignment = fresh.assignment.serial == job.assignment.serial
-        return same_assignment and fresh.wanted.claim_terms == job.wanted.claim_terms
+        same_marks = _marks_in(fresh.wanted.traits) == _marks_in(job.wanted.traits)
+        return same_assignment and same_marks and fresh.wanted.claim_terms == job.wanted.claim_terms
     return False
 
 
@@ -184,6 +197,8 @@ def finish_job(
     }
     if absent:
         job = replace(job, index_columns={**job.index_columns, "offered_type": None})
+    if not absent and job.removes_marks:
+        job = replace(job, again_after=timedelta(0))  # Other providers may now get them.
     _mark_published(tx, job, values)
 
 
@@ -250,22 +265,13 @@ def build_job(
 ) -> PublishJob:
     """Work out what a deployable's provider should show now. Nothing is written."""
     row = deployable.row
-    state, left_out = nova_offer_index.state_for_nova(deployable, include_unmanaged)
-    assignment = placement_inventory.updated_assignment(state)
-    cleaning_deadlines = {
-        uuid: (van.changed_at or tx.now) + SLOW_CLEANING
-        for uuid, van in deployable.vans.items()
-        if van.state is VanState.RELEASING
-    }
-    slow = {uuid for uuid, deadline in cleaning_deadlines.items() if deadline <= tx.now}
-    held = tuple(replace(h, tenure=Tenure.WITHHELD) if h.name in slow else h for h in state.held)
-    state = replace(state, held=held, assignment=assignment)
-
+    state, left_out = _state_to_publish(tx, deployable, include_unmanaged)
+    assignment = state.assignment
     nova_vans = [van for van in deployable.vans.values() if van.by_nova and van.state in WANTED]
     used = [(van.request.resource_class, van.unit.place.offer) for van in nova_vans]
     outside = deployable.overrides.outside
     wanted = placement_inventory.build_provider(state, used, functions, outside)
-    deadlines = [*cleaning_deadlines.values(), assignment.until or tx.now]
+    deadlines = [*_cleaning_deadlines(tx, deployable).values(), assignment.until or tx.now]
     offer_set = nova_offer_index.offer_set_of(deployable, state)
     return PublishJob(
         id=row.id,
@@ -274,7 +280,7 @@ def build_job(
         rp_uuid=row.rp_uuid,
         host_names=(row.node, row.hostname),
         assignment=assignment,
-        wanted=replace(wanted, left_out=left_out),
+        wanted=replace(wanted, traits=(*wanted.traits, *(row.marks or ())), left_out=left_out),
         publication=deployable.publication,
         again_after=min((each - tx.now for each in deadlines if each > tx.now), default=None),
         offer_set=offer_set,
@@ -286,6 +292,38 @@ def build_job(
         instances={van.owner.instance_uuid for van in nova_vans},
         retype_wait_over=assignment.until is not None and assignment.until <= tx.now,
     )
+
+
+def _state_to_publish(
+    tx: Transaction, deployable: StoredDeployable, include_unmanaged: bool
+) -> tuple[DeployableState, dict[str, str]]:
+    """Return `state_for_nova`, with its assignment updated and its slow cleanings withheld."""
+    state, left_out = nova_offer_index.state_for_nova(deployable, include_unmanaged)
+    assignment = placement_inventory.updated_assignment(state)
+    slow = {uuid for uuid, end in _cleaning_deadlines(tx, deployable).items() if end <= tx.now}
+    held = tuple(replace(h, tenure=Tenure.WITHHELD) if h.name in slow else h for h in state.held)
+    return replace(state, held=held, assignment=assignment), left_out
+
+
+def _cleaning_deadlines(tx: Transaction, deployable: StoredDeployable) -> dict[str, datetime]:
+    """Return, by the UUID of each VAN that is being cleaned, from when that counts as slow."""
+    return {
+        uuid: (van.changed_at or tx.now) + SLOW_CLEANING
+        for uuid, van in deployable.vans.items()
+        if van.state is VanState.RELEASING
+    }
+
+
+def _find_new_marks(
+    tx: Transaction, some: Sequence[StoredDeployable], include_unmanaged: bool
+) -> dict[StoredDeployable, list[str]]:
+    return provider_marks.find_changes(
+        tx, some, lambda each: _state_to_publish(tx, each, include_unmanaged)[0]
+    )
+
+
+def _marks_in(traits: Collection[str]) -> set[str]:
+    return set(filter(nova_choices.is_mark, traits))
 
 
 def _lease(tx: Transaction, job: PublishJob) -> PublishJob:
@@ -316,13 +354,13 @@ def _after_retype_step(
 def _set_outside_traits(deployable: StoredDeployable, traits: Collection[str]) -> None:
     """Store as the deployable's outside traits those that neither its driver nor accel set."""
     ours = {trait for offer in deployable.spec.offers for trait in offer.traits}
-    ours.update(deployable.publication.own_traits)
+    ours.update(deployable.publication.own_traits, _marks_in(traits))
     deployable.overrides = replace(deployable.overrides, outside=tuple(sorted(set(traits) - ours)))
 
 
 def _mark_published(tx: Transaction, job: PublishJob, values: dict[str, Any]) -> None:
     """End a job and store `values` with its index columns, unless the deployable has changed."""
-    publish_at = tx.now + job.again_after if job.again_after else None
+    publish_at = tx.now + job.again_after if job.again_after is not None else None
     unchanged = (deployables.c.id == job.id) & (deployables.c.revision == job.revision)
     changes = {**values, **job.index_columns, "publish_at": publish_at}
     updated = tx.execute(deployables.update().where(unchanged), changes).rowcount

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from accel.model.devices import fpga_interfaces
 from accel.model.hardware import Deployable, Image, Offer
-from accel.model.profiles import AttachTarget, Group, Request
-from accel.model.scheduling import assignments, fit
+from accel.model.profiles import ANY_GPU, AttachTarget, Group, Request
+from accel.model.scheduling import assignments, fit, matching
 from accel.model.supply import placement_inventory
 from accel.model.supply.nova_policy import TypeKey
 
@@ -67,6 +67,10 @@ class NovaRequest:
     amount: int
     host: int | None = None
     """Set if it has to share a host with the profile's other groups."""
+    model: int | None = None
+    """If set, only this one of the request's models will do."""
+    size_mb: int | None = None
+    """If set, only this size will do. The group asked for `GPU`."""
 
     @classmethod
     def from_group(cls, group: Group) -> "NovaRequest | None":
@@ -74,13 +78,43 @@ class NovaRequest:
         if len(group.amounts) != 1 or group.target is AttachTarget.CONTAINER:
             return None
         ((name, amount),) = group.amounts.items()
-        return cls(cls.normalize(Request(name, group.required, group.forbidden)), amount)
+        return cls(cls.normalize(replace(group, image=None).request(name, {}, "")), amount)
 
     @staticmethod
     def normalize(request: Request) -> Request:
-        """Return just a request's class and sorted traits, so that equivalent ones are equal."""
-        required, forbidden = tuple(sorted(request.required)), tuple(sorted(request.forbidden))
-        return Request(request.resource_class, required, forbidden)
+        """Return just what a request asks of the hardware, so that equivalent ones are equal."""
+        return Request(
+            request.resource_class,
+            tuple(sorted(request.required)),
+            tuple(sorted(request.forbidden)),
+            models=request.models,
+            min_memory_mb=request.min_memory_mb,
+            affinity=request.affinity,
+        )
+
+    def admits(self, offer: Offer) -> bool:
+        """Return whether an offer that matches the request is also of its model and size."""
+        model, size_mb = matching.rank(replace(self.request, resource_class=ANY_GPU), offer)
+        same_class = matching.has_class(self.request, offer)
+        return same_class and self.model in (None, model) and self.size_mb in (None, size_mb)
+
+    def offers_in(self, offer_set: OfferSet) -> list[Offer]:
+        """Return the offers that serve it. For `GPU`, those are the set's smallest that match."""
+        offers = list(filter(self.admits, offer_set.offers_serving(self.request)))
+        best = min((matching.rank(self.request, offer) for offer in offers), default=None)
+        return [offer for offer in offers if matching.rank(self.request, offer) == best]
+
+    def for_planner(self) -> Request:
+        """Return a request for which the planner takes this model and size wherever it can."""
+        request = self.request
+        if self.model is not None:
+            request = replace(request, models=request.models[self.model : self.model + 1])
+        if self.size_mb in (None, matching.UNKNOWN_SIZE_MB):
+            return request
+        handles = placement_inventory.NOVA_HANDLES
+        return replace(
+            request, resource_class=ANY_GPU, min_memory_mb=self.size_mb, handle_types=handles
+        )
 
     def with_known_traits(self, sets: OfferSets) -> Request:
         """Return the request without the required traits that no offer has.
@@ -96,14 +130,14 @@ class NovaRequest:
         return frozenset(
             (digest, offer.name)
             for digest, offer_set in sets.items()
-            for offer in offer_set.offers_serving(self.request)
+            for offer in self.offers_in(offer_set)
             if offer.name in offer_set.types
         )
 
     def may_need_retype(self, sets: OfferSets) -> bool:
         """Return whether a change of some deployable's type could give this request more units."""
         return any(
-            offer_set.has_several_types and offer_set.offers_serving(self.request)
+            offer_set.has_several_types and self.offers_in(offer_set)
             for offer_set in sets.values()
         )
 
@@ -111,16 +145,19 @@ class NovaRequest:
 def rewrite_plain_group(
     group: Mapping[str, str], asked: NovaRequest, sets: OfferSets
 ) -> dict[str, str]:
-    """Return a group that names no bitstream, with the resource classes that Nova must add."""
+    """Return a group that names no bitstream, with the resource classes that Nova must ask for."""
     request = asked.with_known_traits(sets)
-    serving = [(each, offer) for each in sets.values() for offer in each.offers_serving(request)]
+    known = replace(asked, request=request)
+    serving = [(each, offer) for each in sets.values() for offer in known.offers_in(each)]
     classes = {offer_set.classes.get(offer.name) for offer_set, offer in serving}
     added = {}
     if any(offer_set.is_region and offer_set.has_traits_of(request) for offer_set in sets.values()):
         added = {placement_inventory.WHOLE_CLASS: asked.amount, placement_inventory.CLAIM_CLASS: 1}
     elif len(classes) == 1 and any(offer_set.has_several_types for offer_set, _ in serving):
         added = {name: asked.amount for name in classes if name}
-    return {**group, **{f"resources:{name}": str(amount) for name, amount in added.items()}}
+    amounts = {request.resource_class: asked.amount, **added}
+    others = {key: value for key, value in group.items() if key != f"resources:{ANY_GPU}"}
+    return others | {f"resources:{name}": str(amount) for name, amount in amounts.items()}
 
 
 def build_function_request(

@@ -1,0 +1,360 @@
+"""Counts, models, memory and partitions under Nova. tests/openstack has the real Nova."""
+
+import itertools
+import random
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import pytest
+
+from accel.ledger.supply import marked_profiles
+from accel.sim import named_machines
+from accel.sim.cards.intel_fpga import Fpga
+from accel.sim.cards.mdev_gpu import Gpu
+from accel.sim.cards.nvidia import NvidiaGpu
+from accel.sim.machine import Machine
+from tests.functional.ledger.supply.test_nova_supply import CONFIG
+from tests.support import gpu_hosts
+from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
+from tests.support.gpu_hosts import gpus, nics, partitioned_host, pcie_host
+from tests.support.supply import SMALL, Nova, Placement
+
+NO_MATCH = "trait:CUSTOM_ACCEL_FOR_NOTHING"
+
+
+class Claim(NamedTuple):
+    profile: str
+    instance: str
+    providers: tuple
+
+
+class Scheduler(Nova):
+    """Nova, for profiles of several groups. Like the real one, it tries one candidate a host."""
+
+    def named(self, groups):
+        if repr(groups) not in self._profiles:
+            self._profiles[repr(groups)] = self.api.profile(*groups)
+        return self._profiles[repr(groups)]
+
+    def read(self, *groups):
+        return self.api.all("device_profiles", f"name={self.named(groups)}")[0]["groups"]
+
+    def candidates(self, *groups):
+        return list(self.placement.candidate_sets(self.read(*groups)))
+
+    def schedule(self, groups, served=None, host=None):
+        served, instance = served or self.read(*groups), new_uuid()
+        for providers in self.placement.candidate_sets(served):
+            if host in (None, self.name_of(self.placement.host_of(providers[0]))):
+                assert self.placement.claim_set(providers, served, instance)
+                return Claim(self.named(groups), instance, providers)
+        return None
+
+    def bind(self, claim):
+        cards = {each["rp_uuid"]: each for each in self.api.all("deployables")}
+        made = self.api.expect(201, "POST", ARQS, {"device_profile_name": claim.profile})
+        providers = {
+            arq["uuid"]: claim.providers[arq["device_profile_group_id"]] for arq in made.json["arqs"]
+        }
+        assert set(providers.values()) == set(claim.providers)
+        patch = {arq: bind_patch(cards[uuid], claim.instance) for arq, uuid in providers.items()}
+        self.api.expect(202, "PATCH", ARQS, patch)
+        self.rig.settle()
+        vans = self.api.all("vans", f"instance={claim.instance}")
+        assert {van["state"] for van in vans} == {"Ready"}
+        return vans
+
+    def start(self, *groups, host=None):
+        """The server's VANs, or none if it finds no host. The conductor has not run since."""
+        claim = self.schedule(groups, host=host)
+        return self.bind(claim) if claim else []
+
+    def stop(self, vans):
+        self.api.expect(204, "DELETE", f"{ARQS}?instance={vans[0]['instance_uuid']}")
+        del self.placement.sets[vans[0]["instance_uuid"]]
+        self.rig.settle()
+
+    def name_of(self, provider):
+        return self.placement.providers[provider]["name"]
+
+
+@pytest.fixture
+def open_cloud(open_rig, monkeypatch):
+    def opened(config=gpu_hosts.CONFIG, **machines):
+        placement = Placement(monkeypatch, machines)
+        rig = stack.enter_context(open_rig(CONFIG.format(wait=20) + config, ()))
+        for host, machine in machines.items():
+            rig.start_agent(host, machine)
+        nova = Scheduler(rig, placement)
+        nova.conduct()
+        nova.conduct_while_waiting(monkeypatch)
+        return nova
+
+    with ExitStack() as stack:
+        yield opened
+
+
+def hosts(vans):
+    return {van["hostname"] for van in vans}
+
+
+def addresses(names):
+    return frozenset(name.partition("_")[2] for name in names)
+
+
+def take(nova, *names):
+    """Bind these cards outside Nova."""
+    return [nova.rig.bind(gpus(), on=name) for name in names]
+
+
+def cards_of(nova, host):
+    return [d["name"] for d in nova.api.all("deployables") if d["hostname"] == host]
+
+
+@pytest.mark.short
+def test_a_host_with_room_is_one_candidate_whichever_cards_are_free(open_cloud):
+    nova = open_cloud(one=pcie_host("t4"), two=pcie_host("t4"))
+    assert [len(nova.candidates(gpus(count))) for count in (2, 4, 8, 9)] == [2, 2, 2, 0]
+
+    chance, cards = random.Random(1), cards_of(nova, "two")
+    for taken in (3, 4, 5):
+        bindings = take(nova, *chance.sample(cards, taken))
+        nova.conduct()
+        assert len(nova.candidates(gpus(4))) == 1 + (taken <= 4)
+        for binding in bindings:
+            nova.rig.release(binding)
+
+
+def test_only_nova_sees_the_copies_and_unified_limits_count_them(open_cloud):
+    nova, stored = open_cloud(one=pcie_host("t4", 3, with_nics=True)), (gpus(2, "GPU"), nics(2))
+
+    amounts = [[k for k in group if k.startswith("resources:")] for group in nova.read(*stored)]
+    assert amounts == [["resources:PGPU"], ["resources:CUSTOM_PCI"]] * 2
+    person = nova.api.with_headers({"X-Roles": "admin", "X-Project-Id": "p"})
+    assert person.all("device_profiles", f"name={nova.named(stored)}")[0]["groups"] == list(stored)
+
+
+def test_each_gpu_comes_with_its_own_nic(open_cloud):
+    nova = open_cloud(one=pcie_host("t4", 5, with_nics=True))
+    take(nova, "one_0000:64:00.0")
+
+    for _ in range(2):
+        vans = nova.start(gpus(2), nics(2))
+        switches = [van["pci_path"][2] for van in vans]
+        assert sorted(map(switches.count, switches)) == [2] * 4
+    assert not nova.start(gpus(2), nics(2))
+
+
+def test_requests_that_come_together_get_different_sets_of_one_host(open_cloud):
+    nova, pair = open_cloud(one=partitioned_host()), (gpus(2),)
+
+    answers = [nova.read(*pair) for _ in range(4)]
+    candidates = [next(nova.placement.candidate_sets(each)) for each in answers]
+    first = nova.bind(nova.schedule(pair, answers[0]))
+    nova.conduct()
+
+    # The sets that are on their way stay where they are.
+    claims = [nova.schedule(pair, each) for each in answers[1:]]
+    assert [claim.providers for claim in claims] == candidates[1:]
+    assert len({van["deployable_name"] for van in first + sum(map(nova.bind, claims), [])}) == 8
+
+
+def test_cards_that_are_freed_come_into_a_lane_while_requests_are_on_their_way(open_cloud):
+    nova, pair = open_cloud(one=pcie_host("t4", 4)), (gpus(2),)
+    for vans in [nova.start(*pair) for _ in range(2)]:
+        nova.stop(vans)
+        nova.conduct()
+
+    answers = [nova.read(*pair) for _ in range(2)]
+    assert all([nova.schedule(pair, each) for each in answers])
+
+
+def test_a_set_that_is_granted_but_not_bound_is_passed_over(open_cloud):
+    nova = open_cloud(one=pcie_host("t4"))
+    granted = nova.schedule((gpus(4),))
+    nova.conduct(60)
+
+    assert len(nova.start(gpus(4))) == len(nova.bind(granted)) == 4
+
+
+def test_a_boot_right_after_a_delete_gets_the_cards(open_cloud):
+    nova = open_cloud(one=pcie_host("t4", 3))
+    first = nova.start(gpus(3))
+    nova.conduct()
+    nova.stop(first)
+    assert len(nova.start(gpus(3))) == 3
+
+
+def test_no_candidate_is_ever_anything_but_a_partition(open_cloud):
+    nova = open_cloud(one=partitioned_host())
+    devices = nova.api.all("devices")
+    partitions = {frozenset(p["members"]) for each in devices for p in each["partitions"]}
+    profiles = [(gpus(2),), (gpus(4),), (gpus(), gpus())]
+    answers = [nova.read(*each) for each in profiles for _ in range(4)]
+    nova.conduct(60)
+    seen = set()
+
+    def check(method, _path):
+        for answer in answers if method == "PUT" else ():
+            for providers in nova.placement.candidate_sets(answer):
+                seen.add(addresses(map(nova.name_of, providers)))
+
+    nova.placement.before = check
+    chance, cards = random.Random(2), cards_of(nova, "one")
+    for _ in range(3):
+        bindings = take(nova, *chance.sample(cards, 2))
+        nova.conduct()
+        for binding in bindings:
+            nova.rig.release(binding)
+            nova.conduct()
+
+    assert seen == {each for each in partitions if len(each) in (2, 4)}
+
+
+def test_a_partitioned_host_serves_only_the_sizes_that_it_has(open_cloud):
+    nova = open_cloud(board=partitioned_host(), plain=pcie_host("h100", 3))
+
+    assert not nova.start(gpus(3), host="board")
+    assert hosts(nova.start(gpus(3))) == {"plain"}
+    assert [len(nova.start(gpus(count))) for count in (4, 2, 1, 2, 1)] == [4, 2, 1, 0, 1]
+
+
+def test_a_card_is_not_offered_while_the_rest_of_its_partition_is_in_use(open_cloud):
+    nova = open_cloud(one=partitioned_host())
+    binding = nova.rig.bind(gpus(8))
+    nova.api.expect(204, "DELETE", f"{ARQS}/{binding['vans'][0]['arq_uuid']}")
+    nova.rig.settle()
+    assert nova.candidates(gpus()) == []
+
+    nova.rig.release(binding)
+    assert len(nova.candidates(gpus())) == 8
+
+
+def test_affinity_rules_hosts_out(open_cloud):
+    nova = open_cloud(
+        board=partitioned_host(), pcie=pcie_host("h100"), unmanaged=named_machines.hgx_h100()
+    )
+
+    def found(*groups):
+        providers = (each[0] for each in nova.candidates(*groups))
+        return [nova.name_of(nova.placement.host_of(each)) for each in providers]
+
+    # Nova cannot give a guest the switches, without which the third has no links.
+    assert found(gpus(8, affinity="nvlink")) == ["board"]
+    assert found(gpus(5, affinity="numa")) == []
+    assert found(gpus(5)) == ["pcie", "unmanaged"]
+
+
+@pytest.mark.short
+def test_the_second_model_is_taken_once_the_first_is_full_granted_or_on_its_way(open_cloud):
+    nova = open_cloud(old=pcie_host("a100", 4), new=pcie_host("h100", 2), no=pcie_host("t4", 1))
+    wish = (gpus(model="H100,A100"),)
+
+    first = nova.start(*wish)
+    on_its_way = nova.read(*wish)
+    assert [hosts(each) for each in (first, nova.start(*wish))] == [{"new"}, {"old"}]
+    nova.conduct(60)
+    granted = nova.schedule(wish, on_its_way)
+    assert hosts(nova.start(*wish)) == {"old"}
+    assert [hosts(each) for each in (nova.bind(granted), nova.start(*wish))] == [{"new"}, {"old"}]
+    nova.stop(first)
+    assert hosts(nova.start(*wish)) == {"new"}
+
+
+def test_a_minimum_of_memory_leaves_nova_every_card_that_meets_it(open_cloud):
+    nova = open_cloud(**{name: pcie_host(name, 1) for name in ("t4", "a100", "h100")})
+
+    found = [nova.name_of(uuid) for (uuid,) in nova.candidates(gpus(min_memory="40G"))]
+    assert [name.partition("_")[0] for name in found] == ["a100", "h100"]
+
+
+def test_any_gpu_is_the_smallest_that_has_room_or_can_be_retyped(open_cloud):
+    shared = Machine(nvidia=[NvidiaGpu(address="0000:3b:00.0", interface="mdev-vf")])
+    nova = open_cloud(shared=shared, large=pcie_host("a100", 1), small=pcie_host("t4", 1))
+    nova.stop(nova.start(gpus(1, "GPU", min_memory="4G")))
+    wish = gpus(1, "GPU", min_memory="5G")
+
+    vans = list(itertools.chain(*(nova.start(wish) for _ in range(5))))
+
+    assert [(van["resource_class"], van["hostname"]) for van in vans] == [
+        *[("VGPU", "shared")] * 2,
+        ("PGPU", "small"),
+        ("PGPU", "large"),
+    ]
+    assert {van["memory_mb"] for van in vans[:2]} == {8192}
+    nova.conduct()
+    inventories = (p["inventories"].values() for p in nova.placement.providers.values())
+    assert not any(each["reserved"] for each in itertools.chain(*inventories))
+
+
+def test_any_gpu_binds_the_type_that_placement_granted(open_cloud):
+    nova = open_cloud(one=Machine(nvidia=[NvidiaGpu(address="0000:3b:00.0", interface="mdev-vf")]))
+    larger = nova.read(gpus(1, "GPU", min_memory="5G"))
+
+    (van,) = nova.bind(nova.schedule((gpus(1, "GPU"),), larger))
+    assert van["memory_mb"] == 8192
+
+
+@pytest.mark.parametrize(
+    "group",
+    [gpus(model="B200"), gpus(2, "GPU", min_memory="900G"), gpus(1, "GPU", attach_target="container")],
+)
+def test_a_group_that_nothing_matches_is_a_valid_query_without_candidates(open_cloud, group):
+    nova = open_cloud(one=pcie_host("t4", 2))
+
+    served = nova.read(group)
+    assert all(each[NO_MATCH] and each["resources:PGPU"] for each in served)
+    assert not any("resources:GPU" in each for each in served)
+    assert "PUT /traits/CUSTOM_ACCEL_FOR_NOTHING" in nova.placement.calls
+    assert nova.candidates(group) == []
+
+
+def test_slices_take_separate_cards_until_they_must_share(open_cloud):
+    nova = open_cloud(one=Machine([Gpu(address=f"0000:0{n}:00.0") for n in (1, 2, 3)]))
+
+    for count in (3, 4):
+        (providers,) = nova.candidates({**vgpu(SMALL), "accel:count": str(count)})
+        assert count == 4 or len(set(providers)) == 3
+    assert len(nova.start({**vgpu(SMALL), "accel:count": "4"})) == 4
+
+
+def test_repeated_functions_are_one_candidate_too(open_cloud):
+    nova = open_cloud("", one=Machine(fpgas=[Fpga(address=f"0000:0{n}:00.0") for n in (1, 2, 3, 4)]))
+    wish = {**function("gzip"), "accel:count": "3"}
+
+    assert len(nova.candidates(wish)) == 1
+    assert len(nova.start(wish)) == 3
+
+
+def test_a_fleet_is_marked_in_batches_and_loses_the_marks_of_a_deleted_profile(
+    open_cloud, monkeypatch
+):
+    monkeypatch.setattr(marked_profiles, "BATCH", 2)
+    nova = open_cloud(**{name: pcie_host("t4", 2) for name in ("one", "two", "three")})
+    assert len(nova.candidates(gpus(2))) == 3
+
+    nova.api.expect(204, "DELETE", f"/v2/device_profiles/{nova.named((gpus(2),))}")
+    nova.rig.run("sweep")
+    take(nova, *(cards_of(nova, host)[0] for host in ("one", "two", "three")))
+    nova.conduct()
+    traits = {trait for each in nova.placement.providers.values() for trait in each["traits"]}
+    assert not [trait for trait in traits if trait.startswith("CUSTOM_ACCEL_FOR_")]
+
+
+def test_the_weighers_scores_go_by_model_then_closeness_and_packing(open_cloud):
+    nova = open_cloud(
+        idle=pcie_host("h100", 5, with_nics=True), used=pcie_host("h100", 2), old=pcie_host("a100", 1)
+    )
+    providers = {each["name"]: uuid for uuid, each in nova.placement.providers.items()}
+
+    def scores(groups, *allocations):
+        named = [[providers[name.replace(":", "_0000:") + ":00.0"] for name in each.split()] for each in allocations]
+        body = {"device_profile_names": [nova.named(groups)], "allocations": named}
+        return nova.api.expect(200, "POST", "/v2/candidates", body).json["scores"]
+
+    fewest, most, second = scores((gpus(model="H100,A100"),), "used:53", "idle:53", "old:53")
+    assert 1 == fewest > most > second > 0
+    pairs = "idle:53 idle:52", "idle:53 idle:63", "idle:53 idle:96"
+    switch, node, far = scores((gpus(), nics(1)), *pairs)
+    assert 1 == switch > node > far > 0
+    assert scores((gpus(2, affinity="numa"),), "idle:53 idle:64", "idle:53 idle:97") == [1, 0]
