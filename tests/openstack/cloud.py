@@ -106,7 +106,9 @@ class Cloud:
         words = shlex.split(printed.stdout)
         self.env = dict(word.split("=", 1) for word in words if word != "export")
         self.bin = Path(self.env["LAB_BIN"])
-        self.hosts = self.env["LAB_HOSTS"].split()
+        self.all_hosts = self.env["LAB_HOSTS"].split()
+        self.hosts = self.all_hosts[:2]
+        """Those that get an agent, unless a test gives `Accel` machines."""
         self._users = {}
         self.admin = self.as_user("admin")
         assert self.admin.compute.get("/flavors").json()["flavors"], "the lab is not ready"
@@ -162,10 +164,12 @@ class Cloud:
 class Accel:
     """accel-api at the catalog's URL, accel-conductor, and an accel-agent for each compute host.
 
+    `machines` has the simulated machine of each host, if they are not the usual ones.
     Entering it calls prepare() and start(). A subclass can act between the two.
     """
 
-    def __init__(self, cloud, directory, config=""):
+    def __init__(self, cloud, directory, config="", machines=None):
+        self.machines = machines or dict.fromkeys(cloud.hosts)
         self.cloud, self.directory, self._more_config = cloud, directory, config
         self.url = cloud.env["LAB_ACCELERATOR_URL"].removesuffix("/v2")
         self.api = self.api_as(cloud.admin, service_token=True)
@@ -197,7 +201,7 @@ class Accel:
         fcntl.flock(lock, fcntl.LOCK_EX)
         self.stack.callback(self._delete_providers, set(self.cloud.child_providers()))
         self.database = self.stack.enter_context(scratch_database("mariadb"))
-        delete_queues(self.cloud.env["LAB_TRANSPORT_URL"], self.cloud.hosts)
+        delete_queues(self.cloud.env["LAB_TRANSPORT_URL"], self.machines)
 
         env = self.cloud.env
         text = CONFIG.format(
@@ -209,14 +213,14 @@ class Accel:
         )
         self.config.write_text(text + self._more_config)
         self.manage("db", "upgrade")
-        self.hardware = {host: SimulatedHardware(self.directory, host) for host in self.cloud.hosts}
+        self.hardware = {host: SimulatedHardware(self.directory, host, machine) for host, machine in self.machines.items()}
 
     def start(self):
         with socket.socket() as probe:
             taken = probe.connect_ex(("127.0.0.1", urlsplit(self.url).port)) == 0
         assert not taken, f"another service is listening at {self.url}"
         self.conductor, self.server = self.services.conductor(), self.services.api()
-        self.agents = {host: self._start_agent(host) for host in self.cloud.hosts}
+        self.agents = {host: self._start_agent(host) for host in self.machines}
         self.services.wait_until_ready()
         eventually(self._has_every_deployable)
 
