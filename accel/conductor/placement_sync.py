@@ -10,7 +10,13 @@ from oslo_log import log
 
 from accel.errors import Conflict, Unavailable
 from accel.ledger import clock_jumps
-from accel.ledger.supply import marked_profiles, nova_functions, nova_retyping, placement_jobs, retired_providers
+from accel.ledger.supply import (
+    marked_profiles,
+    nova_functions,
+    nova_retyping,
+    placement_jobs,
+    retired_providers,
+)
 from accel.ledger.supply.placement_jobs import (
     PublishedProvider,
     PublishJob,

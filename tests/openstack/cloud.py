@@ -213,7 +213,10 @@ class Accel:
         )
         self.config.write_text(text + self._more_config)
         self.manage("db", "upgrade")
-        self.hardware = {host: SimulatedHardware(self.directory, host, machine) for host, machine in self.machines.items()}
+        self.hardware = {
+            host: SimulatedHardware(self.directory, host, machine)
+            for host, machine in self.machines.items()
+        }
 
     def start(self):
         with socket.socket() as probe:

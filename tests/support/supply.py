@@ -124,16 +124,22 @@ class Placement:
             traits = filter(None, query.get(f"required{suffix}", "").split(","))
             groups.append(
                 {f"resources:{name}": amount for name, amount in amounts}
-                | {f"trait:{t.lstrip('!')}": "forbidden" if "!" in t else "required" for t in traits}
+                | {
+                    f"trait:{t.lstrip('!')}": "forbidden" if "!" in t else "required"
+                    for t in traits
+                }
             )
         found = [self._amounts(each, groups) for each in self.candidate_sets(groups)]
         free = {
-            uuid: {name: {"capacity": self.free(uuid, name), "used": 0} for name in p["inventories"]}
+            uuid: {
+                name: {"capacity": self.free(uuid, name), "used": 0} for name in p["inventories"]
+            }
             for uuid, p in self.providers.items()
         }
         return {
             "allocation_requests": [
-                {"allocations": {uuid: {"resources": each[uuid]} for uuid in each}} for each in found
+                {"allocations": {uuid: {"resources": each[uuid]} for uuid in each}}
+                for each in found
             ],
             "provider_summaries": {uuid: {"resources": each} for uuid, each in free.items()},
         }

@@ -77,7 +77,9 @@ class _Fetch:
         if not choices:
             return self._rewrite(requests, [nova_choices.NO_MATCH] * len(requests))
         uuid = self._profile.uuid
-        lane, is_new = self._ledger.write(marked_profiles.record_fetch, uuid, choices, self._timeout)
+        lane, is_new = self._ledger.write(
+            marked_profiles.record_fetch, uuid, choices, self._timeout
+        )
         if len(choices) == 1 and not choices[0].as_set:
             self._request_supply(choices[0].requests)
             self._wait_for_marks(is_new, None)
@@ -129,7 +131,9 @@ class _Fetch:
             if self._groups[index].image:
                 asked = NovaRequest.from_group(self._groups[index]) or wanted
                 name = placement_inventory.function_class(wanted.request)
-                group = nova_requests.rewrite_function_group(groups[index], asked, name, self._fleet)
+                group = nova_requests.rewrite_function_group(
+                    groups[index], asked, name, self._fleet
+                )
             else:
                 group = nova_requests.rewrite_plain_group(groups[index], wanted, self._fleet)
             groups[index] = group
@@ -154,7 +158,9 @@ class _Fetch:
             if self._groups[index].image and any(each.offers_serving(request) for each in sets):
                 functions[placement_inventory.function_class(request)] = request
         ledger = self._ledger
-        if functions and ledger.write(nova_functions.add_functions, functions, self._timeout):
+        if not functions:
+            return
+        if ledger.write(nova_functions.add_functions, functions, self._timeout):
             self._wait(lambda: ledger.read(nova_functions.regions_are_published, self._fleet))
 
     def _request_supply(self, requests: Sequence[NovaRequest], host: int | None = None) -> None:

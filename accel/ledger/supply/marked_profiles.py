@@ -44,7 +44,11 @@ def record_fetch(
     values: dict[str, Any] = {"asked_at": tx.now, "lane": lane}
     if row is None or _choices_of(row) != list(choices):
         stored = [codec.dump(each) for each in choices]
-        values |= {"choices": stored, "changed_at": tx.now, "marked_to": _mark_batch(tx, choices, 0)}
+        values |= {
+            "choices": stored,
+            "changed_at": tx.now,
+            "marked_to": _mark_batch(tx, choices, 0),
+        }
     if row:
         tx.execute(marked_profiles.update().where(_PROFILE == profile_uuid), values)
     else:

@@ -37,7 +37,7 @@ def as_offered(state: DeployableState, partitions_in_use: Collection[str]) -> De
     offer = spec.offer(assignment.offer or "") if assignment.scheduler == NOVA else None
     if state.location.address in partitions_in_use and not state.occupants():
         offer = None
-    offers = (offer,) if offer else ()
+    offers: tuple[Offer, ...] = (offer,) if offer else ()
     if offer and placement_inventory.is_region(offer):
         offers = tuple(each for each in spec.offers if each.mode == offer.mode)
     held = tuple(replace(each, name="") for each in fit.without_cleaning(state.held))
@@ -131,7 +131,9 @@ def _fill_lanes(states: States, choice: Choice, keep: Marks) -> list[Members]:
         lanes = kept
     for lane in range(choice.lanes if lanes else 0):
         uses = Counter(lanes[n] for n in sorted(lanes))
-        lanes.setdefault(lane, min(uses, key=lambda each: (each == lanes.get(lane - 1), uses[each])))
+        lanes.setdefault(
+            lane, min(uses, key=lambda each: (each == lanes.get(lane - 1), uses[each]))
+        )
     return [lanes[lane] for lane in sorted(lanes)]
 
 

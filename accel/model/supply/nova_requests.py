@@ -137,8 +137,7 @@ class NovaRequest:
     def may_need_retype(self, sets: OfferSets) -> bool:
         """Return whether a change of some deployable's type could give this request more units."""
         return any(
-            offer_set.has_several_types and self.offers_in(offer_set)
-            for offer_set in sets.values()
+            offer_set.has_several_types and self.offers_in(offer_set) for offer_set in sets.values()
         )
 
 

@@ -54,7 +54,8 @@ class Scheduler(Nova):
         cards = {each["rp_uuid"]: each for each in self.api.all("deployables")}
         made = self.api.expect(201, "POST", ARQS, {"device_profile_name": claim.profile})
         providers = {
-            arq["uuid"]: claim.providers[arq["device_profile_group_id"]] for arq in made.json["arqs"]
+            arq["uuid"]: claim.providers[arq["device_profile_group_id"]]
+            for arq in made.json["arqs"]
         }
         assert set(providers.values()) == set(claim.providers)
         patch = {arq: bind_patch(cards[uuid], claim.instance) for arq, uuid in providers.items()}
@@ -156,7 +157,8 @@ def test_requests_that_come_together_get_different_sets_of_one_host(open_cloud):
     # The sets that are on their way stay where they are.
     claims = [nova.schedule(pair, each) for each in answers[1:]]
     assert [claim.providers for claim in claims] == candidates[1:]
-    assert len({van["deployable_name"] for van in first + sum(map(nova.bind, claims), [])}) == 8
+    vans = itertools.chain(first, *map(nova.bind, claims))
+    assert len({van["deployable_name"] for van in vans}) == 8
 
 
 def test_cards_that_are_freed_come_into_a_lane_while_requests_are_on_their_way(open_cloud):
@@ -166,7 +168,7 @@ def test_cards_that_are_freed_come_into_a_lane_while_requests_are_on_their_way(o
         nova.conduct()
 
     answers = [nova.read(*pair) for _ in range(2)]
-    assert all([nova.schedule(pair, each) for each in answers])
+    assert all(nova.schedule(pair, each) for each in answers)
 
 
 def test_a_set_that_is_granted_but_not_bound_is_passed_over(open_cloud):
@@ -297,7 +299,11 @@ def test_any_gpu_binds_the_type_that_placement_granted(open_cloud):
 
 @pytest.mark.parametrize(
     "group",
-    [gpus(model="B200"), gpus(2, "GPU", min_memory="900G"), gpus(1, "GPU", attach_target="container")],
+    [
+        gpus(model="B200"),
+        gpus(2, "GPU", min_memory="900G"),
+        gpus(1, "GPU", attach_target="container"),
+    ],
 )
 def test_a_group_that_nothing_matches_is_a_valid_query_without_candidates(open_cloud, group):
     nova = open_cloud(one=pcie_host("t4", 2))
@@ -319,7 +325,9 @@ def test_slices_take_separate_cards_until_they_must_share(open_cloud):
 
 
 def test_repeated_functions_are_one_candidate_too(open_cloud):
-    nova = open_cloud("", one=Machine(fpgas=[Fpga(address=f"0000:0{n}:00.0") for n in (1, 2, 3, 4)]))
+    nova = open_cloud(
+        "", one=Machine(fpgas=[Fpga(address=f"0000:0{n}:00.0") for n in (1, 2, 3, 4)])
+    )
     wish = {**function("gzip"), "accel:count": "3"}
 
     assert len(nova.candidates(wish)) == 1
@@ -343,12 +351,17 @@ def test_a_fleet_is_marked_in_batches_and_loses_the_marks_of_a_deleted_profile(
 
 def test_the_weighers_scores_go_by_model_then_closeness_and_packing(open_cloud):
     nova = open_cloud(
-        idle=pcie_host("h100", 5, with_nics=True), used=pcie_host("h100", 2), old=pcie_host("a100", 1)
+        idle=pcie_host("h100", 5, with_nics=True),
+        used=pcie_host("h100", 2),
+        old=pcie_host("a100", 1),
     )
     providers = {each["name"]: uuid for uuid, each in nova.placement.providers.items()}
 
     def scores(groups, *allocations):
-        named = [[providers[name.replace(":", "_0000:") + ":00.0"] for name in each.split()] for each in allocations]
+        named = [
+            [providers[name.replace(":", "_0000:") + ":00.0"] for name in each.split()]
+            for each in allocations
+        ]
         body = {"device_profile_names": [nova.named(groups)], "allocations": named}
         return nova.api.expect(200, "POST", "/v2/candidates", body).json["scores"]
 
