@@ -94,7 +94,7 @@ def _as_granted(state: DeployableState, request: Request) -> DeployableState:
 
 
 def _packing_cost(used: Sequence[DeployableState], idle_cards: Mapping[str, int]) -> float:
-    """Return the cost of opening the idle ones of these deployables, on a host with `idle_cards`."""
+    """Return the cost of opening those deployables that are idle, on a host with `idle_cards`."""
     offers = (o for state in used if not state.occupants() for o in state.deployable.offers)
     kinds = set(filter(None, map(ranking.card_kind, offers)))
     # A host is chosen for its GPUs before its NICs.

@@ -39,7 +39,7 @@ def record_fetch(
 
     Return the lane whose turn it is, and whether the choices are younger than `wait`.
     """
-    row = tx.execute(_LOCK.where(_PROFILE == profile_uuid)).first()
+    row = tx.execute(_LOCK.where(_of_profile(profile_uuid))).first()
     lane = (row.lane + 1) % LANES if row and _is_recent(tx, row.asked_at) else 0
     values: dict[str, Any] = {"asked_at": tx.now, "lane": lane}
     if row is None or _choices_of(row) != list(choices):
@@ -50,7 +50,7 @@ def record_fetch(
             "marked_to": _mark_batch(tx, choices, 0),
         }
     if row:
-        tx.execute(marked_profiles.update().where(_PROFILE == profile_uuid), values)
+        tx.execute(marked_profiles.update().where(_of_profile(profile_uuid)), values)
     else:
         new = {"profile_uuid": profile_uuid, "unbound": [], **values}
         tx.execute(marked_profiles.insert(), new)
@@ -58,8 +58,8 @@ def record_fetch(
 
 
 def take_room(tx: Transaction, profile_uuid: str, choice: Choice, room: int) -> bool:
-    """Count a fetch against a choice, unless the earlier ones that are unbound need all its room."""
-    for row in tx.execute(_LOCK.where(_PROFILE == profile_uuid)).all():
+    """Count a fetch against a choice, unless earlier, unbound ones need all its room."""
+    for row in tx.execute(_LOCK.where(_of_profile(profile_uuid))).all():
         unbound = _unbound_of(tx, row)
         if sum(each.choice == choice.name for each in unbound) >= room:
             return False
@@ -136,6 +136,10 @@ def _may_suit(tx: Transaction, choices: Sequence[Choice]) -> Condition:
     # One that is being published for the first time may turn out to have one.
     first_time = deployables.c.offer_set.is_(None) & deployables.c.publish_at.is_not(None)
     return deployables.c.offer_set.in_(digests) | first_time
+
+
+def _of_profile(uuid: str) -> Condition:
+    return marked_profiles.c.profile_uuid == uuid
 
 
 def _choices_of(row: sa.Row[Any]) -> list[Choice]:

@@ -105,7 +105,7 @@ def _suits_alone(state: DeployableState, wanted: NovaRequest) -> bool:
 
 
 def _fill_lanes(states: States, choice: Choice, keep: Marks) -> list[Members]:
-    """Return a set for each lane, or none if the host has no room. Sets repeat if it has too few."""
+    """Return a set for each lane, or none if the host has no room. Too few sets are repeated."""
     requests = choice.requests
     having_room = {
         request: {name for name, state in states.items() if _has_room(state, request)}

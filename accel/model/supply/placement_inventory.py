@@ -177,9 +177,10 @@ def function_class(request: Request) -> str:
 def _build_type_provider(
     state: DeployableState, offer: Offer, used: Sequence[str]
 ) -> ProviderContents:
-    """Return what a deployable shows as one type. `used` has the offers of Nova's units of its class.
+    """Return what a deployable shows as one type.
 
-    Units of the other types in use have allocations of the same class, but not of this type's own.
+    `used` has the offers of Nova's units of its class. Units of the other types in use have
+    allocations of the same class, but not of this type's own.
     """
     spec, same_type = state.deployable, used.count(offer.name)
     total, free = fit.total_units(spec, offer), fit.free_units(spec, state.held, offer)
