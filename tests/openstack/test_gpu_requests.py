@@ -71,7 +71,9 @@ class Servers:
             assert "No valid host" in shown["fault"]["message"], shown["fault"]
             return []
         vans = self.api.all("vans", f"instance={uuid}&state=Ready")
-        providers = {each["name"]: each["rp_uuid"] for each in self.api.all("deployables")}
+        # An evacuated server keeps its allocations on the old host too.
+        cards = self.api.all("deployables", f"hostname={host_of(vans)}")
+        providers = {each["name"]: each["rp_uuid"] for each in cards}
         granted = self.cloud.admin.placement.get(f"/allocations/{uuid}").json()["allocations"]
         assert {providers[van["deployable_name"]]: {van["resource_class"]: 1} for van in vans} == {
             provider: each["resources"]
@@ -190,10 +192,10 @@ def test_an_unshelve_and_an_evacuation_choose_again_and_a_rebuild_does_not(cloud
     servers.act(uuid, "unshelve")
     second = host_of(servers.vans(uuid))
 
-    with forced_down(cloud, second):
+    with forced_down(cloud, second), ExitStack() as undo:
+        undo.callback(servers.delete, uuid)  # Nova takes the host back only then.
         servers.act(uuid, "evacuate", {})
         third = host_of(servers.vans(uuid, "SHUTOFF"))
-        servers.delete(uuid)
     assert {second, third} == {BOARD, H100}
 
 
