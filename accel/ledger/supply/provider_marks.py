@@ -30,9 +30,7 @@ def find_changes(
     choices = marked_profiles.list_choices(tx) if some else {}
     if not (choices or any(each.row.marks for each in some)):
         return {}
-    by_host = defaultdict(list)
-    for each in host_search.load_hosts(tx, {each.row.host_id for each in some}):
-        by_host[each.row.host_id].append(each)
+    by_host = host_search.load_hosts(tx, list({each.row.host_id for each in some}))
     changes = {}
     for on_host in by_host.values():
         # By position, so that hosts of one kind and state share a result.

@@ -112,14 +112,13 @@ def _fill_lanes(states: States, choice: Choice, keep: Marks) -> list[Members]:
         for request in set(requests)
     }
     allowed = [having_room[request] for request in requests]
-    kept: dict[int, Members] = {}
-    for lane in range(choice.lanes):
-        before = [
-            {name for name in names if mark in keep.get(name, ())}
-            for names, mark in zip(allowed, choice.marks(lane), strict=True)
-        ]
-        if members := _plan(states, requests, before):
-            kept[lane] = members
+    holders = {mark: name for name, marks in keep.items() for mark in marks}
+    kept = {
+        lane: tuple(holders.get(mark, "") for mark in choice.marks(lane))
+        for lane in range(choice.lanes)
+    }
+    free = {each for each in set(kept.values()) if _is_free(states, requests, allowed, each)}
+    kept = {lane: members for lane, members in kept.items() if members in free}
     # A lane that only repeats another may move, or freed cards would come into none.
     lanes = {n: each for n, each in kept.items() if each not in map(kept.get, range(n))}
     for lane in sorted(set(range(choice.lanes)) - lanes.keys(), key=lambda n: (n in kept, n)):
@@ -135,6 +134,19 @@ def _fill_lanes(states: States, choice: Choice, keep: Marks) -> list[Members]:
             lane, min(uses, key=lambda each: (each == lanes.get(lane - 1), uses[each]))
         )
     return [lanes[lane] for lane in sorted(lanes)]
+
+
+def _is_free(
+    states: States,
+    requests: Sequence[NovaRequest],
+    allowed: Sequence[Collection[str]],
+    members: Members,
+) -> bool:
+    """Return whether a set that was marked earlier could still be granted and bound."""
+    if not all(name in names for name, names in zip(members, allowed, strict=True)):
+        return False
+    groups = [[each.request] * each.amount for each in requests]
+    return planner.cost_on(states, groups, members, Preference()) is not None
 
 
 def _has_room(state: DeployableState, wanted: NovaRequest) -> bool:
