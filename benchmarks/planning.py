@@ -13,7 +13,7 @@ from accel.model.scheduling import planner
 from accel.model.scheduling.ranking import Preference
 from accel.model.topology import Partitioning
 from tests.support import hard_plans
-from tests.support.host_shapes import GPU, NIC, cube_mesh, dgx2, hgx, taking
+from tests.support.host_shapes import GPU, NIC, cube_mesh, dgx2, hgx, taking, with_vfs
 
 ROUNDS = 11
 
@@ -28,11 +28,12 @@ def time_closeness() -> None:
         ("the same, 4 GPUs and 2 NICs in use", half_used, GPU, 4, 4),
         ("the same, with 15 partitions", shared, GPU, 8, 8),
         ("the same, with 15 partitions", shared, GPU, 4, 4),
-        ("8 GPUs, and 8 NICs of 127 VFs", hgx(vfs=127), GPU, 8, 8),
+        ("8 GPUs, and 8 NICs of 127 VFs", with_vfs(hgx(), 127), GPU, 8, 8),
         ("8 GPUs in a cube mesh, and 8 NICs; `nvlink`", cube_mesh(), linked, 4, 4),
         ("16 GPUs, as in a DGX-2", dgx2(), GPU, 8, 0),
         ("16 GPUs and 16 NICs", hgx(16, per_switch=2), GPU, 8, 8),
-        ("8 GPUs, and 8 NICs of 127 VFs", hgx(vfs=127), GPU, 8, 248),
+        ("8 GPUs, and 8 NICs of 127 VFs", with_vfs(hgx(), 127), GPU, 8, 56),
+        ("8 GPUs, and 8 NICs of 127 VFs", with_vfs(hgx(), 127), GPU, 8, 248),
     ]
     print("| Host | GPUs | NICs | Median | Slowest |")
     print("|---|---|---|---|---|")

@@ -66,6 +66,16 @@ def hgx(gpus=8, *, vfs=0, partitioning=Partitioning.NONE, per_switch=1):
     return with_partitions(states, sets)
 
 
+def with_vfs(states, count):
+    """Return the states with each NIC as the PCI drivers offer its VFs: a deployable for each."""
+    found = {name: state for name, state in states.items() if not name.startswith("nic")}
+    for name in states.keys() - found.keys():
+        for vf in (f"{name}.{n}" for n in range(count)):
+            offer = replace(states[name].deployable.offers[0], positions=(Position(vf),))
+            found[vf] = replace(states[name], deployable=Deployable(name=vf, offers=(offer,)))
+    return found
+
+
 def dgx2():
     """Sixteen GPUs on NVSwitches, in pairs below two levels of PCIe switch."""
     links = [Link(NVLINK, None, 6)]

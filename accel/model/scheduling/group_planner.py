@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from accel.model.hardware import Holding, Place, Tenure
 from accel.model.profiles import Request
@@ -111,7 +112,7 @@ def place_in_order(
     """Give each group the best places that those before it left, or those `given` for it."""
     current = dict(states)
     plans: list[GroupPlan] = []
-    cache: dict[str, dict[Request, list[Place] | Refusal]] = defaultdict(dict)
+    cache: dict[object, dict[str, list[GroupPlan] | Refusal]] = defaultdict(dict)
     for number, group in enumerate(groups):
         if number < len(given):
             best: GroupPlan | dict[str, Refusal] = rank(
@@ -119,14 +120,15 @@ def place_in_order(
             )[0]
         else:
             request = group.requests[0]
+            known = cache[request, preference]
             for name in group.deployables:
-                if request not in cache[name]:
-                    cache[name][request] = _first_unit_places(current[name], request)
-            first_places = {name: cache[name][request] for name in group.deployables}
-            best = _best_plan(current, group, first_places, preference)
+                if name not in known:
+                    known[name] = _first_unit_plans(name, current[name], request, preference)
+            best = _best_plan(current, group, {name: known[name] for name in group.deployables})
         if not isinstance(best, GroupPlan):
             return NoFit(number, best)
-        cache.pop(best.deployable, None)
+        for known in cache.values():
+            known.pop(best.deployable, None)
         plans.append(best)
         if len(plans) < len(groups):
             current[best.deployable] = with_planned(current[best.deployable], [best.places])
@@ -179,7 +181,9 @@ def with_planned(state: DeployableState, groups: Sequence[Sequence[Place]]) -> D
     return replace(state, held=state.held + planned)
 
 
-def _first_unit_places(state: DeployableState, request: Request) -> list[Place] | Refusal:
+def _first_unit_plans(
+    name: str, state: DeployableState, request: Request, preference: Preference | None
+) -> list[GroupPlan] | Refusal:
     """Return the best place for a group's first unit in each offer that could serve it."""
     if state.closed:
         wrong = matching_offers(state.deployable, request)
@@ -187,24 +191,22 @@ def _first_unit_places(state: DeployableState, request: Request) -> list[Place] 
     found = best_places(state.deployable, state.held, request)
     if isinstance(found, Refusal):
         return found
-    return [least_blocking_place(state, state.held, place) for place in found]
+    options = ((name, (least_blocking_place(state, state.held, place),)) for place in found)
+    return rank({name: state}, options, preference, request)
 
 
 def _best_plan(
     states: Mapping[str, DeployableState],
     group: GroupRequest,
-    first_places: Mapping[str, list[Place] | Refusal],
-    preference: Preference | None,
+    first_units: Mapping[str, list[GroupPlan] | Refusal],
 ) -> GroupPlan | dict[str, Refusal]:
     """Return the best plan for a whole group, or else why each deployable refuses it.
 
     Deployables are ranked by the group's first unit, and its other units are tried in that order.
     """
-    refusals = {name: found for name, found in first_places.items() if isinstance(found, Refusal)}
-    options = [
-        (n, (p,)) for n, found in first_places.items() if isinstance(found, list) for p in found
-    ]
-    for plan in rank(states, options, preference, group.requests[0]):
+    refusals = {name: found for name, found in first_units.items() if isinstance(found, Refusal)}
+    plans = (plan for found in first_units.values() if isinstance(found, list) for plan in found)
+    for plan in sorted(plans, key=attrgetter("cost")):
         places = _place_remaining_units(states[plan.deployable], plan.places, group.requests)
         if not isinstance(places, Refusal):
             return replace(plan, places=places)

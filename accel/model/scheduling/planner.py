@@ -77,6 +77,7 @@ def plan_host(
     """
     nodes = {each.state.numa_node for each in held if each.state.numa_node is not None}
     preference = replace(preference, numa_nodes=preference.numa_nodes | nodes)
+    states = loads.without_spares(states, groups)
     return _HostPlanner(states, groups, preference, one_node, held).plan()
 
 
@@ -167,7 +168,8 @@ class _HostPlanner:
         for group, (name, places) in zip(self._groups, placed, strict=True):
             plans += ranking.rank(current, [(name, places)], without_nodes, group[0])
             current[name] = group_planner.with_planned(current[name], [places])
-        whole = closeness.distance(self.units(placed), self._held, self._preference.numa_nodes)
+        host, near = self._states.values(), self._preference.numa_nodes
+        whole = closeness.distance(host, self.units(placed), self._held, near)
         # Any one model that the groups accept is better than a mixture.
         for copies in self._mixed_copies(placed):
             whole += COST_LATER_MODEL * len(copies.indexes) * (len(copies.requests[0].models) or 1)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from accel.model.hardware import Tenure
 from accel.model.profiles import Affinity
 from accel.model.scheduling import planner
 from accel.model.scheduling.locality import whole_plan
@@ -26,6 +27,7 @@ from tests.support.host_shapes import (
     hgx,
     taking,
     with_partitions,
+    with_vfs,
 )
 
 REQUIRED, FOR_LINKS = Partitioning.REQUIRED, Partitioning.FOR_LINKS
@@ -225,6 +227,22 @@ def test_links_come_before_nics_and_nics_before_the_other_gpus():
 def test_gpus_get_vfs_of_different_nics_if_those_are_as_near():
     states = taking(hgx(vfs=8, per_switch=4), "nic0")
     assert len(set(chosen(states, GPU, GPU, NIC, NIC))) == 4
+
+    states = taking(with_vfs(hgx(per_switch=4), 8), "nic0.0")
+    assert len({name[:4] for name in chosen(states, GPU, GPU, NIC, NIC)}) == 4
+
+
+def test_a_lone_vf_is_not_the_last_beside_a_free_gpu():
+    states = taking(with_vfs(hgx(2), 8), *(f"nic0.{n}" for n in range(7)), "nic1.0")
+    assert chosen(states, NIC) == ["nic1.1"]
+
+
+def test_vfs_that_wait_for_a_cleaning_do_not_hide_the_others():
+    states = with_vfs(hgx(2), 20)
+    for name in sorted(n for n in states if "nic" in n and not n.endswith("9")):
+        (unit,) = taking(states, name)[name].held
+        states[name] = replace(states[name], held=(replace(unit, tenure=Tenure.CLEANING),))
+    assert chosen(states, GPU, NIC, NIC) == ["gpu0", "nic0.19", "nic0.9"]
 
 
 def test_fewer_nics_than_gpus_are_shared_out_among_them():

@@ -1,7 +1,7 @@
 """How close devices are, and what a given set of units costs in comparison with another host's."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 
@@ -66,10 +66,18 @@ def share_switch(locations: Collection[Location]) -> bool:
     return is_one_bridge or bool(switches(shared))
 
 
-def is_whole(unit: PlacedUnit) -> bool:
-    """Return whether the unit takes all of its deployable, unlike a slice or a VF."""
+def divided_devices(host: Iterable[DeployableState]) -> set[str]:
+    """Return the addresses of the devices that have several deployables, such as a NIC's VFs."""
+    counts = Counter(state.location.address for state in host)
+    return {address for address, count in counts.items() if address and count > 1}
+
+
+def is_whole(unit: PlacedUnit, divided: Collection[str]) -> bool:
+    """Return whether the unit takes all of its device, unlike a slice or a VF."""
     offer = unit.offer
-    return offer is not None and fit.total_units(unit.state.deployable, offer) == 1
+    if offer is None or unit.state.location.address in divided:
+        return False
+    return fit.total_units(unit.state.deployable, offer) == 1
 
 
 def has_topology(state: DeployableState) -> bool:
@@ -113,7 +121,12 @@ def links_join(
     return are_linked({each.state.location for each in units})
 
 
-def distance(new: Sequence[PlacedUnit], held: Sequence[PlacedUnit], near: Collection[int]) -> float:
+def distance(
+    host: Iterable[DeployableState],
+    new: Sequence[PlacedUnit],
+    held: Sequence[PlacedUnit],
+    near: Collection[int],
+) -> float:
     """Return the cost of the distance between an instance's units, in `ranking`'s terms.
 
     It counts only steps that mean the same on every host, so that packing decides between hosts
@@ -123,12 +136,12 @@ def distance(new: Sequence[PlacedUnit], held: Sequence[PlacedUnit], near: Collec
     units = [*new, *held]
     if len(units) < 2 and not near:
         return 0
-    by_kind = _split_by_kind(units)
+    by_kind, divided = _split_by_kind(units), divided_devices(host)
     nodes = {each.state.numa_node for each in units}.union(near) - {None}
     cost = COST_UNKNOWN_NODE * sum(each.state.numa_node is None for each in new) if nodes else 0
     extra_nodes = max(0, len(nodes) - 1)
     for kind in by_kind:
-        whole = [each for each in kind if is_whole(each)]
+        whole = [each for each in kind if is_whole(each, divided)]
         if len(whole) < 2:
             continue
         if any(each.state.location.links for each in whole) and links_join(whole, new, held):
@@ -155,7 +168,7 @@ def tie_break(units: Sequence[PlacedUnit]) -> float:
 
 
 def _split_by_kind(units: Sequence[PlacedUnit]) -> list[list[PlacedUnit]]:
-    states = {each.state.deployable.name: each.state for each in units}
+    states = {str(id(each.state)): each.state for each in units}
     kinds, _ = find_kinds((each.request for each in units), states)
     by_kind = defaultdict(list)
     for each in units:

@@ -1,16 +1,19 @@
 """Lists what one deployable could take of a request: how many copies of each distinct group."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from accel.model.profiles import Request
-from accel.model.scheduling import fit, group_planner
+from accel.model.scheduling import fit, group_planner, matching
 from accel.model.scheduling.group_planner import RANKING_OPERATIONS, NoFit
+from accel.model.scheduling.locality import closeness
 from accel.model.scheduling.ranking import GroupPlan, Preference
 from accel.model.scheduling.search_budget import OutOfSteps, StepBudget
 from accel.model.scheduling.state import DeployableState, GroupRequest
 
+SPARES_KEPT = 2
+"""So that a plan is seen to leave some for others."""
 EXACT_SEARCH_OPERATIONS = 20_000
 """What it takes to set up an exact search, which counts only its own further work."""
 
@@ -46,6 +49,33 @@ def find_copies(groups: Sequence[Sequence[Request]]) -> list[Copies]:
     for index, group in enumerate(groups):
         indexes[tuple(group)].append(index)
     return [Copies(*each) for each in indexes.items()]
+
+
+def without_spares(
+    states: Mapping[str, DeployableState], groups: Sequence[Sequence[Request]]
+) -> dict[str, DeployableState]:
+    """Return the states without those that the groups cannot need, as they have enough alike.
+
+    A NIC may have hundreds of VFs, each a deployable of one unit.
+    """
+    divided, kept = closeness.divided_devices(states.values()), {}
+    classes = Counter(c for g in groups for c in matching.classes_serving(g[0].resource_class))
+    seen = Counter[object]()
+    for name, state in sorted(states.items()):
+        spec = state.deployable
+        if state.location.address in divided and [len(o.positions) for o in spec.offers] == [1]:
+            offer = spec.offers[0]
+            terms = [
+                value for key, value in vars(offer).items() if key not in ("positions", "mode")
+            ]
+            tenures = [each.tenure for each in (*state.held, *spec.foreign)]
+            supply = state.assignment.state, state.assignment.scheduler
+            alike = state.location.address, state.closed, state.loaded_digest, *supply, *tenures
+            seen[key := (*alike, str((terms, spec.counters)))] += 1
+            if seen[key] > classes[offer.resource_class] + SPARES_KEPT:
+                continue
+        kept[name] = state
+    return kept
 
 
 def list_loads(

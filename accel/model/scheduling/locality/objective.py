@@ -72,8 +72,11 @@ class Objective:
         self._kinds = [by_request[each.requests[0]] for each in wanted]
         self._held_kinds = [by_request[each.request] for each in held]
         self._device_kinds = {n: by_name.get(n, _first_class(s)) for n, s in states.items()}
-        self._whole = [all(closeness.is_whole(example[n]) for n in each.indexes) for each in wanted]
-        self._held_whole = [closeness.is_whole(each) for each in held]
+        divided = closeness.divided_devices(states.values())
+        self._whole = [
+            all(closeness.is_whole(example[n], divided) for n in each.indexes) for each in wanted
+        ]
+        self._held_whole = [closeness.is_whole(each, divided) for each in held]
         self._totals, self._whole_totals = Counter[Hashable](), Counter[Hashable]()
         sizes = [*(len(each.indexes) for each in wanted), *[1] * len(held)]
         kinds, whole = self._kinds + self._held_kinds, self._whole + self._held_whole
@@ -86,7 +89,7 @@ class Objective:
         self._order = {name: number for number, name in enumerate(sorted(states))}
         self._twins: dict[str, str] = {}
         self.terms = [*self._model_terms(), *self._link_terms(), *self._partition_terms()]
-        self.terms += self._tree_terms()
+        self.terms += [*self._own_device_terms(), *self._tree_terms()]
 
     def option(self, name: str, load: Load, links_work: bool) -> Option:
         """Return what the load on this deployable costs by itself, and adds to the terms."""
@@ -108,11 +111,6 @@ class Objective:
             if state.numa_node is None and (self._nodes or self._groups > 1):
                 rest += COST_UNKNOWN_NODE
             cost += Level.CHOICE.of(int(choice)) + Level.RANKING.of(round(rest * COST_SCALE))
-        kind = self._kinds[load.numbered()[0][0]]
-        partners = max((n for other, n in self._whole_totals.items() if other != kind), default=0)
-        if name in self._known and partners >= self._totals[kind]:
-            # Two GPUs should not be given VFs of one NIC, if each can have another as near.
-            cost += Level.OWN_DEVICE.of(len(load.plans) - 1)
         return Option(cost, {key: amount for key, amount in tallies.items() if amount})
 
     def _model_terms(self) -> Iterator[Term]:
@@ -123,6 +121,19 @@ class Objective:
             if len(products) > 1 and copies.need_one_model:
                 keys = [("model", number, product) for product in sorted(products)]
                 yield Term(frozenset(names), keys, _further_models)
+
+    def _own_device_terms(self) -> Iterator[Term]:
+        """Yield a cost for sharing a device: two GPUs should not be given VFs of one NIC."""
+        for kind, total in self._totals.items():
+            partners = max((n for k, n in self._whole_totals.items() if k != kind), default=0)
+            if self._whole_totals[kind] == total or partners < total:
+                continue
+            parts = defaultdict(list)
+            for name in sorted(self._known):
+                if self._device_kinds[name] == kind:
+                    parts[self._states[name].location.address].append(name)
+            for names in parts.values():
+                yield Term(frozenset(names), [("units", kind)], _further_units)
 
     def _partition_terms(self) -> Iterator[Term]:
         """Yield a cost for breaking each partition that is idle."""
@@ -271,6 +282,10 @@ def _breaking_term(names: Collection[str], level: Level) -> Term:
 
 def _further_models(sums: Tallies) -> int:
     return Level.ONE_MODEL.of(sum(map(bool, sums.values())) - 1)
+
+
+def _further_units(sums: Tallies) -> int:
+    return Level.OWN_DEVICE.of(max(0, sum(sums.values()) - 1))
 
 
 def _first_class(state: DeployableState) -> Hashable:

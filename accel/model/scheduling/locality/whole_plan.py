@@ -40,7 +40,7 @@ class WholePlanSearch:
             raise OutOfSteps
         self._states, self._wanted, self._spread = states, wanted, preference.spread
         self._objective = Objective(states, wanted, example, held, preference.numa_nodes)
-        self._paths = {name: closeness.tree_path(state) for name, state in states.items()}
+        self._paths = {n: (*closeness.tree_path(s), s.location.address) for n, s in states.items()}
         self._budget = StepBudget(MAX_STEPS)
         self._choices: dict[tuple[str, frozenset[Partitioning]], list[Choice]] = {}
         self._recent: deque[tuple[DeployableState, list[Load]]] = deque(maxlen=REMEMBERED_STATES)
