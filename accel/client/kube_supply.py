@@ -1,7 +1,7 @@
 """PUT /v2/supply, which only accel-kube calls. It is not part of the public client."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from accel import codec
 from accel.client.client import Client
@@ -28,6 +28,12 @@ class SupplyAnswer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SupplyOffer(Offer):
+    sold_memory_mb: int | None = None
+    partitioning: str = "none"
+
+
+@dataclass(frozen=True, kw_only=True)
 class SupplyDeployable:
     """A deployable. `offers` is what Kubernetes may have of it now."""
 
@@ -39,9 +45,12 @@ class SupplyDeployable:
     scheduler: str | None
     state: str
     serial: int
-    offers: Sequence[Offer]
-    possible: Sequence[Offer]
+    offers: Sequence[SupplyOffer]
+    possible: Sequence[SupplyOffer]
     product_name: str | None = None
+    pci_path: Sequence[str] = ()
+    islands: Mapping[str, str] = field(default_factory=dict)
+    partitions: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

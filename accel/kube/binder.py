@@ -12,6 +12,7 @@ from accel.kube.cdi_files import CdiFiles
 from accel.kube.checkpoint import Checkpoint, PreparedDevice, new_uuid
 from accel.kube.errors import LOG, KubeError
 from accel.kube.settings import DRA, KUBERNETES
+from accel.model.profiles import AFFINITY, parse_groups
 
 USABLE_STATES = ("Ready", "Programming")
 # In an attachment's location, this stands where a device plugin's pod has the resource name.
@@ -29,28 +30,38 @@ class Binder:
         self.hostname = ""
         """This host's name in the ledger."""
 
-    def bind(self, device: PreparedDevice, deadline: float = 0) -> PreparedDevice:
-        """Bind the device's unit unless it is bound, and return the updated record.
+    def bind(self, devices: Sequence[PreparedDevice], deadline: float = 0) -> list[PreparedDevice]:
+        """Bind the units of one binding's devices unless they are bound. Return the new records.
 
-        Its `van` is None if the unit was not ready by `deadline`, a time of `time.monotonic`.
+        Their `van` is None if they were not ready by `deadline`, a time of `time.monotonic`.
         """
         while True:
-            self._checkpoint.save(device)
-            if binding := self._send_bind(device, wait=max(0, deadline - time.monotonic())):
+            for device in devices:
+                self._checkpoint.save(device)
+            if binding := self._send_bind(devices, wait=max(0, deadline - time.monotonic())):
                 break
-            device = replace(device, binding=new_uuid(), van=None)
-        if len(binding.vans) > 1:
-            self._release_if_on_this_host(device.binding)
+            uuid = new_uuid()
+            devices = [replace(device, binding=uuid, van=None) for device in devices]
+        vans = {van.deployable_uuid: van for van in binding.vans if binding.state == "Bound"}
+        bound = [replace(each, van=vans.get(each.deployable), refused=False) for each in devices]
+        for device in bound:
+            if device.van and device.van.state != "Ready":
+                raise KubeError(f"Device {device.name} is {device.van.state}: {device.van.fault}.")
+        return [self._checkpoint.save(device) for device in bound]
+
+    def check_profile(self, name: str | None) -> None:
+        """Raise KubeError if the profile asks for what only Kubernetes' scheduler can decide."""
+        groups = parse_groups(self._client.profile(name).groups) if name else []
+        if (units := sum(len(group.classes()) for group in groups)) > 1:
             raise KubeError(
-                f"Profile {device.profile} asks for {len(binding.vans)} units, and Kubernetes "
-                "needs one that asks for 1: it does the counting itself."
+                f"Profile {name} asks for {units} units, and Kubernetes needs one that asks for 1: "
+                "it does the counting itself, so put the number in the claim or the pod."
             )
-        if binding.state != "Bound":
-            return self._checkpoint.save(replace(device, van=None, refused=False))
-        van = binding.vans[0]
-        if van.state != "Ready":
-            raise KubeError(f"Device {device.name} is {van.state}: {van.fault}.")
-        return self._checkpoint.save(replace(device, van=van, refused=False))
+        if any(group.affinity for group in groups):
+            raise KubeError(
+                f"Profile {name} has {AFFINITY}, and Kubernetes chooses the devices itself: "
+                "give the claim a constraint with matchAttribute instead."
+            )
 
     def fetch_ready_van(self, device: PreparedDevice) -> Van:
         """Return the device's VAN as the ledger has it now. Raise KubeError unless it is ready."""
@@ -90,12 +101,17 @@ class Binder:
             self._client.set_attachment(van.uuid, wanted)
 
     def release(self, device: PreparedDevice) -> None:
-        """Remove the device's CDI files, release its binding, and delete its record."""
-        self._cdi_files.remove(device.name)  # First, so that no container gets a stale unit.
-        self._release_if_on_this_host(device.binding)
-        self._checkpoint.remove(device.name)
+        """Release the device's binding, and delete the CDI files and records of all its devices."""
+        # The other devices' locks are not held, but whoever reuses one of them comes here first.
+        with self._checkpoint.lock(f"binding {device.binding}"):
+            names = [each.name for each in self._checkpoint.of_binding(device.binding)]
+            for name in names:  # First, so that no container gets a stale unit.
+                self._cdi_files.remove(name)
+            self._release_if_on_this_host(device.binding)
+            for name in names:
+                self._checkpoint.remove(name)
+                LOG.info("Released %s, which was held for %s", name, device.owner or "a pod")
         self._cdi_files.remove_driver_if_unused(self._checkpoint.vans)
-        LOG.info("Released %s, which was held for %s", device.name, device.owner or "a pod")
 
     def release_on_other_hosts(self, instance: str) -> None:
         """Release the bindings that a claim still has on another node, such as one that died."""
@@ -114,29 +130,32 @@ class Binder:
                 continue
             for binding in self._client.bindings(van.instance_uuid):
                 # Read after the binding, because a record is saved before its bind is sent.
-                recorded = any(each.binding == binding.uuid for each in self._checkpoint.all())
-                if not recorded and [each.uuid for each in binding.vans] == [van.uuid]:
+                recorded = self._checkpoint.of_binding(binding.uuid)
+                if not recorded and any(each.uuid == van.uuid for each in binding.vans):
                     self._restore_or_release(binding)
 
     def _restore_or_release(self, binding: Binding) -> None:
-        """Rebuild the binding's record from its attachment. Release it if that cannot be done."""
-        device = _device_from_attachment(binding)
-        if device is None or self._checkpoint.get(device.name):
+        """Rebuild the binding's records from its attachments. Release it if that cannot be done."""
+        devices = [each for van in binding.vans if (each := _device_from_attachment(binding, van))]
+        if len(devices) < len(binding.vans) or any(self._checkpoint.get(d.name) for d in devices):
             LOG.info("Releasing binding %s, which no claim or pod has", binding.uuid)
             self._detach_and_release(binding)
             return
-        with self._checkpoint.lock(device.name):
-            if not self._checkpoint.get(device.name):
-                self._checkpoint.save(device)
+        for device in devices:
+            with self._checkpoint.lock(device.name):
+                if not self._checkpoint.get(device.name):
+                    self._checkpoint.save(device)
 
-    def _send_bind(self, device: PreparedDevice, wait: float) -> Binding | None:
-        """Ask accel for the device's binding. Return None if it needs a new UUID."""
+    def _send_bind(self, devices: Sequence[PreparedDevice], wait: float) -> Binding | None:
+        """Ask accel for the devices' binding. Return None if it needs a new UUID."""
+        device, *others = devices
         try:
             binding = self._client.bind(
                 device.instance,
                 device.profile,
                 uuid=device.binding,
                 deployable_uuid=device.deployable,
+                more_deployable_uuids=[each.deployable for each in others],
                 offer=device.offer,
                 scheduler=KUBERNETES,
                 private_bitstreams=device.private_bitstreams,
@@ -147,7 +166,8 @@ class Binder:
                 return None
             if error.code == "bind_failed":  # So that the next attempt starts afresh.
                 self._release_if_on_this_host(device.binding)
-            self._checkpoint.save(replace(device, refused=error.code == "refused"))
+            for each in devices:
+                self._checkpoint.save(replace(each, refused=error.code == "refused"))
             raise
         if binding.hostname == self.hostname:
             return binding
@@ -177,9 +197,8 @@ def _attachment_of(device: PreparedDevice) -> Attachment:
     return Attachment(hypervisor=KUBERNETES, guest=name, address=device.name, location=location)
 
 
-def _device_from_attachment(binding: Binding) -> PreparedDevice | None:
-    """Rebuild a one-unit binding's record, or return None if accel-kube did not attach its VAN."""
-    van = binding.vans[0]
+def _device_from_attachment(binding: Binding, van: Van) -> PreparedDevice | None:
+    """Rebuild the record of a binding's VAN, or return None if accel-kube did not attach it."""
     attachment = van.attachment
     if attachment is None or attachment.hypervisor != KUBERNETES:
         return None

@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +15,10 @@ from accel import codec, files
 from accel.client import Van
 from accel.kube.errors import LOG
 from accel.kube.settings import DRA
+
+SUPPLY_LOCK = "the supply"
+"""Held to ask accel for the supply, and to swap a unit of a withdrawn type for a clean one.
+Otherwise the unit's place could be advertised as the new type in between."""
 
 
 def new_uuid() -> str:
@@ -51,6 +56,8 @@ class PreparedDevice:
     """The id of the boot in which accel last said that the unit is ready."""
     nodes: Sequence[str] | None = None
     """The device nodes that the kubelet was told to give the container."""
+    given_up: bool = False
+    """Its claim is done with it. It stays bound until the scheduler cannot allocate it again."""
 
 
 class Checkpoint:
@@ -82,6 +89,10 @@ class Checkpoint:
     def plugin_devices(self) -> list[PreparedDevice]:
         return [device for device in self.all() if device.resource != DRA]
 
+    def of_binding(self, uuid: str) -> list[PreparedDevice]:
+        """Return a binding's devices. Only the members of a partition share one."""
+        return [device for device in self.all() if device.binding == uuid]
+
     def vans(self) -> list[Van]:
         """Return the VANs of the devices that are bound."""
         return [device.van for device in self.all() if device.van]
@@ -91,9 +102,17 @@ class Checkpoint:
         return {device.name: device.resource for device in self.all()}
 
     def lock(self, key: str) -> Any:
-        """Return the reentrant lock of a device's name or a claim's UID."""
+        """Return the reentrant lock of a device's name, a claim's UID or another such key."""
         with self._locks_guard:
             return self._locks.setdefault(key, threading.RLock())
+
+    @contextmanager
+    def lock_all(self, names: Iterable[str]) -> Iterator[None]:
+        """Hold the locks of several devices."""
+        with ExitStack() as stack:
+            for name in sorted(names):
+                stack.enter_context(self.lock(name))
+            yield
 
     def run_if_unchanged(
         self, device: PreparedDevice, action: Callable[[PreparedDevice], object]

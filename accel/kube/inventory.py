@@ -8,15 +8,26 @@ from functools import cached_property
 from itertools import count, islice
 
 from accel.client import Offer
-from accel.client.kube_supply import HostSupply, SupplyDeployable
+from accel.client.kube_supply import HostSupply, SupplyDeployable, SupplyOffer
 from accel.kube.errors import KubeError
 from accel.kube.settings import DRIVER, Settings
+from accel.model import topology
 from accel.model.hardware import UNLIMITED
+from accel.model.profiles import CARD_CLASSES
+from accel.model.topology import Partitioning
 
 # Kubernetes' limits. An unlimited offer fills one slice, which is more than a node has pods.
 MAX_SLICE_DEVICES = 128
 MAX_ATTRIBUTES = 32
+"""With the capacities."""
 TRAIT_DOMAIN = f"trait.{DRIVER}"
+PCIE_ROOT = "resource.kubernetes.io/pcieRoot"
+MEMORY = f"{DRIVER}/memory"
+
+
+def partition_attribute(size: int) -> str:
+    """Return the attribute that names a device's partition of this many devices."""
+    return f"{DRIVER}/partition{size}"
 
 
 def short_hash(text: str) -> str:
@@ -40,7 +51,7 @@ class DeviceGroup:
     """The units of one offer on one deployable. They are advertised as devices named GROUP-N."""
 
     deployable: SupplyDeployable
-    offer: Offer
+    offer: SupplyOffer
     resource: str
     """The device plugin's resource that advertises them, or DRA."""
     supplied: bool
@@ -60,6 +71,21 @@ class DeviceGroup:
         """Whether its free units may be advertised."""
         return self.supplied and self.deployable.state == "open" and not self.withheld
 
+    @property
+    def is_withdrawn(self) -> bool:
+        """Whether the deployable's free part is another type, or is being retyped."""
+        return not self.supplied or self.deployable.state != "open"
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether the units that one claim or container gets must be bound together."""
+        return self.offer.partitioning != Partitioning.NONE
+
+    @property
+    def islands(self) -> Mapping[str, str]:
+        """Its units' islands, by kind of link. A share of a card cannot use the links."""
+        return self.deployable.islands if self.offer.resource_class in CARD_CLASSES else {}
+
     def device_names(self, in_use: Mapping[str, str]) -> list[str]:
         """Return the names to advertise: those in use, and the free ones if the group is open.
 
@@ -74,7 +100,8 @@ class DeviceGroup:
             names += islice(free, max(0, total - len(taken)))
         return sorted(names)
 
-    def attributes(self) -> dict[str, str | int | bool]:
+    @cached_property
+    def attributes(self) -> Mapping[str, str | int | bool]:
         """Return its devices' DRA attributes by qualified name, cut to Kubernetes' limits."""
         texts = {
             "resourceClass": self.offer.resource_class,
@@ -100,7 +127,27 @@ class DeviceGroup:
             "memoryMb": self.offer.memory_mb,
         }
         known = [(f"{DRIVER}/{name}", value) for name, value in optional.items() if value]
+        known += self._location_attributes().items()
         return attributes | dict(known[: MAX_ATTRIBUTES - len(attributes)])
+
+    @property
+    def capacities_mb(self) -> Mapping[str, int]:
+        """Its devices' DRA capacities by qualified name, in MiB, if the attributes leave room."""
+        memory = self.offer.sold_memory_mb
+        return {MEMORY: memory} if memory and len(self.attributes) < MAX_ATTRIBUTES else {}
+
+    def _location_attributes(self) -> dict[str, str]:
+        """Return the attributes that close devices have in common, for `matchAttribute`."""
+        card, found = self.deployable, {}
+        if card.pci_path:
+            found[PCIE_ROOT] = card.pci_path[0]
+        if switches := topology.switches(card.pci_path):
+            found[f"{DRIVER}/pcieSwitch"] = switches[0]
+        for kind in sorted(self.islands.keys() & {topology.NVLINK, topology.XGMI}):
+            found[f"{DRIVER}/{kind}Island"] = self.islands[kind]
+        for name, members in sorted(card.partitions.items()) if self.is_partitioned else ():
+            found.setdefault(partition_attribute(len(members)), name)
+        return {name: shorten(text, 64) for name, text in found.items()}
 
 
 class NodeInventory:
@@ -137,6 +184,19 @@ class NodeInventory:
                 return group
         node = self._settings.node
         raise KubeError(f"Node {node} has no device {name!r} in {resource or DRIVER}.")
+
+    def split_into_bindings(self, names: Iterable[str]) -> list[list[str]]:
+        """Return one owner's devices by binding: each alone, but an offer's partition together."""
+        offers = {each.name: each.offer.name for each in self.groups or () if each.is_partitioned}
+        found: dict[str, list[str]] = {}
+        for name in names:
+            found.setdefault(offers.get(group_name_of(name), name), []).append(name)
+        return list(found.values())
+
+    def is_withdrawn(self, name: str) -> bool:
+        """Return whether the named device is of a type that its deployable has ceased to offer."""
+        groups = self.groups or ()
+        return any(each.name == group_name_of(name) and each.is_withdrawn for each in groups)
 
     def _groups_of(self, deployable: SupplyDeployable) -> Iterable[DeviceGroup]:
         """Yield a group for each offer that the deployable has or could have, if it is served."""

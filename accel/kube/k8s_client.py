@@ -68,6 +68,9 @@ class K8sClient:
     def get_device_class(self, name: str) -> K8sObject | None:
         return self._get(DeviceClass, name)
 
+    def list_device_classes(self) -> list[K8sObject]:
+        return self._list(DeviceClass, None)
+
     def list_node_pods(self) -> list[K8sObject]:
         """Return the pods on this node that have not ended."""
         found = self._list(Pod, "*", {"spec.nodeName": self._node})

@@ -7,13 +7,14 @@ from accel.client import ClientError, Van
 from accel.client.kube_supply import SupplyClient
 from accel.kube.binder import Binder
 from accel.kube.cdi_files import CdiFiles
-from accel.kube.checkpoint import Checkpoint, PreparedDevice
+from accel.kube.checkpoint import SUPPLY_LOCK, Checkpoint, PreparedDevice
 from accel.kube.demand.pending_pods import PendingPods
 from accel.kube.demand.retypes import RetypeAnswers, RetypeResponder
 from accel.kube.device_plugin.allocations import PluginAllocations
 from accel.kube.device_plugin.server import DevicePlugin
 from accel.kube.dra import slices
 from accel.kube.dra.driver import DraDriver
+from accel.kube.dra.given_up import GivenUpDevices
 from accel.kube.errors import FailureLog, KubeError
 from accel.kube.inventory import NodeInventory
 from accel.kube.k8s_client import K8sClient
@@ -40,6 +41,7 @@ class Node:
         self._allocations = PluginAllocations(
             settings, k8s, inventory, checkpoint, binder, cdi_files
         )
+        self._given_up = GivenUpDevices(settings, k8s, inventory, checkpoint, binder)
         self._pending_pods = PendingPods(settings, k8s)
         self._retypes = RetypeResponder(settings, k8s)
         self._failures = FailureLog()
@@ -101,10 +103,13 @@ class Node:
         with catch("publish ResourceSlices"):
             groups = self._inventory.groups
             if self._settings.dra:
-                advertised = slices.list_devices(groups, self._checkpoint.resources_by_name())
-                slices.publish(self._k8s, self._settings.node, advertised)
+                devices = self._checkpoint.all()
+                slices.publish(self._k8s, self._settings.node, slices.list_devices(groups, devices))
+                self._given_up.note_unlisted(devices)
             healthy = {plugin.resource: plugin.count_healthy() for plugin in self._plugins}
             self._retypes.note_unadvertised(self._inventory.retyping, groups, healthy)
+        with catch("release the devices of withdrawn types"):
+            self._given_up.release_due()
         if self._settings.clock() >= self._next_claim_check:
             with catch("look for deleted claims"):
                 self._dra.release_deleted_claims()
@@ -116,9 +121,10 @@ class Node:
         """Send the demands and answers, update the inventory, and return the host's VANs."""
         demands = self._pending_pods.demands(devices)
         try:
-            supply = self._client.supply(
-                self._settings.host, demands, withdrawn=answers.withdrawn, kept=answers.kept
-            )
+            with self._checkpoint.lock(SUPPLY_LOCK):
+                supply = self._client.supply(
+                    self._settings.host, demands, withdrawn=answers.withdrawn, kept=answers.kept
+                )
             self._binder.hostname = supply.hostname
             vans = self._client.vans(hostname=supply.hostname)
             self._binder.recover_unrecorded(vans)

@@ -22,6 +22,12 @@ def requested_units(pod: K8sObject, resource: str) -> int:
     return math.ceil(requested_amount(pod, resource))
 
 
+def units_without_reuse(pod: K8sObject, resource: str) -> int:
+    """Return how many units the pod needs if each init container gets units of its own."""
+    containers = (*dig(pod, "spec", "initContainers"), *pod["spec"]["containers"])
+    return sum(math.ceil(parse_amount(_requests_of(each).get(resource))) for each in containers)
+
+
 def requested_amount(pod: K8sObject, resource: str) -> Decimal:
     """Return the pod's request for the resource, as the scheduler counts it.
 

@@ -20,7 +20,8 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   # Claims are listed only to answer a drain.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
-  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get]}
+  # Classes are listed to find the one behind an extended resource.
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, list]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, create, update, delete]}
   # Which mdevs KubeVirt would remove.
   - {apiGroups: [kubevirt.io], resources: [kubevirts], verbs: [list]}

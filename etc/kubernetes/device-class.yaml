@@ -14,6 +14,7 @@ apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata: {name: gpu.accel.local}
 spec:
+  extendedResourceName: accel.local/gpu  # With the feature gate DRAExtendedResource.
   selectors:
     - cel: {expression: device.driver == "accel.local"}
     - cel: {expression: 'has(device.attributes["accel.local"].forContainer)'}

@@ -16,6 +16,7 @@ from accel.ledger.supply.kubernetes_supply import (
     KubernetesSupplyOptions,
     OfferUnits,
 )
+from accel.model.scheduling import matching
 from accel.model.supply import kubernetes_policy
 
 MAX_DEMANDS = 100
@@ -74,6 +75,9 @@ def _show_deployable(record: DeployableSupply) -> replies.SupplyDeployable:
         "address": record.address,
         "product_name": record.product_name,
         "numa_node": record.numa_node,
+        "pci_path": list(record.location.pci_path),
+        "islands": {each.kind: each.members[0] for each in record.islands},
+        "partitions": {each.name: list(each.members) for each in record.location.partitions},
         "unavailable": record.unavailable,
         "scheduler": record.assignment.scheduler,
         "state": record.assignment.state,
@@ -83,5 +87,9 @@ def _show_deployable(record: DeployableSupply) -> replies.SupplyDeployable:
     }
 
 
-def _show_offer(units: OfferUnits) -> replies.Offer:
-    return views.show_offer(units.offer, total=units.total, free=units.free)
+def _show_offer(units: OfferUnits) -> replies.SupplyOffer:
+    return {
+        **views.show_offer(units.offer, total=units.total, free=units.free),
+        "sold_memory_mb": matching.sold_memory_mb(units.offer),
+        "partitioning": units.offer.partitioning,
+    }

@@ -1,30 +1,22 @@
 """Turns unschedulable pods into demands on this node. accel serves each demand on one node."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from accel.backoff import Backoff
 from accel.client.kube_supply import SupplyAnswer, SupplyDemand
 from accel.kube import pod_requests
 from accel.kube.checkpoint import PreparedDevice
-from accel.kube.demand import cel_selectors, pod_fit
-from accel.kube.dra.claims import allocated_devices
+from accel.kube.demand import pod_fit
+from accel.kube.demand.pod_demands import DemandReader
 from accel.kube.errors import LOG
-from accel.kube.inventory import DeviceGroup, shorten
-from accel.kube.k8s_client import K8sClient, K8sObject, dig, namespaced_name
-from accel.kube.settings import DRA, DRIVER, Settings
+from accel.kube.inventory import DeviceGroup
+from accel.kube.k8s_client import K8sClient, K8sObject, namespaced_name
+from accel.kube.settings import DRA, Settings
 
 MAX_DEMANDS = 100
 # In periods of `--grace`.
 PAUSE = Backoff(first=2, longest=32)
-
-# Returns the selectors of the DeviceClass with that name.
-ClassSelectors = Callable[[str], Sequence[K8sObject]]
-
-
-class PodDoesNotFit(Exception):
-    """The pod needs something of accel's that this node cannot provide."""
 
 
 @dataclass
@@ -53,14 +45,13 @@ class PendingPods:
         """
         busy = {device.deployable for device in devices if device.van}
         # Listing the whole cluster's pods is costly, so a node with nothing to retype skips it.
-        if all(group.is_open or group.deployable.uuid in busy for group in groups):
+        if all(g.is_open or (g.deployable.uuid in busy and not g.offer.free) for g in groups):
             self._pods = {uid: pod for uid, pod in self._pods.items() if pod.demands}
             if not self._pods:
                 return
         pods = list(filter(pod_fit.is_unschedulable, self._k8s.list_unscheduled_pods()))
         pods.sort(key=_scheduling_order)
-        get_node = functools.cache(self._k8s.get_node)
-        class_selectors = functools.cache(self._class_selectors)
+        reader = DemandReader(self._settings, self._k8s, groups)
         found, budget, now = {}, MAX_DEMANDS, self._settings.clock()
         for pod in pods:
             uid = pod["metadata"]["uid"]
@@ -69,8 +60,7 @@ class PendingPods:
                 continue
             if pod_requests.claim_names(pod):  # Reading its claims costs further calls.
                 budget -= 1
-            demands = self._demands_of(pod, groups, class_selectors)
-            pending.demands = demands if demands and self._node_suits(pod, get_node()) else ()
+            pending.demands = reader.demands_of(pod)
             pending.stale_at = now + self._settings.grace
         self._pods = found
 
@@ -110,95 +100,7 @@ class PendingPods:
                 pod.paused_until = now + PAUSE.delay(pod.pauses) * self._settings.grace
                 pod.pauses += 1
 
-    def _node_suits(self, pod: K8sObject, node: K8sObject) -> bool:
-        """Return whether the pod could run on the node if it had accel's devices."""
-        ours = [each.name for each in self._settings.resources]
-        return pod_fit.may_run(pod, node) and not pod_fit.is_too_big(pod, node, ignored=ours)
-
-    def _demands_of(
-        self, pod: K8sObject, groups: Sequence[DeviceGroup], class_selectors: ClassSelectors
-    ) -> list[SupplyDemand]:
-        """Return all of the pod's demands, or none if this node could not meet one of them."""
-        try:
-            demands = list(self._resource_demands(pod, groups))
-            if self._settings.dra:
-                dra_groups = [group for group in groups if group.resource == DRA]
-                demands += self._claim_demands(pod, dra_groups, class_selectors)
-        except PodDoesNotFit:
-            return []
-        return demands
-
-    def _resource_demands(
-        self, pod: K8sObject, groups: Sequence[DeviceGroup]
-    ) -> Iterator[SupplyDemand]:
-        """Yield a demand for each of the device plugin's resources that the pod requests."""
-        for resource in dict.fromkeys(each.name for each in self._settings.resources):
-            if amount := pod_requests.requested_units(pod, resource):
-                matching = [group for group in groups if group.resource == resource]
-                if _total_units(matching) < amount:
-                    raise PodDoesNotFit
-                yield _demand_for(f"{pod['metadata']['uid']}/{resource}", amount, matching)
-
-    def _claim_demands(
-        self, pod: K8sObject, groups: Sequence[DeviceGroup], class_selectors: ClassSelectors
-    ) -> Iterator[SupplyDemand]:
-        """Yield a demand for each request of the pod's unallocated claims that accel can serve."""
-        for name in pod_requests.claim_names(pod):
-            claim = self._k8s.get_claim(pod["metadata"]["namespace"], name)
-            if not claim or any(d.pool != self._settings.node for d in allocated_devices(claim)):
-                raise PodDoesNotFit
-            if dig(claim, "status", "allocation"):
-                continue
-            for request in dig(claim, "spec", "devices", "requests"):
-                key = f"{claim['metadata']['uid']}/{request['name']}"
-                if demand := _request_demand(key, request, groups, class_selectors):
-                    yield demand
-
-    def _class_selectors(self, name: str) -> Sequence[K8sObject]:
-        """Return the named DeviceClass's selectors. Raise PodDoesNotFit if it does not exist."""
-        if device_class := self._k8s.get_device_class(name):
-            return list(dig(device_class, "spec", "selectors"))
-        raise PodDoesNotFit
-
-
-def _request_demand(
-    key: str, request: K8sObject, groups: Sequence[DeviceGroup], class_selectors: ClassSelectors
-) -> SupplyDemand | None:
-    """Return the demand for the first of a claim request's alternatives that the groups can meet.
-
-    With no such alternative, return None if another driver may serve the request, and otherwise
-    raise PodDoesNotFit.
-    """
-    only_accel = True
-    for alternative in request.get("firstAvailable") or [request["exactly"]]:
-        selectors = [
-            *class_selectors(alternative["deviceClassName"]),
-            *dig(alternative, "selectors"),
-        ]
-        only_accel &= any(DRIVER in dig(each, "cel", "expression") for each in selectors)
-        matching = cel_selectors.matching_groups(selectors, groups)
-        amount = alternative.get("count") or 1
-        if _total_units(matching) >= amount:
-            return _demand_for(key, amount, matching)
-    if only_accel:
-        raise PodDoesNotFit
-    return None
-
 
 def _scheduling_order(pod: K8sObject) -> tuple[int, str]:
     """Return a sort key that puts the highest priority first, and then the oldest pod."""
     return -pod["spec"].get("priority", 0), pod["metadata"]["creationTimestamp"]
-
-
-def _total_units(groups: Sequence[DeviceGroup]) -> int:
-    return sum(group.offer.total for group in groups)
-
-
-def _demand_for(key: str, amount: int, groups: Sequence[DeviceGroup]) -> SupplyDemand:
-    """Return a demand for `amount` units from any of the groups."""
-    return SupplyDemand(
-        key=shorten(key, 255),
-        amount=amount,
-        offers=sorted({group.offer.name for group in groups}),
-        deployables=sorted({group.deployable.uuid for group in groups}),
-    )

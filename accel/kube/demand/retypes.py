@@ -1,9 +1,10 @@
-"""Answers accel when it wants an idle deployable back, for another type or for Nova.
+"""Answers accel when it wants a deployable or its free part back, for another type or for Nova.
 
-The node stops advertising the deployable, and gives the scheduler time to see that. It then agrees
-only if no claim or pod has been given one of its devices. The API calls this state `draining`.
+The node stops advertising the free devices, and gives the scheduler time to see that. It then
+agrees only if no claim or pod has been given one of those. The API calls this state `draining`.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -59,7 +60,7 @@ class RetypeResponder:
     def decide(
         self, groups: Sequence[DeviceGroup], devices: Sequence[PreparedDevice]
     ) -> RetypeAnswers:
-        """Answer the retypes whose wait is over: keep a deployable in use, withdraw the others."""
+        """Answer the retypes whose wait is over: keep a deployable whose free part is granted."""
         cutoff = self._settings.clock() - self._settings.grace / 3
         due = dict(key for key, since in self._unadvertised_since.items() if since <= cutoff)
         leaving = [group for group in groups if group.supplied and group.deployable.uuid in due]
@@ -72,19 +73,25 @@ class RetypeResponder:
     def _deployables_in_use(
         self, groups: Sequence[DeviceGroup], devices: Sequence[PreparedDevice]
     ) -> set[str]:
-        """Return the UUIDs of the groups' deployables that a claim or a pod has, or may get."""
+        """Return the UUIDs of the deployables where a claim or pod has or may get an unbound unit.
+
+        accel itself leaves room for the units that are bound.
+        """
         resources = {group.resource for group in groups}
         names = [device.name for device in devices if device.resource != DRA]
         if DRA in resources:  # The ledger learns of a claim only when the kubelet prepares it.
             node = self._settings.node
             for claim in self._k8s.list_claims():
                 names += [each.name for each in allocated_devices(claim) if each.pool == node]
-        used_groups = set(map(group_name_of, names))
+        bound = {device.name for device in devices if device.van}
+        granted = Counter(map(group_name_of, set(names)))
+        unbound = set(map(group_name_of, set(names) - bound))
         pods = self._k8s.list_node_pods() if resources - {DRA} else []
         unstarted = [pod for pod in pods if not dig(pod, "status", "startTime")]
         return {
             group.deployable.uuid
             for group in groups
-            if group.name in used_groups
+            if group.name in unbound
+            or granted[group.name] > group.offer.total - group.offer.free  # Released by force.
             or any(pod_requests.requested_units(pod, group.resource) for pod in unstarted)
         }

@@ -6,6 +6,7 @@ be found out from its PodResources API.
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,9 +16,9 @@ from accel.hypervisor.nvidia_toolkit import NO_OTHER_GPUS, gpu_uuid
 from accel.kube import pod_requests
 from accel.kube.binder import USABLE_STATES, Binder
 from accel.kube.cdi_files import CdiFiles
-from accel.kube.checkpoint import Checkpoint, PreparedDevice, new_uuid
+from accel.kube.checkpoint import SUPPLY_LOCK, Checkpoint, PreparedDevice, new_uuid
 from accel.kube.errors import LOG, KubeError
-from accel.kube.inventory import NodeInventory
+from accel.kube.inventory import DeviceGroup, NodeInventory
 from accel.kube.k8s_client import K8sClient, K8sObject, namespaced_name
 from accel.kube.kubelet.pod_resources import PodResources
 from accel.kube.kubelet.proto.device_plugin_pb2 import CdiDevice, ContainerAllocation, DeviceSpec
@@ -76,9 +77,11 @@ class PluginAllocations:
         deadline = time.monotonic() + ALLOCATE_TIMEOUT
         while True:
             try:
-                for name in names:  # Start every bind before waiting for any.
-                    self._bind_clean_unit(resource, name, deadline=0)
-                devices = [self._bind_clean_unit(resource, name, deadline) for name in names]
+                batches = self._inventory.split_into_bindings(names)
+                for batch in batches:  # Start every bind before waiting for any.
+                    self._bind_clean_units(resource, batch, deadline=0)
+                bound = (self._bind_clean_units(resource, batch, deadline) for batch in batches)
+                devices = [device for each in bound for device in each]
                 break
             except (Unreachable, ApiError) as error:
                 refused = isinstance(error, ApiError) and error.status not in BUSY_STATUSES
@@ -161,37 +164,54 @@ class PluginAllocations:
     def _set_owner(self, owner: str, device: PreparedDevice) -> None:
         self._checkpoint.save(replace(device, owner=owner))
 
-    def _bind_clean_unit(self, resource: str, name: str, deadline: float) -> PreparedDevice:
-        """Bind a unit for the device, first releasing one that is faulty or has been used."""
-        with self._checkpoint.lock(name):
-            group = self._inventory.group_for_new_owner(name, resource)
-            device = self._checkpoint.get(name)
-            if device and device.resource != resource:
-                raise KubeError(f"{name} is in use through {device.resource or 'a claim'}.")
+    def _bind_clean_units(
+        self, resource: str, names: Sequence[str], deadline: float
+    ) -> list[PreparedDevice]:
+        """Bind one binding's devices, first releasing any unit that is faulty or has been used."""
+        with self._checkpoint.lock_all(names), ExitStack() as stack:
+            groups = [self._inventory.group_for_new_owner(name, resource) for name in names]
+            devices = list(filter(None, map(self._checkpoint.get, names)))
+            for device in devices:
+                if device.resource != resource:
+                    through = device.resource or "a claim"
+                    raise KubeError(f"{device.name} is in use through {through}.")
             # Allocate proves that the last owner has gone. A unit on which no container started
             # is kept: an init container's is allocated again, and its answer must stay true.
-            if device and (device.started or self.fault_of(device)):
-                self._binder.release(device)
-                device = None
-            if device is None:
-                profile = self._settings.profile_for(resource)
-                device = PreparedDevice(
-                    name=name,
-                    resource=resource,
-                    instance=new_uuid(),
-                    binding=new_uuid(),
-                    deployable=group.deployable.uuid,
-                    offer=group.offer.name,
-                    profile=profile,
-                    private_bitstreams=profile is not None,
-                )
-            device = replace(device, allocation_id=new_uuid(), owner=None)
+            together = self._checkpoint.of_binding(devices[0].binding) if devices else []
+            is_clean = not any(each.started or self.fault_of(each) for each in devices)
+            if not (is_clean and {each.name for each in together} == set(names)):
+                if any(group.is_withdrawn for group in groups):
+                    stack.enter_context(self._checkpoint.lock(SUPPLY_LOCK))
+                for device in devices:
+                    self._binder.release(device)
+                devices = self._new_records(resource, dict(zip(names, groups, strict=True)))
+            devices = [replace(each, allocation_id=new_uuid(), owner=None) for each in devices]
             try:
-                return self._binder.bind(device, deadline)
+                return self._binder.bind(devices, deadline)
             except BindError:
                 # A device in the checkpoint stays advertised, and would fail one pod after another.
-                self._binder.release(self._checkpoint.get(name) or device)
+                self._binder.release(self._checkpoint.get(names[0]) or devices[0])
                 raise
+
+    def _new_records(
+        self, resource: str, groups: Mapping[str, DeviceGroup]
+    ) -> list[PreparedDevice]:
+        """Return the records of a new binding's devices. `groups` is by their names."""
+        profile, instance, binding = self._settings.profile_for(resource), new_uuid(), new_uuid()
+        self._binder.check_profile(profile)
+        return [
+            PreparedDevice(
+                name=name,
+                resource=resource,
+                instance=instance,
+                binding=binding,
+                deployable=group.deployable.uuid,
+                offer=group.offer.name,
+                profile=profile,
+                private_bitstreams=profile is not None,
+            )
+            for name, group in groups.items()
+        ]
 
     def _hand_over(self, resource: str, devices: Sequence[PreparedDevice]) -> ContainerAllocation:
         """Build Allocate's answer for bound devices, and save the nodes that it gives for each."""

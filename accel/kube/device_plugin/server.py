@@ -1,8 +1,7 @@
 """The device plugin's gRPC server: one socket for each resource name."""
 
 import threading
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,46 +9,15 @@ import grpc
 
 from accel.kube.checkpoint import Checkpoint
 from accel.kube.device_plugin.allocations import PluginAllocations
+from accel.kube.device_plugin.preferences import choose_preferred
 from accel.kube.errors import EXPECTED_ERRORS, LOG, message_for_tenant
-from accel.kube.inventory import NodeInventory, group_name_of, short_hash
+from accel.kube.inventory import NodeInventory, short_hash
 from accel.kube.kubelet import rpc
 from accel.kube.kubelet.proto import device_plugin_pb2 as pb
 from accel.kube.settings import Settings
 
 OPTIONS = pb.Options(pre_start=True, preferred_allocation=True)
 HEALTHY, UNHEALTHY = "Healthy", "Unhealthy"
-
-
-def choose_preferred(
-    choice: pb.ContainerChoice, numa: Mapping[str, int | None], dirty: Collection[str]
-) -> list[str]:
-    """Return the devices that a container should best get, of those that the kubelet offers.
-
-    It prefers one NUMA node, then one card, then units that are not `dirty` and so need no
-    cleaning, then the fullest card.
-    """
-    chosen = list(choice.required)
-    left = set(choice.available) - set(chosen)
-    while left and len(chosen) < choice.size:
-        needed = choice.size - len(chosen)
-        chosen_nodes, chosen_cards = set(map(numa.get, chosen)), set(map(group_name_of, chosen))
-        left_on_node, left_on_card = Counter(map(numa.get, left)), Counter(map(group_name_of, left))
-        costs = {}
-        for name in left:
-            node, card = numa.get(name), group_name_of(name)
-            costs[name] = (
-                node not in chosen_nodes,
-                left_on_node[node] < needed,
-                card not in chosen_cards,
-                left_on_card[card] < needed,
-                name in dirty,
-                left_on_card[card],
-                name,
-            )
-        best = min(left, key=costs.__getitem__)
-        chosen.append(best)
-        left.remove(best)
-    return chosen
 
 
 class DevicePlugin:
@@ -160,7 +128,8 @@ class DevicePlugin:
         self, request: pb.PreferenceRequest, _context: grpc.ServicerContext
     ) -> pb.DeviceIdsByContainer:
         dirty = {device.name for device in self._checkpoint.plugin_devices() if device.started}
-        choices = [choose_preferred(each, self._numa, dirty) for each in request.containers]
+        groups = self._inventory.groups or ()
+        choices = [choose_preferred(each, groups, self._numa, dirty) for each in request.containers]
         return pb.DeviceIdsByContainer(containers=[pb.DeviceIds(ids=ids) for ids in choices])
 
     def _allocate(self, request: pb.DeviceIdsByContainer) -> pb.AllocateResponse:

@@ -1,11 +1,14 @@
 """The DRA driver, which prepares and unprepares claims for the kubelet.
 
-A claim's UID is its instance in the ledger, and each of its devices is one binding.
+A claim's UID is its instance in the ledger, and each of its devices is one binding. The members
+of a partition share one.
 """
 
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 
 import grpc
 
@@ -13,7 +16,7 @@ from accel.client import Van
 from accel.hypervisor.nvidia_toolkit import DriverEdits
 from accel.kube.binder import USABLE_STATES, Binder
 from accel.kube.cdi_files import CdiFiles, Readiness
-from accel.kube.checkpoint import Checkpoint, PreparedDevice, new_uuid
+from accel.kube.checkpoint import SUPPLY_LOCK, Checkpoint, PreparedDevice, new_uuid
 from accel.kube.dra import claims
 from accel.kube.dra.claims import AllocatedDevice, allocated_devices
 from accel.kube.errors import EXPECTED_ERRORS, LOG, KubeError, message_for_tenant
@@ -87,7 +90,7 @@ class DraDriver:
             self._cdi_files.refresh(device.name, device.van, _readiness(device.van, vans), nvidia)
 
         for device in devices:
-            if device.resource == DRA and device.van:
+            if device.resource == DRA and device.van and not device.given_up:
                 self._checkpoint.run_if_unchanged(device, refresh)
 
     def _prepare_claims(
@@ -126,9 +129,14 @@ class DraDriver:
             allocated = allocated_devices(claim)
             wanted = [each for each in allocated if not each.admin_access]
             self._release_stale_devices(ref.uid, owner, wanted)
-            for each in wanted:  # Start every bind before waiting for any.
-                self._bind(claim, owner, each, deadline=0)
-            devices = [self._bind(claim, owner, each, deadline) for each in wanted]
+            by_name = {each.name: each for each in wanted}
+            batches = [
+                [by_name[name] for name in names]
+                for names in self._inventory.split_into_bindings(by_name)
+            ]
+            for batch in batches:  # Start every bind before waiting for any.
+                self._bind(claim, owner, batch, deadline=0)
+            devices = [d for batch in batches for d in self._bind(claim, owner, batch, deadline)]
             vans = {device.name: device.van for device in devices if device.van}
             if late := [each.name for each in wanted if each.name not in vans]:
                 raise KubeError(f"Still preparing {', '.join(late)}; the kubelet will try again.")
@@ -174,8 +182,7 @@ class DraDriver:
         for device in devices:
             if device.instance == uid:
                 if device.name not in names:
-                    with self._checkpoint.lock(device.name):
-                        self._binder.release(device)
+                    self._release_device(device)
             elif device.resource == DRA and device.owner == owner:
                 # The kubelet prepares a name again only when it is done with the former claim.
                 self._release_claim(device.instance)
@@ -183,30 +190,55 @@ class DraDriver:
                 self._release_if_claim_is_gone(device)
 
     def _bind(
-        self, claim: K8sObject, owner: str, allocated: AllocatedDevice, deadline: float
-    ) -> PreparedDevice:
-        """Bind one device for the claim, or go on with its bind. Raise if another has it."""
-        uid, name = claim["metadata"]["uid"], allocated.name
-        with self._checkpoint.lock(name):
-            device = self._checkpoint.get(name)
-            if device and device.instance != uid:
-                raise KubeError(f"Device {name} has not been given up by its last owner.")
-            if device is None:
-                group = self._inventory.group_for_new_owner(name, DRA)
-                is_first = not any(each.instance == uid for each in self._checkpoint.all())
-                profile, from_class = claims.profile_of(claim, allocated)
-                device = PreparedDevice(
-                    name=name,
-                    resource=DRA,
-                    instance=uid,
-                    binding=uid if is_first else new_uuid(),
-                    deployable=group.deployable.uuid,
-                    offer=group.offer.name,
-                    profile=profile,
-                    private_bitstreams=from_class,
-                    owner=owner,
-                )
-            return self._binder.bind(device, deadline)
+        self, claim: K8sObject, owner: str, batch: Sequence[AllocatedDevice], deadline: float
+    ) -> list[PreparedDevice]:
+        """Bind one binding's devices, or go on with their bind. Raise if another claim has one."""
+        uid, names = claim["metadata"]["uid"], [each.name for each in batch]
+        with self._checkpoint.lock_all(names), ExitStack() as stack:
+            known = list(filter(None, map(self._checkpoint.get, names)))
+            for device in known:
+                if device.instance != uid and not device.given_up:
+                    raise KubeError(
+                        f"Device {device.name} has not been given up by its last owner."
+                    )
+            if len(known) == len(names) and not any(device.given_up for device in known):
+                # Devices that were bound before the host had partitions have a binding each.
+                uuids = dict.fromkeys(device.binding for device in known)
+                bindings = ([d for d in known if d.binding == uuid] for uuid in uuids)
+                return [d for each in bindings for d in self._binder.bind(each, deadline)]
+            devices = self._new_records(claim, owner, batch)
+            if known:
+                stack.enter_context(self._checkpoint.lock(SUPPLY_LOCK))
+            for device in known:
+                self._binder.release(device)
+            return self._binder.bind(devices, deadline)
+
+    def _new_records(
+        self, claim: K8sObject, owner: str, batch: Sequence[AllocatedDevice]
+    ) -> list[PreparedDevice]:
+        """Return the records of a new binding's devices. Raise if they may not be bound."""
+        uid = claim["metadata"]["uid"]
+        groups = [self._inventory.group_for_new_owner(each.name, DRA) for each in batch]
+        (profile, from_class), *others = {claims.profile_of(claim, each) for each in batch}
+        if others:
+            raise KubeError("The devices of a partition are bound together, so need one profile.")
+        self._binder.check_profile(profile)
+        is_first = not any(each.instance == uid for each in self._checkpoint.all())
+        binding = uid if is_first else new_uuid()
+        return [
+            PreparedDevice(
+                name=each.name,
+                resource=DRA,
+                instance=uid,
+                binding=binding,
+                deployable=group.deployable.uuid,
+                offer=group.offer.name,
+                profile=profile,
+                private_bitstreams=from_class,
+                owner=owner,
+            )
+            for each, group in zip(batch, groups, strict=True)
+        ]
 
     def _write_cdi_file(
         self,
@@ -246,8 +278,19 @@ class DraDriver:
         with self._checkpoint.lock(uid):
             for device in self._checkpoint.dra_devices():
                 if device.instance == uid:
-                    with self._checkpoint.lock(device.name):
-                        self._binder.release(device)
+                    self._release_device(device)
+
+    def _release_device(self, device: PreparedDevice) -> None:
+        """Release a device, or leave it to `GivenUpDevices` if its type has been withdrawn."""
+        with self._checkpoint.lock(device.name):
+            current = self._checkpoint.get(device.name)
+            if current is None or current.instance != device.instance:
+                return
+            if current.van and self._inventory.is_withdrawn(current.name):
+                self._cdi_files.remove(current.name)
+                self._checkpoint.save(replace(current, given_up=True))
+            else:
+                self._binder.release(current)
 
     def _release_if_claim_is_gone(self, device: PreparedDevice) -> None:
         if self._claim_is_gone(device):

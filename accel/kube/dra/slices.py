@@ -1,7 +1,8 @@
 """Publishes the node's ResourceSlices: one pool, named after the node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from accel.kube.checkpoint import PreparedDevice
 from accel.kube.inventory import MAX_SLICE_DEVICES, DeviceGroup, short_hash
 from accel.kube.k8s_client import K8sClient, K8sObject
 from accel.kube.settings import DRA, DRIVER
@@ -9,21 +10,48 @@ from accel.kube.settings import DRA, DRIVER
 ATTRIBUTE_TYPES = {str: "string", int: "int", bool: "bool"}
 
 
-def list_devices(groups: Sequence[DeviceGroup], in_use: Mapping[str, str]) -> list[K8sObject]:
-    """Return the devices that the slices should list. `in_use` is as for `device_names`."""
+def list_devices(
+    groups: Sequence[DeviceGroup], prepared: Sequence[PreparedDevice]
+) -> list[K8sObject]:
+    """Return the devices that the slices should list: those on offer, and those in use."""
+    in_use = {device.name: device.resource for device in prepared}
+    bound = {device.name for device in prepared if device.van and not device.given_up}
     devices = []
-    for group in groups:
-        if group.resource != DRA or not group.supplied:
+    for group in sorted(groups, key=_partition_order):
+        if group.resource != DRA:
             continue
-        attributes = {
-            name: {ATTRIBUTE_TYPES[type(value)]: value}
-            for name, value in group.attributes().items()
-        }
         names = group.device_names(in_use)
-        if group.deployable.unavailable:  # Only an alpha feature lets a slice say "unhealthy".
+        if group.is_withdrawn:
+            names = [name for name in names if name in bound]
+        elif group.deployable.unavailable:  # Only an alpha feature lets a slice say "unhealthy".
             names = [name for name in names if name in in_use]
-        devices += [{"name": name, "attributes": attributes} for name in names]
+        fields = _device_fields(group) if names else {}
+        devices += [{"name": name, **fields} for name in names]
     return devices
+
+
+def _partition_order(group: DeviceGroup) -> list[list[str]]:
+    """Return a sort key that lists a partition's members together, as the scheduler takes them."""
+    partitions = map(sorted, group.deployable.partitions.values())
+    return sorted(partitions, key=len, reverse=True)
+
+
+def _device_fields(group: DeviceGroup) -> K8sObject:
+    """Return the attributes and capacities of a group's devices, as the API server stores them."""
+    attributes = {
+        name: {ATTRIBUTE_TYPES[type(value)]: value} for name, value in group.attributes.items()
+    }
+    capacity = {name: {"value": _quantity(size)} for name, size in group.capacities_mb.items()}
+    return {"attributes": attributes} | ({"capacity": capacity} if capacity else {})
+
+
+def _quantity(size: int) -> str:
+    """Return a number of MiB in the canonical form, so that `publish` finds it unchanged."""
+    for unit in ("Mi", "Gi"):
+        if size % 1024:
+            return f"{size}{unit}"
+        size //= 1024
+    return f"{size}Ti"
 
 
 def publish(k8s: K8sClient, node: str, devices: Sequence[K8sObject]) -> None:

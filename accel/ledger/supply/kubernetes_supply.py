@@ -20,6 +20,7 @@ from accel.ledger.inventory.deployables import get_deployable
 from accel.ledger.inventory.hosts import get_host
 from accel.ledger.supply import nova_offer_index
 from accel.ledger.transaction import Ledger, Transaction
+from accel.model import topology
 from accel.model.hardware import Offer
 from accel.model.profiles import ATTACH_TARGET, OFFER_PROFILE_PREFIX, AttachTarget
 from accel.model.records import ProfileRecord
@@ -33,6 +34,7 @@ from accel.model.supply.kubernetes_policy import (
     KubernetesDeployable,
     NodeRequest,
 )
+from accel.model.topology import Island, Location
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class DeployableSupply:
     address: str
     product_name: str | None
     numa_node: int | None
+    location: Location
+    islands: Sequence[Island]
+    """Those that its device is in."""
     unavailable: str | None
     assignment: SchedulerAssignment
     offers: Sequence[OfferUnits]
@@ -155,9 +160,10 @@ def _apply_request(
         lease = {"name": key, "host_id": host.id, "expires_at": tx.now + DEMAND_LEASE}
         tx.execute(demands.insert(), lease)
     by_key = {answer.key: answer for answer in answers}
+    islands = topology.islands(each.state.location for each in inputs.values())
     return (
         host.name,
-        [_describe_supply(each) for each in found.values()],
+        [_describe_supply(each, islands) for each in found.values()],
         [by_key.get(key) or DemandAnswer(key, DemandState.ELSEWHERE) for key in keys],
     )
 
@@ -185,7 +191,7 @@ def _to_policy_input(
     )
 
 
-def _describe_supply(deployable: StoredDeployable) -> DeployableSupply:
+def _describe_supply(deployable: StoredDeployable, islands: Sequence[Island]) -> DeployableSupply:
     """Return what a deployable offers to Kubernetes now, and what it could offer."""
     state, row = deployable.state().for_schedulers(), deployable.row
     spec = state.deployable
@@ -212,6 +218,8 @@ def _describe_supply(deployable: StoredDeployable) -> DeployableSupply:
         address=row.address,
         product_name=row.product_name,
         numa_node=row.numa_node,
+        location=state.location,
+        islands=[each for each in islands if row.address in each.members],
         unavailable=state.closed,
         assignment=state.assignment,
         offers=[units_on_offer(offer) for offer in offered],

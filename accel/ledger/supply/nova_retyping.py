@@ -171,14 +171,14 @@ def _apply_change(
     """Change an assignment, unless a bind or another conductor was quicker, and reindex it."""
     before = deployable.assignment
     state, _ = nova_offer_index.state_for_nova(deployable, include_unmanaged)
+    free_part = nova_offer_index.free_part_types(tx, state)
     if before.serial == change.serial and nova_offer_index.index_columns(tx, state)["idle"]:
         if change.offer and before.scheduler is None and state.deployable.offer(change.offer):
             deployable.set_assignment(before.open_to(NOVA, change.offer))
         elif change.offer is None and before.scheduler == NOVA:
             deployable.set_assignment(before.start_retype())
-    elif before.serial == change.serial and change.offer:
-        if change.offer in nova_offer_index.free_part_types(tx, state):
-            deployable.set_assignment(before.start_free_part_retype(change.offer))
+    elif before.serial == change.serial and change.offer and change.offer in free_part:
+        deployable.set_assignment(before.start_free_part_retype(change.offer))
     state, _ = nova_offer_index.state_for_nova(deployable, include_unmanaged)
     values = nova_offer_index.index_columns(tx, state)
     if deployable.assignment != before:

@@ -86,7 +86,7 @@ class RetypePlan:
     """The changes of type that the policy has decided on."""
 
     changes: Mapping[int, str | None]
-    """By deployable id: the type for a blank one or a free part, or None to withdraw an open one."""
+    """By id: the type for a blank deployable or a free part, or None to withdraw an open one."""
     expected: Sequence[NovaDeployable]
     """The deployables as they will end up. Those that must be withdrawn first are `retyping`."""
 

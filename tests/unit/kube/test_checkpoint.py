@@ -29,4 +29,7 @@ def test_a_record_is_read_and_written_with_its_released_field_names(tmp_path):
 
     checkpoint.remove("card-0")
     checkpoint.save(device)
-    assert json.loads(path.read_text()) == RELEASED | {"private_bitstreams": False}
+    assert json.loads(path.read_text()) == RELEASED | {
+        "private_bitstreams": False,
+        "given_up": False,
+    }

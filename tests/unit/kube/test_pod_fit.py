@@ -2,8 +2,7 @@ import re
 
 import pytest
 
-from accel.client import Offer
-from accel.client.kube_supply import SupplyDeployable
+from accel.client.kube_supply import SupplyDeployable, SupplyOffer
 from accel.kube import pod_requests
 from accel.kube.demand import cel_selectors, pod_fit
 from accel.kube.inventory import DeviceGroup
@@ -16,7 +15,7 @@ NODE = {
 
 
 def group(name="nvidia-231", traits=("CUSTOM_VGPU_2Q",)):
-    offer = Offer(
+    offer = SupplyOffer(
         name=name,
         resource_class="VGPU",
         traits=traits,
@@ -106,7 +105,7 @@ def test_names_and_attributes_keep_to_kubernetes_limits(name):
     long = group(name, ["CUSTOM_1G", *(f"CUSTOM_{'A' * 40}_{n}" for n in range(40))])
     assert re.fullmatch(r"[a-z0-9][-a-z0-9]{0,57}", long.name)
     assert long.name != group(f"{name}!").name
-    attributes = long.attributes()
+    attributes = long.attributes
     assert len(attributes) == 32
     for key, value in attributes.items():
         assert re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,31}", key.partition("/")[2])
