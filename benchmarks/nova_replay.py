@@ -25,7 +25,7 @@ from accel.db.tables import deployables
 from accel.ledger import deployable_store
 from accel.ledger.sync import van_transitions
 from accel.model.handles import MDEV, mdev_handle
-from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Tenure
+from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Position, Tenure
 from accel.model.messages import DeployableReport, DeviceReport, Report, UnitReport
 from accel.model.profiles import Request
 from accel.model.scheduling import fit
@@ -40,6 +40,7 @@ from tests.support.services import Service
 
 HOSTS, CARDS = 16, 4
 UNITS = {"half": 2, "quarter": 4, "eighth": 8}
+SLICES = 8
 SHARES, ROTATION = [70, 20, 10], 500
 LIFETIME, RETYPE_TIME, CLIENTS = 170, 10, 8
 OWNER = {"project_id": "replay", "user_id": "replay", "consumer_type": "INSTANCE"}
@@ -197,15 +198,23 @@ class Placement:
             return False
 
 
-def report(host):
+def positions(kind):
+    size = SLICES // UNITS[kind]
+    starts = range(0, SLICES, size)
+    return tuple(Position(f"{size}@{n}", tuple(map(str, range(n, n + size)))) for n in starts)
+
+
+def report(host, mixable):
+    """With `mixable`, the types share a card's slices, as MIG's do."""
     offers = tuple(
         Offer(
             name=kind,
             resource_class="VGPU",
             handle_type=MDEV,
             traits=(f"CUSTOM_MDEV_{kind.upper()}",),
-            mode=kind,
+            mode="" if mixable else kind,
             draws={kind: 1},
+            positions=positions(kind) if mixable else (),
         )
         for kind in UNITS
     )
@@ -254,7 +263,8 @@ def could_fit(tx, kinds):
 class Replay:
     """`fixed` gives the types of each card in turn. Without it, accel writes the providers."""
 
-    def __init__(self, stack, lab, seed, fixed=None):
+    def __init__(self, stack, lab, seed, fixed=None, *, hosts=HOSTS, mixable=False):
+        self.mixable = mixable
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.placement, self.seed, self.publishes = (
             Placement(stack, directory, lab),
@@ -269,10 +279,10 @@ class Replay:
         self.count, self.ending, self.granted = Counter(), defaultdict(list), defaultdict(list)
 
         roots = {}
-        for host in (f"host{number:02}" for number in range(HOSTS)):
+        for host in (f"host{number:02}" for number in range(hosts)):
             uuid = f"00000000-0000-4000-8000-0000000000{host[-2:]}"
             roots[host] = self.placement.add(host, {"VCPU": 1000}, uuid=uuid)
-            self.rig.conductor.receive(report(host))
+            self.rig.conductor.receive(report(host, mixable))
         self.cards = {each["rp_uuid"]: each for each in self.api.all("deployables")}
         for kind in UNITS if fixed else ():
             self.placement.call("PUT", f"/resource_classes/CUSTOM_{kind.upper()}")
@@ -312,9 +322,11 @@ class Replay:
             if provider:
                 kinds = self.granted[provider]
                 kinds.append(boot.type)
-                self.count["over-allocated"] += len(set(kinds)) > 1 or len(kinds) > UNITS[boot.type]
+                clash = len(set(kinds)) > 1 and not self.mixable
+                self.count["over-allocated"] += clash or sum(1 / UNITS[k] for k in kinds) > 1
         for boot, instance, provider, bound in results:
             self.count["served"] += bound
+            self.count["slices"] += bound * SLICES // UNITS[boot.type]
             if bound:
                 self.ending[wave[-1].number + boot.ends - boot.number].append(
                     (boot, instance, provider)

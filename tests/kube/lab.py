@@ -26,6 +26,7 @@ from tests.support.stand_in import StandIn
 
 LOGS, CDI, STATE = Path("/var/log"), Path("/var/run/cdi"), Path("/run/kube-lab")
 NODE, GPU, DESKTOP_GPU, FPGA = "lab", "0000:3b:00.0", "0000:af:00.0", "0000:5e:00.0"
+MIG_GPU, MIG_PATH = "0000:42:00.0", ("pci0000:40", "0000:40:01.0")
 DESKTOP = "accel.local/sim.desk-2q"
 PLURALS = {
     "DeviceClass": "deviceclasses",
@@ -194,6 +195,7 @@ class Lab:
         desktop = Gpu(address=DESKTOP_GPU, numa_node=1, types={"desk": GpuType("2Q", 2, 4, 2048)})
         machine = Machine([Gpu(address=GPU), desktop], [Fpga(address=FPGA, numa_node=1)])
         machine.nvidia.append(NvidiaGpu(address="0000:41:00.0", model="t4", persistent=True))
+        machine.nvidia.append(NvidiaGpu(address=MIG_GPU, model="h100", pci_path=MIG_PATH))
         self.hardware = SimulatedHardware(directory / "state", NODE, machine)
         (directory / "serve.log").symlink_to(LOGS / "accel.log")
         self.placement.add_compute_node()
