@@ -528,6 +528,8 @@ class DeployableList(Paged):
 class TraitList(Reply):
     traits: Mapping[str, Sequence[str]]
     """By resource class."""
+    products: Sequence[str]
+    """The names that `accel:model` is matched with."""
 
 
 class Attribute(Record):

@@ -48,8 +48,11 @@ class DeployablesController:
 
     @route("GET", "/v2/traits", "cyborg:deployable:get_all")
     def get_traits(self, ctx: RequestContext) -> replies.TraitList:
-        """List the resource classes that devices have offered, each with its traits."""
-        return {"traits": ctx.ledger.read(deployables.traits_by_class)}
+        """List the resource classes that devices have offered, with their traits and products."""
+        return {
+            "traits": ctx.ledger.read(deployables.traits_by_class),
+            "products": ctx.ledger.read(deployables.list_products),
+        }
 
     @route("PATCH", "/v2/deployables/{uuid}/program", "cyborg:deployable:program", also=[202])
     def program(self, ctx: RequestContext, uuid: Uuid, body: Patch) -> replies.Deployable:

@@ -51,6 +51,12 @@ def traits_by_class(tx: Transaction) -> dict[str, list[str]]:
     return {name: sorted(found[name]) for name in sorted(found)}
 
 
+def list_products(tx: Transaction) -> list[str]:
+    """Return the product names of the offers that the fleet has ever had."""
+    names = tx.execute(sa.select(offer_classes.c.offer["product_name"].as_string())).scalars()
+    return sorted(set(filter(None, names)))
+
+
 def was_ever_offered(tx: Transaction, resource_class: str, traits: Collection[str]) -> bool:
     """Whether the fleet has ever had an offer of this class with all these traits."""
     query = sa.select(offer_classes.c.traits).where(
