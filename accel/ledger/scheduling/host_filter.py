@@ -17,8 +17,7 @@ from accel.ledger import capacity_index
 from accel.ledger.availability import Closure
 from accel.ledger.capacity_index import IDLE_LEVEL
 from accel.ledger.host_index import OFFER_HASH_RANGE
-from accel.ledger.scheduling.capacity_query import CapacityQuery as CapacityQuery
-from accel.ledger.scheduling.capacity_query import find_classes, matching_ranges
+from accel.ledger.scheduling.capacity_query import CapacityQuery, find_classes, matching_ranges
 from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model.profiles import ANY_GPU, GPU_CLASSES, Affinity, Request
 from accel.model.scheduling import host_room, matching
@@ -32,8 +31,6 @@ MAX_SORT_KEYS = 900
 """In one statement. MariaDB turns a list of 1,000 into a join, which loses the index's order."""
 WINDOW = 32
 """How many of one query's best hosts are checked against the others, before a full scan."""
-HASH_MODULUS = 2**40 - 87
-"""A prime that keeps the sum of a host's hashes within 63 bits."""
 
 
 def _host_alive(rows: sa.FromClause) -> sa.ScalarSelect[Any]:
@@ -156,27 +153,6 @@ def hosts_with_room(
     return HostList({}, complete=True)
 
 
-def distinct_hosts(
-    tx: Transaction, queries: Sequence[CapacityQuery], host_ids: Sequence[int]
-) -> list[int]:
-    """Return the hosts, without those whose room for the queries equals an earlier one's."""
-    if not host_ids:
-        return []
-    # The hosts may differ in an offer, or in a location, for a request that got no query.
-    all_known = len(queries) < MAX_QUERIES
-    by_location = not all_known or any(
-        query.request.affinity or any(each.needs_partition for each in query.ranges)
-        for query in queries
-    )
-    values = {"hosts": host_ids, "hashes": offer_hashes(queries)}
-    rows = tx.execute(_host_hashes_statement(all_known, by_location), values)
-    hashes = {row.host_id: row.host_hash for row in rows}
-    first_hosts: dict[object, int] = {}
-    for host in host_ids:
-        first_hosts.setdefault(hashes.get(host), host)
-    return list(first_hosts.values())
-
-
 def nearest_misses(
     tx: Transaction, request: BindRequest, queries: Sequence[CapacityQuery], limit: int
 ) -> list[int]:
@@ -215,24 +191,6 @@ def is_preprogrammed(tx: Transaction, function_id: str) -> bool:
     serves = offer_classes.c.offer["function_id"].as_string() == function_id
     hashes = tx.execute(sa.select(offer_classes.c.offer_hash).where(serves)).scalars().all()
     return bool(_hosts_with_offers(tx, hashes, None, 1))
-
-
-@functools.cache
-def _host_hashes_statement(only_offers: bool, by_location: bool) -> sa.Select[Any]:
-    """Return a SELECT of a sum that is equal for hosts whose deployables are in the same states.
-
-    They must also be on the same NUMA nodes or, `by_location`, be connected in the same way.
-    """
-    rows = capacity_rows.c
-    weight = rows.location_hash if by_location else sa.func.coalesce(rows.numa_node, -1) + 2
-    weighted = rows.state_hash * weight % sa.literal_column(str(HASH_MODULUS), sa.BigInteger)
-    statement = (
-        sa.select(rows.host_id, sa.func.sum(weighted).label("host_hash"))
-        .where(rows.host_id.in_(sa.bindparam("hosts")))
-        .where(rows.free > 0, rows.closed == int(Closure.NO))
-        .group_by(rows.host_id)
-    )
-    return statement.where(has_offer_hash(capacity_rows, "hashes")) if only_offers else statement
 
 
 def _with_pair(queries: Sequence[CapacityQuery]) -> Sequence[CapacityQuery]:

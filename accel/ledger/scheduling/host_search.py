@@ -12,7 +12,7 @@ from accel.ledger import availability, deployable_store, paging
 from accel.ledger.availability import Closure
 from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.inventory.hosts import get_host
-from accel.ledger.scheduling import host_filter
+from accel.ledger.scheduling import host_filter, host_twins
 from accel.ledger.scheduling.capacity_query import CapacityQuery
 from accel.ledger.transaction import Transaction
 from accel.model.scheduling import explanations, planner, ranking
@@ -101,11 +101,16 @@ class HostSearch:
             yield list(self.index_costs)[:size]
         self.index_costs, complete = host_filter.hosts_with_room(tx, request, needed, SHORT_LIST)
         host_ids = list(self.index_costs)
-        if len(request.groups) == wanted == 1 and not request.spread and host_ids:
-            # For one group the index's cost is exact, unless the place is being cleaned.
+        if wanted == 1 and not request.spread and host_ids:
             self._try_hosts(host_ids[:1])
-            if self.found and self.found[0].cost < self.index_costs[host_ids[0]] + COST_TIE_BREAK:
-                return
+            for first in self.found[:1]:
+                # For one group the index's cost is exact, unless the place is being cleaned.
+                exact = first.cost < self.index_costs[first.host] + COST_TIE_BREAK
+                if exact and len(request.groups) == 1:
+                    return
+                if not request.closed_providers and not _is_cleaning(first.deployables):
+                    yield host_twins.without_twins(tx, host_ids[:size])
+                    return
         yield host_ids[:size]
         if len(host_ids) > size or not complete:
             yield from self._long_list_batches(needed, size)
@@ -115,7 +120,9 @@ class HostSearch:
         revived = host_filter.hosts_with_room(tx, request, needed, size, Closure.SILENT)
         yield list(revived.costs)[:size]
         if not self.found:
-            yield host_filter.nearest_misses(tx, request, needed, BATCH_SIZE)
+            misses = host_filter.nearest_misses(tx, request, needed, BATCH_SIZE)
+            # So many are only examples, and one may as well stand for its twins.
+            yield host_twins.without_twins(tx, misses) if len(misses) == BATCH_SIZE else misses
 
     def _long_list_batches(
         self, needed: Sequence[CapacityQuery], size: int
@@ -125,7 +132,7 @@ class HostSearch:
         untried = [host for host in long_list.costs if host not in self._tried]
         # Hosts in the same state give the same answer, unless Placement's allocations differ.
         if not self.found and not self.request.closed_providers:
-            untried = host_filter.distinct_hosts(self.tx, needed, untried)
+            untried = host_twins.distinct_hosts(self.tx, needed, untried)
         for start in range(0, min(len(untried), MAX_DISTINCT_HOSTS), size):
             yield untried[start : start + size]
         self.gave_up |= not long_list.complete or len(untried) > MAX_DISTINCT_HOSTS
@@ -252,6 +259,10 @@ def requested_host_id(tx: Transaction, request: BindRequest) -> int | None:
             where = f" on {request.hostname}" if request.hostname else ""
             raise NotFound(f"deployable_uuid: there is no deployable {uuid}{where}.")
     return host_id
+
+
+def _is_cleaning(on_host: Iterable[StoredDeployable]) -> bool:
+    return any(van.state is VanState.RELEASING for each in on_host for van in each.vans.values())
 
 
 def _build_refusal(search: HostSearch) -> Refused:
