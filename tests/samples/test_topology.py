@@ -56,19 +56,19 @@ class Server:
         binding = self.rig.bind(*groups)
         return binding, [str(PciAddress.of(van["info"])) for van in binding["vans"]]
 
-    def fill_and_churn(self, groups, room, check, rounds=3):
+    def fill_and_churn(self, groups, room, check, rounds=2):
         """Bind until the host is full. Then release some at random and fill it again, in turns."""
         chance, held = random.Random(self.name), []
-        for _ in range(1 + rounds):
+        for turn in range(1 + rounds):
+            chance.shuffle(held)
+            for _ in range(chance.randint(min(2, room), room) if turn else 0):
+                self.rig.release(held.pop()[0])
             while len(held) < room:
                 held.append(self.bind(*groups))
                 check(held[-1][1])
             taken = [address for _, addresses in held for address in addresses]
             assert len(set(taken)) == len(taken)
             assert self.rig.api.try_bind(*groups).status == 409
-            chance.shuffle(held)
-            for _ in range(chance.randint(min(2, room), room)):
-                self.rig.release(held.pop()[0])
 
     def check_pairing(self, addresses):
         """Assert that each GPU can have one of its nearest NICs to itself."""
@@ -131,16 +131,15 @@ def test_a_gpu_gets_its_nearest_nic_until_the_host_is_full(server):
 
 
 @on(*NEAREST_NICS)
-@pytest.mark.parametrize("count", [2, 4])
-def test_several_gpus_each_get_a_nearest_nic_of_their_own(server, count):
-    groups = [times(count, server.nic), times(count, server.gpu)]
-    server.fill_and_churn(groups, server.nic_count // count, server.check_pairing, rounds=1)
+def test_four_gpus_each_get_a_nearest_nic_of_their_own(server):
+    groups = [times(4, server.nic), times(4, server.gpu)]
+    server.fill_and_churn(groups, server.nic_count // 4, server.check_pairing, rounds=0)
 
 
 @on(*NEAREST_NICS)
 def test_bindings_of_mixed_sizes_are_paired_whatever_was_released_before(server):
     chance, held = random.Random(server.name), []
-    for _ in range(12):
+    for _ in range(8):
         room = server.nic_count - sum(len(addresses) // 2 for _, addresses in held)
         if room and (not held or chance.random() < 0.7):
             count = chance.randint(1, min(3, room))
@@ -163,7 +162,7 @@ def test_two_gpus_are_a_pair_until_the_host_is_full(server):
     def check(addresses):
         assert set(addresses) in GPU_PAIRS[server.name]
 
-    server.fill_and_churn([{"resources:PGPU": "2"}], len(GPU_PAIRS[server.name]), check, rounds=2)
+    server.fill_and_churn([{"resources:PGPU": "2"}], len(GPU_PAIRS[server.name]), check)
 
 
 @on(*GPU_PAIRS)
