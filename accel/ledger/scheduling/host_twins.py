@@ -68,8 +68,8 @@ def _host_hashes_statement(only_offers: bool, by_location: bool) -> sa.Select[An
 def _first_of_each_hash(
     tx: Transaction, statement: sa.Select[Any], host_ids: Sequence[int], **values: object
 ) -> list[int]:
-    if len(host_ids) < 2:
-        return list(host_ids)
+    if not host_ids:
+        return []
     rows = tx.execute(statement, {"hosts": list(host_ids), **values})
     hashes = {row.host_id: row.host_hash for row in rows}
     first_hosts: dict[object, int] = {}
