@@ -38,7 +38,8 @@ class Attacher:
             guest=guest.name,
             guest_uuid=guest.instance_uuid,
         )
-        missing = [van for van in vans if plugin.source(van) not in _addresses_by_source(guest)]
+        devices = [*vans, *(each for van in vans for each in plugin.companions(van))]
+        missing = [van for van in devices if plugin.source(van) not in _addresses_by_source(guest)]
         for van in vans:
             self._require_no_other_guest(van, guest)
         keep_address = [van for van in vans if not (readdress and van in missing)]
@@ -52,13 +53,16 @@ class Attacher:
                     self._client.clear_attachment(van.uuid, van.attachment)
                 undo.append(partial(self._client.clear_attachment, van.uuid, here))
                 record(van.uuid, here)
-            for van in vans:
+            addresses |= plugin.choose_addresses(guest.name, devices, addresses)
+            for van in devices:
                 reserved = {at for uuid, at in addresses.items() if uuid != van.uuid}
                 if van in missing:  # Beforehand, as an interrupt may come once it is plugged.
+                    undo.append(partial(plugin.after_detach, van))
                     undo.append(partial(plugin.detach, guest.name, van))
                 addresses[van.uuid] = plugin.attach(
                     guest.name, van, addresses.get(van.uuid), reserved
                 )
+            plugin.after_attach(guest.name, devices)
             # Last, so that a run that fails leaves no address behind.
             for van in vans:
                 record(van.uuid, replace(here, address=addresses[van.uuid]))
@@ -83,6 +87,10 @@ class Attacher:
         for van in guestless:
             if van.attachment:
                 self._client.clear_attachment(van.uuid, van.attachment)
+        # Last, as a detach that is undone leaves the VAN as it was.
+        for van in vans:
+            for each in (van, *self._hypervisor.companions(van)):
+                self._hypervisor.after_detach(each)
 
     def source_or_none(self, van: Van) -> str | None:
         """Return the host's name for the VAN's device, or None if no guest here can have it."""
@@ -97,12 +105,14 @@ class Attacher:
         marks = {device.source: device.van_uuid for device in guest.devices}
         with plugin.changing(guest.name), rollback_on_error(ROLLBACK_FAILED) as undo:
             for van in vans:
-                source, bound = plugin.source(van), van.slot is not None
-                # A released VAN's device may by now be another VAN's, in the same guest.
-                if bound or marks.get(source) in (None, van.uuid):
-                    plugin.detach(guest.name, van)
-                if bound and source in before:
-                    undo.append(partial(plugin.attach, guest.name, van, before[source], ()))
+                bound = van.slot is not None
+                for each in (van, *plugin.companions(van)):
+                    source = plugin.source(each)
+                    # A released VAN's device may by now be another VAN's, in the same guest.
+                    if bound or marks.get(source) in (None, each.uuid):
+                        plugin.detach(guest.name, each)
+                    if bound and source in before:
+                        undo.append(partial(plugin.attach, guest.name, each, before[source], ()))
                 # Cleared at once, or an audit would attach it again during the next detach.
                 if van.attachment:
                     if bound:

@@ -122,6 +122,28 @@ class Hypervisor(ABC):
         `units()` asks the API what the bind would take, and is empty if that cannot be told.
         """
 
+    def companions(self, van: Van) -> Sequence[Van]:
+        """Return the other devices that are attached and detached with the VAN, such as NVSwitches.
+
+        Each is passed to the other methods as a VAN with no slot. Its address is not stored.
+        """
+        return ()
+
+    def choose_addresses(
+        self, guest: str, vans: Sequence[Van], addresses: Mapping[str, str]
+    ) -> Mapping[str, str]:
+        """Return, by VAN UUID, new addresses that depend on the other VANs. It changes nothing.
+
+        `addresses` has those that are already decided. `attach` chooses for a VAN that is left out.
+        """
+        return {}
+
+    def after_attach(self, guest: str, vans: Sequence[Van]) -> None:  # noqa: B027 (optional)
+        """Finish an attach, once the guest has all these VANs. If this raises, it is undone."""
+
+    def after_detach(self, van: Van) -> None:  # noqa: B027 (optional)
+        """Undo what `after_attach` did on the host. It is also called if the guest has gone."""
+
     @contextmanager
     def changing(self, guest: str) -> Iterator[None]:
         """Return a context that surrounds a series of attaches or detaches, and their rollback.

@@ -167,9 +167,12 @@ class Cdi(Hypervisor):
         if van.type == DEVICE_NODE:
             return [van.info["path"], *filter(None, van.info.get("other_paths", "").split(","))]
         bus = "pci" if van.type == PCI else "mdev"
-        link = self._sysfs / "bus" / bus / "devices" / self.source(van)
+        devices = self._sysfs / "bus" / bus / "devices"
+        links = (
+            devices / self.source(each) / "iommu_group" for each in vfio.with_companions([van])
+        )
         try:
-            return ["/dev/vfio/vfio", f"/dev/vfio/{(link / 'iommu_group').readlink().name}"]
+            return ["/dev/vfio/vfio", *(f"/dev/vfio/{link.readlink().name}" for link in links)]
         except OSError as error:
             raise HypervisorError(
                 f"VAN {van.uuid} has no IOMMU group here ({error}); do this on {van.hostname}, "

@@ -88,10 +88,14 @@ class Instance:
         """
         return self._vans_for_guest(self._client.vans(self.uuid))
 
-    def render(self) -> str:
-        """Return the VANs as the hypervisor's configuration. Nothing is recorded."""
+    def render(self, *, readdress: bool = False) -> str:
+        """Return the VANs as the hypervisor's configuration. Nothing is recorded.
+
+        `readdress` ignores the addresses that their slots had before.
+        """
         vans = self._vans_for_guest(self._client.vans(self.uuid), anywhere=True)
-        return self._hypervisor.render(vans, self._attacher.stored_addresses(vans))
+        stored = {} if readdress else self._attacher.stored_addresses(vans)
+        return self._hypervisor.render(vans, stored)
 
     def attach(self, guest: str, *, profile: str | None = None, readdress: bool = False) -> None:
         """Give the guest all its VANs, each at the address that its slot had before.

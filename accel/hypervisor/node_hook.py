@@ -34,8 +34,10 @@ done
 def hooks(van: Van, nodes: Sequence[str]) -> list[dict[str, Any]]:
     """Return the CDI hook that checks the VAN's nodes, or none if no node can be checked."""
     checks: list[str] = []
+    # After VFIO's container come the groups of the VAN's device and of its companions.
+    owners = dict(zip(nodes[2:], vfio.companions(van), strict=False))
     for node in nodes:
-        if check := _ownership_check(van, node):
+        if check := _ownership_check(owners.get(node, van), node):
             checks += [node, *check]
     hook = {
         "hookName": "createRuntime",

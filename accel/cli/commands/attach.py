@@ -21,6 +21,9 @@ GPU_AS_VFIO = (
 
 
 instance_option = options.instance("The instance, if it is not the guest's own UUID.")
+readdress_option = click.option(
+    "--readdress", is_flag=True, help="Use any free addresses, not those it had before."
+)
 
 
 @click.command()
@@ -32,7 +35,7 @@ instance_option = options.instance("The instance, if it is not the guest's own U
     help="Bind this profile first, unless the instance has it.",
 )
 @instance_option
-@click.option("--readdress", is_flag=True, help="Use any free addresses, not those it had before.")
+@readdress_option
 @hypervisor_options
 @format_option
 def attach(
@@ -112,13 +115,16 @@ def detach(
 
 @click.command()
 @options.instance("The instance whose VANs to print.", required=True)
+@readdress_option
 @hypervisor_options
-def render(instance: str, hostname: str | None, **plugin: Any) -> None:
+def render(instance: str, readdress: bool, hostname: str | None, **plugin: Any) -> None:
     """Print an instance's VANs as a hypervisor's configuration."""
     from accel.hypervisor import Instance
 
     hypervisor = open_hypervisor(**plugin)
-    click.echo(Instance(connect(), instance, hypervisor, hostname=hostname).render())
+    click.echo(
+        Instance(connect(), instance, hypervisor, hostname=hostname).render(readdress=readdress)
+    )
 
 
 def _instance_uuid_of(hypervisor: "Hypervisor", guest: str) -> str:

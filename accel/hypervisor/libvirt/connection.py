@@ -1,5 +1,6 @@
 """The connection to libvirt, through the optional libvirt-python."""
 
+import importlib
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,15 +9,14 @@ from typing import Any
 from accel.hypervisor.base import HypervisorError, UnknownGuest
 
 
-def import_libvirt() -> Any:
-    """Return the libvirt module. Raise HypervisorError if it is not installed."""
+def import_libvirt(module: str = "libvirt") -> Any:
+    """Return a module of libvirt-python. Raise HypervisorError if it is not installed."""
     try:
-        import libvirt
+        return importlib.import_module(module)
     except ImportError as error:
         raise HypervisorError(
             f"libvirt's Python bindings cannot be loaded ({error}); install accel[libvirt]."
         ) from error
-    return libvirt
 
 
 @contextmanager

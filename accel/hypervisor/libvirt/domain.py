@@ -4,15 +4,16 @@ libvirt makes each edit itself, one element at a time, so nothing else in the do
 of two callers who choose one address the second is refused.
 """
 
+import json
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from accel.hypervisor.base import HypervisorError, UnknownGuest
-from accel.hypervisor.libvirt import cputune_xml, device_xml
+from accel.hypervisor.libvirt import cputune_xml, device_xml, windows
 from accel.hypervisor.libvirt.connection import import_libvirt, translate_errors
 from accel.hypervisor.libvirt.topology import Topology
 from accel.model.devices import cpuset
@@ -85,6 +86,21 @@ class Domain:
                 return False
             time.sleep(_POLL_SECONDS)
         return True
+
+    def ask_qemu(self, command: str, **arguments: str) -> Any:
+        """Run a QMP query. Return None if QEMU or libvirt refuses, or the domain has stopped."""
+        request = json.dumps({"execute": command, "arguments": arguments})
+        try:
+            reply = import_libvirt("libvirt_qemu").qemuMonitorCommand(self._handle, request, 0)
+        except self._libvirt.libvirtError:
+            return None
+        return json.loads(reply).get("return")
+
+    def set_reserves(self, reserves: Mapping[int, Mapping[str, int]]) -> None:
+        """Have these ports reserve windows, by defining the domain again, if libvirt can."""
+        host = self._handle.connect()
+        if host.getLibVersion() >= windows.OVERRIDES_SINCE:
+            host.defineXML(windows.with_reserves(self._definition_xml(), reserves))
 
     def set_mark(self, van_uuid: str, mark: cputune_xml.CpuMark | None, *, live: bool) -> None:
         """Write the VAN's CPU mark to the domain's metadata, or remove it if `mark` is None."""
@@ -162,11 +178,12 @@ class Domain:
 
 def _without_devices(xml: str, sources: Collection[str]) -> str:
     """Return a definition in canonical form, without those devices and its PCI controllers."""
-    domain = ElementTree.fromstring(xml)
+    domain = ElementTree.fromstring(windows.with_reserves(xml, {}))
     edited = [device for source, device in device_xml.host_devices(domain) if source in sources]
     for devices in domain.iterfind("devices"):
         for device in (*edited, *devices.findall("controller[@type='pci']")):
             devices.remove(device)
-    # Removing the last mark leaves it empty.
-    domain[:] = [each for each in domain if each.tag != "metadata" or len(each)]
+    # Removing the last mark or reserve leaves these empty.
+    optional = ("metadata", f"{{{windows.QEMU_NAMESPACE}}}override")
+    domain[:] = [each for each in domain if each.tag not in optional or len(each)]
     return ElementTree.canonicalize(ElementTree.tostring(domain, "unicode"), strip_text=True)

@@ -1,28 +1,37 @@
 """The libvirt plugin: gives VANs to domains, keeping a running one and its definition in step."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import socket
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import ClassVar
 
 from accel.client import Van
-from accel.hypervisor import vfio
-from accel.hypervisor.base import Guest, GuestDevice, Hypervisor, HypervisorError, UnknownGuest
-from accel.hypervisor.libvirt import address_allocator, cpu_pinning, cputune_xml, device_xml
+from accel.hypervisor import bars, guest_pci, switches, vfio
+from accel.hypervisor.base import Guest, GuestDevice, HypervisorError, UnknownGuest
+from accel.hypervisor.guest_pci import GuestPci
+from accel.hypervisor.libvirt import (
+    address_allocator,
+    cpu_pinning,
+    cputune_xml,
+    device_xml,
+    windows,
+)
 from accel.hypervisor.libvirt.address import Address
 from accel.hypervisor.libvirt.connection import Connection, translate_errors
 from accel.hypervisor.libvirt.domain import Domain
 from accel.hypervisor.libvirt.topology import Topology
 from accel.model.handles import CPUSET, MDEV, PCI
+from accel.model.hostnames import same_host
 
 
-class Libvirt(Hypervisor):
+class Libvirt(vfio.VfioHypervisor):
     name = "libvirt"
     options: ClassVar[Mapping[str, Collection[str] | range]] = {
+        **vfio.VfioHypervisor.options,
         "managed": ("no", "yes"),
-        "display": ("off", "on"),
         "numa": ("on", "off"),
         "spare_ports": range(17),
-        "timeout": range(1, 3601),
         "vcpus": range(1, 4097),
     }
     handle_types = (PCI, MDEV, CPUSET)
@@ -43,7 +52,7 @@ class Libvirt(Hypervisor):
         cpu_vans = [van for van in vans if van.type == CPUSET]
         hostdevs = (
             device_xml.hostdev(van, _parse_pci_address(addresses.get(van.uuid)), self.settings)
-            for van in vans
+            for van in vfio.with_companions(vans)
             if van not in cpu_vans
         )
         tuning = cputune_xml.render(cpu_vans, int(self.settings.get("vcpus", 0)))
@@ -60,6 +69,36 @@ class Libvirt(Hypervisor):
             with suppress(UnknownGuest):
                 found.append(_to_guest(Domain(handle)))
         return found
+
+    def choose_addresses(
+        self, guest: str, vans: Sequence[Van], addresses: Mapping[str, str]
+    ) -> Mapping[str, str]:
+        devices = [van for van in vans if van.type != CPUSET]
+        if not (self._uses_switches and switches.any_behind_switch(devices)):
+            return {}
+        domain = Domain(self._connection.find_domain(guest))
+        with translate_errors(f"read domain {domain.name!r}"):
+            topology, running = _effective_topology(domain)
+            defined = domain.defined_topology()
+        if not (topology and topology.is_pcie):
+            return {}
+        held = {uuid: at for uuid, text in addresses.items() if (at := _parse_pci_address(text))}
+        for known in (defined, topology):
+            held |= {v.uuid: at for v in devices if (at := _address_in(known, self.source(v)))}
+        if running:
+            needed = {van.uuid: self._bars(self.source(van)) for van in devices}
+            pci = _guest_pci(domain, needed.values())
+            chosen = address_allocator.choose_switch_ports_for_hot_plug(
+                topology,
+                devices,
+                held,
+                _pending(topology, defined),
+                lambda van, bus: not pci or pci.port_holds(bus.alias, needed[van.uuid]),
+            )
+        else:
+            node_of = partial(self._guest_node, topology)
+            chosen = address_allocator.choose_switch_ports(topology, devices, held, node_of)
+        return {uuid: str(address) for uuid, address in chosen.items()}
 
     def attach(self, guest: str, van: Van, address: str | None, reserved: Collection[str]) -> str:
         if van.type == CPUSET:
@@ -107,13 +146,14 @@ class Libvirt(Hypervisor):
         """Add the VAN to a stopped domain's definition, with spare ports for later hot-plugs."""
         if self.source(van) in defined.devices:
             return
+        address_allocator.rebuild(defined, filter(None, (wanted, *reserved)))
         if wanted:
             place = address_allocator.reuse_address(defined, wanted, running=False)
         else:
             node = self._guest_node(defined, van)
             place = address_allocator.choose_for_cold_plug(defined, reserved, node)
-        spares = int(self.settings.get("spare_ports", 4))
-        address_allocator.add_spare_ports(defined, {place, *reserved}, place.expander, spares)
+        taken = {place, *reserved}
+        address_allocator.add_spare_ports(defined, taken, place.expander, self._spare_ports)
         self._add_to_definition(domain, defined, van, place)
 
     def _hot_plug(
@@ -127,20 +167,21 @@ class Libvirt(Hypervisor):
         """Add the VAN to a running domain, and at the same address to its definition."""
         source, defined = self.source(van), domain.defined_topology()
         wanted = _address_in(defined, source) or wanted
+        needed = [] if source in live.devices else self._bars(source)
+        pci = _guest_pci(domain, [needed])
         if source in live.devices:
             place = _address_in(live, source)
         elif wanted:
             place = address_allocator.reuse_address(live, wanted, running=True)
         else:
-            # The definition may have devices that wait for the next start.
-            pending = {
-                address
-                for root in live.buses
-                for address in live.free_addresses(root)
-                if defined and defined.occupant(address) is not None
-            }
-            node = self._guest_node(live, van)
-            place = address_allocator.choose_for_hot_plug(live, reserved | pending, node)
+            place = address_allocator.choose_for_hot_plug(
+                live,
+                reserved | _pending(live, defined),
+                self._guest_node(live, van),
+                lambda at: not pci or pci.port_holds(live.buses[at.bus].alias, needed),
+            )
+        if place and pci:
+            pci.require_room(domain.name, van, live.buses[place.bus].alias, needed)
         # The definition first: that can be taken back without the guest's consent.
         if place and defined and source not in defined.devices:
             same_place = address_allocator.reuse_address(defined, place, running=False)
@@ -159,9 +200,55 @@ class Libvirt(Hypervisor):
         """Return the guest NUMA node that the VAN should be on, or None if any will do."""
         return None if self.settings.get("numa") == "off" else topology.guest_node(van.numa_node)
 
+    @property
+    def _spare_ports(self) -> int:
+        return int(self.settings.get("spare_ports", 4))
+
+    def _check_guest(self, guest: str, vans: Sequence[Van]) -> None:
+        if not vans:
+            return
+        domain = Domain(self._connection.find_domain(guest))
+        with translate_errors(f"reserve windows in domain {domain.name!r}"):
+            topology, running = _effective_topology(domain)
+            if topology is None:
+                return
+            if running:
+                by_alias = {
+                    device_xml.alias(topology.devices[source]): van
+                    for van in vans
+                    if (source := self.source(van)) in topology.devices
+                    and self._may_need_window(source)
+                }
+                guest_pci.require_mappable(
+                    domain.name, domain.ask_qemu, windows.REMEDIES, by_alias, self._timeout
+                )
+            elif self._is_local() and not domain.saved_topology():
+                needed = {source: bars.read(source) for source in topology.devices}
+                windows.require_address_space(topology, needed)
+                wanted = windows.plan_reserves(
+                    topology, needed, self._spare_ports, self._reserve_gb
+                )
+                if wanted != windows.read_reserves(topology.domain):
+                    domain.set_reserves(wanted)
+        if self._uses_switches and topology.is_pcie:
+            found = {van.uuid: _address_in(topology, self.source(van)) for van in vans}
+            ports = {uuid: address.port for uuid, address in found.items() if address}
+            switches.warn_if_apart(domain.name, vans, ports)
+
+    def _cpu_set(self, guest: str) -> Collection[int]:
+        domain = Domain(self._connection.find_domain(guest))
+        with translate_errors(f"read domain {domain.name!r}"):
+            topology, _ = _effective_topology(domain)
+            if topology is None:
+                return ()
+            pins = cputune_xml.read_pins(topology.domain).values()
+            return frozenset().union(*pins) or domain.default_cpus(topology.domain)
+
+    def _is_local(self) -> bool:
+        return same_host(self.hostname(), socket.gethostname())
+
     def detach(self, guest: str, van: Van) -> None:
         source = self.source(van)
-        seconds = int(self.settings.get("timeout", 60))
         domain = self._domain_to_change(guest, source)
         what = f"detach VAN {van.uuid} from domain {domain.name!r}"
         with suppress(UnknownGuest), translate_errors(what, "stop the domain, and detach again"):
@@ -170,8 +257,8 @@ class Libvirt(Hypervisor):
                     # A request cannot be withdrawn, so none is made that cannot be answered.
                     if domain.is_paused():
                         raise vfio.guest_paused_error(domain.name, van)
-                    if not domain.unplug(source, live.devices[source], seconds):
-                        raise vfio.unplug_timeout_error(domain.name, van, seconds)
+                    if not domain.unplug(source, live.devices[source], self._timeout):
+                        raise vfio.unplug_timeout_error(domain.name, van, self._timeout)
             elif (saved := domain.saved_topology()) and _has_source(saved, source):
                 raise HypervisorError(
                     f"Domain {domain.name!r} was saved with VAN {van.uuid}, and needs it to "
@@ -215,6 +302,22 @@ def _parse_pci_address(address: str | None) -> Address | None:
     if not address or address.startswith(cputune_xml.ADDRESS_PREFIX):
         return None
     return Address.parse(address)
+
+
+def _guest_pci(domain: Domain, needed: Iterable[Sequence[bars.Bar]]) -> GuestPci | None:
+    """Return the running guest's windows if a device's BARs are large. Asking taints the domain."""
+    large = any(map(bars.are_large, needed))
+    return GuestPci(domain.ask_qemu, windows.REMEDIES) if large else None
+
+
+def _pending(live: Topology, defined: Topology | None) -> set[Address]:
+    """Return the free addresses at which the definition has devices for the next start."""
+    return {
+        address
+        for root in live.roots
+        for address in live.free_addresses(root)
+        if defined and defined.occupant(address) is not None
+    }
 
 
 def _has_source(topology: Topology, source: str) -> bool:

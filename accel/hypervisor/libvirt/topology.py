@@ -9,12 +9,15 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+from accel.hypervisor import switches
 from accel.hypervisor.libvirt import device_xml
 from accel.hypervisor.libvirt.address import Address
+from accel.hypervisor.switches import Switch
 from accel.model.devices import cpuset
 
 PORT, EXPANDER = "pcie-root-port", "pcie-expander-bus"
-PORTS = (PORT, "pcie-switch-downstream-port")
+UPSTREAM, DOWNSTREAM = "pcie-switch-upstream-port", "pcie-switch-downstream-port"
+PORTS = (PORT, DOWNSTREAM)
 _ROOTS = ("pcie-root", "pci-root", EXPANDER, "pci-expander-bus")
 # i440fx keeps slots 1 and 2 for its chipset and its video card.
 _SLOTS = {"pci-root": range(3, 32), "pci-bridge": range(1, 32)}
@@ -33,9 +36,13 @@ class Bus:
     """The number of the root bus above it: 0, or an expander's."""
     node: int | None
     hotplug: bool
+    alias: str
+    """Its controller's id in QEMU, if the domain runs."""
+    switch: Switch | None
+    """The virtual switch that it is part of."""
 
     def address(self, slot: int = 0, function: int = 0) -> Address:
-        return Address(self.number, slot, function, self.index, self.root, self.node)
+        return Address(self.number, slot, function, self.index, self.root, self.node, self.switch)
 
 
 class Topology:
@@ -60,6 +67,11 @@ class Topology:
     def is_pcie(self) -> bool:
         """Whether the machine's main bus is PCI Express, as on q35."""
         return 0 in self.buses and self.buses[0].model == "pcie-root"
+
+    @property
+    def roots(self) -> list[int]:
+        """The numbers of the root buses: 0, and the expanders'."""
+        return sorted({bus.root for bus in self.buses.values()})
 
     def address_of(self, device: Element) -> Address | None:
         """Return the address at which the guest sees the device, if it is on a known PCI bus."""
@@ -102,14 +114,15 @@ class Topology:
         """Return the numbers of the expander buses on a guest NUMA node."""
         return [n for n, bus in self.buses.items() if (bus.model, bus.node) == (EXPANDER, node)]
 
-    def free_expander_number(self, node: int) -> int | None:
-        """Return a bus number for a new expander on a guest NUMA node, or None if none is free.
+    def free_expander_number(self, node: int, buses: int) -> int | None:
+        """Return a bus number for a new expander with room for `buses` below it, or None.
 
         Each node tries a number of its own first, so the order of attaching does not matter.
         """
         step = _BUSES_PER_EXPANDER
+        size = max(step, 1 + buses)
         for number in range(256 - step * (node % 8 + 1), 0, -step):
-            if self.buses.keys().isdisjoint(range(number, number + step)):
+            if self._are_free(range(number, number + size)):
                 return number
         return None
 
@@ -119,7 +132,8 @@ class Topology:
         slots = [slot for slot in range(0x1A, 1, -1) if not self._devices_in_slot(0, slot)]
         if not self.is_pcie or not slots or number in self.buses:
             return False
-        target = self._add_controller(EXPANDER, "pxb-pcie", (0, slots[0], 0), busNr=number)
+        expander = self._add_controller(EXPANDER, "pxb-pcie", (0, slots[0], 0))
+        target = SubElement(expander, "target", busNr=str(number))
         if node in self.numa_cells():
             SubElement(target, "node").text = str(node)
         self._number_buses()
@@ -130,20 +144,54 @@ class Topology:
         if not self.is_pcie or root not in self.buses:
             return False
         above = self.buses[root]
-        number = max(bus.number for bus in self.buses.values() if bus.root == root) + 1
-        if above.model not in ("pcie-root", EXPANDER) or number in self.buses or number > 0xFF:
+        if above.model not in ("pcie-root", EXPANDER) or not self.has_room(root, 1):
             return False
         position = next(self._positions_after_bridges(above.index), None)
         if position is None:
             return False
+        self._add_port(PORT, PORT, position)
+        self._number_buses()
+        return True
+
+    def add_switch(self, switch: Switch) -> bool:
+        """Add a switch below its root port, and return whether that was possible.
+
+        The port must be empty. So must the ports after it, as their buses are renumbered.
+        """
+        port = self.buses.get(switch.bus)
+        if port is None or not self.has_room(port.root, switch.size - 1):
+            return False
+        occupied = {index for index, _, _ in self._by_position}
+        rest = [b for b in self.buses.values() if b.root == port.root and b.number >= port.number]
+        if any(bus.model != PORT or bus.index in occupied for bus in rest):
+            return False
+        indexes = {switch.bus: port.index}
+        for bridge in switch.bridges:
+            position = indexes[bridge.parent], bridge.slot, 0
+            if bridge.upstream:
+                added = self._add_controller(UPSTREAM, "x3130-upstream", position)
+            else:
+                added = self._add_port(DOWNSTREAM, "xio3130-downstream", position)
+            indexes[bridge.bus] = _index(added)
+        self._number_buses()
+        return True
+
+    def has_room(self, root: int, buses: int) -> bool:
+        """Return whether so many bus numbers are free after the last one under a root bus."""
+        first = max(bus.number for bus in self.buses.values() if bus.root == root) + 1
+        return self._are_free(range(first, first + buses))
+
+    def _are_free(self, numbers: range) -> bool:
+        return numbers.stop <= 0x100 and self.buses.keys().isdisjoint(numbers)
+
+    def _add_port(self, model: str, device: str, position: tuple[int, int, int]) -> Element:
+        """Add a root port or a downstream port at the position, and return it."""
         targets = [each.find("target[@chassis]") for each in self._controllers]
         used = {int(target.get("chassis", "0")) for target in targets if target is not None}
         chassis = min(set(range(1, len(used) + 2)) - used)
-        self._add_controller(
-            PORT, PORT, position, chassis=chassis, port=position[1] * 8 + position[2]
-        )
-        self._number_buses()
-        return True
+        port = self._add_controller(model, device, position)
+        SubElement(port, "target", chassis=str(chassis), port=str(position[1] * 8 + position[2]))
+        return port
 
     def _positions_after_bridges(self, index: int) -> Iterator[tuple[int, int, int]]:
         """Yield the free positions on a controller that come after all of its bridges."""
@@ -166,42 +214,59 @@ class Topology:
 
     def _bridges(self, index: int) -> list[tuple[tuple[int, int, int], Element]]:
         """Return the position and element of each bridge on a controller, in address order."""
-        return [
+        return sorted(
             (position, device)
-            for position, device in sorted(self._by_position.items())
+            for position, device in self._by_position.items()
             if position[0] == index
             and device in self._controllers
             and device.get("model") not in _ROOTS
-        ]
+        )
 
-    def _add_controller(
-        self, model: str, device: str, position: tuple[int, int, int], **target: int
-    ) -> Element:
-        """Add a PCI controller at the position, and return its <target>.
+    def _shape_below(self, port: Element) -> str:
+        """Return the shape of the switch that is plugged into a port, or nothing."""
+        return "".join(
+            switches.NESTED + nested + switches.END
+            if (nested := self._shape_below(downstream))
+            else switches.PORT
+            for _, upstream in self._bridges(_index(port))
+            if upstream.get("model") == UPSTREAM
+            for _, downstream in self._bridges(_index(upstream))
+        )
+
+    def _add_controller(self, model: str, device: str, position: tuple[int, int, int]) -> Element:
+        """Add a PCI controller at the position, and return it.
 
         libvirt fills in no defaults for a controller that is attached, so all is given here.
         """
-        index = max(int(each.get("index", "0")) for each in self._controllers) + 1
+        index = max(map(_index, self._controllers)) + 1
         controller = Element("controller", type="pci", index=str(index), model=model)
         SubElement(controller, "model", name=device)
         controller.append(device_xml.pci_address(*position))
         self._by_position[position] = controller
         self._controllers.append(controller)
         self.added.append(controller)
-        return SubElement(controller, "target", {key: str(n) for key, n in target.items()})
+        return controller
 
     def _number_buses(self) -> None:
         """Rebuild `buses`, numbering them depth first as the guest's firmware will."""
 
-        def walk(controller: Element, number: int, root: int, node: int | None) -> int:
+        def walk(
+            controller: Element,
+            number: int,
+            root: int,
+            node: int | None,
+            switch: Switch | None = None,
+        ) -> int:
             """Number a controller's bus and those below it, and return the last number used."""
-            index = int(controller.get("index", "0"))
+            index, model = _index(controller), controller.get("model", "")
+            if model == PORT and (shape := self._shape_below(controller)):
+                switch = Switch.parse(f"{number:02x}-{shape}")
             hotplug = controller.find("target[@hotplug='off']") is None
             self.buses[number] = Bus(
-                number, index, controller.get("model", ""), root, node, hotplug
+                number, index, model, root, node, hotplug, device_xml.alias(controller), switch
             )
             for _, bridge in self._bridges(index):
-                number = walk(bridge, number + 1, root, node)
+                number = walk(bridge, number + 1, root, node, switch)
             return number
 
         self.buses.clear()
@@ -214,3 +279,7 @@ class Topology:
                 walk(controller, first, root, int(node) if node else None)
             elif controller.get("index") == "0":
                 walk(controller, 0, 0, None)
+
+
+def _index(controller: Element) -> int:
+    return int(controller.get("index", "0"))

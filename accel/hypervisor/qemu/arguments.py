@@ -2,21 +2,28 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from accel.client import Van
-from accel.hypervisor import vfio
+from accel.hypervisor import bars, vfio
 from accel.hypervisor.base import HypervisorError
+from accel.hypervisor.switches import Port, Switch
 from accel.model.handles import MDEV
 
 ID_PREFIX = "accel-"
 PC_BUS = "pci.0"
 _PORT_PREFIX = "accel.port"
+_SWITCH_PREFIX = "accel.switch-"
+GAP_PREFIX = "accel.gap-"
 # QEMU fills the root bus from the bottom, and q35's chipset has the top.
 _FIRST_SLOT = 0x10
 _FIRST_CHASSIS = 0xC0
 _MAX_VANS = {"q35": 64, "pc": 16}
+# Switches come after all the root ports that VANs can have, in slots and in bus numbers.
+_SWITCH_SLOTS = range(_FIRST_SLOT + _MAX_VANS["q35"] // 8, 0x1F)
+_SWITCH_BUSES = range(_MAX_VANS["q35"] + 1, 0xE0)
+_SWITCH_CHASSIS = _FIRST_CHASSIS - 1
 
 
 class Address(NamedTuple):
@@ -44,6 +51,18 @@ class Address(NamedTuple):
         if machine == "q35":
             return cls(f"{_PORT_PREFIX}{slot}")
         return cls(PC_BUS, _FIRST_SLOT + slot)
+
+    @classmethod
+    def of_port(cls, port: Port) -> Self:
+        """Return the address behind a virtual switch's port, whose id describes the switch."""
+        return cls(_bridge_id(port.switch, port.bus))
+
+    @property
+    def port(self) -> Port | None:
+        """The port of one of accel's virtual switches that it is behind, if any."""
+        found = re.fullmatch(rf"{re.escape(_SWITCH_PREFIX)}(.+)-([0-9a-f]{{2}})", self.bus)
+        switch = Switch.parse(found[1]) if found else None
+        return Port(switch, int(found[2], 16)) if found and switch else None
 
     @property
     def addr(self) -> str:
@@ -92,9 +111,76 @@ def root_ports(addresses: Iterable[Address]) -> list[dict[str, str]]:
     ]
 
 
-def command_line(devices: Iterable[Mapping[str, str]]) -> str:
-    """Return the devices as `-device` arguments, quoted for a shell."""
-    words = []
+def next_switch(shape: str, switches: Iterable[Switch]) -> Switch | None:
+    """Return a switch that comes after these, or None if there are no bus numbers for it."""
+    switch = Switch(max((s.bus + s.size for s in switches), default=_SWITCH_BUSES.start), shape)
+    return switch if switch.bus + switch.size <= _SWITCH_BUSES.stop else None
+
+
+def switch_ports(addresses: Iterable[Address], root_ports: int) -> list[dict[str, str]]:
+    """Return the properties of the bridges of the virtual switches that these addresses need.
+
+    An empty port reserves the bus numbers before a switch, so that they do not depend on how many
+    `root_ports` there are, or on which other switches.
+    """
+    roots: list[dict[str, str]] = []
+    below: list[dict[str, str]] = []
+    next_bus = root_ports + 1
+    for switch in sorted({port.switch for each in addresses if (port := each.port)}):
+        if switch.bus < next_bus:
+            raise HypervisorError(
+                f"The stored virtual switch {switch} overlaps another; render with --readdress."
+            )
+        if switch.bus > next_bus:
+            gap = {"bus-reserve": str(switch.bus - next_bus - 1), "io-reserve": "0"}
+            roots.append(_switch_root(f"{GAP_PREFIX}{next_bus:02x}", len(roots), next_bus) | gap)
+        roots.append(_switch_root(_bridge_id(switch, switch.bus), len(roots), switch.bus))
+        below += (
+            {
+                "driver": "x3130-upstream" if bridge.upstream else "xio3130-downstream",
+                "id": _bridge_id(switch, bridge.bus),
+                "bus": _bridge_id(switch, bridge.parent),
+                "addr": f"{bridge.slot:02x}.0",
+                **({} if bridge.upstream else _physical_slot(bridge.bus)),
+            }
+            for bridge in switch.bridges
+        )
+        next_bus = switch.bus + switch.size
+    return roots + below
+
+
+def with_reserves(
+    ports: Sequence[dict[str, str]],
+    needed: Mapping[Address, Sequence[bars.Bar]],
+    reserve_gb: int | None,
+) -> list[dict[str, str]]:
+    """Return the root ports with windows reserved for the devices, and for more like them.
+
+    The guest's firmware is not known, so they must fit in what OVMF would give.
+    """
+    by_bus = {address.bus: each for address, each in needed.items()}
+    reserves = bars.reserves(
+        list(needed.values()),
+        by_bus,
+        [port["id"] for port in ports if port["id"] not in by_bus],
+        bars.ovmf_aperture(bars.host_address_bits()),
+        reserve_gb,
+    )
+    return [
+        port | {name: f"{size // bars.MIB}M" for name, size in reserves.get(port["id"], {}).items()}
+        for port in ports
+    ]
+
+
+def address_bits(needed: Iterable[Sequence[bars.Bar]], reserve_gb: int | None) -> list[str]:
+    """Return arguments that give the guest the host's address width, if its BARs may need it."""
+    large = reserve_gb or any(bar.high and bar.size >= bars.GIB for each in needed for bar in each)
+    return ["-global", "x86_64-cpu.host-phys-bits=on"] if large else []
+
+
+def command_line(devices: Iterable[Mapping[str, str]], others: Iterable[str] = ()) -> str:
+    """Return the other arguments, and the devices as `-device` arguments, quoted for a shell."""
+    words = list(others)
     for each in devices:
         # QEMU reads a doubled comma as text.
         options = [
@@ -102,3 +188,30 @@ def command_line(devices: Iterable[Mapping[str, str]]) -> str:
         ]
         words += ["-device", ",".join([each["driver"], *options])]
     return shlex.join(words)
+
+
+def _bridge_id(switch: Switch, bus: int) -> str:
+    """Return the id of the switch's port that leads to `bus`, which is also that bus's name."""
+    return f"{_SWITCH_PREFIX}{switch}-{bus:02x}"
+
+
+def _switch_root(name: str, number: int, bus: int) -> dict[str, str]:
+    """Return the properties of one of the root ports that come after those of single devices."""
+    slot, function = divmod(number, 8)
+    if slot >= len(_SWITCH_SLOTS):
+        raise HypervisorError(
+            "The root bus has no room for so many virtual switches; render with --readdress."
+        )
+    return {
+        "driver": "pcie-root-port",
+        "id": name,
+        "bus": "pcie.0",
+        "addr": f"{_SWITCH_SLOTS[slot]:02x}.{function}",
+        **_physical_slot(bus),
+        **({} if function else {"multifunction": "on"}),
+    }
+
+
+def _physical_slot(bus: int) -> dict[str, str]:
+    """Return a chassis and a slot number, which QEMU wants to be unique together."""
+    return {"chassis": str(_SWITCH_CHASSIS), "slot": str(bus)}

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from accel.hypervisor.qemu.arguments import ID_PREFIX, PC_BUS, Address
-from accel.hypervisor.qemu.monitor import Monitor, QmpCommandError
+from accel.hypervisor.qemu.arguments import GAP_PREFIX, ID_PREFIX, PC_BUS, Address
+from accel.hypervisor.qemu.monitor import Monitor
 
 _PORTS = ("pcie-root-port", "ioh3420", "xio3130-downstream")
 
@@ -23,10 +23,13 @@ class VfioDevice:
     address: Address
 
     @property
+    def id(self) -> str:
+        return PurePosixPath(self.path).name
+
+    @property
     def van_uuid(self) -> str | None:
         """The VAN's UUID that accel put in the device's id, if it did."""
-        name = PurePosixPath(self.path).name
-        return name.removeprefix(ID_PREFIX) if name.startswith(ID_PREFIX) else None
+        return self.id.removeprefix(ID_PREFIX) if self.id.startswith(ID_PREFIX) else None
 
 
 class QemuMachine:
@@ -35,7 +38,7 @@ class QemuMachine:
         self._types_by_path = {
             f"{folder}/{child['name']}": child["type"].removeprefix("child<").removesuffix(">")
             for folder in ("/machine/peripheral", "/machine/peripheral-anon")
-            for child in self._call_or_none("qom-list", path=folder) or ()
+            for child in monitor.ask("qom-list", path=folder) or ()
             if child["type"].startswith("child<")
         }
 
@@ -70,6 +73,7 @@ class QemuMachine:
             # A port's bus is named after the port's id, so a port with no id cannot be used.
             if kind in _PORTS
             and path.startswith("/machine/peripheral/")
+            and not path.startswith(f"/machine/peripheral/{GAP_PREFIX}")
             and self._property(path, "hotplug") is not False
         ]
         ports.sort(key=_natural_order)
@@ -86,14 +90,7 @@ class QemuMachine:
 
     def _property(self, path: str, name: str) -> Any:
         """Return a property of an object in QEMU's tree, or None if either is missing."""
-        return self._call_or_none("qom-get", path=path, property=name)
-
-    def _call_or_none(self, command: str, **arguments: str) -> Any:
-        """Run a QMP command. Return None if QEMU refuses, as for a device that has just gone."""
-        try:
-            return self._monitor.call(command, arguments)
-        except QmpCommandError:
-            return None
+        return self._monitor.ask("qom-get", path=path, property=name)
 
 
 def _natural_order(name: str) -> str:

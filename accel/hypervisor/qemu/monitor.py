@@ -48,6 +48,13 @@ class Monitor:
         """Run a QMP command and return its result. Raise QmpCommandError if QEMU refuses."""
         return self._request(lambda: self._client.execute(command, arguments))
 
+    def ask(self, command: str, **arguments: str) -> Any:
+        """Run a QMP command. Return None if QEMU refuses, as for a device that has just gone."""
+        try:
+            return self.call(command, arguments)
+        except QmpCommandError:
+            return None
+
     def wait_for_deletion(self, path: str, seconds: int) -> bool:
         """Wait for the device's DEVICE_DELETED event, and return False if the time runs out.
 

@@ -11,8 +11,9 @@ from accel import hypervisor
 from accel.client import Client
 from tests import scenarios
 from tests.kernel.hardware import KernelHardware
-from tests.kernel.virt.guests import EDU, FAR, Domains, running_libvirtd
+from tests.kernel.virt.guests import BIG, EDU, FAR, SWITCHED, Domains, running_libvirtd
 from tests.support.api import eventually, function, vgpu
+from tests.support.pools import cores
 from tests.support.processes import Serve
 
 CONFIG = f"""[DEFAULT]
@@ -22,10 +23,14 @@ host_timeout = 6000
 [agent]
 operation_timeout = 600
 allow_unwiped_fpgas = true
-enabled_drivers = mdev_driver, intel_fpga_driver, pci_driver
+enabled_drivers = mdev_driver, intel_fpga_driver, pci_driver, cpu_pool_driver
 [pci]
 device_spec = [{{"address": "{EDU}"}}, {{"address": "{FAR}"}}]
-allow_without_reset = {EDU}, {FAR}
+device_spec = {{"address": "{SWITCHED}", "physical_network": "switch"}}
+device_spec = {{"address": "{BIG}"}}
+allow_without_reset = {EDU}, {FAR}, {SWITCHED}, {BIG}
+[cpu_pools]
+exclusive = fast:3
 """
 
 
@@ -55,7 +60,11 @@ def serve(tmp_path_factory):
 @pytest.fixture(scope="package")
 def service(serve):
     with connect(serve) as client:
-        edu, far = card("11E8"), card("10D3")
+        edu, far = card("11E8") | {"trait:CUSTOM_SWITCH": "forbidden"}, card("10D3")
+        switched, big = card("11E8") | {"trait:CUSTOM_SWITCH": "required"}, card("0005")
+        client.create_profile("switched", [switched])
+        client.create_profile("big", [big])
+        client.create_profile("neighbours", [switched, big, cores()])
         client.create_profile("vgpu", [vgpu(KernelHardware.small)])
         client.create_profile("serial", [vgpu("mtty-2")])
         client.create_profile("far", [far])

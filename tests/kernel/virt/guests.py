@@ -15,6 +15,8 @@ from tests.support.api import eventually, new_uuid
 from tests.support.processes import ROOT
 
 EDU, FAR = "0000:01:00.0", "0000:81:00.0"
+# An edu, and a card with a BAR of 256 MiB, behind one switch of node 1.
+SWITCHED, BIG = "0000:84:00.0", "0000:85:00.0"
 # ACPI's registers for PCI hot-plug begin at these ports.
 HOTPLUG = {"q35": 0xCC0, "pc": 0xAE00}
 
@@ -32,10 +34,11 @@ def running_libvirtd(folder):
         yield
 
 
-def domain_xml(name, machine="q35", top="", devices="", uuid=None):
+def domain_xml(name, machine="q35", top="", devices="", uuid=None, boot=""):
     return f"""<domain type='qemu' xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
       <name>{escape(name)}</name><uuid>{uuid or new_uuid()}</uuid><memory unit='MiB'>64</memory>
-      <os><type arch='x86_64' machine='{machine}'>hvm</type></os><features><acpi/></features>{top}
+      <os><type arch='x86_64' machine='{machine}'>hvm</type>{boot}</os>
+      <features><acpi/></features>{top}
       <devices><controller type='usb' model='none'/><memballoon model='none'/>{devices}</devices>
     </domain>"""
 

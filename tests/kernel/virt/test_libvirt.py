@@ -251,7 +251,7 @@ def test_rendered_xml_passes_the_schema_and_starts(client, domains, virt):
 
 @pytest.mark.short
 def test_a_cpu_set_becomes_the_pins_of_a_definition(domains, virt):
-    """This boot has one CPU; tests/kernel/pools has running domains, and more."""
+    """tests/kernel/pools has running domains, and more."""
     domain, van = domains.define(domain_xml("vm")), cpuset_van("0")
     assert virt.attach("vm", van, None, ()) == "cpus0"
     pins = ElementTree.fromstring(domain.definition()).find("cputune")
