@@ -61,7 +61,7 @@ def serve(tmp_path_factory):
 def service(serve):
     with connect(serve) as client:
         edu, far = card("11E8") | {"trait:CUSTOM_SWITCH": "forbidden"}, card("10D3")
-        switched, big = card("11E8") | {"trait:CUSTOM_SWITCH": "required"}, card("0005")
+        switched, big = card("11E8") | {"trait:CUSTOM_SWITCH": "required"}, card("1110")
         client.create_profile("switched", [switched])
         client.create_profile("big", [big])
         client.create_profile("neighbours", [switched, big, cores()])

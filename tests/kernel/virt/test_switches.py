@@ -211,7 +211,8 @@ def test_a_guest_whose_firmware_has_yet_to_run_takes_a_large_bar(client, qemu, s
         instance.attach(NAME, profile="big")
         guest.qmp("cont")
         (van,) = instance.vans()
-        eventually(lambda: guest.sees() and window(port_of(guest, van)) == 256 * bars.MIB, 300)
+        guest.booted()
+        eventually(lambda: window(port_of(guest, van)) == 256 * bars.MIB, 300)
     finally:
         guest.stop()
 

@@ -68,7 +68,9 @@ def test_spare_ports_reserve_only_what_the_domain_has_room_for(vans, top, cpu, p
 
 def test_reserves_replace_earlier_ones_and_leave_the_rest_of_a_definition():
     def port(index, inside=""):
-        return f"<controller type='pci' index='{index}' model='pcie-root-port'>{inside}</controller>"
+        return (
+            f"<controller type='pci' index='{index}' model='pcie-root-port'>{inside}</controller>"
+        )
 
     metadata = f"<metadata><!-- kept -->{port(1)}</metadata>"
     theirs = port(3, "<alias name='ua-mine'/>")

@@ -3,7 +3,6 @@
 import random
 from dataclasses import replace
 from itertools import combinations, permutations
-from os.path import commonprefix
 from xml.etree import ElementTree
 
 import pytest
@@ -81,7 +80,9 @@ def libvirt_paths(xml):
 
 def qemu_layout(vans, stored=None, **settings):
     """Each VAN's address, the ids of the bridges above it, and its bus number in the guest."""
-    options = [dict(o.split("=") for o in d.split(",")[1:]) for d in devices(vans, stored, **settings)]
+    options = [
+        dict(o.split("=") for o in d.split(",")[1:]) for d in devices(vans, stored, **settings)
+    ]
     found, last = {}, 0
 
     def walk(bus, path):
@@ -105,10 +106,10 @@ def assert_as_on_the_host(vans, paths):
     """Two share a switch exactly if they do on the host, and a nearer neighbour stays nearer."""
 
     def host(one, other):
-        return len(commonprefix([one.pci_path[2::2], other.pci_path[2::2]]))
+        return len({*one.pci_path[2::2]} & {*other.pci_path[2::2]})
 
     def guest(one, other):
-        return len(commonprefix([paths[one.uuid], paths[other.uuid]]))
+        return len({*paths[one.uuid]} & {*paths[other.uuid]})
 
     for pair in combinations(vans, 2):
         assert bool(host(*pair)) == bool(guest(*pair))
@@ -126,7 +127,9 @@ def test_libvirt_shows_the_hosts_switches_and_any_of_the_addresses_rebuild_them(
     assert_as_on_the_host(vans, libvirt_paths(xml))
     assert seen(xml) == stored
     assert all(stored[each.uuid].node == each.numa_node for each in vans if not each.pci_path)
-    occupied = {device_xml.position(each)[0] for each in ElementTree.fromstring(original).iter("disk")}
+    occupied = {
+        device_xml.position(each)[0] for each in ElementTree.fromstring(original).iter("disk")
+    }
     disks = {n: bus for n, bus in Topology(original).buses.items() if bus.index in occupied}
     assert disks.items() <= Topology(xml).buses.items()
 
