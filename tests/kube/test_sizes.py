@@ -39,3 +39,4 @@ def test_an_extended_resource_opens_a_card_and_a_larger_claim_gets_its_free_part
     until(lambda: k8s.is_running("large"))
     assert sorted(k8s.advertised(MIG_GPU)) == [*[SLICE] * len(results), "mig-3g.40gb"]
     assert lab.vans(generated["metadata"]["uid"]) == held
+    k8s.apply("examples/nvlink.yaml")  # The API server compiles its selectors.

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import yaml
 
 from accel.kube.errors import KubeError
 from accel.kube.kubelet import rpc
@@ -91,12 +92,15 @@ def test_a_gpu_is_opened_below_every_root_if_another_driver_has_the_nic(site_of)
     assert len({value(each, ROOT) for each in listed(site, "container")}) == 8
 
 
-def test_two_gpus_are_opened_on_one_island(site_of):
+def test_the_example_opens_two_gpus_on_one_island(site_of):
     machine = cards("h100", "h100", "h100")
     machine.nvidia[1].nvlinks = {machine.nvidia[2].address: 12}
     site = site_of(machine)
-    island = {"matchAttribute": "accel.local/nvlinkIsland"}
-    ask(Plugin(site, "one"), {"gpu": ("gpu.accel.local", "true", 2)}, island)
+    plugin = Plugin(site, "one")
+    example = yaml.safe_load((kube.MANIFESTS / "examples/nvlink.yaml").read_text())
+    site.k8s.add("resourceclaims", example)
+    site.pending("wanting", claimed="two-gpus")
+    plugin.step()
     found = [(value(d, "address"), value(d, "nvlinkIsland")) for d in listed(site, "container")]
     assert found == [("0000:41:00.0", "0000:41:00.0"), ("0000:42:00.0", "0000:41:00.0")]
 

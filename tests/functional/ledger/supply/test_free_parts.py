@@ -93,6 +93,13 @@ def test_one_card_serves_nova_three_sizes_and_leaves_each_in_place(open_nova):
     assert nova.boot(group(THREE))
 
 
+def test_a_minimum_of_memory_gets_the_smallest_type_that_a_free_part_can_be(open_nova):
+    nova = open_nova(mig_backed())
+    for size in ("16G", "8G", "4G"):
+        assert nova.boot({"resources:GPU": "1", "accel:min_memory": size})
+    assert held(nova.api) == [ONE, TWO, THREE]
+
+
 def test_types_of_one_size_share_a_card_and_another_size_does_not(open_nova):
     nova = open_nova(NvidiaGpu(address=CARD, interface="mdev-vf"))
     assert nova.boot(group(Q))
