@@ -150,6 +150,24 @@ class DeviceGroup:
         return {name: shorten(text, 64) for name, text in found.items()}
 
 
+def require_partition(groups: Sequence[DeviceGroup]) -> None:
+    """Raise KubeError if one binding's cards must be exactly one partition, and are not."""
+    addresses = sorted(group.deployable.address for group in groups)
+    partitions = groups[0].deployable.partitions.values()
+    if groups[0].offer.partitioning != Partitioning.REQUIRED or addresses in map(
+        sorted, partitions
+    ):
+        return
+    sizes = sorted({len(members) for members in partitions})
+    advice = f"Ask for a number of devices that one has: {', '.join(map(str, sizes)) or 'none'}."
+    if len(addresses) in sizes:
+        advice = f"Use a claim with matchAttribute: {partition_attribute(len(addresses))}."
+    raise KubeError(
+        f"Devices that go together must be exactly one partition here, and {', '.join(addresses)} "
+        f"are not. {advice}"
+    )
+
+
 class NodeInventory:
     """The node's device groups, as accel last gave them. They are kept through an outage."""
 

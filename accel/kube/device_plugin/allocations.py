@@ -18,7 +18,7 @@ from accel.kube.binder import USABLE_STATES, Binder
 from accel.kube.cdi_files import CdiFiles
 from accel.kube.checkpoint import SUPPLY_LOCK, Checkpoint, PreparedDevice, new_uuid
 from accel.kube.errors import LOG, KubeError
-from accel.kube.inventory import DeviceGroup, NodeInventory
+from accel.kube.inventory import DeviceGroup, NodeInventory, require_partition
 from accel.kube.k8s_client import K8sClient, K8sObject, namespaced_name
 from accel.kube.kubelet.pod_resources import PodResources
 from accel.kube.kubelet.proto.device_plugin_pb2 import CdiDevice, ContainerAllocation, DeviceSpec
@@ -198,6 +198,7 @@ class PluginAllocations:
     ) -> list[PreparedDevice]:
         """Return the records of a new binding's devices. `groups` is by their names."""
         profile, instance, binding = self._settings.profile_for(resource), new_uuid(), new_uuid()
+        require_partition(list(groups.values()))
         self._binder.check_profile(profile)
         return [
             PreparedDevice(

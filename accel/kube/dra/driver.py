@@ -20,7 +20,7 @@ from accel.kube.checkpoint import SUPPLY_LOCK, Checkpoint, PreparedDevice, new_u
 from accel.kube.dra import claims
 from accel.kube.dra.claims import AllocatedDevice, allocated_devices
 from accel.kube.errors import EXPECTED_ERRORS, LOG, KubeError, message_for_tenant
-from accel.kube.inventory import NodeInventory
+from accel.kube.inventory import NodeInventory, require_partition
 from accel.kube.k8s_client import K8sClient, K8sObject
 from accel.kube.kubelet import rpc
 from accel.kube.kubelet.pod_resources import PodResources
@@ -219,6 +219,7 @@ class DraDriver:
         """Return the records of a new binding's devices. Raise if they may not be bound."""
         uid = claim["metadata"]["uid"]
         groups = [self._inventory.group_for_new_owner(each.name, DRA) for each in batch]
+        require_partition(groups)
         (profile, from_class), *others = {claims.profile_of(claim, each) for each in batch}
         if others:
             raise KubeError("The devices of a partition are bound together, so need one profile.")

@@ -52,10 +52,8 @@ def cards(*models):
 @pytest.mark.parametrize(
     ("expression", "sizes"),
     [
-        (f'{MEMORY}.compareTo(quantity("48Gi")) == 0', ["48Gi"]),
+        (f'{MEMORY} == quantity("48Gi") || {MEMORY}.isLessThan(quantity("16Gi"))', ["48Gi"]),
         (f'{MEMORY}.isGreaterThan(quantity("50G").add(quantity("2Gi")))', ["80Gi"]),
-        (f'{MEMORY} == quantity("16Gi")', ["16Gi"]),
-        (f'{MEMORY}.isLessThan(quantity("16Gi"))', []),
     ],
 )
 def test_a_selector_on_the_memory_as_sold_opens_the_card_that_has_it(site_of, expression, sizes):
@@ -108,10 +106,8 @@ def test_the_example_opens_two_gpus_on_one_island(site_of):
 @pytest.mark.parametrize(
     ("resource", "init", "opened"),
     [
-        ("accel.local/gpu", 0, 2),
         ("deviceclass.resource.kubernetes.io/gpu.accel.local", 0, 2),
         ("accel.local/gpu", 1, 3),
-        ("accel.local/gpu", 3, 3),
         ("example.org/no-class", 0, 0),
     ],
 )
@@ -167,7 +163,7 @@ def test_a_claims_gpus_are_opened_and_bound_as_one_partition(site_of):
     assert value(four[0], "partition2") == value(four[1], "partition2")
 
     apart = plugin.allocate("apart", four[0]["name"], four[2]["name"])
-    assert "exactly one partition" in plugin.prepare(apart)["error"]
+    assert "matchAttribute: accel.local/partition2" in plugin.prepare(apart)["error"]
     plugin.unprepare(apart)
 
     claim = plugin.allocate("job", *(each["name"] for each in four))

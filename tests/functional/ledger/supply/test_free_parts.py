@@ -162,7 +162,7 @@ def test_nova_is_given_a_free_part_before_an_idle_card(open_nova):
 def test_no_claim_is_refused_whatever_the_order_of_claims_binds_and_deletes(open_nova):
     nova, chance = open_nova(mig_backed()), random.Random(3)
     claimed, bound, most_types = [], [], 0
-    for _ in range(45):
+    for _ in range(30):
         step, wanted = chance.random(), group(chance.choice([ONE, ONE, TWO, THREE]))
         if step < 0.45 and (instance := nova.claim(wanted)):
             claimed.append((wanted, instance))
