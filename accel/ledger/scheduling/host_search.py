@@ -121,8 +121,7 @@ class HostSearch:
         yield list(revived.costs)[:size]
         if not self.found:
             misses = host_filter.nearest_misses(tx, request, needed, BATCH_SIZE)
-            # So many are only examples, and one may as well stand for its twins.
-            yield host_twins.without_twins(tx, misses) if len(misses) == BATCH_SIZE else misses
+            yield host_twins.without_twins(tx, misses)
 
     def _long_list_batches(
         self, needed: Sequence[CapacityQuery], size: int

@@ -208,7 +208,8 @@ class _HostPlanner:
                     found.append(_placed(plans))
                 elif isinstance(plans, list) or plans.hit_limit:
                     is_certain = False
-                self._budget.spend(RANKING_OPERATIONS * len(self._groups) * len(scope.names[None]))
+                choices = sum(len(scope.names[group[0].affinity]) for group in self._groups)
+                self._budget.spend(RANKING_OPERATIONS * (choices + len(self._states)))
         except OutOfSteps:
             is_certain = False
         if found:
