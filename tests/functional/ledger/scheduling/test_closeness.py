@@ -38,12 +38,11 @@ def test_packing_decides_between_hosts_whose_gpus_are_all_linked(rig):
 
 
 def test_a_refusal_of_many_copies_is_short_and_names_the_stored_group(rig):
-    for host in "abc":
-        gpu_fleet.report(rig, host, server(["l40s"] * 7))
+    gpu_fleet.report(rig, "one", server(["l40s"] * 7))
 
     alone, after_nics = rig.api.try_bind(gpus(8)), rig.api.try_bind(nics(2), gpus(8))
 
     assert alone.json["reasons"][0] == "no host has 8 free cards"
     assert len(alone.json["reasons"]) == 2
     (reason,) = after_nics.json["reasons"]
-    assert " and 20 more, group 1: " in reason
+    assert " and 6 more, group 1: " in reason
