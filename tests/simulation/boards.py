@@ -46,6 +46,8 @@ class Board(hosts.Host):
         super().__init__(world, name, [lambda host, a=a: Module(host, a) for a in MODULES])
         ids = {"vendor": "10de", "product": "22a3", "kind": "068000"}
         self.machine.plain += [PlainCard(address=address, **ids) for address in SWITCHES]
+        for card in () if shared else self.cards:
+            card.profiles = ("whole", *["board"] * 5)  # Only that takes the switches.
         self.manager = FabricManager(partitions=PARTITIONS) if shared else None
         self.machine.fabric_manager = self.manager
         self.foreign = set()
@@ -134,7 +136,7 @@ class BoardFaults(Faults):
         host, number = self._world.hosts["one"], self._pick(range(len(PARTITIONS)))
         members = members_of(number)
         modules = [card for card in host.cards if card.address in members]
-        if any(host.is_in_pass(c) or host.holds_units(c) or c.amnesic for c in modules):
+        if any(c.amnesic or host.is_in_pass(c) or host.holds_units(c) for c in modules):
             return
         if not host.direct.run("fmpm", ["-a", str(number)]).status:
             self._count(FOREIGN, f"{host.name} {number}")
@@ -176,6 +178,24 @@ class BoardWorld(World):
 
     def card_of(self, van):
         return next(c for c in self.hosts[van.hostname].cards if c.address == van.address)
+
+    def pass_time(self, seconds):
+        if self.faults_off:
+            self._release_remainders()
+        super().pass_time(seconds)
+
+    def _release_remainders(self):
+        """An admin releases the rest of a partition that a restore, or an admin, has split."""
+        vans = self.database.vans().values()
+        faults = " ".join(van.fault for van in vans if van.state == "Withheld")
+        for van in vans:
+            if not (van.wanted and (van.uuid in faults or "release the rest" in (van.fault or ""))):
+                continue
+            request = next((r for r in self.clients.requests if r.uuid == van.request), None)
+            if not request:
+                self.unowned_units.release(van)
+            elif request.forced or any(card.restored for card in self.cards):
+                self.clients.release(request, force=True)
 
     def run(self, steps):
         super().run(2 * steps)  # A bind takes a pass of each member.

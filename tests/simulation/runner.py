@@ -33,7 +33,7 @@ class Result:
 
 
 def run_seed(services, seed, steps=STEPS, say=None, focus=None):
-    on_boards = not focus and seed % boards.EVERY == boards.EVERY - 1
+    on_boards = boards.Module in focus.kinds if focus else seed % boards.EVERY == boards.EVERY - 1
     world = (boards.BoardWorld if on_boards else World)(services, seed, say, focus)
     failure = promise = None
     try:
