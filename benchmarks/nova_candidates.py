@@ -49,7 +49,7 @@ def read_profile(rig, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lab", type=Path, help="the OpenStack lab, installed; it need not be up")
-    parser.add_argument("--hosts", type=int, default=8)
+    parser.add_argument("--hosts", type=int, default=4)
     options = parser.parse_args()
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))

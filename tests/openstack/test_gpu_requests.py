@@ -80,7 +80,8 @@ class Servers:
             for provider, each in granted.items()
             if provider in providers.values()
         }
-        assert host_of(vans) == shown["OS-EXT-SRV-ATTR:host"]
+        # Nova records an evacuated server's new host last.
+        eventually(lambda: self._show(uuid)["OS-EXT-SRV-ATTR:host"] == host_of(vans))
         return vans
 
     def reach(self, uuid, *statuses):

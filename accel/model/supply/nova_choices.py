@@ -73,13 +73,16 @@ def list_choices(
     Equal groups, such as the copies of one, resolve alike. The list is empty if nothing matches.
     """
     offers = [o for each in set(requests) for s in sets.values() for o in each.offers_in(s)]
-    partitioned = any(offer.partitioning is not Partitioning.NONE for offer in offers)
     # Placement tries every provider for every group. For two groups that is few enough, and
-    # leaves the choice to Nova, unless it matters which two they get.
-    related = partitioned or any(map(matching.is_whole_card, offers))
-    related |= any(group.affinity for group in groups)
-    as_set = len(groups) > 2 or (len(groups) == 2 and related)
-    if not (as_set or partitioned or any(map(has_keys, groups))):
+    # leaves the choice to Nova, unless it matters which they get. Even one card that is taken at
+    # random can break up a partition.
+    as_set = (
+        len(groups) > 2
+        or (len(groups) == 2 and any(map(matching.is_whole_card, offers)))
+        or any(group.affinity for group in groups)
+        or any(offer.partitioning is not Partitioning.NONE for offer in offers)
+    )
+    if not (as_set or any(map(has_keys, groups))):
         return None
     distinct = list(dict.fromkeys(requests))
     # The earlier groups keep their first choice longest.

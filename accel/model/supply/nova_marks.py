@@ -17,7 +17,6 @@ from accel.model.scheduling.state import DeployableState
 from accel.model.supply import nova_choices, placement_inventory
 from accel.model.supply.nova_choices import Choice
 from accel.model.supply.nova_requests import NovaRequest
-from accel.model.topology import Partitioning
 
 States = Mapping[str, DeployableState]
 Marks = Mapping[str, Collection[str]]
@@ -68,7 +67,7 @@ def mark_host(states: States, choice: Choice, keep: Marks) -> dict[str, set[str]
         return marks
     for request, mark in zip(choice.requests, choice.marks(0), strict=True):
         for name, state in states.items():
-            if _suits_alone(state, request):
+            if _offers_for(state, request):
                 marks[name].add(mark)
     return marks
 
@@ -93,15 +92,6 @@ def without_mixed_sets(wanted: Marks, shown: Marks) -> dict[str, set[str]]:
         }
         for name, marks in wanted.items()
     }
-
-
-def _suits_alone(state: DeployableState, wanted: NovaRequest) -> bool:
-    """Return whether a provider would serve a group by itself. Placement knows if it has room."""
-    offers = _offers_for(state, wanted)
-    if not any(offer.partitioning is Partitioning.REQUIRED for offer in offers):
-        return bool(offers)
-    idle = replace(state, deployable=replace(state.deployable, foreign=()), held=(), closed=None)
-    return _plan({"": idle}, [wanted], [{""}]) is not None
 
 
 def _fill_lanes(states: States, choice: Choice, keep: Marks) -> list[Members]:

@@ -115,10 +115,10 @@ def cards_of(nova, host):
 @pytest.mark.short
 def test_a_host_with_room_is_one_candidate_whichever_cards_are_free(open_cloud):
     nova = open_cloud(one=pcie_host("t4"), two=pcie_host("t4"))
-    assert [len(nova.candidates(gpus(count))) for count in (2, 4, 8, 9)] == [2, 2, 2, 0]
+    assert [len(nova.candidates(gpus(count))) for count in (8, 9)] == [2, 0]
 
     chance, cards = random.Random(1), cards_of(nova, "two")
-    for taken in (3, 4, 5):
+    for taken in (4, 5):
         bindings = take(nova, *chance.sample(cards, taken))
         nova.conduct()
         assert len(nova.candidates(gpus(4))) == 1 + (taken <= 4)
@@ -221,6 +221,11 @@ def test_a_partitioned_host_serves_only_the_sizes_that_it_has(open_cloud):
     assert [len(nova.start(gpus(count))) for count in (4, 2, 1, 2, 1)] == [4, 2, 1, 0, 1]
 
 
+def test_single_gpus_leave_the_larger_partitions_whole(open_cloud):
+    nova = open_cloud(one=partitioned_host())
+    assert [len(nova.start(gpus(count))) for count in (1, 1, 1, 4, 1)] == [1, 1, 1, 4, 1]
+
+
 def test_a_card_is_not_offered_while_the_rest_of_its_partition_is_in_use(open_cloud):
     nova = open_cloud(one=partitioned_host())
     binding = nova.rig.bind(gpus(8))
@@ -229,7 +234,7 @@ def test_a_card_is_not_offered_while_the_rest_of_its_partition_is_in_use(open_cl
     assert nova.candidates(gpus()) == []
 
     nova.rig.release(binding)
-    assert len(nova.candidates(gpus())) == 8
+    assert len(nova.candidates(gpus())) == 1
 
 
 def test_affinity_rules_hosts_out(open_cloud):

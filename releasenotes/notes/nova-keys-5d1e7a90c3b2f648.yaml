@@ -1,0 +1,12 @@
+---
+features:
+  - |
+    Flavors can use ``resources:GPU``, counts, ``accel:model``, ``accel:min_memory`` and
+    ``accel:affinity`` with no change to Nova. Each host with room is one allocation candidate,
+    and a host with NVLink partitions offers only whole ones. The weigher also counts closeness
+    and idle cards.
+upgrade:
+  - |
+    Providers gain ``CUSTOM_ACCEL_FOR_*`` traits for profiles that have these keys, several whole
+    GPUs or more than two groups. Nova's first fetch of such a profile waits for them, for up to
+    ``[placement] supply_wait``.
