@@ -179,7 +179,9 @@ def _plan(
     apart, together = {}, {}
     for name, state in states.items():
         traits = [str(number) for number, names in enumerate(lists) if name in names]
-        state = replace(state, deployable=state.deployable.with_traits(traits))
+        # Closed, so that the planner counts it as taken when it looks at what is left.
+        closed = None if traits else "it is not allowed"
+        state = replace(state, deployable=state.deployable.with_traits(traits), closed=closed)
         amounts = (r.amount for r, names in zip(requests, allowed, strict=True) if name in names)
         apart[name] = _limited(state, max(amounts, default=0))
         # An idle region grants one claim, whatever its amount.
