@@ -1,49 +1,76 @@
-"""Replays small tasks against real Placement, on cards whose types can mix and on ones that cannot.
+"""Fills an empty fleet with MIG-backed vGPUs through real Placement, with and without mixing.
 
-The rig is that of `nova_replay`.
+The rig is that of `nova_replay`. Requests come one at a time, until they add up to the fleet.
 """
 
 import argparse
 import random
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
-from benchmarks.nova_replay import CARDS, SLICES, UNITS, BootRequest, Replay
+from accel.drivers.nvidia.offers import slice_position
+from accel.model.hardware import Deployable
+from benchmarks.nova_replay import CARDS, RETYPE_TIME, BootRequest, Replay, offer
 
-HOSTS, LOAD = 2, 0.9
-SHARES = {"eighth": 60, "quarter": 25, "half": 15}
-PACE = 4
-"""The seconds between two requests."""
+HOSTS, SLICES = 4, 7
+# An A100's profiles: compute slices, share of the requests, memory slices and first slices.
+PROFILES = {
+    "one": (1, 40, 1, range(7)),
+    "two": (2, 25, 2, (0, 2, 4)),
+    "three": (3, 20, 4, (0, 4)),
+    "four": (4, 15, 4, (0,)),
+}
 
 
-def workload(seed, count):
-    chance = random.Random(seed)
-    mean_size = sum(share / UNITS[kind] for kind, share in SHARES.items()) / sum(SHARES.values())
-    lifetime = LOAD * HOSTS * CARDS / mean_size
-    kinds = chance.choices(list(SHARES), list(SHARES.values()), k=count)
-    return [
-        BootRequest(PACE * n, kind, PACE * (n + max(1, round(chance.expovariate(1 / lifetime)))))
-        for n, kind in enumerate(kinds)
-    ]
+def card(mixable):
+    offers, counters = [], {}
+    for kind, (*_, size, starts) in PROFILES.items():
+        positions = tuple(slice_position(start, size) for start in reversed(starts))
+        offers.append(replace(offer(kind), mode="" if mixable else kind, positions=positions))
+        counters[kind] = len(starts)
+    return Deployable(name="", offers=tuple(offers), counters=counters)
+
+
+def fill(replay, seed):
+    """The share of the compute slices that is bound, and the binds refused after a claim."""
+
+    def pass_time(_seconds=None):
+        replay.rig.seconds += RETYPE_TIME / 2
+        replay.conduct()
+
+    chance, capacity = random.Random(seed), HOSTS * CARDS * SLICES
+    asked = served = refused = 0
+    # A fetch waits for a retype, on the rig's clock.
+    clock = SimpleNamespace(monotonic=lambda: replay.rig.seconds, sleep=pass_time)
+    with mock.patch("accel.api.context.time", clock):
+        while asked < capacity:
+            pass_time()
+            (kind,) = chance.choices(list(PROFILES), [each[1] for each in PROFILES.values()])
+            _, provider, bound = replay.boot(BootRequest(asked, kind, ends=0))
+            asked += PROFILES[kind][0]
+            served += bound * PROFILES[kind][0]
+            refused += bool(provider and not bound)
+    return served / capacity, refused
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lab", type=Path, help="the OpenStack lab, installed; it need not be up")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--requests", type=int, default=400)
     options = parser.parse_args()
-    boots, failed = workload(options.seed, options.requests), False
-    asked = sum(SLICES // UNITS[boot.type] for boot in boots)
-    print("Types on a card  Served  Of the slices  Over-allocated  Refused after a claim")
+    print("Types on a card  Filled  Refused after a claim")
+    failed = False
     for name, mixable in (("several", True), ("one", False)):
         with ExitStack() as stack:
-            lab = options.lab.absolute()
-            count = Replay(stack, lab, options.seed, hosts=HOSTS, mixable=mixable).run(boots)
-        share, over, refused = count["slices"] / asked, count["over-allocated"], count["refused"]
-        print(f"{name:15}  {count['served']:6}  {share:13.1%}  {over:14}  {refused:21}", flush=True)
-        failed |= bool(over or refused)
+            fleet = {"hosts": HOSTS, "model": card(mixable), "wait": 2 * RETYPE_TIME}
+            replay = Replay(stack, options.lab.absolute(), options.seed, **fleet)
+            share, refused = fill(replay, options.seed)
+        print(f"{name:15}  {share:6.1%}  {refused:21}", flush=True)
+        failed |= bool(refused)
     sys.exit(failed)
 
 

@@ -25,7 +25,7 @@ from accel.db.tables import deployables
 from accel.ledger import deployable_store
 from accel.ledger.sync import van_transitions
 from accel.model.handles import MDEV, mdev_handle
-from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Position, Tenure
+from accel.model.hardware import Deployable, Device, Holding, Offer, Place, Tenure
 from accel.model.messages import DeployableReport, DeviceReport, Report, UnitReport
 from accel.model.profiles import Request
 from accel.model.scheduling import fit
@@ -40,7 +40,6 @@ from tests.support.services import Service
 
 HOSTS, CARDS = 16, 4
 UNITS = {"half": 2, "quarter": 4, "eighth": 8}
-SLICES = 8
 SHARES, ROTATION = [70, 20, 10], 500
 LIFETIME, RETYPE_TIME, CLIENTS = 170, 10, 8
 OWNER = {"project_id": "replay", "user_id": "replay", "consumer_type": "INSTANCE"}
@@ -198,29 +197,24 @@ class Placement:
             return False
 
 
-def positions(kind):
-    size = SLICES // UNITS[kind]
-    starts = range(0, SLICES, size)
-    return tuple(Position(f"{size}@{n}", tuple(map(str, range(n, n + size)))) for n in starts)
-
-
-def report(host, mixable):
-    """With `mixable`, the types share a card's slices, as MIG's do."""
-    offers = tuple(
-        Offer(
-            name=kind,
-            resource_class="VGPU",
-            handle_type=MDEV,
-            traits=(f"CUSTOM_MDEV_{kind.upper()}",),
-            mode="" if mixable else kind,
-            draws={kind: 1},
-            positions=positions(kind) if mixable else (),
-        )
-        for kind in UNITS
+def offer(kind):
+    return Offer(
+        name=kind,
+        resource_class="VGPU",
+        handle_type=MDEV,
+        traits=(f"CUSTOM_MDEV_{kind.upper()}",),
+        mode=kind,
+        draws={kind: 1},
     )
+
+
+CARD = Deployable(name="", offers=tuple(map(offer, UNITS)), counters=UNITS)
+
+
+def report(host, model=CARD):
     devices = []
     for address in (f"0000:{number:02x}:00.0" for number in range(1, CARDS + 1)):
-        card = Deployable(name=f"{host}_{address}", offers=offers, counters=UNITS)
+        card = replace(model, name=f"{host}_{address}")
         device = Device(address=address, type="GPU", vendor="-", model="-", deployables=(card,))
         devices.append(DeviceReport(driver="replay", device=device, deployables=(), digest="-"))
     addresses = tuple(each.device.address for each in devices)
@@ -263,8 +257,7 @@ def could_fit(tx, kinds):
 class Replay:
     """`fixed` gives the types of each card in turn. Without it, accel writes the providers."""
 
-    def __init__(self, stack, lab, seed, fixed=None, *, hosts=HOSTS, mixable=False):
-        self.mixable = mixable
+    def __init__(self, stack, lab, seed, fixed=None, *, hosts=HOSTS, model=CARD, wait=RETYPE_TIME):
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.placement, self.seed, self.publishes = (
             Placement(stack, directory, lab),
@@ -272,17 +265,18 @@ class Replay:
             not fixed,
         )
         config = CONFIG.format(url=self.placement.url)
+        config = config.replace(f"supply_wait = {RETYPE_TIME}", f"supply_wait = {wait}")
         self.rig = stack.enter_context(closing(Rig(directory, config=config)))
         self.rig.ledger.transport = None
         self.api, self.pool = self.rig.api, stack.enter_context(ThreadPoolExecutor(CLIENTS))
-        self.profiles = {kind: self.api.profile(vgpu(kind)) for kind in UNITS}
+        self.profiles = {kind: self.api.profile(vgpu(kind)) for kind in model.counters}
         self.count, self.ending, self.granted = Counter(), defaultdict(list), defaultdict(list)
 
         roots = {}
         for host in (f"host{number:02}" for number in range(hosts)):
             uuid = f"00000000-0000-4000-8000-0000000000{host[-2:]}"
             roots[host] = self.placement.add(host, {"VCPU": 1000}, uuid=uuid)
-            self.rig.conductor.receive(report(host, mixable))
+            self.rig.conductor.receive(report(host, model))
         self.cards = {each["rp_uuid"]: each for each in self.api.all("deployables")}
         for kind in UNITS if fixed else ():
             self.placement.call("PUT", f"/resource_classes/CUSTOM_{kind.upper()}")
@@ -300,7 +294,7 @@ class Replay:
             self.rig.seconds = boot.number
             for each in self.ending.pop(boot.number, ()):
                 self._delete(*each)
-            self._conduct()
+            self.conduct()
             wave.append(boot)
             if len(wave) == CLIENTS or boot is boots[-1]:
                 self._race(wave)
@@ -313,7 +307,7 @@ class Replay:
         return self.count
 
     def _race(self, wave):
-        clients = [self.pool.submit(self._boot, boot) for boot in wave]
+        clients = [self.pool.submit(self.boot, boot) for boot in wave]
         while wait(clients, timeout=0.25).not_done:
             if self.publishes:
                 self.rig.run("publish")
@@ -322,11 +316,9 @@ class Replay:
             if provider:
                 kinds = self.granted[provider]
                 kinds.append(boot.type)
-                clash = len(set(kinds)) > 1 and not self.mixable
-                self.count["over-allocated"] += clash or sum(1 / UNITS[k] for k in kinds) > 1
+                self.count["over-allocated"] += len(set(kinds)) > 1 or len(kinds) > UNITS[boot.type]
         for boot, instance, provider, bound in results:
             self.count["served"] += bound
-            self.count["slices"] += bound * SLICES // UNITS[boot.type]
             if bound:
                 self.ending[wave[-1].number + boot.ends - boot.number].append(
                     (boot, instance, provider)
@@ -337,7 +329,7 @@ class Replay:
         if failed := [boot.type for boot, *_, bound in results if not bound]:
             self.count["missed"] += self.rig.ledger.read(could_fit, failed)
 
-    def _boot(self, boot):
+    def boot(self, boot):
         instance, name = new_uuid(), self.profiles[boot.type]
         group = {f"resources:CUSTOM_{boot.type.upper()}": "1"}
         if self.publishes:
@@ -358,7 +350,7 @@ class Replay:
         self.placement.call("DELETE", f"/allocations/{instance}")
         self.granted[provider].remove(boot.type)
 
-    def _conduct(self):
+    def conduct(self):
         self.rig.ledger.write(completed_reports)
         if self.publishes:
             self.rig.run("publish")
