@@ -17,7 +17,7 @@ OVERRIDES_SINCE = 8_002_000
 """The first version of libvirt that has <qemu:override>."""
 REMEDIES = Remedies(
     window="stop the domain and attach again, so that its firmware finds the device; "
-    "with the setting reserve_gb, that also reserves windows for later hot-plugs",
+    "with the setting reserve_gb, that also reserves root ports' windows for later hot-plugs",
     hole="stop the domain and attach again, or give its root controller a larger <pcihole64>",
     address_bits="give its <cpu> more address bits, with <maxphysaddr mode='passthrough'/>; "
     "an OVMF older than 202211 also needs -fw_cfg name=opt/ovmf/X-PciMmio64Mb,string=MIB",

@@ -19,7 +19,7 @@ from accel.model.handles import MDEV, PCI
 
 REMEDIES = Remedies(
     window="start QEMU with the device, by the arguments of `accel render`; "
-    "with the setting reserve_gb, those also reserve windows for later hot-plugs",
+    "with the setting reserve_gb, those also reserve root ports' windows for later hot-plugs",
     hole="start QEMU with the device, or with a larger -global i440FX-pcihost.pci-hole64-size",
     address_bits="start QEMU with more address bits, as by -cpu host or phys-bits=N; "
     "an OVMF older than 202211 also needs -fw_cfg name=opt/ovmf/X-PciMmio64Mb,string=MIB",
