@@ -25,8 +25,8 @@ PROFILES = {
     "4 GPUs and 4 NICs": [gpus(4), nics(4)],
     "8 GPUs and 8 NICs": [gpus(8), nics(8)],
 }
-MAX_PLAIN = 50_000
-"""Placement is not asked for more candidates than this, as it would run out of memory."""
+MAX_PLAIN = 5_000
+"""Placement is not asked for more candidates than this, as that takes it a minute or more."""
 
 
 def ask(placement, groups, **more):

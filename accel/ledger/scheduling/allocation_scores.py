@@ -18,9 +18,11 @@ from accel.model.scheduling.ranking import Preference
 from accel.model.scheduling.state import DeployableState
 from accel.model.topology import UNKNOWN_LOCATION, Location
 
-COST_IDLE_CARD = 1
+COST_IDLE_CARD = 4
 """For each idle card of a host on which one is opened. It is more than a binding counts, as it
-has to outweigh Nova's own weighers, which spread servers."""
+has to outweigh Nova's own weighers, which spread servers and avoid a host that has just built."""
+PLAN_SCALE = 8
+"""Multiplies the planner's cost, so that a step of closeness outweighs a host of idle cards."""
 
 _BY_ID = deployables.c.id.in_(sa.bindparam("ids"))
 _PROVIDER_STATES = (
@@ -78,7 +80,8 @@ def score_allocations(
         if (cost := plan_cost(tuple(targets))) is None:
             return None
         used = [states[sample_of[provider]] for provider in allocation]
-        return cost + _packing_cost(used, idle_cards.get(rows[allocation[0]].host_id, {}))
+        idle = idle_cards.get(rows[allocation[0]].host_id, {})
+        return PLAN_SCALE * cost + _packing_cost(used, idle)
 
     costs = list(map(allocation_cost, allocations))
     best = min((each for each in costs if each is not None), default=0)

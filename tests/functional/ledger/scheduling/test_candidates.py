@@ -102,7 +102,7 @@ def test_allocations_are_scored_as_a_binding_would_rank_them(rig, api):
     assert (absent, loaded) == (0, 1)
     assert 0 < blank < 0.5
     in_mode, idle = scores([LARGE], [f"one_{GPU}"], [f"two_{GPU}"])
-    assert in_mode > idle > 0.9
+    assert in_mode > idle > 0.5
     assert scores([SMALL], [f"one_{GPU}"], [f"two_{GPU}"]) == [0, 1]
     together, apart = scores([SMALL, SMALL], [f"two_{GPU}"] * 2, [f"two_{GPU}", f"two_{far}"])
     assert together > apart
