@@ -49,7 +49,9 @@ class Successor(Accel):
             [ROOT / "tools/openstack-lab/peer-cyborg", command, self.cloud.directory],
             capture_output=True,
             text=True,
-            env=self.cloud.environment({"PEER_CONFIG": str(self.site)}),
+            env=self.cloud.environment(
+                {"PEER_CONFIG": str(self.site), "PEER_HOSTS": " ".join(self.cloud.hosts)}
+            ),
         )
         assert done.returncode == 0, done.stderr
 
