@@ -5,8 +5,8 @@ from unittest.mock import Mock, patch
 
 import pytest
 
-from accel.drivers.nvidia import fabric_manager, nvswitches
-from accel.drivers.nvidia.partitions import Partitions
+from accel.drivers.nvidia.fabric import fabric_manager, nvswitches
+from accel.drivers.nvidia.fabric.partitions import Partitions
 from tests.simulation import boards
 from tests.simulation.runner import run_seed
 from tests.simulation.shared_services import SharedServices

@@ -7,7 +7,7 @@ from accel.drivers.host_access import device_nodes
 from accel.drivers.nvidia import mig_mode, offers, passthrough
 from accel.drivers.nvidia.card import DRIVER, NvidiaCard
 from accel.drivers.nvidia.discovery import GpuSnapshot
-from accel.drivers.nvidia.partitions import Membership
+from accel.drivers.nvidia.fabric.partitions import Membership
 from accel.model.handles import DEVICE_NODE
 from accel.model.hardware import Device, NotOffered, Offer, Unit
 

@@ -18,10 +18,11 @@ from accel.drivers.contract.driver import (
 from accel.drivers.contract.full_host import FullHost
 from accel.drivers.contract.nvml import GpuStatus
 from accel.drivers.host_access import mdevs, pci
-from accel.drivers.nvidia import health, memory_sizes, nvlink, offers, partitions, units
+from accel.drivers.nvidia import health, memory_sizes, nvlink, offers, units
 from accel.drivers.nvidia.availability import OfferAvailability
 from accel.drivers.nvidia.card import VENDOR, NvidiaCard
 from accel.drivers.nvidia.discovery import GpuSnapshot
+from accel.drivers.nvidia.fabric import partitions
 from accel.drivers.nvidia.passthrough import handback_mode
 from accel.errors import Invalid
 from accel.model.handles import MDEV, PCI, Handle, PciAddress

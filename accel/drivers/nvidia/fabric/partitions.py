@@ -8,9 +8,10 @@ from accel.drivers.contract.driver import DriverError, InUse
 from accel.drivers.contract.full_host import FullHost
 from accel.drivers.contract.host import describe_holders
 from accel.drivers.host_access import usage
-from accel.drivers.nvidia import clients, fabric_manager, nvswitches, offers
+from accel.drivers.nvidia import clients, offers
 from accel.drivers.nvidia.card import NvidiaCard
-from accel.drivers.nvidia.fabric_manager import ListedPartition
+from accel.drivers.nvidia.fabric import fabric_manager, nvswitches
+from accel.drivers.nvidia.fabric.fabric_manager import ListedPartition
 from accel.model.hardware import Device, Offer
 from accel.model.topology import Link, Partition, Partitioning
 

@@ -1,0 +1,1 @@
+"""Hosts with NVSwitches: their NVLink partitions, Fabric Manager, and the switches themselves."""
