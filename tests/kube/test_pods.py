@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kube.lab import CDI, CLAIMS, DESKTOP, DRA, FPGA, GPU, NODE, PODS, until
+from tests.kube.lab import CDI, CLAIMS, DESKTOP, DRA, FPGA, GPU, MIG_GPU, NODE, PODS, until
 from tests.support import cdi, kube
 from tests.support.api import function
 from tests.support.kube import LARGE, SMALL
@@ -153,7 +153,8 @@ def test_the_cuda_example_gets_a_card_on_its_driver_and_the_libraries(lab, k8s):
     ids, state = kube.cdi_devices(CDI), Path("/var/lib/kubelet/dra_manager_state").read_text()
     assert [each in state for each in ids] == [True, True]
     container = cdi.Container(CDI, *ids)
-    assert container.card_nodes == {"/dev/nvidia0"}
+    is_second = van["deployable_uuid"] == lab.api.deployable(MIG_GPU)["uuid"]
+    assert container.card_nodes == {"/dev/nvidia1" if is_second else "/dev/nvidia0"}
     assert "nvidia-smi" in container.mounts
 
 

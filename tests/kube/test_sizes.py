@@ -17,6 +17,8 @@ LARGE = (
 
 @pytest.mark.short
 def test_an_extended_resource_opens_a_card_and_a_larger_claim_gets_its_free_part(lab, k8s):
+    k8s.apply("examples/nvlink.yaml")  # The API server compiles its selectors.
+    k8s.call("DELETE", CLAIMS)
     selectors = [{"cel": {"expression": kube.offer_is(SLICE)}}]
     spec = {"extendedResourceName": RESOURCE, "selectors": selectors}
     kind = {"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass"}
@@ -39,4 +41,3 @@ def test_an_extended_resource_opens_a_card_and_a_larger_claim_gets_its_free_part
     until(lambda: k8s.is_running("large"))
     assert sorted(k8s.advertised(MIG_GPU)) == [*[SLICE] * len(results), "mig-3g.40gb"]
     assert lab.vans(generated["metadata"]["uid"]) == held
-    k8s.apply("examples/nvlink.yaml")  # The API server compiles its selectors.

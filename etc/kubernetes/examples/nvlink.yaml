@@ -13,10 +13,11 @@ spec:
           selectors:
             - cel:
                 expression: >-
-                  device.attributes["accel.local"].?productName.orValue("").contains("H100")
+                  has(device.attributes["accel.local"].productName) &&
+                  device.attributes["accel.local"].productName.contains("H100")
             - cel:
                 expression: >-
-                  device.capacity["accel.local"].?memory.orValue(quantity("0"))
-                  .compareTo(quantity("80Gi")) >= 0
+                  has(device.capacity["accel.local"].memory) &&
+                  device.capacity["accel.local"].memory.compareTo(quantity("80Gi")) >= 0
     constraints:
       - matchAttribute: accel.local/nvlinkIsland
