@@ -80,7 +80,7 @@ def score_allocations(
         if (cost := plan_cost(tuple(targets))) is None:
             return None
         used = [states[sample_of[provider]] for provider in allocation]
-        idle = idle_cards.get(rows[allocation[0]].host_id, {})
+        idle: Mapping[str, int] = idle_cards.get(rows[allocation[0]].host_id, {})
         return PLAN_SCALE * cost + _packing_cost(used, idle)
 
     costs = list(map(allocation_cost, allocations))
