@@ -144,9 +144,9 @@ def hosts_with_room(
     first, *others = queries
     choices = first.choice_costs()
     if len(choices) == 1 or limit > WINDOW:
-        return _best_hosts(tx, request, _with_pair(queries), limit, closed)
+        return _best_hosts(tx, request, _with_pair(queries, request.spread), limit, closed)
     for choice in choices:
-        narrowed = _with_pair([replace(first, choice_cost=choice), *others])
+        narrowed = _with_pair([replace(first, choice_cost=choice), *others], request.spread)
         found = _best_hosts(tx, request, narrowed, limit, closed)
         if found.costs:
             return HostList(found.costs, found.complete and choice == choices[-1])
@@ -193,7 +193,7 @@ def is_preprogrammed(tx: Transaction, function_id: str) -> bool:
     return bool(_hosts_with_offers(tx, hashes, None, 1))
 
 
-def _with_pair(queries: Sequence[CapacityQuery]) -> Sequence[CapacityQuery]:
+def _with_pair(queries: Sequence[CapacityQuery], spread: bool) -> Sequence[CapacityQuery]:
     """Return the queries, and one for the first's GPUs beside units of another kind, like NICs."""
     gpus, *others = queries
     other = next((each for each in others if each.kind not in (None, ANY_GPU)), None)
@@ -203,7 +203,8 @@ def _with_pair(queries: Sequence[CapacityQuery]) -> Sequence[CapacityQuery]:
     scope = (gpus.scope if shared else WHOLE_HOST)._replace(beside=other.kind or "")
     total = min(gpus.total, other.total)
     pair = replace(gpus, amount=1, total=total, scope=scope, has_all_gpus=False)
-    return [gpus, pair, *others]
+    # If it counts all the GPUs, its rows are in the same packing order, and fewer.
+    return [pair, *queries] if total == gpus.total and not spread else [gpus, pair, *others]
 
 
 def _best_hosts(

@@ -19,7 +19,8 @@ HASH_MODULUS = 2**40 - 87
 def _sum_by_host(row_hash: sa.ColumnElement[int]) -> sa.Select[Any]:
     reduced = row_hash % sa.literal_column(str(HASH_MODULUS), sa.BigInteger)
     return (
-        sa.select(capacity_rows.c.host_id, sa.func.sum(reduced).label("host_hash"))
+        sa.select(capacity_rows.c.host_id)
+        .add_columns(sa.func.sum(reduced).label("host_hash"))
         .where(capacity_rows.c.host_id.in_(sa.bindparam("hosts")))
         .group_by(capacity_rows.c.host_id)
     )
