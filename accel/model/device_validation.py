@@ -117,6 +117,7 @@ def _location_errors(device: Device) -> Iterator[str | None]:
     for partition in device.partitions:
         name, members = partition.name, partition.members
         yield find_name_error("a partition's name", name)
+        yield find_name_error("why a partition is closed", partition.closed or "", LONGEST_TEXT)
         for each in (*members, *partition.companions):
             yield find_name_error("an address in a partition", each)
         if device.address not in members or len(set(members)) < len(members):

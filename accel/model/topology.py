@@ -31,6 +31,8 @@ class Partition:
     """The devices' addresses."""
     companions: tuple[str, ...] = ()
     """The addresses of other PCI functions, such as switches, that the guest must attach too."""
+    closed: str | None = None
+    """Why no guest can have it now, with the remedy. Tenants read this."""
 
 
 class Partitioning(StrEnum):

@@ -226,7 +226,9 @@ class PartitionTracker:
 
 def why_not_stated(device: Device, spec: Deployable, unit: Unit) -> str | None:
     """Return why a new unit's partition, or its lack of one, no longer suits the device."""
-    if unit.partition and unit.partition not in device.partitions:
+    # One that has been closed since is refused by its activation, which has the details.
+    stated = (replace(each, closed=None) for each in device.partitions)
+    if unit.partition and unit.partition not in stated:
         return f"it is no longer in a partition {unit.partition.name} of the same devices"
     offer = spec.offer(unit.place.offer)
     if offer and offer.partitioning is Partitioning.REQUIRED and not unit.partition:

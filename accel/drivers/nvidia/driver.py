@@ -113,7 +113,7 @@ class NvidiaGpuDriver(Driver):
         )
         parts, reserved = self._apply_enabled_types(card, snapshot.partition_offers)
         links = nvlink.find_links(card, status, known)
-        membership = self._partitions.describe(card, links, known)
+        membership = self._partitions.describe(card, links, ours, known)
         if not any(unit.place.offer in (offers.WHOLE, offers.CONTAINER) for unit in ours):
             foreign = [*foreign, *map(partition_holding, membership.active)]
         availability = OfferAvailability(card, snapshot, ours, known, reserved, membership)

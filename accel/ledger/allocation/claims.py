@@ -170,11 +170,12 @@ def _choose_partition(
     incoming = any(claim.arq and claim.arq.incoming for claim in own)
     rows = arqs.list_holding_units(tx, [instance])
     held = host_search.held_units(on_host, {r.van_uuid for r in rows if r.incoming == incoming})
-    if reason := partitions.why_refused(new, held):
-        raise Refused(f"Cannot bind instance {instance}: {reason}.", [reason])
     partition = partitions.find_partition(new, held)
-    # Nova gives a guest one device for each ARQ, and so cannot give it the companions.
-    return None if partition and partition.companions and own[0].van.by_nova else partition
+    if partition and partition.companions and own[0].van.by_nova:
+        partition = None  # Nova gives a guest one device for each ARQ, and so no companions.
+    if reason := partitions.why_refused(new, held) or (partition and partition.closed):
+        raise Refused(f"Cannot bind instance {instance}: {reason}.", [reason])
+    return partition
 
 
 def _require_undivided(

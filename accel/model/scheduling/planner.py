@@ -134,6 +134,8 @@ class _HostPlanner:
         if isinstance(plans, NoFit):
             return plans
         first = _placed(plans)
+        if reason := partitions.describe_closed(self.units(first), self._held):
+            return NoFit(0, {}, reason=reason)
         if not self._could_be_better(first) and self.obeys_rules(first):
             return self.with_costs(first)
         example = self.units(first)
@@ -144,6 +146,8 @@ class _HostPlanner:
             best = search.run(self._scopes(self._one_node))
         except OutOfSteps:
             return self._plan_group_by_group(first)
+        if best and partitions.describe_closed(self.units(best), self._held):
+            best = first if self.obeys_rules(first) else None
         return self.with_costs(best) if best else self._refusal(first)
 
     def units(self, placed: Sequence[PlacedGroup]) -> list[PlacedUnit]:
@@ -157,9 +161,10 @@ class _HostPlanner:
         units = self.units(placed)
         if self._one_node and len({each.state.numa_node for each in units} - {None}) > 1:
             return False
-        if partitions.why_refused(units, self._held):
+        held = self._held
+        if partitions.why_refused(units, held) or partitions.describe_closed(units, held):
             return False
-        return not affinity.find_broken(self._states.values(), units, self._held)
+        return not affinity.find_broken(self._states.values(), units, held)
 
     def with_costs(self, placed: Sequence[PlacedGroup]) -> list[GroupPlan]:
         """Return the plans for these places, with costs by which hosts can be compared."""

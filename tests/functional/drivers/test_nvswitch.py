@@ -335,8 +335,9 @@ def test_a_vm_with_all_gpus_gets_the_switches_and_gives_them_back_clean(tmp_path
             assert [(s.driver, s.resets) for s in machine.plain] == [("nvidia-nvswitch", 1)] * 2
 
 
-def test_a_nova_server_with_all_gpus_leaves_the_switches_alone(tmp_path):
-    with running(tmp_path, board()) as rig:
+@pytest.mark.parametrize("manager", [None, {"mode": 0}])
+def test_a_nova_server_with_all_gpus_leaves_the_switches_alone(tmp_path, manager):
+    with running(tmp_path, board(manager)) as rig:
         instance = rig.bind_as_nova(*GPUS)
         rig.settle()
         assert {arq["state"] for arq in rig.arqs(instance)} == {"Bound"}
@@ -345,10 +346,42 @@ def test_a_nova_server_with_all_gpus_leaves_the_switches_alone(tmp_path):
 
 def test_the_switches_are_not_taken_from_a_running_fabric_manager(tmp_path):
     with running(tmp_path, board({"mode": 0})) as rig:
+        for group in (gpus(4), {**gpus(4), "accel:affinity": "nvlink"}):
+            refusal = rig.api.try_bind(group)
+            assert refusal.status == 409
+            assert "needs the NVSwitches too" in refusal.fault
+            assert "stop that, or run Fabric Manager in shared mode" in refusal.fault
+        rig.release(rig.bind(gpus(3)))
+
+        with rig.machine() as machine:
+            machine.fabric_manager.state = "stopped"
+        rig.advance(60, step=60)
+        with rig.machine() as machine:
+            machine.fabric_manager.state = "running"  # The ledger has yet to hear of it.
         fault = rig.bind(gpus(4), expect="BindFailed")["fault"]
         assert "needs the NVSwitches too" in fault
-        assert "'nv-fabricmanage' (pid 910); stop that, or run" in fault
+        assert "'nv-fabricmanage' (pid 910); stop that" in fault
         assert rig.drivers([*GPUS, *SWITCHES]) == {"nvidia", "nvidia-nvswitch"}
+        assert rig.api.try_bind(gpus(4)).status == 409
+
+
+def test_a_vm_with_all_gpus_goes_to_a_host_whose_switches_are_free(tmp_path):
+    with running(tmp_path, board({"mode": 0})) as rig:
+        rig.start_agent("two", machine=board())
+        binding = rig.bind(gpus(4))
+        assert {van["hostname"] for van in binding["vans"]} == {"two"}
+
+        with rig.hardware["two"].held(SWITCHES[0]):
+            rig.advance(60, step=60)
+        rig.api.release(binding)
+        rig.bind(gpus(4))  # The guest that had the switches was their owner.
+
+
+def test_a_card_in_a_slot_is_not_taken_for_the_first_module(tmp_path):
+    machine = board({})
+    machine.nvidia.append(NvidiaGpu(address="0000:af:00.0", module_id=1))  # As a T4 or an L40S has.
+    found = inspect(tmp_path, machine, C).partitions
+    assert [each.members for each in found] == [tuple(GPUS), (A, C), (C,)]
 
 
 def test_a_switch_is_a_device_of_the_pci_driver_or_part_of_the_board_but_not_both(tmp_path):

@@ -1,24 +1,32 @@
 """Hands the NVSwitches to the VM that has all the GPUs, on a host without shared mode."""
 
+from collections.abc import Sequence
+
 from accel.drivers.contract.driver import DriverError, InUse
 from accel.drivers.contract.host import Host
-from accel.drivers.host_access import pci
+from accel.drivers.host_access import pci, usage
 from accel.drivers.nvidia import nvlink
 from accel.drivers.nvidia.card import NvidiaCard
 from accel.model.topology import Partition
 
 PARTITION = "all"
+NEEDED = "a VM with all the GPUs needs the NVSwitches too, but"
 
 
-def whole_board(card: NvidiaCard) -> Partition | None:
-    """Return the partition of all GPUs like this one and the switches, if sysfs shows switches."""
-    switches = tuple(each.address for each in nvlink.switches(card.host))
+def whole_board(card: NvidiaCard, *, is_bound: bool) -> Partition | None:
+    """Return the partition of all GPUs like this one and the switches, if sysfs shows switches.
+
+    With `is_bound`, accel has handed it out, so a guest that has the switches is its owner.
+    """
+    switches = nvlink.switches(card.host)
     if not switches:
         return None
     product = card.pf.read_id("device")
     cards = (NvidiaCard(card.host, address) for address in card.host.names(pci.DEVICES))
-    gpus = (each for each in cards if each.is_gpu() and each.pf.read_id("device") == product)
-    return Partition(PARTITION, tuple(each.address for each in gpus), switches)
+    gpus = (each.pf for each in cards if each.is_gpu() and each.pf.read_id("device") == product)
+    why = None if is_bound else _why_not_isolated(switches) or _why_in_use(card.host, switches)
+    members, companions = (tuple(each.address for each in some) for some in (gpus, switches))
+    return Partition(PARTITION, members, companions, closed=why and f"{NEEDED} {why}")
 
 
 def are_on_vfio(host: Host, partition: Partition) -> bool:
@@ -30,9 +38,13 @@ def take(host: Host, partition: Partition) -> None:
     switches = _present(host, partition)
     if absent := set(partition.companions) - {each.address for each in switches}:
         raise InUse(f"there is no NVSwitch at {min(absent)} now")
-    for switch in switches:
-        if why := _why_unavailable(switch, partition):
-            raise InUse(f"a VM with all the GPUs needs the NVSwitches too, but {why}")
+    if why := _why_not_isolated(switches):
+        raise InUse(f"{NEEDED} {why}")
+    try:
+        for switch in switches:
+            switch.require_unused()
+    except InUse as error:
+        raise InUse(f"{NEEDED} {error}; stop that") from error
     try:
         for switch in switches:
             switch.bind_vfio()
@@ -58,15 +70,23 @@ def _present(host: Host, partition: Partition) -> list[pci.Function]:
     return [each for each in nvlink.switches(host) if each.address in partition.companions]
 
 
-def _why_unavailable(switch: pci.Function, partition: Partition) -> str | None:
-    """Return why a switch cannot go to a guest now, with the remedy, or None."""
-    if not switch.has_iommu_group():
-        return f"{switch.address} has no IOMMU group; enable the IOMMU"
-    if others := sorted(set(switch.group_blockers()) - set(partition.companions)):
-        return f"{switch.address} shares its IOMMU group with {', '.join(others)}"
-    try:
-        switch.require_unused()
-    except InUse as error:
-        other_way = "" if switch.on_vfio() else ", or run Fabric Manager in shared mode"
-        return f"{error}; stop that{other_way}"
+def _why_not_isolated(switches: Sequence[pci.Function]) -> str | None:
+    """Return why the switches have no IOMMU groups to themselves, with the remedy, or None."""
+    if not all(each.has_iommu_group() for each in switches):
+        return "they have no IOMMU group; enable the IOMMU"
+    blockers = {member for each in switches for member in each.group_blockers()}
+    if others := sorted(blockers - {each.address for each in switches}):
+        return f"they share an IOMMU group with {others[0]}; run Fabric Manager in shared mode"
+    return None
+
+
+def _why_in_use(host: Host, switches: Sequence[pci.Function]) -> str | None:
+    """Return who else has the switches, with the remedy, or None. It names no process."""
+    if usage.why_held(host, switches):
+        return (
+            "Fabric Manager or another program on the host has them open; "
+            "stop that, or run Fabric Manager in shared mode"
+        )
+    if any(map(usage.is_open_in_guest, switches)):
+        return "another guest has them open; stop that"
     return None

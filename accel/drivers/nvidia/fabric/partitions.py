@@ -1,5 +1,6 @@
 """The NVLink partitions of a host with NVSwitches: Fabric Manager's, or else the whole board."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from accel.drivers.nvidia import clients, offers
 from accel.drivers.nvidia.card import NvidiaCard
 from accel.drivers.nvidia.fabric import fabric_manager, nvswitches
 from accel.drivers.nvidia.fabric.fabric_manager import ListedPartition
-from accel.model.hardware import Device, Offer
+from accel.model.hardware import Device, Offer, Unit
 from accel.model.topology import Link, Partition, Partitioning
 
 MODULES = "modules"
@@ -64,7 +65,9 @@ class Partitions:
         self._remembered: dict[int, str] = {}
         self._from_nvml: dict[str, int] = {}
 
-    def describe(self, card: NvidiaCard, links: Sequence[Link], last: Device | None) -> Membership:
+    def describe(
+        self, card: NvidiaCard, links: Sequence[Link], ours: Sequence[Unit], last: Device | None
+    ) -> Membership:
         """Return the card's partitions. `links` are its own, and `last` is its last description."""
         has_switches = any(link.peer is None for link in links)
         if not (has_switches or self._host.has_tool(fabric_manager.TOOL)):
@@ -81,7 +84,8 @@ class Partitions:
             return Membership(Partitioning.REQUIRED, tuple(kept), (), str(error), modules)
         if listed is not None:
             return self._describe_shared(card.address, listed, has_switches=has_switches)
-        board = nvswitches.whole_board(card) if has_switches else None
+        is_bound = any(unit.partition for unit in ours)
+        board = nvswitches.whole_board(card, is_bound=is_bound) if has_switches else None
         return Membership(Partitioning.FOR_LINKS, (board,)) if board else Membership()
 
     def is_active(self, partition: Partition) -> bool:
@@ -134,7 +138,7 @@ class Partitions:
         gpus = self._scan()
         stated = {gpu.module_id: gpu.address for p in listed for gpu in p.gpus if gpu.address}
         # Each card is asked only once, because NVML's opening it holds up its unbind.
-        for address in sorted({*gpus} - {*self._from_nvml, *stated.values()}):
+        for address in sorted(self._on_baseboard(gpus) - {*self._from_nvml, *stated.values()}):
             with suppress(DriverError, OSError):
                 status = NvidiaCard(self._host, address).status()
                 if status and status.module_id:
@@ -146,6 +150,12 @@ class Partitions:
                 if address in gpus and address not in found.values():
                     found.setdefault(module, address)
         return found
+
+    def _on_baseboard(self, gpus: Sequence[str]) -> set[str]:
+        """Return the GPUs of the commonest product. A card in a slot has a module id too: 1."""
+        products = {each: NvidiaCard(self._host, each).pf.read_id("device") for each in gpus}
+        commonest = dict(Counter(products.values()).most_common(1))
+        return {address for address, product in products.items() if product in commonest}
 
     def _activate_shared(self, partition: Partition, *, ours: bool) -> None:
         """Have Fabric Manager activate a partition, unless it is ours and active."""

@@ -51,6 +51,14 @@ def why_refused(new: Sequence[PlacedUnit], held: Sequence[PlacedUnit] = ()) -> s
     return f"{rule}; ask for {describe_sizes(known)}" if known else rule
 
 
+def describe_closed(new: Sequence[PlacedUnit], held: Sequence[PlacedUnit] = ()) -> str | None:
+    """Return the host's `NoFit.reason` if the new units are a partition that is closed."""
+    partition = find_partition(new, held)
+    if partition is None or not partition.closed:
+        return None
+    return f"can give out its {len(partition.members)} GPUs together: {partition.closed}"
+
+
 def describe_sizes(partitions: Iterable[Partition]) -> str:
     """Return the numbers of devices that the partitions have, such as "1, 2, 4 or 8"."""
     *others, last = map(str, sorted({len(each.members) for each in partitions}))
