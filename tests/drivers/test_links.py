@@ -130,8 +130,16 @@ def test_a_card_that_nvml_never_saw_has_its_baseboards_links(nvidia, model, card
     assert "module_id" not in host.last[A].board_info
 
 
+def test_cards_on_vfio_are_linked_once_their_baseboard_is_whole(nvidia):
+    host = nvidia([NvidiaGpu(address=e, model="h100", driver="vfio-pci") for e in (A, B, C, D)])
+    host.change(D, present=False)
+    assert host.links() == {}
+    host.change(D, present=True)
+    assert host.links() == {B: 6, C: 6, D: 6}
+
+
 def test_nvml_is_believed_over_the_baseboard_unless_switches_may_be_down(nvidia):
-    cards = [NvidiaGpu(address=each, model="h100") for each in ADDRESSES[:4]]
+    cards = [NvidiaGpu(address=ADDRESSES[n], model="h100", module_id=n + 1) for n in range(4)]
     host = nvidia(cards, [{**SWITCH, "present": False}])
     assert host.links() == {}
     host.change(A, driver="vfio-pci")

@@ -18,7 +18,7 @@ from accel.drivers.contract.driver import (
 from accel.drivers.contract.full_host import FullHost
 from accel.drivers.contract.nvml import GpuStatus
 from accel.drivers.host_access import mdevs, pci
-from accel.drivers.nvidia import health, memory_sizes, nvlink, offers, units
+from accel.drivers.nvidia import health, nvlink, offers, products, units
 from accel.drivers.nvidia.availability import OfferAvailability
 from accel.drivers.nvidia.card import VENDOR, NvidiaCard
 from accel.drivers.nvidia.discovery import GpuSnapshot
@@ -104,10 +104,10 @@ class NvidiaGpuDriver(Driver):
         foreign, status = snapshot.foreign, snapshot.status or GpuStatus()
         # Off NVIDIA's driver, a card tells neither its name nor its memory.
         known = last if last and last.model == snapshot.product else None
-        name = status.name or (known and known.product_name)
+        listed = products.look_up(snapshot.product)
+        name = status.name or (known and known.product_name) or listed.name
         name = name or self.host.pci_name(VENDOR, snapshot.product) or ""
-        memory_mb = status.memory_mb or (known.memory_mb if known else None)
-        memory_mb = memory_mb or memory_sizes.sold_memory_mb(snapshot.product)
+        memory_mb = status.memory_mb or (known and known.memory_mb) or listed.memory_mb
         whole = offers.whole_card(
             snapshot.product, name, memory_mb, handback_mode(card, status, ours)
         )

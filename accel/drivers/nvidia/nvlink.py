@@ -54,7 +54,8 @@ def find_links(card: NvidiaCard, status: GpuStatus, known: Device | None) -> tup
         if link.peer not in counts and _may_be_down(card.host, link.peer, is_blind=is_blind):
             counts[link.peer] = link.count
     if not counts:
-        was_asked = not is_blind or bool(known and known.memory_mb and not status.mig)
+        # Only NVML tells a module id, so a card that has one has been on NVIDIA's driver.
+        was_asked = not is_blind or bool(module_id(status, known) and not status.mig)
         counts = _baseboard_links(card, was_asked=was_asked)
     return tuple(Link(NVLINK, peer, counts[peer]) for peer in sorted(counts, key=str))
 

@@ -200,7 +200,7 @@ def test_only_a_member_whose_driver_may_do_dma_blocks_the_group(tmp_path, kind, 
 
 
 def test_a_card_keeps_its_name_on_vfio_and_one_first_seen_there_has_that_of_pci_ids(tmp_path):
-    cards = bench(tmp_path, gpu("h100"))
+    cards = bench(tmp_path, gpu("h100", product="2339"))
     before, unit = cards.driver.inspect(CARD, (), None), first_unit(cards, "whole")
     cards.driver.prepare(CARD, unit)
     cards.driver.host.pci_name = lambda vendor, product: f"{vendor} {product}"
@@ -208,7 +208,7 @@ def test_a_card_keeps_its_name_on_vfio_and_one_first_seen_there_has_that_of_pci_
     during = cards.driver.inspect(CARD, [unit], before)
     assert (during.product_name, during.memory_mb) == ("NVIDIA H100 80GB HBM3", 81559)
     assert during.deployables[0].offers == before.deployables[0].offers
-    assert shape(cards).offer("whole").display_name == "10de 2330"
+    assert shape(cards).offer("whole").display_name == "10de 2339"
 
 
 @pytest.mark.parametrize(
