@@ -57,7 +57,8 @@ class ProfileRules:
 
 
 # A card is whole or sliced, and a GPU, an FPGA or another device.
-_OTHER_DEVICES = ("FPGA", "CUSTOM_NIC", "CUSTOM_PCI")
+_ANY_PCI_DEVICE = "CUSTOM_PCI"
+_OTHER_DEVICES = ("FPGA", "CUSTOM_NIC", _ANY_PCI_DEVICE)
 STANDARD_RULES = ProfileRules(
     exclusive_classes=(
         ("PGPU", "VGPU"),
@@ -65,7 +66,7 @@ STANDARD_RULES = ProfileRules(
         ("FPGA", "VGPU"),
         *itertools.product(CARD_CLASSES, _OTHER_DEVICES),
     ),
-    unlinked_classes=_OTHER_DEVICES,
+    unlinked_classes=("FPGA", "CUSTOM_NIC"),
 )
 
 
@@ -82,6 +83,7 @@ def require_satisfiable(
             f"groups: a profile may have {MAX_GROUPS} groups, not {len(groups)}; "
             f"each card, and each copy that {COUNT} makes, is one."
         )
+    unlinked = _unlinked_classes(groups, rules)
     for number, group in {group.number: group for group in groups}.items():
         if any(map(HEADS_CLASS.fullmatch, group.amounts)):
             raise Invalid(f"groups[{number}]: {DISPLAY_HEADS_HINT}.")
@@ -92,12 +94,19 @@ def require_satisfiable(
             raise Invalid(f"groups[{number}]: {conflict}; {SEPARATE_GROUPS_HINT}.")
         if conflict := next(_memory_conflicts(group, rules), None):
             raise Invalid(f"groups[{number}][{MIN_MEMORY!r}]: {conflict}.")
-        unlinked = (name for rule in rules for name in rule.unlinked_classes)
         if group.affinity is Affinity.NVLINK and (names := group.amounts.keys() & unlinked):
             raise Invalid(
                 f"groups[{number}][{AFFINITY!r}]: {min(names)} has no NVLink; use 'switch' or "
                 "'numa', or leave the key out of this group to get the nearest unit."
             )
+
+
+def _unlinked_classes(groups: Sequence[Group], rules: Sequence[ProfileRules]) -> set[str]:
+    """Return the classes for which `accel:affinity=nvlink` cannot be met in this profile."""
+    unlinked = {name for rule in rules for name in rule.unlinked_classes}
+    asked = {name for each in groups if each.affinity is Affinity.NVLINK for name in each.amounts}
+    # AMD's whole GPUs have this class, and links to each other. Beside a GPU's class it is a NIC.
+    return unlinked if asked == {_ANY_PCI_DEVICE} else unlinked | {_ANY_PCI_DEVICE}
 
 
 def _amount_conflicts(group: Group, rules: Sequence[ProfileRules]) -> Iterator[str]:

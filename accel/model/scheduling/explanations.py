@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from accel.model import offer_names
-from accel.model.hardware import Tenure
-from accel.model.profiles import GPU_CLASSES, Request
+from accel.model.hardware import Deployable, Offer, Tenure
+from accel.model.profiles import COUNT, GPU_CLASSES, Request
 from accel.model.scheduling import fit, matching, ranking
 from accel.model.scheduling.fit import Cause, Refusal
 from accel.model.scheduling.planner import NoFit, plan_groups
@@ -113,12 +113,24 @@ def classify_refusal(
             return ReasonTemplate("mode", "run another bitstream")
     if refusal.cause in (Cause.MODE, Cause.FULL):
         if len(requests) > 1 and not find_refusal(state, requests[:1]):
-            return ReasonTemplate("full", f"have room for fewer than {len(requests)} units")
+            return ReasonTemplate("full", _describe_too_few_units(spec, offers, requests))
         tenures = sorted({each.tenure for each in occupants} - {Tenure.OWNED})
         detail = f", with units {' or '.join(tenures)}" if tenures else ""
         return ReasonTemplate("full", f"are full{detail}")
     cause = {Cause.IMAGE: "bitstream", Cause.FORM: "form"}.get(refusal.cause, "class")
     return ReasonTemplate(cause, f"cannot serve it ({refusal.reason})")
+
+
+def _describe_too_few_units(
+    spec: Deployable, offers: Sequence[Offer], requests: Sequence[Request]
+) -> str:
+    """Return, as a plural predicate, that a group asks more of one deployable than it has."""
+    amount = len(requests)
+    is_one_class = all(each == requests[0] for each in requests)
+    if is_one_class and all(fit.total_units(spec, offer) == 1 for offer in offers):
+        instead = f"resources:{requests[0].resource_class}=1 with {COUNT}={amount}"
+        return f"have room for 1 such unit; for {amount}, ask for {instead}"
+    return f"have room for fewer than {amount} units"
 
 
 def _mode_name(state: DeployableState, mode: str) -> str:

@@ -138,8 +138,7 @@ def _filter_offers(all_offers: Sequence[Offer], request: Request) -> list[Offer]
             return Refusal(Cause.TRAITS, why)
     # All the offers of a deployable have its device's product name.
     if request.models and not matching.has_model(request, offers[0]):
-        product, wanted = offers[0].product_name or "of an unknown model", request.models
-        return Refusal(Cause.MODEL, f"it is {product}, not {' or '.join(wanted)} as {MODEL} asks")
+        return Refusal(Cause.MODEL, _why_other_model(offers[0].product_name, request.models))
 
     def trait_faults(offer: Offer) -> list[str]:
         lacks = [f"lacks {trait}" for trait in request.required if trait not in offer.traits]
@@ -158,6 +157,13 @@ def _filter_offers(all_offers: Sequence[Offer], request: Request) -> list[Offer]
         offers = large
     usable = [offer for offer in offers if consumers.can_use(request, offer)]
     return usable or Refusal(Cause.FORM, consumers.explain_mismatch(request, offers))
+
+
+def _why_other_model(product_name: str, models: Sequence[str]) -> str:
+    if product_name:
+        return f"it is {product_name}, not {' or '.join(models)} as {MODEL} asks"
+    advice = "upgrade the host's agent, or its pci.ids"
+    return f"it is of an unknown model, which does not meet {MODEL}={','.join(models)} ({advice})"
 
 
 def _why_too_small(offers: Sequence[Offer], min_memory_mb: int) -> str:

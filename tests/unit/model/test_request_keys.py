@@ -166,6 +166,13 @@ def test_a_unit_of_unknown_size_meets_no_minimum(unit):
     assert "unknown amount of memory" in served([unit], {"accel:min_memory": "1G"})
 
 
+def test_a_card_that_an_older_agent_reports_without_a_name_meets_no_model():
+    assert served([offer()], {"accel:model": "H100,A100"}) == (
+        "it is of an unknown model, which does not meet accel:model=H100,A100 "
+        "(upgrade the host's agent, or its pci.ids)"
+    )
+
+
 def test_gpu_is_any_form_and_the_smallest_comes_first():
     offers = [
         offer("VGPU", name="unknown"),

@@ -105,7 +105,7 @@ def test_keys_that_could_never_be_met_together_are_refused(api):
         ({"resources:PGPU": "2", "resources:CUSTOM_X": "1"}, "PGPU=2 is several cards"),
         ({**card, "resources:CUSTOM_PCI": "1"}, "give each a group of its own"),
         ({"resources:GPU": "1", "resources:FPGA": "1"}, "GPU and FPGA exclude each other"),
-        ({"resources:CUSTOM_PCI": "2", "accel:affinity": "nvlink"}, "has no NVLink; use 'switch'"),
+        ({"resources:CUSTOM_NIC": "2", "accel:affinity": "nvlink"}, "has no NVLink; use 'switch'"),
         ({"resources:CUSTOM_MIG": "2", "accel:affinity": "NVLink"}, "CUSTOM_MIG has no NVLink"),
         ({**requiring("GPU", "MIG_3G_20GB"), **large}, "CUSTOM_MIG_3G_20GB has only 20G"),
         ({**requiring("VGPU", "VGPU_FRAMEBUFFER_4096M"), **large}, "4096M has only 4G"),
@@ -115,6 +115,10 @@ def test_keys_that_could_never_be_met_together_are_refused(api):
         assert fault.startswith("groups[1]")
         assert reason in fault
 
+    linked = [
+        {f"resources:{name}": "1", "accel:affinity": "nvlink"} for name in ("PGPU", "CUSTOM_PCI")
+    ]
+    assert "CUSTOM_PCI has no NVLink" in create(api, "a", 400, groups=linked).fault
     many = {"resources:PGPU": "8", "accel:count": "8"}
     assert "may have 64 groups, not 65" in create(api, "a", 400, groups=[many, card]).fault
     listed = {**card, "accel:model": ["H100", "A100"]}

@@ -4,6 +4,7 @@ import pytest
 
 from accel.db import tables
 from accel.sim.cards.nvidia import NvidiaGpu
+from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.machine import Machine
 from tests.support import fleet
 
@@ -151,7 +152,27 @@ def test_units_are_adopted_only_by_a_profile_whose_keys_they_meet(rig, api):
     assert [van["resource_class"] for van in api.all("vans")] == ["PGPU", "PGPU"]
 
 
-def test_a_card_that_boots_on_vfio_has_the_memory_of_its_product(rig, api):
-    rig.start_agent("one", machine("l40s", driver="vfio-pci"))
+def test_a_card_that_boots_on_vfio_has_the_name_and_memory_of_its_product(rig, api):
+    # An old pci.ids gives only the chip's name.
+    rig.start_agent("one", machine("l40s", driver="vfio-pci", name="NVIDIA AD102GL"))
     assert api.try_bind({**CARD, "accel:min_memory": "49G"}).status == 409
-    assert units(rig.bind({**CARD, "accel:min_memory": "48G"}), "memory_mb") == [(49152,)]
+    binding = rig.bind({**CARD, "accel:model": "L40S", "accel:min_memory": "48G"})
+    assert units(binding, "product_name", "memory_mb") == [("NVIDIA L40S", 49152)]
+
+
+def test_amd_cards_are_asked_for_by_count_and_bound_within_one_hive(open_rig):
+    config = '[agent]\nenabled_drivers = pci_driver\n[pci]\ndevice_spec = {"vendor_id": "1002"}\n'
+    cards = [
+        PlainCard(address=f"0000:4{n}:00.0", vendor="1002", product="740f", xgmi_hive=hive)
+        for n, hive in enumerate((1, 2, 1))
+    ]
+    with open_rig(config, hosts=()) as rig:
+        rig.start_agent("one", Machine(plain=cards))
+        assert explain(rig.api, {"resources:CUSTOM_PCI": "2"})["summary"] == (
+            "3 devices have room for 1 such unit; "
+            "for 2, ask for resources:CUSTOM_PCI=1 with accel:count=2"
+        )
+        pair = rig.bind(
+            {"resources:CUSTOM_PCI": "1", "accel:count": "2", "accel:affinity": "nvlink"}
+        )
+    assert units(pair, "deployable_name") == [("one_0000:40:00.0",), ("one_0000:42:00.0",)]
