@@ -62,7 +62,8 @@ class Inner:
         return [device for bus in self.qmp("query-pci") for device in walk(bus["devices"])]
 
     def _vans(self):
-        return {d["qdev_id"][-36:]: d for d in self.pci() if "accel-" in d["qdev_id"]}
+        ours = (d for d in self.pci() if "accel-" in d["qdev_id"] and "pci_bridge" not in d)
+        return {device["qdev_id"][-36:]: device for device in ours}
 
     def sees(self):
         return {

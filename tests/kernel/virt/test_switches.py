@@ -73,8 +73,11 @@ def computes_with_interrupts_on_cpu_3(serial):
 
 
 def watchers():
-    lines = (path.read_bytes() for path in Path("/proc").glob("[0-9]*/cmdline"))
-    return sum(b"irq_watcher.py" in line for line in lines)
+    count = 0
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            count += b"irq_watcher.py" in (process / "cmdline").read_bytes()
+    return count
 
 
 def port_of(guest, van):
