@@ -214,6 +214,22 @@ def test_after_a_restart_of_the_service_the_partition_waits_for_its_guest_to_sto
     assert (shared.active(), shared.states(binding)) == ([ALL], {"Ready"})
 
 
+def test_a_lost_partition_says_what_it_lacks_and_can_still_be_released(shared):
+    binding = shared.bind(gpus(2))
+    first, second = addresses(binding)
+    shared.reboot(mode=0)
+    assert all("needs Fabric Manager in shared mode" in v["fault"] for v in shared.vans(binding))
+
+    with shared.machine() as machine:
+        machine.nvidia = [each for each in machine.nvidia if each.address != second]
+    shared.reboot(mode=1)
+    faults = {van["deployable_name"]: van["fault"] for van in shared.vans(binding)}
+    assert f"lacks {second}, which is missing" in faults[f"one_{first}"]
+    shared.release(binding)
+    assert shared.states(binding) == {"Released", "Quarantined"}
+    shared.bind(WHOLE, on=first)
+
+
 def test_nothing_succeeds_while_the_service_is_down(shared):
     kept, released = shared.bind(WHOLE, on=A), shared.bind(WHOLE, on=B)
     with shared.machine() as machine:
@@ -350,7 +366,9 @@ def test_the_switches_are_not_taken_from_a_running_fabric_manager(tmp_path):
             refusal = rig.api.try_bind(group)
             assert refusal.status == 409
             assert "needs the NVSwitches too" in refusal.fault
-            assert "stop that, or run Fabric Manager in shared mode" in refusal.fault
+            assert "stop and disable that, or run Fabric Manager in shared mode" in refusal.fault
+        explained = rig.api.get(f"/v2/candidates?device_profile_name={rig.api.profile(gpus(4))}")
+        assert (explained["candidates"], explained["summary"]) == ([], *refusal.json["reasons"])
         rig.release(rig.bind(gpus(3)))
 
         with rig.machine() as machine:

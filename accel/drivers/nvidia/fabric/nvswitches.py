@@ -85,7 +85,7 @@ def _why_in_use(host: Host, switches: Sequence[pci.Function]) -> str | None:
     if usage.why_held(host, switches):
         return (
             "Fabric Manager or another program on the host has them open; "
-            "stop that, or run Fabric Manager in shared mode"
+            "stop and disable that, or run Fabric Manager in shared mode"
         )
     if any(map(usage.is_open_in_guest, switches)):
         return "another guest has them open; stop that"

@@ -160,9 +160,16 @@ class Partitions:
     def _activate_shared(self, partition: Partition, *, ours: bool) -> None:
         """Have Fabric Manager activate a partition, unless it is ours and active."""
         try:
-            listed = fabric_manager.list_partitions(self._host) or []
+            listed = fabric_manager.list_partitions(self._host)
         except DriverError as error:
             raise InUse(str(error)) from error  # Nothing has changed, so nothing needs a release.
+        if listed is None:
+            raise InUse(
+                f"its partition {partition.name} needs Fabric Manager in shared mode; "
+                "set FABRIC_MODE=1, or release it and bind again"
+            )
+        if absent := set(partition.members) - set(self._scan()):
+            raise InUse(f"its partition {partition.name} lacks {min(absent)}, which is missing")
         found = next((each for each in listed if each.name == partition.name), None)
         if found is None or _resolve(found, self._addresses(listed)) != partition:
             members = ", ".join(partition.members)
