@@ -8,7 +8,7 @@ from enum import IntEnum
 from accel.model import offer_names, profile_values
 from accel.model.devices import fpga_interfaces
 from accel.model.hardware import Deployable, Holding, Image, Offer, Place, Position, Tenure
-from accel.model.profiles import ANY_GPU, MIN_MEMORY, MODEL, Request
+from accel.model.profiles import AFFINITY, ANY_GPU, MIN_MEMORY, MODEL, Affinity, Request
 from accel.model.scheduling import consumers, matching
 
 NEEDS_IMAGE = "it holds a private bitstream, so it serves only requests that name their own"
@@ -96,6 +96,13 @@ def matching_offers(
     offers = _filter_offers(deployable.offers, request)
     if isinstance(offers, Refusal):
         return _absent_offer_refusal(deployable, request, offers) or offers
+    if request.affinity is Affinity.NVLINK:
+        if request.resource_class == ANY_GPU:
+            offers = list(filter(matching.is_whole_card, offers))
+        offers = [each for each in offers if takes_whole_device(deployable, each)]
+        if not offers:
+            why = f"it offers no such unit with the card's links, as {AFFINITY}=nvlink asks"
+            return Refusal(Cause.FORM, why)
     if request.resource_class == ANY_GPU:
         offers.sort(key=lambda offer: matching.rank(request, offer))
 
@@ -250,6 +257,14 @@ def free_units(deployable: Deployable, held: Sequence[Holding], offer: Offer) ->
 def total_units(deployable: Deployable, offer: Offer) -> int:
     """Return how many units of the offer fit on the deployable when it is empty."""
     return free_units(Deployable(name="", offers=(), counters=deployable.counters), (), offer)
+
+
+def takes_whole_device(deployable: Deployable, offer: Offer) -> bool:
+    """Return whether a unit has all of the deployable, and so its links. No MIG slice has."""
+    if offer.resource_class == "CUSTOM_MIG":
+        return False
+    # The index keeps offers without their capacity, and leaves this to the planner.
+    return not (offer.draws or offer.positions) or total_units(deployable, offer) <= 1
 
 
 def current_offer(deployable: Deployable, held: Sequence[Holding]) -> Offer | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from accel.model.devices import fpga_interfaces
 from accel.model.hardware import Deployable, Image, Offer
-from accel.model.profiles import ANY_GPU, AttachTarget, Group, Request
+from accel.model.profiles import ANY_GPU, Affinity, AttachTarget, Group, Request
 from accel.model.scheduling import assignments, fit, matching
 from accel.model.supply import placement_inventory
 from accel.model.supply.nova_policy import TypeKey
@@ -47,7 +47,10 @@ class OfferSet:
 
     def offers_serving(self, request: Request) -> list[Offer]:
         found = fit.matching_offers(self.shape, request)
-        return [] if isinstance(found, fit.Refusal) else [offer for offer, _ in found]
+        offers = [] if isinstance(found, fit.Refusal) else [offer for offer, _ in found]
+        if request.affinity is Affinity.NVLINK:  # `shape` does not show which units share a card.
+            return [offer for offer in offers if self.types.get(offer.name, 1) == 1]
+        return offers
 
     def has_traits_of(self, request: Request) -> bool:
         """Return whether an offer has the request's class and traits, even if it cannot serve."""

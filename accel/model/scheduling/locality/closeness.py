@@ -77,7 +77,7 @@ def is_whole(unit: PlacedUnit, divided: Collection[str]) -> bool:
     offer = unit.offer
     if offer is None or unit.state.location.address in divided:
         return False
-    return fit.total_units(unit.state.deployable, offer) == 1
+    return fit.takes_whole_device(unit.state.deployable, offer)
 
 
 def has_topology(state: DeployableState) -> bool:

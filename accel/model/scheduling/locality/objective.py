@@ -72,6 +72,7 @@ class Objective:
         self._kinds = [by_request[each.requests[0]] for each in wanted]
         self._held_kinds = [by_request[each.request] for each in held]
         self._device_kinds = {n: by_name.get(n, _first_class(s)) for n, s in states.items()}
+        self._serving = by_name.keys()
         divided = closeness.divided_devices(states.values())
         self._whole = [
             all(closeness.is_whole(example[n], divided) for n in each.indexes) for each in wanted
@@ -90,6 +91,10 @@ class Objective:
         self._twins: dict[str, str] = {}
         self.terms = [*self._model_terms(), *self._link_terms(), *self._partition_terms()]
         self.terms += [*self._own_device_terms(), *self._tree_terms()]
+
+    def can_serve(self, name: str) -> bool:
+        """Return whether the deployable has an offer for any of the requests."""
+        return name in self._serving
 
     def option(self, name: str, load: Load, links_work: bool) -> Option:
         """Return what the load on this deployable costs by itself, and adds to the terms."""

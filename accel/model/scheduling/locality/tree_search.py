@@ -9,6 +9,7 @@ tables stay small where terms follow the tree. It knows nothing of devices.
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from accel.model.scheduling.search_budget import StepBudget
@@ -28,13 +29,23 @@ class Option(NamedTuple):
     """What it adds to each sum."""
 
 
-class Term(NamedTuple):
+@dataclass(frozen=True)
+class Term:
     """A cost that depends on the sums of some tallies over some leaves."""
 
     leaves: frozenset[str]
     keys: Sequence[Hashable]
     cost: Callable[[Tallies], int | None]
     """It gives None for sums that are not allowed."""
+    _known: dict[int, int | None] = field(default_factory=dict)
+
+    def cost_of(self, sums: int, budget: StepBudget) -> int | None:
+        """Return the cost of these packed sums, which is remembered for later searches."""
+        if sums not in self._known:
+            budget.spend(40 + 5 * len(self.keys) ** 2)
+            tallies = {key: sums >> BITS * n & TOP_BIT - 1 for n, key in enumerate(self.keys)}
+            self._known[sums] = self.cost(tallies)
+        return self._known[sums]
 
 
 class _Table(NamedTuple):
@@ -69,9 +80,13 @@ def cheapest(
     search = _Search({name: each for name, each in options.items() if each}, wanted, budget)
     if any(has < needs for has, needs in zip(search.capacity, wanted.values(), strict=True)):
         return None
-    search.open_terms(terms)
+    fixed = [each.cost_of(0, budget) for each in terms if each.leaves.isdisjoint(search.options)]
+    if None in fixed:
+        return None
+    search.open_terms([each for each in terms if not each.leaves.isdisjoint(search.options)])
     rows = search.subtree(list(search.options), paths, 0).rows
-    return rows.get(_pack(list(wanted.values())), {}).get(0)
+    found = rows.get(_pack(list(wanted.values())), {}).get(0)
+    return found and (found[0] + sum(filter(None, fixed)), found[1])
 
 
 class _Search:
@@ -157,24 +172,15 @@ class _Search:
         self._open = [each for each in self._open if each.leaves & ~table.leaves]
         mask = sum(each.mask for each in due)
 
-        @functools.cache
-        def term_cost(number: int, sums: int) -> int | None:
-            term = due[number].term
-            self._budget.spend(40 + 5 * len(term.keys) ** 2)
-            return term.cost(
-                {key: sums >> BITS * n & TOP_BIT - 1 for n, key in enumerate(term.keys)}
-            )
-
-        @functools.cache
-        def total_cost(sums: int) -> int | None:
-            costs = [term_cost(n, (sums & each.mask) >> each.shift) for n, each in enumerate(due)]
-            return None if None in costs else sum(filter(None, costs))
-
+        extras: dict[int, int | None] = {}
         rows: dict[int, dict[int, tuple[int, Picks]]] = defaultdict(dict)
         for counts, row in table.rows.items():
             self._budget.spend(len(row) * (8 + 2 * len(due)))
             for sums, (cost, picks) in row.items():
-                if (extra := total_cost(sums & mask)) is not None:
+                if (settled := sums & mask) not in extras:
+                    costs = [d.term.cost_of((sums & d.mask) >> d.shift, self._budget) for d in due]
+                    extras[settled] = None if None in costs else sum(filter(None, costs))
+                if (extra := extras[settled]) is not None:
                     _keep_cheaper(rows[counts], sums & ~mask, cost + extra, picks)
         return table._replace(rows=rows)
 

@@ -4,7 +4,9 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from accel.model.hardware import Deployable
 from accel.model.profiles import Affinity
+from accel.model.scheduling import fit
 from accel.model.scheduling.exact_search import PlacedGroup
 from accel.model.scheduling.locality import closeness, loads, tree_search
 from accel.model.scheduling.locality.loads import Copies, Load
@@ -56,7 +58,7 @@ class WholePlanSearch:
         affinities = [each.requests[0].affinity for each in self._wanted]
         names = sorted(set[str]().union(*(scope.names[each] for each in affinities)))
         choices = {}
-        for name in names:
+        for name in filter(self._objective.can_serve, names):
             barred = [n for n, each in enumerate(affinities) if name not in scope.names[each]]
             unlinked = barred + [n for n, each in enumerate(affinities) if each is Affinity.NVLINK]
             possible = self._list_choices(name, scope)
@@ -82,11 +84,8 @@ class WholePlanSearch:
         key = name, scope.allowed_partitioning(self._states[name])
         if key not in self._choices:
             state, self._choices[key] = scope.restrict(self._states[name]), []
-            offers = state.deployable.offers
-            unlinked = {o.name for o in offers if o.partitioning is Partitioning.FOR_LINKS}
             for load in self._list_loads(state.anonymous()):
-                used = (plan.places[0].offer for plan in load.plans)
-                links_work = scope.partition is not None or unlinked.isdisjoint(used)
+                links_work = _links_work(state.deployable, load, scope)
                 option = self._objective.option(name, load, links_work)
                 self._choices[key].append((load, option, links_work))
         return self._choices[key]
@@ -113,3 +112,11 @@ class WholePlanSearch:
             ordered = sorted(places[number], key=lambda each: each[0] // COST_DISPLACING)
             by_index.update(zip(copies.indexes, (placed for _, placed in ordered), strict=True))
         return [by_index[index] for index in sorted(by_index)]
+
+
+def _links_work(deployable: Deployable, load: Load, scope: Scope) -> bool:
+    """Return whether the load's units could use their device's links."""
+    offer = deployable.offer(load.plans[0].places[0].offer)
+    if offer is None or not fit.takes_whole_device(deployable, offer):
+        return False
+    return scope.partition is not None or offer.partitioning is not Partitioning.FOR_LINKS
