@@ -15,7 +15,7 @@ from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.inventory import profiles
 from accel.ledger.scheduling import candidates
 from accel.ledger.scheduling.candidates import GroupExplanation, ProfileExplanation
-from accel.ledger.scheduling.host_search import HostCandidate
+from accel.ledger.scheduling.host_search import HostCandidate, describe_lacks
 from accel.model.hardware import Place
 from accel.model.profiles import parse_groups
 from accel.model.scheduling import explanations, ranking
@@ -73,9 +73,8 @@ def _summarize(found: ProfileExplanation, request: BindRequest) -> str:
     if not found.hosts and not without_room:
         is_partial = found.gave_up or request.hostname
         hosts = "none of the hosts that were tried" if is_partial else "no host"
-        where = " on one NUMA node" if request.same_numa_node else ""
-        lacks = found.host_reasons or [explanations.describe_shortage(request.groups) + where]
-        parts += [f"{hosts} {each}" for each in lacks]
+        lacks = found.host_reasons or [explanations.describe_shortage(request.groups)]
+        parts += describe_lacks(request, hosts, lacks)
     for group in without_room or found.groups:
         prefix = f"group {group.group}: " if any(request.group_numbers) else ""
         parts += [prefix + reason.message for reason in group.reasons]

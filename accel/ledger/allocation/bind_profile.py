@@ -135,7 +135,7 @@ def _try_claim(
     held_vans = frozenset(row.van_uuid for row in same_host)
     request = replace(request, project=project or "", held_vans=held_vans)
     deployables = host_search.load_hosts(tx, [candidate.host])[candidate.host]
-    plans = host_search.plan_on_host(deployables, request)
+    plans = candidate.replan(deployables, request)
     if isinstance(plans, NoFit):
         return False
     if planner.total_cost(plans) > candidate.cost + MAX_COST_INCREASE:

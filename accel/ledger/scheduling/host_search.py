@@ -1,7 +1,7 @@
 """Finds the hosts on which a bind request fits, or says why there are none."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import sqlalchemy as sa
@@ -20,7 +20,7 @@ from accel.model.scheduling.fit import Cause
 from accel.model.scheduling.locality import partitions
 from accel.model.scheduling.planner import BindRequest, NoFit
 from accel.model.scheduling.ranking import COST_TIE_BREAK, GroupPlan, Preference
-from accel.model.scheduling.state import PlacedUnit
+from accel.model.scheduling.state import DeployableState, PlacedUnit
 from accel.model.states import WANTED, VanState
 from accel.model.topology import Partition
 
@@ -49,6 +49,22 @@ class HostCandidate:
     plans: Sequence[GroupPlan] = ()
     """Empty if the host has not been planned on, and only the index says that it has room."""
     deployables: Sequence[StoredDeployable] = ()
+    request: BindRequest | None = None
+    """The one that was planned."""
+    states: Mapping[str, DeployableState] = field(default_factory=dict)
+    """Those that it was planned on."""
+
+    def replan(
+        self, on_host: Sequence[StoredDeployable], request: BindRequest
+    ) -> Sequence[GroupPlan] | NoFit:
+        """Return the plans for the host as it is now. They stand if their deployables do.
+
+        So a host's lock is held for a search only after a race.
+        """
+        states, names = _usable_states(on_host, request), {each.deployable for each in self.plans}
+        if request == self.request and all(states.get(n) == self.states[n] for n in names):
+            return self.plans
+        return _plan_on_host(on_host, states, request)
 
 
 @dataclass
@@ -141,18 +157,19 @@ class HostSearch:
         host_ids = [host for host in host_ids if host not in self._tried]
         self._tried.update(host_ids)
         for host, on_host in load_hosts(self.tx, host_ids).items():
-            plans = plan_on_host(on_host, self.request)
+            usable = _usable_states(on_host, self.request)
+            plans = _plan_on_host(on_host, usable, self.request)
             if isinstance(plans, NoFit):
                 self.failures.append(plans)
                 self.gave_up |= plans.hit_limit
                 continue
             cost = planner.total_cost(plans)
-            states = {each.row.name: each.state() for each in on_host}
+            states = {each.row.name: usable.get(each.row.name) or each.state() for each in on_host}
             if self.request.spread:
                 cost += planner.crowding_cost(list(states.values()))
             else:
                 cost += ranking.host_packing_cost(states, plans)
-            self.found.append(HostCandidate(host, cost, plans, on_host))
+            self.found.append(HostCandidate(host, cost, plans, on_host, self.request, usable))
 
 
 def rank_hosts(tx: Transaction, request: BindRequest, only_host: int | None) -> list[HostCandidate]:
@@ -185,10 +202,10 @@ def load_hosts(tx: Transaction, host_ids: Sequence[int]) -> dict[int, list[Store
     return found
 
 
-def plan_on_host(
+def _usable_states(
     on_host: Sequence[StoredDeployable], request: BindRequest
-) -> list[GroupPlan] | NoFit:
-    """Plan the request on one host's deployables, near the units that its instance already has."""
+) -> dict[str, DeployableState]:
+    """Return the states of the deployables that the request allows, as its project sees them."""
     states, in_use = {}, partitions_in_use(on_host)
     for each in on_host:
         row = each.row
@@ -203,6 +220,13 @@ def plan_on_host(
         if partition and not state.closed and not state.occupants():
             state = replace(state, closed=partitions.why_closed(partition))
         states[row.name] = state
+    return states
+
+
+def _plan_on_host(
+    on_host: Sequence[StoredDeployable], states: Mapping[str, DeployableState], request: BindRequest
+) -> list[GroupPlan] | NoFit:
+    """Plan the request on a host's usable states, near the units that its instance already has."""
     # These include the nodes that a move within the host starts from.
     nodes = {request.numa_node} | {
         deployable.row.numa_node
@@ -260,6 +284,15 @@ def requested_host_id(tx: Transaction, request: BindRequest) -> int | None:
     return host_id
 
 
+def describe_lacks(request: BindRequest, hosts: str, lacks: Iterable[str]) -> list[str]:
+    """Return each lack as a clause about `hosts`, with the NUMA node that the request keeps to."""
+    if request.numa_node is not None:
+        hosts = f"on NUMA node {request.numa_node}, {hosts}"
+    elif request.same_numa_node:
+        hosts = f"within one NUMA node, {hosts}"
+    return [f"{hosts} {each}" for each in lacks]
+
+
 def _is_cleaning(on_host: Iterable[StoredDeployable]) -> bool:
     return any(van.state is VanState.RELEASING for each in on_host for van in each.vans.values())
 
@@ -275,12 +308,13 @@ def _build_refusal(search: HostSearch) -> Refused:
     reasons.sort(key=lambda reason: -causes[reason])
     lacks = search.host_reasons
     all_copies = all(group == request.groups[0] for group in request.groups)
-    if not lacks and all_copies and any(each.group for each in failures):
+    is_short = all_copies and any(each.group for each in failures)
+    if is_short and not lacks and not request.deployable_uuid:
         lacks = [explanations.describe_shortage(request.groups)]
     hosts = (
         "no host" if search.only_host is None and not search.gave_up else "no host that was tried"
     )
-    reasons = [*(f"{hosts} {each}" for each in lacks), *reasons]
+    reasons = [*describe_lacks(request, hosts, lacks), *reasons]
     if not reasons and not search.gave_up:
         classes = dict.fromkeys(unit.resource_class for units in request.groups for unit in units)
         where = "" if request.numa_node is None else f" on NUMA node {request.numa_node}"

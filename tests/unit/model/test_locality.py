@@ -266,6 +266,36 @@ def test_a_lone_device_is_one_whose_partner_is_taken(states, used, request_, odd
     assert chosen(taking(states, *used), request_) == [odd]
 
 
+def leftovers(states, taken):
+    """Return how usable the other devices are, by "What is left" of docs/scheduling.md."""
+    free = [name for name, state in states.items() if not state.held and name != taken]
+    known = {each for state in states.values() for each in state.location.partitions}
+    gpus, brute = [name for name in free if "gpu" in name], BruteForce(states, GPU, NIC)
+    switches = {name: state.location.pci_path[:3] for name, state in states.items()}
+    left, sizes = Counter(switches[name] for name in free), Counter(switches.values())
+    beside = Counter(switches[name] for name in gpus)
+    return (
+        sum(set(each.members) <= set(map(address, gpus)) for each in known),
+        sum(brute.links(*pair) for pair in itertools.combinations(gpus, 2)),
+        sum(left[each] == size for each, size in sizes.items()),
+        sum(min(count, left[each] - count) for each, count in beside.items()),
+    )
+
+
+def test_a_lone_device_leaves_the_most_usable_rest_that_brute_force_finds():
+    chance = random.Random(3)
+    hosts = [hgx(), hgx(per_switch=2), hgx(partitioning=REQUIRED), cube_mesh()]
+    for host, (kind, request), _ in itertools.product(
+        hosts, [("gpu", GPU), ("nic", NIC)], range(8)
+    ):
+        states = taking(host, *chance.sample(list(host), chance.randint(1, 7)))
+        free = (name for name, state in states.items() if kind in name and not state.held)
+
+        (name,) = chosen(states, request)
+
+        assert leftovers(states, name) == max(leftovers(states, each) for each in free)
+
+
 def test_a_second_bind_goes_near_what_the_instance_holds():
     states = taking(hgx(), "gpu2", "nic2", "gpu6", "gpu1")
     assert chosen(states, NIC, held=["gpu2", "nic2", "gpu6"]) == ["nic6"]
@@ -312,11 +342,15 @@ def test_what_counts_as_a_switch(paths, addresses, is_switch):
     ("states", "requests", "reason"),
     [
         (directly_linked([]), [LINKED], "has 1 free GPU on one NVLink island"),
-        (hgx(partitioning=FOR_LINKS), [LINKED] * 4, "has an NVLink partition of 4 GPUs: ask for 8"),
+        (
+            hgx(partitioning=FOR_LINKS),
+            [LINKED] * 4,
+            "has 4 free GPUs on one NVLink partition: ask for 8",
+        ),
         (
             hgx(partitioning=REQUIRED),
             [GPU] * 3,
-            "has an NVLink partition of 3 GPUs: ask for 1, 2, 4 or 8",
+            "has 3 free GPUs on one NVLink partition: ask for 1, 2, 4 or 8",
         ),
         (
             taking(hgx(partitioning=REQUIRED), "gpu0", "gpu1"),

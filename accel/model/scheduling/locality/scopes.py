@@ -83,17 +83,20 @@ def describe_lack(example: Sequence[PlacedUnit], held: Sequence[PlacedUnit]) -> 
     size = len({each.state.location.address for each in members})
     if known and all(len(each.members) != size for each in known):
         sizes = partitions.describe_sizes(known)
-        return f"has an NVLink partition of {_count(members, '')}: ask for {sizes}"
-    lacks = [f"{_count(members, 'free ')} {ON_PARTITION}"] if members else []
+        return f"has {_count(members)} {ON_PARTITION}: ask for {sizes}"
+    lacks = [f"{_count(members)} {ON_PARTITION}"] if members else []
     for each, where in PLACES.items():
         units = [unit for unit in example if unit.request.affinity is each]
         if units and not (members and each is Affinity.NVLINK and len(units) <= len(members)):
-            lacks.append(f"{_count(units, 'free ')} {where}")
+            lacks.append(f"{_count(units)} {where}")
     return f"has {', and '.join(lacks)}"
 
 
-def _count(units: Sequence[PlacedUnit], adjective: str) -> str:
+def _count(units: Sequence[PlacedUnit]) -> str:
     """Return words such as "2 free GPUs and 1 free device"."""
     classes = (each.request.resource_class for each in units)
     nouns = Counter(NOUNS.get(c, "GPU" if c in GPU_CLASSES else "device") for c in classes)
-    return " and ".join(f"{n} {adjective}{noun}{'s' * (n > 1)}" for noun, n in nouns.items())
+    requests = (each.request for each in units)
+    is_narrowed = any(r.models or r.min_memory_mb or r.required or r.forbidden for r in requests)
+    free = "free matching" if is_narrowed else "free"
+    return " and ".join(f"{n} {free} {noun}{'s' * (n > 1)}" for noun, n in nouns.items())

@@ -46,7 +46,8 @@ def test_a_binding_is_a_partition_and_its_nics_are_no_part_of_it(rig):
 
 def test_a_size_that_no_partition_has_is_refused_with_those_that_would_do(rig):
     reply = rig.api.try_bind(gpus(3))
-    assert reply.json["reasons"] == ["no host has an NVLink partition of 3 GPUs: ask for 1, 2 or 4"]
+    reason = "no host has 3 free GPUs on one NVLink partition: ask for 1, 2 or 4"
+    assert reply.json["reasons"] == [reason]
 
 
 def test_free_gpus_of_different_partitions_are_refused(rig):
