@@ -131,6 +131,9 @@ def _claim_units(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding
         new = replace(
             new, servers_project=server_projects.project_from_nova(ctx, new.instance_uuid)
         )
+    if body.more_deployable_uuids and body.deployable_uuid and body.offer:
+        cards = [body.deployable_uuid, *body.more_deployable_uuids]
+        ctx.ledger.read(kubernetes_supply.require_whole_cards, cards, body.offer)
     groups = parse_groups(new.profile.groups) * (1 + len(body.more_deployable_uuids))
     anywhere = BindRequest(
         new.profile.name,

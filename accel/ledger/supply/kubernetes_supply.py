@@ -10,8 +10,8 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from accel.db.tables import demands, hosts
-from accel.errors import Conflict, NotFound
+from accel.db.tables import demands, deployables, hosts
+from accel.errors import Conflict, Invalid, NotFound
 from accel.ledger import deployable_store
 from accel.ledger.delays import DEMAND_LEASE
 from accel.ledger.deployable_store import StoredDeployable
@@ -24,7 +24,7 @@ from accel.model import topology
 from accel.model.hardware import Offer
 from accel.model.profiles import ATTACH_TARGET, OFFER_PROFILE_PREFIX, AttachTarget
 from accel.model.records import ProfileRecord
-from accel.model.scheduling import assignments, fit
+from accel.model.scheduling import assignments, fit, matching
 from accel.model.scheduling.assignments import KUBERNETES, NOVA, SchedulerAssignment
 from accel.model.states import WANTED
 from accel.model.supply import kubernetes_policy
@@ -114,6 +114,22 @@ def ensure_offer_profile(ledger: Ledger, deployable: str, name: str) -> ProfileR
             return ledger.write(profiles.create, title, [group], description)
         except Conflict:
             return ledger.read(profiles.get, title)
+
+
+def require_whole_cards(tx: Transaction, uuids: Sequence[str], offer: str) -> None:
+    """Raise unless the deployables are distinct, on one host, and each is one unit of the offer."""
+    found = {d.row.uuid: d for d in deployable_store.load(tx, deployables.c.uuid.in_(uuids))}
+    for uuid in uuids:
+        field = "deployable_uuid" if uuid == uuids[0] else "more_deployable_uuids"
+        if uuid not in found:
+            raise NotFound(f"{field}: there is no deployable {uuid}.")
+        if uuids.count(uuid) > 1:
+            raise Invalid(f"more_deployable_uuids: {uuid} is named twice.")
+        if found[uuid].row.host_id != found[uuids[0]].row.host_id:
+            raise Invalid(f"{field}: {uuid} is not on the host of deployable_uuid.")
+        named = found[uuid].spec.offer(offer)
+        if named and not matching.is_whole_card(named):
+            raise Invalid(f"more_deployable_uuids: {offer} is not a whole card; bind each apart.")
 
 
 def _apply_request(
