@@ -1,8 +1,8 @@
 """/v2/accelerator_requests: Cyborg's ARQs, which Nova creates, binds with PATCH and deletes."""
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Annotated, Literal
 
@@ -33,14 +33,17 @@ from accel.errors import (
     NotFound,
     Overloaded,
     TooManyWaiting,
+    Unavailable,
     Unresolved,
 )
 from accel.ledger.allocation import arqs, bind_arqs, releases
+from accel.ledger.supply import marked_profiles, mixed_types
 from accel.model.profiles import MAX_UNITS
 from accel.model.records import ArqRecord, Page
 from accel.model.states import ArqState
 
 TARGET_FIELDS = ("hostname", "device_rp_uuid", "instance_uuid")
+PUBLISH_WAIT = timedelta(seconds=10)
 QUICK_BIND = timedelta(seconds=1)
 
 
@@ -125,7 +128,8 @@ class ArqsController:
             ctx.ledger.write(releases.force_release, query.arqs, query.instance)
         elif query.instance:
             ctx.require_service_token("Deleting an instance's accelerator requests")
-            server_projects.delete_server_arqs(ctx, query.instance)
+            with _publishing_release(ctx, instance=query.instance):
+                server_projects.delete_server_arqs(ctx, query.instance)
         else:
             _delete_arqs(ctx, query.arqs or ())
 
@@ -215,10 +219,33 @@ def _parse_target(
     return bind_arqs.BindTarget(hostname, provider, instance, values.get("project_id"))
 
 
+@contextmanager
+def _publishing_release(
+    ctx: RequestContext, uuids: Sequence[str] = (), instance: str | None = None
+) -> Iterator[None]:
+    """After the block deletes Nova's ARQs, wait until Placement shows it if their cards mix types.
+
+    Nova drops the allocations next, which must not show as room for a larger unit.
+    """
+    ledger, hosts = ctx.ledger, set[int]()
+    if ctx.backend.cloud.placement and ctx.identity.has_service_token:
+        hosts = ledger.read(mixed_types.hosts_with_former_types, uuids, instance)
+    yield
+    if hosts:
+        with suppress(Unavailable):  # The release is stored, so it must not be refused.
+            ctx.wait(
+                PUBLISH_WAIT.total_seconds(),
+                lambda: all(ledger.read(marked_profiles.are_published, host) for host in hosts),
+                bool,
+                nova=True,
+            )
+
+
 def _delete_arqs(ctx: RequestContext, uuids: Sequence[str]) -> None:
     """Delete the ARQs that exist, then raise NotFound for any others, as Nova expects."""
     has_service_token = ctx.identity.has_service_token
-    deleted = ctx.ledger.write(releases.delete_arqs, uuids, placed_too=has_service_token)
+    with _publishing_release(ctx, uuids):
+        deleted = ctx.ledger.write(releases.delete_arqs, uuids, placed_too=has_service_token)
     if deleted is None:
         ctx.require_service_token("Deleting an accelerator request that has an instance")
     arqs.require_found(uuids, deleted or ())

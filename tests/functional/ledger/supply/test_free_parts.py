@@ -73,6 +73,11 @@ def shown(nova, card=CARD):
     return {name.rpartition("_")[2]: max(0, nova.placement.free(uuid, name)) for name in names}
 
 
+def delete_before_the_conductor_looks(nova, instance):
+    nova.api.expect(204, "DELETE", f"{ARQS}?instance={instance}")
+    del nova.placement.claims[instance]
+
+
 def held(api):
     return sorted(van["offer"] for van in api.all("vans") if van["state"] == "Ready")
 
@@ -129,7 +134,9 @@ def test_a_claim_that_is_not_bound_yet_keeps_its_room(open_nova, monkeypatch, bo
     assert held(nova.api) == [THREE, THREE]
 
 
-def test_a_stale_candidate_and_an_ended_allocation_give_no_room_that_is_not_there(open_nova):
+def test_a_stale_candidate_and_an_ended_allocation_give_no_room_that_is_not_there(
+    open_nova, monkeypatch
+):
     nova = open_nova(mig_backed())
     small, stale = nova.boot(group(ONE)), nova.fetch(group(ONE))
     (card,) = nova.placement.candidates(stale)
@@ -138,9 +145,26 @@ def test_a_stale_candidate_and_an_ended_allocation_give_no_room_that_is_not_ther
     assert not nova.placement.claim(card, stale, new_uuid())
 
     # No conductor has seen the release yet, and one slice is too small for the type on offer.
-    nova.api.expect(204, "DELETE", f"{ARQS}?instance={small}")
-    del nova.placement.claims[small]
+    monkeypatch.setattr("accel.api.context.RequestContext.wait", lambda *_, **__: None)
+    delete_before_the_conductor_looks(nova, small)
     assert shown(nova) == {"VGPU": 0, "474": 0, "476": 0}
+
+
+@pytest.mark.parametrize("named_by", ["instance", "arqs"])
+def test_the_end_of_a_small_unit_is_not_granted_as_a_large_one(open_nova, named_by):
+    nova = open_nova(mig_backed())
+    small, _ = nova.boot(group(ONE)), nova.boot(group(ONE))
+    nova.boot(group(TWO))
+    nova.fetch(group(THREE))
+    (arq,) = nova.api.get(f"{ARQS}?instance={small}")["arqs"]
+    value = small if named_by == "instance" else arq["uuid"]
+
+    nova.api.expect(204, "DELETE", f"{ARQS}?{named_by}={value}")
+    del nova.placement.claims[small]
+
+    granted = shown(nova)["VGPU"]
+    nova.conduct()
+    assert granted == shown(nova)["VGPU"] > 0
 
 
 def test_a_request_that_any_type_serves_is_bound_as_the_one_that_it_was_granted(open_nova):
@@ -159,22 +183,49 @@ def test_nova_is_given_a_free_part_before_an_idle_card(open_nova):
     assert nova.placement.claims[first][0] == nova.placement.claims[second][0]
 
 
-def test_no_claim_is_refused_whatever_the_order_of_claims_binds_and_deletes(open_nova):
-    nova, chance = open_nova(mig_backed()), random.Random(3)
-    claimed, bound, most_types = [], [], 0
-    for _ in range(30):
-        step, wanted = chance.random(), group(chance.choice([ONE, ONE, TWO, THREE]))
-        if step < 0.45 and (instance := nova.claim(wanted)):
+class Crash(BaseException):
+    pass
+
+
+def test_no_claim_is_refused_whatever_the_order_of_claims_binds_and_crashes(open_nova):
+    nova, chance = open_nova(mig_backed()), random.Random(6)
+    placement, anything = nova.placement, {"resources:VGPU": "1"}
+    claimed, bound = [], [nova.boot(group(each)) for each in (ONE, TWO)]
+    sizes, served, granted = [*map(group, (ONE, TWO, THREE)), anything], {}, set()
+
+    def claim(wanted):
+        instance, found = new_uuid(), placement.candidates(served[repr(wanted)])
+        if found and placement.claim(found[0], served[repr(wanted)], instance):
             claimed.append((wanted, instance))
-        elif 0.45 <= step < 0.85 and claimed:
+            granted.add(repr(wanted))
+
+    def crash_now_and_then(*_call):
+        if chance.random() < 0.1:
+            raise Crash
+
+    served[repr(anything)] = nova.fetch(anything)
+    for _ in range(24):
+        step, wanted = chance.random(), chance.choice(sizes)
+        if step < 0.4:
+            served[repr(wanted)] = nova.fetch(wanted)
+            claim(wanted)
+        elif step < 0.8 and claimed:
             wanted, instance = claimed.pop(chance.randrange(len(claimed)))
             nova.patch(wanted, instance)
             bound.append(instance)
-        elif step >= 0.85 and bound:
-            nova.delete(bound.pop(chance.randrange(len(bound))))
-        nova.conduct(chance.choice([0, 0, 15]))
-        most_types = max(most_types, len(set(held(nova.api))))
-    assert most_types > 1
+        elif len(bound) > 1:
+            delete_before_the_conductor_looks(nova, bound.pop(chance.randrange(len(bound))))
+            claim(anything)
+        placement.before = crash_now_and_then
+        try:
+            nova.conduct(chance.choice([0, 0, 15]))
+        except Crash:
+            placement.before = lambda *_: None
+            nova.rig.advance(60, 60)  # The dead conductor's lease ends.
+        placement.before = lambda *_: None
+    for wanted, instance in claimed:
+        nova.patch(wanted, instance)
+    assert len(granted) > 2
 
 
 @pytest.fixture
@@ -208,3 +259,20 @@ def test_kubernetes_gets_a_free_part_before_an_idle_card_once_the_node_agrees(no
     else:
         node.say({})
     assert (state(node.api), node.offers(CARD)) == (("open", SLICE), {SLICE: (7, 6)})
+
+
+def test_more_deployables_must_be_distinct_whole_cards_of_one_host(node):
+    node.rig.start_agent("two", Machine(nvidia=[NvidiaGpu(address=CARD, model="h100")]))
+    names = (f"one_{CARD}", f"one_{CARDS[1]}", f"two_{CARD}")
+    first, second, elsewhere = (node.api.deployable(name)["uuid"] for name in names)
+    body = {"instance_uuid": new_uuid(), "scheduler": "kubernetes", "deployable_uuid": first}
+    for offer, more, status, says in [
+        ("whole", [first], 400, "twice"),
+        ("whole", [second, second], 400, "twice"),
+        ("whole", [new_uuid()], 404, "more_deployable_uuids: there is no"),
+        ("whole", [elsewhere], 400, "not on the host"),
+        (SLICE, [second], 400, "not a whole card"),
+    ]:
+        asked = {**body, "offer": offer, "more_deployable_uuids": more}
+        assert says in node.api.expect(status, "POST", "/v2/bindings", asked).fault
+    assert held(node.api) == [SLICE]
