@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from accel.client import ApiError, Attachment, Binding, Client, Van
+from accel.errors import Invalid
 from accel.kube.cdi_files import CdiFiles
 from accel.kube.checkpoint import Checkpoint, PreparedDevice, new_uuid
 from accel.kube.errors import LOG, KubeError
@@ -40,8 +41,13 @@ class Binder:
                 self._checkpoint.save(device)
             if binding := self._send_bind(devices, wait=max(0, deadline - time.monotonic())):
                 break
+            # Saved first, or a crash could leave records that look like several live bindings.
+            unbound = [self._checkpoint.save(replace(device, van=None)) for device in devices]
             uuid = new_uuid()
-            devices = [replace(device, binding=uuid, van=None) for device in devices]
+            devices = [replace(device, binding=uuid) for device in unbound]
+        if len(binding.vans) > len(devices):  # The profile has been replaced since it was checked.
+            self._release_if_on_this_host(binding.uuid)
+            raise _several_units(devices[0].profile, len(binding.vans) // len(devices))
         vans = {van.deployable_uuid: van for van in binding.vans if binding.state == "Bound"}
         bound = [replace(each, van=vans.get(each.deployable), refused=False) for each in devices]
         for device in bound:
@@ -51,12 +57,12 @@ class Binder:
 
     def check_profile(self, name: str | None) -> None:
         """Raise KubeError if the profile asks for what only Kubernetes' scheduler can decide."""
-        groups = parse_groups(self._client.profile(name).groups) if name else []
+        try:
+            groups = parse_groups(self._client.profile(name).groups) if name else []
+        except Invalid as error:  # It was stored under laxer rules.
+            raise KubeError(f"Profile {name} cannot be used: {error}") from error
         if (units := sum(len(group.classes()) for group in groups)) > 1:
-            raise KubeError(
-                f"Profile {name} asks for {units} units, and Kubernetes needs one that asks for 1: "
-                "it does the counting itself, so put the number in the claim or the pod."
-            )
+            raise _several_units(name, units)
         if any(group.affinity for group in groups):
             raise KubeError(
                 f"Profile {name} has {AFFINITY}, and Kubernetes chooses the devices itself: "
@@ -188,6 +194,13 @@ class Binder:
                 if van.attachment and van.attachment.hypervisor == KUBERNETES:
                     self._client.clear_attachment(van.uuid)
             self._client.release(binding.uuid)
+
+
+def _several_units(profile: str | None, units: int) -> KubeError:
+    return KubeError(
+        f"Profile {profile} asks for {units} units, and Kubernetes needs one that asks for 1: "
+        "it does the counting itself, so put the number in the claim or the pod."
+    )
 
 
 def _attachment_of(device: PreparedDevice) -> Attachment:

@@ -146,7 +146,8 @@ class DeviceGroup:
         for kind in sorted(self.islands.keys() & {topology.NVLINK, topology.XGMI}):
             found[f"{DRIVER}/{kind}Island"] = self.islands[kind]
         for name, members in sorted(card.partitions.items()) if self.is_partitioned else ():
-            found.setdefault(partition_attribute(len(members)), name)
+            if len(members) > 1:
+                found.setdefault(partition_attribute(len(members)), name)
         return {name: shorten(text, 64) for name, text in found.items()}
 
 
@@ -154,9 +155,8 @@ def require_partition(groups: Sequence[DeviceGroup]) -> None:
     """Raise KubeError if one binding's cards must be exactly one partition, and are not."""
     addresses = sorted(group.deployable.address for group in groups)
     partitions = groups[0].deployable.partitions.values()
-    if groups[0].offer.partitioning != Partitioning.REQUIRED or addresses in map(
-        sorted, partitions
-    ):
+    is_required = groups[0].offer.partitioning == Partitioning.REQUIRED
+    if not is_required or addresses in map(sorted, partitions):
         return
     sizes = sorted({len(members) for members in partitions})
     advice = f"Ask for a number of devices that one has: {', '.join(map(str, sizes)) or 'none'}."

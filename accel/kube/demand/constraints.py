@@ -4,10 +4,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from accel.client.kube_supply import SupplyDeployable
 from accel.kube.inventory import DeviceGroup, partition_attribute
+from accel.model.scheduling.assignments import NOVA
 from accel.model.topology import Partitioning
 
-MAX_STEPS = 2000
+MAX_STEPS = 200
 """Of the search, which any tenant's claim can start."""
 MAX_ALTERNATIVES = 64
 
@@ -104,13 +106,19 @@ def _for_each_value(needs: Needs, constraint: Constraint) -> Needs | None:
     return others | repeated if repeated else None
 
 
+def _can_be_supplied(deployable: SupplyDeployable) -> bool:
+    """Return whether Kubernetes could get its free units. Nova keeps all of a card in use."""
+    in_use = any(offer.free < offer.total for offer in deployable.possible)
+    return not (deployable.unavailable or (in_use and deployable.scheduler == NOVA))
+
+
 def _has_room(needs: Needs) -> bool:
     """Return whether each need's groups have enough free units, with the needs that share them."""
     names = {key: {group.name for group in need.groups} for key, need in needs.items()}
     for key, need in needs.items():
         free: dict[str, int] = {}
         for group in need.groups:  # A deployable is one type at a time.
-            if not group.deployable.unavailable:
+            if _can_be_supplied(group.deployable):
                 uuid = group.deployable.uuid
                 free[uuid] = max(free.get(uuid, 0), group.offer.free)
         if sum(free.values()) < sum(needs[k].amount for k in needs if names[k] <= names[key]):

@@ -201,9 +201,11 @@ class DraDriver:
                     raise KubeError(
                         f"Device {device.name} has not been given up by its last owner."
                     )
-            if len(known) == len(names) and not any(device.given_up for device in known):
-                # Devices that were bound before the host had partitions have a binding each.
-                uuids = dict.fromkeys(device.binding for device in known)
+            # Devices that were bound before the host had partitions have a binding each.
+            # Unbound ones differ only if a crash came while their records were being written.
+            uuids = dict.fromkeys(device.binding for device in known)
+            is_partial = len(uuids) > 1 and not any(device.van for device in known)
+            if len(known) == len(names) and not (is_partial or any(d.given_up for d in known)):
                 bindings = ([d for d in known if d.binding == uuid] for uuid in uuids)
                 return [d for each in bindings for d in self._binder.bind(each, deadline)]
             devices = self._new_records(claim, owner, batch)

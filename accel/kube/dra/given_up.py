@@ -43,13 +43,13 @@ class GivenUpDevices:
     def release_due(self) -> None:
         """Release those that no claim has after a retype's wait, and those on offer again."""
         now, due = self._settings.clock(), []
-        for device in self._checkpoint.dra_devices():
-            if device.given_up and not self._inventory.is_withdrawn(device.name):
+        for device in (each for each in self._checkpoint.dra_devices() if each.given_up):
+            if not self._inventory.is_withdrawn(device.name):
                 self._checkpoint.run_if_unchanged(device, self._binder.release)
             elif now - self._unlisted_since.get(device.binding, now) >= self._settings.grace / 3:
                 due.append(device)
         claims = self._k8s.list_claims() if due else []
         allocated = {(each.pool, each.name) for c in claims for each in allocated_devices(c)}
         for device in due:
-            if device.given_up and (self._settings.node, device.name) not in allocated:
+            if (self._settings.node, device.name) not in allocated:
                 self._checkpoint.run_if_unchanged(device, self._binder.release)

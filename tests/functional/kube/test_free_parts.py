@@ -62,13 +62,13 @@ def test_the_free_part_becomes_another_size_while_the_claims_device_stays_listed
 
 def test_a_claim_that_is_allocated_but_not_prepared_keeps_the_free_part(site):
     plugin = start(site)
-    names = wait_for(plugin, ONE)
+    names = wait_for(plugin, THREE)
     run(plugin, "first", names[0])
     slow = plugin.allocate("slow", *names[1:])
 
-    assert wait_for(plugin, THREE) == []
+    assert wait_for(plugin, ONE) == []
 
-    assert (plugin.advertised(ONE), plugin.prepare(slow)["error"]) == (names, "")
+    assert (plugin.advertised(THREE), plugin.prepare(slow)["error"]) == (names, "")
 
 
 @pytest.mark.parametrize("allocated_again", [False, True])

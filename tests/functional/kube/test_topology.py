@@ -1,5 +1,6 @@
 """What slices say of each device's place and size, the demands that use it, and partitions."""
 
+import json
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from accel.sim import named_machines
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.machine import Machine
 from tests.support import kube
+from tests.support.api import new_uuid
 from tests.support.kubelets import GRACE, Plugin
 
 GPUS = "example.org/gpu"
@@ -49,6 +51,20 @@ def cards(*models):
     )
 
 
+def gpus_beside_nics():
+    """The last two GPUs of an HGX H100, each with its NIC."""
+    full = named_machines.hgx_h100()
+    return Machine(nvidia=full.nvidia[6:], plain=full.plain[6:8])
+
+
+def shared_board():
+    """Half an HGX H100 in shared NVSwitch mode, without NICs."""
+    full = named_machines.hgx_h100_shared()
+    manager = full.fabric_manager
+    manager.partitions = tuple(each for each in manager.partitions if max(each) <= 4)
+    return Machine(nvidia=full.nvidia[4:], plain=full.plain[8:9], fabric_manager=manager)
+
+
 @pytest.mark.parametrize(
     ("expression", "sizes"),
     [
@@ -67,7 +83,7 @@ def test_a_selector_on_the_memory_as_sold_opens_the_card_that_has_it(site_of, ex
 
 
 def test_a_gpu_is_opened_beside_the_nic_that_is_free(site_of):
-    site = site_of(named_machines.hgx_h100())
+    site = site_of(gpus_beside_nics())
     plugin = Plugin(site, "one")
     *taken, free = devices(site)
     assert (value(free, ROOT), value(free, "pcieSwitch")) == ("pci0000:c6", "0000:c7:00.0")
@@ -82,12 +98,12 @@ def test_a_gpu_is_opened_beside_the_nic_that_is_free(site_of):
 
 
 def test_a_gpu_is_opened_below_every_root_if_another_driver_has_the_nic(site_of):
-    site = site_of(named_machines.hgx_h100())
+    site = site_of(gpus_beside_nics())
     selectors = [{"cel": {"expression": 'device.driver == "net.example.org"'}}]
     site.k8s.add("deviceclasses", {"metadata": {"name": "net"}, "spec": {"selectors": selectors}})
     requests = {"gpu": ("gpu.accel.local", "true", 1), "nic": ("net", "true", 1)}
     ask(Plugin(site, "one"), requests, {"matchAttribute": ROOT, "requests": ["gpu", "nic"]})
-    assert len({value(each, ROOT) for each in listed(site, "container")}) == 8
+    assert len({value(each, ROOT) for each in listed(site, "container")}) == 2
 
 
 def test_the_example_opens_two_gpus_on_one_island(site_of):
@@ -155,20 +171,32 @@ def partitions(site):
 
 
 def test_a_claims_gpus_are_opened_and_bound_as_one_partition(site_of):
-    site = site_of(named_machines.hgx_h100_shared())
+    site = site_of(shared_board())
     plugin = Plugin(site, "one")
-    ask(plugin, {"gpu": ("accel.local", kube.offer_is("whole"), 4)})
+    whole = "accel.local", kube.offer_is("whole")
+    ask(plugin, {"gpu": (*whole, 2)})
+    pair = listed(site, "whole")
+    (partition,) = {value(each, "partition2") for each in pair}
+    ask(plugin, {"gpu": (*whole, 4)})
     four = listed(site, "whole")
-    (partition,) = {value(each, "partition4") for each in four}
+    assert len({value(each, "partition4") for each in four}) == 1
     assert value(four[0], "partition2") == value(four[1], "partition2")
 
     apart = plugin.allocate("apart", four[0]["name"], four[2]["name"])
     assert "matchAttribute: accel.local/partition2" in plugin.prepare(apart)["error"]
     plugin.unprepare(apart)
 
-    claim = plugin.allocate("job", *(each["name"] for each in four))
+    # The first attempt is refused, and a crash interrupts the change of the binding's UUID.
+    claim = plugin.allocate("job", *(each["name"] for each in pair))
+    site.intercept = lambda request: b"more_deployable_uuids" in request.body and (409, {})
+    assert plugin.prepare(claim)["error"]
+    site.intercept = lambda _request: None
+    record = plugin.checkpoint_dir / f"{pair[0]['name']}.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"binding": new_uuid()}))
+    plugin.restart()
+
     answer = plugin.prepare(claim)
-    assert (answer["error"], partitions(site)) == ("", [partition] * 4)
+    assert (answer["error"], partitions(site)) == ("", [partition] * 2)
     shutil.rmtree(plugin.checkpoint_dir)
     plugin.restart()
     assert (plugin.prepare(claim), len(site.client.bindings())) == (answer, 1)
@@ -177,9 +205,9 @@ def test_a_claims_gpus_are_opened_and_bound_as_one_partition(site_of):
 
 
 def test_the_device_plugin_prefers_a_partition_and_binds_it_as_one(site_of):
-    site = site_of(named_machines.hgx_h100_shared())
+    site = site_of(shared_board())
     plugin = Plugin(site, "one", f"{GPUS}=whole")
-    site.pending("wanting", limits={GPUS: 8})
+    site.pending("wanting", limits={GPUS: 4})
     plugin.step()
     kubelet, free = plugin.kubelet, list(plugin.kubelet.devices(GPUS))
 
@@ -188,14 +216,14 @@ def test_the_device_plugin_prefers_a_partition_and_binds_it_as_one(site_of):
         return kubelet.call(GPUS, rpc.PREFER, request)["containers"][0]["ids"]
 
     free.remove(prefer(1)[0])
-    two, four = prefer(2), prefer(4)
-    assert set(two).isdisjoint(four)
-    kubelet.allocate(GPUS, *four)
-    kubelet.start_container(GPUS, *four)
-    assert len(partitions(site)) == 4
+    one, two = prefer(1), prefer(2)
+    assert set(one).isdisjoint(two)
+    kubelet.allocate(GPUS, *two)
+    kubelet.start_container(GPUS, *two)
+    assert len(partitions(site)) == 2
     assert all(partitions(site))
 
-    kubelet.allocate(GPUS, four[0])  # So the pod that had all four has gone.
+    kubelet.allocate(GPUS, two[0])  # So the pod that had both has gone.
     assert len(partitions(site)) == 1
     with pytest.raises(KubeError, match="exactly one partition"):
-        kubelet.allocate(GPUS, four[1], two[0])
+        kubelet.allocate(GPUS, two[1], one[0])
