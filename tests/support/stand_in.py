@@ -14,6 +14,7 @@ class StandIn:
         self.answer = answer
         self.requests = []
         self._server = wsgi.Server(("127.0.0.1", 0), webob.dec.wsgify(self._serve), numthreads=4)
+        self._server.expiration_interval = 0.05  # Stopping waits this long.
         if certificate:
             self._server.ssl_adapter = BuiltinSSLAdapter(*certificate)
         self._server.prepare()
