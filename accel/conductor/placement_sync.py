@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 
@@ -25,7 +26,7 @@ from accel.ledger.supply.placement_jobs import (
 )
 from accel.ledger.transaction import Ledger
 from accel.model.hostnames import same_host
-from accel.model.supply.nova_choices import is_mark
+from accel.model.supply.nova_choices import MARK_PREFIX, NO_MATCH, is_mark
 from accel.model.supply.nova_policy import SupplyOptions
 from accel.model.supply.nova_requests import NovaRequest
 from accel.model.supply.placement_inventory import CLAIM_CLASS, CLASS_PREFIX
@@ -37,6 +38,7 @@ MAX_ROUNDS = 8
 SWEEP = 1000
 """The deployables that one sweep looks at."""
 RESYNC_BATCH = 500
+MAX_DELETED_MARKS = 200
 
 
 class ComputeNodes:
@@ -77,6 +79,7 @@ class PlacementSync:
         self._include_unmanaged = include_unmanaged
         self._nodes: ComputeNodes | None = None
         self._last_swept_id = 0
+        self._has_used_marks = False
         self._demand_version: nova_retyping.DemandVersion | None = None
         self._profile_requests: Sequence[NovaRequest] = ()
         self._supply_changed = True
@@ -105,7 +108,8 @@ class PlacementSync:
     def sweep(self) -> None:
         """Find the providers that others have changed in Placement, and have them published again.
 
-        Also remove the providers of forgotten devices, and check Nova's version.
+        Also remove the providers of forgotten devices and the marks of forgotten profiles, and
+        check Nova's version.
         """
         # Here, because nothing is published before the first sweep.
         self._check_nova()
@@ -132,9 +136,27 @@ class PlacementSync:
             found = self._placement.providers()
             self._nodes = nodes = ComputeNodes(found)
         by_uuid = {each.uuid: each for each in found}
-        drifted = [p.id for p in published if _has_drifted(p, by_uuid.get(p.rp_uuid), nodes)]
+        marks = self._ledger.read(marked_profiles.list_marks)
+        drifted = [
+            each.id
+            for each in published
+            if _has_drifted(each, by_uuid.get(each.rp_uuid), nodes)
+            or not marks.issuperset(each.marks)
+        ]
         for start in range(0, len(drifted), RESYNC_BATCH):
             self._ledger.write(placement_jobs.force_resync, drifted[start : start + RESYNC_BATCH])
+        self._has_used_marks |= bool(marks) or any(each.marks for each in published)
+        if self._has_used_marks:
+            self._delete_forgotten_marks()
+
+    def _delete_forgotten_marks(self) -> None:
+        """Delete the traits that stood for marks which no provider has and no fetch can name."""
+        # Listed first, so that the marks of a fetch in between are not taken for forgotten.
+        unused = self._placement.unused_traits(MARK_PREFIX) - {NO_MATCH}
+        unused -= self._ledger.read(marked_profiles.list_marks)
+        for name in sorted(unused)[:MAX_DELETED_MARKS]:
+            with suppress(Conflict):  # Another conductor was first, or a provider has it again.
+                self._placement.delete_trait(name)
 
     def _continue_marking(self) -> bool:
         """Have more deployables marked for new choices, and return whether any were left."""

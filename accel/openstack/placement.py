@@ -79,10 +79,21 @@ class Placement:
             missing -= set(self._call("GET", "/traits", params=query).get("traits", ()))
         self._create_custom("traits", missing)
 
-    def count_room(self, groups: Sequence[Mapping[str, str]]) -> int:
-        """Return for about how many servers Placement has a profile's groups, as Nova reads them.
+    def unused_traits(self, prefix: str) -> set[str]:
+        """Return the traits with this prefix that no provider has."""
+        query = {"name": f"startswith:{prefix}", "associated": "false"}
+        listed = self._call("GET", "/traits", params=query).get("traits", ())
+        # Placement takes an underscore in the prefix for any character.
+        return {name for name in listed if name.startswith(prefix)}
 
-        Each candidate counts for as many servers as fit in it. None has an unknown class or trait.
+    def delete_trait(self, name: str) -> None:
+        """Delete a custom trait. Placement refuses while a provider has it."""
+        self._call("DELETE", f"/traits/{name}")
+
+    def find_room(self, groups: Sequence[Mapping[str, str]]) -> dict[frozenset[str], int]:
+        """Return the candidates for a profile's groups as Nova reads them, by their providers.
+
+        Each has the number of servers that fit in it. An unknown class or trait finds none.
         """
         query = {"limit": str(MAX_CANDIDATES), "group_policy": "none"}
         for number, group in enumerate(groups):
@@ -95,20 +106,20 @@ class Placement:
         try:
             found = self._call("GET", "/allocation_candidates", params=query)
         except Conflict:
-            return 0
+            return {}
 
         def times(provider: str, name: str, amount: int) -> int:
             units = found["provider_summaries"][provider]["resources"][name]
             return int(units["capacity"] - units["used"]) // amount
 
-        return sum(
-            min(
+        return {
+            frozenset(candidate["allocations"]): min(
                 times(provider, name, amount)
                 for provider, granted in candidate["allocations"].items()
                 for name, amount in granted["resources"].items()
             )
             for candidate in found["allocation_requests"]
-        )
+        }
 
     def inventories(self, uuid: str) -> Records:
         """Return a provider's inventories as Placement has them, by resource class."""

@@ -10,3 +10,7 @@ upgrade:
     Providers gain ``CUSTOM_ACCEL_FOR_*`` traits for profiles that have these keys, several whole
     GPUs or more than two groups. Nova's first fetch of such a profile waits for them, for up to
     ``[placement] supply_wait``.
+  - |
+    The weigher's scores are further apart, so that packing outweighs Nova's own weighers. With the
+    default ``weight_multiplier``, a programming costs 27 instead of 15, and an idle card 6 or more
+    instead of 1.

@@ -136,6 +136,18 @@ def test_four_and_eight_gpus_a_second_model_and_a_minimum_of_memory(accel, serve
     assert servers.boot(servers.flavor(gpus(min_memory="80G"))) == []
 
 
+def test_the_marks_of_a_deleted_profile_leave_placement(cloud, accel):
+    name = accel.api.profile(gpus(3, model="A100"))
+    (served,) = accel.api.all("device_profiles", f"name={name}")
+    (mark,) = (key.partition(":")[2] for key in served["groups"][0] if key.startswith("trait:"))
+    placement = cloud.admin.placement
+    assert placement.get(f"/resource_providers?required={mark}").json()["resource_providers"]
+
+    accel.api.expect(204, "DELETE", f"/v2/device_profiles/{name}")
+
+    eventually(lambda: placement.get(f"/traits/{mark}", raise_exc=False).status_code == 404, 100)
+
+
 def test_any_gpu_is_the_smallest_that_is_large_enough(servers):
     small, large, none = (
         servers.boot(servers.flavor(gpus(1, "GPU", min_memory=size)))

@@ -46,6 +46,8 @@ class Placement:
 
     def __init__(self, monkeypatch, hosts):
         self.providers, self.claims, self.calls = {}, {}, []
+        self.traits = set()
+        """The custom traits that have been created."""
         self.sets = {}
         """Claims for several groups: by consumer, the amounts on each provider."""
         self.before = lambda method, path: None
@@ -161,6 +163,15 @@ class Placement:
             case "GET", ["resource_providers"]:
                 found = [p for p in self.providers.values() if query.items() <= p.items()]
                 return 200, {"resource_providers": found}
+            case "GET", ["traits"] if query.get("associated") == "false":
+                used = {trait for each in self.providers.values() for trait in each["traits"]}
+                return 200, {"traits": sorted(self.traits - used)}
+            case "GET", ["traits"]:
+                return 200, {"traits": sorted(self.traits)}
+            case "PUT", ["traits", name]:
+                self.traits.add(name)
+            case "DELETE", ["traits", name]:
+                self.traits.remove(name)
             case "GET", ["allocation_candidates"]:
                 return 200, self._list_candidates(query)
             case "GET", ["allocations", consumer]:

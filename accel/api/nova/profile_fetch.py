@@ -1,6 +1,6 @@
 """Handles Nova's fetch of a device profile, which comes just before it schedules a server."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -77,41 +77,61 @@ class _Fetch:
         if not choices:
             return self._rewrite(requests, [nova_choices.NO_MATCH] * len(requests))
         uuid = self._profile.uuid
-        lane, is_new = self._ledger.write(
+        turn, is_new = self._ledger.write(
             marked_profiles.record_fetch, uuid, choices, self._timeout
         )
-        if len(choices) == 1 and not choices[0].as_set:
-            self._request_supply(choices[0].requests)
-            self._wait_for_marks(is_new, None)
-            return self._rewrite(choices[0].requests, choices[0].marks(0))
-        tried = []
+        if len(choices) == 1:
+            return self._only_choice(choices[0], turn, is_new)
+        taken_by_others = None
         for choice in choices:
-            answer, room = self._offer(choice, lane, is_new)
-            if len(choices) == 1:
-                return answer
-            if room and self._ledger.write(marked_profiles.take_room, uuid, choice, room):
-                return answer
-            tried.append((answer, room))
-        # The requests ahead of this one may fail, and leave their room.
-        return next((answer for answer, room in tried if room), tried[0][0])
-
-    def _offer(self, choice: Choice, lane: int, is_new: bool) -> tuple[Groups, int]:
-        """Get a choice on offer if the ledger has room. Return its groups and Placement's room."""
-        first = self._rewrite(choice.requests, choice.marks(lane % choice.lanes))
-        find_host = nova_pending_requests.choose_common_host
-        host = self._ledger.read(find_host, self._profile.name, choice.requests)
-        if host is not None:
-            self._request_supply(choice.requests, host)
+            if (host := self._find_host(choice)) is not None:
+                self._request_supply(choice.requests, host)
             self._wait_for_marks(is_new, host)
-        # A lane's set may be granted to a server that is not bound yet, and another's be free.
-        for turn in range(1 if host is None else choice.lanes):
-            groups = self._rewrite(choice.requests, choice.marks((lane + turn) % choice.lanes))
+            for answer, room in self._find_room(choice, turn, host):
+                if self._ledger.write(marked_profiles.take_room, uuid, choice, room):
+                    return answer
+                taken_by_others = taken_by_others or answer
+        # The requests ahead of this one may fail, and leave their room.
+        return taken_by_others or self._in_turn(choices[0], turn)
+
+    def _only_choice(self, choice: Choice, turn: int, is_new: bool) -> Groups:
+        """Get a choice on offer, and return its groups."""
+        host = self._find_host(choice) if choice.turns > 1 else None
+        self._request_supply(choice.requests, host)
+        self._wait_for_marks(is_new, host)
+        if host is not None:
+            for answer, _ in self._find_room(choice, turn, host):
+                return answer
+        return self._in_turn(choice, turn)
+
+    def _find_host(self, choice: Choice) -> int | None:
+        """Return a host on which the ledger has room for a choice, if there is one."""
+        find = nova_pending_requests.choose_common_host
+        return self._ledger.read(find, self._profile.name, choice.requests)
+
+    def _find_room(
+        self, choice: Choice, turn: int, host: int | None
+    ) -> Iterator[tuple[Groups, int]]:
+        """Ask Placement turn by turn. Yield the first groups with room, and all the room so far.
+
+        One turn's set may be granted to a server that is not bound yet, and another's be free.
+        """
+        answer: Groups = []
+        room: dict[frozenset[str], int] = {}
+        for each in range(turn, turn + (1 if host is None else choice.turns)):
+            groups = self._in_turn(choice, each)
             try:
-                if room := self._placement.count_room([groups[n] for n in self._requests]):
-                    return groups, room
+                found = self._placement.find_room([groups[n] for n in self._requests])
             except Unavailable:
-                return first, int(host is not None)
-        return first, 0
+                if host is not None:
+                    yield answer or groups, 1
+                return
+            if found.keys() - room.keys():
+                answer, room = answer or groups, room | found
+                yield answer, sum(room.values())
+
+    def _in_turn(self, choice: Choice, turn: int) -> Groups:
+        return self._rewrite(choice.requests, choice.marks(turn))
 
     def _request_of(self, group: Group) -> NovaRequest | None:
         """Return what a group asks of a provider, or None if none of accel's could serve it."""

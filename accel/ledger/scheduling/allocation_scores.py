@@ -85,7 +85,7 @@ def score_allocations(
 
     costs = list(map(allocation_cost, allocations))
     best = min((each for each in costs if each is not None), default=0)
-    return [0 if each is None else ranking.score(each - best, 0) for each in costs]
+    return [0 if each is None else ranking.score(each, best) for each in costs]
 
 
 def _as_granted(state: DeployableState, request: Request) -> DeployableState:

@@ -12,12 +12,14 @@ from accel.db.tables import deployables, devices, marked_profiles, profiles
 from accel.ledger import clock_jumps, delays, deployable_store
 from accel.ledger.supply import nova_offer_index
 from accel.ledger.transaction import Condition, Transaction
-from accel.model.supply.nova_choices import LANES, Choice
+from accel.model.supply.nova_choices import TURNS, Choice
 
 RETENTION = timedelta(days=30)
 BATCH = 200
 """The deployables that are marked for new choices before other changes get their turn."""
 MAX_UNBOUND = 256
+MAX_OTHER_CHOICES = 8
+"""Those of earlier fetches that stay marked. A bitstream's name may find each project its own."""
 
 _PROFILE = marked_profiles.c.profile_uuid
 _UNFINISHED = marked_profiles.c.marked_to.is_not(None)
@@ -37,15 +39,16 @@ def record_fetch(
 ) -> tuple[int, bool]:
     """Record that Nova asks for a profile, and have providers marked if its choices are new.
 
-    Return the lane whose turn it is, and whether the choices are younger than `wait`.
+    Return the fetch's turn, and whether the choices are younger than `wait`.
     """
     row = tx.execute(_LOCK.where(_of_profile(profile_uuid))).first()
-    lane = (row.lane + 1) % LANES if row and _is_recent(tx, row.asked_at) else 0
-    values: dict[str, Any] = {"asked_at": tx.now, "lane": lane}
-    if row is None or _choices_of(row) != list(choices):
-        stored = [codec.dump(each) for each in choices]
+    turn = (row.lane + 1) % TURNS if row and _is_recent(tx, row.asked_at) else 0
+    values: dict[str, Any] = {"asked_at": tx.now, "lane": turn}
+    earlier = _choices_of(row) if row else []
+    if not set(choices) <= set(earlier):
+        others = [each for each in earlier if each not in choices][:MAX_OTHER_CHOICES]
         values |= {
-            "choices": stored,
+            "choices": [codec.dump(each) for each in (*choices, *others)],
             "changed_at": tx.now,
             "marked_to": _mark_batch(tx, choices, 0),
         }
@@ -54,7 +57,7 @@ def record_fetch(
     else:
         new = {"profile_uuid": profile_uuid, "unbound": [], **values}
         tx.execute(marked_profiles.insert(), new)
-    return lane, row is None or "choices" in values or abs(tx.now - row.changed_at) < wait
+    return turn, row is None or "choices" in values or abs(tx.now - row.changed_at) < wait
 
 
 def take_room(tx: Transaction, profile_uuid: str, choice: Choice, room: int) -> bool:
@@ -81,6 +84,11 @@ def list_choices(tx: Transaction) -> dict[Choice, bool]:
         for choice in _choices_of(row):
             found[choice] = found.get(choice, False) or _is_recent(tx, row.asked_at)
     return found
+
+
+def list_marks(tx: Transaction) -> set[str]:
+    """Return the marks of every choice."""
+    return {mark for choice in list_choices(tx) for mark in choice.all_marks()}
 
 
 def continue_marking(tx: Transaction) -> bool:
@@ -113,7 +121,7 @@ def are_published(tx: Transaction, host: int | None = None) -> bool:
 def expire(tx: Transaction) -> None:
     """Forget the profiles that are deleted, or that Nova has not fetched within RETENTION.
 
-    Their marks go when each host is next published.
+    The sweep then finds their marks, and removes them.
     """
     unused = marked_profiles.c.asked_at < clock_jumps.cutoff(tx, RETENTION)
     tx.execute(marked_profiles.delete().where(unused | _PROFILE.not_in(sa.select(profiles.c.uuid))))

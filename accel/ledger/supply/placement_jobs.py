@@ -101,6 +101,7 @@ class PublishedProvider:
     generation: int | None
     needed: bool
     """False if Nova has no use for it."""
+    marks: Collection[str]
 
 
 def list_due(tx: Transaction, by: datetime) -> list[int]:
@@ -231,7 +232,7 @@ def record_outside_traits(tx: Transaction, rp_uuid: str, traits: Collection[str]
 
 def list_published(tx: Transaction, after: int, limit: int) -> list[PublishedProvider]:
     """Return the providers of the deployables after this id that have nothing to publish."""
-    columns = deployables.c["id", "rp_uuid", "provider_generation", "offer_set"]
+    columns = deployables.c["id", "rp_uuid", "provider_generation", "offer_set", "marks"]
     query = (
         sa.select(*columns, hosts.c.node, hosts.c.name)
         .select_from(WITH_DEVICE_AND_HOST)
@@ -241,7 +242,12 @@ def list_published(tx: Transaction, after: int, limit: int) -> list[PublishedPro
     )
     return [
         PublishedProvider(
-            row.id, row.rp_uuid, (row.node, row.name), row.provider_generation, bool(row.offer_set)
+            row.id,
+            row.rp_uuid,
+            (row.node, row.name),
+            row.provider_generation,
+            bool(row.offer_set),
+            row.marks or (),
         )
         for row in tx.execute(query)
     ]

@@ -62,11 +62,11 @@ def _host_marks(
         stored[name] = each.row.marks or []
         written = () if each.publication.absent else each.publication.own_traits
         shown[name] = {*stored[name], *filter(nova_choices.is_mark, written)}
-    described = repr(states)
+    described = hashlib.sha256(repr(states).encode()).hexdigest()
     wanted: dict[str, set[str]] = defaultdict(set)
     for choice, in_flight in choices.items():
         keep = {}
-        if in_flight and choice.as_set:
+        if in_flight and choice.turns > 1:
             keep = {name: [m for m in marks if choice.name in m] for name, marks in stored.items()}
         # A host is looked at several times for each change, and planning is slow.
         key = choice.name, hashlib.sha256(f"{described}{keep}".encode()).hexdigest()

@@ -7,10 +7,10 @@ with traits, its *marks*, which `nova_marks` works out.
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+from accel.model.hardware import Offer
 from accel.model.profiles import ANY_GPU, Group
 from accel.model.scheduling import matching
 from accel.model.supply.nova_requests import NovaRequest, OfferSets
@@ -21,38 +21,59 @@ MARK_PREFIX = f"{CLASS_PREFIX}FOR_"
 NO_MATCH = f"{MARK_PREFIX}NOTHING"
 """No provider has this trait. A group that nothing can serve requires it."""
 MAX_CHOICES = 32
-LANES = 4
-"""A host shows this many sets for a choice, so that requests that come together do not collide."""
+TURNS = 8
+"""Fetches of a profile take turns, and a host marks a set for each turn. So servers that are
+scheduled together get different cards."""
 
 
 @dataclass(frozen=True)
 class Choice:
     """One way to serve a profile: for each of its groups, one class, model and size."""
 
+    name: str
+    """A hash of the rest. It is stored, so that services of different releases agree on it."""
     requests: tuple[NovaRequest, ...]
-    as_set: bool = False
-    """Each host marks one provider for each group, instead of every provider that suits it."""
+    turns: int
+    """1 if no host has to mark sets."""
 
-    @cached_property
-    def name(self) -> str:
-        return hashlib.sha256(repr(self).encode()).hexdigest()[:12].upper()
+    @classmethod
+    def build(cls, requests: tuple[NovaRequest, ...], turns: int) -> "Choice":
+        digest = hashlib.sha256(repr((requests, turns)).encode()).hexdigest()
+        return cls(digest[:12].upper(), requests, turns)
 
-    @property
-    def lanes(self) -> int:
-        return LANES if self.as_set else 1
+    def marks(self, turn: int) -> list[str]:
+        """Return the trait that stands for each group in a turn."""
+        prefix = f"{MARK_PREFIX}{self.name}_{turn % self.turns}"
+        return [f"{prefix}_{group}" for group in range(len(self.requests))]
 
-    def marks(self, lane: int) -> list[str]:
-        """Return the trait that stands for each group in a lane."""
-        return [f"{MARK_PREFIX}{self.name}_{lane}_{n}" for n in range(len(self.requests))]
+    def all_marks(self) -> set[str]:
+        return {mark for turn in range(self.turns) for mark in self.marks(turn)}
 
 
 def is_mark(trait: str) -> bool:
     return trait.startswith(MARK_PREFIX)
 
 
-def lane_of(mark: str) -> str:
-    """Return what the marks of one choice and lane have in common."""
+def set_of(mark: str) -> str:
+    """Return what the marks of one choice and turn have in common."""
     return mark.rpartition("_")[0]
+
+
+def needs_set(requests: Sequence[NovaRequest], offers: Iterable[Offer]) -> bool:
+    """Return whether accel must pick each group's provider among these offers, and not Nova.
+
+    Placement tries every provider for every group. For two groups that is few enough, unless it
+    matters which they get. Even one card that is taken at random can break up a partition.
+    """
+    return (
+        len(requests) > 2
+        or any(each.request.affinity for each in requests)
+        or any(
+            offer.partitioning is Partitioning.REQUIRED
+            or (len(requests) == 2 and matching.is_whole_card(offer))
+            for offer in offers
+        )
+    )
 
 
 def has_alternatives(group: Group) -> bool:
@@ -73,22 +94,18 @@ def list_choices(
     Equal groups, such as the copies of one, resolve alike. The list is empty if nothing matches.
     """
     offers = [o for each in set(requests) for s in sets.values() for o in each.offers_in(s)]
-    # Placement tries every provider for every group. For two groups that is few enough, and
-    # leaves the choice to Nova, unless it matters which they get. Even one card that is taken at
-    # random can break up a partition.
-    as_set = (
-        len(groups) > 2
-        or (len(groups) == 2 and any(map(matching.is_whole_card, offers)))
-        or any(group.affinity for group in groups)
-        or any(offer.partitioning is not Partitioning.NONE for offer in offers)
-    )
-    if not (as_set or any(map(has_keys, groups))):
+    if needs_set(requests, offers):
+        # Few hosts have more than four sets of three or more.
+        turns = TURNS if len(requests) <= 2 else TURNS // 2
+    elif any(map(has_keys, groups)):
+        turns = 1
+    else:
         return None
     distinct = list(dict.fromkeys(requests))
     # The earlier groups keep their first choice longest.
     resolved = itertools.product(*(_resolve(each, sets) for each in distinct))
     return [
-        Choice(tuple(each[distinct.index(request)] for request in requests), as_set)
+        Choice.build(tuple(each[distinct.index(request)] for request in requests), turns)
         for each in itertools.islice(resolved, MAX_CHOICES)
     ]
 

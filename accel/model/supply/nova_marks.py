@@ -5,7 +5,7 @@ links. So for a profile of several groups the planner picks a set on each host, 
 gets the mark of its group. The host is then one candidate, and that is a set that can be bound.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -57,17 +57,20 @@ def as_offered(state: DeployableState, partitions_in_use: Collection[str]) -> De
 def mark_host(states: States, choice: Choice, keep: Marks) -> dict[str, set[str]]:
     """Return the marks of a choice for a host's deployables, whose states are `as_offered`.
 
-    A set in `keep` stays in its lane while it is free, as a request for it may be on its way.
+    A set in `keep` keeps its turn while it is free, as a request for it may be on its way.
     """
     marks: dict[str, set[str]] = defaultdict(set)
-    if choice.as_set:
-        for lane, members in enumerate(_fill_lanes(states, choice, keep)):
-            for name, mark in zip(members, choice.marks(lane), strict=True):
+    requests = choice.requests
+    offers = {r: {name: _offers_for(s, r) for name, s in states.items()} for r in set(requests)}
+    matched = (o for by_name in offers.values() for each in by_name.values() for o in each)
+    if choice.turns > 1 and nova_choices.needs_set(requests, matched):
+        for turn, members in enumerate(_choose_sets(states, choice, keep)):
+            for name, mark in zip(members, choice.marks(turn), strict=True):
                 marks[name].add(mark)
         return marks
-    for request, mark in zip(choice.requests, choice.marks(0), strict=True):
-        for name, state in states.items():
-            if _offers_for(state, request):
+    for turn in range(choice.turns):
+        for request, mark in zip(requests, choice.marks(turn), strict=True):
+            for name in filter(offers[request].get, states):
                 marks[name].add(mark)
     return marks
 
@@ -79,7 +82,7 @@ def without_mixed_sets(wanted: Marks, shown: Marks) -> dict[str, set[str]]:
     candidate too, and perhaps no partition.
     """
     moving = {
-        nova_choices.lane_of(mark)
+        nova_choices.set_of(mark)
         for name, marks in shown.items()
         for mark in marks
         if mark not in wanted.get(name, ())
@@ -88,14 +91,17 @@ def without_mixed_sets(wanted: Marks, shown: Marks) -> dict[str, set[str]]:
         name: {
             mark
             for mark in marks
-            if nova_choices.lane_of(mark) not in moving or mark in shown.get(name, ())
+            if nova_choices.set_of(mark) not in moving or mark in shown.get(name, ())
         }
         for name, marks in wanted.items()
     }
 
 
-def _fill_lanes(states: States, choice: Choice, keep: Marks) -> list[Members]:
-    """Return a set for each lane, or none if the host has no room. Too few sets are repeated."""
+def _choose_sets(states: States, choice: Choice, keep: Marks) -> list[Members]:
+    """Return a set for each turn, or none if the host has no room.
+
+    Groups share a deployable only if they must, as a flavor may have `group_policy=isolate`.
+    """
     requests = choice.requests
     having_room = {
         request: {name for name, state in states.items() if _has_room(state, request)}
@@ -103,27 +109,32 @@ def _fill_lanes(states: States, choice: Choice, keep: Marks) -> list[Members]:
     }
     allowed = [having_room[request] for request in requests]
     holders = {mark: name for name, marks in keep.items() for mark in marks}
-    kept = {
-        lane: tuple(holders.get(mark, "") for mark in choice.marks(lane))
-        for lane in range(choice.lanes)
-    }
-    free = {each for each in set(kept.values()) if _is_free(states, requests, allowed, each)}
-    kept = {lane: members for lane, members in kept.items() if members in free}
-    # A lane that only repeats another may move, or freed cards would come into none.
-    lanes = {n: each for n, each in kept.items() if each not in map(kept.get, range(n))}
-    for lane in sorted(set(range(choice.lanes)) - lanes.keys(), key=lambda n: (n in kept, n)):
-        taken = {name for members in lanes.values() for name in members}
-        if not (members := _plan(states, requests, [names - taken for names in allowed])):
-            break
-        lanes[lane] = members
-    if set(lanes.values()) == set(kept.values()):
-        lanes = kept
-    for lane in range(choice.lanes if lanes else 0):
-        uses = Counter(lanes[n] for n in sorted(lanes))
-        lanes.setdefault(
-            lane, min(uses, key=lambda each: (each == lanes.get(lane - 1), uses[each]))
-        )
-    return [lanes[lane] for lane in sorted(lanes)]
+    marked = [tuple(holders.get(m, "") for m in choice.marks(n)) for n in range(choice.turns)]
+    free = {each for each in set(marked) if _is_free(states, requests, allowed, each)}
+    for share in (False, True):
+        usable = {each for each in free if share or len(set(each)) == len(each)}
+        sets = [each for each in dict.fromkeys(marked) if each in usable]
+        while len(sets) < choice.turns:
+            taken = {name for members in sets for name in members}
+            if not (members := _plan(states, requests, [n - taken for n in allowed], share)):
+                break
+            sets.append(members)
+        if sets:
+            return _assign_turns(sets, marked)
+    return []
+
+
+def _assign_turns(sets: Sequence[Members], marked: Sequence[Members]) -> list[Members]:
+    """Return one of the sets for each turn. `marked` is the set that each turn has had so far."""
+    turns = {n: each for n, each in enumerate(marked) if each in sets}
+    if not set(sets) <= set(marked):
+        # A new set may take a turn that only repeats another's, or freed cards would get none.
+        turns = {n: each for n, each in turns.items() if marked.index(each) == n}
+    for turn in range(len(marked)):
+        if turn not in turns:
+            given, previous = list(turns.values()), turns.get(turn - 1)
+            turns[turn] = min(sets, key=lambda each: (each == previous, given.count(each)))
+    return [turns[turn] for turn in sorted(turns)]
 
 
 def _is_free(
@@ -162,13 +173,19 @@ def _offers_for(state: DeployableState, wanted: NovaRequest) -> list[Offer]:
 
 
 def _plan(
-    states: States, requests: Sequence[NovaRequest], allowed: Sequence[Collection[str]]
+    states: States, requests: Sequence[NovaRequest], allowed: Sequence[Collection[str]], share: bool
 ) -> Members | None:
     """Return the planner's best deployable for each group among those allowed for it, or None.
 
-    Groups share a deployable only if they must, as a flavor may have `group_policy=isolate`.
+    With `share`, several groups may be on one deployable.
     """
-    if not all(allowed):
+    usable = {name for names in allowed for name in names}
+    specs = [states[name].deployable for name in usable]
+    if share:
+        can_fit = any(fit.total_units(spec, offer) > 1 for spec in specs for offer in spec.offers)
+    else:
+        can_fit = len(usable) >= len(requests)
+    if not (can_fit and all(allowed)):
         return None
     # A made-up trait for each distinct list keeps the groups to their own deployables.
     lists = list(dict.fromkeys(map(frozenset, allowed)))
@@ -176,27 +193,20 @@ def _plan(
     for wanted, names in zip(requests, allowed, strict=True):
         required = (*wanted.request.required, str(lists.index(frozenset(names))))
         groups.append([replace(wanted.request, required=required)] * wanted.amount)
-    apart, together = {}, {}
+    narrowed = {}
     for name, state in states.items():
         traits = [str(number) for number, names in enumerate(lists) if name in names]
         # Closed, so that the planner counts it as taken when it looks at what is left.
         closed = None if traits else "it is not allowed"
         state = replace(state, deployable=state.deployable.with_traits(traits), closed=closed)
-        amounts = (r.amount for r, names in zip(requests, allowed, strict=True) if name in names)
-        apart[name] = _limited(state, max(amounts, default=0))
         # An idle region grants one claim, whatever its amount.
         is_region = any(map(placement_inventory.is_region, state.deployable.offers))
-        together[name] = apart[name] if is_region and not state.occupants() else state
-    usable = frozenset().union(*lists)
-    attempts = [apart] if len(usable) >= len(groups) else []
-    specs = (states[name].deployable for name in usable)
-    if any(fit.total_units(spec, offer) > 1 for spec in specs for offer in spec.offers):
-        attempts.append(together)
-    for attempt in attempts:
-        plans = planner.plan_host(attempt, groups, Preference())
-        if isinstance(plans, list):
-            return tuple(plan.deployable for plan in plans)
-    return None
+        if not share or (is_region and not state.occupants()):
+            own = (r.amount for r, names in zip(requests, allowed, strict=True) if name in names)
+            state = _limited(state, max(own, default=0))
+        narrowed[name] = state
+    plans = planner.plan_host(narrowed, groups, Preference())
+    return tuple(plan.deployable for plan in plans) if isinstance(plans, list) else None
 
 
 def _limited(state: DeployableState, units: int) -> DeployableState:

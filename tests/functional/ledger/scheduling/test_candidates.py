@@ -100,9 +100,11 @@ def test_allocations_are_scored_as_a_binding_would_rank_them(rig, api):
 
     blank, loaded, absent = scores([function("gzip")], [f"one_{PAC}"], [f"one_{OFS}"], ["absent"])
     assert (absent, loaded) == (0, 1)
-    assert 0 < blank < 0.5
+    # With the weigher's default multiplier of 30, this costs the 27 that the manual gives.
+    assert blank == pytest.approx(0.1096, abs=1e-4)
     in_mode, idle = scores([LARGE], [f"one_{GPU}"], [f"two_{GPU}"])
-    assert in_mode > idle > 0.5
+    # And opening one of two idle cards costs 8, so programming outweighs it.
+    assert (in_mode, idle) == (1, pytest.approx(0.7347, abs=1e-4))
     assert scores([SMALL], [f"one_{GPU}"], [f"two_{GPU}"]) == [0, 1]
     together, apart = scores([SMALL, SMALL], [f"two_{GPU}"] * 2, [f"two_{GPU}", f"two_{far}"])
     assert together > apart

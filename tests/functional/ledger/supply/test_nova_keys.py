@@ -3,10 +3,12 @@
 import itertools
 import random
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
 
+from accel.bitstreams.directory import Directory
 from accel.ledger.supply import marked_profiles
 from accel.sim import named_machines
 from accel.sim.cards.intel_fpga import Fpga
@@ -114,14 +116,14 @@ def cards_of(nova, host):
 
 @pytest.mark.short
 def test_a_host_with_room_is_one_candidate_whichever_cards_are_free(open_cloud):
-    nova = open_cloud(one=pcie_host("t4"), two=pcie_host("t4"))
-    assert [len(nova.candidates(gpus(count))) for count in (8, 9)] == [2, 0]
+    nova = open_cloud(one=pcie_host("t4", 4), two=pcie_host("t4", 4))
+    assert [len(nova.candidates(gpus(count))) for count in (4, 5)] == [2, 0]
 
     chance, cards = random.Random(1), cards_of(nova, "two")
-    for taken in (4, 5):
+    for taken in (2, 3):
         bindings = take(nova, *chance.sample(cards, taken))
         nova.conduct()
-        assert len(nova.candidates(gpus(4))) == 1 + (taken <= 4)
+        assert len(nova.candidates(gpus(2))) == 1 + (taken <= 2)
         for binding in bindings:
             nova.rig.release(binding)
 
@@ -161,7 +163,7 @@ def test_requests_that_come_together_get_different_sets_of_one_host(open_cloud):
     assert len({van["deployable_name"] for van in vans}) == 8
 
 
-def test_cards_that_are_freed_come_into_a_lane_while_requests_are_on_their_way(open_cloud):
+def test_cards_that_are_freed_get_a_turn_while_requests_are_on_their_way(open_cloud):
     nova, pair = open_cloud(one=pcie_host("t4", 4)), (gpus(2),)
     for vans in [nova.start(*pair) for _ in range(2)]:
         nova.stop(vans)
@@ -172,11 +174,11 @@ def test_cards_that_are_freed_come_into_a_lane_while_requests_are_on_their_way(o
 
 
 def test_a_set_that_is_granted_but_not_bound_is_passed_over(open_cloud):
-    nova = open_cloud(one=pcie_host("t4"))
-    granted = nova.schedule((gpus(4),))
+    nova = open_cloud(one=pcie_host("t4", 4))
+    granted = nova.schedule((gpus(2),))
     nova.conduct(60)
 
-    assert len(nova.start(gpus(4))) == len(nova.bind(granted)) == 4
+    assert len(nova.start(gpus(2))) == len(nova.bind(granted)) == 2
 
 
 def test_a_boot_right_after_a_delete_gets_the_cards(open_cloud):
@@ -196,8 +198,8 @@ def test_no_candidate_is_ever_anything_but_a_partition(open_cloud):
     nova.conduct(60)
     seen = set()
 
-    def check(method, _path):
-        for answer in answers if method == "PUT" else ():
+    def check(method, path):
+        for answer in answers if method == "PUT" and "providers" in path else ():
             for providers in nova.placement.candidate_sets(answer):
                 seen.add(addresses(map(nova.name_of, providers)))
 
@@ -213,33 +215,34 @@ def test_no_candidate_is_ever_anything_but_a_partition(open_cloud):
     assert seen == {each for each in partitions if len(each) in (2, 4)}
 
 
-def test_a_partitioned_host_serves_only_the_sizes_that_it_has(open_cloud):
+def test_a_partitioned_host_serves_only_its_sizes_and_single_gpus_leave_them_whole(open_cloud):
     nova = open_cloud(board=partitioned_host(), plain=pcie_host("h100", 3))
 
     assert not nova.start(gpus(3), host="board")
     assert hosts(nova.start(gpus(3))) == {"plain"}
-    assert [len(nova.start(gpus(count))) for count in (4, 2, 1, 2, 1)] == [4, 2, 1, 0, 1]
-
-
-def test_single_gpus_leave_the_larger_partitions_whole(open_cloud):
-    nova = open_cloud(one=partitioned_host())
-    assert [len(nova.start(gpus(count))) for count in (1, 1, 1, 4, 1)] == [1, 1, 1, 4, 1]
+    assert [len(nova.start(gpus(count))) for count in (1, 1, 1, 4, 2, 1)] == [1, 1, 1, 4, 0, 1]
 
 
 def test_a_card_is_not_offered_while_the_rest_of_its_partition_is_in_use(open_cloud):
     nova = open_cloud(one=partitioned_host())
-    binding = nova.rig.bind(gpus(8))
+
+    def offered():
+        """In all the turns."""
+        return {nova.name_of(uuid) for _ in range(8) for (uuid,) in nova.candidates(gpus())}
+
+    binding = nova.rig.bind(gpus(2))
     nova.api.expect(204, "DELETE", f"{ARQS}/{binding['vans'][0]['arq_uuid']}")
     nova.rig.settle()
-    assert nova.candidates(gpus()) == []
-
+    before = offered()
     nova.rig.release(binding)
-    assert len(nova.candidates(gpus())) == 1
+
+    assert len(before) == 6
+    assert offered() - before == {van["deployable_name"] for van in binding["vans"]}
 
 
 def test_affinity_rules_hosts_out(open_cloud):
     nova = open_cloud(
-        board=partitioned_host(), pcie=pcie_host("h100"), unmanaged=named_machines.hgx_h100()
+        board=partitioned_host(), pcie=pcie_host("h100", 5), unmanaged=named_machines.hgx_h100()
     )
 
     def found(*groups):
@@ -266,6 +269,27 @@ def test_the_second_model_is_taken_once_the_first_is_full_granted_or_on_its_way(
     assert [hosts(each) for each in (nova.bind(granted), nova.start(*wish))] == [{"new"}, {"old"}]
     nova.stop(first)
     assert hosts(nova.start(*wish)) == {"new"}
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_requests_that_come_together_use_up_the_first_model(open_cloud, count):
+    nova = open_cloud(old=pcie_host("a100", 2), new=pcie_host("h100", 2 * count))
+    wish = (gpus(count, model="H100,A100"),)
+
+    answers = [nova.read(*wish) for _ in range(3)]
+
+    found = [hosts(nova.bind(nova.schedule(wish, each))) for each in answers]
+    assert found == [{"new"}, {"new"}, {"old"}]
+
+
+def test_a_burst_of_single_gpus_fills_hosts_with_and_without_partitions(open_cloud):
+    nova, one = open_cloud(board=partitioned_host(), plain=pcie_host("h100", 3)), (gpus(),)
+
+    answers = [nova.read(*one) for _ in range(8)]
+
+    # Without partitions, the choice is Nova's.
+    assert {len(list(nova.placement.candidate_sets(each))) for each in answers} == {1 + 3}
+    assert all(nova.schedule(one, each, "board") for each in answers)
 
 
 def test_a_minimum_of_memory_leaves_nova_every_card_that_meets_it(open_cloud):
@@ -302,41 +326,55 @@ def test_any_gpu_binds_the_type_that_placement_granted(open_cloud):
     assert van["memory_mb"] == 8192
 
 
-@pytest.mark.parametrize(
-    "group",
-    [
+def test_a_group_that_nothing_matches_is_a_valid_query_without_candidates(open_cloud):
+    nova = open_cloud(one=pcie_host("t4", 2))
+
+    for group in (
         gpus(model="B200"),
         gpus(2, "GPU", min_memory="900G"),
         gpus(1, "GPU", attach_target="container"),
-    ],
-)
-def test_a_group_that_nothing_matches_is_a_valid_query_without_candidates(open_cloud, group):
-    nova = open_cloud(one=pcie_host("t4", 2))
-
-    served = nova.read(group)
-    assert all(each[NO_MATCH] and each["resources:PGPU"] for each in served)
-    assert not any("resources:GPU" in each for each in served)
-    assert "PUT /traits/CUSTOM_ACCEL_FOR_NOTHING" in nova.placement.calls
-    assert nova.candidates(group) == []
+    ):
+        served = nova.read(group)
+        assert all(each[NO_MATCH] and each["resources:PGPU"] for each in served)
+        assert not any("resources:GPU" in each for each in served)
+        assert nova.candidates(group) == []
+    nova.read(gpus(2))
+    nova.rig.run("sweep")
+    assert "CUSTOM_ACCEL_FOR_NOTHING" in nova.placement.traits
 
 
 def test_slices_take_separate_cards_until_they_must_share(open_cloud):
-    nova = open_cloud(one=Machine([Gpu(address=f"0000:0{n}:00.0") for n in (1, 2, 3)]))
+    nova = open_cloud(one=Machine([Gpu(address=f"0000:0{n}:00.0") for n in (1, 2, 3, 4)]))
+    three, five = ({**vgpu(SMALL), "accel:count": count} for count in "35")
 
-    for count in (3, 4):
-        (providers,) = nova.candidates({**vgpu(SMALL), "accel:count": str(count)})
-        assert count == 4 or len(set(providers)) == 3
-    assert len(nova.start({**vgpu(SMALL), "accel:count": "4"})) == 4
+    assert len(nova.candidates(five)) == 1
+    vans = nova.start(five)
+    assert len(vans) == 5
+    nova.stop(vans)
+    nova.conduct()
+    for _ in range(4):  # In every turn, as a flavor may have `group_policy=isolate`.
+        (providers,) = nova.candidates(three)
+        assert len(set(providers)) == 3
 
 
-def test_repeated_functions_are_one_candidate_too(open_cloud):
+def test_repeated_functions_are_one_candidate_whichever_image_each_project_finds(
+    open_cloud, monkeypatch
+):
     nova = open_cloud(
         "", one=Machine(fpgas=[Fpga(address=f"0000:0{n}:00.0") for n in (1, 2, 3, 4)])
     )
     wish = {**function("gzip"), "accel:count": "3"}
 
-    assert len(nova.candidates(wish)) == 1
-    assert len(nova.start(wish)) == 3
+    public, find = nova.read(wish), Directory.find
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Directory, "find", lambda *a: tuple(replace(i, public=False) for i in find(*a))
+        )
+        private = nova.read(wish)
+
+    assert public != private
+    assert [len(list(nova.placement.candidate_sets(each))) for each in (public, private)] == [1, 1]
+    assert len(nova.bind(nova.schedule((wish,), public))) == 3
 
 
 def test_a_fleet_is_marked_in_batches_and_loses_the_marks_of_a_deleted_profile(
@@ -348,9 +386,9 @@ def test_a_fleet_is_marked_in_batches_and_loses_the_marks_of_a_deleted_profile(
 
     nova.api.expect(204, "DELETE", f"/v2/device_profiles/{nova.named((gpus(2),))}")
     nova.rig.run("sweep")
-    take(nova, *(cards_of(nova, host)[0] for host in ("one", "two", "three")))
     nova.conduct()
-    traits = {trait for each in nova.placement.providers.values() for trait in each["traits"]}
+    nova.rig.run("sweep")
+    traits = nova.placement.traits.union(*(p["traits"] for p in nova.placement.providers.values()))
     assert not [trait for trait in traits if trait.startswith("CUSTOM_ACCEL_FOR_")]
 
 
