@@ -155,7 +155,7 @@ def _try_claim(
         arq = claims.ClaimedArq(next(slots), row, incoming=bool(replaced))
         new_claims.append(claims.Claim(deployable, van, arq))
     bindings.add(tx, new, deployables[0].row.hostname, project, len(rows))
-    claims.write(tx, new_claims, allocations)
+    claims.write(tx, new_claims, allocations, deployables)
     return True
 
 

@@ -92,14 +92,18 @@ def new_van(
 
 
 def write(
-    tx: Transaction, claims: Sequence[Claim], allocations: KnownAllocations | None = None
+    tx: Transaction,
+    claims: Sequence[Claim],
+    allocations: KnownAllocations | None = None,
+    on_host: Sequence[StoredDeployable] = (),
 ) -> None:
     """Write the claims' VANs and ARQs. The caller holds the hosts' locks.
 
+    `on_host` saves a statement if the claims are on one host: it has all that host's deployables.
     Raise what `claim_guard.check` raises, Refused if the units break the rules of partitions, or
     Conflict if an instance is another project's.
     """
-    claims = _with_partitions(tx, claims)
+    claims = _with_partitions(tx, claims, on_host)
     for claim in claims:
         if claim.adopts:
             # It takes no more capacity than before, so no scheduler's grant is in its way.
@@ -133,7 +137,9 @@ def write(
         ownership.require_same_project(tx, owners)
 
 
-def _with_partitions(tx: Transaction, claims: Sequence[Claim]) -> list[Claim]:
+def _with_partitions(
+    tx: Transaction, claims: Sequence[Claim], loaded: Sequence[StoredDeployable]
+) -> list[Claim]:
     """Return the claims with `Unit.partition` set where an instance's units are exactly one."""
     by_instance = defaultdict(list)
     for claim in claims:
@@ -144,7 +150,8 @@ def _with_partitions(tx: Transaction, claims: Sequence[Claim]) -> list[Claim]:
             by_instance[instance].append(claim)
     changed = {}
     for instance, own in by_instance.items():
-        (on_host,) = host_search.load_hosts(tx, [own[0].deployable.row.host_id]).values()
+        host_id = own[0].deployable.row.host_id
+        on_host = loaded or host_search.load_hosts(tx, [host_id])[host_id]
         if own[0].adopts:
             _require_undivided(instance, own, on_host)
         elif partition := _choose_partition(tx, instance, own, on_host):
@@ -168,7 +175,8 @@ def _choose_partition(
             raise refusal_error(f"Cannot bind {instance}", claim.deployable.row.name, refusal)
     # The two ends of a move are apart, even on one host.
     incoming = any(claim.arq and claim.arq.incoming for claim in own)
-    rows = arqs.list_holding_units(tx, [instance])
+    owners = {van.owner.instance_uuid for each in on_host for van in each.vans.values()}
+    rows = arqs.list_holding_units(tx, [instance]) if instance in owners else ()
     held = host_search.held_units(on_host, {r.van_uuid for r in rows if r.incoming == incoming})
     partition = partitions.find_partition(new, held)
     if partition and partition.companions and own[0].van.by_nova:
