@@ -2,10 +2,12 @@
 
     python -m benchmarks.host_search [--deployables 80000] [--fleet gpus] [--fill idle]
 
-Requests go straight into the WSGI application, and nothing waits for an agent.
+Requests go straight into the WSGI application, and nothing waits for an agent. It fails if
+a bind or a refusal takes more than twice as long in the large fleet as in the small one.
 """
 
 import argparse
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing, nullcontext
@@ -19,6 +21,7 @@ from tests.support.servers import scratch_database
 CONFIG = "[agent]\nenabled_drivers = mdev_driver, intel_fpga_driver\n"
 SMALL_FLEET = 80
 """In deployables."""
+MAX_RATIO = 2
 # How each fleet is built, the deployables of one host, and the profile to explain.
 FLEETS = {"vgpus": (fleet, 8, "a trait"), "gpus": (gpu_fleet, 16, "a card")}
 
@@ -62,7 +65,9 @@ def measure(database_url: str, hosts: int) -> float:
 
 
 def compare(server, name, deployables, fill, rounds):
+    """Print the times in a small and a large fleet, and return the cases above MAX_RATIO."""
     kind, per_host, explained = FLEETS[name]
+    too_slow = []
     with ExitStack() as stack:
         # Beside the copies of its templates, a fleet has one last host.
         sizes = SMALL_FLEET // per_host, deployables // per_host + 1
@@ -74,11 +79,14 @@ def compare(server, name, deployables, fill, rounds):
             pairs = [(small.bind(case), large.bind(case)) for _ in range(rounds)]
             few, many = (1000 * median(times) for times in zip(*pairs, strict=True))
             print(f"{case:28}{few:9.1f} ms{many:9.1f} ms{many / few:8.2f}", flush=True)
+            if many > MAX_RATIO * few:
+                too_slow.append(f"{name}, {fill}, {case}: {many / few:.2f} times as long.")
         few, many = (median(f.explain(explained) for _ in range(3)) for f in (small, large))
         print(f"{'explain':28}{1000 * few:9.1f} ms{1000 * many:9.1f} ms")
         providers = [each["rp_uuid"] for each in large.rig.api.all("deployables")]
         seconds = median(large.score(explained, providers) for _ in range(3))
         print(f"{f'score {len(providers)} candidates':40}{1000 * seconds:9.1f} ms")
+    return too_slow
 
 
 def main():
@@ -91,10 +99,14 @@ def main():
     parser.add_argument("--fleet", action="append", choices=FLEETS)
     parser.add_argument("--fill", action="append", choices=gpu_fleet.FILLS)
     options = parser.parse_args()
+    too_slow = []
     for name in options.fleet or FLEETS:
         for fill in FLEETS[name][0].FILLS:
             if not options.fill or fill in options.fill:
-                compare(options.database, name, options.deployables, fill, options.rounds)
+                size, rounds = options.deployables, options.rounds
+                too_slow += compare(options.database, name, size, fill, rounds)
+    if too_slow:
+        sys.exit("\n".join(too_slow))
 
 
 if __name__ == "__main__":

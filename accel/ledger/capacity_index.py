@@ -108,7 +108,9 @@ def update(
     """
     spec = after.deployable
     if _layout_inputs(before) != _layout_inputs(after):
-        rebuild_deployable(tx, row, after)
+        _replace_rows(tx, row, after)
+        if any(map(ranking.card_kind, (*before.deployable.offers, *spec.offers))):
+            host_index.mark_stale(tx, [row.host_id])
     elif (spec.offers or spec.not_offered) and _value_inputs(before) != _value_inputs(after):
         hashes = class_hashes(spec)
         index_rows, room = _build_rows(after, hashes), _card_room(after, hashes)
@@ -121,9 +123,14 @@ def update(
 
 
 def rebuild_deployable(tx: Transaction, row: sa.Row[Any], state: DeployableState) -> None:
+    """Replace one deployable's index rows, and its host's."""
+    _replace_rows(tx, row, state)
+    host_index.mark_stale(tx, [row.host_id])
+
+
+def _replace_rows(tx: Transaction, row: sa.Row[Any], state: DeployableState) -> None:
     """Replace all of one deployable's index rows, and store its offer classes if they are new."""
     tx.execute(_DELETE_ROWS, {"deployable": row.id})
-    host_index.mark_stale(tx, [row.host_id])
     hashes = class_hashes(state.deployable)
     index_rows = _build_rows(state, hashes)
     if not index_rows:

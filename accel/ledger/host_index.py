@@ -46,7 +46,17 @@ _CARDS = _ROOMS.add_columns(
 ).where(
     (capacity_rows.c.closed == int(Closure.NO)) | (capacity_rows.c.closed == int(Closure.SILENT))
 )
-_DELETE_ROWS = host_rows.delete().where(host_rows.c.host_id.in_(sa.bindparam("hosts")))
+# In a small fleet MariaDB would read the whole table, and wait for other hosts' transactions.
+# It takes an index hint only in the form `DELETE table FROM table`.
+_BY_HOST = "FORCE INDEX (ix_accel_host_rows_host_id)"
+_DELETE_ROWS = (
+    host_rows.delete()
+    .where(host_rows.c.host_id.in_(sa.bindparam("hosts")))
+    .prefix_with(host_rows.name, dialect="mysql")
+    .prefix_with(host_rows.name, dialect="mariadb")
+    .with_hint(_BY_HOST, dialect_name="mysql")
+    .with_hint(_BY_HOST, dialect_name="mariadb")
+)
 _INSERT_ROWS = host_rows.insert()
 
 

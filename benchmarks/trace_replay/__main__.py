@@ -10,6 +10,7 @@ import argparse
 import logging
 import sys
 import tempfile
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from statistics import mean
@@ -28,7 +29,7 @@ TOLERANCES = {"default": 0.3, "multigpu50": 0}
 LEAST_EIGHTS = {"default": 0, "multigpu50": 90}
 
 
-def checked_planner(tasks, requests):
+def checked_planner(tasks, requests, needs_eights):
     """Return the policy in memory. Exit unless it places a short stream as the service does."""
     stream = streams.make_stream(tasks, SERVICE_HOSTS, FIRST_SEED, SERVICE_LOAD)
     stream = stream._replace(arrivals=stream.arrivals[:requests])
@@ -39,14 +40,19 @@ def checked_planner(tasks, requests):
         service = placement.Service(rig, stream)
         policy = placement.Planner(rig.ledger, tasks)
         both = streams.play(stream, service), streams.play(stream, Fleet(stream, policy))
-        refused = 0
+        placed, refused = Counter(), Counter()
         for number, (real, planned) in enumerate(zip(*both, strict=True)):
             if real != planned:
                 sys.exit(
                     f"Task {number} went to {real} in the service, but in memory to {planned}."
                 )
-            refused += real is None
-    print(f"  The service and the planner agree on {number + 1} tasks, and refuse {refused}.")
+            (placed if real else refused)[stream.arrivals[number][2]] += 1
+    print(
+        f"  The service and the planner agree: they place {placed.total()} tasks and refuse "
+        f"{refused.total()}, of which {placed[8]} and {refused[8]} are for 8 GPUs."
+    )
+    if not refused or (needs_eights and not (placed[8] and refused[8])):
+        sys.exit("That stream is too short to show that they agree; raise --requests.")
     return policy
 
 
@@ -59,7 +65,7 @@ def compare(trace, options):
         "first fit": baselines.FirstFit(),
         "best fit": baselines.BestFit(),
         "FGD-like": baselines.FgdLike(tasks),
-        "accel": checked_planner(tasks, options.requests),
+        "accel": checked_planner(tasks, options.requests, needs_eights=bool(LEAST_EIGHTS[trace])),
     }
     seeds = range(FIRST_SEED, FIRST_SEED + options.seeds)
     runs = [streams.make_stream(tasks, HOSTS[trace], seed) for seed in seeds]

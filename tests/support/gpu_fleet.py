@@ -155,6 +155,12 @@ PROFILES = {
 
 def build(rig, size, fill="half full"):
     """Make `size` hosts of 16 deployables, rounded down to a multiple of four plus one."""
+    add_templates(rig, fill)
+    grow(rig, size)
+
+
+def add_templates(rig, fill):
+    """Report and fill one host of each template."""
     taken_gpus, taken_nics = TAKEN[fill]
     profiles = rig.api.profile(gpus()), rig.api.profile(nics())
     for host, devices in TEMPLATES.items():
@@ -167,6 +173,10 @@ def build(rig, size, fill="half full"):
                     device_profile_name=profile, deployable_uuid=uuids[f"{host}_{address}"]
                 )
                 assert reply.status == 202, reply.body
+
+
+def grow(rig, size):
+    """Copy the templates, and add the last host."""
     if times := (size - 1) // len(TEMPLATES) - 1:
         fleet.copy(rig, times)
     report(rig, fleet.LAST, server(["b200"] * 8, "partitioned"))

@@ -9,6 +9,8 @@ import pytest
 from accel.bitstreams.directory import Directory
 from accel.drivers.intel_fpga.driver import IntelFpgaDriver
 from accel.model.messages import Heartbeat, Report, Resync
+from accel.sim.cards.nvidia import NvidiaGpu
+from accel.sim.machine import Machine
 from tests.support import fleet
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
 
@@ -121,6 +123,40 @@ def test_a_cycle_under_nova_costs_few_statements(rig):
 
     cycle = ("create", "patch", "conductor, bind", "lookup", "delete")
     assert [counts[step] for step in cycle] == [2, 10, 11, 1, 9]
+
+
+@pytest.mark.parametrize(
+    ("driver", "machine", "group", "expected"),
+    [
+        (
+            "nvidia_gpu",
+            lambda: Machine(nvidia=[NvidiaGpu(address=f"0000:c{n}:00.0") for n in (1, 2)]),
+            {"resources:PGPU": "1"},
+            [13, 11, 12, 10],
+        ),
+        ("mdev", lambda: fleet.machine("simgpu"), vgpu("simgpu-small"), [13, 11, 12, 10]),
+        ("intel_fpga", lambda: fleet.machine(1), function("gzip"), [12, 22, 9, 10]),
+    ],
+    ids=["whole GPU", "vGPU", "FPGA region"],
+)
+def test_a_cycle_on_a_card_costs_few_statements(open_rig, driver, machine, group, expected):
+    """The PATCH, the order and its report, the delete, and the order and report for that."""
+    with open_rig(f"[agent]\nenabled_drivers = {driver}_driver\n", hosts=()) as rig:
+        rig.start_agent(machine=machine())
+        api, instance, counts = rig.api, new_uuid(), []
+        (arq,) = api.arqs(group)
+        patch = {arq: bind_patch(api.all("deployables")[0], instance)}
+        for step in (
+            lambda: api.expect(202, "PATCH", ARQS, patch),
+            rig.settle,
+            lambda: api.expect(204, "DELETE", f"{ARQS}?instance={instance}"),
+            rig.settle,
+        ):
+            with rig.statements() as seen:
+                step()
+            counts.append(len(seen))
+
+    assert counts == expected
 
 
 def test_an_agent_that_starts_sends_one_report(rig):

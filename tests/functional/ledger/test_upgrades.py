@@ -129,17 +129,21 @@ def test_each_binding_gets_its_state_and_request_and_a_released_one_stays_releas
     assert rig.api.try_bind(**repeat).json["code"] == "released"
 
 
-def test_an_upgrade_that_was_interrupted_says_what_to_do(tmp_path):
+@pytest.mark.parametrize(
+    ("version", "first_step"),
+    [("003", "DROP TABLE accel_stock"), ("004", "ALTER TABLE accel_devices ADD location JSON")],
+)
+def test_an_upgrade_that_was_interrupted_says_what_to_do(tmp_path, version, first_step):
     conf = cfg.ConfigOpts()
     all_in_one.configure(conf, tmp_path)
     opened = database.connect(conf)
-    schema.upgrade(opened, "003")
-    opened.write(lambda connection: connection.exec_driver_sql("DROP TABLE accel_stock"))
+    schema.upgrade(opened, version)
+    opened.write(lambda connection: connection.exec_driver_sql(first_step))
 
     with pytest.raises(BadConfiguration, match="interrupted; restore the backup"):
         schema.upgrade(opened)
 
-    assert schema.current_version(opened) == "003"
+    assert schema.current_version(opened) == version
     opened.engine.dispose()
 
 

@@ -4,12 +4,20 @@ import sqlalchemy as sa
 from alembic import op
 
 from accel.db.migrations.versions.v001_ledger import ID, OPTIONS, TIME, UUID
+from accel.errors import BadConfiguration
 
 revision = "005"
 down_revision = "004"
 
 
 def upgrade() -> None:
+    # The first step adds this column, and MariaDB commits each change of the schema by itself.
+    columns = sa.inspect(op.get_bind()).get_columns("accel_devices")
+    if any(each["name"] == "location" for each in columns):
+        raise BadConfiguration(
+            "An earlier upgrade to schema 005 was interrupted; "
+            "restore the backup into an empty database, and upgrade again."
+        )
     # The agents report every device again, because their digests cover the new fields.
     op.add_column("accel_devices", sa.Column("location", sa.JSON))
     op.drop_column("accel_devices", "pci_path")

@@ -211,6 +211,28 @@ def test_binds_and_releases_that_race_leave_the_rows_right(open_rig):
         assert_as_if_rebuilt(rig)
 
 
+@pytest.mark.short
+def test_writing_a_hosts_rows_does_not_wait_for_another_hosts_transaction(open_rig):
+    def write_rows(tx, host, meanwhile):
+        tx.lock_hosts([host])
+        host_index.mark_stale(tx, [host])
+        tx.flush()
+        meanwhile()
+
+    with open_rig(hosts=()) as rig, ThreadPoolExecutor(1) as pool:
+        if rig.ledger.database.engine.dialect.name == "sqlite":
+            pytest.skip("SQLite has one writer at a time.")
+        for host in "ab":
+            report(rig, host, server(["t4"] * 2))
+        before = stored_rows(rig)
+
+        def write_the_other():
+            pool.submit(rig.ledger.write, write_rows, 2, lambda: None).result(timeout=30)
+
+        rig.ledger.write(write_rows, 1, write_the_other)
+        assert stored_rows(rig) == before
+
+
 def test_a_hosts_rows_cost_three_statements_however_many_cards_change(open_rig):
     with open_rig(hosts=()) as rig:
         report(rig, "one", server(["h100"] * 8, "partitioned"))
@@ -228,21 +250,25 @@ def test_a_hosts_rows_cost_three_statements_however_many_cards_change(open_rig):
 def test_hosts_whose_free_cards_are_too_few_or_apart_are_not_read(open_rig):
     cases = "8 cards", "4 cards, by model", "a card, a NIC, switch", "refused: no island"
 
-    def reads(size):
-        with open_rig(hosts=()) as rig:
-            gpu_fleet.build(rig, size, "scattered")
-            found = {}
-            for case in cases:
-                groups, status = gpu_fleet.PROFILES[case]
-                profile = rig.api.profile(*groups)
-                with counting(rig) as counts:
-                    reply = fleet.try_bind(rig, profile)
-                assert reply.status == status, case
-                found[case] = dict(counts)
-                fleet.undo(rig, reply)
-            return found
+    def reads(rig, size):
+        gpu_fleet.grow(rig, size)
+        found = {}
+        for case in cases:
+            groups, status = gpu_fleet.PROFILES[case]
+            profile = rig.api.profile(*groups)
+            with counting(rig) as counts:
+                reply = fleet.try_bind(rig, profile)
+            assert reply.status == status, case
+            found[case] = dict(counts)
+            fleet.undo(rig, reply)
+        return found
 
-    few, many = reads(141), reads(301)
+    with open_rig(hosts=()) as rig:
+        gpu_fleet.add_templates(rig, "scattered")
+        templates = rig.dump()
+        few = reads(rig, 141)
+        rig.restore(templates)
+        many = reads(rig, 281)
 
     for case, counts in many.items():
         assert counts["statements"] == few[case]["statements"], case
