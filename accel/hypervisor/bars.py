@@ -59,6 +59,11 @@ def are_large(bars: Iterable[Bar]) -> bool:
     return sum(bar.size for bar in bars) > DEFAULT_WINDOW
 
 
+def exceed_default_aperture(devices: Iterable[Sequence[Bar]]) -> bool:
+    """Return whether the devices' 64-bit BARs need more than every OVMF gives them."""
+    return sum(bar.size for bars in devices for bar in bars if bar.high) > OVMF_DEFAULT_APERTURE
+
+
 def host_address_bits() -> int:
     """Return the width of this host's physical addresses, or QEMU's default if it is not told."""
     try:

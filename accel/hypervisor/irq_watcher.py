@@ -11,7 +11,6 @@ import fcntl
 import json
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,7 +32,10 @@ def steer(root: Path, address: str, cpus: str) -> None:
         with suppress(FileNotFoundError):  # The guest has just disabled it.
             affinity = irq / "smp_affinity_list"
             if affinity.read_text().strip() != cpus:
-                affinity.write_text(cpus)
+                with affinity.open("w") as file:
+                    # The number may have been reused meanwhile. An open file stays with its IRQ.
+                    if _is_vfios(irq, address):
+                        file.write(cpus)
 
 
 def try_lock(descriptor: int) -> bool:
@@ -59,23 +61,23 @@ def watch(directory: Path, lock: int, root: Path) -> None:
             return
 
 
-def _vfio_irqs(root: Path, address: str) -> Iterator[Path]:
-    """Yield the directory in /proc/irq of each IRQ whose only handler is VFIO's for the function.
-
-    So an INTx line that another device shares is left alone.
-    """
+def _vfio_irqs(root: Path, address: str) -> list[Path]:
+    """Return the directory in /proc/irq of each IRQ that VFIO has for the function."""
     device = root / "sys/bus/pci/devices" / address
     numbers = set()
     with suppress(FileNotFoundError):
         numbers.add((device / "irq").read_text().strip())
         numbers.update(each.name for each in (device / "msi_irqs").iterdir())
-    for number in numbers:
-        irq, handlers = root / "proc/irq" / number, []
-        with suppress(FileNotFoundError):
-            handlers = [each.name for each in irq.iterdir() if each.is_dir()]
-        ours = (name.startswith("vfio-") and name.endswith(f"({address})") for name in handlers)
-        if handlers and all(ours):
-            yield irq
+    return [irq for number in numbers if _is_vfios(irq := root / "proc/irq" / number, address)]
+
+
+def _is_vfios(irq: Path, address: str) -> bool:
+    """Return whether the IRQ's only handler is VFIO's for the function: INTx may be shared."""
+    handlers = []
+    with suppress(FileNotFoundError):
+        handlers = [each.name for each in irq.iterdir() if each.is_dir()]
+    ours = (name.startswith("vfio-") and name.endswith(f"({address})") for name in handlers)
+    return bool(handlers) and all(ours)
 
 
 if __name__ == "__main__":

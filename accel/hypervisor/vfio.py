@@ -31,9 +31,14 @@ class VfioHypervisor(Hypervisor):
         self._check_guest(guest, [van for van in vans if van.type in (PCI, MDEV)])
         # An mdev's interrupts come from its parent's driver, and not from an IRQ of its own.
         functions = [(source(van), van) for van in vans if van.type == PCI]
-        for address, van in functions:
-            irq_steering.drop_stale(address, van)
-        if functions and (mode := self.settings.get("irqs", "off")) != "off":
+        mode = self.settings.get("irqs")
+        # The rules here are about this host's functions, whose addresses another host has too.
+        if functions and self._is_local():
+            for address, van in functions:
+                irq_steering.drop_stale(address, van)
+                if mode == "off":
+                    irq_steering.stop(van)
+        if functions and mode not in (None, "off"):
             if not self._is_local():
                 raise HypervisorError(
                     f"Interrupts can be steered only on the guest's host, {self.hostname()}; "

@@ -11,7 +11,3 @@ features:
   - |
     The plugins' setting ``irqs=node`` or ``irqs=cpuset`` keeps a VFIO device's
     interrupts on its NUMA node or on the guest's CPUs.
-upgrade:
-  - |
-    For a guest with an OVMF older than 202211, whose 64-bit aperture does not
-    grow with its address width, attach and render with ``--set reserve_gb=0``.

@@ -1,5 +1,6 @@
 """The libvirt plugin: gives VANs to domains, keeping a running one and its definition in step."""
 
+import logging
 import socket
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -23,6 +24,8 @@ from accel.hypervisor.libvirt.domain import Domain
 from accel.hypervisor.libvirt.topology import Topology
 from accel.model.handles import CPUSET, MDEV, PCI
 from accel.model.hostnames import same_host
+
+LOG = logging.getLogger(__name__)
 
 
 class Libvirt(vfio.VfioHypervisor):
@@ -98,7 +101,23 @@ class Libvirt(vfio.VfioHypervisor):
         else:
             node_of = partial(self._guest_node, topology)
             chosen = address_allocator.choose_switch_ports(topology, devices, held, node_of)
+            if chosen and self._lacks_address_space(topology, devices, held | chosen):
+                # A switch's window is rounded up, so the devices may yet fit on root ports.
+                LOG.warning(
+                    "Domain %r has too little address space for virtual PCIe switches; %s.",
+                    domain.name,
+                    windows.REMEDIES.address_bits,
+                )
+                return {}
         return {uuid: str(address) for uuid, address in chosen.items()}
+
+    def _lacks_address_space(
+        self, topology: Topology, vans: Sequence[Van], addresses: Mapping[str, Address]
+    ) -> bool:
+        """Return whether the domain could not map its devices and the VANs at these addresses."""
+        planned = {self.source(van): addresses.get(van.uuid) for van in vans}
+        needed = {source: self._bars(source) for source in (*topology.devices, *planned)}
+        return windows.shortage(topology, needed, planned) is not None
 
     def attach(self, guest: str, van: Van, address: str | None, reserved: Collection[str]) -> str:
         if van.type == CPUSET:
@@ -230,6 +249,12 @@ class Libvirt(vfio.VfioHypervisor):
                 )
                 if wanted != windows.read_reserves(topology.domain):
                     domain.set_reserves(wanted)
+            if self._reserve_gb and not (running or _has_reserves(domain)):
+                LOG.warning(
+                    "No port of domain %r reserves a window. That needs libvirt 8.2, a free "
+                    "pcie-root-port, accel on the domain's host, and enough address bits.",
+                    domain.name,
+                )
         if self._uses_switches and topology.is_pcie:
             found = {van.uuid: _address_in(topology, self.source(van)) for van in vans}
             ports = {uuid: address.port for uuid, address in found.items() if address}
@@ -308,6 +333,12 @@ def _guest_pci(domain: Domain, needed: Iterable[Sequence[bars.Bar]]) -> GuestPci
     """Return the running guest's windows if a device's BARs are large. Asking taints the domain."""
     large = any(map(bars.are_large, needed))
     return GuestPci(domain.ask_qemu, windows.REMEDIES) if large else None
+
+
+def _has_reserves(domain: Domain) -> bool:
+    """Return whether a port of the domain's definition has a reserve that accel wrote."""
+    defined = domain.defined_topology()
+    return bool(defined and windows.read_reserves(defined.domain))
 
 
 def _pending(live: Topology, defined: Topology | None) -> set[Address]:

@@ -9,6 +9,7 @@ from accel.hypervisor.bars import GIB, Bar
 from accel.hypervisor.base import HypervisorError
 from accel.hypervisor.guest_pci import Remedies
 from accel.hypervisor.libvirt import device_xml
+from accel.hypervisor.libvirt.address import Address
 from accel.hypervisor.libvirt.topology import PORT, Topology
 from accel.hypervisor.switches import Switch
 
@@ -32,17 +33,30 @@ _OVERRIDE_XML = re.compile(
 
 def require_address_space(topology: Topology, needed: Mapping[str, Sequence[Bar]]) -> None:
     """Raise HypervisorError if the firmware cannot fit these host devices' BARs above the RAM."""
-    if not _is_x86(topology.domain):
-        return
-    size, alignment = _least_space(topology, needed)
-    space = _space(topology.domain, alignment)
-    # What is smaller may go below 4 GiB.
-    if size > max(space, GIB):
+    if lack := shortage(topology, needed, {}):
+        size, space = lack
         raise HypervisorError(
             f"Domain {topology.name!r} cannot map its devices: their BARs need at least "
             f"{bars.describe(size)}, and with {_address_bits(topology.domain)} physical address "
             f"bits it has {bars.describe(space)} for them; {REMEDIES.address_bits}."
         )
+
+
+def shortage(
+    topology: Topology, needed: Mapping[str, Sequence[Bar]], planned: Mapping[str, Address | None]
+) -> tuple[int, int] | None:
+    """Return the 64-bit space that these devices need and what there is, if that is too little.
+
+    `planned` has, by the host's name for each, the addresses of those that the domain lacks.
+    """
+    if not _is_x86(topology.domain):
+        return None
+    places = {**planned, **{name: topology.address_of(d) for name, d in topology.devices.items()}}
+    devices = [(at.switch if (at := places.get(n)) else None, each) for n, each in needed.items()]
+    size, alignment = _least_space(topology, devices)
+    space = _space(topology.domain, alignment)
+    # What is smaller may go below 4 GiB.
+    return (size, space) if size > max(space, GIB) else None
 
 
 def plan_reserves(
@@ -56,7 +70,8 @@ def plan_reserves(
     Those are the ports of the host devices, and the last `spare_ports` free ones of each root bus.
     """
     domain = topology.domain
-    if not (topology.is_pcie and _is_x86(domain)):
+    own_reserves = re.search("(pref(32|64)|mem|io)-reserve", _qemu_arguments(domain))
+    if own_reserves or not (topology.is_pcie and _is_x86(domain)):
         return {}
     held = {
         address.index: each
@@ -71,9 +86,13 @@ def plan_reserves(
         if rank < spare_ports and topology.buses[address.bus].model == PORT
     ]
     space = _space(domain, GIB)
-    if _is_uefi(domain) and _address_bits(domain) <= bars.DEFAULT_ADDRESS_BITS:
-        # OVMF does not trust so few bits on every CPU.
-        space = min(space, _stated_aperture(domain) or bars.OVMF_DEFAULT_APERTURE)
+    if _is_uefi(domain):
+        stated = _stated_aperture(domain)
+        # OVMF enlarges its aperture only since 202211, and with few bits not on every CPU. Its age
+        # is not known: count on that only if told to, or if the devices cannot work without it.
+        enlarges = reserve_gb or (not stated and bars.exceed_default_aperture(needed.values()))
+        if not enlarges or _address_bits(domain) <= bars.DEFAULT_ADDRESS_BITS:
+            space = min(space, stated or bars.OVMF_DEFAULT_APERTURE)
     spares = [index for _, index in sorted(ranked)]
     return bars.reserves(list(needed.values()), held, spares, space, reserve_gb)
 
@@ -81,15 +100,17 @@ def plan_reserves(
 def with_reserves(xml: str, reserves: Mapping[int, Mapping[str, int]]) -> str:
     """Return a definition that libvirt wrote, with these reserves in the place of earlier ones.
 
-    libvirt passes them on as overrides, which name a port by its alias. A port that someone else
-    has named, or given a reserve, is left as it is.
+    libvirt passes them on as overrides, which name a port by its alias. A port is left as it is if
+    someone else has named it, refers to it or gave it a reserve, or if its model cannot reserve.
     """
-    overrides = []
+    overrides: list[str] = []
 
     def with_alias(found: re.Match[str]) -> str:
         index, alias = int(found[1]), f"<alias name='{_ALIAS_PREFIX}{found[1]}'/>"
         port = re.sub(rf"\s*{alias}", "", found[0])
-        if index not in reserves or "<alias" in port or "memReserve" in port:
+        # A <qemu:commandline> or <qemu:override> may use the name that libvirt gives the port.
+        theirs = re.search("<alias|memReserve", port) or re.search(rf"\bpci\.{index}\b", tail)
+        if index not in reserves or theirs or "ioh3420" in port:
             return port
         overrides.append(_override(f"{_ALIAS_PREFIX}{index}", reserves[index]))
         return port.replace("</controller>", f"{alias}</controller>")
@@ -124,7 +145,9 @@ def _override(alias: str, properties: Mapping[str, int]) -> str:
     return device_xml.to_xml(device)
 
 
-def _least_space(topology: Topology, needed: Mapping[str, Sequence[Bar]]) -> tuple[int, int]:
+def _least_space(
+    topology: Topology, devices: Sequence[tuple[Switch | None, Sequence[Bar]]]
+) -> tuple[int, int]:
     """Return a lower bound on the 64-bit space that firmware takes, and the alignment of that.
 
     A bridge's window is aligned to the largest BAR behind it, and SeaBIOS also rounds its size up
@@ -132,12 +155,11 @@ def _least_space(topology: Topology, needed: Mapping[str, Sequence[Bar]]) -> tup
     """
     uefi, slack = _is_uefi(topology.domain), 0
     by_switch: dict[Switch | None, list[tuple[int, int]]] = {}
-    for source, each in needed.items():
-        sizes = [bar.size for bar in each if bar.high]
-        if sizes and (address := topology.address_of(topology.devices[source])):
+    for switch, each in devices:
+        if sizes := [bar.size for bar in each if bar.high]:
             window = bars.align(sum(sizes), max(sizes)) if topology.is_pcie else sum(sizes)
             slack = max(slack, window - sum(sizes))
-            by_switch.setdefault(address.switch, []).append((window, max(sizes)))
+            by_switch.setdefault(switch, []).append((window, max(sizes)))
     total, alignment = -slack if uefi else 0, 1
     for switch, windows in by_switch.items():
         size, largest = sum(size for size, _ in windows), max(bar for _, bar in windows)
@@ -171,7 +193,7 @@ def _address_bits(domain: Element) -> int:
     # Red Hat's machine types, and Ubuntu's -hpb ones, have the host's width by default.
     machine = domain.find("os/type")
     by_machine = machine is not None and re.search("rhel|-hpb", machine.get("machine", ""))
-    by_hand = "host-phys-bits" in _qemu_arguments(domain)
+    by_hand = re.search(r"host-phys-bits|-cpu (host|max)\b", _qemu_arguments(domain))
     if domain.get("type") == "kvm" and (stated is not None or host_cpu or by_machine or by_hand):
         limit = None if stated is None else stated.get("limit")
         return min(bars.host_address_bits(), int(limit or 64))
@@ -195,4 +217,5 @@ def _is_x86(domain: Element) -> bool:
 
 def _is_uefi(domain: Element) -> bool:
     paths = ("os[@firmware='efi']", "os/loader[@type='pflash']")
-    return any(domain.find(path) is not None for path in paths)
+    by_name = re.search("ovmf|edk2", domain.findtext("os/loader", ""), re.I)
+    return bool(by_name) or any(domain.find(path) is not None for path in paths)

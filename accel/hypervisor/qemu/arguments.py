@@ -156,14 +156,16 @@ def with_reserves(
 ) -> list[dict[str, str]]:
     """Return the root ports with windows reserved for the devices, and for more like them.
 
-    The guest's firmware is not known, so they must fit in what OVMF would give.
+    The guest's firmware is not known, and may not boot with a window that it cannot place. So only
+    `reserve_gb` takes them beyond what every OVMF gives.
     """
+    widest = bars.ovmf_aperture(bars.host_address_bits())
     by_bus = {address.bus: each for address, each in needed.items()}
     reserves = bars.reserves(
         list(needed.values()),
         by_bus,
         [port["id"] for port in ports if port["id"] not in by_bus],
-        bars.ovmf_aperture(bars.host_address_bits()),
+        widest if reserve_gb else bars.OVMF_DEFAULT_APERTURE,
         reserve_gb,
     )
     return [
@@ -174,7 +176,7 @@ def with_reserves(
 
 def address_bits(needed: Iterable[Sequence[bars.Bar]], reserve_gb: int | None) -> list[str]:
     """Return arguments that give the guest the host's address width, if its BARs may need it."""
-    large = reserve_gb or any(bar.high and bar.size >= bars.GIB for each in needed for bar in each)
+    large = reserve_gb or bars.exceed_default_aperture(needed)
     return ["-global", "x86_64-cpu.host-phys-bits=on"] if large else []
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from accel.hypervisor import HypervisorError, irq_steering, irq_watcher
+from accel.hypervisor import HypervisorError, irq_steering, irq_watcher, load
 from tests.support.api import eventually
 from tests.support.vans import cpuset_van, function_van
 
@@ -86,6 +86,24 @@ def test_a_rule_ends_with_its_cpus_and_is_not_left_to_the_next_owner(host, van):
         assert list(irq_watcher.read_rules(host.rules)) == [CARD]
         end()
         assert not irq_watcher.read_rules(host.rules)
+
+
+@pytest.mark.parametrize(
+    ("settings", "local", "kept"),
+    [({}, True, True), ({"irqs": "off"}, True, False), ({}, False, True)],
+)
+def test_another_attach_keeps_a_rule_unless_it_turns_it_off(
+    host, van, monkeypatch, settings, local, kept
+):
+    irq_steering.steer([(CARD, van)], [van], None)
+    plugin = load("libvirt", **settings)
+    monkeypatch.setattr(plugin, "_check_guest", lambda guest, vans: None)
+    monkeypatch.setattr(plugin, "_is_local", lambda: local)
+
+    # Another host has a function at the same address.
+    plugin.after_attach("vm", [van if local else function_van(CARD)])
+
+    assert bool(irq_watcher.read_rules(host.rules)) == kept
 
 
 def test_a_caller_who_may_not_steer_is_told_so(host, van):
