@@ -12,7 +12,7 @@ from oslo_config import cfg
 
 from accel.cmd import all_in_one
 from accel.db import database, schema, tables
-from accel.db.tables import capacity_rows, offer_classes
+from accel.db.tables import capacity_rows, host_rows, offer_classes
 from accel.errors import BadConfiguration
 from accel.ledger.admin import index_rebuild
 from accel.model.messages import Apply
@@ -188,7 +188,9 @@ def test_the_upgrade_leaves_the_capacity_index_as_a_rebuild_would(upgraded):
 
     def index():
         rows = rig.dump()
-        return sorted((*row.values(),)[1:] for row in rows[capacity_rows]), rows[offer_classes]
+        of_deployables = sorted((*row.values(),)[1:] for row in rows[capacity_rows])
+        of_hosts = sorted(str((*row.values(),)[1:]) for row in rows[host_rows])
+        return of_deployables, of_hosts, rows[offer_classes]
 
     upgraded_index = index()
     index_rebuild.rebuild_indexes(rig.ledger)
