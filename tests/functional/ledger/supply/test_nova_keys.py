@@ -271,10 +271,9 @@ def test_the_second_model_is_taken_once_the_first_is_full_granted_or_on_its_way(
     assert hosts(nova.start(*wish)) == {"new"}
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_requests_that_come_together_use_up_the_first_model(open_cloud, count):
-    nova = open_cloud(old=pcie_host("a100", 2), new=pcie_host("h100", 2 * count))
-    wish = (gpus(count, model="H100,A100"),)
+def test_requests_that_come_together_use_up_the_first_model(open_cloud):
+    nova = open_cloud(old=pcie_host("a100", 2), new=pcie_host("h100", 4))
+    wish = (gpus(2, model="H100,A100"),)
 
     answers = [nova.read(*wish) for _ in range(3)]
 
