@@ -5,6 +5,10 @@ features:
     ``accel:affinity`` with no change to Nova. Each host with room is one allocation candidate,
     and a host with NVLink partitions offers only whole ones. The weigher also counts closeness
     and idle cards.
+fixes:
+  - |
+    A new server whose first host fails to claim its CPUs or memory is now bound on the next host.
+    That bind was refused, because Nova leaves the first host's accelerator requests behind.
 upgrade:
   - |
     Providers gain ``CUSTOM_ACCEL_FOR_*`` traits for profiles that have these keys, several whole

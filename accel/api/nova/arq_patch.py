@@ -67,16 +67,20 @@ def _refresh_traits(ctx: RequestContext, targets: Mapping[str, BindTarget]) -> b
 
 
 def _delete_leftover_arqs(ctx: RequestContext, targets: Mapping[str, BindTarget]) -> bool:
-    """Delete the ARQs that a failed unshelve left bound. Return whether a server is offloaded."""
+    """Delete the ARQs that an earlier attempt left bound. Return whether a server is on no host.
+
+    Nova deletes none after a failed unshelve, nor before it tries a new server's next host because
+    the first could not claim its CPUs or memory.
+    """
     instances = {target.instance_uuid for target in targets.values()}
-    offloaded = [instance for instance in instances if _is_offloaded(ctx, instance)]
-    for instance in offloaded:
+    without_host = [instance for instance in instances if _is_on_no_host(ctx, instance)]
+    for instance in without_host:
         ctx.instance_ledger.write(releases.delete_superseded, instance, list(targets))
-    return bool(offloaded)
+    return bool(without_host)
 
 
-def _is_offloaded(ctx: RequestContext, instance: str) -> bool:
-    """Return whether Nova has shelved the server, and taken it off its host."""
+def _is_on_no_host(ctx: RequestContext, instance: str) -> bool:
+    """Return whether Nova has taken the server off its host, or has yet to put it on one."""
     nova = ctx.backend.cloud.nova
     server = nova.server(instance) if nova else None
-    return server is not None and server.offloaded
+    return server is not None and (server.offloaded or (server.building and not server.node))

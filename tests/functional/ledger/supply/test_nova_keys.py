@@ -10,6 +10,7 @@ import pytest
 
 from accel.bitstreams.directory import Directory
 from accel.ledger.supply import marked_profiles
+from accel.openstack import nova as nova_client
 from accel.sim import named_machines
 from accel.sim.cards.intel_fpga import Fpga
 from accel.sim.cards.mdev_gpu import Gpu
@@ -179,6 +180,22 @@ def test_a_set_that_is_granted_but_not_bound_is_passed_over(open_cloud):
     nova.conduct(60)
 
     assert len(nova.start(gpus(2))) == len(nova.bind(granted)) == 2
+
+
+def test_a_rescheduled_server_gives_up_the_cards_of_its_first_host(open_cloud, monkeypatch):
+    config = gpu_hosts.CONFIG + "[nova]\nauth_type = none\nendpoint_override = http://127.0.0.1:9\n"
+    nova = open_cloud(config, one=pcie_host("t4", 2), two=pcie_host("t4", 2))
+    server = nova_client.Server("project", offloaded=False, building=True, task="", node="one")
+    monkeypatch.setattr(nova_client.Nova, "server", lambda *_: server)
+    served = nova.read(gpus(2))
+    first, second = (nova.schedule((gpus(2),), served, host) for host in ("one", "two"))
+    nova.bind(first)
+    again = second._replace(instance=first.instance)
+
+    with pytest.raises(AssertionError, match="delete the old ones first"):
+        nova.bind(again)
+    server = replace(server, node=None)
+    assert hosts(nova.bind(again)) == {"two"}
 
 
 def test_a_boot_right_after_a_delete_gets_the_cards(open_cloud):
