@@ -225,8 +225,8 @@ marked_profiles = _table(
     sa.Column("asked_at", TIME, nullable=False),
     # While deployables are being marked for new choices: the id of the last that has been.
     sa.Column("marked_to", ID),
-    # The lane of the last fetch, and the fetches that no bind has followed yet.
-    sa.Column("lane", sa.Integer, nullable=False),
+    # The turn of the last fetch, and the fetches that no bind has followed yet.
+    sa.Column("turn", sa.Integer, nullable=False),
     sa.Column("unbound", JSON, nullable=False),
 )
 

@@ -42,8 +42,8 @@ def record_fetch(
     Return the fetch's turn, and whether the choices are younger than `wait`.
     """
     row = tx.execute(_LOCK.where(_of_profile(profile_uuid))).first()
-    turn = (row.lane + 1) % TURNS if row and _is_recent(tx, row.asked_at) else 0
-    values: dict[str, Any] = {"asked_at": tx.now, "lane": turn}
+    turn = (row.turn + 1) % TURNS if row and _is_recent(tx, row.asked_at) else 0
+    values: dict[str, Any] = {"asked_at": tx.now, "turn": turn}
     earlier = _choices_of(row) if row else []
     if not set(choices) <= set(earlier):
         others = [each for each in earlier if each not in choices][:MAX_OTHER_CHOICES]

@@ -70,7 +70,7 @@ def _add_marks() -> None:
         sa.Column("changed_at", TIME, nullable=False),
         sa.Column("asked_at", TIME, nullable=False),
         sa.Column("marked_to", ID),
-        sa.Column("lane", sa.Integer, nullable=False),
+        sa.Column("turn", sa.Integer, nullable=False),
         sa.Column("unbound", sa.JSON, nullable=False),
         **OPTIONS,
     )
