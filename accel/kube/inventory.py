@@ -10,7 +10,7 @@ from itertools import count, islice
 from accel.client import Offer
 from accel.client.kube_supply import HostSupply, SupplyDeployable, SupplyOffer
 from accel.kube.errors import KubeError
-from accel.kube.settings import DRIVER, Settings
+from accel.kube.settings import DRIVER, KUBERNETES, Settings
 from accel.model import topology
 from accel.model.hardware import UNLIMITED
 from accel.model.profiles import CARD_CLASSES
@@ -73,8 +73,9 @@ class DeviceGroup:
 
     @property
     def is_withdrawn(self) -> bool:
-        """Whether the deployable's free part is another type, or is being retyped."""
-        return not self.supplied or self.deployable.state != "open"
+        """Whether Kubernetes has the deployable's free part as another type, or it is retyping."""
+        is_offered = self.supplied and self.deployable.state == "open"
+        return self.deployable.scheduler == KUBERNETES and not is_offered
 
     @property
     def is_partitioned(self) -> bool:
