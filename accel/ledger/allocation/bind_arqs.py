@@ -24,7 +24,7 @@ from accel.model.hardware import Place
 from accel.model.hostnames import same_host
 from accel.model.profiles import ATTACH_TARGET, AttachTarget, Group, Images, Request, parse_groups
 from accel.model.scheduling import assignments, fit
-from accel.model.scheduling.planner import NoFit, plan_groups
+from accel.model.scheduling.group_planner import NoFit, plan_groups
 from accel.model.scheduling.state import GroupRequest
 from accel.model.states import ArqState
 from accel.model.supply import nova_choices

@@ -25,7 +25,8 @@ from accel.model.hardware import Place
 from accel.model.profiles import MAX_UNITS, Request
 from accel.model.scheduling import planner
 from accel.model.scheduling.assignments import place_for_former_type
-from accel.model.scheduling.planner import BindRequest, NoFit
+from accel.model.scheduling.group_planner import NoFit
+from accel.model.scheduling.planner import BindRequest
 from accel.model.scheduling.ranking import (
     COST_CLEANING,
     COST_DISPLACING,

@@ -17,8 +17,9 @@ from accel.ledger.scheduling.capacity_query import CapacityQuery
 from accel.ledger.transaction import Transaction
 from accel.model.scheduling import explanations, planner, ranking
 from accel.model.scheduling.fit import Cause
+from accel.model.scheduling.group_planner import NOT_ALL_TRIED, NoFit
 from accel.model.scheduling.locality import partitions
-from accel.model.scheduling.planner import BindRequest, NoFit
+from accel.model.scheduling.planner import BindRequest
 from accel.model.scheduling.ranking import COST_TIE_BREAK, GroupPlan, Preference
 from accel.model.scheduling.state import DeployableState, PlacedUnit
 from accel.model.states import WANTED, VanState
@@ -326,7 +327,7 @@ def _build_refusal(search: HostSearch) -> Refused:
         verdict = "found no place within the search's limits"
         advice = "not every host that has room for each group was tried; name one"
         if any(each.hit_limit for each in failures):
-            advice = planner.NOT_ALL_TRIED
+            advice = NOT_ALL_TRIED
         reasons = [*reasons[: MAX_REASONS - 1], advice]
     message = f"Device profile {request.profile_name} {verdict}: {'; '.join(reasons)}."
     nearest = Cause.FULL if search.host_reasons else max(causes.values(), default=Cause.CLASS)

@@ -8,7 +8,7 @@ from accel.model.hardware import Deployable, Offer, Tenure
 from accel.model.profiles import COUNT, GPU_CLASSES, Request
 from accel.model.scheduling import fit, matching, ranking
 from accel.model.scheduling.fit import Cause, Refusal
-from accel.model.scheduling.planner import NoFit, plan_groups
+from accel.model.scheduling.group_planner import NoFit, plan_groups
 from accel.model.scheduling.state import DeployableState, GroupRequest
 
 NOUNS = {**dict.fromkeys(GPU_CLASSES, "card"), "FPGA": "region"}

@@ -11,7 +11,6 @@ from accel.model.scheduling import group_planner, ranking
 from accel.model.scheduling.exact_search import PlacedGroup
 from accel.model.scheduling.group_planner import (
     MAX_STEPS,
-    NOT_ALL_TRIED,
     RANKING_OPERATIONS,
     NoFit,
     plan_groups,
@@ -22,17 +21,6 @@ from accel.model.scheduling.locality.whole_plan import WholePlanSearch
 from accel.model.scheduling.ranking import COST_LATER_MODEL, COST_TIE_BREAK, GroupPlan, Preference
 from accel.model.scheduling.search_budget import OutOfSteps, StepBudget
 from accel.model.scheduling.state import DeployableState, GroupRequest, PlacedUnit
-
-__all__ = [
-    "NOT_ALL_TRIED",
-    "BindRequest",
-    "NoFit",
-    "cost_on",
-    "crowding_cost",
-    "plan_groups",
-    "plan_host",
-    "total_cost",
-]
 
 MAX_GROUPS_TO_RETRY = 16
 """A larger request is not planned again for each NUMA node merely to keep it near."""

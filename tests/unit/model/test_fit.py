@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from accel.model.hardware import Deployable, Holding, Offer, Position, Tenure
 from accel.model.profiles import Request
 from accel.model.scheduling.fit import Cause, Refusal, fit, free_units, total_units
-from accel.model.scheduling.planner import NoFit, plan_groups
+from accel.model.scheduling.group_planner import NoFit, plan_groups
 from accel.model.scheduling.state import DeployableState, GroupRequest
 
 

@@ -10,8 +10,9 @@ import pytest
 from accel.model.hardware import Tenure
 from accel.model.profiles import Affinity
 from accel.model.scheduling import planner
+from accel.model.scheduling.group_planner import NoFit
 from accel.model.scheduling.locality import whole_plan
-from accel.model.scheduling.planner import NoFit, plan_host
+from accel.model.scheduling.planner import plan_host
 from accel.model.scheduling.ranking import Preference
 from accel.model.scheduling.state import PlacedUnit
 from accel.model.topology import NVLINK, Link, Partitioning

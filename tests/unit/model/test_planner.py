@@ -10,7 +10,7 @@ import pytest
 from accel.model.hardware import Deployable, Holding, Image, Offer, Position, Tenure
 from accel.model.profiles import Request
 from accel.model.scheduling import fit, group_planner, planner
-from accel.model.scheduling.planner import NoFit, plan_groups
+from accel.model.scheduling.group_planner import NOT_ALL_TRIED, NoFit, plan_groups
 from accel.model.scheduling.ranking import Preference
 from accel.model.scheduling.search_budget import StepBudget
 from accel.model.scheduling.state import DeployableState, GroupRequest
@@ -270,7 +270,7 @@ def test_a_request_that_is_too_large_is_refused_within_the_limit_on_steps(states
     found = plan_groups(states, anywhere(states, groups), Preference())
 
     assert found.group == blamed
-    assert not any(planner.NOT_ALL_TRIED in each.reason for each in found.refusals.values())
+    assert not any(NOT_ALL_TRIED in each.reason for each in found.refusals.values())
 
 
 @pytest.mark.parametrize("mix", hard_plans.NAMES)
@@ -313,7 +313,7 @@ def test_a_refusal_says_so_if_the_search_ran_out_of_steps(monkeypatch):
         found = plan_groups(states, demands, Preference())
         outcomes.add(type(found))
         if isinstance(found, NoFit):
-            assert all(planner.NOT_ALL_TRIED in each.reason for each in found.refusals.values())
+            assert all(NOT_ALL_TRIED in each.reason for each in found.refusals.values())
         else:
             check(states, demands, found)
     assert outcomes == {NoFit, list}
