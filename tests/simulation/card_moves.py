@@ -87,7 +87,7 @@ class CardMoves:
             if van.state == "Quarantined":
                 path, body = f"/v2/vans/{van.uuid}/mark_clean", {"reason": "its card has gone"}
                 world.clients.start(f"POST {path}", world.clients.send, "POST", path, body)
-            elif van.state == "Releasing":
+            elif van.state in ("Releasing", "Withheld"):
                 self._forget_if_unreported(van)
             elif van.state != "Lost":
                 continue

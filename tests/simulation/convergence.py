@@ -24,6 +24,11 @@ def settle(world):
     world.scheduler.note("EVERYTHING IS RELEASED")
     for card in world.cards:
         world.faults.withdraw(card)
+    # Limit: once a restore has forgotten its VAN, a released mdev that is made again is foreign.
+    for uuid, card in world.faults.made_again.items():
+        is_foreign = uuid not in world.database.vans() and uuid in _reported_foreign(world, card)
+        if is_foreign and uuid in card.openables():
+            card.remove(uuid)
     holding = {van.request for van in world.database.vans().values() if van.wanted}
     for request in world.clients.requests:
         world.clients.stop_guest(request)

@@ -37,6 +37,8 @@ class Faults:
         self._pick, self._count = world.scheduler.pick, world.scheduler.count
         self._chosen, self._backups = [], []
         self.weight = 0
+        self.made_again = {}
+        """By UUID, the card on which other software has made a released mdev again."""
 
     def begin(self, focus):
         scheduler = self._scheduler
@@ -225,6 +227,7 @@ class Faults:
                 return
             self._count("released unit made again", van.uuid)
             card.create(van.unit.place.offer, van.uuid)
+            self.made_again[van.uuid] = card
 
     def restore(self):
         world = self._world
