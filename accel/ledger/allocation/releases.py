@@ -111,7 +111,7 @@ def fail_bind(
 ) -> None:
     """Release a VAN that cannot be made or kept, and make its ARQ `BindFailed`.
 
-    If it was never ready, the rest of its binding fails and is released too.
+    If it was never ready, the rest of its binding fails and is released too, with the same fault.
     """
     deployable.release_van(van, "failed", fault)
     rows = arqs.lock_rows(tx, ARQ.van_uuid == van.unit.uuid)
@@ -119,7 +119,8 @@ def fail_bind(
     if rows and rows[0].binding_uuid and van.unit.handle is None:
         binding = ARQ.binding_uuid == rows[0].binding_uuid
         others = arqs.lock_rows(tx, binding & (ARQ.id != rows[0].id))
-        _release_vans(tx, others)
+        for its_deployable, other in _vans_of(tx, others):
+            its_deployable.release_van(other, fault=fault)
         rows = [*rows, *others]
     if rows:
         tx.counters.count(reason)

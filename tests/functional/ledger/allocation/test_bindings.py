@@ -152,6 +152,8 @@ def test_when_one_unit_fails_the_whole_binding_is_undone(rig, api, hardware):
 
     assert "programming failed: reconfig CRC error" in binding["fault"]
     assert (binding["vans"], api.all("vans"), hardware.mdevs()) == ([], [], {})
+    ends = [each for each in api.all("history") if each["event"] in ("van.failed", "van.released")]
+    assert [each["detail"] for each in ends] == [binding["fault"]] * 2
 
 
 def test_a_region_serves_several_owners_with_one_programming(rig, api, hardware):
