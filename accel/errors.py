@@ -72,6 +72,12 @@ class NoRoom(Refused):
     """The device is of the right kind, but what it holds leaves no room."""
 
 
+class OverQuota(Conflict):
+    """The claim would take its project past its quota."""
+
+    code = "over_quota"
+
+
 class Attached(Conflict):
     """A guest has the VAN."""
 

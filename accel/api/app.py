@@ -28,6 +28,7 @@ from accel.api.controllers import (
     ui,
     vans,
 )
+from accel.api.controllers.sharing import leases, queue, quotas, tokens, usage
 from accel.api.http.routing import Application, Route, list_routes
 from accel.api.long_poll import BindPoller, WaitSlots
 from accel.conf import loading
@@ -53,6 +54,11 @@ CONTROLLERS = (
     supply.SupplyController(),
     bitstreams.BitstreamsController(),
     audit.AuditController(),
+    tokens.TokensController(),
+    quotas.QuotasController(),
+    usage.UsageController(),
+    leases.LeasesController(),
+    queue.QueueController(),
     metrics.MetricsController(),
     ui.UiController(),
     root.RootController(lambda: ROUTES),

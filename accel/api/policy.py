@@ -101,6 +101,16 @@ RULES: dict[str, tuple[str, str | None, str]] = {
     "accel:bitstream:get_all": (f"{READER} or rule:service_api", None, "List bitstreams"),
     "accel:audit:get": (ADMIN, None, "Audit the hosts, with every project's VANs"),
     "accel:audit:run": (ADMIN, None, "Audit a host's guests too, and repair providers"),
+    "accel:token:create": (ADMIN, None, "Create a token"),
+    "accel:token:get_all": (ADMIN, None, "List tokens, without their secrets"),
+    "accel:token:delete": (ADMIN, None, "Revoke a token"),
+    "accel:quota:get_all": (READER, None, "List quotas, with what is held against them"),
+    "accel:quota:get_one": (READER, None, "Show a project's quota"),
+    "accel:quota:update": (ADMIN, None, "Set a project's quota"),
+    "accel:quota:delete": (ADMIN, None, "Delete a project's quota"),
+    "accel:usage:get": (READER, None, "Report usage"),
+    "accel:binding:extend": (MEMBER, None, "Extend a binding's lease"),
+    "accel:queue:get_all": (f"{READER} or rule:service_api", None, "List queued bindings"),
     "accel:history:get_all": (ADMIN, None, "Read the history"),
 }
 

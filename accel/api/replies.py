@@ -307,6 +307,10 @@ class Binding(Record):
     fault: Fault
     replaces: Uuid | None
     """In a move, the binding that this one is to replace."""
+    expires_at: Time | None
+    """When its lease ends."""
+    overdue: str | None
+    """Once its lease has ended: why it has not been released."""
     arqs: list[Arq]
     vans: list[Van]
 

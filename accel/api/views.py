@@ -254,6 +254,8 @@ def show_binding(ctx: RequestContext, record: BindingRecord) -> replies.Binding:
         "project_id": record.project_id,
         "fault": record.fault,
         "replaces": record.replaces,
+        "expires_at": format_time(record.expires_at) if record.expires_at else None,
+        "overdue": record.overdue,
         "arqs": [show_arq(ctx, each) for each in record.arqs],
         "vans": [show_van(ctx, each) for each in record.vans],
         **_times_and_links(ctx, "bindings", record),

@@ -279,6 +279,9 @@ bindings = _record(
     sa.Column("replaces", UUID, index=True, unique=True),
     # How many ARQs it was made with. With fewer, it has failed.
     sa.Column("units", sa.Integer, nullable=False, server_default="0"),
+    # When its lease ends, and from then on why it cannot be released yet.
+    sa.Column("expires_at", TIME, index=True),
+    sa.Column("overdue", sa.Text),
 )
 
 arqs = _record(
@@ -354,6 +357,38 @@ slots = _table(
     # By hypervisor, and then by slot.
     sa.Column("addresses", JSON, nullable=False),
     sa.Column("updated_at", TIME, nullable=False, index=True),
+)
+
+# The tokens of the token strategy, apart from the admin's in the token file.
+tokens = _record(
+    "tokens",
+    sa.Column("project_id", NAME, nullable=False),
+    sa.Column("role", WORD, nullable=False),
+    sa.Column("secret_hash", sa.String(64), nullable=False),
+    sa.Column("expires_at", TIME),
+)
+
+# A claim locks its project's row, after its hosts'.
+quotas = _table(
+    "quotas",
+    sa.Column("project_id", NAME, nullable=False, unique=True),
+    sa.Column("quota", JSON, nullable=False),
+)
+
+# Each period in which a project held a unit. A row outlives its VAN, its host and the history.
+usage = _table(
+    "usage",
+    sa.Column("van_uuid", UUID, nullable=False, index=True),
+    sa.Column("project_id", NAME),
+    sa.Column("instance_uuid", UUID, nullable=False),
+    sa.Column("resource_class", NAME, nullable=False),
+    sa.Column("model", NAME, nullable=False),
+    # Of a card.
+    sa.Column("share", sa.Double, nullable=False),
+    # In seconds since the epoch, which every database subtracts alike.
+    sa.Column("started", sa.Double, nullable=False),
+    sa.Column("ended", sa.Double),
+    sa.Index(None, "ended", "project_id"),
 )
 
 history = _table(

@@ -18,6 +18,7 @@ from accel.db.json_columns import parsed
 from accel.db.tables import deployables, devices, hosts, nova, vans
 from accel.errors import escape_unprintable
 from accel.ledger import availability, capacity_index, delays
+from accel.ledger.projects import usage_rows
 from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model.devices import fpga_wiping
 from accel.model.hardware import Deployable, Holding, Image, Unit, was_handed_out
@@ -25,11 +26,14 @@ from accel.model.profiles import Request
 from accel.model.records import Attachment
 from accel.model.scheduling.assignments import BLANK, SchedulerAssignment
 from accel.model.scheduling.state import DeployableState
+from accel.model.sharing import card_share
 from accel.model.states import LIVE, TENURE, WANTED, VanState, is_unowned
 from accel.model.supply.placement_inventory import Publication
 from accel.model.topology import UNKNOWN_LOCATION, Location
 
 CALLER_WAITS = (VanState.PREPARING, VanState.PROGRAMMING)
+CHARGED = (*WANTED, VanState.WITHHELD)
+"""The states in which a VAN counts against its project. A withheld unit is still in use."""
 
 
 @dataclass(frozen=True)
@@ -194,6 +198,7 @@ class StoredDeployable:
         self._new_vans: set[str] = set()
         self._changed_vans: set[str] = set()
         self._saved_fields = self._fields()
+        self._charged = self._charged_owners()
         self._indexed_state = self.state()
 
     @property
@@ -316,9 +321,33 @@ class StoredDeployable:
             new = [van for uuid, van in self.vans.items() if uuid in self._new_vans]
             tx.execute(INSERT_VAN, [self._new_van_row(van) for van in new])
         self._save_deployable()
+        self._save_usage()
         self._new_vans, self._changed_vans = set(), set()
         before, self._indexed_state = self._indexed_state, self.state()
         capacity_index.update(tx, self.row, before, self._indexed_state)
+
+    def held_unit(self, van: Van) -> usage_rows.HeldUnit:
+        """Return what a VAN that has an instance counts as, in its project's quota and usage."""
+        resource_class = van.request.resource_class
+        return usage_rows.HeldUnit(
+            van.unit.uuid,
+            van.owner.project_id,
+            van.owner.instance_uuid or "",
+            resource_class,
+            next((offer.product_name for offer in self.spec.offers), ""),
+            card_share.share_of_deployable(self.spec, resource_class, van.unit.place),
+        )
+
+    def _charged_owners(self) -> dict[str, Owner]:
+        charged = (van for van in self.vans.values() if van.state in CHARGED)
+        return {van.unit.uuid: van.owner for van in charged if van.owner.instance_uuid}
+
+    def _save_usage(self) -> None:
+        """End and start the usage of the VANs that have lost or gained an owner."""
+        before, self._charged = self._charged, self._charged_owners()
+        usage_rows.end(self._tx, [v for v in before if before[v] != self._charged.get(v)])
+        started = (self.vans[v] for v in self._charged if before.get(v) != self._charged[v])
+        usage_rows.start(self._tx, self.row.device_id, [self.held_unit(van) for van in started])
 
     def _new_van_row(self, van: Van) -> dict[str, object]:
         offer = self.spec.offer(van.unit.place.offer)

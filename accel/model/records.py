@@ -134,6 +134,8 @@ class BindingOptions:
     scheduler: str | None = None
     handle_types: tuple[str, ...] = ()
     private_bitstreams: bool = False
+    duration: int | None = None
+    """Of its lease, in seconds."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +150,9 @@ class BindingRecord(Record):
     vans: Sequence[VanRecord]
     units: int
     """How many ARQs it was made with."""
+    expires_at: datetime | None = None
+    overdue: str | None = None
+    """Once its lease has ended: why it has not been released."""
 
     @property
     def fault(self) -> str | None:

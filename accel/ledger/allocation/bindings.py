@@ -41,7 +41,7 @@ HAS_ARQS = sa.exists().where(ARQ.binding_uuid == BINDING.uuid)
 
 SHOWN = sa.select(
     *BINDING["id", "uuid", "created_at", "updated_at", "instance_uuid", "profile_name"],
-    *BINDING["hostname", "project_id", "replaces", "units"],
+    *BINDING["hostname", "project_id", "replaces", "units", "expires_at", "overdue"],
 )
 BY_UUID = SHOWN.where(BINDING.uuid == sa.bindparam("uuid"), ~IS_RELEASED)
 WITH_UUIDS = sa.select(
@@ -234,6 +234,8 @@ def _to_records(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[BindingRec
             project_id=row.project_id,
             replaces=row.replaces,
             units=row.units,
+            expires_at=row.expires_at,
+            overdue=row.overdue,
             arqs=arqs_of[row.uuid],
             vans=[van_of[arq.uuid] for arq in arqs_of[row.uuid] if arq.uuid in van_of],
         )

@@ -1,0 +1,1 @@
+"""The routes for sharing accelerators among projects."""

@@ -1,0 +1,5 @@
+"""The routes for leases."""
+
+
+class LeasesController:
+    pass

@@ -1,0 +1,5 @@
+"""The routes for queue."""
+
+
+class QueueController:
+    pass

@@ -1,0 +1,5 @@
+"""The routes for quotas."""
+
+
+class QuotasController:
+    pass

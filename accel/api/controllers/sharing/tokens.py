@@ -1,0 +1,5 @@
+"""The routes for tokens."""
+
+
+class TokensController:
+    pass

@@ -1,0 +1,5 @@
+"""The routes for usage."""
+
+
+class UsageController:
+    pass

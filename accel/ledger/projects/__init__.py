@@ -1,0 +1,1 @@
+"""What is stored for each project: its tokens, its quota and its usage."""

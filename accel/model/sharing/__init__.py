@@ -1,0 +1,1 @@
+"""The rules for sharing accelerators among projects."""
