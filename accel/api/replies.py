@@ -302,7 +302,8 @@ class Binding(Record):
     """Never `Released`: such a binding is not shown."""
     instance_uuid: Uuid
     device_profile_name: str
-    hostname: str
+    hostname: str | None
+    """Null while it is `Queued`, and if it ended there."""
     project_id: str | None
     fault: Fault
     replaces: Uuid | None
@@ -311,6 +312,12 @@ class Binding(Record):
     """When its lease ends."""
     overdue: str | None
     """Once its lease has ended: why it has not been released."""
+    position: int | None
+    """While it is `Queued`: its place in the queue, from 1."""
+    reason: str | None
+    """While it is `Queued`: what it waits for."""
+    queue_expires_at: Time | None
+    """While it is `Queued`: when it stops waiting, and fails."""
     arqs: list[Arq]
     vans: list[Van]
 

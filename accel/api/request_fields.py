@@ -19,6 +19,7 @@ from accel.model.records import Paging
 MAX_PAGE = 1000
 MAX_WAIT = 300
 MAX_HANDLE_TYPES = 16
+MAX_DURATION = 10 * 365 * 86400
 MAX_ID = 2**31 - 1
 UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 TEXT = r"^[^\x00-\x1f\x7f]*$"
@@ -72,6 +73,7 @@ Name = Annotated[
     documented(pattern=TEXT),
 ]
 RowId = Annotated[int, Field(ge=1, le=MAX_ID)]
+Duration = Annotated[int, Field(ge=1, le=MAX_DURATION, description="In seconds.")]
 Wait = Annotated[
     float,
     Field(

@@ -245,6 +245,7 @@ def show_van(ctx: RequestContext, record: VanRecord) -> replies.Van:
 
 
 def show_binding(ctx: RequestContext, record: BindingRecord) -> replies.Binding:
+    queued = record.queued
     return {
         "uuid": record.uuid,
         "state": record.state,
@@ -256,6 +257,9 @@ def show_binding(ctx: RequestContext, record: BindingRecord) -> replies.Binding:
         "replaces": record.replaces,
         "expires_at": format_time(record.expires_at) if record.expires_at else None,
         "overdue": record.overdue,
+        "position": queued.position if queued else None,
+        "reason": queued.reason if queued else None,
+        "queue_expires_at": format_time(queued.expires_at) if queued else None,
         "arqs": [show_arq(ctx, each) for each in record.arqs],
         "vans": [show_van(ctx, each) for each in record.vans],
         **_times_and_links(ctx, "bindings", record),

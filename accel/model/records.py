@@ -139,11 +139,22 @@ class BindingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class QueueEntry:
+    """Where a `Queued` binding stands."""
+
+    position: int
+    """From 1, in the order in which the queue is served now."""
+    reason: str
+    expires_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
 class BindingRecord(Record):
     state: BindingState
     instance_uuid: str
     profile_name: str
-    hostname: str
+    hostname: str | None
+    """None if it has never left the queue."""
     project_id: str | None
     replaces: str | None
     arqs: Sequence[ArqRecord]
@@ -153,6 +164,7 @@ class BindingRecord(Record):
     expires_at: datetime | None = None
     overdue: str | None = None
     """Once its lease has ended: why it has not been released."""
+    queued: QueueEntry | None = None
 
     @property
     def fault(self) -> str | None:

@@ -16,6 +16,7 @@ class ArqState(StrEnum):
 class BindingState(StrEnum):
     """How far a binding has got. It fails as soon as one of its units does."""
 
+    QUEUED = "Queued"
     BIND_STARTED = "BindStarted"
     BOUND = "Bound"
     BIND_FAILED = "BindFailed"

@@ -13,6 +13,7 @@ from accel.api.http.routing import route
 from accel.api.nova import allocations, server_projects
 from accel.api.request_fields import (
     Body,
+    Duration,
     HandleTypes,
     Name,
     PageQuery,
@@ -51,6 +52,10 @@ class NewBinding(Body):
     scheduler: Literal["kubernetes"] | None = None
     handle_types: HandleTypes | None = None
     private_bitstreams: bool = False
+    project_id: Name | None = None
+    duration: Duration | None = None
+    queue: bool = False
+    queue_timeout: Duration | None = None
 
 
 class BindingQuery(PageQuery):
@@ -71,7 +76,14 @@ class BindingsController:
         profile = _find_profile(ctx, body)
         uuid = body.uuid or str(uuids.uuid4())
         new = bindings.NewBinding(
-            uuid, body.instance_uuid, profile, _binding_options(body), body.replaces
+            uuid,
+            body.instance_uuid,
+            profile,
+            _binding_options(body),
+            body.replaces,
+            project_id=body.project_id,
+            queue=body.queue,
+            queue_timeout=body.queue_timeout,
         )
         if not (body.uuid and ctx.ledger.read(bindings.is_repeat, new)):
             with ctx.measure_claim():
@@ -164,6 +176,7 @@ def _binding_options(body: NewBinding) -> BindingOptions:
         scheduler=body.scheduler,
         handle_types=tuple(body.handle_types or ()),
         private_bitstreams=body.private_bitstreams,
+        duration=body.duration,
     )
 
 

@@ -90,6 +90,12 @@ class NewBinding:
     """The binding whose place it takes once the move is confirmed."""
     servers_project: str | None = None
     """The instance's project, if Nova has a server of that UUID."""
+    project_id: str | None = None
+    """The project that the caller binds for, if it names one."""
+    queue: bool = False
+    """The caller will wait for room."""
+    queue_timeout: int | None = None
+    """For how many seconds, if it says."""
 
 
 def is_repeat(tx: Transaction, new: NewBinding) -> bool:
