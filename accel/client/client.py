@@ -26,6 +26,9 @@ from accel.client.types import (
     Van,
 )
 
+IN_PROGRESS = ("Queued", "BindStarted")
+QUEUE_POLL_INTERVAL = 1
+
 
 class Client:
     """A client of one accel service. `url` may end in /v2 or not.
@@ -112,15 +115,21 @@ class Client:
         handle_types: Collection[str] = (),
         private_bitstreams: bool = False,
         more_deployable_uuids: Collection[str] = (),
+        project_id: str | None = None,
+        duration: int | None = None,
+        queue: bool = False,
+        queue_timeout: int | None = None,
     ) -> Binding:
         """Bind a profile to an instance, or raise BindError.
 
-        The result is Bound, or BindStarted if `wait` seconds were not enough.
+        The result is Bound, or BindStarted or Queued if `wait` seconds were not enough.
         Repeating the call with the same `uuid` binds nothing more.
         With `deployable_uuid` and `offer` it needs no profile, and binds one unit.
         With `handle_types` it takes only units whose handle is of one of those types.
         With a `scheduler` it loads only public bitstreams, unless `private_bitstreams` is set.
         It may then name `more_deployable_uuids`, to bind the whole cards of a partition together.
+        An admin or a service may bind for another `project_id`. A `duration` in seconds makes
+        the binding a lease. With `queue` it waits for room, for at most `queue_timeout` seconds.
         """
         body: dict[str, object] = {
             "uuid": uuid or str(uuid4()),
@@ -134,17 +143,21 @@ class Client:
             "offer": offer,
             "scheduler": scheduler,
         }
-        if handle_types:
-            body["handle_types"] = list(handle_types)
-        if private_bitstreams:
-            body["private_bitstreams"] = True
-        if more_deployable_uuids:
-            body["more_deployable_uuids"] = list(more_deployable_uuids)
+        # An older service refuses the fields that it does not know, even if they are null.
+        body |= _without_none(
+            handle_types=list(handle_types) or None,
+            private_bitstreams=private_bitstreams or None,
+            more_deployable_uuids=list(more_deployable_uuids) or None,
+            project_id=project_id,
+            duration=duration,
+            queue=queue or None,
+            queue_timeout=queue_timeout,
+        )
         deadline = time.monotonic() + wait
-        reply = self._api.send("POST", ["bindings"], body, wait=wait)
+        reply = self._api.send("POST", ["bindings"], body, wait=0 if queue else wait)
         left = deadline - time.monotonic()
         # A 202 has only the UUID if the service could not read the binding back.
-        if "state" not in reply or (reply["state"] == "BindStarted" and left > 0):
+        if "state" not in reply or (reply["state"] in IN_PROGRESS and left > 0):
             made = self._api.parse(str, reply.get("uuid"))
             with retries.after_stored_write(f"Binding {made}"):
                 binding = self.binding(made, wait=left)
@@ -156,14 +169,17 @@ class Client:
         return binding
 
     def binding(self, uuid: str, *, wait: float = 0) -> Binding:
-        """Read a binding, waiting up to `wait` seconds while it is in progress."""
-        deadline = time.monotonic() + wait
+        """Read a binding, waiting up to `wait` seconds while it is queued or in progress."""
+        deadline, held = time.monotonic() + wait, wait
         while True:
-            left = max(0, deadline - time.monotonic())
-            binding = self._api.parse(Binding, self._api.send("GET", ["bindings", uuid], wait=left))
-            if binding.state != "BindStarted" or time.monotonic() >= deadline:
+            binding = self._api.parse(Binding, self._api.send("GET", ["bindings", uuid], wait=held))
+            left = deadline - time.monotonic()
+            if binding.state not in IN_PROGRESS or left <= 0:
                 return binding
-            time.sleep(0.2)
+            # A wait in the queue can take hours, and must not use up the service's wait slots.
+            queued = binding.state == "Queued"
+            time.sleep(min(left, QUEUE_POLL_INTERVAL if queued else 0.2))
+            held = 0 if queued else max(0, deadline - time.monotonic())
 
     def bindings(
         self, instance_uuid: str | None = None, *, hostname: str | None = None
@@ -172,7 +188,7 @@ class Client:
         return self._api.list_all(Binding, "bindings", instance=instance_uuid, hostname=hostname)
 
     def release(self, binding_uuid: str) -> None:
-        """Release a binding's units. They are cleaned afterwards."""
+        """Release a binding's units, which are cleaned afterwards, or cancel a queued one."""
         self._api.send("DELETE", ["bindings", binding_uuid])
 
     def release_instance(self, instance_uuid: str) -> None:
@@ -259,8 +275,7 @@ class Client:
 
         The result is Ready, or Programming if `wait` seconds were not enough.
         """
-        named = {"bitstream_id": bitstream_id, "function_name": function_name}
-        body = {key: value for key, value in named.items() if value is not None}
+        body = _without_none(bitstream_id=bitstream_id, function_name=function_name)
         change = f"The new bitstream of VAN {van_uuid}"
         van = self._change_van(
             van_uuid, "program", body, wait, change, lambda van: van.state == "Programming"
@@ -421,3 +436,7 @@ class Client:
                 time.sleep(0.2)
                 van = self.van(uuid)
         return van
+
+
+def _without_none(**fields: object) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -22,4 +22,7 @@ class ApiError(ClientError):
 
 
 class BindError(ApiError):
-    """A bind was refused (`code` is "refused") or failed on its host ("bind_failed")."""
+    """A bind was refused (`code` is "refused") or failed on its host ("bind_failed").
+
+    One that a quota forbids is a BindError too, with the code "over_quota".
+    """

@@ -146,5 +146,5 @@ def _parse_error(reply: requests.Response) -> ApiError:
     except (ValueError, LookupError, TypeError):  # From Keystone's middleware, or a proxy.
         body, message = {}, f"{reply.url} answered {reply.status_code} {reply.reason}."
     code = body.get("code", "")
-    error_type = BindError if code in ("refused", "bind_failed") else ApiError
+    error_type = BindError if code in ("refused", "over_quota", "bind_failed") else ApiError
     return error_type(message, reply.status_code, code, body.get("reasons", ()))

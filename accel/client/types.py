@@ -85,12 +85,22 @@ class Binding:
     state: str
     instance_uuid: str
     device_profile_name: str
-    hostname: str
+    hostname: str | None
+    """None until a queued binding is served."""
     project_id: str | None
     fault: str | None
     vans: Sequence[Van]
     created_at: str
     replaces: str | None = None
+    expires_at: str | None = None
+    """When its lease ends."""
+    overdue: str | None = None
+    """Once its lease has ended: why it has not been released."""
+    position: int | None = None
+    """Its place in the queue, from 1."""
+    reason: str | None = None
+    """Why it is still queued."""
+    queue_expires_at: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
