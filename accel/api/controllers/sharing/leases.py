@@ -1,5 +1,18 @@
-"""The routes for leases."""
+"""/v2/bindings/{uuid}/extend: lengthen a binding's lease."""
+
+from accel.api import replies, views
+from accel.api.context import RequestContext
+from accel.api.http.routing import route
+from accel.api.request_fields import Body, Duration, Uuid
+from accel.ledger.sharing import leases
+
+
+class LeaseExtension(Body):
+    duration: Duration
 
 
 class LeasesController:
-    pass
+    @route("POST", "/v2/bindings/{uuid}/extend", "accel:binding:extend")
+    def extend(self, ctx: RequestContext, uuid: Uuid, body: LeaseExtension) -> replies.Binding:
+        """Add to a binding's lease, from its end or, if that has passed, from now."""
+        return views.show_binding(ctx, ctx.ledger.write(leases.extend, uuid, body.duration))

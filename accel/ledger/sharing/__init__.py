@@ -1,0 +1,1 @@
+"""Leases, and the queue of bindings that wait for room."""
