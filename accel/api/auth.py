@@ -4,7 +4,8 @@ import functools
 import hmac
 import ipaddress
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -17,6 +18,8 @@ from oslo_log import log
 from accel.api import error_replies, keystone_cache
 from accel.conf import loading
 from accel.errors import Invalid, Unauthorized, Unavailable
+from accel.ledger.projects import tokens
+from accel.ledger.transaction import Ledger
 from accel.openstack.service import TIMEOUT
 
 LOG = log.getLogger(__name__)
@@ -35,6 +38,10 @@ class Identity:
     has_service_token: bool
     system_scope: str | None = None
     domain_id: str | None = None
+    is_stored_token: bool = False
+    """Its token is in the ledger, and so may be revoked while the request waits."""
+    expires_at: datetime | None = None
+    """When that token expires."""
 
     def oslo_context(self, **options: Any) -> RequestContext:
         """Build oslo's context for this caller. By default the thread's log lines then use it."""
@@ -66,19 +73,17 @@ class NoAuth:
         # The address to listen on is checked at start, but another WSGI server chooses its own.
         if request.remote_addr and not is_loopback(request.remote_addr):
             raise Unauthorized("The noauth strategy serves only loopback.")
-        roles = _parse_roles(request, "X-Roles")
-        implied = [
-            role for n, role in enumerate(ROLE_HIERARCHY) if set(roles) & set(ROLE_HIERARCHY[:n])
-        ]
-        return _identity_from_headers(request, (*roles, *implied), ["service"])
+        roles = _with_implied_roles(*_parse_roles(request, "X-Roles"))
+        return _identity_from_headers(request, roles, ["service"])
 
 
 class TokenAuth:
-    """Accepts one shared secret, from [api] token_file, which has every role."""
+    """Accepts the secret in [api] token_file, which has every role, and the ledger's tokens."""
 
     name = "token"
 
-    def __init__(self, conf: cfg.ConfigOpts) -> None:
+    def __init__(self, conf: cfg.ConfigOpts, ledger: Ledger | None = None) -> None:
+        self._ledger = ledger
         if not conf.api.token_file:
             raise loading.bad_option(conf, "api", "token_file", "the token strategy needs it")
         try:
@@ -89,10 +94,28 @@ class TokenAuth:
             raise loading.bad_option(conf, "api", "token_file", "the file is empty")
 
     def identify(self, request: webob.Request) -> Identity:
-        given = request.headers.get("X-Auth-Token", "").encode("latin-1", "replace")
-        if not hmac.compare_digest(given, self._secret):
-            raise Unauthorized("X-Auth-Token is missing, or is not this service's token.")
-        return Identity("local", "local", (*ROLE_HIERARCHY, "service"), has_service_token=True)
+        identity = self._identify_header(request, "X-Auth-Token")
+        if identity.is_stored_token and request.headers.get("X-Service-Token"):
+            service = self._identify_header(request, "X-Service-Token")
+            return replace(identity, has_service_token="service" in service.roles)
+        return identity
+
+    def _identify_header(self, request: webob.Request, header: str) -> Identity:
+        """Identify the token in one header. Only what looks like a stored one is looked up."""
+        given = request.headers.get(header, "")
+        if hmac.compare_digest(given.encode("latin-1", "replace"), self._secret):
+            return Identity("local", "local", (*ROLE_HIERARCHY, "service"), has_service_token=True)
+        if not (self._ledger and tokens.TEXT.fullmatch(given)):
+            raise Unauthorized(f"{header} is missing, or is not a token of this service.")
+        token = self._ledger.read(tokens.verify, given, header)
+        return Identity(
+            token.uuid,
+            token.project_id,
+            _with_implied_roles(token.role),
+            has_service_token=False,
+            is_stored_token=True,
+            expires_at=token.expires_at,
+        )
 
 
 class KeystoneAuth:
@@ -158,14 +181,14 @@ class KeystoneAuth:
         return identity
 
 
-def load_strategy(conf: cfg.ConfigOpts) -> AuthStrategy:
+def load_strategy(conf: cfg.ConfigOpts, ledger: Ledger | None = None) -> AuthStrategy:
     """Build the strategy that [api] auth_strategy names."""
     if conf.api.auth_strategy == "noauth":
         if not is_loopback(conf.api.host_ip):
             why = "the noauth strategy believes any caller, so it listens only on loopback"
             raise loading.bad_option(conf, "api", "host_ip", why)
         return NoAuth()
-    return TokenAuth(conf) if conf.api.auth_strategy == "token" else KeystoneAuth(conf)
+    return TokenAuth(conf, ledger) if conf.api.auth_strategy == "token" else KeystoneAuth(conf)
 
 
 def accept_bearer_token(path: str, app: WSGIApplication) -> WSGIApplication:
@@ -205,6 +228,11 @@ def _identity_from_headers(
         system_scope=_checked_header(request, "OpenStack-System-Scope"),
         domain_id=_checked_header(request, "X-Domain-Id"),
     )
+
+
+def _with_implied_roles(*roles: str) -> tuple[str, ...]:
+    implied = (r for n, r in enumerate(ROLE_HIERARCHY) if set(roles) & set(ROLE_HIERARCHY[:n]))
+    return (*roles, *implied)
 
 
 def _parse_roles(request: webob.Request, header: str) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from oslo_log import log
 
 from accel.api import replies
 from accel.errors import AccelError
+from accel.ledger.projects import tokens
 
 LOG = log.getLogger(__name__)
 MAX_MESSAGE = 8000
@@ -37,7 +38,7 @@ def http_error_response(error: webob.exc.WSGIHTTPException) -> webob.Response:
 def _build_response(status: int, code: str, message: str, reasons: list[str]) -> webob.Response:
     fault = {
         "faultcode": "Client" if status < 500 else "Server",
-        "faultstring": message[:MAX_MESSAGE],
+        "faultstring": tokens.redact(message)[:MAX_MESSAGE],
         "debuginfo": None,
     }
     body: replies.Error = {"error_message": json.dumps(fault), "code": code, "reasons": reasons}

@@ -24,6 +24,8 @@ SERVICE = "rule:service_api or rule:admin_api"
 ANYONE_IN_PROJECT = "rule:admin_or_owner"
 ALL_PROJECTS = "accel:all_projects"
 FORCE = "accel:force_release"
+FOR_PROJECT = "accel:binding:for_project"
+SELF_SERVICE = "accel:binding:self_service"
 
 IN_PROJECT = "project_id:%(project_id)s"
 BASE_RULES = {
@@ -51,8 +53,16 @@ BASE_RULES = {
 RULES: dict[str, tuple[str, str | None, str]] = {
     ALL_PROJECTS: (ADMIN, None, "See and change the requests of every project"),
     FORCE: (ADMIN, None, "Release a request or a VAN without a service token"),
-    "cyborg:device_profile:get_all": (READER, ANYONE_IN_PROJECT, "List device profiles"),
-    "cyborg:device_profile:get_one": (READER, ANYONE_IN_PROJECT, "Show a device profile"),
+    "cyborg:device_profile:get_all": (
+        f"{READER} or rule:service_api",
+        ANYONE_IN_PROJECT,
+        "List device profiles",
+    ),
+    "cyborg:device_profile:get_one": (
+        f"{READER} or rule:service_api",
+        ANYONE_IN_PROJECT,
+        "Show a device profile",
+    ),
     "cyborg:device_profile:create": (ADMIN, "rule:is_admin", "Create a device profile"),
     "cyborg:device_profile:delete": (ADMIN, "rule:is_admin", "Delete device profiles"),
     "cyborg:arq:get_all": (READER, ANYONE_IN_PROJECT, "List accelerator requests"),
@@ -77,6 +87,13 @@ RULES: dict[str, tuple[str, str | None, str]] = {
     "accel:binding:get_one": (f"{READER} or rule:service_api", None, "Show a binding"),
     "accel:binding:create": (SERVICE, None, "Bind a profile to an instance that the caller names"),
     "accel:binding:delete": (SERVICE, None, "Release bindings"),
+    "accel:binding:extend": ("rule:accel:binding:create", None, "Extend a binding's lease"),
+    FOR_PROJECT: (SERVICE, None, "Bind for another project, and then manage that binding"),
+    SELF_SERVICE: (
+        "rule:project_member_api",
+        None,
+        "Bind, extend and release without those rules, if the quota has self_service=true",
+    ),
     "accel:candidate:get_all": (
         f"{MANAGER} or rule:service_api",
         None,
@@ -96,6 +113,11 @@ RULES: dict[str, tuple[str, str | None, str]] = {
     "accel:host:choose": (ADMIN, None, "Choose between the machines that use a host's name"),
     "accel:host:forget": (ADMIN, None, "Forget a host that is gone for good"),
     "accel:fleet:get": (MANAGER, None, "Show the map of hosts, cards and units"),
+    "accel:fleet:get_own": (
+        f"{READER} or rule:accel:fleet:get",
+        None,
+        "Show the map of quotas, leases and the queue",
+    ),
     "accel:metrics:get": (f"{MANAGER} or rule:service_api", None, "Read the fleet's metrics"),
     "accel:supply:update": (SERVICE, None, "State what Kubernetes asks of a host"),
     "accel:bitstream:get_all": (f"{READER} or rule:service_api", None, "List bitstreams"),
@@ -109,7 +131,6 @@ RULES: dict[str, tuple[str, str | None, str]] = {
     "accel:quota:update": (ADMIN, None, "Set a project's quota"),
     "accel:quota:delete": (ADMIN, None, "Delete a project's quota"),
     "accel:usage:get": (READER, None, "Report usage"),
-    "accel:binding:extend": (MEMBER, None, "Extend a binding's lease"),
     "accel:queue:get_all": (f"{READER} or rule:service_api", None, "List queued bindings"),
     "accel:history:get_all": (ADMIN, None, "Read the history"),
 }

@@ -24,6 +24,7 @@ from accel.api import error_replies, microversions, replies
 from accel.api.context import Backend, RequestContext
 from accel.api.request_fields import Query
 from accel.errors import AccelError, Invalid, NotFound, TooLarge, Unavailable
+from accel.ledger.projects import tokens
 
 LOG = log.getLogger(__name__)
 
@@ -91,10 +92,12 @@ def route(
     *,
     also: Sequence[int] = (),
     media: str = JSON,
+    or_if: Callable[[RequestContext, str], None] = RequestContext.authorize,
 ) -> Callable[[Handler], Any]:
     """Declare a controller's method as a route, which checks `rule` and validates its input.
 
     `status` is that of a success, and `also` lists further ones for the OpenAPI document.
+    `or_if` decides on a caller who fails `rule`: it raises Forbidden, or lets the caller in.
     """
 
     def decorate(handler: Handler) -> Any:
@@ -103,8 +106,8 @@ def route(
         spec = Route(method, path, rule, hints, status, also, media, summary)
 
         def controller(self: object, ctx: RequestContext) -> Reply:
-            if rule:
-                ctx.authorize(rule)
+            if rule and not ctx.allows(rule):
+                or_if(ctx, rule)
             ctx.status = status
             try:
                 reply = handler(self, ctx, **spec.parse_arguments(ctx))
@@ -208,7 +211,7 @@ class ReplyHook(PecanHook):  # type: ignore[misc]
         target = request.environ.get("PATH_INFO", "")
         if query := request.environ.get("QUERY_STRING"):
             target += f"?{query}"
-        LOG.info("%r: %d", f"{request.method} {target[:500]}", response.status_int)
+        LOG.info("%r: %d", f"{request.method} {tokens.redact(target)[:500]}", response.status_int)
 
 
 def _take_body(request: webob.Request) -> bytes:
