@@ -110,6 +110,7 @@ def show_deployable(ctx: RequestContext, record: DeployableRecord) -> replies.De
     """Build a deployable's reply. A private bitstream's id is shown only to admins."""
     spec, held = record.state.deployable, record.state.held
     assignment = record.state.assignment
+    unavailable = record.state.with_hold().closed
     current = fit.current_offer(spec, held)
     loaded = record.loaded
     if loaded and not loaded.public and not ctx.allows(policy.ALL_PROJECTS):
@@ -118,7 +119,7 @@ def show_deployable(ctx: RequestContext, record: DeployableRecord) -> replies.De
         show_offer(
             offer,
             total=fit.total_units(spec, offer),
-            free=0 if record.state.closed else fit.free_units(spec, held, offer),
+            free=0 if unavailable else fit.free_units(spec, held, offer),
         )
         for offer in spec.offers
     ]
@@ -141,7 +142,7 @@ def show_deployable(ctx: RequestContext, record: DeployableRecord) -> replies.De
         "offers": offers,
         "not_offered": [{"name": e.offer.name, "reason": e.reason} for e in spec.not_offered],
         "foreign": [{"name": each.name, "offer": each.place.offer} for each in spec.foreign],
-        "unavailable": record.state.closed,
+        "unavailable": unavailable,
         "closed": spec.closed,
         "wiping": _show_wiping(ctx, record),
         "placement": _show_provider(record.publication),

@@ -136,6 +136,11 @@ deployables = _record(
     # The traits by which Nova finds it for a profile: see `accel.model.supply.nova_marks`.
     sa.Column("marks", JSON),
     sa.Column("free_part", NAME),
+    # The queued binding for which it is held back. The time stays if the hold runs out.
+    sa.Column("held_for", UUID, index=True),
+    sa.Column("held_until", TIME),
+    # When it last changed in a way that may have made room, for the queue.
+    sa.Column("freed_at", TIME, index=True),
     sa.Index(None, "offer_set", "offered_type", "idle", "offered_units"),
     sa.Index("ix_accel_deployables_free_part", "offer_set", "free_part"),
 )
@@ -273,6 +278,7 @@ bindings = _record(
     sa.Column("released_at", TIME, index=True),
     sa.Column("instance_uuid", UUID, nullable=False, index=True),
     sa.Column("profile_name", NAME, nullable=False),
+    # Empty until it leaves the queue for a host.
     sa.Column("hostname", NAME, nullable=False),
     sa.Column("project_id", NAME, index=True),
     # Set until the move that it is part of has been confirmed.
@@ -280,8 +286,38 @@ bindings = _record(
     # How many ARQs it was made with. With fewer, it has failed.
     sa.Column("units", sa.Integer, nullable=False, server_default="0"),
     # When its lease ends, and from then on why it cannot be released yet.
-    sa.Column("expires_at", TIME, index=True),
+    sa.Column("expires_at", TIME),
     sa.Column("overdue", sa.Text),
+    sa.Column("leased_at", TIME),
+    # When a conductor next looks at the lease.
+    sa.Column("lease_due_at", TIME, index=True),
+    # When its agent was asked whether the units are open, until it has answered.
+    sa.Column("lease_asked_at", TIME),
+    # A member made it for itself.
+    sa.Column("self_service", sa.Boolean, nullable=False, server_default=sa.false()),
+    # The project of the service that made it for another.
+    sa.Column("bound_by", NAME, index=True),
+    # When and why it failed in the queue. Any other failure is recorded on its ARQs.
+    sa.Column("failed_at", TIME, index=True),
+    sa.Column("fault", sa.Text),
+)
+
+# A row for each binding that is `Queued`.
+queue = _table(
+    "queue",
+    sa.Column("binding_uuid", UUID, nullable=False, unique=True),
+    sa.Column("project_id", NAME),
+    # A digest that requests share if they fit in the same places.
+    sa.Column("shape", WORD, nullable=False),
+    # How many cards it amounts to.
+    sa.Column("size", sa.Double, nullable=False),
+    sa.Column("profile_uuid", UUID, nullable=False),
+    sa.Column("expires_at", TIME, nullable=False, index=True),
+    # A `QueuedRequest`.
+    sa.Column("request", JSON, nullable=False),
+    # Why it did not fit when it was last tried.
+    sa.Column("reason", sa.Text, nullable=False),
+    sa.Index(None, "project_id", "shape", "id"),
 )
 
 arqs = _record(

@@ -10,11 +10,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from accel.db.tables import devices, hosts
+from accel.db.tables import deployables, devices, hosts
 from accel.ledger.transaction import ALIVE
 from accel.model.scheduling.state import DeployableState
 
 COLUMNS = (
+    deployables.c.held_for,
     devices.c.enabled,
     devices.c.fault,
     hosts.c.name.label("hostname"),
@@ -38,6 +39,7 @@ class Closure(IntEnum):
     FAULTY = 2
     SILENT = 3
     DRAINED = 4
+    HELD_BACK = 5
 
 
 def find_closure(row: sa.Row[Any], *, silent: bool) -> Closure:
@@ -53,11 +55,16 @@ def find_closure(row: sa.Row[Any], *, silent: bool) -> Closure:
         return Closure.DISABLED
     if row.fault:
         return Closure.FAULTY
+    if row.held_for:
+        return Closure.HELD_BACK
     return Closure.SILENT if silent else Closure.NO
 
 
 def why_closed(row: sa.Row[Any], *, silent: bool, for_admin: bool) -> str | None:
-    """Return why a deployable takes no new claims and what to change, or None if it is open."""
+    """Return why a deployable takes no new claims and what to change, or None if it is open.
+
+    That it is held back is left to `DeployableState.with_hold`, as some claims ignore it.
+    """
     closure = find_closure(row, silent=silent)
     if closure is Closure.DRAINED:
         # The operator's words are not for tenants.

@@ -25,7 +25,7 @@ from accel.model.hardware import Deployable, Holding, Image, Unit, was_handed_ou
 from accel.model.profiles import Request
 from accel.model.records import Attachment
 from accel.model.scheduling.assignments import BLANK, SchedulerAssignment
-from accel.model.scheduling.state import DeployableState
+from accel.model.scheduling.state import DeployableState, HeldBack
 from accel.model.sharing import card_share
 from accel.model.states import LIVE, TENURE, WANTED, VanState, is_unowned
 from accel.model.supply.placement_inventory import Publication
@@ -75,7 +75,7 @@ BRIEF_ROWS = sa.select(
     parsed(deployables.c.shape, Deployable, kept=16),
     parsed(deployables.c.added, Overrides),
     parsed(deployables.c.loaded, Image),
-    deployables.c.last_project,
+    *deployables.c["last_project", "held_until"],
     parsed(deployables.c.listing, SchedulerAssignment),
     devices.c.numa_node,
     parsed(devices.c.location, Location),
@@ -235,6 +235,7 @@ class StoredDeployable:
             self.assignment,
             reserved_for,
             row.location or UNKNOWN_LOCATION,
+            HeldBack(row.held_for, row.held_until) if row.held_for else None,
         )
         if reserved_for == fpga_wiping.UNKNOWN_PROJECT:
             return state.for_project(None)  # It is closed to every project.
@@ -385,6 +386,9 @@ class StoredDeployable:
         revised = bool(self._changed_vans or values.keys() & {"shape", "added", "listing"})
         if revised:
             values["publish_at"] = self._tx.now
+        released = any(self.vans[uuid].state not in WANTED for uuid in self._changed_vans)
+        if released or values.keys() & {"shape", "added", "loaded", "last_project"}:
+            values["freed_at"] = self._tx.now
         if not values:
             return
         for name in values.keys() & {"shape", "added", "loaded", "listing"}:
@@ -407,7 +411,8 @@ def mark_for_publish(tx: Transaction, where: Condition) -> None:
     """Update the capacity index and Placement after a change to these devices or their host."""
     # By id, because MariaDB reads the whole table for an UPDATE with a subquery.
     if ids := capacity_index.copy_device_state(tx, where):
-        tx.execute(deployables.update().where(deployables.c.id.in_(ids)).values(publish_values(tx)))
+        changed = deployables.update().where(deployables.c.id.in_(ids))
+        tx.execute(changed.values(freed_at=tx.now, **publish_values(tx)))
 
 
 def cached(tx: Transaction) -> dict[int, StoredDeployable]:

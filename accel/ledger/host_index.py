@@ -41,11 +41,11 @@ _ROOMS = (
 )
 _OPEN_ROOMS = _ROOMS.where(capacity_rows.c.closed == int(Closure.NO))
 # A silent host may be heard again before its rows are, so a search may ask for those too.
+# The queue, and a refusal, ask for the cards that are held back.
+_SEARCHED = (Closure.NO, Closure.SILENT, Closure.HELD_BACK)
 _CARDS = _ROOMS.add_columns(
     capacity_rows.c.closed, devices.c.numa_node, parsed(devices.c.location, Location)
-).where(
-    (capacity_rows.c.closed == int(Closure.NO)) | (capacity_rows.c.closed == int(Closure.SILENT))
-)
+).where(sa.or_(*(capacity_rows.c.closed == int(each) for each in _SEARCHED)))
 # In a small fleet MariaDB would read the whole table, and wait for other hosts' transactions.
 # It takes an index hint only in the form `DELETE table FROM table`.
 _BY_HOST = "FORCE INDEX (ix_accel_host_rows_host_id)"

@@ -25,6 +25,10 @@ class Caller:
     request_id: str | None = None
     sees_all: bool = True
     """False confines the caller to its own project's records."""
+    self_service: bool = False
+    """It is a member that acts for itself."""
+    is_service: bool = False
+    """It may bind for other projects."""
 
 
 @dataclass(frozen=True)
@@ -139,13 +143,27 @@ class BindingOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class QueueEntry:
-    """Where a `Queued` binding stands."""
+class HeldBackCards:
+    """The cards of one host that are held back for a queued binding."""
 
+    hostname: str
+    addresses: Sequence[str]
+    until: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueEntry(Record):
+    """A `Queued` binding, and where it stands."""
+
+    instance_uuid: str
+    profile_name: str
+    project_id: str | None
+    units: int
     position: int
     """From 1, in the order in which the queue is served now."""
     reason: str
     expires_at: datetime
+    held_back: HeldBackCards | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,10 +183,14 @@ class BindingRecord(Record):
     overdue: str | None = None
     """Once its lease has ended: why it has not been released."""
     queued: QueueEntry | None = None
+    queue_fault: str | None = None
+    """Why it failed in the queue."""
 
     @property
     def fault(self) -> str | None:
         """The first fault of its ARQs, and how many units it has lost; None if there is neither."""
+        if self.hostname is None:
+            return self.queue_fault
         faults = [arq.fault for arq in self.arqs if arq.fault][:1]
         if len(self.arqs) < self.units:
             faults.append(

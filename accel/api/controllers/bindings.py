@@ -24,7 +24,7 @@ from accel.api.request_fields import (
     WaitQuery,
 )
 from accel.errors import BindFailed, Invalid, NotFound
-from accel.ledger.allocation import bind_profile, bindings, moves, releases
+from accel.ledger.allocation import bind_profile, bindings, lease_terms, moves, releases
 from accel.ledger.inventory import profiles
 from accel.ledger.supply import kubernetes_supply
 from accel.model.profiles import MAX_GROUPS, Group, Request, parse_groups
@@ -85,6 +85,7 @@ class BindingsController:
             queue=body.queue,
             queue_timeout=body.queue_timeout,
         )
+        lease_terms.require_leasable(new.options, new.replaces)
         if not (body.uuid and ctx.ledger.read(bindings.is_repeat, new)):
             with ctx.measure_claim():
                 _claim_units(ctx, new, body)

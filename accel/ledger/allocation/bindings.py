@@ -20,7 +20,7 @@ from accel.db import tables
 from accel.db.tables import bindings
 from accel.errors import Conflict, NotFound, Released
 from accel.ledger import paging
-from accel.ledger.allocation import arqs, vans
+from accel.ledger.allocation import arqs, lease_terms, vans
 from accel.ledger.allocation.arqs import ARQ
 from accel.ledger.transaction import Condition, Transaction
 from accel.model import arq_uuids
@@ -127,7 +127,8 @@ def add(tx: Transaction, new: NewBinding, hostname: str, project: str | None, un
     old = tx.execute(STATE_BY_UUID, {"uuid": new.uuid}).first()
     if old and old.state == BindingState.RELEASED and old.instance_uuid != new.instance_uuid:
         _free_uuid(tx, old)
-    tx.execute(INSERT, _new_row(tx, new, hostname, project, units))
+    lease = lease_terms.new_lease(tx, project, new.options, new.replaces)
+    tx.execute(INSERT, _new_row(tx, new, hostname, project, units) | lease)
 
 
 def add_adopted(tx: Transaction, new: NewBinding, hostname: str, project: str, units: int) -> None:

@@ -212,18 +212,21 @@ def _describe_supply(deployable: StoredDeployable, islands: Sequence[Island]) ->
     state, row = deployable.state().for_schedulers(), deployable.row
     spec = state.deployable
 
+    def free_units(offer: Offer) -> int:
+        return 0 if state.held_back else kubernetes_policy.free_units_for_pods(state, offer)
+
     def units_on_offer(offer: Offer) -> OfferUnits:
         held = sum(
             (van.request.scheduler, van.unit.place.offer) == (KUBERNETES, offer.name)
             for van in deployable.vans.values()
             if van.state in WANTED
         )
-        free = kubernetes_policy.free_units_for_pods(state, offer)
+        free = free_units(offer)
         return OfferUnits(offer, held + free, free)
 
     def units_possible(offer: Offer) -> OfferUnits:
         total = 1 if offer.one_owner else fit.total_units(spec, offer)
-        return OfferUnits(offer, total, kubernetes_policy.free_units_for_pods(state, offer))
+        return OfferUnits(offer, total, free_units(offer))
 
     offered = []
     if state.assignment.scheduler == KUBERNETES:
@@ -236,7 +239,8 @@ def _describe_supply(deployable: StoredDeployable, islands: Sequence[Island]) ->
         numa_node=row.numa_node,
         location=state.location,
         islands=[each for each in islands if row.address in each.members],
-        unavailable=state.closed,
+        # A card that is held back only has no free units: those that pods have stay healthy.
+        unavailable=replace(deployable.state(), held_back=None).for_schedulers().closed,
         assignment=state.assignment,
         offers=[units_on_offer(offer) for offer in offered],
         possible=[units_possible(offer) for offer in assignments.offerable_types(spec.offers)],

@@ -1,7 +1,8 @@
 """What the planner is given: the state of each deployable, and the groups of units to place."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from accel.model.devices import fpga_wiping
 from accel.model.hardware import Deployable, Holding, Offer, Place
@@ -9,6 +10,18 @@ from accel.model.profiles import Request
 from accel.model.scheduling import fit
 from accel.model.scheduling.assignments import BLANK, SchedulerAssignment
 from accel.model.topology import UNKNOWN_LOCATION, Location, Partition
+
+
+@dataclass(frozen=True)
+class HeldBack:
+    """Marks a deployable as kept for a queued binding."""
+
+    binding_uuid: str
+    until: datetime
+
+    @property
+    def reason(self) -> str:
+        return f"it is held back for a queued request until {self.until:%Y-%m-%d %H:%M:%S} UTC"
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,14 @@ class DeployableState:
     """The only project that it may serve, because that project's data is in its memory."""
     location: Location = UNKNOWN_LOCATION
     """Of its device."""
+    held_back: HeldBack | None = None
+    """It does not set `closed`, as a unit that a scheduler has granted can still be bound."""
+
+    def with_hold(self, usable: Collection[str] = ()) -> "DeployableState":
+        """Return the state closed, if it is held back for a binding that is not in `usable`."""
+        if self.closed or self.held_back is None or self.held_back.binding_uuid in usable:
+            return self
+        return replace(self, closed=self.held_back.reason)
 
     def for_project(self, project: str | None) -> "DeployableState":
         """Return the state as this project sees it: closed, if it is reserved for another."""
@@ -42,7 +63,7 @@ class DeployableState:
         for one project, and a scheduler cannot be told so.
         """
         why = self.closed or fpga_wiping.why_not_scheduled(self.deployable)
-        return self if why == self.closed else replace(self, closed=why)
+        return (self if why == self.closed else replace(self, closed=why)).with_hold()
 
     def anonymous(self) -> "DeployableState":
         """Return the state without what only says which deployable it is, and where."""

@@ -20,9 +20,39 @@ def upgrade() -> None:
             "restore the backup into an empty database, and upgrade again."
         )
     _add_projects()
-    op.add_column("accel_bindings", sa.Column("expires_at", TIME))
-    op.add_column("accel_bindings", sa.Column("overdue", sa.Text))
-    op.create_index("ix_accel_bindings_expires_at", "accel_bindings", ["expires_at"])
+    for column in (
+        sa.Column("expires_at", TIME),
+        sa.Column("overdue", sa.Text),
+        sa.Column("leased_at", TIME),
+        sa.Column("lease_due_at", TIME, index=True),
+        sa.Column("lease_asked_at", TIME),
+        sa.Column("self_service", sa.Boolean, nullable=False, server_default=sa.false()),
+        sa.Column("bound_by", NAME, index=True),
+        sa.Column("failed_at", TIME, index=True),
+        sa.Column("fault", sa.Text),
+    ):
+        op.add_column("accel_bindings", column)
+    _add_queue()
+
+
+def _add_queue() -> None:
+    op.create_table(
+        "accel_queue",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("binding_uuid", UUID, nullable=False, unique=True),
+        sa.Column("project_id", NAME),
+        sa.Column("shape", sa.String(32), nullable=False),
+        sa.Column("size", sa.Double, nullable=False),
+        sa.Column("profile_uuid", UUID, nullable=False),
+        sa.Column("expires_at", TIME, nullable=False, index=True),
+        sa.Column("request", sa.JSON, nullable=False),
+        sa.Column("reason", sa.Text, nullable=False),
+        sa.Index("ix_accel_queue_project_id_shape_id", "project_id", "shape", "id"),
+        **OPTIONS,
+    )
+    op.add_column("accel_deployables", sa.Column("held_for", UUID, index=True))
+    op.add_column("accel_deployables", sa.Column("held_until", TIME))
+    op.add_column("accel_deployables", sa.Column("freed_at", TIME, index=True))
 
 
 def _add_projects() -> None:
