@@ -52,11 +52,20 @@ def affinities(_ctx: click.Context, _param: click.Parameter, typed: str) -> list
     return [str(each) for each in Affinity if each.startswith(typed)]
 
 
+def quota_keys(_ctx: click.Context, _param: click.Parameter, typed: str) -> list[str]:
+    from accel.model.profiles import STANDARD_CLASSES
+
+    keys = ("cards", "max_duration", "self_service", *STANDARD_CLASSES)
+    return [each for each in keys if each.startswith(typed)]
+
+
 profiles = from_service(lambda client: (each.name for each in client.profiles()))
 hosts = from_service(lambda client: (each.name for each in client.hosts()))
 bindings = from_service(lambda client: (each.uuid for each in client.bindings()))
 vans = from_service(lambda client: (each.uuid for each in client.vans()))
 instances = from_service(lambda client: (each.instance_uuid for each in client.arqs()))
+tokens = from_service(lambda client: (each.uuid for each in client.tokens()))
+projects = from_service(lambda client: (each.project_id for each in client.quotas()))
 bitstreams = from_service(lambda client: (each.id for each in client.bitstreams()))
 functions = from_service(lambda client: (each.function_name for each in client.bitstreams()))
 resource_classes = from_service(lambda client: [*client.traits(), "GPU"])

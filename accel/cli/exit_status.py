@@ -25,7 +25,10 @@ class ExitStatus(IntEnum):
     CLOSED_PIPE = 141
 
 
-BY_CODE = {"refused": ExitStatus.REFUSED, "not_found": ExitStatus.NOT_FOUND}
+BY_CODE = {
+    **dict.fromkeys(("refused", "over_quota"), ExitStatus.REFUSED),
+    "not_found": ExitStatus.NOT_FOUND,
+}
 BY_HTTP_STATUS = {
     **dict.fromkeys((400, 413, 414, 431), ExitStatus.FAILED),
     **dict.fromkeys((401, 403), ExitStatus.DENIED),

@@ -10,6 +10,7 @@ from accel.cli.commands import (
     attach,
     audit,
     bind,
+    binding,
     bitstream,
     completion,
     demo,
@@ -26,6 +27,7 @@ from accel.cli.commands import (
     simulate,
     van,
 )
+from accel.cli.commands.sharing import quota, token, usage
 from accel.cli.exit_status import ExitStatus, as_command_error
 from accel.cli.output import say
 from accel.errors import escape_unprintable
@@ -46,9 +48,10 @@ SECTIONS: dict[str, list[click.Command]] = {
         explain.explain,
         bind.bind,
         release.release,
-        bind.binding,
+        binding.binding,
         van.van,
     ],
+    "Share them among projects": [token.token, quota.quota, usage.usage],
     "Give them to guests": [attach.attach, attach.detach, attach.render],
 }
 

@@ -28,6 +28,17 @@ def host(help_text: str) -> Decorator:
     )
 
 
+def project(help_text: str, *, required: bool = False) -> Decorator:
+    """Return the `--project` option."""
+    return click.option(
+        "--project",
+        metavar="ID",
+        required=required,
+        shell_complete=completion.projects,
+        help=help_text,
+    )
+
+
 def function(help_text: str) -> Decorator:
     """Return the `--function` option, which names an FPGA function."""
     return click.option(

@@ -4,23 +4,41 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from accel.errors import escape_unprintable
+from accel.model.sharing.durations import format_duration
 
 if TYPE_CHECKING:
     from accel.client import Client, Van
 
 INTERVAL = 0.5
+LONGEST_INTERVAL = 10
+
+
+def show_bind_progress(
+    client: "Client", vans: Callable[[], Sequence["Van"]]
+) -> AbstractContextManager[None]:
+    """While the block runs, show what the VANs that `vans` fetches are waiting for."""
+    return _show_status(lambda: _status_line(client, vans()))
+
+
+def show_binding_progress(client: "Client", uuid: str) -> AbstractContextManager[None]:
+    """While the block runs, show a binding's place in the queue, or what its VANs wait for."""
+
+    def describe() -> str:
+        binding = client.binding(uuid)
+        if binding.state == "Queued":
+            return f"at position {binding.position} of the queue: {binding.reason}"
+        return _status_line(client, binding.vans)
+
+    return _show_status(describe)
 
 
 @contextmanager
-def show_bind_progress(client: "Client", vans: Callable[[], Sequence["Van"]]) -> Iterator[None]:
-    """While the block runs, show on a terminal's stderr what the VANs are waiting for.
-
-    `vans` fetches the VANs in question. The line is removed afterwards.
-    """
+def _show_status(describe: Callable[[], str]) -> Iterator[None]:
+    """While the block runs, keep a line up to date on a terminal's stderr, and then remove it."""
     if not sys.stderr.isatty():
         yield
         return
@@ -33,11 +51,14 @@ def show_bind_progress(client: "Client", vans: Callable[[], Sequence["Van"]]) ->
     status = Console(stderr=True).status("")
 
     def watch() -> None:
-        while not done.wait(INTERVAL):
+        interval = INTERVAL
+        while not done.wait(interval):
+            # A wait in the queue can take hours.
+            interval = min(interval * 1.02, LONGEST_INTERVAL)
             # The call that waits will report a service that has gone.
             with suppress(ClientError):
-                waited = f"{time.monotonic() - started:.0f} s"
-                status.update(Text(escape_unprintable(f"{waited}: {_status_line(client, vans())}")))
+                waited = format_duration(time.monotonic() - started)
+                status.update(Text(escape_unprintable(f"{waited}: {describe()}")))
 
     with status:
         threading.Thread(target=watch, daemon=True).start()

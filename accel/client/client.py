@@ -9,7 +9,8 @@ from uuid import uuid4
 from accel import codec
 from accel.client import environment, retries
 from accel.client.errors import BindError
-from accel.client.transport import Transport
+from accel.client.projects import ProjectMethods
+from accel.client.transport import Transport, without_none
 from accel.client.types import (
     Arq,
     Attachment,
@@ -30,7 +31,7 @@ IN_PROGRESS = ("Queued", "BindStarted")
 QUEUE_POLL_INTERVAL = 1
 
 
-class Client:
+class Client(ProjectMethods):
     """A client of one accel service. `url` may end in /v2 or not.
 
     Methods that return a list follow the pages, and return all of it.
@@ -144,7 +145,7 @@ class Client:
             "scheduler": scheduler,
         }
         # An older service refuses the fields that it does not know, even if they are null.
-        body |= _without_none(
+        body |= without_none(
             handle_types=list(handle_types) or None,
             private_bitstreams=private_bitstreams or None,
             more_deployable_uuids=list(more_deployable_uuids) or None,
@@ -186,6 +187,11 @@ class Client:
     ) -> list[Binding]:
         """List the bindings, or those of one instance or host."""
         return self._api.list_all(Binding, "bindings", instance=instance_uuid, hostname=hostname)
+
+    def extend(self, binding_uuid: str, duration: int) -> Binding:
+        """Add seconds to a lease: to its end, or to now if that has passed."""
+        reply = self._api.send("POST", ["bindings", binding_uuid, "extend"], {"duration": duration})
+        return self._api.parse(Binding, reply)
 
     def release(self, binding_uuid: str) -> None:
         """Release a binding's units, which are cleaned afterwards, or cancel a queued one."""
@@ -275,7 +281,7 @@ class Client:
 
         The result is Ready, or Programming if `wait` seconds were not enough.
         """
-        body = _without_none(bitstream_id=bitstream_id, function_name=function_name)
+        body = without_none(bitstream_id=bitstream_id, function_name=function_name)
         change = f"The new bitstream of VAN {van_uuid}"
         van = self._change_van(
             van_uuid, "program", body, wait, change, lambda van: van.state == "Programming"
@@ -436,7 +442,3 @@ class Client:
                 time.sleep(0.2)
                 van = self.van(uuid)
         return van
-
-
-def _without_none(**fields: object) -> dict[str, object]:
-    return {name: value for name, value in fields.items() if value is not None}

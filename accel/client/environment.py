@@ -98,7 +98,8 @@ def _credentials_advice() -> str:
         "or of STATE_DIR/token for `accel serve`."
     )
     if _getenv("ACCEL_TOKEN"):
-        return f"{url} did not accept ACCEL_TOKEN. {remedy}"
+        renew = "A project's token may have expired or been revoked; an admin makes a new one."
+        return f"{url} did not accept ACCEL_TOKEN. {remedy} {renew}"
     if _getenv("ACCEL_URL"):
         return f"{url} wants a token. {remedy}"
     return f"{url} did not accept {default_state_dir() / 'token'}. {remedy}"

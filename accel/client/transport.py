@@ -63,7 +63,24 @@ class Transport:
         wait: float = 0,
         **query: Any,
     ) -> Any:
-        """Make a request under /v2 and return its JSON, or raise ClientError.
+        """Make a request under /v2 and return its JSON, or raise ClientError."""
+        reply = self._send_until_accepted(method, path, body, wait, query)
+        try:
+            return self.parse(dict[str, Any], reply.json() if reply.content else {})
+        except requests.JSONDecodeError as error:
+            raise Unreachable(f"{self.url} did not answer in JSON; is accel there?") from error
+
+    def get_csv(self, collection: str, **query: Any) -> str:
+        """Return a collection as CSV, or raise ClientError."""
+        reply = self._send_until_accepted("GET", [collection], None, 0, {**query, "format": "csv"})
+        if not reply.headers.get("Content-Type", "").startswith("text/csv"):
+            raise Unreachable(f"{self.url} did not answer in CSV; is accel there?")
+        return reply.content.decode(errors="replace")
+
+    def _send_until_accepted(
+        self, method: str, path: Sequence[str], body: object, wait: float, query: Mapping[str, Any]
+    ) -> requests.Response:
+        """Return the successful response to a request, or raise ClientError.
 
         While the service is busy it is repeated, if that is safe, until `wait` and the timeout
         have both passed.
@@ -83,10 +100,7 @@ class Transport:
                 raise retries.error_to_raise(errors)
             time.sleep(pause)
             wait = max(0, wait - pause)
-        try:
-            return self.parse(dict[str, Any], reply.json() if reply.content else {})
-        except requests.JSONDecodeError as error:
-            raise Unreachable(f"{self.url} did not answer in JSON; is accel there?") from error
+        return reply
 
     def parse(self, record_type: type[T], data: object) -> T:
         """Convert JSON to a record, or raise Unreachable if it is not what accel sends."""
@@ -118,6 +132,11 @@ class Transport:
             while cause.__context__:
                 cause = cause.__context__
             raise Unreachable(f"No answer from {self.url}: {cause}.") from error
+
+
+def without_none(**fields: object) -> dict[str, object]:
+    """Return those fields of a request's body that have a value."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _require_utf8(data: object) -> None:

@@ -282,3 +282,43 @@ class HostMap:
     drained: bool
     cards: Sequence[Mapping[str, Any]]
     problems: Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Token:
+    uuid: str
+    project_id: str
+    role: str
+    created_at: str
+    expires_at: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CreatedToken(Token):
+    token: str = field(repr=False)
+    """The secret, which cannot be read again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quota:
+    project_id: str
+    limits: Mapping[str, bool | int | float]
+    held: Mapping[str, int | float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageRow:
+    """The hours of one project, model or instance. What the report is not by is None."""
+
+    project_id: str | None = None
+    model: str | None = None
+    instance_uuid: str | None = None
+    card_hours: float
+    unit_hours: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageReport:
+    start: str
+    end: str
+    usage: Sequence[UsageRow]

@@ -248,7 +248,9 @@ class Instance:
         host = options.setdefault("hostname", self._this_host())
         wait = options.setdefault("wait", BIND_TIMEOUT)
         before = next((each for each in known if each.uuid == uuid), None)
-        if before and not same_host(before.hostname, host):
+        if before and before.state == "Queued":
+            raise HypervisorError(f"Binding {uuid} is still queued; wait for it, or release it.")
+        if before and not same_host(before.hostname or host, host):
             raise HypervisorError(
                 f"Binding {uuid} is on {before.hostname}, not on {host}; release or move it."
             )

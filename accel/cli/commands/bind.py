@@ -1,26 +1,22 @@
-"""accel bind, and accel binding, which shows its result"""
+"""accel bind"""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 from uuid import uuid4
 
 import click
+from click.core import ParameterSource
 
-from accel.cli import completion, options, progress
+from accel.cli import completion, options, progress, values
+from accel.cli.binding_output import describe, failure_hint, follow_up_hint, print_binding
 from accel.cli.exit_status import CommandError, ExitStatus, note_if_outcome_unknown
-from accel.cli.output import (
-    connect,
-    format_option,
-    format_time,
-    print_json,
-    print_table,
-    print_vans,
-    say,
-)
-from accel.cli.suggestions import require_host, suggest_host, suggest_profile
+from accel.cli.output import connect, format_option, say
+from accel.cli.suggestions import suggest_host, suggest_profile
 
 if TYPE_CHECKING:
-    from accel.client import BindError, Binding
+    from accel.client import BindError, Binding, Client
 
 
 @click.command()
@@ -36,8 +32,25 @@ if TYPE_CHECKING:
 @options.handle_types("Use only units with this type of handle, such as PCI.")
 @click.option("--deployable", metavar="UUID", help="Use this deployable.")
 @click.option("--uuid", metavar="UUID", help="The binding's UUID; it makes the call repeatable.")
+@options.project("Bind for this project. For admins and services.")
+@click.option(
+    "--for",
+    "duration",
+    type=values.seconds,
+    metavar="DURATION",
+    help="A lease, such as 90m or 8h. Then it is released, once no guest has it.",
+)
+@click.option("--queue", is_flag=True, help="Wait for room. Ctrl-C leaves the queue.")
+@click.option(
+    "--queue-timeout",
+    type=values.seconds,
+    metavar="DURATION",
+    help="Wait for room as --queue does, but fail after this long.",
+)
 @options.wait(
-    300, f"0 leaves the bind to run. If it runs out, the status is {ExitStatus.IN_PROGRESS}."
+    300,
+    f"0 leaves the bind to run. If it runs out, the status is {ExitStatus.IN_PROGRESS}. "
+    "With --queue, there is no limit by default.",
 )
 @format_option
 def bind(
@@ -49,86 +62,89 @@ def bind(
     handle_types: Sequence[str],
     deployable: str | None,
     uuid: str | None,
-    wait: int,
+    project: str | None,
+    duration: int | None,
+    queue: bool,
+    queue_timeout: int | None,
+    wait: float,
     form: str,
 ) -> None:
     """Bind a profile's accelerators to an instance."""
     from accel.client import BindError
 
     client, chosen = connect(), uuid or str(uuid4())
+    queue = queue or bool(queue_timeout)
     try:
         with (
+            _cancel_if_interrupted(client, chosen) if queue else nullcontext(),
             note_if_outcome_unknown(
-                f"If the service took the bind, it goes on. {_follow_up_hint(chosen)}"
+                f"If the service took the bind, it goes on. {follow_up_hint(chosen)}"
             ),
             suggest_profile(client, profile),
             suggest_host(client, hostname),
-            progress.show_bind_progress(client, lambda: client.binding(chosen).vans),
         ):
-            made = client.bind(
-                instance,
-                profile,
-                wait=wait,
-                uuid=chosen,
-                hostname=hostname,
-                numa_node=numa_node,
-                numa_policy=numa_policy,
-                deployable_uuid=deployable,
-                handle_types=handle_types,
-            )
+            with nullcontext() if queue else progress.show_binding_progress(client, chosen):
+                made = client.bind(
+                    instance,
+                    profile,
+                    wait=0 if queue else wait,
+                    uuid=chosen,
+                    hostname=hostname,
+                    numa_node=numa_node,
+                    numa_policy=numa_policy,
+                    deployable_uuid=deployable,
+                    handle_types=handle_types,
+                    project_id=project,
+                    duration=duration,
+                    queue=queue,
+                    queue_timeout=queue_timeout,
+                )
+            if queue and wait:
+                made = _wait_in_queue(client, made, wait)
     except BindError as error:
-        if error.code != "refused":
-            error.add_note(f"It stays listed until `accel release {chosen}`.")
+        if error.code == "bind_failed":
+            error.add_note(failure_hint(chosen))
         elif refusal := _refusal_with_reasons(error, profile):
             raise refusal from error
         raise
-    _print_binding(made, form, awaited=bool(wait))
+    print_binding(made, form, awaited=bool(wait))
 
 
-@click.group()
-def binding() -> None:
-    """Show bindings, and why one failed."""
+def _wait_in_queue(client: "Client", made: "Binding", wait: float) -> "Binding":
+    """Wait until a binding has been served and has ended, or for as long as `--wait` was given."""
+    from accel.client import ApiError
+
+    if click.get_current_context().get_parameter_source("wait") is ParameterSource.DEFAULT:
+        wait = math.inf
+    if made.state == "Queued":
+        say(*describe(made), "Waiting for room; Ctrl-C cancels the request.", err=True)
+    try:
+        with progress.show_binding_progress(client, made.uuid):
+            return client.binding(made.uuid, wait=wait)
+    except ApiError as error:
+        if error.code == "not_found":
+            error.add_note("It was cancelled or released during the wait.")
+        elif error.code:
+            error.add_note(f"The request stays. {follow_up_hint(made.uuid)}")
+        raise
 
 
-@binding.command("list")
-@options.instance("Only this instance's.")
-@options.host("Only those on this host.")
-@click.option("--failed", is_flag=True, help="Only those that failed.")
-@format_option
-def list_(instance: str | None, hostname: str | None, failed: bool, form: str) -> None:
-    """List the bindings. One that failed stays until it is released."""
-    client = connect()
-    if not (found := client.bindings(instance, hostname=hostname)):
-        require_host(client, hostname)
-    found = [each for each in found if each.state == "BindFailed" or not failed]
-    if form == "json":
-        print_json(found)
-        return
-    rows = (
-        (
-            b.uuid,
-            b.state,
-            b.device_profile_name,
-            b.hostname,
-            b.instance_uuid,
-            format_time(b.created_at),
-        )
-        for b in found
-    )
-    print_table(["Binding", "State", "Profile", "Host", "Instance", "Created (UTC)"], rows)
-    say(*(f"{each.uuid}: {each.fault}" for each in found if each.fault))
+@contextmanager
+def _cancel_if_interrupted(client: "Client", uuid: str) -> Iterator[None]:
+    """On Ctrl-C, cancel the binding if it is still queued, lest it take cards that nobody awaits.
 
+    If it has been served, or cannot be cancelled, the interrupt keeps its notes.
+    """
+    from accel.client import ClientError
 
-@binding.command()
-@click.argument("uuid", shell_complete=completion.bindings)
-@options.wait(0, "Wait while it is in progress, and end with the status that `bind` would.")
-@format_option
-def show(uuid: str, wait: int, form: str) -> None:
-    """Show a binding, with its VANs or its fault."""
-    client = connect()
-    with progress.show_bind_progress(client, lambda: client.binding(uuid).vans):
-        found = client.binding(uuid, wait=wait)
-    _print_binding(found, form, awaited=bool(wait))
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        with suppress(ClientError):
+            if client.binding(uuid).state == "Queued":
+                client.release(uuid)
+                interrupt.__notes__ = [f"Binding {uuid} is cancelled, and holds nothing."]
+        raise
 
 
 def _refusal_with_reasons(error: "BindError", profile: str) -> CommandError | None:
@@ -139,28 +155,6 @@ def _refusal_with_reasons(error: "BindError", profile: str) -> CommandError | No
     return CommandError(
         f"{start} fits nowhere:",
         *(f"  {reason}" for reason in error.reasons),
-        f"`accel explain {profile}` shows where it fits, and why not elsewhere.",
+        f"With --queue it waits for room. `accel explain {profile}` shows an operator more.",
         status=ExitStatus.REFUSED,
     )
-
-
-def _print_binding(found: "Binding", form: str, *, awaited: bool) -> None:
-    """Print a binding. If it was waited for, exit with a status that says how it ended."""
-    if form == "json":
-        print_json(found)
-    else:
-        why = f": {found.fault}" if found.fault else ""
-        say(f"Binding {found.uuid} is {found.state} on {found.hostname}{why}.")
-        if found.vans:
-            print_vans(found.vans)
-        for name in dict.fromkeys(van.partition for van in found.vans if van.partition):
-            say(f"Partition of linked devices: {name}")
-    if awaited and found.state == "BindStarted":
-        say(f"The wait ran out, and the bind goes on. {_follow_up_hint(found.uuid)}", err=True)
-        raise click.exceptions.Exit(ExitStatus.IN_PROGRESS)
-    if awaited and found.state != "Bound":
-        raise click.exceptions.Exit(ExitStatus.FAILED)
-
-
-def _follow_up_hint(uuid: str) -> str:
-    return f"See it with `accel binding show {uuid}`, or end it with `accel release {uuid}`."

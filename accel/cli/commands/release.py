@@ -30,7 +30,8 @@ def release(
 ) -> None:
     """Release a binding, an instance's units, or a stuck request.
 
-    Hardware that a guest still has open is withheld until the guest closes it.
+    A queued binding is cancelled. Hardware that a guest still has open is withheld until the
+    guest closes it.
     """
     if sum(map(bool, (binding, instance, arq, van))) != 1:
         raise click.UsageError("Give one of BINDING, --instance, --arq and --van.")
@@ -40,12 +41,14 @@ def release(
         say(f"Binding {binding} is released.")
     elif instance:
         held = _count_held_units(client, instance)
+        queued = [each.uuid for each in client.bindings(instance) if each.state == "Queued"]
         if force:
             client.force_release(instance_uuid=instance)
         else:
             client.release_instance(instance)
             if _count_held_units(client, instance):
                 raise CommandError("What Nova bound to it stays; --force releases that too.")
+        say(*(f"Binding {uuid} is cancelled." for uuid in queued))
         if held:
             say(f"Released {format_units(held)} of instance {instance}.")
         else:

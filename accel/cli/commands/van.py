@@ -78,7 +78,7 @@ def program(uuid: str, bitstream: str | None, function: str | None, wait: int, f
 @van.command()
 @click.argument("uuids", metavar="VAN...", nargs=-1, required=True, shell_complete=completion.vans)
 @options.instance("The instance that has the units.", required=True)
-@click.option("--project", metavar="ID", help="The instance's project. Nova knows a server's.")
+@options.project("The instance's project. Nova knows a server's.")
 @click.option(
     "--profile",
     metavar="NAME",

@@ -37,6 +37,8 @@ FURTHER = {
     "attach": f"--instance {UUID}",
     "detach": f"--instance {UUID}",
 }
+# The required parameters for which a UUID will not do.
+VALUES = {"role": "member", "duration": "1h", "settings": "cards=1"}
 
 
 @pytest.fixture
@@ -47,7 +49,8 @@ def lines(tmp_path):
         words = [name, FURTHER.get(name, "")]
         for parameter in command.params:
             if parameter.required:
-                words += [*(each for each in parameter.opts[:1] if each.startswith("-")), UUID]
+                words += [each for each in parameter.opts[:1] if each.startswith("-")]
+                words.append(VALUES.get(parameter.name, UUID))
             if "--hypervisor" in parameter.opts:
                 words.append(f"--hypervisor cdi --connect {tmp_path}")
         if name not in NEED_NO_SERVICE:
@@ -101,7 +104,8 @@ def test_with_nothing_at_accel_url(lines, nowhere):
 def test_with_something_else_at_accel_url(lines, stand_in, reply):
     stand_in.answer = lambda request: (reply, {"errors": []})
     # A deletion expects no content, so it cannot tell.
-    lines = [each for each in lines if reply != 200 or not re.search("delete|release|forget", each)]
+    deletion = re.compile("delete|release|forget|revoke")
+    lines = [each for each in lines if reply != 200 or not deletion.search(each)]
     each_says(lines, {"ACCEL_URL": stand_in.url}, 5, stand_in.url, "from ACCEL_URL. Correct it")
 
 

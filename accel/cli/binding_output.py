@@ -1,0 +1,77 @@
+"""Prints bindings, and ends a command that has waited for one."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from accel.cli.exit_status import ExitStatus
+from accel.cli.output import format_time, print_json, print_table, print_vans, say
+
+if TYPE_CHECKING:
+    from accel.client import Binding
+
+
+def print_bindings(bindings: Sequence["Binding"]) -> None:
+    """Print a table of bindings, and then why each one is failed, queued or overdue."""
+    rows = (
+        (
+            b.uuid,
+            f"{b.state}, overdue" if b.overdue else b.state,
+            b.position,
+            b.device_profile_name,
+            b.hostname,
+            b.instance_uuid,
+            format_time(b.created_at),
+            b.expires_at and format_time(b.expires_at),
+            b.project_id,
+        )
+        for b in bindings
+    )
+    headings = ["Binding", "State", "Position", "Profile", "Host", "Instance", "Created (UTC)"]
+    optional = ["Position", "Lease ends (UTC)", "Project"]
+    print_table([*headings, *optional[1:]], rows, optional=optional)
+    say(*(f"{b.uuid}: {why}" for b in bindings for why in (b.fault, b.reason, b.overdue) if why))
+
+
+def print_binding(found: "Binding", form: str, *, awaited: bool = False) -> None:
+    """Print a binding. If it was waited for, exit with a status that says how it ended."""
+    if form == "json":
+        print_json(found)
+    else:
+        say(*describe(found))
+        if found.vans:
+            print_vans(found.vans)
+        for name in dict.fromkeys(van.partition for van in found.vans if van.partition):
+            say(f"Partition of linked devices: {name}")
+    if not awaited or found.state == "Bound":
+        return
+    if found.state == "BindFailed":
+        say(failure_hint(found.uuid), err=True)
+        raise click.exceptions.Exit(ExitStatus.FAILED)
+    left = "the request stays in the queue" if found.state == "Queued" else "the bind goes on"
+    say(f"The wait ran out, and {left}. {follow_up_hint(found.uuid)}", err=True)
+    raise click.exceptions.Exit(ExitStatus.IN_PROGRESS)
+
+
+def describe(found: "Binding") -> list[str]:
+    """Return the lines that give a binding's state, and its lease or its place in the queue."""
+    where = f" on {found.hostname}" if found.hostname else ""
+    where += f" at position {found.position}" if found.position else ""
+    why = found.fault or found.reason
+    lines = [f"Binding {found.uuid} is {found.state}{where}{f': {why}' if why else ''}"]
+    if found.queue_expires_at:
+        lines.append(f"It waits until {format_time(found.queue_expires_at)} UTC at the latest")
+    if found.expires_at:
+        end = f"{format_time(found.expires_at)} UTC"
+        overdue = f"Its lease ended at {end}, and it is overdue: {found.overdue}"
+        lines.append(overdue if found.overdue else f"Its lease ends at {end}")
+    return [f"{line.removesuffix('.')}." for line in lines]
+
+
+def follow_up_hint(uuid: str) -> str:
+    return f"See it with `accel binding show {uuid}`, or end it with `accel release {uuid}`."
+
+
+def failure_hint(uuid: str) -> str:
+    return f"It stays listed until `accel release {uuid}`."

@@ -1,0 +1,145 @@
+"""accel quota"""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from fractions import Fraction
+from typing import TYPE_CHECKING
+
+import click
+
+from accel.cli import completion
+from accel.cli.output import connect, format_option, print_json, print_table, say
+from accel.errors import Invalid
+from accel.model.sharing.durations import format_duration, parse_duration
+
+if TYPE_CHECKING:
+    from accel.client import Quota
+
+SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+AMOUNT = r"[0-9]{1,18}(/[0-9]{1,18})?|[0-9]{0,18}\.[0-9]{1,18}"
+
+project_argument = click.argument("project", shell_complete=completion.projects)
+
+
+@click.group()
+def quota() -> None:
+    """Limit what each project holds, and let its members bind."""
+
+
+@quota.command("set")
+@project_argument
+@click.argument(
+    "settings",
+    metavar="KEY=VALUE...",
+    nargs=-1,
+    required=True,
+    shell_complete=completion.quota_keys,
+)
+@format_option
+def set_(project: str, settings: Sequence[str], form: str) -> None:
+    """Set some keys of a project's quota. Lowering one takes nothing away.
+
+    \b
+    cards=4            GPUs and FPGAs; a slice counts as its share of one
+    cards:H100=1.5     The same, of one model
+    PGPU=2             Units of a resource class
+    max_duration=8h    The longest lease
+    self_service=true  Members may bind what the quota lists
+    KEY=none           Removes a key
+    """
+    limits: dict[str, float | None] = {}
+    for setting in settings:
+        key, value = _parse_setting(setting)
+        if key in limits:
+            raise click.UsageError(f"{key} is given twice.")
+        limits[key] = value
+    _print_quota(connect().set_quota(project, limits), form)
+
+
+@quota.command()
+@project_argument
+@format_option
+def show(project: str, form: str) -> None:
+    """Show a project's quota, and what it holds against it."""
+    _print_quota(connect().quota(project), form)
+
+
+@quota.command("list")
+@format_option
+def list_(form: str) -> None:
+    """List the quotas. A member sees that of its own project."""
+    (print_json if form == "json" else _print_table)(connect().quotas())
+
+
+@quota.command()
+@project_argument
+def delete(project: str) -> None:
+    """Delete a project's quota. It keeps what it holds."""
+    connect().delete_quota(project)
+    say(f"Project {project} has no quota now: it has no limit, and its members cannot bind.")
+
+
+def _parse_setting(setting: str) -> tuple[str, float | None]:
+    """Read KEY=VALUE. The service judges the key, and the range of the value."""
+    typed, found, text = (each.strip() for each in setting.partition("="))
+    if not (typed and found):
+        raise click.UsageError(f"{setting!r} is not KEY=VALUE, such as cards=4.")
+    key = _normalise_key(typed)
+    try:
+        return key, None if text.lower() in ("none", "unlimited") else _parse_value(key, text)
+    except Invalid as error:
+        raise click.UsageError(f"{key}: {error} {key}=none removes the key.") from error
+
+
+def _normalise_key(typed: str) -> str:
+    """Return a key in the letter case that the API takes. An unknown one stays as it is."""
+    from accel.model.profiles import STANDARD_CLASSES
+
+    name, colon, model = typed.partition(":")
+    plain = name.lower().replace("-", "_")
+    if plain in ("cards", "max_duration", "self_service"):
+        return f"{plain}{colon}{model}"
+    is_class = typed.upper() in STANDARD_CLASSES or plain.startswith("custom_")
+    return typed.upper() if is_class else typed
+
+
+def _parse_value(key: str, text: str) -> float:
+    if key == "max_duration":
+        return parse_duration(text)
+    if key == "self_service":
+        if text.lower() not in SWITCH:
+            raise Invalid(f"{text!r} is neither true nor false.")
+        return SWITCH[text.lower()]
+    if re.fullmatch(AMOUNT, text):
+        with suppress(ZeroDivisionError):
+            amount = Fraction(text)
+            return int(amount) if amount.denominator == 1 else float(amount)
+    raise Invalid(f"{text!r} is not an amount, such as 4, 1.5 or 3/7.")
+
+
+def _print_quota(found: "Quota", form: str) -> None:
+    if form == "json":
+        print_json(found)
+    else:
+        _print_table([found])
+
+
+def _print_table(quotas: Sequence["Quota"]) -> None:
+    rows = [(each.project_id, *row) for each in quotas for row in _rows(each)]
+    print_table(["Project", "Key", "Limit", "Held", "Note"], rows, optional=["Note"])
+
+
+def _rows(found: "Quota") -> Iterator[tuple[str, str, str, str]]:
+    """Yield each key of a quota with its limit, what is held, and a note if that is more."""
+    for key, limit in found.limits.items():
+        if key == "max_duration":
+            yield key, format_duration(limit), "", ""
+        elif key == "self_service":
+            yield key, "true" if limit else "false", "", ""
+        else:
+            held = found.held.get(key, 0)
+            over = round(held, 2) > round(limit, 2)
+            yield key, f"{round(limit, 2):.10g}", f"{round(held, 2):.10g}", "over the limit" * over
+    if not found.limits:
+        yield "-", "", "", ""
