@@ -161,6 +161,18 @@ class Van:
             return self.owner.project_id or ""
         return fpga_wiping.UNKNOWN_PROJECT
 
+    def as_held(self, spec: Deployable) -> usage_rows.HeldUnit:
+        """Return what it counts as on this deployable. An unnamed model goes by the class."""
+        resource_class = self.request.resource_class
+        return usage_rows.HeldUnit(
+            self.unit.uuid,
+            self.owner.project_id,
+            self.owner.instance_uuid or "",
+            resource_class,
+            card_share.model_of(spec) or resource_class,
+            card_share.share_of(spec, resource_class, self.unit.place),
+        )
+
     def columns(self) -> dict[str, object]:
         """Return the columns of its row that may change after the claim."""
         # After a restore, a VAN from the backup may still have the position of an unowned one.
@@ -198,7 +210,7 @@ class StoredDeployable:
         self._new_vans: set[str] = set()
         self._changed_vans: set[str] = set()
         self._saved_fields = self._fields()
-        self._charged = self._charged_owners()
+        self._charged = self._charged_vans()
         self._indexed_state = self.state()
 
     @property
@@ -321,34 +333,40 @@ class StoredDeployable:
         if self._new_vans:
             new = [van for uuid, van in self.vans.items() if uuid in self._new_vans]
             tx.execute(INSERT_VAN, [self._new_van_row(van) for van in new])
+        self._save_usage(self._saved_fields["shape"])
         self._save_deployable()
-        self._save_usage()
         self._new_vans, self._changed_vans = set(), set()
         before, self._indexed_state = self._indexed_state, self.state()
         capacity_index.update(tx, self.row, before, self._indexed_state)
 
     def held_unit(self, van: Van) -> usage_rows.HeldUnit:
         """Return what a VAN that has an instance counts as, in its project's quota and usage."""
-        resource_class = van.request.resource_class
-        return usage_rows.HeldUnit(
-            van.unit.uuid,
-            van.owner.project_id,
-            van.owner.instance_uuid or "",
-            resource_class,
-            next((offer.product_name for offer in self.spec.offers), ""),
-            card_share.share_of_deployable(self.spec, resource_class, van.unit.place),
-        )
+        return van.as_held(self.spec)
 
-    def _charged_owners(self) -> dict[str, Owner]:
+    def _charged_vans(self) -> dict[str, Van]:
+        """Return the VANs that count against a project, by UUID."""
         charged = (van for van in self.vans.values() if van.state in CHARGED)
-        return {van.unit.uuid: van.owner for van in charged if van.owner.instance_uuid}
+        return {van.unit.uuid: van for van in charged if van.owner.instance_uuid}
 
-    def _save_usage(self) -> None:
-        """End and start the usage of the VANs that have lost or gained an owner."""
-        before, self._charged = self._charged, self._charged_owners()
-        usage_rows.end(self._tx, [v for v in before if before[v] != self._charged.get(v)])
-        started = (self.vans[v] for v in self._charged if before.get(v) != self._charged[v])
-        usage_rows.start(self._tx, self.row.device_id, [self.held_unit(van) for van in started])
+    def _save_usage(self, spec_before: Deployable) -> None:
+        """End and start the usage of the VANs that have lost or gained an owner.
+
+        Correct that of the others once an agent tells more of them, as after an import or upgrade.
+        """
+        before, after = self._charged, self._charged_vans()
+        self._charged = after
+        kept = [
+            uuid for uuid in after if uuid in before and before[uuid].owner == after[uuid].owner
+        ]
+        usage_rows.end(self._tx, sorted(before.keys() - kept))
+        usage_rows.start(self._tx, [self.held_unit(after[v]) for v in sorted(after.keys() - kept)])
+        if self.spec == spec_before:
+            kept = [uuid for uuid in kept if before[uuid].unit.place != after[uuid].unit.place]
+        described = (uuid for uuid in kept if self.spec.known_offer(after[uuid].unit.place.offer))
+        units = (self.held_unit(after[uuid]) for uuid in described)
+        usage_rows.correct(
+            self._tx, [u for u in units if u != before[u.van_uuid].as_held(spec_before)]
+        )
 
     def _new_van_row(self, van: Van) -> dict[str, object]:
         offer = self.spec.offer(van.unit.place.offer)

@@ -142,5 +142,7 @@ def _offer_errors(spec: Deployable, offer: Offer) -> Iterator[str | None]:
         yield "it has neither draws nor positions, so nothing limits it"
     if any(amount < 1 for amount in offer.draws.values()):
         yield "it draws less than 1 from a counter"
+    if not 0 <= (offer.card_share or 0) <= 1:
+        yield "its card_share is not from 0 to 1"
     if max(fit.total_units(spec, offer), abs(offer.memory_mb or 0)) > LARGEST_NUMBER:
         yield f"its number of units or its memory_mb is beyond {LARGEST_NUMBER}"

@@ -80,6 +80,9 @@ class Offer:
     product_name: str = ""
     """Its device's, for `accel:model`. The agent sets this, and no driver does."""
     partitioning: Partitioning = Partitioning.NONE
+    card_share: float | None = None
+    """The part of a card, from 0 to 1, that one unit counts as in quotas and usage. By default,
+    the units that fill a GPU or an FPGA have equal parts of it."""
 
     def at(
         self, position: Position | None = None, image: Image | None = None, owner: str | None = None
@@ -234,6 +237,14 @@ class Deployable:
 
     def offer(self, name: str) -> Offer | None:
         return next((offer for offer in self.offers if offer.name == name), None)
+
+    def known_offers(self) -> tuple[Offer, ...]:
+        """Return its offers, and then those that it cannot make now."""
+        return (*self.offers, *(each.offer for each in self.not_offered))
+
+    def known_offer(self, name: str) -> Offer | None:
+        """Return the offer of this name, even if it cannot be made now."""
+        return next((offer for offer in self.known_offers() if offer.name == name), None)
 
 
 @dataclass(frozen=True, kw_only=True)

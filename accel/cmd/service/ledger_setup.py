@@ -9,7 +9,7 @@ from oslo_config import cfg
 from accel.cmd.service import periodic
 from accel.db import database, schema, server_clock, timeouts
 from accel.ledger import fpga_memory
-from accel.ledger.admin import index_rebuild
+from accel.ledger.admin import index_rebuild, usage_backfill
 from accel.ledger.reporting import metrics
 from accel.ledger.transaction import Ledger
 from accel.model.messages import MessageTransport
@@ -52,6 +52,7 @@ def open_ledger(
         fpga_memory.backfill_last_projects(ledger)
     if upgrade or transport:  # A service too, in case the upgrade was interrupted.
         index_rebuild.index_missing_deployables(ledger)
+        usage_backfill.start_missing_usage(ledger)
     return ledger
 
 

@@ -48,7 +48,7 @@ class MdevDriver(Driver):
             for kind in parent.types()
         }
         offers = [
-            _type_offer(parent, kind)
+            _type_offer(parent, kind, self._share_on_vf(parent, kind, totals[kind]))
             for kind in sorted(totals, key=lambda kind: -totals[kind])
             if _is_allowed(self.conf.mdev.types, kind, parent.attribute(kind, "name"))
         ]
@@ -94,6 +94,13 @@ class MdevDriver(Driver):
     def _parent(self, address: str) -> mdevs.Parent:
         return mdevs.Parent(self.host, f"{mdevs.PARENTS}/{address}")
 
+    def _share_on_vf(self, parent: mdevs.Parent, kind: str, capacity: int) -> float | None:
+        """Return the part of its whole card that an mdev on a VF is, or None if on no VF."""
+        if not self.host.link(f"{parent.path}/physfn"):
+            return None
+        vfs = int(self.host.read_optional(f"{parent.path}/physfn/sriov_numvfs") or 1)
+        return 1 / max(1, parent.description(kind).get("max_instance", vfs * max(1, capacity)))
+
     def _type_capacity(
         self, parent: mdevs.Parent, kind: str, live: Counter[str], known: int | None
     ) -> int:
@@ -112,7 +119,7 @@ class MdevDriver(Driver):
         return max(shown, 1 if is_vf else parent.description(kind).get("max_instance", 1))
 
 
-def _type_offer(parent: mdevs.Parent, kind: str) -> Offer:
+def _type_offer(parent: mdevs.Parent, kind: str, card_share: float | None) -> Offer:
     name, numbers = parent.attribute(kind, "name"), parent.description(kind)
     return Offer(
         name=kind,
@@ -125,6 +132,7 @@ def _type_offer(parent: mdevs.Parent, kind: str) -> Offer:
         draws={kind: 1},
         display_name=mdevs.display_name(name),
         memory_mb=numbers.get("framebuffer"),
+        card_share=card_share,
     )
 
 

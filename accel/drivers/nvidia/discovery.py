@@ -110,8 +110,9 @@ class GpuSnapshot:
     def _visible_offers(self) -> list[Offer]:
         """Return the offers of the vGPU types, or else MIG profiles, that the card shows now."""
         types, profiles = self._vgpu_types(), {each.id: each for each in self._layout.profiles}
+        slices = offers.card_slices(profiles.values())
         if not types:  # Plain MIG instances need CUDA, which the vGPU host driver lacks.
-            return [offers.mig_instance(self.product, each) for each in profiles.values()]
+            return [offers.mig_instance(self.product, each, slices) for each in profiles.values()]
         handle_type = self._handle_type()
         vfs = [] if None in self._parents else list(self._card.vf_addresses())
         sliced = [kind for kind in types if kind.profile is None and kind.limit]
@@ -121,7 +122,9 @@ class GpuSnapshot:
             for kind in sorted(sliced, key=lambda kind: (kind.framebuffer_mb, kind.id))
         ]
         backed = (
-            offers.mig_backed(self.product, kind, handle_type, profiles[kind.profile], len(vfs))
+            offers.mig_backed(
+                self.product, kind, handle_type, profiles[kind.profile], len(vfs), slices
+            )
             for kind in types
             if kind.profile in profiles
         )

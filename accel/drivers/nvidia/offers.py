@@ -1,5 +1,6 @@
 """Builds an NVIDIA card's offers, and reads VF and slice numbers back from a unit's place."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
@@ -16,6 +17,7 @@ CONTAINER = "container"
 MIG = "mig"
 OWNER = "OWNER_CYBORG"
 ENGINES = ("decoders", "encoders", "jpeg_engines", "ofa_engines")
+USUAL_COMPUTE_SLICES = 7
 
 ANY_MIG = Offer(name=MIG, resource_class="CUSTOM_MIG", handle_type=DEVICE_NODE)
 
@@ -66,21 +68,23 @@ def time_sliced(product: str, kind: VgpuType, handle_type: str, vfs: Iterable[in
 
 
 def mig_backed(
-    product: str, kind: VgpuType, handle_type: str, profile: MigProfile, vfs: int
+    product: str, kind: VgpuType, handle_type: str, profile: MigProfile, vfs: int, slices: int
 ) -> Offer:
     """Return the offer of a vGPU type that runs on a MIG instance, on a card with `vfs` VFs.
 
     Each takes the VF that is numbered like its first slice, so one position covers both.
+    `slices` is the card's number of compute slices.
     """
     positions = tuple(
         slice_position(start, profile.size, f"vf{start}")
         for start in _preferred_starts(profile)
         if start < vfs
     )
-    return _vgpu_offer(product, kind, handle_type, MIG, mig_draws(profile), positions)
+    offer = _vgpu_offer(product, kind, handle_type, MIG, mig_draws(profile), positions)
+    return replace(offer, card_share=_compute_slices(profile) / slices)
 
 
-def mig_instance(product: str, profile: MigProfile) -> Offer:
+def mig_instance(product: str, profile: MigProfile, slices: int = USUAL_COMPUTE_SLICES) -> Offer:
     """Return the offer of a MIG profile's instances, as device nodes for containers."""
     name = mig_name(profile)
     # A trait has no signs, so `-me` (no media engines) would read the same as `+me`.
@@ -97,7 +101,13 @@ def mig_instance(product: str, profile: MigProfile) -> Offer:
         ),
         display_name=profile.name,
         memory_mb=profile.memory_mb,
+        card_share=_compute_slices(profile) / slices,
     )
+
+
+def card_slices(profiles: Iterable[MigProfile]) -> int:
+    """Return a card's number of compute slices: the most that any one profile can fill."""
+    return max((_compute_slices(each) * max(1, each.limit) for each in profiles), default=1)
 
 
 def mig_draws(profile: MigProfile) -> dict[str, int]:
@@ -192,6 +202,12 @@ def _vgpu_offer(
         display_name=mdevs.display_name(kind.name),
         memory_mb=kind.framebuffer_mb,
     )
+
+
+def _compute_slices(profile: MigProfile) -> int:
+    """Return the 3 of `3g.20gb`. Its memory slices would not add up: seven 1g take 7 of 8."""
+    named = re.search(r"([0-9]+)g\.", profile.name)
+    return int(named[1]) if named else profile.size
 
 
 def _preferred_starts(profile: MigProfile) -> list[int]:

@@ -304,6 +304,7 @@ class PassthroughDriver(Driver):
                 one_owner=one_owner,
                 unmanaged=bool(origin.unmanaged),
                 display_name=name.with_network(product) if product else "",
+                card_share=self._card_share(function),
             )
             offers[name] = replace(
                 offer,
@@ -311,6 +312,15 @@ class PassthroughDriver(Driver):
                 traits=tuple(trait for trait in offer.traits if trait in spec.traits),
             )
         return tuple(offers.values())
+
+    def _card_share(self, function: PciCandidate) -> float | None:
+        """Return the part of a card that a GPU's or accelerator's function is, or else None."""
+        if not function.pci_class.startswith(candidates.CARD_CLASSES):
+            return None
+        if function.pf is None:
+            return 1
+        enabled = pci.Function(self.host, function.pf).read_int("sriov_numvfs")
+        return 1 / (enabled or options.num_vfs(self.conf, function.pf) or 1)
 
     def _specs_of_group(self, members: Sequence[PciCandidate]) -> dict[str, OfferSpec]:
         """Return the OfferSpec of each listed member, by address, or raise if the group is unfit.

@@ -8,6 +8,8 @@ from accel.drivers.host_access import pci
 QAT_VENDOR = "8086"
 QAT_PRODUCTS = ("0435", "19e2", "37c8", "4940", "4942", "4944", "4946", "4948")
 """The device ids of the PFs of Intel's QuickAssist cards."""
+CARD_CLASSES = (pci.DISPLAY_CLASS, "12")
+"""The PCI classes of what counts as a card: display controllers and processing accelerators."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from accel.ledger import deployable_store, host_index
 from accel.ledger.deployable_store import Van
 from accel.ledger.inventory.devices import lock_device
 from accel.ledger.inventory.hosts import lock_host
+from accel.ledger.projects import usage_rows
 from accel.ledger.supply import retired_providers
 from accel.ledger.sync import forgotten_devices
 from accel.ledger.transaction import Condition, Transaction
@@ -53,6 +54,7 @@ def _delete_devices(tx: Transaction, title: str, which: Condition) -> None:
     live_vans = [van for deployable in found for van in deployable.vans.values()]
     _require_released(title, live_vans)
     forgotten_devices.remember_vans(tx, live_vans)
+    usage_rows.end(tx, [van.unit.uuid for van in live_vans])  # A withheld unit still counts.
     for deployable in found:
         for uuid, van in deployable.vans.items():
             owner = vars(van.owner)

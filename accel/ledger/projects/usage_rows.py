@@ -9,16 +9,22 @@ from datetime import UTC, datetime
 
 import sqlalchemy as sa
 
-from accel.db.tables import deployables, usage
+from accel.db.tables import usage
 from accel.ledger.transaction import Transaction
 
-DEPLOYABLES_OF_DEVICE = (
-    sa.select(sa.func.count())
-    .where(deployables.c.device_id == sa.bindparam("device"))
-    .scalar_subquery()
+IS_OPEN = usage.c.ended.is_(None)
+NOW = sa.bindparam("now", type_=sa.Double)
+
+START = usage.insert()
+# Through the index on `ended`, an update would read every open row of the fleet.
+NOT_ENDED = sa.func.coalesce(usage.c.ended, -1) == -1
+# The clock may have been set back since the row began.
+END = (
+    usage.update()
+    .where(usage.c.van_uuid.in_(sa.bindparam("vans")), NOT_ENDED)
+    .values(ended=sa.case((usage.c.started > NOW, usage.c.started), else_=NOW))
 )
-START = usage.insert().values(share=sa.bindparam("part", type_=sa.Double) / DEPLOYABLES_OF_DEVICE)
-END = usage.update().where(usage.c.van_uuid.in_(sa.bindparam("vans")), usage.c.ended.is_(None))
+CORRECT = usage.update().where(usage.c.van_uuid == sa.bindparam("van"), NOT_ENDED)
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,8 @@ class HeldUnit:
     instance_uuid: str
     resource_class: str
     model: str
-    part: float
-    """Its share of its deployable. A card's deployables count as equal parts of it."""
+    share: float
+    """The part of a card that it counts as."""
 
 
 def seconds(time: datetime) -> float:
@@ -39,14 +45,20 @@ def seconds(time: datetime) -> float:
     return time.replace(tzinfo=UTC).timestamp()
 
 
-def start(tx: Transaction, device_id: int, units: Sequence[HeldUnit]) -> None:
-    """Begin the usage of these units, which are on one device."""
+def start(tx: Transaction, units: Sequence[HeldUnit]) -> None:
+    """Begin the usage of these units."""
     if units:
-        common = {"device": device_id, "started": seconds(tx.now)}
-        tx.execute(START, [{**vars(unit), **common} for unit in units])
+        tx.execute(START, [{**vars(unit), "started": seconds(tx.now)} for unit in units])
+
+
+def correct(tx: Transaction, units: Sequence[HeldUnit]) -> None:
+    """Set the model and share of units that are held, from the time that their usage began."""
+    if units:
+        rows = [{"van": each.van_uuid, "model": each.model, "share": each.share} for each in units]
+        tx.execute(CORRECT, rows)
 
 
 def end(tx: Transaction, van_uuids: Collection[str]) -> None:
     """End the usage of those of these VANs that count against a project."""
     if van_uuids:
-        tx.execute(END, {"vans": list(van_uuids), "ended": seconds(tx.now)})
+        tx.execute(END, {"vans": list(van_uuids), "now": seconds(tx.now)})
