@@ -36,6 +36,7 @@ from accel.model.messages import (
     ToAgent,
     host_digest,
 )
+from accel.model.sharing import card_share
 
 UNREPORTED = "its agent no longer reports it"
 MAX_OVERTAKEN = 1_000_000
@@ -253,6 +254,7 @@ def _update_deployable(tx: Transaction, deployable: StoredDeployable, device: De
     report = report or DeployableReport(name=name)
     # One that the driver no longer finds keeps its VANs, and offers nothing.
     deployable.spec = device.device.deployable(name) or replace(before, offers=(), foreign=())
+    deployable.spec = card_share.with_default_shares(device.device, deployable.spec)
     if before.private and not report.generation:
         # The agent has lost its journal, and hears of the bitstream with its next order.
         deployable.spec = deployable.spec.concealed(needs_image=True)
