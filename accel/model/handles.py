@@ -16,6 +16,8 @@ SHARED = {"shared": "yes"}
 COMPANIONS = "companions"
 """In the details of a PCI handle: other functions, by address and with commas between them, that
 are on VFIO and must be attached with it."""
+GPU_INSTANCE = "gpu_instance_id"
+"""In the details of a slice's handle: its number on its GPU, by which monitoring tools name it."""
 
 
 def is_shared(details: Mapping[str, str]) -> bool:

@@ -1,6 +1,7 @@
 """Prepares, verifies and releases each kind of unit on an NVIDIA card."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from accel.drivers.contract.driver import DriverError, InUse
 from accel.drivers.contract.nvml import CONTROL_NODES, GpuStatus, MigInstance
@@ -8,7 +9,7 @@ from accel.drivers.host_access import device_nodes, mdevctl
 from accel.drivers.nvidia import clients, mig_mode, offers
 from accel.drivers.nvidia.card import DRIVER, NvidiaCard, busy_as_in_use
 from accel.drivers.nvidia.passthrough import PassthroughUnit
-from accel.model.handles import DEVICE_NODE, Handle
+from accel.model.handles import DEVICE_NODE, GPU_INSTANCE, Handle
 from accel.model.hardware import Unit
 
 
@@ -41,7 +42,10 @@ class ContainerUnit:
         return not status.mig and self._unit.handle == self._handle(status)
 
     def release(self) -> None:
-        """Raise InUse while a process or a container still has the card. Nothing is removed."""
+        self.require_unused()  # Nothing is removed.
+
+    def require_unused(self) -> None:
+        """Raise InUse while a process or a container has the card."""
         card = self._card
         if self._unit.handle is None or card.pf.driver() != DRIVER:
             return
@@ -67,6 +71,7 @@ class MigUnit:
         self._monitors = monitors
         self._start = offers.first_slice(unit.place) or 0
         self._name = offers.mig_name_of(unit.place) or ""
+        self._title = f"{self._name} of {card.address}"
 
     def prepare(self) -> Handle:
         """Turn MIG mode on, create the instance and its device nodes, and return their handle."""
@@ -78,19 +83,25 @@ class MigUnit:
 
     def verify(self) -> bool:
         """Return whether the instance exists, with the UUID and the nodes in its handle."""
-        found = self.find()
-        return bool(found and found.uuid and self._unit.handle in (None, self._handle(found)))
+        found, handle = self.find(), self._unit.handle
+        if not (found and found.uuid):
+            return False
+        return handle is None or handle.info == self._handle(found).info
 
-    def release(self) -> None:
-        """Destroy the instance, or raise InUse while a process or a container has it."""
-        handle, what = self._unit.handle, f"{self._name} of {self._card.address}"
+    def require_unused(self) -> None:
+        """Raise InUse while a process or a container has the instance's own nodes."""
+        handle = self._unit.handle
         if handle and handle.type == DEVICE_NODE:
             # The next instance in this place gets the same nodes, even if this one is gone.
             nodes = handle.info["path"], *handle.info["other_paths"].split(",")
             own = [node for node in nodes if node.startswith("/dev/nvidia-caps/")]
-            _require_no_users(self._card, own, self._monitors, what)
+            _require_no_users(self._card, own, self._monitors, self._title)
+
+    def release(self) -> None:
+        """Destroy the instance, or raise InUse while a process or a container has it."""
+        self.require_unused()
         if found := self.find():
-            with busy_as_in_use(f"{what} is still in use"):
+            with busy_as_in_use(f"{self._title} is still in use"):
                 self._card.nvml().destroy(found.id)
             if self.find():
                 raise DriverError(f"MIG instance {found.id} is still there after its removal")
@@ -122,7 +133,8 @@ class MigUnit:
 
     def _handle(self, instance: MigInstance) -> Handle:
         graphics = self._card.drm_nodes() if "+gfx" in self._name else []
-        return _node_handle([*instance.nodes, *graphics], instance.uuid)
+        handle = _node_handle([*instance.nodes, *graphics], instance.uuid)
+        return replace(handle, details={GPU_INSTANCE: str(instance.id)})
 
 
 class VgpuUnit:
@@ -161,6 +173,11 @@ class VgpuUnit:
         if parent is None or parent.live().get(parent.name(self._uuid)) != self._kind:
             return False
         return self._backing is None or self._backing.find() is not None
+
+    def require_unused(self) -> None:
+        """Raise InUse while a guest has the vGPU open."""
+        if parent := self._card.vgpu_parent(self._vf):
+            parent.require_unused(self._kind, self._uuid)
 
     def release(self) -> None:
         """Remove the vGPU, its mdevctl definition and any backing instance."""
