@@ -46,6 +46,7 @@ class RefusalReason(StrEnum):
     CLOSED = "closed"
     MODE = "mode"
     FULL = "full"
+    QUOTA = "over_quota"
     UNAVAILABLE = "unavailable"
     OTHER = "other"
 
