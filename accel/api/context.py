@@ -20,6 +20,7 @@ from accel.errors import (
     Overloaded,
     Refused,
     TooManyWaiting,
+    Unauthorized,
     Unavailable,
 )
 from accel.ledger.scheduling import host_filter
@@ -35,6 +36,8 @@ from accel.openstack.cloud import Cloud
 T = TypeVar("T")
 
 POLL = Backoff(first=0.005, longest=0.25, factor=1.5)
+TOKEN_RECHECK = 1.0
+"""Seconds after which a waiting request checks again that its token is valid."""
 SHOULD_ABORT = "accel.should_abort"
 """The WSGI key of the built-in server's callback: true once it stops or the client hangs up."""
 
@@ -71,6 +74,8 @@ class RequestContext:
         """The UUID of what a write makes, if the path does not give it."""
         self.reply_reaches_tenant = False
         """The caller passes the reply on to a tenant, whatever its own rights."""
+        self.is_self_service = False
+        """The caller fails the route's rule, and is let in as a member who serves itself."""
         self._change_is_stored = False
         # Not a cached_property, which in Python 3.11 has one lock for all requests.
         self._identity: auth.Identity | None = None
@@ -143,6 +148,9 @@ class RequestContext:
         """
         if public_only:
             groups = [_with_public_images_only(group) for group in groups]
+        if self.is_self_service:
+            # Units of one owner may share an IOMMU group, and a member may name any instance.
+            instance = f"{self.identity.project_id}/{instance}"
         images, types = self.find_group_images(groups), list(dict.fromkeys(handle_types))
         return [
             [group.request(name, images, instance, types) for name in group.classes()]
@@ -212,8 +220,8 @@ class RequestContext:
         `arqs` picks from a result the ARQs whose binds it waits for, so that the shared poller
         can watch them. `nova` may also use the wait slots that are kept for Nova.
 
-        If no slot is free or the service stops, a GET raises. A write returns what it has read:
-        it calls this once its change is stored, and from then on must not be refused.
+        If no slot is free, the service stops or the token is revoked, a GET raises. A write returns
+        what it had read: it calls this once its change is stored, and then must not be refused.
         """
         self._change_is_stored = self.request.method not in ("GET", "HEAD")
         deadline = time.monotonic() + seconds
@@ -226,9 +234,14 @@ class RequestContext:
             while has_slot and not should_abort():
                 binding = {arq.uuid for arq in arqs(result) if arq.state is ArqState.BIND_STARTED}
                 if binding:
-                    self.backend.bind_poller.wait_for_any(binding, deadline, should_abort)
+                    until = deadline
+                    if self.identity.is_stored_token:
+                        until = min(deadline, time.monotonic() + TOKEN_RECHECK)
+                    self.backend.bind_poller.wait_for_any(binding, until, should_abort)
                 else:
                     time.sleep(max(0, min(next(pauses), deadline - time.monotonic())))
+                if not self._may_go_on():
+                    break
                 result = read()
                 if is_done(result) or time.monotonic() >= deadline:
                     return result
@@ -258,8 +271,25 @@ class RequestContext:
         query = urlencode([*kept, ("marker", page.next)])
         return {"next": f"{self.base_url}{self.request.path_info}?{query}"}
 
+    def _may_go_on(self) -> bool:
+        """Return whether a waiting request's token is still valid. If not, a GET raises."""
+        try:
+            if self.identity.is_stored_token:
+                self.backend.strategy.identify(self.request)
+        except Unauthorized:
+            if not self._change_is_stored:
+                raise
+            return False
+        return True
+
     def _ledger_for_caller(self, *, sees_all: bool) -> Ledger:
-        caller = Caller(self.identity.project_id, self.request_id, sees_all)
+        caller = Caller(
+            self.identity.project_id,
+            self.request_id,
+            sees_all,
+            self_service=self.is_self_service,
+            is_service=self.allows(policy.FOR_PROJECT),
+        )
         return self.backend.ledger.on_behalf_of(caller)
 
 

@@ -18,6 +18,7 @@ from accel.db.server_clock import utc_now
 from accel.model.messages import MessageTransport, Wake
 from accel.model.records import Caller
 from accel.model.reporting.counters import Counters
+from accel.model.states import WANTED
 
 LOG = log.getLogger(__name__)
 P = ParamSpec("P")
@@ -33,9 +34,14 @@ LOCK_HOSTS = (
     .order_by(tables.hosts.c.id)
     .with_for_update()
 )
-OWN_ARQ = sa.bindparam(
-    "sees_all", type_=sa.Boolean
-) | tables.arqs.c.project_id.is_not_distinct_from(sa.bindparam("callers_project"))
+MADE = tables.bindings.alias("made")
+OWN_ARQ = (
+    sa.bindparam("sees_all", type_=sa.Boolean)
+    | tables.arqs.c.project_id.is_not_distinct_from(sa.bindparam("callers_project"))
+    | sa.exists().where(
+        MADE.c.uuid == tables.arqs.c.binding_uuid, MADE.c.bound_by == sa.bindparam("service")
+    )
+)
 """The caller may see the ARQ: `visible` for a SELECT that is built once. No index serves it."""
 SCALAR_FORMS: dict[Any, Any] = {operators.in_op: operators.eq, operators.not_in_op: operators.ne}
 INSERT_EVENTS = tables.history.insert()
@@ -93,6 +99,23 @@ def _lock_first_host(query: sa.Select[Any]) -> sa.Select[Any]:
     return sa.select(host.c.id, last.label("last")).where(host.c.id == first).with_for_update()
 
 
+def _bound_by(table: sa.Table, project: str) -> Condition:
+    """Return the condition for the rows of the bindings that a service of this project made."""
+    if table is tables.bindings:
+        return table.c.bound_by == project
+    made = sa.exists().where(MADE.c.bound_by == project)
+    if table is tables.arqs:
+        return made.where(MADE.c.uuid == table.c.binding_uuid)
+    if table is not tables.vans:
+        return sa.false()
+    arq = tables.arqs.alias()
+    held = made.where(MADE.c.uuid == arq.c.binding_uuid, arq.c.van_uuid == table.c.uuid)
+    # A released VAN has no ARQ to lead to its binding.
+    same_owner = (MADE.c[name] == table.c[name] for name in ("instance_uuid", "project_id"))
+    released = table.c.state.not_in(WANTED) & ~table.c.by_nova & made.where(*same_owner)
+    return held | released
+
+
 class CachedDeployable(Protocol):
     """What a transaction needs of a `deployable_store.StoredDeployable`."""
 
@@ -114,6 +137,7 @@ class Transaction:
             "alive_since": self.now - ledger.host_timeout,
             "sees_all": self.caller.sees_all,
             "callers_project": self.caller.project_id,
+            "service": self.caller.project_id if self.caller.is_service else None,
         }
         self.deployables: dict[int, CachedDeployable] = {}
         self.after_saving: dict[Callable[[Transaction, set[int]], None], set[int]] = {}
@@ -165,8 +189,16 @@ class Transaction:
         return ids
 
     def visible(self, table: sa.Table) -> Condition:
-        """Return the condition for the rows that the caller may see: its project's, or all."""
-        return sa.true() if self.caller.sees_all else table.c.project_id == self.caller.project_id
+        """Return the condition for the rows that the caller may see: its project's, or all.
+
+        A service also sees what its project has bound for others.
+        """
+        if self.caller.sees_all:
+            return sa.true()
+        own = table.c.project_id == self.caller.project_id
+        if self.caller.is_service and self.caller.project_id:
+            return own | _bound_by(table, self.caller.project_id)
+        return own
 
     def record_event(self, event: str, **fields: object) -> None:
         """Append an event to the history. It is written at the next `flush`."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import NoneType
-from typing import Any, TypeAlias, get_type_hints
+from typing import Any, TypeAlias, get_args, get_type_hints
 
 import pecan
 import pydantic_core
@@ -50,13 +50,16 @@ class Route:
     """Statuses that its method, its path and its query do not imply."""
     media: str
     """For any type but JSON, the handler makes the whole response."""
+    other_media: str | None
+    """A type that the query may ask for instead of JSON. The handler then makes the response."""
     summary: str
     """The first line of the handler's docstring. Without one, the rule's meaning is shown."""
 
     @property
     def reply_type(self) -> Any:
         """A model from `replies`, NoneType if there is no body, or webob.Response if not JSON."""
-        return self.hints["return"]
+        hint = self.hints["return"]
+        return get_args(hint)[0] if self.other_media else hint
 
     @cached_property
     def validators(self) -> Mapping[str, TypeAdapter[Any]]:
@@ -92,6 +95,7 @@ def route(
     *,
     also: Sequence[int] = (),
     media: str = JSON,
+    other_media: str | None = None,
     or_if: Callable[[RequestContext, str], None] = RequestContext.authorize,
 ) -> Callable[[Handler], Any]:
     """Declare a controller's method as a route, which checks `rule` and validates its input.
@@ -103,7 +107,7 @@ def route(
     def decorate(handler: Handler) -> Any:
         hints = get_type_hints(handler, include_extras=True)
         summary = (handler.__doc__ or "").partition("\n")[0].removesuffix(".")
-        spec = Route(method, path, rule, hints, status, also, media, summary)
+        spec = Route(method, path, rule, hints, status, also, media, other_media, summary)
 
         def controller(self: object, ctx: RequestContext) -> Reply:
             if rule and not ctx.allows(rule):

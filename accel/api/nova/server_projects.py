@@ -18,12 +18,19 @@ LOG = log.getLogger(__name__)
 
 
 def project_from_nova(ctx: RequestContext, instance: str) -> str | None:
-    """Return the server's project, or None if Nova has no such server or cannot be asked."""
+    """Return the server's project, or None if Nova has no such server or cannot be asked.
+
+    A member may have named anyone's server, so for a member the latter raises Unavailable.
+    """
     nova = ctx.backend.cloud.nova
     try:
         server = nova.server(instance) if nova else None
     except Unavailable as error:
         LOG.warning("Cannot ask for the project of instance %s: %s", instance, error)
+        if ctx.is_self_service:
+            raise Unavailable(
+                f"Nova cannot be asked whether {instance} is another project's server; try again."
+            ) from error
         return None
     return server.project_id if server else None
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from accel.db.tables import arqs, vans
+from accel.db.tables import arqs, bindings, vans
 from accel.errors import Conflict
 from accel.ledger import deployable_store
-from accel.ledger.allocation import releases
+from accel.ledger.allocation import releases, self_service
 from accel.ledger.allocation.arqs import lock as lock_arqs
 from accel.ledger.deployable_store import Owner
 from accel.ledger.transaction import Transaction
@@ -18,7 +18,8 @@ from accel.ledger.transaction import Transaction
 ARQ = arqs.c
 # The first row decides, if an earlier release let two projects in: Nova's, or else the oldest.
 ARQS_OF_INSTANCES = (
-    sa.select(ARQ.uuid, ARQ.instance_uuid, ARQ.project_id)
+    sa.select(ARQ.uuid, ARQ.instance_uuid, ARQ.project_id, bindings.c.self_service)
+    .select_from(arqs.outerjoin(bindings, bindings.c.uuid == ARQ.binding_uuid))
     .where(ARQ.instance_uuid.in_(sa.bindparam("instances")))
     .order_by(ARQ.binding_uuid.is_not(None), ARQ.id)
 )
@@ -51,22 +52,31 @@ def require_same_project(tx: Transaction, owners: Sequence[Owner]) -> None:
 def _other_project_error(instance: str | None) -> Conflict:
     return Conflict(
         f"Instance {instance} belongs to another project; "
-        "use that project's credentials, or another instance's UUID."
+        "bind for that project, or use another instance's UUID."
     )
 
 
-def project_for_binding(tx: Transaction, instance: str, servers_project: str | None) -> str | None:
+def project_for_binding(
+    tx: Transaction, instance: str, servers_project: str | None, asked: str | None = None
+) -> str | None:
     """Return the project that a new binding gets: Nova's for the server, or else the instance's.
 
-    An admin binds for that project. Anyone else must be in it, or this raises Conflict.
+    Raise Conflict if the caller binds for another, and TakenByMember if only members are in its
+    way. The API has checked the caller's right to the project that it `asked` for.
     """
-    caller = tx.caller
-    project = servers_project
-    if not project:
-        project = _projects_by_instance(tx, [instance]).get(instance, caller.project_id)
-    if not (caller.sees_all or project == caller.project_id):
+    claimed = self_service.claimed_project(tx, asked)
+    if servers_project and claimed not in (None, servers_project):
         raise _other_project_error(instance)
-    return project
+    claimed = servers_project or claimed
+    rows = _list_arqs(tx, [instance])
+    if not rows:
+        return claimed or tx.caller.project_id
+    project: str | None = rows[0].project_id
+    if claimed in (None, project):
+        return project
+    if all(row.self_service for row in rows) and (servers_project or not tx.caller.self_service):
+        raise self_service.TakenByMember(claimed, instance=instance)
+    raise _other_project_error(instance)
 
 
 def last_project(tx: Transaction, instance: str) -> str | None:
@@ -75,9 +85,21 @@ def last_project(tx: Transaction, instance: str) -> str | None:
     An evacuation deletes the server's ARQs before it binds, but their VANs remain.
     """
     return (
-        _projects_by_instance(tx, [instance]).get(instance)
+        _vouched_project(tx, instance)
         or tx.execute(LAST_BOUND_BY_NOVA, {"instance": instance}).scalar()
     )
+
+
+def require_guest_of(tx: Transaction, guest: str, project: str | None) -> None:
+    """Raise Conflict if a guest's UUID is that of another project's instance."""
+    if _vouched_project(tx, guest) not in (None, project):
+        raise _other_project_error(guest)
+
+
+def _vouched_project(tx: Transaction, instance: str) -> str | None:
+    """Return the project of the instance's ARQs, apart from members', who may name any UUID."""
+    rows = _list_arqs(tx, [instance])
+    return next((row.project_id for row in rows if not row.self_service), None)
 
 
 def evict_other_projects(tx: Transaction, instance: str, project: str | None) -> None:
@@ -139,7 +161,7 @@ def list_shared_instances(tx: Transaction) -> list[SharedInstance]:
 
 
 def _projects_by_instance(
-    tx: Transaction, instances: Collection[str], ignored: Collection[str | None] = ()
+    tx: Transaction, instances: Collection[str], ignored: Collection[str | None]
 ) -> dict[str, str | None]:
     """Return the project of each instance that has ARQs, not counting those in `ignored`."""
     owners: dict[str, str | None] = {}
