@@ -296,6 +296,18 @@ class Conformance:
                     )
                 assert bench.driver.verify(bench.address, unit)
 
+    def test_a_unit_is_shown_to_be_unused_only_while_nobody_has_it(self, bench: Bench) -> None:
+        if type(bench.driver).require_unused is Driver.require_unused:
+            return  # It is optional.
+        agent = _FakeAgent(bench)
+        for part, offer in agent.each_offer():
+            unit = agent.prepare(agent.place(part, offer))
+            if bench.hold:
+                with bench.hold(unit), agent.unchanged():
+                    _expect_in_use(bench.driver.require_unused, bench.address, unit)
+            with agent.unchanged():
+                bench.driver.require_unused(bench.address, unit)
+
 
 def _expect_in_use(call: Callable[..., object], *arguments: object) -> None:
     """Assert that the call raises InUse."""

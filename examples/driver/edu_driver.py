@@ -56,11 +56,15 @@ class EduDriver(drivers.Driver):
     def verify(self, address: str, unit: drivers.Unit) -> bool:
         return self._driver(address) == VFIO
 
+    def require_unused(self, address: str, unit: drivers.Unit) -> None:
+        group = self.host.link(f"{DEVICES}/{address}/iommu_group")
+        if self._driver(address) == VFIO and self.host.is_open(f"/dev/vfio/{group}"):
+            raise drivers.InUse(f"a guest still has {address} open")
+
     def release(self, address: str, unit: drivers.Unit) -> None:
+        self.require_unused(address, unit)
         path = f"{DEVICES}/{address}"
         if self._driver(address) == VFIO:
-            if self.host.is_open(f"/dev/vfio/{self.host.link(f'{path}/iommu_group')}"):
-                raise drivers.InUse(f"a guest still has {address} open")
             self.host.write(f"{path}/reset", "1")
             self.host.write(f"{path}/driver/unbind", address)
         self.host.write(f"{path}/driver_override", "\n")

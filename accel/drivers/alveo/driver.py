@@ -122,6 +122,9 @@ class AlveoDriver(Driver):
         function = str(PciAddress.of(unit.handle.info))
         return pci.Function(self.host, function).on_vfio()
 
+    def require_unused(self, address: str, unit: Unit) -> None:
+        AlveoCard(self.host, address).require_idle()
+
     def release(self, address: str, unit: Unit) -> None:
         AlveoCard(self.host, address).reset(self.conf.xilinx_fpga.ready_timeout)
 

@@ -83,6 +83,13 @@ class Driver(ABC):
     def release(self, address: str, unit: Unit) -> None:
         """Remove the unit, even if it is half made, and clean its place; or raise InUse."""
 
+    def require_unused(self, address: str, unit: Unit) -> None:
+        """Raise InUse if a guest, a container or a process has a prepared unit. Change nothing.
+
+        An expired lease is released only once this returns, so with this default it never is.
+        """
+        raise DriverError("its driver cannot tell")
+
     def activate_partition(self, partition: Partition, *, ours: bool) -> None:  # noqa: B027
         """Activate a partition and read that back, before any of its units is prepared.
 

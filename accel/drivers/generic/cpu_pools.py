@@ -154,7 +154,10 @@ class CpuPoolDriver(Driver):
         return self._why_cpus_unusable(_unit_cpus(unit)) is None
 
     def release(self, address: str, unit: Unit) -> None:
-        """Raise InUse while threads are still pinned to an exclusive core. Nothing is removed."""
+        self.require_unused(address, unit)  # Nothing is removed.
+
+    def require_unused(self, address: str, unit: Unit) -> None:
+        """Raise InUse while threads are pinned to an exclusive core. A share cannot be held."""
         if unit.handle is None or unit.place.mode != EXCLUSIVE:
             return
         core = _unit_cpus(unit)

@@ -47,5 +47,8 @@ class FakeDriver(Driver):
     def verify(self, address: str, unit: Unit) -> bool:
         return True
 
+    def require_unused(self, address: str, unit: Unit) -> None:
+        """There is nothing to open."""
+
     def release(self, address: str, unit: Unit) -> None:
         """There is nothing to remove."""

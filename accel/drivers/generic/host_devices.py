@@ -86,7 +86,10 @@ class HostDeviceDriver(Driver):
         return self.host.character_device(address) == unit.handle.info["path"]
 
     def release(self, address: str, unit: Unit) -> None:
-        """Raise InUse while a container still has a single-owner node. Nothing is removed."""
+        self.require_unused(address, unit)  # Nothing is removed.
+
+    def require_unused(self, address: str, unit: Unit) -> None:
+        """Raise InUse while a container has a single-owner node. A share cannot be held."""
         if unit.handle is None or is_shared(unit.handle.details):
             return
         # The host's own users, such as rngd, had the node before its owner did.

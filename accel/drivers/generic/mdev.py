@@ -87,6 +87,9 @@ class MdevDriver(Driver):
     def verify(self, address: str, unit: Unit) -> bool:
         return self._parent(address).holds(unit.place.offer, unit.uuid)
 
+    def require_unused(self, address: str, unit: Unit) -> None:
+        self._parent(address).require_unused(unit.uuid)
+
     def release(self, address: str, unit: Unit) -> None:
         self._parent(address).remove(unit.uuid)
         mdevctl.undefine(self.host, unit.uuid)

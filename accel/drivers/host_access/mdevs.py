@@ -62,8 +62,8 @@ class Parent:
                 )
         return mdev_handle(self.address, kind, model=self.attribute(kind, "device_api") or pci.VFIO)
 
-    def remove(self, uuid: str) -> None:
-        """Remove the mdev if it exists, or raise InUse if a guest has it open."""
+    def require_unused(self, uuid: str) -> None:
+        """Raise InUse if the mdev exists, and a guest has it open."""
         path = f"{self.path}/{uuid}"
         if not self.host.exists(path):
             return
@@ -71,6 +71,13 @@ class Parent:
         if not self.host.exists(f"{MDEVS}/{uuid}"):
             raise InUse(f"the removal of mdev {uuid} is waiting for its user to close it")
         pci.require_closed(self.host, path, f"mdev {uuid}")
+
+    def remove(self, uuid: str) -> None:
+        """Remove the mdev if it exists, or raise InUse if a guest has it open."""
+        path = f"{self.path}/{uuid}"
+        if not self.host.exists(path):
+            return
+        self.require_unused(uuid)
         self.host.write(f"{path}/remove", "1")
         if self.host.exists(path):
             raise DriverError(f"mdev {uuid} is still there after its removal")

@@ -162,6 +162,10 @@ class IntelFpgaDriver(Driver):
             and (recorded is None or card.function_id(port) in (None, recorded))
         )
 
+    def require_unused(self, address: str, unit: Unit) -> None:
+        card = DflCard(self.host, address)
+        card.require_closed(card.vfs(_vf_numbers(unit)))
+
     def release(self, address: str, unit: Unit) -> None:
         card, port = DflCard(self.host, address), _port_number(unit.deployable)
         if not card.out_of_tree:

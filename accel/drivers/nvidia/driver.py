@@ -168,6 +168,9 @@ class NvidiaGpuDriver(Driver):
             return False
         return unit.partition is None or self._partitions.is_active(unit.partition)
 
+    def require_unused(self, address: str, unit: Unit) -> None:
+        self._handler(address, unit).require_unused()
+
     def release(self, address: str, unit: Unit) -> None:
         self._handler(address, unit).release()
 

@@ -53,12 +53,16 @@ class PassthroughUnit:
         self._require_same_card()
         return all(function.on_vfio() for function in self._card.functions())
 
+    def require_unused(self) -> None:
+        """Raise InUse while a guest has any of the card's functions open."""
+        self._require_same_card()
+        for function in self._card.functions():
+            function.require_closed()
+
     def release(self) -> None:
         """Reset the card, clear a guest's MIG mode, and return it to the driver that it had."""
-        self._require_same_card()
+        self.require_unused()
         card = self._card
-        for function in card.functions():
-            function.require_closed()
         clients.unlock(card)  # The agent may have died holding it.
         # Without a reset of its own, it had a bus reset from VFIO when its guest closed it.
         if card.pf.on_vfio() and card.pf.can_reset():

@@ -51,6 +51,9 @@ class MdevParent:
     def create(self, kind: str, uuid: str) -> Handle:
         return self._parent.create(kind, uuid)
 
+    def require_unused(self, kind: str, uuid: str) -> None:
+        self._parent.require_unused(uuid)
+
     def remove(self, kind: str, uuid: str) -> None:
         self._parent.remove(uuid)
 
@@ -109,12 +112,17 @@ class VfioParent:
             raise DriverError(f"{address} already carries a {made} vGPU")
         return pci_handle(address, vgpu_type=kind, managed="no")
 
+    def require_unused(self, kind: str, uuid: str) -> None:
+        """Raise InUse if the VF has a vGPU of this type, and a guest has it open."""
+        if kind in self.live().values():
+            pci.require_closed(self.function.host, self.function.path, self.function.address)
+
     def remove(self, kind: str, uuid: str) -> None:
         """Clear the VF's vGPU if it has this type, or raise InUse if a guest has it open."""
         function = self.function
         # The address outlives its owners, so a vGPU of another type is somebody else's.
         if kind in self.live().values():
-            pci.require_closed(function.host, function.path, function.address)
+            self.require_unused(kind, uuid)
             function.host.write(self._current, "0")
             if self.live():
                 raise DriverError(f"{function.address} still carries its vGPU after the removal")

@@ -173,6 +173,12 @@ class PassthroughDriver(Driver):
             self.require_same_device(function, unit)
         return vfio_groups.is_ready_for_guest(function, GroupOrigin.of(unit))
 
+    def require_unused(self, address: str, unit: Unit) -> None:
+        function = pci.Function(self.host, address_of(unit))
+        if function.exists():
+            vfio_groups.require_closed(function)
+            vfio_groups.require_unused_by_host(function)
+
     def release(self, address: str, unit: Unit) -> None:
         function = pci.Function(self.host, address_of(unit))
         if not function.exists():
