@@ -10,8 +10,9 @@ from oslo_log import log
 
 from accel.agent import discovery
 from accel.agent.blank_bitstreams import BlankSettings
-from accel.agent.device_queue import DeviceQueue
+from accel.agent.device_queue import DeviceQueue, PendingCheck
 from accel.agent.journal import DeviceJournal, Journal
+from accel.agent.reconcile import use_check
 from accel.agent.reconcile.device import DeviceContext, JournalError
 from accel.agent.reconcile.moved_drives import MovedDrives
 from accel.agent.reconcile.moved_fpgas import MovedFpgas
@@ -24,7 +25,16 @@ from accel.drivers import Driver, DriverError
 from accel.errors import AccelError
 from accel.model import device_validation
 from accel.model.hardware import Image, Skipped
-from accel.model.messages import Acknowledge, Apply, DeviceReport, Probe, Resync, ToAgent, Unknown
+from accel.model.messages import (
+    Acknowledge,
+    Apply,
+    CheckUse,
+    DeviceReport,
+    Probe,
+    Resync,
+    ToAgent,
+    Unknown,
+)
 
 LOG = log.getLogger(__name__)
 PASS_RETRY = Backoff(first=1, longest=2**15)
@@ -89,6 +99,8 @@ class Agent:
                     queue = self._queue_for(message.address)
                     queue.add_order(message)
                     self._request_pass(queue)
+                case CheckUse() if message.boot_id == self._reporter.boot_id:
+                    self._request_check(message)
                 case Resync() if self._scanned:
                     self._reporter.advance_serial(message.serial)
                     self._send_report(self._sent_reports(), routine=True)
@@ -185,9 +197,43 @@ class Agent:
     def _request_pass(self, queue: DeviceQueue) -> None:
         """Start a pass over the device, or have another follow the one that is running."""
         queue.rerun = True
-        if self._scanned and not queue.running:
+        self._start_next(queue)
+
+    def _request_check(self, question: CheckUse) -> None:
+        """Have each device that a question names look at its units, between its passes."""
+        check = PendingCheck(question, set(question.units))
+        if unknown := question.units.keys() - self._queues.keys():
+            self._reporter.answer_check(question, f"the agent knows no device {min(unknown)}")
+            return
+        for queue in (self._queues[address] for address in question.units):
+            queue.checks[question.binding] = check
+            self._start_next(queue)
+
+    def _start_next(self, queue: DeviceQueue) -> None:
+        """Start the device's waiting checks, or else its next pass, unless either is running."""
+        if self._scanned and not queue.running and (queue.checks or queue.rerun):
             queue.running = True
-            self._spawn(partial(self._run_pass, queue))
+            # Only the first pass finds out what a reboot has left of the units.
+            checks_first = queue.checks and queue.passes and not (queue.rerun and queue.checked)
+            queue.checked = bool(checks_first)
+            self._spawn(partial(self._run_checks if checks_first else self._run_pass, queue))
+
+    def _run_checks(self, queue: DeviceQueue) -> None:
+        """Look whether the units in question are open. The last device of a check answers it."""
+        with self._lock:
+            checks, queue.checks = queue.checks.values(), {}
+        for check in checks:
+            units = check.question.units[queue.address]
+            in_use = use_check.why_in_use(queue.reconciler.device, units)
+            with self._lock:
+                check.waiting_for.remove(queue.address)
+                check.in_use = check.in_use or in_use
+                if not check.waiting_for:
+                    self._reporter.answer_check(check.question, check.in_use)
+        with self._lock:
+            queue.rerun |= queue.hung  # Only a pass ends the fault that has been reported.
+            queue.running = queue.hung = False
+            self._start_next(queue)
 
     def _resume_waiting(self) -> None:
         """Start a pass over each device whose wait for a partition has ended."""
@@ -241,8 +287,7 @@ class Agent:
             if all(each.passes for each in self._queues.values()):
                 self._send_first_reports()
             queue.resumed &= queue.rerun
-            if queue.rerun:
-                self._request_pass(queue)
+            self._start_next(queue)
             self._resume_waiting()
 
     def _report_if_hung(self, queue: DeviceQueue, now: float) -> None:

@@ -4,7 +4,17 @@ from dataclasses import dataclass, field
 
 from accel.agent.reconcile.reconciler import Reconciler
 from accel.model.hardware import Skipped
-from accel.model.messages import Apply, DeviceReport
+from accel.model.messages import Apply, CheckUse, DeviceReport
+
+
+@dataclass
+class PendingCheck:
+    """A conductor's question whether a binding's units are open, and what is known so far."""
+
+    question: CheckUse
+    waiting_for: set[str]
+    """The addresses of the devices that have yet to look."""
+    in_use: str | None = None
 
 
 @dataclass(eq=False)
@@ -25,7 +35,12 @@ class DeviceQueue:
     """By deployable, the newest order that no pass has taken yet."""
     fetch_errors: dict[str, Exception] = field(default_factory=dict)
     """By digest, the failed downloads that the next pass is to be told of."""
+    checks: dict[str, PendingCheck] = field(default_factory=dict)
+    """By binding, the last question that this device has yet to look into."""
     running: bool = False
+    """A pass is running, or the checks are."""
+    checked: bool = False
+    """The checks ran last, so a pass that is due goes before any more of them."""
     rerun: bool = False
     """Another pass is due as soon as the running one ends."""
     resumed: bool = False

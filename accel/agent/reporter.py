@@ -7,10 +7,12 @@ from oslo_log import log
 from accel.model.hardware import Skipped
 from accel.model.messages import (
     Apply,
+    CheckUse,
     DeviceReport,
     Heartbeat,
     MessageTransport,
     Report,
+    UseReport,
     host_digest,
 )
 
@@ -88,6 +90,14 @@ class Reporter:
     def answer_probe(self, token: str) -> None:
         """Send a heartbeat with a probe's token, to show that this boot is running."""
         self._send_heartbeat(probe=token)
+
+    def answer_check(self, question: CheckUse, in_use: str | None) -> None:
+        """Say why one of the units in question may be open, or with None that none is."""
+        self._transport.to_conductor(
+            UseReport(
+                host=self._host, binding=question.binding, asked_at=question.asked_at, in_use=in_use
+            )
+        )
 
     def announce_stop(self) -> None:
         """Say that the agent is stopping, so that the next boot is not suspected as a clone."""

@@ -38,6 +38,7 @@ def list_periodic_tasks(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, Perio
     services, period = cloud.connect(conf), conf.periodic_interval
     tasks: dict[str, PeriodicTask] = {}
     tasks["hosts"] = 2, partial(periodic_tasks.update_host_liveness, ledger)
+    tasks["leases"] = TICK, partial(periodic_tasks.expire_leases, ledger)
     tasks["outbox"] = period, partial(periodic_tasks.trim_notifications, ledger)
     longest = timedelta(seconds=max(services.supply.drain_time, services.supply.hold_time))
     tasks["assignments"] = period, partial(periodic_tasks.repair_assignment_times, ledger, longest)

@@ -6,9 +6,18 @@ from datetime import timedelta
 from oslo_log import log
 
 from accel.ledger import clock_jumps
+from accel.ledger.sharing import lease_expiry
 from accel.ledger.sync import bind_timeouts, heartbeats, orders, reports
 from accel.ledger.transaction import Ledger
-from accel.model.messages import Heartbeat, MessageTransport, Report, Resync, ToConductor, Wake
+from accel.model.messages import (
+    Heartbeat,
+    MessageTransport,
+    Report,
+    Resync,
+    ToConductor,
+    UseReport,
+    Wake,
+)
 
 LOG = log.getLogger(__name__)
 
@@ -29,7 +38,7 @@ class Conductor:
         self._bind_timeout = bind_timeout
 
     def receive(self, message: ToConductor) -> None:
-        """Handle one message: send the orders for a wake, or record a report or a heartbeat."""
+        """Handle one message: send the orders for a wake, or record what an agent says."""
         match message:
             case Wake():
                 self._send_orders(message.deployables, log.DEBUG)
@@ -39,6 +48,8 @@ class Conductor:
                     self._on_nova_event()
                 for answer in result.answers:
                     self._transport.to_agent(message.host, answer)
+            case UseReport():
+                self._ledger.write(lease_expiry.record_answer, message)
             case Heartbeat():
                 for answer in self._ledger.write(heartbeats.record_heartbeat, message):
                     self._transport.to_agent(message.host, answer)

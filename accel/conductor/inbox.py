@@ -12,7 +12,7 @@ from oslo_log import log
 
 from accel.backoff import BatchPacer
 from accel.conductor.conductor import Conductor
-from accel.model.messages import Heartbeat, Report, ToConductor, Wake
+from accel.model.messages import Heartbeat, Report, ToConductor, UseReport, Wake
 from accel.rpc.send_queue import run_logging_errors
 
 LOG = log.getLogger(__name__)
@@ -64,6 +64,9 @@ class Inbox:
                     self._work_arrived.notify()
                 case Report():
                     self._put_report(message)
+                    self._work_arrived.notify()
+                case UseReport():
+                    self._routine["host", message.host, "use", message.binding] = message
                     self._work_arrived.notify()
                 case Heartbeat():
                     self._beats[_beat_key(message)] = message

@@ -1,9 +1,10 @@
-"""The conductor's periodic tasks: silent hosts, expired and orphaned requests, old records."""
+"""The conductor's periodic tasks: silent hosts, leases, abandoned requests, old records."""
 
 from datetime import timedelta
 
 from accel.ledger.admin import retention
 from accel.ledger.allocation import arq_expiry, ownership
+from accel.ledger.sharing import lease_expiry
 from accel.ledger.supply import assignment_times
 from accel.ledger.sync import heartbeats
 from accel.ledger.transaction import Ledger
@@ -27,6 +28,19 @@ def expire_requests(ledger: Ledger, age: timedelta) -> None:
     """Delete the requests that have held no unit for `age`."""
     while ids := ledger.read(arq_expiry.list_expired, age):
         ledger.write(arq_expiry.delete_expired, ids, age)
+
+
+def expire_leases(ledger: Ledger) -> None:
+    """Mark the expired leases that cannot end as overdue, and ask agents about the others."""
+    while ids := ledger.read(lease_expiry.list_due):
+        questions, without_units = ledger.write(lease_expiry.check_due, ids)
+        for host, question in questions:
+            assert ledger.transport is not None
+            ledger.transport.to_agent(host, question)
+        for uuid in without_units:
+            ledger.write(lease_expiry.release_if_free, uuid, None)
+        if len(ids) < lease_expiry.BATCH:
+            break
 
 
 def delete_old_records(ledger: Ledger, age: timedelta) -> None:

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from accel import codec
 from accel.db.tables import (
     arqs,
+    bindings,
     clock,
     demands,
     deployables,
@@ -25,15 +26,20 @@ from accel.db.tables import (
 from accel.ledger import delays
 from accel.ledger.transaction import ClockReading, Condition, Ledger, Transaction
 from accel.model.states import ArqState, VanState
-from accel.model.timeline import TOLERANCE, Timeline
+from accel.model.timeline import SETTLING_TIME, TOLERANCE, Timeline
 
 INTERVAL = 5
 """Seconds between a conductor's readings of the clock."""
 REPAIR_INTERVAL = 60
 """Seconds. An API may have stored a time during a jump that no conductor saw."""
+BRIEF_SETTLING = 30.0
+"""Seconds. The `settling` for a deadline that users are shown: a conductor's restart is a gap."""
 BATCH = 500
 MARGIN = timedelta(seconds=TOLERANCE)
 READ_TIMELINE = sa.select(clock.c.timeline)
+FUTURE_LEASES = sa.select(*bindings.c["id", "leased_at", "expires_at"]).where(
+    bindings.c.lease_due_at > sa.bindparam("after"), bindings.c.leased_at > sa.bindparam("after")
+)
 
 # Each column that says when something is next due, with the most that it may rightly lie ahead.
 # A provider may rightly be due later still, but publishing it early does no harm.
@@ -61,14 +67,14 @@ START_TIMES: tuple[tuple[sa.Column[Any], Condition], ...] = (
 )
 
 
-def cutoff(tx: Transaction, age: timedelta) -> datetime:
+def cutoff(tx: Transaction, age: timedelta, settling: float = SETTLING_TIME) -> datetime:
     """Return a time such that anything dated up to it is really `age` old, despite clock jumps."""
-    return _current_timeline(tx).cutoff(age)
+    return current_timeline(tx).cutoff(age, settling)
 
 
 def jumped_forward_within(tx: Transaction, within: timedelta) -> bool:
     """Whether the clock has lately gained time that may not have passed."""
-    timeline = _current_timeline(tx)
+    timeline = current_timeline(tx)
     latest = timeline.gaps[-1]
     return latest.seconds > 0 and timeline.elapsed - latest.at < within.total_seconds()
 
@@ -92,11 +98,15 @@ def check_clock(ledger: Ledger) -> None:
     if jump < -TOLERANCE or uptime >= state.repair_at:
         for column, where, instead in _impossible_times(ledger):
             _set_times(ledger, column, where, instead)
+        for lease in ledger.read(
+            lambda tx: tx.execute(FUTURE_LEASES, {"after": tx.now + MARGIN}).all()
+        ):
+            ledger.write(_restart_lease, lease)
         # Other processes notice a jump up to a second later.
         state.repair_at = uptime + (0 if jump < -TOLERANCE else REPAIR_INTERVAL)
 
 
-def _current_timeline(tx: Transaction) -> Timeline:
+def current_timeline(tx: Transaction) -> Timeline:
     """Return the stored timeline, advanced to the present."""
     return _advance_timeline(tx, tx.execute(READ_TIMELINE).scalar())[0]
 
@@ -134,8 +144,18 @@ def _impossible_times(ledger: Ledger) -> Iterator[tuple[sa.Column[Any], Conditio
         now = ledger.clock()
         yield column, column > now + longest + MARGIN, now
     now = ledger.clock()
+    too_late = bindings.c.lease_due_at > now + delays.OVERDUE_RECHECK.longest + MARGIN
+    yield bindings.c.lease_due_at, too_late & (bindings.c.lease_due_at > bindings.c.expires_at), now
     seen_in_future = hosts.c.silent & (hosts.c.seen_at > now + MARGIN)
     yield hosts.c.seen_at, seen_in_future, now - ledger.host_timeout
+
+
+def _restart_lease(tx: Transaction, lease: sa.Row[Any]) -> None:
+    """Let a lease that would start in the future start now, unless it has changed meanwhile."""
+    end = tx.now + (lease.expires_at - lease.leased_at)
+    unchanged = (bindings.c.id == lease.id) & (bindings.c.expires_at == lease.expires_at)
+    values = {"leased_at": tx.now, "expires_at": end, "lease_due_at": tx.now}
+    tx.execute(bindings.update().where(unchanged), values)
 
 
 def _set_times(ledger: Ledger, column: sa.Column[Any], where: Condition, to: datetime) -> None:

@@ -18,6 +18,10 @@ PROVIDER_REMOVAL_RETRY = timedelta(seconds=30)
 """Until a provider that could not be deleted from Placement is tried again."""
 DEMAND_LEASE = timedelta(seconds=60)
 """For how long a demand of Kubernetes stays with the host that serves it."""
+OVERDUE_RECHECK = Backoff(timedelta(seconds=2), timedelta(seconds=60))
+"""Until a binding whose lease has ended, and that could not be released, is looked at again."""
+USE_CHECK_TIMEOUT = timedelta(seconds=10)
+"""For how long after the question an agent's word that a binding's units are unused counts."""
 NOVA_SCHEDULING_TIME = timedelta(seconds=30)
 """From the answer to Nova's fetch of a profile until its bind."""
 MAX_SUPPLY_WAIT = timedelta(seconds=300)

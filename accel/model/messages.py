@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Protocol
 
 from accel.model.devices.drives import StorageOrder, StorageReport
@@ -153,8 +154,32 @@ class Unknown:
     address: str
 
 
-ToConductor = Wake | Report | Heartbeat
-ToAgent = Apply | StrictApply | Probe | Acknowledge | Resync | Unknown
+@dataclass(frozen=True, kw_only=True)
+class CheckUse:
+    """Conductor to agent: say whether anything has this binding's units open. Change nothing."""
+
+    binding: str
+    asked_at: datetime
+    """By the ledger's clock. It tells the answer from those to earlier questions."""
+    boot_id: str
+    """The boot that it is for. Other machines with the host's name ignore it."""
+    units: Mapping[str, tuple[str, ...]]
+    """The units' UUIDs, by the address of their device."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UseReport:
+    """Agent to conductor: the answer to a `CheckUse`, for all its units."""
+
+    host: str
+    binding: str
+    asked_at: datetime
+    in_use: str | None
+    """Why a unit is or may be open. None only if the drivers have found them all unused."""
+
+
+ToConductor = Wake | Report | Heartbeat | UseReport
+ToAgent = Apply | StrictApply | Probe | Acknowledge | Resync | Unknown | CheckUse
 
 
 class MessageTransport(Protocol):

@@ -51,11 +51,14 @@ class Timeline:
         gaps = (*self.gaps, Gap(elapsed, jump)) if jump > 0 else self.gaps
         return Timeline(now, elapsed, _merge_closest(gaps) if len(gaps) > MAX_GAPS else gaps)
 
-    def cutoff(self, age: timedelta) -> datetime:
-        """Return a time such that anything dated before it is certain to be `age` old."""
+    def cutoff(self, age: timedelta, settling: float = SETTLING_TIME) -> datetime:
+        """Return a time such that anything dated before it is certain to be `age` old.
+
+        After a gap, nothing is that old until `settling` seconds, or else `age`, have passed.
+        """
         seconds = age.total_seconds()
         # An API may have dated things during a gap, by a clock that no conductor saw.
-        if self.elapsed - self.gaps[-1].at < min(seconds, SETTLING_TIME):
+        if self.elapsed - self.gaps[-1].at < min(seconds, settling):
             return LONG_AGO
         skipped = sum(gap.seconds for gap in self.gaps if self.elapsed - gap.at < seconds)
         return self.read_at - min(age + timedelta(seconds=skipped), self.read_at - LONG_AGO)

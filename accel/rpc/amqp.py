@@ -13,7 +13,7 @@ from oslo_messaging.transport import RPCTransport
 
 from accel.conf import loading
 from accel.errors import Unavailable
-from accel.model.messages import Heartbeat, ToAgent, ToConductor, Wake
+from accel.model.messages import Heartbeat, Report, ToAgent, ToConductor, Wake
 from accel.rpc import oslo_transport, rabbit, wire
 from accel.rpc.listener_status import ListenerStatus
 from accel.rpc.send_queue import SendQueue, run_logging_errors
@@ -57,7 +57,7 @@ class AmqpTransport:
             return  # An agent that gets no orders must look silent, or it would be given binds.
         if isinstance(message, Wake):
             self._wakes.put(message)
-        elif isinstance(message, Heartbeat) or message.routine:
+        elif isinstance(message, Heartbeat) or (isinstance(message, Report) and message.routine):
             self._enqueue(self._client.prepare(topic=ROUTINE), message)
         else:
             self._enqueue(self._client, message)

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from accel.db.tables import arqs, slots
 from accel.errors import Attached, Conflict
-from accel.ledger.allocation import ownership, vans
+from accel.ledger.allocation import lease_terms, ownership, vans
 from accel.ledger.transaction import Transaction
 from accel.model.records import Attachment
 from accel.model.states import VanState
@@ -52,6 +52,7 @@ def clear(tx: Transaction, van_uuid: str, hypervisor: str | None, guest: str | N
         deployable.record_event(
             "van.detached", van_uuid=van_uuid, detail=str(old), **vars(van.owner)
         )
+        lease_terms.recheck_expired(tx, van.owner.instance_uuid)
 
 
 def save_guest_address(tx: Transaction, van_uuid: str, attachment: Attachment) -> None:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from accel.db import tables
 from accel.errors import Conflict
-from accel.ledger.allocation import arqs, attachments, bindings, releases, vans
+from accel.ledger.allocation import arqs, attachments, bindings, lease_terms, releases, vans
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.states import ArqState
 
@@ -37,12 +37,15 @@ def confirm(tx: Transaction, instance: str) -> None:
     for van in vans.find(tx, is_incoming):
         if van.attachment:
             attachments.save_guest_address(tx, van.uuid, van.attachment)
+    lease_terms.recheck_expired(tx, instance)
 
 
 def revert(tx: Transaction, instance: str) -> None:
     """End the instance's move by releasing the bindings at its destination."""
     _, incoming = _lock_arqs(tx, instance)
-    releases.delete_detached(tx, incoming)
+    if incoming:
+        releases.delete_detached(tx, incoming)
+        lease_terms.recheck_expired(tx, instance)
 
 
 def _lock_arqs(tx: Transaction, instance: str) -> tuple[Sequence[sa.Row[Any]], list[sa.Row[Any]]]:

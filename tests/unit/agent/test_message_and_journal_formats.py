@@ -5,6 +5,7 @@ A golden file only ever gains versions, so that a change cannot hide what it has
 
 import json
 from dataclasses import fields, is_dataclass
+from datetime import datetime
 
 import pytest
 
@@ -53,6 +54,7 @@ STORAGE = StorageReport(
     answered="old",
     pending=(PendingErase("erase", "van", "SERIAL"),),
 )
+ASKED_AT = datetime(2030, 1, 1, microsecond=1)
 EXAMPLES = {
     "Wake": m.Wake((1, 2)),
     "Apply": m.Apply(
@@ -84,6 +86,10 @@ EXAMPLES = {
     "Acknowledge": m.Acknowledge("digest"),
     "Resync": m.Resync(3),
     "Unknown": m.Unknown(ADDRESS),
+    "CheckUse": m.CheckUse(
+        binding="binding", asked_at=ASKED_AT, boot_id="boot", units={ADDRESS: ("van",)}
+    ),
+    "UseReport": m.UseReport(host="one", binding="binding", asked_at=ASKED_AT, in_use="it is open"),
 }
 
 
