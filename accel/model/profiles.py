@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -85,6 +85,10 @@ class ImageQuery:
         return str(uuid.UUID(bare)) if named else None
 
 
+OfferKey = tuple[str, str]
+"""An offer's product name and its own name, which identify it throughout the fleet."""
+
+
 @dataclass(frozen=True)
 class Request:
     """What one unit must be."""
@@ -109,6 +113,9 @@ class Request:
     """If there are any, the product must be one of them. The first is preferred."""
     min_memory_mb: int | None = None
     affinity: Affinity | None = None
+    # Not in the repr, of which the names of Nova's choices are a hash.
+    permitted: frozenset[OfferKey] | None = field(default=None, repr=False)
+    """If set, the only offers that the project's quota leaves it. It is not stored with a VAN."""
 
 
 Images = Mapping[ImageQuery, tuple[Image, ...]]
@@ -264,13 +271,23 @@ _PARSERS: Mapping[str, Callable[[str], object]] = {
 ACCEL_KEYS = (*_PARSERS, *(f"accel:{name}" for name in IMAGE_KEYS))
 
 
+def is_class(name: str) -> bool:
+    """Return whether a profile may ask for a resource class of this name."""
+    return name in STANDARD_CLASSES or bool(CUSTOM_NAME.fullmatch(name))
+
+
+def nearest_class(name: str) -> str | None:
+    """Return the resource class that a wrong name probably stands for, or None."""
+    if name.upper() in ("MIG", "PCI", "NIC"):
+        return f"CUSTOM_{name.upper()}"
+    return name.upper() if _is_custom(name) else spelling.nearest(name, STANDARD_CLASSES)
+
+
 def _check_class(name: str) -> None:
     if name == os_resource_classes.VGPU_DISPLAY_HEAD:
         raise BadValue(f"{DISPLAY_HEADS_HINT}.")
-    if name not in STANDARD_CLASSES and not CUSTOM_NAME.fullmatch(name):
-        meant = name.upper() if _is_custom(name) else spelling.nearest(name, STANDARD_CLASSES)
-        if name.upper() in ("MIG", "PCI", "NIC"):
-            meant = f"CUSTOM_{name.upper()}"
+    if not is_class(name):
+        meant = nearest_class(name)
         raise BadValue(
             f"a resource class is {', '.join(STANDARD_CLASSES)}, or CUSTOM_ followed by "
             f"A-Z, 0-9 and _{did_you_mean(meant and f'resources:{meant}')}"

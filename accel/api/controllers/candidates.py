@@ -69,8 +69,8 @@ class CandidatesController:
 def _summarize(found: ProfileExplanation, request: BindRequest) -> str:
     """Join into one line the reasons why the profile does not fit, or does not fit everywhere."""
     without_room = [group for group in found.groups if not group.room]
-    parts = []
-    if not found.hosts and not without_room:
+    parts = [found.over_quota] if found.over_quota else []
+    if not (found.hosts or without_room or found.over_quota):
         is_partial = found.gave_up or request.hostname
         hosts = "none of the hosts that were tried" if is_partial else "no host"
         lacks = found.host_reasons or [explanations.describe_shortage(request.groups)]

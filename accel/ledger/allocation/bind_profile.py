@@ -10,13 +10,14 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from accel.db import tables
-from accel.errors import Conflict, NotFound, Refused, Unavailable
+from accel.errors import Conflict, NotFound, OverQuota, Refused, Unavailable
 from accel.ledger.allocation import arqs, bindings, claims, ownership
 from accel.ledger.allocation.arqs import ARQ
 from accel.ledger.allocation.bindings import NewBinding
 from accel.ledger.deployable_store import Owner, StoredDeployable
 from accel.ledger.inventory import profiles
-from accel.ledger.scheduling import host_search
+from accel.ledger.projects import quota_check
+from accel.ledger.scheduling import host_search, quota_search
 from accel.ledger.scheduling.host_search import HostCandidate
 from accel.ledger.supply.claim_guard import KnownAllocations
 from accel.ledger.transaction import Ledger, Transaction
@@ -60,7 +61,7 @@ def bind(
         closed = allocations.closed_providers
         alternatives = [replace(each, closed_providers=closed) for each in alternatives]
     for request in alternatives[:-1]:
-        with suppress(Refused):
+        with suppress(Refused, OverQuota):
             return _bind_on_best_host(ledger, new, request, allocations)
     return _bind_on_best_host(ledger, new, alternatives[-1], allocations)
 
@@ -69,35 +70,46 @@ def _bind_on_best_host(
     ledger: Ledger, new: NewBinding, request: BindRequest, allocations: KnownAllocations | None
 ) -> None:
     """Rank the hosts and try each in turn. Ranking takes no lock, so a claim may lose a race."""
+    over_quota: list[BindRequest | None] = [None]
     for _ in range(MAX_ROUNDS):
+        narrowed = None
         try:
-            ranked = ledger.read(_rank_hosts, new, request)
+            narrowed, ranked = ledger.read(rank_hosts, new, request)
             attempts = [[host] for host in ranked]
             can_skip_locked = ledger.database.supports_skip_locked and not new.replaces
             if can_skip_locked and len(ranked) >= MANY_HOSTS:
                 cost_limit = ranked[0].cost + COST_CLEANING
                 attempts.insert(0, [host for host in ranked if host.cost < cost_limit])
             for hosts in attempts:
-                if ledger.write(_try_claim, new, request, hosts, allocations):
+                if ledger.write(_try_claim, new, narrowed, hosts, allocations):
                     return
-        except Conflict:
+        except Conflict as error:
             # A copy of this very call may have been what was in the way.
             if ledger.read(bindings.is_repeat, new):
                 return
-            raise
+            # Another claim has used the quota since the ranking, and may have left other offers.
+            if not isinstance(error, OverQuota) or narrowed in over_quota:
+                raise
+            over_quota.append(narrowed)
     raise Unavailable("Other requests keep taking the free units first; try again.")
 
 
-def _rank_hosts(tx: Transaction, new: NewBinding, request: BindRequest) -> list[HostCandidate]:
-    """Return the hosts with room, best first. An instance that has units stays on their host."""
+def rank_hosts(
+    tx: Transaction, new: NewBinding, request: BindRequest
+) -> tuple[BindRequest, list[HostCandidate]]:
+    """Return the request as the quota narrows it, and the hosts with room for that, best first.
+
+    An instance that has units stays on their host.
+    """
     named_host = host_search.requested_host_id(tx, request)
     held = arqs.list_holding_units(tx, [new.instance_uuid])
     # Before the other refusals, which say where the instance is and what it holds.
     project = _owning_project(tx, new, _replaced_arqs(tx, new))
     request = replace(request, project=project or "")
     same_host = _arqs_sharing_host(held, new, request)
+    allowance = quota_check.find_allowance(tx, project, new.replaces)
     if not same_host:
-        return host_search.rank_hosts(tx, request, named_host)
+        return quota_search.rank_hosts(tx, request, named_host, allowance)
 
     request = replace(request, held_vans=frozenset(row.van_uuid for row in same_host))
     host_id, hostname = same_host[0].host_id, same_host[0].hostname
@@ -108,7 +120,7 @@ def _rank_hosts(tx: Transaction, new: NewBinding, request: BindRequest) -> list[
             new, f"it already has accelerators on {hostname}; release or move them first"
         )
     try:
-        return host_search.rank_hosts(tx, request, host_id)
+        return quota_search.rank_hosts(tx, request, host_id, allowance)
     except Refused as refusal:
         note = f"Only {hostname} was tried, as the instance already has accelerators there"
         raise Refused(f"{refusal} {note}.", [*refusal.reasons, note], refusal.cause) from None

@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from accel.errors import Conflict, LacksTraits, NoRoom, Refused
 from accel.ledger.allocation import arqs, ownership
 from accel.ledger.deployable_store import Owner, StoredDeployable, Van
+from accel.ledger.projects import quota_check
 from accel.ledger.scheduling import host_search
 from accel.ledger.supply import claim_guard
 from accel.ledger.supply.claim_guard import KnownAllocations
@@ -88,6 +89,7 @@ def new_van(
         identity=deployable.spec.identity,
     )
     request = matching.with_offer_class(request, deployable.spec.offer(place.offer))
+    request = replace(request, permitted=None)
     return Van(VanState.PREPARING, request, unit, owner, tx.caller.request_id, by_nova=by_nova)
 
 
@@ -96,12 +98,14 @@ def write(
     claims: Sequence[Claim],
     allocations: KnownAllocations | None = None,
     on_host: Sequence[StoredDeployable] = (),
+    evacuating: Collection[str] = (),
 ) -> None:
     """Write the claims' VANs and ARQs. The caller holds the hosts' locks.
 
     `on_host` saves a statement if the claims are on one host: it has all that host's deployables.
-    Raise what `claim_guard.check` raises, Refused if the units break the rules of partitions, or
-    Conflict if an instance is another project's.
+    Raise what `claim_guard.check` raises, Refused if the units break the rules of partitions,
+    Conflict if an instance is another project's, or OverQuota. No quota refuses the instances
+    that Nova is `evacuating`.
     """
     claims = _with_partitions(tx, claims, on_host)
     for claim in claims:
@@ -135,6 +139,18 @@ def write(
     # unique key makes the later one wait for the earlier, so the check sees that one's ARQs.
     if owners:
         ownership.require_same_project(tx, owners)
+    _require_within_quotas(tx, [claim.van for claim in claims], evacuating)
+
+
+def _require_within_quotas(tx: Transaction, vans: Sequence[Van], exempt: Collection[str]) -> None:
+    """Check each project's new VANs. It comes last, as it keeps the project's claims waiting."""
+    by_project = defaultdict(list)
+    for van in vans:
+        instance, project = van.owner.instance_uuid, van.owner.project_id
+        if instance and project and instance not in exempt:
+            by_project[project].append(van.unit.uuid)
+    for project in sorted(by_project):
+        quota_check.require_within_quota(tx, project, by_project[project])
 
 
 def _with_partitions(

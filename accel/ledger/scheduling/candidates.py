@@ -8,10 +8,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from accel.db.tables import capacity_rows, deployables, hosts
+from accel.errors import OverQuota, Refused
 from accel.ledger import deployable_store
 from accel.ledger.availability import Closure
 from accel.ledger.deployable_store import StoredDeployable
-from accel.ledger.scheduling import host_filter, host_search
+from accel.ledger.projects import quota_check
+from accel.ledger.scheduling import host_filter, host_search, quota_search
 from accel.ledger.scheduling.host_search import HostCandidate
 from accel.ledger.transaction import ALIVE, Transaction
 from accel.model.profiles import Request
@@ -31,6 +33,7 @@ _CLOSURE_REASONS = {
     Closure.DRAINED: explanations.DRAINED,
     Closure.DISABLED: explanations.DISABLED,
     Closure.FAULTY: explanations.FAULTY,
+    Closure.HELD_BACK: explanations.HELD_BACK,
 }
 
 _BY_ID = deployables.c.id.in_(sa.bindparam("ids"))
@@ -79,6 +82,8 @@ class ProfileExplanation:
     gave_up: bool
     host_reasons: Sequence[str] = ()
     """What the hosts lack though they have the units, each to follow "no host"."""
+    over_quota: str = ""
+    """The refusal, if the project's quota is in the way. There are then no hosts."""
 
 
 def explain_request(tx: Transaction, request: BindRequest, limit: int) -> ProfileExplanation:
@@ -88,8 +93,9 @@ def explain_request(tx: Transaction, request: BindRequest, limit: int) -> Profil
     """
     only_host = host_search.requested_host_id(tx, request)
     request = host_search.with_default_project(tx, request)
+    request, over_quota = _narrow_to_quota(tx, request, only_host)
     search = host_search.HostSearch(tx, request)
-    best_hosts = search.run(only_host, limit)[:limit]
+    best_hosts = [] if over_quota else search.run(only_host, limit)[:limit]
 
     groups = [tuple(group) for group in request.groups]
     hashes = {
@@ -118,7 +124,23 @@ def explain_request(tx: Transaction, request: BindRequest, limit: int) -> Profil
         results[group] = room.total(), dict(room), reasons
     stored = dict(zip(request.group_numbers or range(len(groups)), groups, strict=True))
     explained = [GroupExplanation(n, *results[g]) for n, g in stored.items() if g in results]
-    return ProfileExplanation(best_hosts, explained, search.gave_up, search.host_reasons)
+    return ProfileExplanation(
+        best_hosts, explained, search.gave_up, search.host_reasons, over_quota
+    )
+
+
+def _narrow_to_quota(
+    tx: Transaction, request: BindRequest, only_host: int | None
+) -> tuple[BindRequest, str]:
+    """Return the request as a bind would plan it, and the quota's refusal if there would be one."""
+    try:
+        if allowance := quota_check.find_allowance(tx, request.project):
+            request, _ = quota_search.rank_hosts(tx, request, only_host, allowance)
+    except OverQuota as error:
+        return request, str(error).removesuffix(".")
+    except Refused:
+        pass  # It has no room, whatever the quota.
+    return request, ""
 
 
 def _read_buckets(

@@ -166,10 +166,10 @@ def find_classes(tx: Transaction, resource_class: str, trait: str | None) -> lis
     ]
 
 
-def matching_ranges(
-    tx: Transaction, request: Request, amount: int, project: str | None
-) -> Iterator[IndexRange]:
-    """Yield the ranges of index rows that could serve `amount` units of a project's request."""
+def matching_classes(
+    tx: Transaction, request: Request
+) -> Iterator[tuple[OfferClass, Image | None]]:
+    """Yield the offer classes that could serve a request, with each bitstream that would do."""
     longest_trait = max(request.required, key=len, default=None)
     for offer_class in find_classes(tx, request.resource_class, longest_trait):
         traits = offer_class.offer.traits
@@ -178,18 +178,26 @@ def matching_ranges(
             continue
         offer = replace(offer_class.offer, traits=(*traits, *lacking))
         matches = fit.matching_offers(Deployable(name="", offers=(offer,)), request)
-        if isinstance(matches, fit.Refusal):
-            continue
-        for _, image in matches:
-            ranges = [
-                replace(each, choice_cost=ranking.choice_cost(request, offer))
-                for each in _class_ranges(offer_class, request, image, lacking, amount)
-            ]
-            yield from ranges
-            if fpga_wiping.keeps_data(offer):
-                for each in ranges:
-                    reserved = capacity_index.project_hash(each.offer_hash, project)
-                    yield replace(each, offer_hash=reserved)
+        if not isinstance(matches, fit.Refusal):
+            yield from ((offer_class, image) for _, image in matches)
+
+
+def matching_ranges(
+    tx: Transaction, request: Request, amount: int, project: str | None
+) -> Iterator[IndexRange]:
+    """Yield the ranges of index rows that could serve `amount` units of a project's request."""
+    for offer_class, image in matching_classes(tx, request):
+        offer = offer_class.offer
+        lacking = [trait for trait in request.required if trait not in offer.traits]
+        ranges = [
+            replace(each, choice_cost=ranking.choice_cost(request, offer))
+            for each in _class_ranges(offer_class, request, image, lacking, amount)
+        ]
+        yield from ranges
+        if fpga_wiping.keeps_data(offer):
+            for each in ranges:
+                reserved = capacity_index.project_hash(each.offer_hash, project)
+                yield replace(each, offer_hash=reserved)
 
 
 def _class_ranges(

@@ -193,6 +193,17 @@ def is_preprogrammed(tx: Transaction, function_id: str) -> bool:
     return bool(_hosts_with_offers(tx, hashes, None, 1))
 
 
+def all_sort_keys(hashes: Iterable[int]) -> Iterator[list[int]]:
+    """Return every sort key that a row with one of these offer hashes can have, in batches."""
+    sort_keys = (
+        capacity_index.sort_key(disruption, level, offer_hash)
+        for offer_hash in hashes
+        for disruption in Disruption
+        for level in range(IDLE_LEVEL + 1)
+    )
+    return _ordered_runs(sorted(sort_keys))
+
+
 def _with_pair(queries: Sequence[CapacityQuery], spread: bool) -> Sequence[CapacityQuery]:
     """Return the queries, and one for the first's GPUs beside units of another kind, like NICs."""
     gpus, *others = queries
@@ -359,14 +370,8 @@ def _hosts_with_offers(
     tx: Transaction, hashes: Sequence[int], node: int | None, limit: int
 ) -> list[int]:
     """Return up to `limit` hosts that have index rows with these offer hashes, full or not."""
-    sort_keys = sorted(
-        capacity_index.sort_key(disruption, level, offer_hash)
-        for offer_hash in hashes
-        for disruption in Disruption
-        for level in range(IDLE_LEVEL + 1)
-    )
     found: dict[int, None] = {}
-    for run in _ordered_runs(sort_keys):
+    for run in all_sort_keys(hashes):
         values = {"sort_keys": run, "node": node, "limit": 4 * limit}
         found |= dict.fromkeys(tx.execute(_HOSTS_WITH_SORT_KEY, values).scalars())
         if len(found) >= limit:

@@ -62,7 +62,7 @@ class HostCandidate:
 
         So a host's lock is held for a search only after a race.
         """
-        states, names = _usable_states(on_host, request), {each.deployable for each in self.plans}
+        states, names = usable_states(on_host, request), {each.deployable for each in self.plans}
         if request == self.request and all(states.get(n) == self.states[n] for n in names):
             return self.plans
         return _plan_on_host(on_host, states, request)
@@ -137,6 +137,11 @@ class HostSearch:
         revived = host_filter.hosts_with_room(tx, request, needed, size, Closure.SILENT)
         yield list(revived.costs)[:size]
         if not self.found:
+            # The queue may use these. For anyone else, they explain the refusal.
+            most = SHORT_LIST if request.usable_holds else size
+            held_back = host_filter.hosts_with_room(tx, request, needed, most, Closure.HELD_BACK)
+            yield list(held_back.costs)
+        if not self.found:
             misses = host_filter.nearest_misses(tx, request, needed, BATCH_SIZE)
             yield host_twins.without_twins(tx, misses)
 
@@ -158,7 +163,7 @@ class HostSearch:
         host_ids = [host for host in host_ids if host not in self._tried]
         self._tried.update(host_ids)
         for host, on_host in load_hosts(self.tx, host_ids).items():
-            usable = _usable_states(on_host, self.request)
+            usable = usable_states(on_host, self.request)
             plans = _plan_on_host(on_host, usable, self.request)
             if isinstance(plans, NoFit):
                 self.failures.append(plans)
@@ -203,7 +208,7 @@ def load_hosts(tx: Transaction, host_ids: Sequence[int]) -> dict[int, list[Store
     return found
 
 
-def _usable_states(
+def usable_states(
     on_host: Sequence[StoredDeployable], request: BindRequest
 ) -> dict[str, DeployableState]:
     """Return the states of the deployables that the request allows, as its project sees them."""
@@ -215,6 +220,8 @@ def _usable_states(
         if not on_node or (request.deployable_uuid and row.uuid not in named):
             continue
         state = each.state().for_project(request.project)
+        if not request.groups[0][0].scheduler:  # What a scheduler has granted is never held back.
+            state = state.with_hold(request.usable_holds)
         if row.rp_uuid in request.closed_providers:
             state = availability.close_for_allocations(state)
         partition = in_use.get(state.location.address)

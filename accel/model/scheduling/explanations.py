@@ -38,6 +38,7 @@ SILENT = ReasonTemplate("silent", "are silent")
 DRAINED = ReasonTemplate("drained", "are on a drained host")
 DISABLED = ReasonTemplate("disabled", "are disabled")
 FAULTY = ReasonTemplate("unusable", "are faulty or missing")
+HELD_BACK = ReasonTemplate("held_back", "are held back for a queued request")
 UNEXAMINED = ReasonTemplate("unexamined", "are in states too rare to be listed")
 
 
@@ -98,6 +99,8 @@ def classify_refusal(
         return ReasonTemplate("memory", f"have {refusal.reason.removeprefix('it has ')}")
     if refusal.cause is Cause.TRAITS:
         return ReasonTemplate("traits", _describe_trait_mismatch(state, request))
+    if refusal.cause is Cause.QUOTA:
+        return ReasonTemplate("quota", "are beyond the project's quota")
     if refusal.cause is Cause.CLOSED:
         return ReasonTemplate("unusable", f"are closed: {refusal.reason}")
     if refusal.cause is Cause.MODE and occupants:

@@ -24,9 +24,10 @@ class Cause(IntEnum):
     FORM = 5
     """It has the right hardware, but offers it in no form that the consumer can use."""
     IMAGE = 6
-    CLOSED = 7
-    MODE = 8
-    FULL = 9
+    QUOTA = 7
+    CLOSED = 8
+    MODE = 9
+    FULL = 10
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,11 @@ def _filter_offers(all_offers: Sequence[Offer], request: Request) -> list[Offer]
             return Refusal(Cause.MEMORY, _why_too_small(offers, request.min_memory_mb))
         offers = large
     usable = [offer for offer in offers if consumers.can_use(request, offer)]
-    return usable or Refusal(Cause.FORM, consumers.explain_mismatch(request, offers))
+    if not usable:
+        return Refusal(Cause.FORM, consumers.explain_mismatch(request, offers))
+    if request.permitted is not None:
+        usable = [o for o in usable if (o.product_name, o.name) in request.permitted]
+    return usable or Refusal(Cause.QUOTA, "it is beyond the project's quota")
 
 
 def _why_other_model(product_name: str, models: Sequence[str]) -> str:

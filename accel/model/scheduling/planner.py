@@ -48,6 +48,8 @@ class BindRequest:
     """Each group's `Group.number`, for messages. Without them, its index is shown."""
     held_vans: frozenset[str] = frozenset()
     """The UUIDs of the instance's VANs that the new units are to join."""
+    usable_holds: frozenset[str] = frozenset()
+    """The UUIDs of the queued bindings whose held-back cards it may take."""
 
 
 def plan_host(
