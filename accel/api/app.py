@@ -71,7 +71,7 @@ def make_app(conf: cfg.ConfigOpts, ledger: Ledger, cloud: Cloud) -> WSGIApplicat
     backend = Backend(
         ledger=ledger,
         cloud=cloud,
-        strategy=auth.load_strategy(conf),
+        strategy=auth.load_strategy(conf, ledger),
         rules=policy.Authorizer(conf),
         public_endpoint=conf.api.public_endpoint,
         bind_timeout=conf.bind_timeout,
