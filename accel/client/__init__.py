@@ -26,7 +26,7 @@ from accel.client.types import (
     Token,
     Unchecked,
     UsageReport,
-    UsageRow,
+    UsageLine,
     Van,
 )
 
@@ -59,6 +59,6 @@ __all__ = [
     "Unchecked",
     "Unreachable",
     "UsageReport",
-    "UsageRow",
+    "UsageLine",
     "Van",
 ]

@@ -6,7 +6,7 @@ from uuid import UUID
 
 from accel.client.errors import ClientError
 from accel.client.transport import Transport, without_none
-from accel.client.types import CreatedToken, Quota, Token, UsageReport, UsageRow
+from accel.client.types import CreatedToken, Quota, Token, UsageReport, UsageLine
 
 
 class ProjectMethods:
@@ -67,7 +67,7 @@ class ProjectMethods:
         `by` has any of "project", "model" and "instance".
         """
         pages = list(self._api.iter_pages("usage", **_usage_query(start, end, by, project_id)))
-        rows = (self._api.parse(list[UsageRow], page.get("usage")) for page in pages)
+        rows = (self._api.parse(list[UsageLine], page.get("usage")) for page in pages)
         return UsageReport(
             start=self._api.parse(str, pages[0].get("from")),
             end=self._api.parse(str, pages[0].get("to")),

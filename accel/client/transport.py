@@ -51,8 +51,10 @@ class Transport:
             yield page
             if "next" not in page:
                 return
-            # Take only the marker from `next`, so that the token goes only to self.url.
-            query["marker"] = dict(parse_qsl(urlsplit(page["next"]).query))["marker"]
+            # `next` is not followed, so that the token goes only to self.url.
+            given = dict(parse_qsl(urlsplit(page["next"]).query))
+            query["marker"] = given["marker"]
+            query |= {end: given[end] for end in ("from", "to") if end in given}  # Of a period.
 
     def send(
         self,

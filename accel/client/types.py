@@ -307,7 +307,7 @@ class Quota:
 
 
 @dataclass(frozen=True, kw_only=True)
-class UsageRow:
+class UsageLine:
     """The hours of one project, model or instance. What the report is not by is None."""
 
     project_id: str | None = None
@@ -321,4 +321,4 @@ class UsageRow:
 class UsageReport:
     start: str
     end: str
-    usage: Sequence[UsageRow]
+    usage: Sequence[UsageLine]

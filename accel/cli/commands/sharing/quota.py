@@ -94,14 +94,13 @@ def _parse_setting(setting: str) -> tuple[str, float | None]:
 
 def _normalise_key(typed: str) -> str:
     """Return a key in the letter case that the API takes. An unknown one stays as it is."""
-    from accel.model.profiles import STANDARD_CLASSES
+    from accel.model.profiles import is_class
 
     name, colon, model = typed.partition(":")
     plain = name.lower().replace("-", "_")
     if plain in ("cards", "max_duration", "self_service"):
         return f"{plain}{colon}{model}"
-    is_class = typed.upper() in STANDARD_CLASSES or plain.startswith("custom_")
-    return typed.upper() if is_class else typed
+    return typed.upper() if is_class(typed.upper()) else typed
 
 
 def _parse_value(key: str, text: str) -> float:
@@ -130,16 +129,20 @@ def _print_table(quotas: Sequence["Quota"]) -> None:
     print_table(["Project", "Key", "Limit", "Held", "Note"], rows, optional=["Note"])
 
 
-def _rows(found: "Quota") -> Iterator[tuple[str, str, str, str]]:
-    """Yield each key of a quota with its limit, what is held, and a note if that is more."""
-    for key, limit in found.limits.items():
-        if key == "max_duration":
+def _rows(found: "Quota") -> Iterator[tuple[str, str | None, str, str]]:
+    """Yield each key that is set or held, with its limit, what is held, and a note."""
+    for key in {**found.limits, **found.held}:
+        limit, held = found.limits.get(key), found.held.get(key, 0)
+        if limit is None:
+            yield key, None, _format_amount(held), ""
+        elif key == "max_duration":
             yield key, format_duration(limit), "", ""
         elif key == "self_service":
-            yield key, "true" if limit else "false", "", ""
+            yield key, str(limit).lower(), "", ""
         else:
-            held = found.held.get(key, 0)
-            over = round(held, 2) > round(limit, 2)
-            yield key, f"{round(limit, 2):.10g}", f"{round(held, 2):.10g}", "over the limit" * over
-    if not found.limits:
-        yield "-", "", "", ""
+            note = "over the limit" if round(held, 2) > round(limit, 2) else ""
+            yield key, _format_amount(limit), _format_amount(held), note
+
+
+def _format_amount(amount: float) -> str:
+    return f"{round(amount, 2):.10g}"

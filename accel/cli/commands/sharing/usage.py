@@ -1,6 +1,5 @@
 """accel usage"""
 
-import sys
 from datetime import datetime
 
 import click
@@ -24,7 +23,7 @@ def _split_groupings(text: str) -> list[str]:
     "start",
     type=values.past_time,
     metavar="WHEN",
-    help="The start of the period. By default, that of this month.",
+    help="The start of the period. By default, that of the month in which it ends.",
 )
 @click.option(
     "--to",
@@ -65,11 +64,8 @@ def usage(
     by = list(dict.fromkeys(name for each in groupings for name in each)) or ["project"]
     client = connect()
     if form == "csv":
-        text = client.usage_csv(start, end, by=by, project_id=project)
-        if sys.stdout.isatty():
-            say(*text.removesuffix("\r\n").split("\r\n"))
-        else:  # A program gets the names unescaped, and in UTF-8 whatever the locale.
-            click.echo(text.encode(), nl=False)
+        # The service has escaped the names. As bytes, they stay UTF-8 in any locale.
+        click.echo(client.usage_csv(start, end, by=by, project_id=project).encode(), nl=False)
         return
     report = client.usage(start, end, by=by, project_id=project)
     fields = [COLUMNS[name] for name in by]
