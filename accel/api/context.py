@@ -18,6 +18,7 @@ from accel.errors import (
     Invalid,
     NotFound,
     Overloaded,
+    OverQuota,
     Refused,
     TooManyWaiting,
     Unauthorized,
@@ -200,6 +201,9 @@ class RequestContext:
             yield
         except Refused as refusal:
             counters.count(RefusalReason.of(refusal.cause))
+            raise
+        except OverQuota:
+            counters.count(RefusalReason.QUOTA)
             raise
         except Unavailable:
             counters.count(RefusalReason.UNAVAILABLE)

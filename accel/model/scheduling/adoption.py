@@ -68,7 +68,8 @@ def why_unsuitable(existing: ExistingUnit, wanted: WantedUnit) -> str | None:
     unit, offer, request = existing.unit, existing.offer, wanted.request
     if existing.resource_class not in ("", *matching.classes_serving(request.resource_class)):
         return f"is a {existing.resource_class}, not a {request.resource_class}"
-    if unit.place.owner not in (None, request.owner):
+    # What a member bound has its project in front of the instance.
+    if unit.place.owner and unit.place.owner.rpartition("/")[2] != request.owner:
         return f"was made for instance {unit.place.owner}"
     if offer:
         if offer.product_name and not matching.has_model(request, offer):
