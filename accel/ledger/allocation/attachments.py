@@ -21,8 +21,8 @@ def record(tx: Transaction, van_uuid: str, new: Attachment) -> None:
     if van is None or van.state not in (VanState.READY, VanState.PROGRAMMING):
         state = van.state if van else VanState.RELEASED
         raise Conflict(f"VAN {van_uuid} is {state}; only one that is Ready can be attached.")
-    if new.guest_uuid not in (None, van.owner.instance_uuid):
-        ownership.require_same_project(tx, [replace(van.owner, instance_uuid=new.guest_uuid)])
+    if new.guest_uuid and new.guest_uuid != van.owner.instance_uuid:
+        ownership.require_guest_of(tx, new.guest_uuid, van.owner.project_id)
     old = van.attachment
     if old and _guest_key(old) != _guest_key(new):
         raise Attached(f"VAN {van_uuid} is attached to {old}; detach it first.")

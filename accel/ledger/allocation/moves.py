@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.errors import Conflict
 from accel.ledger.allocation import arqs, attachments, bindings, lease_terms, releases, vans
-from accel.ledger.transaction import Condition, Transaction
+from accel.ledger.transaction import OWN_ARQ, Condition, Transaction
 from accel.model.states import ArqState
 
 ARQ, BINDING = tables.arqs.c, tables.bindings.c
@@ -55,8 +55,9 @@ def _lock_arqs(tx: Transaction, instance: str) -> tuple[Sequence[sa.Row[Any]], l
     """
     rows = arqs.lock(tx, ARQ.instance_uuid == instance)
     incoming = [row for row in rows if row.incoming]
-    mine = tx.caller.sees_all or all(row.project_id == tx.caller.project_id for row in incoming)
-    return rows, incoming if mine else []
+    named = sa.select(ARQ.id).where(ARQ.id.in_([row.id for row in incoming]))
+    hidden = incoming and len(tx.execute(named.where(OWN_ARQ)).all()) < len(incoming)
+    return rows, [] if hidden else incoming
 
 
 def _require_ready(

@@ -65,7 +65,7 @@ def check_due(tx: Transaction, ids: Sequence[int]) -> tuple[list[tuple[str, Chec
     """Look at those of these leases that are still due, and set when each is looked at next.
 
     Return the questions to send, each with its host, and the UUIDs of the expired bindings that
-    have no unit to ask about. No host is locked, and the statements are the same for any number.
+    have no unit to ask about. No host is locked, and a batch takes the same few statements as one.
     """
     rows = tx.execute(LOCK_DUE, {"ids": list(ids), "now": tx.now}).all()
     if not rows:
@@ -114,7 +114,8 @@ def release_if_free(tx: Transaction, uuid: str, asked_at: datetime | None) -> No
     found = tx.execute(BY_UUID, {"uuid": uuid}).first()
     if found is None or found.lease_asked_at != asked_at:
         return
-    held = arqs.lock(tx, leases.OF_INSTANCE, instance=found.instance_uuid)
+    # An attach, an extension and the start of a move all take this host's lock too.
+    held = arqs.lock(tx, releases.BY_BINDING, binding=uuid)
     row = _lock_lease(tx, uuid, asked_at)
     if row is None or row.expires_at != found.expires_at or row.expires_at > tx.now:
         return
@@ -123,7 +124,7 @@ def release_if_free(tx: Transaction, uuid: str, asked_at: datetime | None) -> No
         return
     leases.record_event(tx, "expired", row, None)
     tx.execute(UPDATE, _recheck_later(tx, row, None) | {"lease_due_at": None})
-    releases.delete_detached(tx, [each for each in held if each.binding_uuid == uuid])
+    releases.delete_detached(tx, held)
 
 
 def _lock_lease(tx: Transaction, uuid: str, asked_at: datetime | None) -> sa.Row[Any] | None:

@@ -9,17 +9,17 @@ import sqlalchemy as sa
 
 from accel.db.tables import bindings
 from accel.errors import Conflict, OverQuota
-from accel.ledger.allocation import arqs, lease_terms
+from accel.ledger.allocation import arqs, lease_terms, self_service
 from accel.ledger.allocation.arqs import ARQ
 from accel.ledger.allocation.bindings import BINDING
 from accel.ledger.allocation.bindings import get as get_binding
 from accel.ledger.transaction import Transaction
 from accel.model.records import BindingRecord
 from accel.model.sharing.durations import format_duration
+from accel.model.sharing.quota import MAX_DURATION
 
 OVERDUE = BINDING.overdue.is_not(None) & BINDING.released_at.is_(None)
 """The binding's lease has ended, and it could not be released."""
-MAX_DURATION = 10 * 365 * 86400
 OF_INSTANCE = ARQ.instance_uuid == sa.bindparam("instance")
 
 
@@ -31,6 +31,7 @@ def extend(tx: Transaction, uuid: str, seconds: int) -> BindingRecord:
     # The hosts' locks order this with the lease's expiry, and with the start and end of a move.
     arqs.lock(tx, OF_INSTANCE, instance=get_binding(tx, uuid).instance_uuid)
     binding = get_binding(tx, uuid)
+    self_service.require_own(tx, [uuid])
     lease = tx.execute(lease_terms.LEASE.with_for_update(), {"uuid": uuid}).one()
     if lease.expires_at is None:
         raise Conflict(f"Binding {uuid} is {binding.state}, with no lease to extend.")

@@ -10,11 +10,11 @@ from tests.functional.ledger.allocation.test_moves import GUEST, attachment, end
 from tests.functional.ledger.sync.test_clock_jumps import YEAR, restart_conductor, settable_clock
 from tests.support.api import new_uuid, vgpu
 from tests.support.hardware import GPU, OFS
+from tests.support.quotas import set_quota
 from tests.support.supply import Node
 
 SMALL = vgpu("simgpu-small")
 FAKE = {"resources:FPGA": "1", "trait:CUSTOM_FAKE_DEVICE": "required"}
-PROJECT = "admin-project"
 
 
 def wait(rig, seconds, step=1):
@@ -47,10 +47,6 @@ def events(rig, binding):
 def extend(rig, binding, duration, status=200):
     path = f"/v2/bindings/{binding['uuid']}/extend"
     return rig.api.expect(status, "POST", path, {"duration": duration})
-
-
-def limit_duration(rig, seconds):
-    rig.api.expect(200, "PUT", f"/v2/quotas/{PROJECT}", {"limits": {"max_duration": seconds}})
 
 
 def held_back_answer(rig, seconds):
@@ -189,7 +185,7 @@ def test_an_extension_adds_to_the_lease_and_ends_its_being_overdue(rig, api):
 
 def test_max_duration_is_the_default_and_limits_the_whole_lease(rig, api):
     before = rig.bind(SMALL)
-    limit_duration(rig, 3600)
+    set_quota(api, {"max_duration": 3600})
     assert ends_at(rig.bind(SMALL)) == 3600
     assert api.binding(before)["expires_at"] is None
     node = Node(rig, "one")
