@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.errors import Conflict, Invalid
 from accel.ledger import deployable_store
-from accel.ledger.allocation import arqs, bindings, claims, releases, vans
+from accel.ledger.allocation import arqs, bindings, claims, displacement, releases, vans
 from accel.ledger.deployable_store import Owner, StoredDeployable, Van
 from accel.ledger.inventory.profiles import get as get_profile
 from accel.ledger.transaction import Transaction
@@ -55,6 +55,7 @@ def adopt(tx: Transaction, new: Adoption) -> None:
             f"Profile {new.profile.name} asks for {len(rows)} units, not {len(held)}; "
             "adopt all the VANs of one bind together."
         )
+    displacement.free_instance(tx, new.instance_uuid, new.project_id)
     wanted = _wanted_units(new)
     existing = [_existing_unit(*each) for each in held]
     order = adoption.match_units(existing, wanted)

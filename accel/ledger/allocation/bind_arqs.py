@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.errors import AlreadyBound, Conflict, Invalid, NotFound, Refused
 from accel.ledger import deployable_store
-from accel.ledger.allocation import arqs, claims, ownership
+from accel.ledger.allocation import arqs, claims, displacement, ownership
 from accel.ledger.allocation.arqs import ARQ
 from accel.ledger.deployable_store import BY_PROVIDER, Owner, StoredDeployable
 from accel.ledger.supply import marked_profiles
@@ -112,6 +112,8 @@ def bind(
     if has_earlier_arqs:
         for instance in sorted({t.instance_uuid for t in targets.values() if t.is_servers_project}):
             ownership.evict_other_projects(tx, instance, projects[instance])
+        for instance in sorted(instances):
+            displacement.free_instance(tx, instance, projects[instance])
         _require_no_units(tx, instances)
 
     wanted = []

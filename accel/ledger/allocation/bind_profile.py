@@ -159,7 +159,8 @@ def _try_claim(
     slots = itertools.chain(inherited_slots, claims.free_slots({row.slot for row in held}))
     copies = 1 + len(request.more_deployable_uuids)
     rows = [row for _ in range(copies) for row in arqs.new_rows(tx, new.profile)]
-    rows[0]["uuid"] = arq_uuids.first_arq_uuid(new.uuid, new.instance_uuid)
+    if not tx.caller.self_service:  # A member could take that of another's binding to come.
+        rows[0]["uuid"] = arq_uuids.first_arq_uuid(new.uuid, new.instance_uuid)
     new_claims = []
     for row, (deployable, unit_request, place) in zip(rows, units, strict=True):
         owner = Owner(row["uuid"], new.instance_uuid, project)
@@ -215,8 +216,12 @@ def _owning_project(
     """Return the project that the new binding will belong to."""
     if replaced:
         project: str | None = replaced[0].project_id
+        if new.project_id not in (None, project):
+            raise Conflict(
+                f"project_id: {new.replaces} is of project {project}; a move keeps that."
+            )
         return project
-    return ownership.project_for_binding(tx, new.instance_uuid, new.servers_project)
+    return ownership.project_for_binding(tx, new.instance_uuid, new.servers_project, new.project_id)
 
 
 def _arqs_sharing_host(
