@@ -655,6 +655,8 @@ class SupplyDeployable(Reply):
     partitions: dict[str, list[str]]
     """The addresses in each partition that it is a member of, by name."""
     unavailable: Unavailable
+    held_back: bool
+    """It is kept for a queued request, so no further pod should be scheduled to it."""
     scheduler: Scheduler
     state: str
     serial: int

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api import replies, views
+from accel.api import replies, self_service, views
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.nova import allocations, server_projects
@@ -24,7 +24,14 @@ from accel.api.request_fields import (
     WaitQuery,
 )
 from accel.errors import BindFailed, Invalid, NotFound
-from accel.ledger.allocation import bind_profile, bindings, lease_terms, moves, releases
+from accel.ledger.allocation import (
+    bind_profile,
+    bindings,
+    displacement,
+    lease_terms,
+    moves,
+    releases,
+)
 from accel.ledger.inventory import profiles
 from accel.ledger.supply import kubernetes_supply
 from accel.model.profiles import MAX_GROUPS, Group, Request, parse_groups
@@ -69,9 +76,10 @@ class DeleteQuery(Query):
 
 
 class BindingsController:
-    @route("POST", "/v2/bindings", "accel:binding:create", 201)
+    @route("POST", "/v2/bindings", "accel:binding:create", 201, or_if=self_service.may_bind)
     def create(self, ctx: RequestContext, query: WaitQuery, body: NewBinding) -> replies.Binding:
         """Bind a profile to an instance, on devices that accel picks."""
+        self_service.check_binding(ctx, vars(body))
         ctx.reply_reaches_tenant = bool(body.scheduler)  # It ends up in a pod's events.
         profile = _find_profile(ctx, body)
         uuid = body.uuid or str(uuids.uuid4())
@@ -86,9 +94,7 @@ class BindingsController:
             queue_timeout=body.queue_timeout,
         )
         lease_terms.require_leasable(new.options, new.replaces)
-        if not (body.uuid and ctx.ledger.read(bindings.is_repeat, new)):
-            with ctx.measure_claim():
-                _claim_units(ctx, new, body)
+        displacement.retry_displacing(ctx.ledger, lambda: _claim_once(ctx, new, body))
         ctx.created_uuid = new.uuid
         binding = _wait_for_binding(ctx, new.uuid, query.wait)
         if binding.state is BindingState.BIND_FAILED:
@@ -113,12 +119,14 @@ class BindingsController:
     def get_one(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery) -> replies.Binding:
         return views.show_binding(ctx, _wait_for_binding(ctx, uuid, query.wait))
 
-    @route("DELETE", "/v2/bindings", "accel:binding:delete", 204)
+    @route("DELETE", "/v2/bindings", "accel:binding:delete", 204, or_if=self_service.may_release)
     def delete_many(self, ctx: RequestContext, query: DeleteQuery) -> None:
         """Release all the bindings of an instance."""
         ctx.ledger.write(releases.delete_instance_arqs, query.instance, bindings_only=True)
 
-    @route("DELETE", "/v2/bindings/{uuid}", "accel:binding:delete", 204)
+    @route(
+        "DELETE", "/v2/bindings/{uuid}", "accel:binding:delete", 204, or_if=self_service.may_release
+    )
     def delete(self, ctx: RequestContext, uuid: Uuid) -> None:
         """Release a binding."""
         ctx.ledger.write(releases.delete_binding, uuid)
@@ -136,6 +144,13 @@ class MovesController:
     def revert(self, ctx: RequestContext, uuid: Uuid) -> None:
         """End an instance's move by releasing the replacements."""
         ctx.ledger.write(moves.revert, uuid)
+
+
+def _claim_once(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding) -> None:
+    """Store the binding, unless an earlier copy of the call has."""
+    if not (body.uuid and ctx.ledger.read(bindings.is_repeat, new)):
+        with ctx.measure_claim():
+            _claim_units(ctx, new, body)
 
 
 def _claim_units(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding) -> None:

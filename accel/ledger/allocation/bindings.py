@@ -20,7 +20,7 @@ from accel.db import tables
 from accel.db.tables import bindings
 from accel.errors import Conflict, NotFound, Released
 from accel.ledger import paging
-from accel.ledger.allocation import arqs, lease_terms, vans
+from accel.ledger.allocation import arqs, lease_terms, self_service, vans
 from accel.ledger.allocation.arqs import ARQ
 from accel.ledger.transaction import Condition, Transaction
 from accel.model import arq_uuids
@@ -41,11 +41,12 @@ HAS_ARQS = sa.exists().where(ARQ.binding_uuid == BINDING.uuid)
 
 SHOWN = sa.select(
     *BINDING["id", "uuid", "created_at", "updated_at", "instance_uuid", "profile_name"],
-    *BINDING["hostname", "project_id", "replaces", "units", "expires_at", "overdue"],
+    *BINDING["hostname", "project_id", "replaces", "units", "expires_at", "overdue", "bound_by"],
 )
 BY_UUID = SHOWN.where(BINDING.uuid == sa.bindparam("uuid"), ~IS_RELEASED)
 WITH_UUIDS = sa.select(
-    *BINDING["uuid", "state", "instance_uuid", "profile_name", "project_id"]
+    *BINDING["uuid", "state", "instance_uuid", "profile_name", "project_id"],
+    *BINDING["self_service", "bound_by"],
 ).where(BINDING.uuid.in_([sa.bindparam("uuid"), sa.bindparam("first_arq")]))
 STATE_BY_UUID = sa.select(*BINDING["id", "uuid", "state", "instance_uuid"]).where(
     BINDING.uuid == sa.bindparam("uuid")
@@ -106,6 +107,7 @@ def is_repeat(tx: Transaction, new: NewBinding) -> bool:
     """
     first_arq = arq_uuids.first_arq_uuid(new.uuid, new.instance_uuid)
     rows = tx.execute(WITH_UUIDS, {"uuid": new.uuid, "first_arq": first_arq}).all()
+    self_service.require_not_taken(tx, rows, new.project_id)
     released = [row for row in rows if row.state == BindingState.RELEASED]
     for row in rows:
         if row.uuid == new.uuid and row not in released:
@@ -211,11 +213,14 @@ def _new_row(
         "project_id": project,
         "replaces": new.replaces,
         "units": units,
+        **self_service.maker_columns(tx, new.replaces),
     }
 
 
 def _is_visible(tx: Transaction, row: sa.Row[Any]) -> bool:
-    return tx.caller.sees_all or row.project_id == tx.caller.project_id
+    caller = tx.caller
+    made_it = caller.is_service and row.bound_by == caller.project_id
+    return caller.sees_all or made_it or row.project_id == caller.project_id
 
 
 def _to_records(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[BindingRecord]:

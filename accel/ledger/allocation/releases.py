@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.errors import Attached, NotFound
 from accel.ledger import deployable_store
-from accel.ledger.allocation import arqs, bindings, vans
+from accel.ledger.allocation import arqs, bindings, self_service, vans
 from accel.ledger.deployable_store import StoredDeployable, Van
 from accel.ledger.transaction import OWN_ARQ, Condition, Transaction
 from accel.model.reporting.counters import FailureReason
@@ -62,6 +62,7 @@ def delete_binding(tx: Transaction, uuid: str) -> None:
 
 def delete_detached(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> None:
     """Delete locked ARQs, and release their units. Raise Attached if a guest has one."""
+    self_service.require_own(tx, (row.binding_uuid for row in rows))
     _require_detached(tx, rows)
     _release_and_delete(tx, rows)
 

@@ -59,6 +59,7 @@ class DeployableSupply:
     islands: Sequence[Island]
     """Those that its device is in."""
     unavailable: str | None
+    held_back: bool
     assignment: SchedulerAssignment
     offers: Sequence[OfferUnits]
     """What it offers to Kubernetes now."""
@@ -241,6 +242,7 @@ def _describe_supply(deployable: StoredDeployable, islands: Sequence[Island]) ->
         islands=[each for each in islands if row.address in each.members],
         # A card that is held back only has no free units: those that pods have stay healthy.
         unavailable=replace(deployable.state(), held_back=None).for_schedulers().closed,
+        held_back=state.held_back is not None,
         assignment=state.assignment,
         offers=[units_on_offer(offer) for offer in offered],
         possible=[units_possible(offer) for offer in assignments.offerable_types(spec.offers)],
