@@ -77,6 +77,10 @@ class OverQuota(Conflict):
 
     code = "over_quota"
 
+    def __init__(self, message: str, reasons: Sequence[str] = (), project: str = "") -> None:
+        super().__init__(message, reasons)
+        self.project = project
+
 
 class Attached(Conflict):
     """A guest has the VAN."""

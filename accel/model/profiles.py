@@ -113,8 +113,8 @@ class Request:
     """If there are any, the product must be one of them. The first is preferred."""
     min_memory_mb: int | None = None
     affinity: Affinity | None = None
-    # Not in the repr, of which the names of Nova's choices are a hash.
-    permitted: frozenset[OfferKey] | None = field(default=None, repr=False)
+    # Not in the repr, which would change the stored names of Nova's choices.
+    permitted: tuple[OfferKey, ...] | None = field(default=None, repr=False)
     """If set, the only offers that the project's quota leaves it. It is not stored with a VAN."""
 
 

@@ -9,6 +9,7 @@ from accel.errors import Unavailable
 from accel.openstack.service import Service
 
 BIND_EVENTS = {"OpenStack-API-Version": "compute 2.82"}
+BY_PROJECT = {"OpenStack-API-Version": "compute 2.80"}
 # Nova 34's newest version. It is the first release that attaches MDEV handles.
 ATTACHES_MDEV = microversion_parse.Version(2, 104)
 EVACUATING = ("accepted", "pre-migrating")
@@ -75,6 +76,18 @@ class Nova:
         query = {"instance_uuid": uuid, "migration_type": "evacuation"}
         found = self._service.json(self._service.call("GET", "/os-migrations", params=query))
         return any(each["status"] in EVACUATING for each in found["migrations"])
+
+    def is_scheduling_evacuation(self, project: str) -> bool:
+        """Whether an evacuation that a user of this project began has yet to reach its new host."""
+        query = {"project_id": project, "migration_type": "evacuation", "status": "accepted"}
+        reply = self._service.call("GET", "/os-migrations", params=query, headers=BY_PROJECT)
+        return bool(self._service.json(reply)["migrations"])
+
+    def is_unshelving_any(self) -> bool:
+        """Whether a server of any project is being unshelved."""
+        query = {"all_tenants": "1", "task_state": "unshelving", "limit": "1"}
+        reply = self._service.call("GET", "/servers", params=query)
+        return bool(self._service.json(reply)["servers"])
 
     def attaches_mdev(self) -> bool:
         """Whether Nova's API is of a release that attaches mdevs. Compute nodes may be older."""

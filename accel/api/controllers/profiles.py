@@ -131,7 +131,7 @@ class DeleteQuery(Query):
 
 
 class ProfilesController:
-    @route("GET", "/v2/device_profiles", "cyborg:device_profile:get_all")
+    @route("GET", "/v2/device_profiles", "cyborg:device_profile:get_all", also=[409])
     def get_all(self, ctx: RequestContext, query: ProfileQuery) -> replies.ProfileList:
         page = ctx.ledger.read(profiles.list_profiles, query.paging(), query.name)
         if query.name and len(query.name) == len(page.items) == 1:

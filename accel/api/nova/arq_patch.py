@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from accel.api.context import RequestContext
-from accel.errors import AlreadyBound, Conflict, LacksTraits, Unavailable
+from accel.api.nova import server_quotas
+from accel.errors import AlreadyBound, Conflict, LacksTraits, OverQuota, Unavailable
 from accel.ledger.allocation import bind_arqs, releases
 from accel.ledger.allocation.bind_arqs import BindTarget, NeedsImages, UsableHandles
 from accel.ledger.supply import nova_version, placement_jobs
@@ -22,13 +23,18 @@ def bind(ctx: RequestContext, targets: Mapping[str, BindTarget]) -> None:
     instances = {target.instance_uuid for target in targets.values()}
     handles = _usable_handles(ctx)
     images: Images = {}
+    evacuating: set[str] = set()
     repairs = {LacksTraits: _refresh_traits, AlreadyBound: _delete_leftover_arqs}
     while True:
         try:
-            ctx.ledger.write(bind_arqs.bind, targets, images, handles)
+            ctx.ledger.write(bind_arqs.bind, targets, images, handles, evacuating)
             return
         except NeedsImages as need:
             images = ctx.find_group_images(need.groups, instances)
+        except OverQuota as refusal:
+            if evacuating or not (evacuating := server_quotas.find_evacuating(ctx, targets)):
+                server_quotas.record_refusal(ctx, refusal, instance_uuid=min(instances))
+                raise
         except (AlreadyBound, LacksTraits) as refusal:
             repair = repairs.pop(type(refusal), None)
             try:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from accel.api.context import RequestContext
+from accel.api.nova import server_quotas
 from accel.errors import AccelError, Overloaded, TooManyWaiting, Unavailable
 from accel.ledger.supply import (
     marked_profiles,
@@ -16,9 +17,11 @@ from accel.ledger.supply import (
 from accel.model.hardware import Image
 from accel.model.profiles import ANY_GPU, Group, ImageQuery, Request, expand_groups, parse_groups
 from accel.model.records import ProfileRecord
+from accel.model.scheduling.planner import BindRequest
 from accel.model.supply import nova_choices, nova_requests, placement_inventory
 from accel.model.supply.nova_choices import Choice
 from accel.model.supply.nova_requests import NovaRequest
+from accel.model.supply.placement_inventory import NOVA_HANDLES
 from accel.openstack.placement import Placement
 
 Groups = list[dict[str, str]]
@@ -31,6 +34,8 @@ def prepare_profile_for_nova(ctx: RequestContext, profile: ProfileRecord) -> Pro
     Nova reads a profile just before it schedules, and builds its query from the answer. So the
     groups are repeated as the ARQs will be, and rewritten to name the resource classes and marks
     that providers show. Any other caller gets the profile unchanged.
+
+    Raise OverQuota if the server's project may not have the profile's units.
     """
     cloud = ctx.backend.cloud
     if not (cloud.placement and ctx.identity.has_service_token):
@@ -56,6 +61,7 @@ class _Fetch:
         self._deadline = ctx.ledger.clock() + self._timeout
         self._fleet = ctx.ledger.read(nova_offer_index.list_offer_sets)
         self._groups = parse_groups(profile.groups)
+        self._images: dict[ImageQuery, tuple[Image, ...]] = {}
         distinct = {group.number: group for group in self._groups}
         by_number = {number: self._request_of(group) for number, group in distinct.items()}
         # By index, for the groups that one of accel's providers could serve.
@@ -69,7 +75,7 @@ class _Fetch:
         """Return the groups of the best choice that has room, or else of the first."""
         requests = list(self._requests.values())
         groups = [self._groups[index] for index in self._requests]
-        choices = nova_choices.list_choices(groups, requests, self._fleet)
+        choices = self._list_choices(groups)
         self._publish_functions()
         if choices is None:
             self._request_supply(requests)
@@ -93,6 +99,30 @@ class _Fetch:
                 taken_by_others = taken_by_others or answer
         # The requests ahead of this one may fail, and leave their room.
         return taken_by_others or self._in_turn(choices[0], turn)
+
+    def _list_choices(self, groups: Sequence[Group]) -> list[Choice] | None:
+        """Return the choices that are within the quota, or None if Placement needs no marks."""
+        choices = []
+        for requests in self._requests_within_quota():
+            if (own := nova_choices.list_choices(groups, requests, self._fleet)) is None:
+                return None
+            choices += own
+        return choices[: nova_choices.MAX_CHOICES]
+
+    def _requests_within_quota(self) -> Iterator[list[NovaRequest]]:
+        """Yield the requests, narrowed in each of the ways that keep them within the quota."""
+        units = {
+            index: [group.request(n, self._images, "", NOVA_HANDLES) for n in group.classes()]
+            for index, group in enumerate(self._groups)
+            if index in self._requests and group.image in (None, *self._images)
+        }
+        asked = BindRequest(self._profile.name, list(units.values()))
+        for variant in server_quotas.narrow_fetch(self._ctx, asked):
+            permitted = {n: g[0].permitted for n, g in zip(units, variant.groups, strict=True)}
+            yield [
+                replace(each, request=replace(each.request, permitted=permitted.get(index)))
+                for index, each in self._requests.items()
+            ]
 
     def _only_choice(self, choice: Choice, turn: int, is_new: bool) -> Groups:
         """Get a choice on offer, and return its groups."""
@@ -141,6 +171,8 @@ class _Fetch:
         if not any(offer_set.is_region for offer_set in self._fleet.values()):
             return None
         images, function_id = _try_find_image(self._ctx, group.image), group.image.function_id()
+        if images is not None:
+            self._images[group.image] = images
         request = nova_requests.build_function_request(wanted, images, function_id, self._fleet)
         return replace(wanted, request=request)
 

@@ -12,11 +12,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from accel.db import tables
-from accel.errors import AlreadyBound, Conflict, Invalid, NotFound, Refused
+from accel.errors import AlreadyBound, Conflict, Invalid, NoRoom, NotFound, Refused
 from accel.ledger import deployable_store
 from accel.ledger.allocation import arqs, claims, displacement, ownership
 from accel.ledger.allocation.arqs import ARQ
 from accel.ledger.deployable_store import BY_PROVIDER, Owner, StoredDeployable
+from accel.ledger.projects import quota_check
+from accel.ledger.scheduling import quota_search
 from accel.ledger.supply import marked_profiles
 from accel.ledger.transaction import Transaction
 from accel.model.handles import MDEV
@@ -25,6 +27,7 @@ from accel.model.hostnames import same_host
 from accel.model.profiles import ATTACH_TARGET, AttachTarget, Group, Images, Request, parse_groups
 from accel.model.scheduling import assignments, fit
 from accel.model.scheduling.group_planner import NoFit, plan_groups
+from accel.model.scheduling.planner import BindRequest
 from accel.model.scheduling.state import GroupRequest
 from accel.model.states import ArqState
 from accel.model.supply import nova_choices
@@ -92,9 +95,16 @@ class _ArqToBind:
 
 
 def bind(
-    tx: Transaction, targets: Mapping[str, BindTarget], images: Images, handles: UsableHandles
+    tx: Transaction,
+    targets: Mapping[str, BindTarget],
+    images: Images,
+    handles: UsableHandles,
+    evacuating: Collection[str] = (),
 ) -> None:
-    """Claim a unit for each ARQ on its target's deployable. `targets` is keyed by ARQ UUID."""
+    """Claim a unit for each ARQ on its target's deployable. `targets` is keyed by ARQ UUID.
+
+    No quota refuses the instances in `evacuating`.
+    """
     providers = list({target.rp_uuid for target in targets.values()})
     instances = list({target.instance_uuid for target in targets.values()})
     locked_hosts = deployable_store.lock_hosts_of(tx, BY_PROVIDER, providers=providers)
@@ -122,7 +132,15 @@ def bind(
         _require_bindable(row, group)
         request = group.request(row.resource_class, images, target.instance_uuid, handles.types)
         wanted.append(_ArqToBind(row, target, by_provider[target.rp_uuid], request))
-    places = _find_places(loaded, wanted, handles)
+    try:
+        places = _find_places(loaded, wanted, handles)
+    except NoRoom:
+        # If the quota is in the way too, room would not help.
+        for instance in sorted(set(instances) - set(evacuating)):
+            own = [[each.request] for each in wanted if each.target.instance_uuid == instance]
+            allowance = quota_check.find_allowance(tx, projects[instance])
+            quota_search.within_quota(tx, BindRequest("", own), allowance)
+        raise
 
     if has_earlier_arqs:
         # Nova leaves the ARQs of a failed unshelve behind, and would read them with the new ones.
@@ -138,9 +156,20 @@ def bind(
         columns = {"updated_at": tx.now, "hostname": each.target.hostname}
         arq = claims.ClaimedArq(next(slots[instance]), columns, id=each.row.id)
         new_claims.append(claims.Claim(each.deployable, van, arq))
-    claims.write(tx, new_claims)
+    claims.write(tx, new_claims, evacuating=evacuating)
     if resolved := {r.profile_id for r in rows if nova_choices.has_alternatives(groups[r.uuid])}:
         marked_profiles.record_bind(tx, resolved)
+
+
+def has_been_on_other_host(tx: Transaction, target: BindTarget) -> bool:
+    """Return whether Nova has bound a unit for the instance on another host than the target's."""
+    deployable, van = tables.deployables.c, tables.vans.c
+    hosts = sa.select(tables.devices.c.host_id).join(tables.deployables)
+    here = hosts.where(deployable.rp_uuid == target.rp_uuid)
+    before = hosts.where(
+        van.deployable_id == deployable.id, van.by_nova, van.instance_uuid == target.instance_uuid
+    )
+    return bool(set(tx.execute(before).scalars()) - set(tx.execute(here).scalars()))
 
 
 def _groups_by_arq(rows: Sequence[sa.Row[Any]]) -> dict[str, Group]:

@@ -55,7 +55,7 @@ class Claim:
 
     deployable: StoredDeployable
     van: Van
-    """From `new_van`, or one of the deployable's unowned VANs with its new owner filled in."""
+    """From `new_van`, or one of the deployable's VANs with its new owner filled in."""
     arq: ClaimedArq | None = None
     """None for a VAN that only loads a bitstream."""
 
@@ -111,7 +111,8 @@ def write(
     for claim in claims:
         if claim.adopts:
             # It takes no more capacity than before, so no scheduler's grant is in its way.
-            claim.deployable.reassign_van(claim.van, "adopted")
+            had_owner = claim.deployable.vans[claim.van.unit.uuid].owner.instance_uuid
+            claim.deployable.reassign_van(claim.van, "transferred" if had_owner else "adopted")
         else:
             claim_guard.check(claim.deployable, claim.van, allocations)
             claim.deployable.add_van(claim.van, "claimed")

@@ -64,7 +64,7 @@ def rank_hosts(
         allowance.require(_planned_units(best))
     except OverQuota as error:
         message = f"{str(error).removesuffix('.')}; {NO_ROOM_WITHIN}."
-        raise OverQuota(message, [*error.reasons, NO_ROOM_WITHIN]) from None
+        raise OverQuota(message, [*error.reasons, NO_ROOM_WITHIN], error.project) from None
     return request, [best]  # Room has appeared, or the variants had left this plan out.
 
 

@@ -71,4 +71,4 @@ class Allowance:
     def _error(self, reasons: Iterable[str]) -> OverQuota:
         distinct = list(dict.fromkeys(reasons))
         message = f"The request is over the quota of project {self.project}: {'; '.join(distinct)}."
-        return OverQuota(message, distinct)
+        return OverQuota(message, distinct, self.project)

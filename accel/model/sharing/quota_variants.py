@@ -83,7 +83,7 @@ def _variants(
         for chosen in _widest(_within(choices, list(headroom.values()))):
             if chosen not in seen:
                 seen.add(chosen)
-                permitted = dict(zip(order, (each.offers for each in chosen), strict=True))
+                permitted = {o: tuple(sorted(c.offers)) for o, c in zip(order, chosen, strict=True)}
                 yield [
                     [replace(each, permitted=permitted[number, each]) for each in group]
                     for number, group in enumerate(groups)

@@ -38,7 +38,8 @@ class Choice:
 
     @classmethod
     def build(cls, requests: tuple[NovaRequest, ...], turns: int) -> "Choice":
-        digest = hashlib.sha256(repr((requests, turns)).encode()).hexdigest()
+        permitted = (each.request.permitted for each in requests if each.request.permitted)
+        digest = hashlib.sha256(repr((requests, turns, *permitted)).encode()).hexdigest()
         return cls(digest[:12].upper(), requests, turns)
 
     def marks(self, turn: int) -> list[str]:
@@ -97,7 +98,7 @@ def list_choices(
     if needs_set(requests, offers):
         # Few hosts have more than four sets of three or more.
         turns = TURNS if len(requests) <= 2 else TURNS // 2
-    elif any(map(has_keys, groups)):
+    elif any(map(has_keys, groups)) or any(each.request.permitted for each in requests):
         turns = 1
     else:
         return None
