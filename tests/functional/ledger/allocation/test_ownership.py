@@ -8,6 +8,7 @@ import pytest
 from accel.db import tables
 from tests.support.api import ARQS, bind_patch, new_uuid
 from tests.support.interleaving import before_statement
+from tests.support.quotas import set_quota
 from tests.support.stand_in import StandIn
 from tests.support.upgrade_check import upgrade_check
 
@@ -62,6 +63,12 @@ def in_cloud(open_rig, cloud):
 def manager(rig, project):
     """A compute manager that is confined to a project."""
     return rig.api.with_headers({"X-Roles": "service,reader", "X-Project-Id": project})
+
+
+def member(rig, project):
+    """A member that may bind for itself."""
+    set_quota(rig.api, {"FPGA": 4, "self_service": True}, project)
+    return rig.api.with_headers({"X-Roles": "member", "X-Project-Id": project})
 
 
 def nova(rig, project, role="member"):
@@ -228,6 +235,28 @@ def test_a_server_without_accelerators_is_still_its_projects(in_cloud, cloud):
 
     assert bind(rig, manager(rig, "blue"), instance).status == 409
     assert bind(rig, rig.api, instance).json["project_id"] == "red"
+
+
+def test_a_member_joins_no_server_of_another_project_even_if_nova_is_away(in_cloud, cloud):
+    rig, instance = in_cloud, cloud.server("red")
+
+    assert bind(rig, member(rig, "blue"), instance).status == 409
+    cloud.down = {"servers"}
+    assert bind(rig, member(rig, "blue"), instance).status == 503
+    assert projects(rig, instance) == ([], [])
+
+
+def test_a_member_does_not_get_a_server_that_is_evacuated_while_nova_is_away(in_cloud, cloud):
+    rig, instance = in_cloud, new_uuid()
+    patch(rig, nova(rig, "red"), instance)
+    admin = nova(rig, "operators", "admin")
+    admin.expect(204, "DELETE", f"{ARQS}?instance={instance}")
+    assert bind(rig, member(rig, "blue"), instance, hostname="one").status == 202
+    cloud.down = {"servers", "allocations"}
+
+    assert patch(rig, admin, instance, "two").status == 202
+
+    assert projects(rig, instance) == (["red"], ["red"])
 
 
 @pytest.mark.parametrize("act", ["boot", "evacuate"])
