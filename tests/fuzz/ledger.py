@@ -52,7 +52,11 @@ def check_whole(ledger):
         if van["state"] not in AT_REST:
             assert deployables[van["deployable_id"]]["due_at"], f"nobody will see to {van}"
     named = {arq["binding_uuid"] for arq in arqs.values()} - {None}
-    assert named == {binding["uuid"] for binding in live_bindings(ledger)}
+    # One that has never left the queue has no host, and no requests.
+    assert named == {binding["uuid"] for binding in live_bindings(ledger) if binding["hostname"]}
+    running = Counter(row["van_uuid"] for row in ledger["usage"] if row["ended"] is None)
+    owned = (van for van in vans.values() if van["state"] in WANTED and van["instance_uuid"])
+    assert running == Counter(van["uuid"] for van in owned)
 
 
 def check_made_whole(before, after):

@@ -14,6 +14,7 @@ GROUPS = [
     function("inference"),
     {"resources:FPGA": "1"},
 ]
+LIMITS = {"cards": 1.5, "cards:Sim": 1, "VGPU": 3, "max_duration": 60, "self_service": True}
 
 GONE = "gone"
 """A silent host, whose one card is missing."""
@@ -55,7 +56,10 @@ class RealNames:
             return self._patch(named, body)
         if often and noun == "device_profiles" and isinstance(body, list):
             return [self._profile(each) if isinstance(each, dict) else each for each in body]
-        if often and (method, noun) == ("POST", "bindings") and isinstance(body, dict):
+        if often and noun == "quotas" and isinstance(body, dict):
+            return body | {"limits": self._limits(body.get("limits"))}
+        is_bind = (method, noun, named) == ("POST", "bindings", None)
+        if often and is_bind and isinstance(body, dict):
             # The schema cannot say that it needs a profile unless it names an offer.
             plain = {key: each for key, each in body.items() if key not in ("offer", "scheduler")}
             body = {"device_profile_name": "", **plain}
@@ -66,6 +70,12 @@ class RealNames:
         more = groups[0] if groups and isinstance(groups, list) else None
         mixed = isinstance(more, dict) and self.chance.random() < 0.5
         return generated | {"groups": [self.chance.choice(GROUPS) | (more if mixed else {})]}
+
+    def _limits(self, generated):
+        """Real keys, some with the values that were generated for other keys."""
+        values = generated.values() if isinstance(generated, dict) else ()
+        keys = self.chance.sample(sorted(LIMITS), 2)
+        return {key: LIMITS[key] for key in keys} | dict(zip(keys[:1], values, strict=False))
 
     def _patch(self, named, generated):
         """A whole bind or unbind, sometimes with a generated operation among its own."""
@@ -112,6 +122,8 @@ class RealNames:
                 return ["gzip", "crypto", "inference"]
             case "hostname" | "hosts":
                 return [host for host in self._column("hosts", "name") if host != GONE]
+            case "project_id" | "quotas":
+                return ["a", "b", *self._column("bindings", "project_id")]
             case "deployable_id":
                 return self._column("deployables", "id")
             case "vans":

@@ -22,9 +22,11 @@ from tests.fuzz.cases import Cases
 from tests.fuzz.real_names import GONE, GROUPS, RealNames
 from tests.support.api import ADMIN, ARQS
 from tests.support.hardware import GPU
+from tests.support.quotas import set_quota
 from tests.support.reply_schemas import check_reply
 from tests.support.rig import Rig
 from tests.support.servers import scratch_database
+from tests.support.tokens import FILE_TOKEN, new_token, token_api
 
 DATABASES = ["sqlite", "mariadb", "postgresql"]
 EACH = -(-int(os.environ.get("ACCEL_FUZZ_REQUESTS", "900")) // len(DATABASES))
@@ -33,7 +35,8 @@ SEED = os.environ.get("ACCEL_FUZZ_SEED", "1")
 ROUND = 425
 SEEDED = ("real-0", "real-0", "real-4")
 CALLERS = {
-    "admin": (ADMIN, 20),
+    "admin": (ADMIN, 12),
+    "token file": ({"X-Auth-Token": FILE_TOKEN}, 8),
     "nova": ({"X-Roles": "member", "X-Service-Roles": "service", "X-Project-Id": "a"}, 1),
     "service": ({"X-Roles": "service", "X-Project-Id": "b"}, 1),
     "nobody": ({}, 0.3),
@@ -58,11 +61,20 @@ class Round:
             rig.api.expect(201, "POST", "/v2/device_profiles", body)
         rig.release(rig.bind(device_profile_name=SEEDED[0]))
         for profile in SEEDED:
-            rig.bind(device_profile_name=profile)
+            rig.bind(device_profile_name=profile, duration=3600)
             rig.api.expect(201, "POST", ARQS, {"device_profile_name": profile})
         conf = rig.conf("controller")
         conf.set_override("port", 0, "api")
-        self.url = stack.enter_context(closing(Server(conf, rig.api.target))).url
+        with_tokens = token_api(rig)
+        set_quota(with_tokens, {"cards": 2, "max_duration": 3600, "self_service": True}, "a")
+        member = {"X-Auth-Token": new_token(with_tokens, "member", "a")["token"]}
+        self.callers = [*CALLERS.values(), (member, 3)]
+
+        def either_strategy(environ, start):
+            api = with_tokens if "HTTP_X_AUTH_TOKEN" in environ else rig.api
+            return api.target(environ, start)
+
+        self.url = stack.enter_context(closing(Server(conf, either_strategy))).url
         self.session = stack.enter_context(requests.Session())
         self.chance, self.waited, self.faults = chance, False, []
         # A request that waits lets the rig's time pass, and so the agents work.
@@ -92,7 +104,7 @@ class Round:
 
     def send(self, case):
         before, self.waited = self.rows, False
-        (caller,) = self.chance.choices(*zip(*CALLERS.values(), strict=True))
+        (caller,) = self.chance.choices(*zip(*self.callers, strict=True))
         try:
             with self.rig.statements() as statements:
                 reply = case.call(self.url, self.session, headers=caller, timeout=120)
@@ -135,10 +147,17 @@ class Round:
             kept = [arq for arq in before["arqs"] if arq["uuid"] not in named]
             assert [arq for arq in self.rows["arqs"] if arq["uuid"] not in named] == kept
         elif status >= 400 and b'"bind_failed"' not in reply.content:
-            assert self.rows == before
+            events = {each["event"] for each in self.rows["history"][len(before["history"]) :]}
+            if events == {"quota.refused"}:
+                before = before | {"history": self.rows["history"]}
+            # A member's UUID is freed before the claim, whatever becomes of that.
+            assert self.rows == before or events == {"binding.displaced"}
 
     def clean_up(self):
         """Whatever was made can be released, down to the hardware."""
+        for binding in ledger.live_bindings(self.rows):
+            if not binding["hostname"]:
+                self.rig.api.release(binding)
         for arq in self.rows["arqs"]:
             self.rig.api.send("DELETE", f"{ARQS}?force=true&arqs={arq['uuid']}")
         self.rig.advance(4)

@@ -20,16 +20,19 @@ LOG = log.getLogger(__name__)
 def project_from_nova(ctx: RequestContext, instance: str) -> str | None:
     """Return the server's project, or None if Nova has no such server or cannot be asked.
 
-    A member may have named anyone's server, so for a member the latter raises Unavailable.
+    A member may have named anyone's server, so for a member the latter raises Unavailable, and
+    Placement stands in for a Nova that is not configured.
     """
-    nova = ctx.backend.cloud.nova
+    nova, placement = ctx.backend.cloud.nova, ctx.backend.cloud.placement
     try:
+        if ctx.is_self_service and placement and not nova:
+            return placement.consumer(instance).project_id
         server = nova.server(instance) if nova else None
     except Unavailable as error:
         LOG.warning("Cannot ask for the project of instance %s: %s", instance, error)
         if ctx.is_self_service:
             raise Unavailable(
-                f"Nova cannot be asked whether {instance} is another project's server; try again."
+                f"OpenStack cannot be asked whether {instance} is another project's server; try again."
             ) from error
         return None
     return server.project_id if server else None

@@ -237,13 +237,14 @@ def test_a_server_without_accelerators_is_still_its_projects(in_cloud, cloud):
     assert bind(rig, rig.api, instance).json["project_id"] == "red"
 
 
-def test_a_member_joins_no_server_of_another_project_even_if_nova_is_away(in_cloud, cloud):
-    rig, instance = in_cloud, cloud.server("red")
-
-    assert bind(rig, member(rig, "blue"), instance).status == 409
-    cloud.down = {"servers"}
-    assert bind(rig, member(rig, "blue"), instance).status == 503
-    assert projects(rig, instance) == ([], [])
+@pytest.mark.parametrize("service", ["nova", "placement"])
+def test_a_member_joins_no_server_of_another_project_even_in_an_outage(open_rig, cloud, service):
+    instance = cloud.server("red")
+    with closing(StandIn(cloud)) as server, open_rig(server.section(service)) as rig:
+        assert bind(rig, member(rig, "blue"), instance).status == 409
+        cloud.down = {"servers", "allocations"}
+        assert bind(rig, member(rig, "blue"), instance).status == 503
+        assert projects(rig, instance) == ([], [])
 
 
 def test_a_member_does_not_get_a_server_that_is_evacuated_while_nova_is_away(in_cloud, cloud):
