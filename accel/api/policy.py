@@ -119,6 +119,7 @@ RULES: dict[str, tuple[str, str | None, str]] = {
         "Show the map of quotas, leases and the queue",
     ),
     "accel:metrics:get": (f"{MANAGER} or rule:service_api", None, "Read the fleet's metrics"),
+    "accel:metrics:all_projects": (SERVICE, None, "Read the metrics that name other projects"),
     "accel:supply:update": (SERVICE, None, "State what Kubernetes asks of a host"),
     "accel:bitstream:get_all": (f"{READER} or rule:service_api", None, "List bitstreams"),
     "accel:audit:get": (ADMIN, None, "Audit the hosts, with every project's VANs"),

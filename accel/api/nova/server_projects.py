@@ -32,7 +32,7 @@ def project_from_nova(ctx: RequestContext, instance: str) -> str | None:
         LOG.warning("Cannot ask for the project of instance %s: %s", instance, error)
         if ctx.is_self_service:
             raise Unavailable(
-                f"OpenStack cannot be asked whether {instance} is another project's server; try again."
+                f"OpenStack cannot be asked whose server {instance} is, if any; try again."
             ) from error
         return None
     return server.project_id if server else None

@@ -141,7 +141,7 @@ def test_the_suites_notice_a_reply_that_departs_from_its_schema(rig):
     ("strategy", "headers"),
     [
         ("keystone", [["X-Auth-Token"], ["X-Auth-Token", "X-Service-Token"]]),
-        ("token", [["X-Auth-Token"]]),
+        ("token", [["X-Auth-Token"], ["X-Auth-Token", "X-Service-Token"]]),
     ],
 )
 def test_it_names_the_credentials_of_the_strategy(strategy, headers):

@@ -48,6 +48,9 @@ class TokensController:
                 f"This service authenticates with {ctx.backend.strategy.name}, and would not "
                 "accept the token. accel's own tokens need [api] auth_strategy = token."
             )
+        if body.project_id != body.project_id.strip():
+            # MariaDB would take it for the name without the spaces.
+            raise Invalid("project_id: it must not begin or end with a space.")
         expires_at = _expiry(body, ctx.ledger.read(lambda tx: tx.now))
         _require_no_more_rights(ctx, body, expires_at)
         token, text = ctx.ledger.write(

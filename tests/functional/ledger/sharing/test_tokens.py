@@ -140,6 +140,7 @@ def test_bad_fields_are_refused_by_name(admin):
         ("role", {"role": "owner"}),
         ("project_id", {"project_id": ""}),
         ("project_id", {"project_id": "a\nb"}),
+        ("project_id", {"project_id": "red "}),
         ("duration", {"duration": 0}),
         ("duration", {"duration": 10**12}),
         ("expires_at", {"expires_at": "soon"}),
