@@ -164,7 +164,7 @@ def bind(
 def has_been_on_other_host(tx: Transaction, target: BindTarget) -> bool:
     """Return whether Nova has bound a unit for the instance on another host than the target's."""
     deployable, van = tables.deployables.c, tables.vans.c
-    hosts = sa.select(tables.devices.c.host_id).join(tables.deployables)
+    hosts = sa.select(tables.devices.c.host_id).join_from(tables.devices, tables.deployables)
     here = hosts.where(deployable.rp_uuid == target.rp_uuid)
     before = hosts.where(
         van.deployable_id == deployable.id, van.by_nova, van.instance_uuid == target.instance_uuid
