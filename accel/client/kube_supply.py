@@ -1,6 +1,6 @@
-"""PUT /v2/supply, which only accel-kube calls. It is not part of the public client."""
+"""The routes that only accel-kube calls. They are not part of the public client."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from accel import codec
@@ -61,6 +61,11 @@ class HostSupply:
 
 
 class SupplyClient(Client):
+    def transfer(self, bindings: Collection[str], project_id: str) -> None:
+        """Give Kubernetes' bindings to a project, all or none. Repeating it changes nothing."""
+        body = {"bindings": sorted(bindings), "project_id": project_id}
+        self._api.send("POST", ["transfers"], body)
+
     def supply(
         self,
         hostname: str,

@@ -4,12 +4,14 @@ import logging
 import signal
 import socket
 import threading
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
+T = TypeVar("T")
 PATH = click.Path(path_type=Path)
 
 
@@ -26,6 +28,14 @@ PATH = click.Path(path_type=Path)
     metavar="NAME=OFFER[@PROFILE]",
     help="Serve an offer through the device plugin, and not through DRA. OFFER is an offer's "
     "name, a resource class or a trait, or several, with commas, that must all match. Repeatable.",
+)
+@click.option(
+    "--project",
+    "projects",
+    multiple=True,
+    metavar="NAMESPACE=PROJECT",
+    help="Count a namespace's pods against this project. NAMESPACE may have * and ?, and PROJECT "
+    "may have {namespace}. Repeatable; the first match wins. [default: the namespace's name]",
 )
 @click.option("--dra/--no-dra", default=True, help="Serve all other offers through DRA.")
 @click.option(
@@ -83,10 +93,18 @@ def main(**options: Any) -> None:
         raise click.ClickException(str(error)) from error
 
 
+def _parse_each(option: str, parse: Callable[[str], T], values: Sequence[str]) -> tuple[T, ...]:
+    try:
+        return tuple(map(parse, values))
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint=option) from None
+
+
 def _run(
     node: str | None,
     host: str | None,
     resources: tuple[str, ...],
+    projects: tuple[str, ...],
     kubeconfig: Path | None,
     kubelet_dir: Path,
     interval: float,
@@ -98,12 +116,10 @@ def _run(
     from accel.kube.errors import LOG
     from accel.kube.k8s_client import K8sClient
     from accel.kube.node import Node
+    from accel.kube.projects import ProjectRule
     from accel.kube.settings import KUBERNETES, PluginResource, Settings
 
-    try:
-        plugin_resources = tuple(map(PluginResource.parse, resources))
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--resource") from None
+    plugin_resources = _parse_each("--resource", PluginResource.parse, resources)
     if not (plugin_resources or others["dra"]):
         raise click.UsageError("With --no-dra, name at least one --resource.")
     node = (node or socket.gethostname()).strip().lower()
@@ -111,6 +127,7 @@ def _run(
         node=node,
         host=(host or node).strip(),
         resources=plugin_resources,
+        project_rules=_parse_each("--project", ProjectRule.parse, projects),
         kubelet_dir=kubelet_dir.absolute(),
         **others,
     )

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from accel.client import ApiError, Attachment, Binding, Client, Van
+from accel.client import ApiError, Attachment, Binding, Van
+from accel.client.kube_supply import SupplyClient
 from accel.errors import Invalid
 from accel.kube.cdi_files import CdiFiles
 from accel.kube.checkpoint import Checkpoint, PreparedDevice, new_uuid
-from accel.kube.errors import LOG, KubeError
+from accel.kube.errors import LOG, KubeError, OverQuota
 from accel.kube.settings import DRA, KUBERNETES
 from accel.model.profiles import AFFINITY, parse_groups
 
@@ -24,7 +25,7 @@ _UNKNOWN_OWNER = "unknown/unknown"
 class Binder:
     """Binds, records and releases devices in the ledger. The caller holds the device's lock."""
 
-    def __init__(self, client: Client, checkpoint: Checkpoint, cdi_files: CdiFiles) -> None:
+    def __init__(self, client: SupplyClient, checkpoint: Checkpoint, cdi_files: CdiFiles) -> None:
         self._client = client
         self._checkpoint = checkpoint
         self._cdi_files = cdi_files
@@ -54,6 +55,17 @@ class Binder:
             if device.van and device.van.state != "Ready":
                 raise KubeError(f"Device {device.name} is {device.van.state}: {device.van.fault}.")
         return [self._checkpoint.save(device) for device in bound]
+
+    def transfer(self, devices: Sequence[PreparedDevice], pod: str, project: str) -> None:
+        """Give a pod's bound units to its project: all of them, or none and raise OverQuota."""
+        try:
+            self._client.transfer({device.binding for device in devices}, project)
+        except ApiError as error:
+            if error.code == "over_quota":
+                raise _over_quota(error) from error
+            raise
+        for device in devices:
+            self._checkpoint.save(replace(device, owner=pod, project=project, unbooked=False))
 
     def check_profile(self, name: str | None) -> None:
         """Raise KubeError if the profile asks for what only Kubernetes' scheduler can decide."""
@@ -164,12 +176,18 @@ class Binder:
                 more_deployable_uuids=[each.deployable for each in others],
                 offer=device.offer,
                 scheduler=KUBERNETES,
+                project_id=device.project,
                 private_bitstreams=device.private_bitstreams,
                 wait=wait,
             )
         except ApiError as error:
             if error.code == "released":
                 return None
+            if error.code == "over_quota":
+                for each in devices:
+                    self._cdi_files.remove(each.name)
+                    self._checkpoint.remove(each.name)
+                raise (_over_quota(error) if device.project else _own_quota(error)) from error
             if error.code == "bind_failed":  # So that the next attempt starts afresh.
                 self._release_if_on_this_host(device.binding)
             for each in devices:
@@ -194,6 +212,19 @@ class Binder:
                 if van.attachment and van.attachment.hypervisor == KUBERNETES:
                     self._client.clear_attachment(van.uuid)
             self._client.release(binding.uuid)
+
+
+def _over_quota(error: ApiError) -> OverQuota:
+    return OverQuota(
+        f"over_quota: {error} The project's pods and VMs count together. "
+        "The pod starts once others have ended, or an admin has raised the quota."
+    )
+
+
+def _own_quota(error: ApiError) -> KubeError:
+    """Log a refusal of accel-kube's own project, and return one that does not describe it."""
+    LOG.warning("accel-kube's own project is over its quota: %s", error)
+    return KubeError("accel-kube's own project is over its quota, which an admin can raise.")
 
 
 def _several_units(profile: str | None, units: int) -> KubeError:
@@ -229,6 +260,8 @@ def _device_from_attachment(binding: Binding, van: Van) -> PreparedDevice | None
         offer=van.offer,
         profile=binding.device_profile_name,
         owner=None if owner == _UNKNOWN_OWNER else owner,
+        project=binding.project_id,
+        unbooked=resource != _CLAIM,  # It may have been waiting for quota.
         van=van,
         started=True,
     )

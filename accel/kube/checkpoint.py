@@ -44,6 +44,10 @@ class PreparedDevice:
     """An admin named the profile, and not the claim, so its bitstream need not be public."""
     owner: str | None = None
     """The claim or the pod, as NAMESPACE/NAME."""
+    project: str | None = None
+    """The project that it counts against. None is accel-kube's own."""
+    unbooked: bool = False
+    """A device plugin's unit that has yet to be transferred to its pod's project."""
     van: Van | None = None
     """Set once the unit is ready."""
     refused: bool = False

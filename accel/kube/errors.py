@@ -24,6 +24,10 @@ class KubeError(Exception):
     """A refusal, or a failure of Kubernetes. The message ends up in the pod's events."""
 
 
+class OverQuota(KubeError):
+    """The project of a claim or a pod has too little quota left."""
+
+
 # Failures from outside this package. Any other exception is a bug, and is logged with a traceback.
 EXPECTED_ERRORS = (KubeError, ClientError, HypervisorError, OSError)
 

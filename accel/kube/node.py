@@ -43,7 +43,7 @@ class Node:
         )
         self._given_up = GivenUpDevices(settings, k8s, inventory, checkpoint, binder)
         self._pending_pods = PendingPods(settings, k8s)
-        self._retypes = RetypeResponder(settings, k8s)
+        self._retypes = RetypeResponder(settings, k8s, self._dra.over_quota)
         self._failures = FailureLog()
         self._next_claim_check = 0.0
         # A resource that is no longer configured is served for the pods that still have it.
@@ -96,6 +96,9 @@ class Node:
             self._dra.refresh_cdi_files(devices, vans, nvidia)
         with catch("follow the device plugin's pods"):
             self._allocations.sync_with_kubelet()
+        if vans is not None:
+            with catch("book the device plugin's units to their projects"):
+                self._allocations.book_to_projects()
         for plugin in self._plugins:
             plugin.refresh()
         if self._inventory.groups is None:

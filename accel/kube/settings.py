@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from accel.client import Offer
+from accel.kube import projects
 
 DRIVER = "accel.local"
 KUBERNETES = "kubernetes"
@@ -59,6 +60,7 @@ class Settings:
     node: str
     host: str
     resources: tuple[PluginResource, ...] = ()
+    project_rules: tuple[projects.ProjectRule, ...] = ()
     dra: bool = True
     kubelet_dir: Path
     cdi_dir: Path
@@ -78,6 +80,10 @@ class Settings:
             if resource.matches(offer):
                 return resource.name
         return DRA if self.dra else None
+
+    def project_for(self, owner: str) -> str:
+        """Return the project of a claim or a pod, which is given as NAMESPACE/NAME."""
+        return projects.project_for(owner.partition("/")[0], self.project_rules)
 
     def profile_for(self, resource: str) -> str | None:
         """Return the device profile that `--resource` gave for the resource, if any."""

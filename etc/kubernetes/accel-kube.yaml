@@ -79,7 +79,9 @@ spec:
       containers:
         - name: accel-kube
           image: accel-kube  # Built from the Containerfile; name your registry's copy.
-          args: []  # For KubeVirt, say: [--resource, accel.local/t4-2q=nvidia-231]
+          # For KubeVirt, say: [--resource, accel.local/t4-2q=nvidia-231]
+          # A namespace is the project of its name, unless it is mapped: [--project, "ci-*=ci"]
+          args: []
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}

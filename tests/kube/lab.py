@@ -19,7 +19,7 @@ from accel.sim.cards.mdev_gpu import Gpu, GpuType
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.machine import Machine
 from tests.support import kube
-from tests.support.api import eventually, new_uuid
+from tests.support.api import Api, eventually, new_uuid
 from tests.support.hardware import SimulatedHardware
 from tests.support.processes import ROOT, Process, Serve, free_port
 from tests.support.stand_in import StandIn
@@ -186,12 +186,56 @@ class Placement:
         self.call("PUT", f"/allocations/{instance}", {"allocations": allocations, **owner})
 
 
+class AccelKube(Process):
+    """accel-kube with the shipped manifests. `credentials` has its variables for accel at `url`."""
+
+    def __init__(self, stack, directory, url, credentials, hardware, *options):
+        self._url, self._hardware = url, hardware
+        self._sysfs, self._showing = directory / "sys", threading.Lock()
+        Kubernetes().apply("accel-kube.yaml")
+        Kubernetes().apply("device-class.yaml")
+        relay = stack.enter_context(closing(StandIn(self._relay)))
+        self.account = self._account(directory / "kubeconfig")
+        options += ("--kubeconfig", directory / "kubeconfig", "--sysfs-root", self._sysfs)
+        options += ("--interval", 1, "--grace", 6)
+        environment = {**os.environ, **credentials, "ACCEL_URL": relay.url}
+        super().__init__(LOGS / "accel-kube.log", "accel-kube", *options, env=environment)
+        stack.callback(self.kill)
+        self.wait_for("registered accel.local\n")
+
+    def _account(self, kubeconfig):
+        """The shipped service account, with a token that names the node, as a pod's does."""
+        node = {"apiVersion": "v1", "kind": "Node", "name": NODE}
+        path = "/api/v1/namespaces/accel/serviceaccounts/accel-kube/token"
+        spec = {"boundObjectRef": node, "expirationSeconds": 86400}
+        token = Kubernetes().call("POST", path, {"spec": spec})["status"]["token"]
+        config = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
+        config["users"][0]["user"]["token"] = token
+        kubeconfig.write_text(json.dumps(config))
+        return Kubernetes(token)
+
+    def _relay(self, request):
+        """A unit that accel has made is in /sys and /dev before accel-kube hears of it."""
+        api = Api(self._url, {"X-Auth-Token": request.headers["X-Auth-Token"]})
+        try:
+            reply = api.send(request.method, request.path_qs, request.body or None)
+        except requests.ConnectionError:
+            return 502, {}
+        if request.path.startswith("/v2/bindings"):
+            with self._showing:
+                for node in map(
+                    Path, ["/dev/vfio/vfio", *kube.show_groups(self._hardware, self._sysfs)]
+                ):
+                    if not node.exists():
+                        node.parent.mkdir(exist_ok=True)
+                        os.mknod(node, stat.S_IFCHR | 0o666, os.stat("/dev/null").st_rdev)
+        return webob.Response(reply.body, reply.status, content_type="application/json")
+
+
 class Lab:
     def __init__(self, stack, directory):
         self.placement = Placement(stack, directory)
         self.k8s, self._log = Kubernetes(), ""
-        self.k8s.apply("accel-kube.yaml")
-        self.k8s.apply("device-class.yaml")
         desktop = Gpu(address=DESKTOP_GPU, numa_node=1, types={"desk": GpuType("2Q", 2, 4, 2048)})
         machine = Machine([Gpu(address=GPU), desktop], [Fpga(address=FPGA, numa_node=1)])
         machine.nvidia.append(NvidiaGpu(address="0000:41:00.0", model="t4", persistent=True))
@@ -204,16 +248,12 @@ class Lab:
         )
         stack.callback(self.accel.kill)
         self.api = self.accel.api
-        self._sysfs, self._showing = directory / "sys", threading.Lock()
-        relay = stack.enter_context(closing(StandIn(self._relay)))
-        self.account = self._account(directory / "kubeconfig")
-        options = ["--kubeconfig", directory / "kubeconfig", "--sysfs-root", self._sysfs]
-        options += ["--resource", f"{DESKTOP}=desk", "--interval", 1, "--grace", 6]
+        service = {"project_id": "cluster", "role": "service"}
+        token = {"ACCEL_TOKEN": self.api.expect(201, "POST", "/v2/tokens", service).json["token"]}
+        options = ["--resource", f"{DESKTOP}=desk"]
         options += ["--nvidia-spec", toolkit.install(directory / "nvidia")]
-        environment = {**os.environ, **self.accel.env, "ACCEL_URL": relay.url}
-        self.plugin = Process(LOGS / "accel-kube.log", "accel-kube", *options, env=environment)
-        stack.callback(self.plugin.kill)
-        self.plugin.wait_for("registered accel.local\n")
+        self.plugin = AccelKube(stack, directory, self.api.target, token, self.hardware, *options)
+        self.account = self.plugin.account
 
     def service(self, action, name):
         subprocess.run([ROOT / "tools/kube-lab/kube-lab", action, name], check=True)
@@ -242,30 +282,3 @@ class Lab:
     def new_log(self):
         before, self._log = self._log, self.plugin.log.read_text()
         return self._log.removeprefix(before)
-
-    def _account(self, kubeconfig):
-        """The shipped service account, with a token that names the node, as a pod's does."""
-        node = {"apiVersion": "v1", "kind": "Node", "name": NODE}
-        path = "/api/v1/namespaces/accel/serviceaccounts/accel-kube/token"
-        spec = {"boundObjectRef": node, "expirationSeconds": 86400}
-        token = self.k8s.call("POST", path, {"spec": spec})["status"]["token"]
-        config = yaml.safe_load(Path(os.environ["KUBECONFIG"]).read_text())
-        config["users"][0]["user"]["token"] = token
-        kubeconfig.write_text(json.dumps(config))
-        return Kubernetes(token)
-
-    def _relay(self, request):
-        """A unit that accel has made is in /sys and /dev before accel-kube hears of it."""
-        try:
-            reply = self.api.send(request.method, request.path_qs, request.body or None)
-        except requests.ConnectionError:
-            return 502, {}
-        if request.path.startswith("/v2/bindings"):
-            with self._showing:
-                for node in map(
-                    Path, ["/dev/vfio/vfio", *kube.show_groups(self.hardware, self._sysfs)]
-                ):
-                    if not node.exists():
-                        node.parent.mkdir(exist_ok=True)
-                        os.mknod(node, stat.S_IFCHR | 0o666, os.stat("/dev/null").st_rdev)
-        return webob.Response(reply.body, reply.status, content_type="application/json")

@@ -5,6 +5,7 @@ this module and the release's, so the names that it uses must stay.
 """
 
 import json
+import re
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -16,6 +17,7 @@ from accel.client.kube_supply import SupplyClient
 from accel.kube.k8s_client import K8sClient
 from accel.kube.kubelet import rpc
 from accel.kube.node import Node
+from accel.kube.projects import ProjectRule
 from accel.kube.settings import PluginResource, Settings
 from tests.support import kube
 from tests.support.api import new_uuid
@@ -58,7 +60,7 @@ class ApiServer:
     def _answer(self, request):
         if self.outage:
             return self.outage, {"message": "not now"}
-        path = request.path.partition("/v1/")[2].removeprefix("namespaces/default/")
+        path = re.sub("^namespaces/[^/]+/", "", request.path.partition("/v1/")[2])
         plural, _, name = path.partition("/")
         if request.method in ("POST", "PUT"):
             body = request.json
@@ -97,11 +99,17 @@ class Kubelet:
         for server in self._servers:
             server.stop(None).wait()
 
-    def hold(self, name, resource, ids):
+    def hold(self, name, resource, ids, namespace="default"):
         devices = [{"resource": resource, "ids": ids}]
         self.pods.append(
-            {"namespace": "default", "name": name, "containers": [{"devices": devices}]}
+            {"namespace": namespace, "name": name, "containers": [{"devices": devices}]}
         )
+
+    def checkpoint(self, pod_uid, resource, ids):
+        """Write the file that alone tells whose a plain init container's devices are."""
+        entry = {"PodUID": pod_uid, "ResourceName": resource, "DeviceIDs": {"-1": ids}}
+        path = self.directory / "device-plugins/kubelet_internal_checkpoint"
+        path.write_text(json.dumps({"Data": {"PodDeviceEntries": [entry]}}))
 
     def call(self, resource, method, request):
         return call(self.sockets[resource], method, request)
@@ -183,12 +191,13 @@ class Plugin:
         site.stack.callback(self._stack.close)
         self.restart(*resources)
 
-    def restart(self, *resources):
+    def restart(self, *resources, projects=()):
         self._stack.close()
         settings = Settings(
             node=self.name,
             host=self.name,
             resources=tuple(map(PluginResource.parse, resources)),
+            project_rules=tuple(map(ProjectRule.parse, projects)),
             kubelet_dir=self.directory,
             cdi_dir=self.cdi,
             sysfs=self.sysfs,
@@ -221,9 +230,10 @@ class Plugin:
         del self.site.k8s.objects["pods", "wanting"]
         return self.advertised(offer)
 
-    def allocate(self, name, *devices, parameters=None, **fields):
+    def allocate(self, name, *devices, parameters=None, namespace="default", **fields):
         """Add a claim that has been allocated these devices, as by the scheduler."""
         claim = self.site.k8s.add("resourceclaims", kube.claim(name, "true"))
+        claim["metadata"]["namespace"] = namespace
         common = {"driver": "accel.local", "pool": self.name, "request": "gpu", **fields}
         config = [{"opaque": {"driver": "accel.local", "parameters": parameters or {}}}]
         results = [{**common, "device": device} for device in devices]

@@ -1,4 +1,4 @@
-"""/v2/supply: accel-kube states its node's demands, and learns what the host offers."""
+"""/v2/supply and /v2/transfers: accel-kube learns what its host offers, and books pods' units."""
 
 from datetime import timedelta
 from typing import Annotated
@@ -10,6 +10,7 @@ from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import MAX_ID, MAX_PAGE, Body, Name, Text, Uuid
 from accel.errors import Invalid
+from accel.ledger.allocation import transfers
 from accel.ledger.supply import kubernetes_supply
 from accel.ledger.supply.kubernetes_supply import (
     DeployableSupply,
@@ -41,7 +42,18 @@ class SupplyRequest(Body):
     retire: bool = False
 
 
+class Transfer(Body):
+    bindings: Annotated[list[Uuid], Field(min_length=1, max_length=MAX_PAGE)]
+    project_id: Name
+
+
 class SupplyController:
+    @route("POST", "/v2/transfers", "accel:supply:update", 204)
+    def transfer(self, ctx: RequestContext, body: Transfer) -> None:
+        """Give Kubernetes' bindings to their pod's project, all or none, within its quota."""
+        ctx.reply_reaches_tenant = True
+        ctx.ledger.write(transfers.transfer, body.bindings, body.project_id)
+
     @route("PUT", "/v2/supply/{name}", "accel:supply:update")
     def put(self, ctx: RequestContext, name: Text, body: SupplyRequest) -> replies.HostSupply:
         """State what Kubernetes asks of a host, and learn what the host offers it."""

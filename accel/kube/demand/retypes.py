@@ -5,7 +5,7 @@ agrees only if no claim or pod has been given one of those. The API calls this s
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from accel.client.kube_supply import SupplyDeployable
@@ -26,7 +26,9 @@ class RetypeAnswers:
 
 
 class RetypeResponder:
-    def __init__(self, settings: Settings, k8s: K8sClient) -> None:
+    def __init__(self, settings: Settings, k8s: K8sClient, over_quota: Collection[str]) -> None:
+        """`over_quota` always has the UIDs of the claims that wait for quota."""
+        self._over_quota = over_quota
         self._settings = settings
         self._k8s = k8s
         self._unadvertised_since: dict[tuple[str, int], float] = {}
@@ -82,7 +84,9 @@ class RetypeResponder:
         if DRA in resources:  # The ledger learns of a claim only when the kubelet prepares it.
             node = self._settings.node
             for claim in self._k8s.list_claims():
-                names += [each.name for each in allocated_devices(claim) if each.pool == node]
+                # One that waits for quota keeps no card. It asks for it again once it has quota.
+                if claim["metadata"]["uid"] not in self._over_quota:
+                    names += [each.name for each in allocated_devices(claim) if each.pool == node]
         bound = {device.name for device in devices if device.van}
         granted = Counter(map(group_name_of, set(names)))
         unbound = set(map(group_name_of, set(names) - bound))

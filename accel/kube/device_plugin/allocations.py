@@ -17,6 +17,7 @@ from accel.kube import pod_requests
 from accel.kube.binder import USABLE_STATES, Binder
 from accel.kube.cdi_files import CdiFiles
 from accel.kube.checkpoint import SUPPLY_LOCK, Checkpoint, PreparedDevice, new_uuid
+from accel.kube.device_plugin.booking import PodBookings
 from accel.kube.errors import LOG, KubeError
 from accel.kube.inventory import DeviceGroup, NodeInventory, require_partition
 from accel.kube.k8s_client import K8sClient, K8sObject, namespaced_name
@@ -57,6 +58,7 @@ class PluginAllocations:
         self._checkpoint = checkpoint
         self._binder = binder
         self._cdi_files = cdi_files
+        self._bookings = PodBookings(settings, k8s, checkpoint, binder)
         # Both by allocation id.
         self._unused_since: dict[str, float] = {}
         self._faults: dict[str, str] = {}
@@ -93,7 +95,20 @@ class PluginAllocations:
         LOG.info("Allocated %s as %s", ", ".join(names), resource)
         return self._hand_over(resource, devices)
 
-    def check_before_start(self, resource: str, name: str) -> None:
+    def before_start(self, resource: str, names: Sequence[str]) -> None:
+        """Raise unless a container may start with these devices, which are then booked to it."""
+        devices = filter(None, map(self._checkpoint.get, names))
+        if not any(map(self.fault_of, devices)):  # Otherwise the fault is the better answer.
+            self._bookings.book_before_start(resource, names)
+        for name in names:
+            self._check_before_start(resource, name)
+
+    def book_to_projects(self) -> None:
+        """Book to their projects the units whose pods are known, as far as quotas allow."""
+        devices = self._checkpoint.plugin_devices()
+        self._bookings.book_listed([d for d in devices if self.in_use(d) and not self.fault_of(d)])
+
+    def _check_before_start(self, resource: str, name: str) -> None:
         """Mark the device as used by a container. Raise if it is not what Allocate answered.
 
         The kubelet repeats Allocate's answer at every start of the container, even after a reboot.
@@ -178,14 +193,15 @@ class PluginAllocations:
             # Allocate proves that the last owner has gone. A unit on which no container started
             # is kept: an init container's is allocated again, and its answer must stay true.
             together = self._checkpoint.of_binding(devices[0].binding) if devices else []
-            is_clean = not any(each.started or self.fault_of(each) for each in devices)
+            # One that is booked to a project was another pod's, and must stop counting there.
+            is_clean = not any(d.started or d.project or self.fault_of(d) for d in devices)
             if not (is_clean and {each.name for each in together} == set(names)):
                 if any(group.is_withdrawn for group in groups):
                     stack.enter_context(self._checkpoint.lock(SUPPLY_LOCK))
                 for device in devices:
                     self._binder.release(device)
                 devices = self._new_records(resource, dict(zip(names, groups, strict=True)))
-            devices = [replace(each, allocation_id=new_uuid(), owner=None) for each in devices]
+            devices = [replace(each, allocation_id=new_uuid(), owner=None, unbooked=True) for each in devices]
             try:
                 return self._binder.bind(devices, deadline)
             except BindError:
@@ -248,7 +264,7 @@ class PluginAllocations:
         """Return the unit's device nodes and CDI ids, and write its CDI file if it needs one.
 
         Only CPU sets and GPUs' libraries need CDI, which old runtimes lack. A VFIO group needs no
-        hook here, because `check_before_start` checks its number.
+        hook here, because `_check_before_start` checks its number.
         """
         edits = self._cdi_files.edits_for(van, name.replace("-", "_"))
         nodes = [each["path"] for each in edits.get("deviceNodes", ())]

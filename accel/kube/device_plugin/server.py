@@ -138,9 +138,8 @@ class DevicePlugin:
         return pb.AllocateResponse(containers=allocated)
 
     def _pre_start_container(self, request: pb.DeviceIds) -> pb.Empty:
-        """Handle PreStartContainer: refuse the start unless each device is still usable."""
-        for name in request.ids:
-            self._allocations.check_before_start(self.resource, name)
+        """Handle PreStartContainer: refuse the start unless each device is usable and in quota."""
+        self._allocations.before_start(self.resource, request.ids)
         return pb.Empty()
 
 

@@ -19,7 +19,7 @@ from accel.kube.cdi_files import CdiFiles, Readiness
 from accel.kube.checkpoint import SUPPLY_LOCK, Checkpoint, PreparedDevice, new_uuid
 from accel.kube.dra import claims
 from accel.kube.dra.claims import AllocatedDevice, allocated_devices
-from accel.kube.errors import EXPECTED_ERRORS, LOG, KubeError, message_for_tenant
+from accel.kube.errors import EXPECTED_ERRORS, LOG, KubeError, OverQuota, message_for_tenant
 from accel.kube.inventory import NodeInventory, require_partition
 from accel.kube.k8s_client import K8sClient, K8sObject
 from accel.kube.kubelet import rpc
@@ -53,6 +53,8 @@ class DraDriver:
         self._checkpoint = checkpoint
         self._binder = binder
         self._cdi_files = cdi_files
+        self.over_quota: set[str] = set()
+        """The UIDs of the claims that a quota has refused at their last attempt."""
 
     def serve(self) -> grpc.Server:
         """Start the gRPC server. The kubelet finds its socket by itself, also after a restart."""
@@ -134,8 +136,7 @@ class DraDriver:
                 [by_name[name] for name in names]
                 for names in self._inventory.split_into_bindings(by_name)
             ]
-            for batch in batches:  # Start every bind before waiting for any.
-                self._bind(claim, owner, batch, deadline=0)
+            self._start_binds(claim, owner, batches)
             devices = [d for batch in batches for d in self._bind(claim, owner, batch, deadline)]
             vans = {device.name: device.van for device in devices if device.van}
             if late := [each.name for each in wanted if each.name not in vans]:
@@ -189,6 +190,35 @@ class DraDriver:
             elif device.resource == DRA and device.name in names:
                 self._release_if_claim_is_gone(device)
 
+    def _start_binds(
+        self, claim: K8sObject, owner: str, batches: Sequence[Sequence[AllocatedDevice]]
+    ) -> None:
+        """Start every bind without waiting for any. If a quota refuses one, undo the new ones.
+
+        Otherwise two claims could each keep a part of the quota, and neither would ever start.
+        """
+        uid = claim["metadata"]["uid"]
+        bound = {each.name for each in self._devices_of(uid) if each.van}
+        self.over_quota.discard(uid)
+        try:
+            for batch in batches:
+                self._bind(claim, owner, batch, deadline=0)
+        except OverQuota as error:
+            self.over_quota.add(uid)
+            for device in self._devices_of(uid):
+                if device.name not in bound:
+                    self._release_device(device)
+            if len(batches) == 1:
+                raise
+            count = sum(map(len, batches))
+            raise OverQuota(
+                f"{error} The claim needs all its {count} devices at once; "
+                "those of them that fit are counted as held here."
+            ) from error
+
+    def _devices_of(self, uid: str) -> list[PreparedDevice]:
+        return [each for each in self._checkpoint.dra_devices() if each.instance == uid]
+
     def _bind(
         self, claim: K8sObject, owner: str, batch: Sequence[AllocatedDevice], deadline: float
     ) -> list[PreparedDevice]:
@@ -226,8 +256,10 @@ class DraDriver:
         if others:
             raise KubeError("The devices of a partition are bound together, so need one profile.")
         self._binder.check_profile(profile)
-        is_first = not any(each.instance == uid for each in self._checkpoint.all())
-        binding = uid if is_first else new_uuid()
+        earlier = self._devices_of(uid)
+        binding = new_uuid() if earlier else uid
+        # An instance has one project, even if the mapping has changed since its first bind.
+        project = earlier[0].project if earlier else self._settings.project_for(owner)
         return [
             PreparedDevice(
                 name=each.name,
@@ -239,6 +271,7 @@ class DraDriver:
                 profile=profile,
                 private_bitstreams=from_class,
                 owner=owner,
+                project=project,
             )
             for each, group in zip(batch, groups, strict=True)
         ]
@@ -279,9 +312,9 @@ class DraDriver:
     def _release_claim(self, uid: str) -> None:
         """Release every device that the claim has on this node."""
         with self._checkpoint.lock(uid):
-            for device in self._checkpoint.dra_devices():
-                if device.instance == uid:
-                    self._release_device(device)
+            self.over_quota.discard(uid)
+            for device in self._devices_of(uid):
+                self._release_device(device)
 
     def _release_device(self, device: PreparedDevice) -> None:
         """Release a device, or leave it to `GivenUpDevices` if its type has been withdrawn."""

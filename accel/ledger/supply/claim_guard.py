@@ -49,7 +49,7 @@ def check(deployable: StoredDeployable, van: Van, allocations: KnownAllocations 
     """Raise Refused, or one of this module's exceptions, if the new VAN may not be added."""
     name, assignment, place = deployable.row.name, deployable.assignment, van.unit.place
     if van.owner.arq_uuid and (why := _why_memory_is_unsafe(deployable, van)):
-        raise Refused(f"Cannot bind on {name}: {why}.", [f"{name}: {why}"], fit.Cause.CLOSED)
+        raise _memory_refusal(deployable, why)
 
     # Nova may bind on a deployable that no scheduler has, as it does without Placement.
     scheduler = van.request.scheduler
@@ -62,6 +62,24 @@ def check(deployable: StoredDeployable, van: Van, allocations: KnownAllocations 
         _require_room_for_allocations(deployable, place, allocations)
 
 
+def require_unshared_memory(deployable: StoredDeployable, van: Van) -> None:
+    """Raise Refused if the VAN is on an FPGA whose memory another instance uses too."""
+    if fpga_wiping.is_exclusive(deployable.spec) and _has_other_instance(deployable, van):
+        raise _memory_refusal(deployable, SHARED_MEMORY)
+
+
+def _memory_refusal(deployable: StoredDeployable, why: str) -> Refused:
+    name = deployable.row.name
+    return Refused(f"Cannot bind on {name}: {why}.", [f"{name}: {why}"], fit.Cause.CLOSED)
+
+
+def _has_other_instance(deployable: StoredDeployable, van: Van) -> bool:
+    return any(
+        other.state in WANTED and other.owner.instance_uuid != van.owner.instance_uuid
+        for other in deployable.vans.values()
+    )
+
+
 def _why_memory_is_unsafe(deployable: StoredDeployable, van: Van) -> str | None:
     """Return why the VAN's owner could read another tenant's data in an FPGA, or None."""
     spec, owner = deployable.spec, van.owner
@@ -70,11 +88,9 @@ def _why_memory_is_unsafe(deployable: StoredDeployable, van: Van) -> str | None:
     why = fpga_wiping.why_project_refused(spec, deployable.state().reserved_for, owner.project_id)
     if why or van.request.scheduler != assignments.KUBERNETES:
         return why
-    # All of a cluster's tenants bind as one project.
-    shared = any(
-        other.state in WANTED and other.owner.instance_uuid != owner.instance_uuid
-        for other in deployable.vans.values()
-    )
+    # Here one project does not mean one tenant. Namespaces may be mapped to the same project,
+    # and the device plugin binds every pod's units for its own before it transfers them.
+    shared = _has_other_instance(deployable, van)
     return fpga_wiping.why_not_scheduled(spec) or (SHARED_MEMORY if shared else None)
 
 

@@ -431,6 +431,10 @@ def test_the_command_says_what_is_wrong(site, tmp_path):
     for words, why in [
         (["--resource", "accel.local/x"], "names no offer"),
         (["--resource", "Accel.local/x=y"], "'Accel.local/x' is not a resource name"),
+        (["--project", "team"], "names no project"),
+        (["--project", "Team=red"], "'Team' is not a namespace's name"),
+        (["--project", "*=k8s-{name}"], "'k8s-{name}' is not a project"),
+        (["--project", f"*={'x' * 200}{{namespace}}"], "at most 255"),
         (["--no-dra"], "name at least one --resource"),
         (["--kubeconfig", str(tmp_path / "bad")], "No usable Kubernetes credentials in"),
         (["--kubelet-dir", str(tmp_path / "none")], "is not a directory"),

@@ -32,4 +32,6 @@ def test_a_record_is_read_and_written_with_its_released_field_names(tmp_path):
     assert json.loads(path.read_text()) == RELEASED | {
         "private_bitstreams": False,
         "given_up": False,
+        "project": None,
+        "unbooked": False,
     }
