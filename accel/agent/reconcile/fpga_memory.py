@@ -18,6 +18,10 @@ def update_from_order(deployable: DeployableJournal, order: Apply) -> None:
         return
     kept = {uuid: each for uuid, each in deployable.projects.items() if uuid in deployable.records}
     deployable.projects = {**kept, **order.projects}
+    for uuid, former in kept.items():
+        # A unit that passes to another project takes its data along.
+        if former == deployable.last_project and deployable.records[uuid].unit.handle:
+            deployable.last_project = deployable.projects[uuid]
     if not deployable.wiped and deployable.last_project is None:
         deployable.last_project = order.last_project
 

@@ -201,7 +201,10 @@ class PluginAllocations:
                 for device in devices:
                     self._binder.release(device)
                 devices = self._new_records(resource, dict(zip(names, groups, strict=True)))
-            devices = [replace(each, allocation_id=new_uuid(), owner=None, unbooked=True) for each in devices]
+            devices = [
+                replace(each, allocation_id=new_uuid(), owner=None, unbooked=True)
+                for each in devices
+            ]
             try:
                 return self._binder.bind(devices, deadline)
             except BindError:
