@@ -13,7 +13,7 @@ FORM := $(if $(SHORT),-m short)
 
 .PHONY: demo test lint test-deps test-services test-kernel test-openstack test-kube test-install \
     test-lowest test-released test-chaos test-simulation simulate test-fuzz test-samples \
-    test-browser bench samples protos constraints replay replay-trace replay-supply
+    test-kube-nova test-browser bench samples protos constraints replay replay-trace replay-supply
 
 demo: .venv/.run
 	$(BIN)/accel demo
@@ -125,6 +125,12 @@ test-kube: .venv/.test
 	KUBE_LAB_OUT=$(CURDIR)/build/kube tools/kube-lab/kube-lab run $(LABS)/kube \
 	    $(PYTEST) -v -p no:cacheprovider -p no:hypothesispytest --timeout 900 \
 	    $(FORM) tests/kube
+
+# Real Nova and a real kubelet on one accel. It has no short form.
+test-kube-nova: .venv/.test
+	$(COMPILE)
+	KUBE_LAB_OUT=$(CURDIR)/build/kube-nova tools/kube-lab/kube-lab run $(LABS)/kube \
+	    $(PYTEST) -v -p no:cacheprovider -p no:hypothesispytest --timeout 1500 tests/kube_nova
 
 replay: replay-trace replay-supply
 

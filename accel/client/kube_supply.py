@@ -47,6 +47,7 @@ class SupplyDeployable:
     serial: int
     offers: Sequence[SupplyOffer]
     possible: Sequence[SupplyOffer]
+    held_back: bool = False
     product_name: str | None = None
     pci_path: Sequence[str] = ()
     islands: Mapping[str, str] = field(default_factory=dict)

@@ -69,7 +69,8 @@ class DeviceGroup:
     @property
     def is_open(self) -> bool:
         """Whether its free units may be advertised."""
-        return self.supplied and self.deployable.state == "open" and not self.withheld
+        is_kept = self.withheld or self.deployable.held_back
+        return self.supplied and self.deployable.state == "open" and not is_kept
 
     @property
     def is_withdrawn(self) -> bool:

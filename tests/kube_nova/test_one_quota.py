@@ -2,6 +2,9 @@
 
 from contextlib import ExitStack
 
+import pytest
+from keystoneauth1.exceptions import BadRequest
+
 from accel.sim.cards.intel_fpga import Fpga
 from accel.sim.cards.mdev_gpu import Gpu, GpuType
 from accel.sim.machine import Machine
@@ -13,6 +16,7 @@ from tests.support.api import vgpu
 from tests.support.kube import SMALL
 
 HOST = "compute1"
+FULL = "VGPU: limit 1, held 1, asked 1"
 CONFIG = "[placement]\ndrain_time = 3\nsupply_wait = 100\n"
 
 
@@ -53,23 +57,18 @@ def test_a_server_and_pods_share_one_quota(cloud, tmp_path):
 
         k8s.create(kube.claim("claiming", kube.offer_is(SMALL)))
         k8s.create(kube.pod("claiming", claimed="claiming"))
-        until(lambda: "over_quota" in k8s.events("claiming"))
-        print(k8s.events("claiming"))
+        until(lambda: FULL in k8s.events("claiming"))
         assert (holders(), k8s.is_running("claiming")) == (["nova"], False)
 
         server.close()
         until(lambda: k8s.is_running("claiming"))
         assert holders() == ["kubernetes"]
 
-        refused = Server(cloud, accel, stack, vgpu(SMALL))
-        refused.reach("ERROR")
-        print(refused.show()["fault"]["message"])
-        assert "quota" in str(refused.show()["fault"])
-        refused.close()
+        with pytest.raises(BadRequest, match=FULL):
+            Server(cloud, accel, stack, vgpu(SMALL))
 
         k8s.create(kube.pod("plugged", limits={DESKTOP: 1}))
-        until(lambda: "over_quota" in k8s.events("plugged"))
-        print(k8s.events("plugged"))
+        until(lambda: FULL in k8s.events("plugged"))
         k8s.delete("claiming")
         until(lambda: k8s.is_running("plugged"))
         assert holders() == ["kubernetes"]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from accel.api import replies, views
+from accel.api import policy, replies, views
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import MAX_ID, MAX_PAGE, Body, Name, Text, Uuid
@@ -51,6 +51,7 @@ class SupplyController:
     @route("POST", "/v2/transfers", "accel:supply:update", 204)
     def transfer(self, ctx: RequestContext, body: Transfer) -> None:
         """Give Kubernetes' bindings to their pod's project, all or none, within its quota."""
+        ctx.authorize(policy.FOR_PROJECT)
         ctx.reply_reaches_tenant = True
         ctx.ledger.write(transfers.transfer, body.bindings, body.project_id)
 
@@ -91,6 +92,7 @@ def _show_deployable(record: DeployableSupply) -> replies.SupplyDeployable:
         "islands": {each.kind: each.members[0] for each in record.islands},
         "partitions": {each.name: list(each.members) for each in record.location.partitions},
         "unavailable": record.unavailable,
+        "held_back": record.held_back,
         "scheduler": record.assignment.scheduler,
         "state": record.assignment.state,
         "serial": record.assignment.serial,

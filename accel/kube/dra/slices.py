@@ -18,7 +18,8 @@ def list_devices(
     bound = {device.name for device in prepared if device.van and not device.given_up}
     devices = []
     for group in sorted(groups, key=_partition_order):
-        if group.resource != DRA:
+        # A held-back card's devices in use go too, or a pending pod would get each as it is freed.
+        if group.resource != DRA or group.deployable.held_back:
             continue
         names = group.device_names(in_use)
         if group.is_withdrawn:

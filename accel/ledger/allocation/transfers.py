@@ -7,10 +7,12 @@ project, and transfers the bindings before the pod's container starts.
 from collections.abc import Collection
 from dataclasses import replace
 
+import sqlalchemy as sa
+
 from accel.db import tables
 from accel.errors import Conflict
 from accel.ledger import deployable_store
-from accel.ledger.allocation import arqs, bindings, claims
+from accel.ledger.allocation import arqs, bindings, claims, ownership
 from accel.ledger.allocation.arqs import ARQ
 from accel.ledger.allocation.bindings import BINDING
 from accel.ledger.supply import claim_guard
@@ -43,9 +45,14 @@ def transfer(tx: Transaction, uuids: Collection[str], project: str) -> None:
         van = deployable.vans[row.van_uuid]
         van = replace(van, owner=replace(van.owner, project_id=project))
         claim_guard.require_unshared_memory(deployable, van)
-        arq = claims.ClaimedArq(row.slot, {"state": row.state}, row.id)
-        new_claims.append(claims.Claim(deployable, van, arq))
+        new_claims.append(claims.Claim(deployable, van))
         if fpga_wiping.applies_to(deployable.spec):
             deployable.increment_generation()  # Its agent keeps track of whose data a card holds.
+    # An earlier release stored no `bound_by`, without which the caller would lose sight of them.
+    bound_by = sa.func.coalesce(BINDING.bound_by, tx.caller.project_id)
+    these = tables.bindings.update().where(BINDING.uuid.in_(uuids))
+    tx.execute(these.values(project_id=project, bound_by=bound_by))
+    moved = tables.arqs.update().where(ARQ.id.in_([row.id for row in rows]))
+    tx.execute(moved.values(project_id=project))
+    ownership.require_same_project(tx, [claim.van.owner for claim in new_claims])
     claims.write(tx, new_claims)
-    tx.execute(tables.bindings.update().where(BINDING.uuid.in_(uuids)).values(project_id=project))

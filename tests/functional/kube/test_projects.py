@@ -217,3 +217,48 @@ def test_only_a_bound_binding_of_kubernetes_is_transferred(site):
         body = {"bindings": uuids, "project_id": "red"}
         assert why in site.api.expect(status, "POST", "/v2/transfers", body).fault
     assert projects(site) == before
+
+
+def hold_back_the_card(site):
+    """Queue a request for all of the one card, and wait until the card is kept for it."""
+    queued = site.api.try_bind(vgpu(SMALL, 4), queue=True, project_id="blue").json
+    for _ in range(30):
+        site.rig.advance(30, step=30)
+        if site.api.get("/v2/queue")["queue"][0]["held_back"]:
+            return queued
+    raise AssertionError("The card was never held back.")
+
+
+def test_a_held_back_card_leaves_the_slices_but_serves_what_is_allocated(site):
+    plugin = Plugin(site, "one")
+    names = plugin.want(SMALL)
+    running, late = plugin.allocate("running", names[0]), plugin.allocate("late", names[1])
+    plugin.prepare(running)
+    queued = hold_back_the_card(site)
+
+    assert plugin.want(SMALL) == []
+    assert not plugin.prepare(late)["error"]
+    assert len(kube.cdi_devices(plugin.cdi)) == 2
+
+    site.api.release(queued)
+    site.rig.advance(1)
+    plugin.step()
+    assert plugin.advertised(SMALL) == names
+
+
+def test_a_held_back_card_has_only_its_units_in_use_in_the_device_plugins_list(site):
+    plugin, kubelet, ids = with_vgpus(site)
+    kubelet.allocate(VGPU, ids[0])
+    kubelet.hold("vm", VGPU, ids[:1])
+    queued = hold_back_the_card(site)
+
+    def healthy():
+        plugin.step()
+        return [i for i, each in kubelet.devices(VGPU).items() if each["health"] == "Healthy"]
+
+    assert healthy() == ids[:1]
+    kubelet.pods = []
+    assert healthy() == []
+    plugin.step(GRACE)
+    site.rig.advance(1)
+    assert site.api.binding(queued)["state"] == "Bound"

@@ -415,6 +415,25 @@ def test_kubernetes_is_offered_a_region_once_it_is_wiped(rig):
     assert "share its memory" in refusal(rig, "cluster", GZIP, **claim)
 
 
+def test_a_pods_region_passes_to_its_project_only_while_nothing_shares_it(rig):
+    name_wiping_image(rig)
+    node = Node(rig, "one")
+    assert node.say({"pod": "region"}) == {"pod": "offered"}
+    card = {"deployable_uuid": node.part(OFS)["uuid"]}
+    pods = bind(rig, "cluster", GZIP, scheduler="kubernetes", **card)
+    beside = bind(rig, "cluster", GZIP, **card)
+    transfer = {"bindings": [pods["uuid"]], "project_id": "red"}
+    assert "share its memory" in rig.api.expect(409, "POST", "/v2/transfers", transfer).fault
+
+    rig.release(beside)
+    rig.api.expect(204, "POST", "/v2/transfers", transfer)
+    rig.settle()
+
+    assert "another project's data" in refusal(rig, "cluster", GZIP, **card)
+    journal = json.loads((rig.directory / f"agents/one/journal/{OFS}.json").read_text())
+    assert [each["last_project"] for each in journal["deployables"].values()] == ["red"]
+
+
 def test_discover_gives_the_remedy_until_it_is_applied(tmp_path):
     config, image = tmp_path / "agent.conf", tmp_path / "wipe.gbs"
     image.write_bytes(bitstreams.build("wipe"))
