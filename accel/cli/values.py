@@ -7,15 +7,20 @@ from datetime import UTC, datetime, timedelta
 import click
 
 from accel.errors import Invalid
-from accel.model.sharing.durations import parse_duration
+from accel.model.sharing.durations import format_duration, parse_duration
 
 
 def seconds(text: str) -> int:
     """Read a duration, such as `8h`."""
+    from accel.model.sharing.quota import MAX_DURATION
+
     try:
-        return parse_duration(text)
+        found = parse_duration(text)
     except Invalid as error:
         raise click.BadParameter(str(error)) from error
+    if found > MAX_DURATION:
+        raise click.BadParameter(f"{text!r} is more than {format_duration(MAX_DURATION)}.")
+    return found
 
 
 def time_or_duration(typed: str) -> datetime | timedelta:

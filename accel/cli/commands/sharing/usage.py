@@ -61,6 +61,10 @@ def usage(
     long ago (7d). So November is --from 2026-11 --to 2026-12. A slice counts as its share of a
     card. A member sees its own project.
     """
+    if start and start == end:
+        raise click.UsageError(
+            "The period is empty, as --to is not included: November is --from 2026-11 --to 2026-12."
+        )
     by = list(dict.fromkeys(name for each in groupings for name in each)) or ["project"]
     client = connect()
     if form == "csv":
