@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from accel import codec
 from accel.client import environment, retries
-from accel.client.errors import BindError
+from accel.client.errors import ApiError, BindError
 from accel.client.projects import ProjectMethods
 from accel.client.transport import Transport, without_none
 from accel.client.types import (
@@ -21,9 +21,11 @@ from accel.client.types import (
     Device,
     Event,
     Explanation,
+    FleetMap,
     Host,
     HostMap,
     Profile,
+    QueuedBinding,
     Van,
 )
 
@@ -187,6 +189,10 @@ class Client(ProjectMethods):
     ) -> list[Binding]:
         """List the bindings, or those of one instance or host."""
         return self._api.list_all(Binding, "bindings", instance=instance_uuid, hostname=hostname)
+
+    def queue(self) -> list[QueuedBinding]:
+        """List the queued bindings in their order, with the cards that are held back for each."""
+        return self._api.list_all(QueuedBinding, "queue")
 
     def extend(self, binding_uuid: str, duration: int) -> Binding:
         """Add seconds to a lease: to its end, or to now if that has passed."""
@@ -376,7 +382,19 @@ class Client(ProjectMethods):
 
     def fleet(self) -> list[HostMap]:
         """List every host, with its cards, their units and its problems."""
-        return self._api.list_all(HostMap, "fleet", "hosts")
+        hosts = self.fleet_map().hosts
+        if hosts is None:
+            raise ApiError("Policy does not allow accel:fleet:get.", 403, "forbidden")
+        return list(hosts)
+
+    def fleet_map(self, *, hosts: bool = True) -> FleetMap:
+        """Read as much of the map as the caller may see: the sharing and, if asked, the hosts."""
+        pages = self._api.iter_pages("fleet", limit=None if hosts else 1)
+        first, found = next(pages), None
+        if hosts and not first.get("hosts_hidden"):
+            lists = (self._api.parse(list[HostMap], page.get("hosts")) for page in [first, *pages])
+            found = [host for each in lists for host in each]
+        return FleetMap(hosts=found, sharing=first.get("sharing"))
 
     def traits(self) -> dict[str, list[str]]:
         """Return each resource class that a device has offered, with its traits."""

@@ -104,6 +104,27 @@ class Binding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HeldBackCards:
+    hostname: str
+    addresses: Sequence[str]
+    until: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueuedBinding:
+    uuid: str
+    instance_uuid: str
+    device_profile_name: str
+    project_id: str | None
+    units: int
+    position: int
+    reason: str
+    created_at: str
+    queue_expires_at: str
+    held_back: HeldBackCards | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Bitstream:
     """A bitstream. The fields that are read from its file are None if it has a `fault`."""
 
@@ -282,6 +303,14 @@ class HostMap:
     drained: bool
     cards: Sequence[Mapping[str, Any]]
     problems: Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetMap:
+    hosts: Sequence[HostMap] | None
+    """None if they were not asked for, or if the caller may not see them."""
+    sharing: Mapping[str, Any] | None
+    """The projects, the queue and the leases. None at a site that shares nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)

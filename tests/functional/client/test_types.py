@@ -1,6 +1,7 @@
 """The client's types can hold whatever the API's reply models allow."""
 
 import dataclasses
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -10,6 +11,7 @@ from typing_extensions import get_type_hints as get_field_types
 from typing_extensions import is_typeddict
 
 from accel.api import replies
+from accel.api.controllers.sharing import queue, quotas, tokens, usage
 from accel.client import kube_supply, types
 
 CLIENT_TYPES = [
@@ -19,7 +21,9 @@ CLIENT_TYPES = [
     if dataclasses.is_dataclass(each)
     and each.__module__ == module.__name__
     and each is not kube_supply.SupplyDemand  # A request.
+    and each not in (types.FleetMap, types.UsageReport)  # The client joins their pages.
 ]
+REPLIES = ChainMap(*map(vars, (replies, queue, quotas, tokens, usage)))
 REPLY_NAMES = {types.HostMap: "FleetHost"}
 SET_BY_THE_CLIENT = {(types.Finding, "repaired")}
 # The client asks for microversion 2.3.
@@ -66,7 +70,7 @@ def can_hold(held, sent):
 
 @pytest.mark.parametrize("client_type", CLIENT_TYPES)
 def test_a_type_matches_the_reply_of_its_name(client_type):
-    reply_type = getattr(replies, REPLY_NAMES.get(client_type, client_type.__name__))
+    reply_type = REPLIES[REPLY_NAMES.get(client_type, client_type.__name__)]
     assert list(find_mismatches(client_type, reply_type)) == []
 
 
