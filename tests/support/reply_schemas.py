@@ -40,7 +40,7 @@ def check_reply(method, url, status, body):
         errors = _validator(path, method, status).iter_errors(json.loads(body))
         faults = [f"{error.instance_path}: {error.message:.500}" for error in errors]
         assert not faults, f"{where} with a body that does not fit its schema: {faults}"
-    elif "application/json" in content:
+    elif list(content) == ["application/json"]:
         assert status == 503, f"{where} with no JSON object"  # Keystone's may be plain text.
 
 

@@ -226,7 +226,10 @@ def _describe_response(route: Route, status: int, schemas: Schemas) -> Json:
     schema = schemas[route.reply_type]
     if status == 202 and route.status != 202:  # It waits: see RequestContext.accepted_reply.
         schema = {"anyOf": [schema, schemas[replies.Accepted]]}
-    return response | _json_content(schema)
+    response |= _json_content(schema)
+    if route.other_media:
+        response["content"][route.other_media] = {"schema": {"type": "string"}}
+    return response
 
 
 def _describe_error(status: int, schemas: Schemas) -> Json:
