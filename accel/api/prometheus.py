@@ -7,7 +7,8 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from accel.ledger.reporting import metrics
+from accel.ledger.projects import quotas
+from accel.ledger.reporting import metrics, sharing_metrics
 from accel.ledger.transaction import Transaction
 from accel.model.reporting import counters
 from accel.openstack.cloud import Cloud
@@ -25,10 +26,16 @@ class _Collector:
         return self.families
 
 
-def render(tx: Transaction, cloud: Cloud) -> bytes:
-    """Read all the metrics from the ledger, and return them as the body of /metrics."""
+def render(tx: Transaction, cloud: Cloud, *, with_vans: bool) -> bytes:
+    """Read all the metrics from the ledger, and return them as the body of /metrics.
+
+    Those that name a project are limited to the projects that the caller may see.
+    """
     totals = metrics.counter_totals(tx)
     families = [*_capacity_gauges(tx), *_health_gauges(tx), *_backlog_gauges(tx, cloud)]
+    families += [*_sharing_gauges(tx), *_project_gauges(tx)]
+    if with_vans:
+        families.append(_van_info(tx))
     return generate_latest(
         _Collector([*families, *_bind_time_histograms(totals), *_failure_counters(totals)])
     )
@@ -64,6 +71,48 @@ def _backlog_gauges(tx: Transaction, cloud: Cloud) -> Iterator[Metric]:
     yield _gauge("accel_backlog", "Work that is yet to be done.", "queue", lengths)
     ages = {n: each.oldest_seconds for n, each in found.items() if each.oldest_seconds is not None}
     yield _gauge("accel_backlog_oldest_seconds", "How long the oldest has waited.", "queue", ages)
+
+
+def _sharing_gauges(tx: Transaction) -> Iterator[Metric]:
+    queue = sharing_metrics.queue_backlog(tx)
+    yield GaugeMetricFamily("accel_queued_bindings", "Bindings that wait for room.", queue.length)
+    meaning = "How long the oldest queued binding has waited."
+    yield GaugeMetricFamily("accel_queue_oldest_seconds", meaning, queue.oldest_seconds)
+    held_back = sharing_metrics.count_held_back_cards(tx)
+    yield GaugeMetricFamily("accel_held_back_cards", "Cards kept for the queue.", held_back)
+    overdue = sharing_metrics.count_overdue_leases(tx)
+    yield GaugeMetricFamily("accel_overdue_leases", "Bindings kept beyond their lease.", overdue)
+
+
+def _project_gauges(tx: Transaction) -> Iterator[Metric]:
+    labels = ["project", "key"]
+    held = GaugeMetricFamily("accel_project_held", "What a project holds.", labels=labels)
+    limits = GaugeMetricFamily("accel_project_limit", "What its quota allows.", labels=labels)
+    for each in quotas.list_projects(tx):
+        allowed = each.quota.limits if each.quota else {}
+        for family, amounts in ((held, each.held.summary(each.quota)), (limits, allowed)):
+            for key, amount in amounts.items():
+                family.add_metric([_escape_label(each.project_id), _escape_label(key)], amount)
+    yield from (held, limits)
+
+
+def _van_info(tx: Transaction) -> Metric:
+    family = GaugeMetricFamily("accel_van_info", "Who holds each unit.")
+    for van in sharing_metrics.held_vans(tx):
+        labels = {
+            "van": van.uuid,
+            "instance_uuid": van.instance_uuid,
+            "project": van.project_id,
+            "host": van.hostname,
+            "resource_class": van.resource_class,
+            "model": van.model,
+            "mig_uuid": van.slice_uuid,
+            # These two have dcgm-exporter's names, so that a join needs no relabelling.
+            "UUID": van.gpu_uuid,
+            "GPU_I_ID": van.gpu_instance,
+        }
+        family.add_sample(family.name, {k: _escape_label(v) for k, v in labels.items() if v}, 1)
+    return family
 
 
 def _bind_time_histograms(totals: Mapping[str, float]) -> Iterator[Metric]:

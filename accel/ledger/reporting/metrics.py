@@ -186,12 +186,16 @@ def backlogs(tx: Transaction, *, placement: bool, nova: bool) -> dict[str, Backl
     found = {}
     for name, (since, waiting) in QUEUES.items():
         if nova or name != "nova":
-            query = sa.select(COUNT, sa.func.min(since).label("oldest")).where(waiting)
-            row = tx.execute(query).one()
-            found[name] = Backlog(row.number, _seconds_since(tx, row.oldest or tx.now))
+            found[name] = read_backlog(tx, since, waiting)
     if placement:
         found["placement"] = Backlog(tx.execute(UNPUBLISHED).scalar_one())
     return found
+
+
+def read_backlog(tx: Transaction, since: sa.Column[Any], waiting: Condition) -> Backlog:
+    """Count the rows that wait, and give the age of the oldest by the column `since`."""
+    row = tx.execute(sa.select(COUNT, sa.func.min(since).label("oldest")).where(waiting)).one()
+    return Backlog(row.number, _seconds_since(tx, row.oldest or tx.now))
 
 
 def _add_to_totals(tx: Transaction, amounts: Mapping[str, float]) -> None:
