@@ -65,7 +65,10 @@ CREDENTIALS = {
         {"X-Auth-Token": "A Keystone token, scoped to a project."},
         {"X-Service-Token": "A service's own token, needed to bind or release Nova's requests."},
     ),
-    "token": ({"X-Auth-Token": "The service's one secret, which has every role."}, {}),
+    "token": (
+        {"X-Auth-Token": "A project's token, or the token file's secret, which has every role."},
+        {"X-Service-Token": "A token with the role `service`. The token file's secret needs none."},
+    ),
     "noauth": (
         {"X-Roles": "Roles, between commas.", "X-Project-Id": "The caller's project."},
         {"X-Service-Roles": "`service` stands for a service token."},
