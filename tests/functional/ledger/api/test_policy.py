@@ -68,7 +68,7 @@ def test_only_discovery_and_health_are_public():
         policy.FOR_PROJECT,
         policy.SELF_SERVICE,
         "accel:fleet:get",
-        "accel:metrics:get_projects",
+        "accel:metrics:all_projects",
     }
 
 
