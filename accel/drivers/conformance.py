@@ -277,9 +277,13 @@ class Conformance:
             assert all(bench.driver.verify(bench.address, unit) for unit in agent.units)
 
     def test_a_unit_in_use_is_not_touched_and_is_foreign_to_a_stranger(self, bench: Bench) -> None:
+        can_tell = type(bench.driver).require_unused is not Driver.require_unused
         agent = _FakeAgent(bench)
         for part, offer in agent.each_offer():
             unit = agent.prepare(agent.place(part, offer))
+            if can_tell:
+                with agent.unchanged():
+                    bench.driver.require_unused(bench.address, unit)
             if bench.hold is None:
                 assert bench.driver.verify(bench.address, unit)
                 continue
@@ -288,6 +292,8 @@ class Conformance:
                 assert seen is not None
                 assert seen.foreign, "a unit that is not ours must count as foreign"
                 _expect_in_use(bench.driver.release, bench.address, unit)
+                if can_tell:
+                    _expect_in_use(bench.driver.require_unused, bench.address, unit)
                 if unit.partition:
                     _expect_in_use(bench.driver.deactivate_partition, unit.partition)
                 if image := unit.place.image:
@@ -295,18 +301,6 @@ class Conformance:
                         bench.driver.load, bench.address, part.name, image, bench.images[image]
                     )
                 assert bench.driver.verify(bench.address, unit)
-
-    def test_a_unit_is_shown_to_be_unused_only_while_nobody_has_it(self, bench: Bench) -> None:
-        if type(bench.driver).require_unused is Driver.require_unused:
-            return  # It is optional.
-        agent = _FakeAgent(bench)
-        for part, offer in agent.each_offer():
-            unit = agent.prepare(agent.place(part, offer))
-            if bench.hold:
-                with bench.hold(unit), agent.unchanged():
-                    _expect_in_use(bench.driver.require_unused, bench.address, unit)
-            with agent.unchanged():
-                bench.driver.require_unused(bench.address, unit)
 
 
 def _expect_in_use(call: Callable[..., object], *arguments: object) -> None:
