@@ -67,7 +67,7 @@ groups:
           summary: "Binds fail after their claim, for the reason {{ $labels.reason }}."
 
       - alert: AccelBindsRefused
-        expr: max by (reason) (increase(accel_bind_refusals_total[15m])) > 10
+        expr: max by (reason) (increase(accel_bind_refusals_total{reason!="over_quota"}[15m])) > 10
         labels: {severity: info}
         annotations:
           summary: "Binds are refused, for the reason {{ $labels.reason }}. See `accel explain`."
@@ -100,3 +100,50 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Placement is behind on {{ $value }} deployables. See the conductor's log."
+
+      - alert: AccelQuotaRefusals
+        expr: max(increase(accel_bind_refusals_total{reason="over_quota"}[15m])) > 10
+        labels: {severity: info}
+        annotations:
+          summary: Binds are refused by their projects' quotas. See `accel quota list`.
+
+      # After a lowered quota or an evacuation, as neither takes a unit away.
+      - alert: AccelProjectOverQuota
+        expr: >-
+          max by (project, key) (accel_project_held)
+          > max by (project, key) (accel_project_limit) + 0.01
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "Project {{ $labels.project }} holds {{ $value }} {{ $labels.key }}, over its quota."
+
+      - alert: AccelLeasesOverdue
+        expr: max(accel_overdue_leases) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} bindings are kept beyond their lease. See `accel fleet`."
+
+      - alert: AccelQueueSlow
+        expr: max(accel_queue_oldest_seconds) > 4 * 3600
+        labels: {severity: info}
+        annotations:
+          summary: A binding has been queued for four hours. See `accel fleet`.
+
+      # It needs dcgm-exporter, on the host or in the guest. That names a MIG slice by its GPU's
+      # UUID and GPU_I_ID, and has only the first of these two metrics for it. Older GPUs have
+      # only the second.
+      - alert: AccelCardHeldIdle
+        expr: >-
+          max by (van, instance_uuid, project, host, UUID, GPU_I_ID) (accel_van_info{UUID!=""})
+          and on (UUID, GPU_I_ID)
+          max by (UUID, GPU_I_ID) (
+            max_over_time(DCGM_FI_PROF_GR_ENGINE_ACTIVE[10m])
+            or max_over_time(DCGM_FI_DEV_GPU_UTIL[10m]) / 100
+          ) < 0.01
+        for: 2h
+        labels: {severity: info}
+        annotations:
+          summary: >-
+            Instance {{ $labels.instance_uuid }} of project {{ $labels.project }} has left its GPU
+            on {{ $labels.host }} idle for two hours.

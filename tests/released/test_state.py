@@ -3,6 +3,7 @@
 import json
 import shutil
 import tempfile
+from collections import Counter
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tests.support.hardware import OFS, PAC
 from tests.support.processes import Process, free_port
 from tests.support.rig import Rig
 from tests.support.servers import SERVERS, scratch_database
+from tests.support.usage import usage_of_next_hour
 
 HOSTS = ("one", "two")
 
@@ -57,6 +59,10 @@ def test_everything_is_as_it_was_and_can_be_carried_on(upgraded):
     # The database and the bitstream directory.
     assert changes(write_state.answers(api), known["answers"]) == []
 
+    held = Counter(van["instance_uuid"] for van in api.all("vans"))
+    used = usage_of_next_hour(rig, "instance")
+    assert {instance: units for instance, (_, units) in used.items()} == held
+
     # The journals: agents that start touch no card, and lose no unit.
     hardware_before, vans_before = cards(rig), states(api)
     images = contents(rig.directory, "bitstreams/*") | contents(rig.directory, "agents/*/cache/*")
@@ -72,6 +78,11 @@ def test_everything_is_as_it_was_and_can_be_carried_on(upgraded):
     assert api.binding(made["started"])["state"] == "Bound"
     assert states(api) | {started: None} == vans_before | {started: None}
     assert [each["foreign"] for each in api.all("deployables") if each["foreign"]] == []
+
+    # The upgraded agent names the model, and states the share, of what was bound before.
+    (van,) = api.binding(made["slice"])["vans"]
+    line = f"{van['instance_uuid']} {van['product_name']}"
+    assert usage_of_next_hour(rig, "instance,model")[line] == (round(1 / 7, 6), 1)
 
     # After a reboot, the journal and the cache alone bring the units back.
     one, moved = rig.hardware["one"], rig.directory / "moved"
@@ -95,7 +106,7 @@ def test_everything_is_as_it_was_and_can_be_carried_on(upgraded):
     for instance in {van["instance_uuid"] for van in api.all("vans")}:
         api.expect(204, "DELETE", f"/v2/accelerator_requests?instance={instance}&force=true")
     rig.advance(10)
-    assert (api.all("vans"), one.mdevs()) == ([], {})
+    assert (api.all("vans"), one.mdevs(), usage_of_next_hour(rig)) == ([], {}, {})
     with one.machine() as machine:
         assert machine.drives[0].data == {1: ""}
     rig.bind(vgpu("simgpu-large", 2), write_state.DRIVE, hostname="one")

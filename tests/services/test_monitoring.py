@@ -65,7 +65,17 @@ TROUBLES = {
     "AccelBacklogOld": {'accel_backlog_oldest_seconds{queue="nova"}': ("5", "200")},
     "AccelCleaningSlow": {'accel_backlog_oldest_seconds{queue="cleanings"}': ("900", "20000")},
     "AccelPlacementBehind": {'accel_backlog{queue="placement"}': ("3", "30")},
+    "AccelQuotaRefusals": {'accel_bind_refusals_total{reason="over_quota"}': ("0+0.5", "0+1")},
+    "AccelProjectOverQuota": {
+        'accel_project_held{project="a",key="cards"}': ("0.143", "0.286"),
+        'accel_project_limit{project="a",key="cards"}': ("0.14286", "0.14286"),
+    },
+    "AccelLeasesOverdue": {"accel_overdue_leases{}": ("0", "1")},
+    "AccelQueueSlow": {"accel_queue_oldest_seconds{}": ("900", "20000")},
 }
+# As the template in dcgm-exporter's internal/pkg/rendermetrics writes them.
+DCGM = 'gpu="0",UUID="{}",pci_bus_id="00000000:41:00.0",device="nvidia0",hostname="one"'
+ACTIVE, UTIL = "DCGM_FI_PROF_GR_ENGINE_ACTIVE", "DCGM_FI_DEV_GPU_UTIL"
 
 
 def promtool(*arguments, given=None):
@@ -76,7 +86,7 @@ def promtool(*arguments, given=None):
 
 def test_each_alert_fires_in_its_own_trouble_and_in_no_other(tmp_path):
     (group,) = yaml.safe_load((EXAMPLES / "alerts.yml").read_text())["groups"]
-    assert {rule["alert"] for rule in group["rules"]} == TROUBLES.keys()
+    assert {rule["alert"] for rule in group["rules"]} == {*TROUBLES, "AccelCardHeldIdle"}
 
     def case(alert):
         # Two APIs are scraped, and the alert must still come once.
@@ -97,6 +107,40 @@ def test_each_alert_fires_in_its_own_trouble_and_in_no_other(tmp_path):
     tests = {"rule_files": [str(EXAMPLES / "alerts.yml")], "tests": [*map(case, [None, *TROUBLES])]}
     (tmp_path / "tests.yml").write_text(yaml.safe_dump(tests))
     promtool("check", "rules", "--lint-fatal", EXAMPLES / "alerts.yml")
+    promtool("test", "rules", tmp_path / "tests.yml")
+
+
+def test_the_idle_alert_names_the_vans_whose_gpu_or_slice_has_done_nothing(tmp_path):
+    def van(name, gpu, more="", values="1x150"):
+        labels = f'van="{name}",project="red",UUID="{gpu}"{more}'
+        return {f'accel_van_info{{instance="{api}",{labels}}}': values for api in "ab"}
+
+    def dcgm(metric, gpu, values, more=""):
+        return {f"{metric}{{{DCGM.format(gpu)}{more}}}": values}
+
+    one, two = (f',GPU_I_ID="{number}"' for number in (1, 2))
+    profile = ',GPU_I_PROFILE="3g.20gb"'
+    inputs = [
+        van("idle", "A") | dcgm(ACTIVE, "A", "0.001x150") | dcgm(UTIL, "A", "0x150"),
+        van("busy", "B") | dcgm(ACTIVE, "B", "0.5x150") | dcgm(UTIL, "B", "50x150"),
+        van("idle, old GPU", "C") | dcgm(UTIL, "C", "0x150"),
+        van("busy once", "D") | dcgm(UTIL, "D", "0x90 80 0x58"),
+        van("idle slice", "E", one) | dcgm(ACTIVE, "E", "0x150", profile + one),
+        van("busy slice", "E", two) | dcgm(ACTIVE, "E", "0.9x150", profile + two),
+        van("slice without an id", "E"),
+        van("new owner", "F", values="_x90 1x60") | dcgm(ACTIVE, "F", "0x150"),
+        van("unmeasured", "G") | dcgm(ACTIVE, "free", "0x150"),
+    ]
+    series = [{"series": k, "values": v} for each in inputs for k, v in each.items()]
+    idle = ("idle", "idle, old GPU", "idle slice")
+    firing = {
+        "expr": 'count by (van) (ALERTS{alertname="AccelCardHeldIdle",alertstate="firing"})',
+        "eval_time": "150m",
+        "exp_samples": [{"labels": f'{{van="{name}"}}', "value": 1} for name in idle],
+    }
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": [firing]}
+    tests = {"rule_files": [str(EXAMPLES / "alerts.yml")], "tests": [case]}
+    (tmp_path / "tests.yml").write_text(yaml.safe_dump(tests))
     promtool("test", "rules", tmp_path / "tests.yml")
 
 
@@ -152,9 +196,13 @@ def test_workers_and_conductors_give_one_answer_that_outlives_them(services, tmp
         eventually(lambda: counts() == each(24))
         assert list(pool.map(lambda _: counts(), range(24))) == [each(24)] * 24
         eventually(lambda: query("accel_bind_seconds_count") == [24])
+        held = api.try_bind(FAKE, wait=60, project_id='a"b').json
+        eventually(lambda: query("""accel_van_info{project='a"b'}""") == [1])
         promtool("check", "metrics", given=api.expect(200, "GET", "/metrics").body)
+        api.release(held)
+        assert api.try_bind(ABSENT).status == 409
 
-        list(pool.map(cycle, range(6)))
+        list(pool.map(cycle, range(5)))
         for name in ("api", "first", "second"):
             assert services.all[name].stop() == 0
         monkeypatch.setenv("ACCEL_CONFIG_FILE", str(services.config))

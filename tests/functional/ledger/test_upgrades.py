@@ -14,13 +14,14 @@ from accel.cmd import all_in_one
 from accel.db import database, schema, tables
 from accel.db.tables import capacity_rows, host_rows, offer_classes
 from accel.errors import BadConfiguration
-from accel.ledger.admin import index_rebuild
+from accel.ledger.admin import index_rebuild, usage_backfill
 from accel.model.messages import Apply
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
 from tests.support.golden import GOLDEN, HINT, REGENERATE, is_superset
 from tests.support.hardware import GPU, PAC
 from tests.support.rig import Rig
 from tests.support.servers import scratch_database
+from tests.support.usage import usage_of_next_hour
 
 pytestmark = pytest.mark.short
 SMALL = vgpu("simgpu-small")
@@ -181,6 +182,19 @@ def test_every_request_is_as_it_was_and_can_be_carried_on(upgraded):
     rig.settle()
     assert (api.all("vans"), api.all("accelerator_requests"), hardware.mdevs()) == ([], [], {})
     rig.bind(vgpu("simgpu-large", 2), function("crypto"))
+
+
+def test_the_upgrade_starts_the_usage_of_what_is_bound_and_only_once(upgraded):
+    rig, old = upgraded
+    usage_backfill.start_missing_usage(rig.ledger)
+
+    instances = (old[name]["instance_uuid"] for name in ("bound", "started", "by_nova"))
+    bound, started, by_nova = (f"admin-project {each}" for each in instances)
+    assert usage_of_next_hour(rig, "project,instance") == {
+        bound: (1.25, 2),  # A quarter of the GPU, and an FPGA with one function.
+        started: (0.25, 1),
+        by_nova: (0.25, 1),
+    }
 
 
 def test_the_upgrade_leaves_the_capacity_index_as_a_rebuild_would(upgraded):

@@ -17,6 +17,7 @@ from tests.support.cyborg import Cyborg, pci
 from tests.support.hardware import GPU, OFS, PAC, SimulatedHardware
 from tests.support.processes import free_port, run
 from tests.support.servers import scratch_database
+from tests.support.usage import usage_of_next_hour
 
 SMALL, LARGE = SimulatedHardware.small, SimulatedHardware.large
 PAC_VF, OFS_VF = "0000:05:00.1", "0000:07:00.1"
@@ -139,6 +140,20 @@ def claim(rig, deployable, group):
     (arq,) = rig.api.arqs(group)
     target = {"hostname": "one", "rp_uuid": deployable.rp_uuid}
     return rig.api.send("PATCH", ARQS, {arq: bind_patch(target, new_uuid())}).status
+
+
+def test_an_imported_unit_is_used_at_once_and_gets_its_share_when_it_is_located(
+    rig, cyborg, hardware, take_over
+):
+    arq = cyborg.arq(live_mdev(cyborg, hardware), cyborg.profile(vgpu(SMALL)))
+    take_over()
+    take_over()
+    assert usage_of_next_hour(rig) == {arq.project_id: (0, 1)}
+
+    start(rig)
+    assert usage_of_next_hour(rig) == {arq.project_id: (0.25, 1)}
+    delete(rig, arq)
+    assert usage_of_next_hour(rig) == {}
 
 
 @pytest.mark.parametrize("agent_first", [False, True])

@@ -25,6 +25,7 @@ from tests.support.hardware import GPU, OFS, PAC
 from tests.support.metrics import EXAMPLES, above_zero, scrape
 from tests.support.nvidia import mig_card
 from tests.support.processes import ROOT
+from tests.support.quotas import set_quota
 from tests.support.stand_in import StandIn
 
 SMALL, LARGE = vgpu("simgpu-small"), vgpu("simgpu-large")
@@ -277,7 +278,7 @@ def test_processes_that_store_at_once_lose_nothing(rig):
     assert set(scrape(rig.api)[FAILURES].values()) == {60}
 
 
-def test_names_stay_text_and_no_tenant_shows(open_rig):
+def test_names_stay_text_and_no_other_tenant_shows(open_rig):
     host, kind = 'é"} 1\nfake 2\r\x1b[2J\\<b>', 'a"\\\x1b'
     with open_rig() as rig:
         binding = rig.bind(function("gzip"))
@@ -285,7 +286,8 @@ def test_names_stay_text_and_no_tenant_shows(open_rig):
         rig.conductor.receive(Report(host=host, node="n", boot_id="b", serial=1, addresses=()))
         rig.seconds += 70
         rig.conductor.receive(Heartbeat("one", ""))
-        seen, text = stored(rig), rig.api.expect(200, "GET", "/metrics").body.decode()
+        manager = rig.api.with_headers({"X-Roles": "manager", "X-Project-Id": "other"})
+        seen, text = stored(rig), manager.expect(200, "GET", "/metrics").body.decode()
 
     assert seen["accel_host_silent_seconds"].keys() == {"two", r'é"} 1\nfake 2\r\x1b[2J\\<b>'}
     assert r'VGPU a"\\\x1b' in seen["accel_capacity_units"]
@@ -295,6 +297,8 @@ def test_names_stay_text_and_no_tenant_shows(open_rig):
 
 
 def test_the_manual_and_the_alerts_name_what_is_served(rig):
+    set_quota(rig.api, {"cards": 1})
+    rig.bind(SMALL)
     rig.start_agent("two")
     first = next(each for each in rig.sent if isinstance(each, Report))
     for _ in range(20):  # A clone, so that its metric has a sample.
