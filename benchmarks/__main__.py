@@ -7,12 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from benchmarks import cycles, host_search, startup
+from benchmarks import cycles, host_search, startup, usage
 from benchmarks.deployments import Accel, Cyborg
 from benchmarks.fleet import Fleet
 from benchmarks.infrastructure import Infrastructure
 
-PARTS = ("start", "cycles", "lookup", "choosing", "fleet")
+PARTS = ("start", "cycles", "lookup", "choosing", "fleet", "usage")
 
 
 def say(what, figure):
@@ -151,6 +151,13 @@ def run_fleet(infrastructure, options):
             say(f"  memory of the {name} at its peak", f"{fleet.accel.megabytes(name):.0f} MB")
 
 
+def run_usage(infrastructure, options):
+    url = infrastructure.database("bench_accel", "_usage")
+    print("A month of a million usage rows")
+    for case, seconds, _ in usage.measure(url, rounds=options.rounds):
+        say(f"  {case}", f"{seconds:.2f} s")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("peer", type=Path, help="the environment of Cyborg and Placement")
@@ -168,7 +175,7 @@ def main():
         return
     with tempfile.TemporaryDirectory(prefix="bench") as directory, ExitStack() as stack:
         infrastructure = Infrastructure(stack, Path(directory), options.peer.absolute() / "bin")
-        runs = run_cycles, run_lookup, run_host_search, run_fleet
+        runs = run_cycles, run_lookup, run_host_search, run_fleet, run_usage
         for part, run in zip(PARTS[1:], runs, strict=True):
             if part in parts:
                 run(infrastructure, options)

@@ -1,7 +1,7 @@
 """The numbers behind the metrics for sharing: the queue, leases, and who holds each unit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -19,21 +19,22 @@ HELD_BACK = sa.select(sa.func.count(deployables.c.device_id.distinct())).where(
     deployables.c.held_for > ""
 )
 OVERDUE = sa.select(sa.func.count()).where(leases.OVERDUE)
+CLASS = usage.c.resource_class
 HOLDERS = (
     sa.select(
         *usage.c["van_uuid", "instance_uuid", "project_id", "resource_class", "model"],
         hosts.c.name,
-        vans.c.unit[("identity", "serial")].as_string().label("serial"),
-        vans.c.unit[("handle", "info", "uuid")].as_string().label("uuid"),
-        vans.c.unit[("handle", "details", GPU_INSTANCE)].as_string().label("gpu_instance"),
+        vans.c.unit[("handle", "details", GPU_INSTANCE)].as_string(),
+        sa.case((CLASS.in_(GPU_CLASSES), vans.c.unit[("identity", "serial")].as_string())),
+        sa.case((CLASS == "CUSTOM_MIG", vans.c.unit[("handle", "info", "uuid")].as_string())),
     )
     .select_from(WITH_DEVICE_AND_HOST.join(vans).join(usage, usage.c.van_uuid == vans.c.uuid))
     .where(usage_rows.IS_OPEN)
 )
+"""The fields of `HeldVan`."""
 
 
-@dataclass(frozen=True)
-class HeldVan:
+class HeldVan(NamedTuple):
     """A VAN that counts against a project. What is unknown, or does not apply, is None."""
 
     uuid: str
@@ -42,10 +43,11 @@ class HeldVan:
     resource_class: str
     model: str
     hostname: str
-    gpu_uuid: str | None
-    slice_uuid: str | None
     gpu_instance: str | None
     """A slice's number on its GPU."""
+    gpu_uuid: str | None
+    """A GPU's serial is its UUID."""
+    slice_uuid: str | None
 
 
 def queue_backlog(tx: Transaction) -> Backlog:
@@ -62,13 +64,5 @@ def count_overdue_leases(tx: Transaction) -> int:
 
 
 def held_vans(tx: Transaction) -> Iterator[HeldVan]:
-    """Yield the held VANs that the caller may see."""
-    for van, instance, project, resource_class, model, host, serial, uuid, number in tx.execute(
-        HOLDERS.where(tx.visible(usage))
-    ):
-        # A GPU's serial is its UUID. A slice's handle has a UUID of its own.
-        gpu_uuid = serial if resource_class in GPU_CLASSES else None
-        slice_uuid = uuid if uuid != serial and gpu_uuid else None
-        yield HeldVan(
-            van, instance, project, resource_class, model, host, gpu_uuid, slice_uuid, number
-        )
+    """Return the held VANs that the caller may see."""
+    return map(HeldVan._make, tx.execute(HOLDERS.where(tx.visible(usage))))

@@ -5,7 +5,7 @@ import io
 import unicodedata
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any, Literal, NotRequired, cast
+from typing import Annotated, Literal, NotRequired, cast
 
 import webob
 from pydantic import Field, PlainValidator
@@ -112,12 +112,10 @@ def _format_time(time: datetime) -> str:
 
 
 def _show_line(by: Sequence[str], line: usage.UsageLine) -> UsageLine:
-    shown: Any = dict(zip(by, line.group, strict=True))
-    return {
-        **shown,
-        "card_hours": round(line.card_hours, DECIMALS),
-        "unit_hours": round(line.unit_hours, DECIMALS),
-    }
+    shown = cast(UsageLine, dict(zip(by, line.group, strict=True)))
+    shown["card_hours"] = round(line.card_hours, DECIMALS)
+    shown["unit_hours"] = round(line.unit_hours, DECIMALS)
+    return shown
 
 
 def _csv_response(by: Sequence[str], lines: Sequence[usage.UsageLine]) -> webob.Response:
