@@ -1,9 +1,12 @@
 """A lease ends on time, and never takes a unit from a guest."""
 
+from contextlib import closing
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
 
+from accel.conductor.inbox import Inbox
 from accel.ledger.sharing import lease_expiry
 from accel.model.messages import CheckUse, UseReport
 from tests.functional.ledger.allocation.test_moves import GUEST, attachment, end, replacing
@@ -162,9 +165,22 @@ def test_a_second_conductor_and_a_repeated_answer_change_nothing(rig):
     seen_by_another = rig.ledger.read(lease_expiry.list_due)
     answer = held_back_answer(rig, 1)
     assert rig.ledger.write(lease_expiry.check_due, seen_by_another) == ([], [])
-    deliver(rig, answer)
+    with closing(Inbox(rig.conductor, 2)) as inbox:
+        inbox.put(answer)
+    assert is_released(rig, binding)
     deliver(rig, answer)
     assert events(rig, binding) == ["binding.expired"]
+
+
+def test_only_the_boot_that_is_asked_answers(rig):
+    """A clone of the host would find the units unused."""
+    rig.bind(SMALL, duration=1)
+    with rig.losing(CheckUse):
+        wait(rig, 1)
+    question = next(each for each in rig.sent if isinstance(each, CheckUse))
+    rig.to_agent("one", replace(question, boot_id="another"))
+    rig.settle()
+    assert not any(isinstance(each, UseReport) for each in rig.sent)
 
 
 @pytest.mark.short
