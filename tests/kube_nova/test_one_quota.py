@@ -64,8 +64,9 @@ def test_a_server_and_pods_share_one_quota(cloud, tmp_path):
         until(lambda: k8s.is_running("claiming"))
         assert holders() == ["kubernetes"]
 
-        with pytest.raises(BadRequest, match=FULL):
+        with pytest.raises(BadRequest) as refusal:
             Server(cloud, accel, stack, vgpu(SMALL))
+        assert FULL in refusal.value.response.text
 
         k8s.create(kube.pod("plugged", limits={DESKTOP: 1}))
         until(lambda: FULL in k8s.events("plugged"))

@@ -40,7 +40,7 @@ class PodBookings:
         first = starting[0].name
         pod = owners.get((resource, first)) or self._pod_of_init_container(resource, first)
         if pod is None:  # No tenant can cause this, and a later kubelet must not stop all pods.
-            LOG.warning("%s counts against no pod's project: the kubelet names no pod", first)
+            LOG.warning("%s counts against no pod's project: its pod is not known", first)
             return
         own = [d for d in unbooked if d in starting or owners.get((d.resource, d.name)) == pod]
         self._book(pod, own)

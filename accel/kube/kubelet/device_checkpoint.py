@@ -7,11 +7,11 @@ which PodResources leaves out. The kubelet writes it after each Allocate.
 import json
 from pathlib import Path
 
-from accel.kube.errors import LOG
+from accel.kube.errors import LOG, KubeError
 
 
 def find_pod_uid(kubelet_dir: Path, resource: str, device_id: str) -> str | None:
-    """Return the UID of the pod that has the device, or None if the file does not tell."""
+    """Return the UID of the pod that has the device, or None if the file cannot be read."""
     path = kubelet_dir / "device-plugins/kubelet_internal_checkpoint"
     try:
         for entry in json.loads(path.read_bytes())["Data"]["PodDeviceEntries"] or ():
@@ -20,4 +20,5 @@ def find_pod_uid(kubelet_dir: Path, resource: str, device_id: str) -> str | None
                 return str(entry["PodUID"])
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         LOG.warning("Cannot read %s: %r", path, error)
-    return None
+        return None
+    raise KubeError(f"The kubelet has given {device_id} to no pod.")

@@ -161,8 +161,12 @@ def test_an_init_container_is_found_in_the_kubelets_checkpoint(site, static):
     (pod if static else other)["metadata"]["annotations"] = {"kubernetes.io/config.mirror": uid}
     kubelet.allocate(VGPU, ids[0])
 
-    for named, why in [(new_uuid(), "Kubernetes has no pod"), (uid, "over_quota")]:
-        kubelet.checkpoint(named, VGPU, ids[:1])
+    for named, device, why in [
+        (uid, ids[1], "to no pod"),
+        (new_uuid(), ids[0], "Kubernetes has no pod"),
+        (uid, ids[0], "over_quota"),
+    ]:
+        kubelet.checkpoint(named, VGPU, [device])
         with pytest.raises(KubeError, match=why):
             kubelet.start_container(VGPU, ids[0])
 

@@ -415,7 +415,7 @@ def test_kubernetes_is_offered_a_region_once_it_is_wiped(rig):
     assert "share its memory" in refusal(rig, "cluster", GZIP, **claim)
 
 
-def test_a_pods_region_passes_to_its_project_only_while_nothing_shares_it(rig):
+def test_a_pods_region_passes_to_its_project_only_while_nothing_shares_it(rig, hardware):
     name_wiping_image(rig)
     node = Node(rig, "one")
     assert node.say({"pod": "region"}) == {"pod": "offered"}
@@ -430,8 +430,12 @@ def test_a_pods_region_passes_to_its_project_only_while_nothing_shares_it(rig):
     rig.settle()
 
     assert "another project's data" in refusal(rig, "cluster", GZIP, **card)
-    journal = json.loads((rig.directory / f"agents/one/journal/{OFS}.json").read_text())
-    assert [each["last_project"] for each in journal["deployables"].values()] == ["red"]
+    loads = hardware.fpga(OFS).loads
+    with hardware.machine() as machine:
+        machine.reboot()
+    restart(rig)
+    assert [van["state"] for van in rig.api.all("vans")] == ["Ready"]
+    assert hardware.fpga(OFS).loads == loads + 1  # Its own bitstream, and no wipe before that.
 
 
 def test_discover_gives_the_remedy_until_it_is_applied(tmp_path):
