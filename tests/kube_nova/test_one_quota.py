@@ -64,9 +64,11 @@ def test_a_server_and_pods_share_one_quota(cloud, tmp_path):
         until(lambda: k8s.is_running("claiming"))
         assert holders() == ["kubernetes"]
 
-        with pytest.raises(BadRequest) as refusal:
+        with pytest.raises(BadRequest):
             Server(cloud, accel, stack, vgpu(SMALL))
-        assert FULL in refusal.value.response.text
+        # Nova passes on only the status of accel's answer.
+        refusals = [each for each in accel.api.all("history") if each["event"] == "quota.refused"]
+        assert [(each["project_id"], each["detail"]) for each in refusals] == [(project, FULL)]
 
         k8s.create(kube.pod("plugged", limits={DESKTOP: 1}))
         until(lambda: FULL in k8s.events("plugged"))
