@@ -34,6 +34,7 @@ from accel.api.long_poll import BindPoller, WaitSlots
 from accel.conf import loading
 from accel.ledger.allocation.arqs import find_unresolved
 from accel.ledger.transaction import Ledger
+from accel.model.sharing.holding_back import QueueOptions
 from accel.openstack.cloud import Cloud
 
 CONTROLLERS = (
@@ -76,6 +77,7 @@ def make_app(conf: cfg.ConfigOpts, ledger: Ledger, cloud: Cloud) -> WSGIApplicat
         public_endpoint=conf.api.public_endpoint,
         bind_timeout=conf.bind_timeout,
         spread=conf.api.fill == "spread",
+        queue=QueueOptions(**conf.queue),
         wait_slots=WaitSlots(conf.api.threads),
         bind_poller=BindPoller(lambda uuids: ledger.read(find_unresolved, uuids)),
     )

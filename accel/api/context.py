@@ -31,6 +31,7 @@ from accel.model.hardware import Image
 from accel.model.profiles import Group, ImageQuery, Images, Request
 from accel.model.records import ArqRecord, Caller, Page
 from accel.model.reporting.counters import BindStage, RefusalReason
+from accel.model.sharing.holding_back import QueueOptions
 from accel.model.states import ArqState
 from accel.openstack.cloud import Cloud
 
@@ -54,6 +55,7 @@ class Backend:
     public_endpoint: str | None
     bind_timeout: float
     spread: bool
+    queue: QueueOptions
     wait_slots: WaitSlots
     bind_poller: BindPoller
 

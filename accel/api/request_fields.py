@@ -15,11 +15,12 @@ from pydantic import (
 from pydantic_core import CoreSchema
 
 from accel.model.records import Paging
+from accel.model.sharing import quota
 
 MAX_PAGE = 1000
 MAX_WAIT = 300
 MAX_HANDLE_TYPES = 16
-MAX_DURATION = 10 * 365 * 86400
+MAX_DURATION = quota.MAX_DURATION
 MAX_ID = 2**31 - 1
 UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 TEXT = r"^[^\x00-\x1f\x7f]*$"

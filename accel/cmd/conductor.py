@@ -16,8 +16,11 @@ from accel.conductor.conductor import Conductor
 from accel.conductor.inbox import Inbox
 from accel.conductor.placement_sync import PlacementSync
 from accel.db import database
+from accel.ledger.sharing.holds import HoldKeeper
+from accel.ledger.sharing.queue_server import QueueServer
 from accel.ledger.transaction import Ledger
 from accel.model.messages import MessageTransport
+from accel.model.sharing.holding_back import QueueOptions
 from accel.openstack import cloud
 from accel.rpc import notifications
 
@@ -39,6 +42,9 @@ def list_periodic_tasks(conf: cfg.ConfigOpts, ledger: Ledger) -> dict[str, Perio
     tasks: dict[str, PeriodicTask] = {}
     tasks["hosts"] = 2, partial(periodic_tasks.update_host_liveness, ledger)
     tasks["leases"] = TICK, partial(periodic_tasks.expire_leases, ledger)
+    read_grants = services.placement.allocations if services.placement else None
+    tasks["queue"] = TICK / 2, QueueServer(ledger, read_grants).run
+    tasks["holds"] = TICK / 2, HoldKeeper(ledger, QueueOptions(**conf.queue)).run
     tasks["outbox"] = period, partial(periodic_tasks.trim_notifications, ledger)
     longest = timedelta(seconds=max(services.supply.drain_time, services.supply.hold_time))
     tasks["assignments"] = period, partial(periodic_tasks.repair_assignment_times, ledger, longest)

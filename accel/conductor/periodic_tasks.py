@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from accel.ledger.admin import retention
-from accel.ledger.allocation import arq_expiry, ownership
+from accel.ledger.allocation import arq_expiry, dequeue, ownership
 from accel.ledger.sharing import lease_expiry
 from accel.ledger.supply import assignment_times
 from accel.ledger.sync import heartbeats
@@ -28,6 +28,8 @@ def expire_requests(ledger: Ledger, age: timedelta) -> None:
     """Delete the requests that have held no unit for `age`."""
     while ids := ledger.read(arq_expiry.list_expired, age):
         ledger.write(arq_expiry.delete_expired, ids, age)
+    while ledger.write(dequeue.release_failed, age):
+        pass
 
 
 def expire_leases(ledger: Ledger) -> None:

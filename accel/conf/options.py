@@ -132,7 +132,10 @@ API = [
         type=Choice(
             choices=[
                 ("keystone", "Validate tokens as [keystone_authtoken] says."),
-                ("token", "Accept the one secret in token_file, with every role."),
+                (
+                    "token",
+                    "Accept the secret in token_file, with every role, and projects' tokens.",
+                ),
                 ("noauth", "Believe the identity headers. For loopback only."),
             ]
         ),
@@ -293,6 +296,38 @@ PLACEMENT = [
     ),
 ]
 
+QUEUE = [
+    cfg.IntOpt(
+        "max_per_project",
+        default=1000,
+        min=0,
+        help="Bindings that one project may have queued. A further one gets 409.",
+    ),
+    cfg.IntOpt(
+        "timeout",
+        default=86400,
+        min=1,
+        max=365 * 86400,
+        help="Seconds after which a queued binding fails, unless it gives a queue_timeout.",
+    ),
+    cfg.IntOpt(
+        "hold_time",
+        default=8 * 3600,
+        min=0,
+        max=365 * 86400,
+        help="Seconds for which cards are held back for a queued binding. If it is not served by "
+        "then, their host is left open for as long again. 0 holds nothing back.",
+    ),
+    cfg.IntOpt(
+        "max_held_percent",
+        default=10,
+        min=1,
+        max=100,
+        help="Once this part of the cards that could serve a queued binding is held back for its "
+        "project, or twice as much for all projects, it waits for a hold of its own.",
+    ),
+]
+
 NOVA = [
     cfg.IntOpt(
         "oldest_compute_release",
@@ -331,5 +366,6 @@ def list_opts() -> list[tuple[str, list[Any]]]:
         ("glance", GLANCE),
         ("nova", NOVA),
         ("placement", PLACEMENT),
+        ("queue", QUEUE),
         ("ssl", SSL),
     ]

@@ -3,6 +3,7 @@
 import uuid as uuids
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -33,6 +34,7 @@ from accel.ledger.allocation import (
     releases,
 )
 from accel.ledger.inventory import profiles
+from accel.ledger.sharing import queue_admission, queue_listing
 from accel.ledger.supply import kubernetes_supply
 from accel.model.profiles import MAX_GROUPS, Group, Request, parse_groups
 from accel.model.records import BindingOptions, BindingRecord, ProfileRecord
@@ -78,9 +80,10 @@ class DeleteQuery(Query):
 class BindingsController:
     @route("POST", "/v2/bindings", "accel:binding:create", 201, or_if=self_service.may_bind)
     def create(self, ctx: RequestContext, query: WaitQuery, body: NewBinding) -> replies.Binding:
-        """Bind a profile to an instance, on devices that accel picks."""
+        """Bind a profile to an instance, on devices that accel picks, now or once there is room."""
         self_service.check_binding(ctx, vars(body))
         ctx.reply_reaches_tenant = bool(body.scheduler)  # It ends up in a pod's events.
+        _check_queue_fields(body)
         profile = _find_profile(ctx, body)
         uuid = body.uuid or str(uuids.uuid4())
         new = bindings.NewBinding(
@@ -112,7 +115,7 @@ class BindingsController:
             ),
             lambda page: all(map(_is_resolved, page.items)),
         )
-        shown = [views.show_binding(ctx, each) for each in page.items]
+        shown = [views.show_binding(ctx, each) for each in _with_queue_entries(ctx, page.items)]
         return {"bindings": shown, **ctx.next_link(page)}
 
     @route("GET", "/v2/bindings/{uuid}", "accel:binding:get_one")
@@ -121,14 +124,14 @@ class BindingsController:
 
     @route("DELETE", "/v2/bindings", "accel:binding:delete", 204, or_if=self_service.may_release)
     def delete_many(self, ctx: RequestContext, query: DeleteQuery) -> None:
-        """Release all the bindings of an instance."""
+        """Release all the bindings of an instance, and cancel those that are queued."""
         ctx.ledger.write(releases.delete_instance_arqs, query.instance, bindings_only=True)
 
     @route(
         "DELETE", "/v2/bindings/{uuid}", "accel:binding:delete", 204, or_if=self_service.may_release
     )
     def delete(self, ctx: RequestContext, uuid: Uuid) -> None:
-        """Release a binding."""
+        """Release a binding, or cancel it if it is queued."""
         ctx.ledger.write(releases.delete_binding, uuid)
 
 
@@ -154,7 +157,7 @@ def _claim_once(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding)
 
 
 def _claim_units(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding) -> None:
-    """Choose devices for a new binding and store it, or raise Refused."""
+    """Choose devices for a new binding and store it, or else queue it or raise Refused."""
     if not (body.scheduler or body.replaces):
         new = replace(
             new, servers_project=server_projects.project_from_nova(ctx, new.instance_uuid)
@@ -177,9 +180,21 @@ def _claim_units(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding
     ledger = ctx.ledger
     if ctx.reply_reaches_tenant:  # An admin's refusals quote drivers and operators.
         ledger = ledger.on_behalf_of(replace(ledger.caller, sees_all=False))
-    allocations.claim_around_allocations(
-        ctx, lambda known: bind_profile.bind(ledger, new, alternatives, known)
-    )
+    bind = partial(bind_profile.bind, ledger, new, alternatives)
+    claim = partial(allocations.claim_around_allocations, ctx, bind)
+    if new.queue:
+        queue_admission.bind_or_queue(ledger, new, alternatives, claim, ctx.backend.queue)
+    else:
+        claim()
+
+
+def _check_queue_fields(body: NewBinding) -> None:
+    if body.queue_timeout and not body.queue:
+        raise Invalid("queue_timeout: it needs queue=true.")
+    if body.queue and body.scheduler:
+        raise Invalid(f"queue: with scheduler={body.scheduler}, that scheduler does the waiting.")
+    if body.queue and body.replaces:
+        raise Invalid("queue: a move cannot wait in the queue; ask again when there is room.")
 
 
 def _binding_options(body: NewBinding) -> BindingOptions:
@@ -249,11 +264,19 @@ def _numa_alternatives(anywhere: BindRequest, body: NewBinding) -> list[BindRequ
 
 def _wait_for_binding(ctx: RequestContext, uuid: str, seconds: float) -> BindingRecord:
     """Read a binding, waiting up to `seconds` for its bind to end."""
-    return ctx.wait(
-        seconds, lambda: ctx.ledger.read(bindings.get, uuid), _is_resolved, arqs=lambda b: b.arqs
-    )
+    read = partial(ctx.ledger.read, bindings.get, uuid)
+    binding = ctx.wait(seconds, read, _is_resolved, arqs=lambda each: each.arqs)
+    (binding,) = _with_queue_entries(ctx, [binding])
+    return binding
+
+
+def _with_queue_entries(ctx: RequestContext, records: list[BindingRecord]) -> list[BindingRecord]:
+    """Add the positions of those that are queued. That reads the whole queue, so no poll does."""
+    if all(each.state is not BindingState.QUEUED for each in records):
+        return records
+    return ctx.ledger.read(queue_listing.with_entries, records)
 
 
 def _is_resolved(binding: BindingRecord) -> bool:
     """Return whether the bind has ended, in success or failure."""
-    return binding.state is not BindingState.BIND_STARTED
+    return binding.state not in (BindingState.QUEUED, BindingState.BIND_STARTED)

@@ -1,44 +1,19 @@
-"""Keeps accel's own claims off the units that Placement has granted to Nova's servers."""
+"""Gives a request's claim the allocations in the API's Placement, if it has one."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
-from oslo_log import log
-
 from accel.api.context import RequestContext
-from accel.errors import Conflict, Unavailable
-from accel.ledger.supply.claim_guard import AllocatedInPlacement, KnownAllocations, NeedsAllocations
-from accel.openstack.placement import Placement
+from accel.ledger.supply import placement_grants
+from accel.ledger.supply.claim_guard import KnownAllocations
 
-LOG = log.getLogger(__name__)
 T = TypeVar("T")
 
 
 def claim_around_allocations(
     ctx: RequestContext, claim: Callable[[KnownAllocations | None], T]
 ) -> T:
-    """Call `claim` until it goes through, reading from Placement each allocation that it needs."""
+    """Call `claim` until it takes no unit that Placement has granted to one of Nova's servers."""
     placement = ctx.backend.cloud.placement
-    if placement is None:
-        return claim(None)
-    known = KnownAllocations()
-    while True:
-        try:
-            return claim(known)
-        except AllocatedInPlacement as taken:
-            known.closed_providers |= {taken.provider}
-        except NeedsAllocations as need:
-            try:
-                known.units[need.provider] = _units_by_consumer(placement, need.provider)
-            except Unavailable as outage:
-                LOG.warning("Binding without a look at the claims in Placement: %s", outage)
-                known.unreachable = True
-
-
-def _units_by_consumer(placement: Placement, provider: str) -> dict[str, int]:
-    """Return how many of a provider's units Placement has granted to each consumer."""
-    try:
-        allocations = placement.allocations(provider)
-    except Conflict:  # Placement has no such provider.
-        return {}
-    return {consumer: max(amounts.values()) for consumer, amounts in allocations.items()}
+    read_grants = placement.allocations if placement else None
+    return placement_grants.claim_around_allocations(read_grants, claim)

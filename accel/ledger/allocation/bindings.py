@@ -1,6 +1,7 @@
 """The stored binding: adding its row, changing its state, and reading it.
 
-A binding starts as `BindStarted`, and is `Bound` once all its units are. It is `BindFailed` once a
+A binding may wait as `Queued`, with no host and no ARQs; `dequeue` ends those that never get any.
+With its units it is `BindStarted`, and is `Bound` once they all are. It is `BindFailed` once a
 unit fails, or is released apart from the others. With its last ARQ it is `Released`. The API no
 longer shows it then, but the row stays until it is pruned, so that its UUID is not bound again.
 
@@ -17,6 +18,7 @@ import sqlalchemy as sa
 
 from accel import codec
 from accel.db import tables
+from accel.db.database import Raced
 from accel.db.tables import bindings
 from accel.errors import Conflict, NotFound, Released
 from accel.ledger import paging
@@ -36,12 +38,15 @@ from accel.model.states import ArqState, BindingState
 
 BINDING = bindings.c
 NOW = sa.bindparam("now", type_=tables.TIME)
+NO_HOST = ""
+"""The `hostname` of a binding that has never left the queue."""
 IS_RELEASED = BINDING.state == BindingState.RELEASED
 HAS_ARQS = sa.exists().where(ARQ.binding_uuid == BINDING.uuid)
 
 SHOWN = sa.select(
     *BINDING["id", "uuid", "created_at", "updated_at", "instance_uuid", "profile_name"],
     *BINDING["hostname", "project_id", "replaces", "units", "expires_at", "overdue", "bound_by"],
+    *BINDING["state", "fault"],
 )
 BY_UUID = SHOWN.where(BINDING.uuid == sa.bindparam("uuid"), ~IS_RELEASED)
 WITH_UUIDS = sa.select(
@@ -97,6 +102,8 @@ class NewBinding:
     """The caller will wait for room."""
     queue_timeout: int | None = None
     """For how many seconds, if it says."""
+    is_queued: bool = False
+    """It is stored as `Queued`, and its turn has come."""
 
 
 def is_repeat(tx: Transaction, new: NewBinding) -> bool:
@@ -105,6 +112,9 @@ def is_repeat(tx: Transaction, new: NewBinding) -> bool:
     Raise Conflict if another binding has the UUID. Raise Released if this one has been released:
     a copy of a call may be held up, in a frozen API say, and must not undo the release.
     """
+    if new.is_queued:  # Another conductor has served it, or it has been cancelled.
+        stored = tx.execute(STATE_BY_UUID, {"uuid": new.uuid}).first()
+        return stored is None or stored.state != BindingState.QUEUED
     first_arq = arq_uuids.first_arq_uuid(new.uuid, new.instance_uuid)
     rows = tx.execute(WITH_UUIDS, {"uuid": new.uuid, "first_arq": first_arq}).all()
     self_service.require_not_taken(tx, rows, new.project_id)
@@ -121,16 +131,22 @@ def is_repeat(tx: Transaction, new: NewBinding) -> bool:
 
 
 def add(tx: Transaction, new: NewBinding, hostname: str, project: str | None, units: int) -> None:
-    """Insert a `BindStarted` binding. It may reuse the UUID of another instance's released one.
-
-    If a copy of the call has got in since `is_repeat`, on another host, the insert conflicts
-    and the transaction starts over.
-    """
-    old = tx.execute(STATE_BY_UUID, {"uuid": new.uuid}).first()
-    if old and old.state == BindingState.RELEASED and old.instance_uuid != new.instance_uuid:
-        _free_uuid(tx, old)
+    """Store a binding as `BindStarted`, with its lease. A queued one leaves the queue."""
     lease = lease_terms.new_lease(tx, project, new.options, new.replaces)
-    tx.execute(INSERT, _new_row(tx, new, hostname, project, units) | lease)
+    if not new.is_queued:
+        _insert(tx, new, _new_row(tx, new, hostname, project, units) | lease)
+        return
+    queued = (BINDING.uuid == new.uuid) & (BINDING.state == BindingState.QUEUED)
+    started = {"state": BindingState.BIND_STARTED, "hostname": hostname, "updated_at": tx.now}
+    if not tx.execute(bindings.update().where(queued), started | lease).rowcount:
+        raise Raced
+    tx.execute(tables.queue.delete().where(tables.queue.c.binding_uuid == new.uuid))
+    owner = {"instance_uuid": new.instance_uuid, "project_id": project}
+    tx.record_event("binding.served", subject=new.uuid, hostname=hostname, **owner)
+
+
+def add_queued(tx: Transaction, new: NewBinding, project: str | None, units: int) -> None:
+    _insert(tx, new, _new_row(tx, new, NO_HOST, project, units) | {"state": BindingState.QUEUED})
 
 
 def add_adopted(tx: Transaction, new: NewBinding, hostname: str, project: str, units: int) -> None:
@@ -180,13 +196,26 @@ def list_page(
 def list_incomplete(tx: Transaction, where: Condition) -> list[BindingRecord]:
     """Return the matching bindings that have lost some of their ARQs."""
     arqs_left = sa.select(sa.func.count()).where(ARQ.binding_uuid == BINDING.uuid).scalar_subquery()
-    query = SHOWN.where(where, BINDING.state == BindingState.BIND_FAILED, BINDING.units > arqs_left)
+    failed = (BINDING.state == BindingState.BIND_FAILED) & (BINDING.hostname != NO_HOST)
+    query = SHOWN.where(where, failed, BINDING.units > arqs_left)
     return _to_records(tx, tx.execute(query.order_by(BINDING.id)).all())
 
 
 def is_being_replaced(tx: Transaction, uuid: str) -> bool:
     """Return whether a move that is still in progress is to replace this binding."""
     return tx.execute(sa.select(BINDING.id).where(BINDING.replaces == uuid)).first() is not None
+
+
+def _insert(tx: Transaction, new: NewBinding, row: dict[str, object]) -> None:
+    """Insert a binding. It may reuse the UUID of another instance's released one.
+
+    If a copy of the call has got in since `is_repeat`, on another host, the insert conflicts
+    and the transaction starts over.
+    """
+    old = tx.execute(STATE_BY_UUID, {"uuid": new.uuid}).first()
+    if old and old.state == BindingState.RELEASED and old.instance_uuid != new.instance_uuid:
+        _free_uuid(tx, old)
+    tx.execute(INSERT, row)
 
 
 def _free_uuid(tx: Transaction, released: sa.Row[Any]) -> None:
@@ -227,27 +256,30 @@ def _to_records(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[BindingRec
     """Return the bindings with their ARQs and VANs, less those released since `rows` were read."""
     if not rows:
         return []
-    uuids = [row.uuid for row in rows]
+    uuids = [row.uuid for row in rows if row.hostname != NO_HOST]
     # The state is read in the same statement as the ARQs, so that the two agree.
-    arq_rows = tx.execute(ARQS_WITH_STATE, {"uuids": uuids}).all()
-    states = {row.binding_uuid: BindingState(row.binding_state) for row in arq_rows}
+    arq_rows = tx.execute(ARQS_WITH_STATE, {"uuids": uuids}).all() if uuids else ()
+    states = {row.uuid: BindingState(row.state) for row in rows if row.hostname == NO_HOST}
+    states |= {row.binding_uuid: BindingState(row.binding_state) for row in arq_rows}
     arqs_of: dict[str | None, list[ArqRecord]] = defaultdict(list)
     for arq in arqs.to_records(arq_rows):
         arqs_of[arq.binding_uuid].append(arq)
     # Read last, so that the VAN of an ARQ that is shown as bound has its handle.
-    van_of = {van.arq_uuid: van for van in vans.find(tx, ARQ.binding_uuid.in_(uuids))}
+    found = vans.find(tx, ARQ.binding_uuid.in_(uuids)) if uuids else ()
+    van_of = {van.arq_uuid: van for van in found}
     return [
         BindingRecord(
             **paging.record_fields(row),
             state=states[row.uuid],
             instance_uuid=row.instance_uuid,
             profile_name=row.profile_name,
-            hostname=row.hostname,
+            hostname=row.hostname or None,
             project_id=row.project_id,
             replaces=row.replaces,
             units=row.units,
             expires_at=row.expires_at,
             overdue=row.overdue,
+            queue_fault=row.fault,
             arqs=arqs_of[row.uuid],
             vans=[van_of[arq.uuid] for arq in arqs_of[row.uuid] if arq.uuid in van_of],
         )

@@ -75,6 +75,8 @@ def _free_binding_uuid(tx: Transaction, uuid: str, project: str | None) -> None:
     tx.execute(its_arqs, {"binding_uuid": None})  # The foreign key does not follow an update.
     tx.execute(tables.bindings.update().where(this), {"uuid": new, "updated_at": tx.now})
     tx.execute(its_arqs, {"binding_uuid": new})
+    queued = tables.queue.update().where(tables.queue.c.binding_uuid == uuid)
+    tx.execute(queued, {"binding_uuid": new})
     tx.execute(tables.bindings.update().where(BINDING.replaces == uuid), {"replaces": new})
     detail = f"its UUID is now {new}"
     tx.record_event("binding.displaced", subject=uuid, detail=detail, **binding._asdict())

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from accel.db import tables
 from accel.errors import Attached, NotFound
 from accel.ledger import deployable_store
-from accel.ledger.allocation import arqs, bindings, self_service, vans
+from accel.ledger.allocation import arqs, bindings, dequeue, self_service, vans
 from accel.ledger.deployable_store import StoredDeployable, Van
 from accel.ledger.transaction import OWN_ARQ, Condition, Transaction
 from accel.model.reporting.counters import FailureReason
@@ -47,14 +47,21 @@ def delete_arqs(tx: Transaction, uuids: Sequence[str], *, placed_too: bool) -> l
 
 
 def delete_instance_arqs(tx: Transaction, instance: str, *, bindings_only: bool = False) -> None:
-    """Delete an instance's ARQs, and release their units. Raise Attached if a guest has one."""
+    """Delete an instance's ARQs, and release their units. Raise Attached if a guest has one.
+
+    Its queued bindings are cancelled first, so that one which is being served is released too.
+    """
+    dequeue.cancel(tx, bindings.BINDING.instance_uuid == instance)
     where = IN_BINDINGS if bindings_only else arqs.BY_INSTANCE
     delete_detached(tx, arqs.lock(tx, where, instance=instance))
 
 
 def delete_binding(tx: Transaction, uuid: str) -> None:
-    """Delete a binding's ARQs, and release their units. Raise Attached if a guest has one."""
+    """Release a binding, or cancel it if it is queued. Raise Attached if a guest has a unit."""
     rows = arqs.lock(tx, BY_BINDING, binding=uuid)
+    if not rows and dequeue.cancel(tx, bindings.BINDING.uuid == uuid):
+        return
+    rows = rows or arqs.lock(tx, BY_BINDING, binding=uuid)  # It may just have been served.
     if not rows:
         raise NotFound(f"Binding not found with uuid={uuid}.")
     delete_detached(tx, rows)
@@ -95,6 +102,7 @@ def force_release(tx: Transaction, uuids: Sequence[str] | None, instance: str | 
         arqs.get(tx, uuids)  # Raises NotFound.
         force_delete(tx, ARQ.uuid.in_(uuids), "arq.forced")
     else:
+        dequeue.cancel(tx, bindings.BINDING.instance_uuid == instance)
         force_delete(tx, ARQ.instance_uuid == instance, "arq.forced")
 
 

@@ -1,0 +1,224 @@
+"""Serves the queue: claims units for the waiting requests, in order, as room appears.
+
+Only the oldest request of each line is tried, and again only after a change that could let it fit.
+So the work depends on neither the length of the queue nor the binds of other cards.
+
+What a server remembers only saves work. Several may run: a request's claim and its leaving the
+queue are one transaction.
+"""
+
+import heapq
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import sqlalchemy as sa
+
+from accel.db.tables import profiles
+from accel.errors import AccelError, OverQuota, Refused, Unavailable
+from accel.ledger.allocation import arqs, bind_profile, dequeue, displacement
+from accel.ledger.allocation.bindings import BINDING
+from accel.ledger.projects.quotas import ROWS as QUOTA_ROWS
+from accel.ledger.scheduling import host_filter, quota_search
+from accel.ledger.sharing import queue_admission, queue_changes, queue_store
+from accel.ledger.sharing.queue_changes import Changes
+from accel.ledger.sharing.queue_store import QUEUE, QueuedRequest, Standing
+from accel.ledger.supply import placement_grants
+from accel.ledger.supply.claim_guard import KnownAllocations
+from accel.ledger.supply.placement_grants import ReadGrants
+from accel.ledger.transaction import Condition, Ledger, Transaction
+from accel.model.sharing import queue_order
+from accel.model.sharing.queue_order import Waiting
+from accel.model.sharing.quota import SELF_SERVICE
+
+RETRY_INTERVAL = 60
+"""Seconds after which a line is tried although nothing has changed, which renews its reason."""
+PLACEMENT_RETRY_INTERVAL = 0.5
+"""The same if Placement's allocations were in the way, as nothing tells accel when they end."""
+
+EXPIRED = "it was still queued when its queue_timeout ran out"
+PROFILE_DELETED = "its device profile was deleted while it was queued"
+SELF_SERVICE_ENDED = f"its project's quota no longer has {SELF_SERVICE}"
+
+Line = tuple[str | None, str]
+
+
+@dataclass(frozen=True)
+class _Obstacle:
+    """Why a line cannot be served, and which changes could end that."""
+
+    retry_at: float
+    offer_hashes: Collection[int] = ()
+    """A unit of one of these becomes free."""
+    hostname: str | None = None
+    """The host on which it must, if the request names one."""
+    over_quota: Standing | None = None
+    """If the quota is in the way: the project's standing changes from this."""
+    is_projects_own: bool = False
+    """Another project's request of the same shape might fit."""
+
+    def may_end_with(self, free_offers: Mapping[int, Collection[str]]) -> bool:
+        hosts = (free_offers.get(each, ()) for each in self.offer_hashes)
+        return any(self.hostname in names if self.hostname else names for names in hosts)
+
+
+class QueueServer:
+    """One conductor's server. Call `run` several times a second."""
+
+    def __init__(self, ledger: Ledger, read_grants: ReadGrants | None) -> None:
+        self._ledger, self._read_grants = ledger, read_grants
+        self._watcher = queue_changes.Watcher()
+        self._firsts: dict[Line, Waiting] = {}
+        self._obstacles: dict[Line, _Obstacle] = {}
+
+    def run(self) -> None:
+        """End the requests that cannot be served any more, and serve those that now fit."""
+        changes = self._ledger.read(self._watcher.look)
+        if changes is None:
+            return
+        try:
+            if _end_requests(self._ledger, changes) or changes.queue:
+                firsts = self._ledger.read(queue_store.first_in_lines)
+                self._firsts = {each.line: each for each in firsts}
+            self._serve(self._list_due(changes))
+        except BaseException:
+            self._watcher = queue_changes.Watcher()  # The changes have not been acted on.
+            raise
+
+    def _list_due(self, changes: Changes) -> dict[Line, bool]:
+        """Return the lines to try, each with whether it is tried for its reason's sake."""
+        ledger, now = self._ledger, self._ledger.timekeeping.uptime()
+        known = self._obstacles = {k: v for k, v in self._obstacles.items() if k in self._firsts}
+        due = [line for line in self._firsts if changes.offers or line not in known]
+        if changes.freed and known:
+            free = ledger.read(queue_changes.list_free_offers, changes.freed)
+            due += [line for line, obstacle in known.items() if obstacle.may_end_with(free)]
+        over_quota = {line: each.over_quota for line, each in known.items() if each.over_quota}
+        if over_quota and (changes.freed or changes.quotas):
+            current = ledger.read(queue_store.list_standings, {line[0] for line in over_quota})
+            due += [line for line, standing in over_quota.items() if standing != current[line[0]]]
+        # One at a time, so that many lines do not hold up the next run.
+        stalest = min(known, key=lambda line: known[line].retry_at, default=None)
+        if stalest is None or known[stalest].retry_at > now:
+            return dict.fromkeys(due, False)
+        due += [line for line in known if line[1] == stalest[1]]  # Some may come before it.
+        return dict.fromkeys(due, False) | {stalest: True}
+
+    def _serve(self, due: Mapping[Line, bool]) -> None:
+        """Try these lines in the queue's order, each for as long as its requests fit."""
+        if not due:
+            return
+        ledger = self._ledger
+        holders = [each.holder for each in ledger.read(queue_store.list_holds).values()]
+        projects = {project for project, _ in due} | {each.project for each in holders}
+        standings = ledger.read(queue_store.list_standings, projects)
+        cards = ledger.read(queue_store.count_fleet_cards)
+        shares = {p: queue_order.quota_share(*each, cards) for p, each in standings.items()}
+        key = partial(queue_order.order_key, shares)
+        heap = sorted((key(self._firsts[line]), self._firsts[line]) for line in due)
+        without_room: dict[object, _Obstacle] = {}
+        while heap:
+            _, waiting = heapq.heappop(heap)
+            project, line = waiting.project, waiting.line
+            usable = frozenset(e.uuid for e in queue_order.usable_holds(shares, waiting, holders))
+            if (shared := without_room.get((waiting.shape, usable))) and not due.get(line):
+                old = self._obstacles.get(line)
+                retry_at = old.retry_at if old and not old.over_quota else 0
+                self._obstacles[line] = replace(shared, retry_at=retry_at)
+                continue
+            self._obstacles.pop(line, None)
+            if obstacle := self._try(waiting, usable, standings[project]):
+                self._obstacles[line] = obstacle
+                if not obstacle.is_projects_own:
+                    without_room[waiting.shape, usable] = obstacle
+                continue
+            del self._firsts[line]
+            standings |= ledger.read(queue_store.list_standings, [project])
+            shares[project] = queue_order.quota_share(*standings[project], cards)
+            rest = [each for _, each in heap]
+            if following := ledger.read(queue_store.next_in_line, waiting):
+                self._firsts[line] = following
+                rest.append(following)
+            heap = sorted((key(each), each) for each in rest)
+
+    def _try(self, waiting: Waiting, usable: frozenset[str], now: Standing) -> _Obstacle | None:
+        """Try to serve a request, and return what is in its way. If nothing, it has left its line.
+
+        `usable` has the bindings whose held-back cards it may take.
+        """
+        ledger = self._ledger
+        request = ledger.read(queue_store.load, waiting)
+        if request is None:
+            return None
+        request = request.with_alternatives(usable_holds=usable)
+        allocated: set[str] = set()
+
+        def claim(known: KnownAllocations | None) -> None:
+            allocated.update(known.closed_providers if known else ())
+            own = ledger.on_behalf_of(request.caller)
+            bind_profile.bind(own, request.new, request.alternatives, known)
+
+        try:
+            bind = partial(placement_grants.claim_around_allocations, self._read_grants, claim)
+            displacement.retry_displacing(ledger, bind)
+        except (Refused, OverQuota) as refusal:
+            is_alone = waiting.shape == queue_store.own_shape(waiting)
+            instance = request.new.instance_uuid
+            if not is_alone and ledger.read(arqs.list_holding_units, [instance]):
+                # It must go to its instance's host, which the others of its line need not.
+                alone = ledger.write(queue_store.give_own_line, waiting)
+                self._firsts[alone.line] = alone
+                return None
+            ledger.write(queue_store.set_reason, waiting, queue_admission.describe(refusal))
+            delay = PLACEMENT_RETRY_INTERVAL if allocated else RETRY_INTERVAL
+            retry_at = ledger.timekeeping.uptime() + delay
+            return ledger.read(_find_obstacle, request, refusal, now, retry_at)
+        except Unavailable:
+            raise
+        except AccelError as error:
+            ledger.write(dequeue.fail, [waiting.uuid], str(error).removesuffix("."))
+        return None
+
+
+def _find_obstacle(
+    tx: Transaction, request: QueuedRequest, refusal: AccelError, now: Standing, retry_at: float
+) -> _Obstacle:
+    over_quota = now if isinstance(refusal, OverQuota) else None
+    if over_quota and quota_search.NO_ROOM_WITHIN not in refusal.reasons:
+        return _Obstacle(retry_at, over_quota=over_quota, is_projects_own=True)
+    wanted = request.alternatives[-1]
+    queries = host_filter.build_queries(tx, wanted.groups, request.caller.project_id)
+    # An FPGA region may be reserved for a project.
+    has_fpga = any(query.request.resource_class == "FPGA" for query in queries)
+    hashes = host_filter.offer_hashes(queries)
+    return _Obstacle(retry_at, hashes, wanted.hostname, over_quota, bool(over_quota) or has_fpga)
+
+
+def _end_requests(ledger: Ledger, changes: Changes) -> bool:
+    """Fail the requests that have expired or lost their right, and return whether there were any.
+
+    Expiry goes by the clock alone: a caller who has given up must not be served later.
+    """
+    causes: list[tuple[Condition, str]] = []
+    if changes.request_expired:
+        causes.append((QUEUE.expires_at <= ledger.clock(), EXPIRED))
+    if changes.profiles:
+        causes.append((QUEUE.profile_uuid.not_in(sa.select(profiles.c.uuid)), PROFILE_DELETED))
+    if changes.quotas:
+        allowed = ledger.read(_list_self_service_projects)
+        causes.append((BINDING.self_service & QUEUE.project_id.not_in(allowed), SELF_SERVICE_ENDED))
+    ended = False
+    for where, fault in causes:
+        while uuids := ledger.read(_list_batch, where):
+            ledger.write(dequeue.fail, uuids, fault)
+            ended = True
+    return ended
+
+
+def _list_self_service_projects(tx: Transaction) -> list[str]:
+    return [row.project_id for row in tx.execute(QUOTA_ROWS) if row.quota.self_service]
+
+
+def _list_batch(tx: Transaction, where: Condition) -> list[str]:
+    query = sa.select(QUEUE.binding_uuid).select_from(queue_store.WITH_BINDING)
+    return list(tx.execute(query.where(where, dequeue.IS_QUEUED).limit(dequeue.BATCH)).scalars())

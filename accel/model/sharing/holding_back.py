@@ -1,0 +1,137 @@
+"""Chooses the cards to hold back for a queued request, so that smaller ones do not starve it."""
+
+import bisect
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from accel.model.hardware import Holding, Tenure
+from accel.model.scheduling.group_planner import NoFit
+from accel.model.scheduling.ranking import GroupPlan
+from accel.model.scheduling.state import DeployableState
+from accel.model.sharing.queue_order import Waiting
+
+MAX_HOLDS = 32
+"""The requests of one project that may have cards held back at once."""
+ALL_PROJECTS = 2
+"""All projects together may have this many times what one may."""
+REVIEW_INTERVAL = 10
+"""Seconds after which a hold is moved to a host that has become better."""
+
+
+@dataclass(frozen=True)
+class QueueOptions:
+    """The options of `[queue]`, whose times are in seconds."""
+
+    max_per_project: int
+    timeout: int
+    hold_time: int
+    max_held_percent: int
+
+
+class Hold(NamedTuple):
+    """The cards of one host that are held back for a request."""
+
+    holder: Waiting
+    host: int
+    cards: frozenset[int]
+    until: datetime
+
+
+class HostLoad(NamedTuple):
+    """What a host has on those of its cards that could serve a request."""
+
+    host: int
+    cards: int
+    busy_cards: int
+    instances: int
+    ran_out_at: datetime | None = None
+    """When a hold on it last ended without its request being served."""
+
+
+def large_enough(loads: Iterable[HostLoad], size: float) -> list[HostLoad]:
+    """Return the hosts that have the cards for a request of this size."""
+    return [each for each in loads if each.cards >= size]
+
+
+def may_hold(
+    options: QueueOptions, waiting: Waiting, loads: Sequence[HostLoad], holds: Collection[Hold]
+) -> bool:
+    """Return whether one more hold is allowed on these hosts, which could serve the request.
+
+    The limit is a part of these hosts' cards, and not of the fleet's, so that a rare model is not
+    held back whole. The last hold may pass it, or a small fleet could have none.
+    """
+    hosts = {each.host for each in loads}
+    limit = sum(each.cards for each in loads) * options.max_held_percent / 100
+    own = [each for each in holds if each.holder.project == waiting.project]
+    return bool(options.hold_time) and all(
+        len(counted) < times * MAX_HOLDS
+        and sum(len(each.cards) for each in counted if each.host in hosts) < times * limit
+        for counted, times in ((own, 1), (holds, ALL_PROJECTS))
+    )
+
+
+def rank_hosts(
+    options: QueueOptions,
+    now: datetime,
+    waiting: Waiting,
+    loads: Iterable[HostLoad],
+    others: Iterable[Hold],
+    current: Hold | None,
+) -> list[int]:
+    """Return the hosts on which to hold cards back, best first: those with the fewest to wait for.
+
+    A host on which a hold has run out is left alone for as long again, so that others get to use
+    its cards. So is one with too few cards beside those of the `others`. Of equal hosts, the
+    `current` hold's comes first.
+    """
+    needed, taken = math.ceil(waiting.size), Counter[int]()
+    for hold in others:
+        taken[hold.host] += min(len(hold.cards), math.ceil(hold.holder.size))
+
+    def is_available(load: HostLoad) -> bool:
+        rests = load.ran_out_at and load.ran_out_at <= now < load.ran_out_at + rest
+        return not rests and load.cards - taken[load.host] >= needed
+
+    def instances_in_the_way(load: HostLoad) -> float:
+        missing = needed - max(0, load.cards - load.busy_cards - taken[load.host])
+        return max(0, load.instances * missing / max(1, load.busy_cards))
+
+    rest, own = timedelta(seconds=options.hold_time), current and current.host
+    ready = filter(is_available, loads)
+    ranked = sorted(ready, key=lambda e: (instances_in_the_way(e), e.host != own, e.cards, e.host))
+    return [each.host for each in ranked]
+
+
+def choose_cards(
+    states: Mapping[str, DeployableState],
+    plan: Callable[[Mapping[str, DeployableState]], Sequence[GroupPlan] | NoFit],
+    kept: Collection[str] = (),
+) -> set[str] | None:
+    """Return the names of the deployables that a request would get once the fewest are emptied.
+
+    Return None if no release could make room for it on this host. Units that are foreign,
+    withheld or quarantined never leave, nor do the instance's own, whose VANs are in `kept`.
+    """
+
+    def leaves(unit: Holding) -> bool:
+        return unit.tenure is Tenure.OWNED and unit.name not in kept
+
+    def plan_with_emptied(count: int) -> Sequence[GroupPlan] | NoFit:
+        emptied = {
+            name: replace(states[name], held=tuple(u for u in states[name].held if not leaves(u)))
+            for name in in_use[:count]
+        }
+        return plan({**states, **emptied})
+
+    units = {name: sum(map(leaves, s.held)) for name, s in states.items() if not s.closed}
+    in_use = sorted(filter(units.get, units), key=lambda n: (units[n], not states[n].held_back))
+    least = bisect.bisect(
+        range(len(in_use)), False, key=lambda n: not isinstance(plan_with_emptied(n), NoFit)
+    )
+    plans = plan_with_emptied(least)
+    return None if isinstance(plans, NoFit) else {each.deployable for each in plans}

@@ -1,0 +1,164 @@
+"""Cards that are held back for a queued request, so that smaller ones do not starve it."""
+
+import pytest
+
+from tests.support.queue import (
+    CARD,
+    CONFIG,
+    HALF,
+    QUARTER,
+    add_host,
+    conduct,
+    enqueue,
+    held_back,
+    release,
+    states,
+)
+from tests.support.quotas import set_quota
+from tests.support.supply import LARGE, Node, Nova, Placement
+
+HOLD_TIME = 600
+QUEUE = f"[queue]\nhold_time = {HOLD_TIME}\n"
+WITH_PLACEMENT = """
+[placement]
+auth_type = none
+endpoint_override = http://placement.invalid
+supply_wait = 0
+[nova]
+oldest_compute_release = 34
+"""
+
+
+@pytest.fixture
+def rig(open_rig):
+    with open_rig(CONFIG + QUEUE, ()) as rig:
+        add_host(rig, "one", 2)
+        yield rig
+
+
+def test_a_large_request_gets_the_host_with_the_fewest_to_wait_for(rig, api):
+    add_host(rig, "two", 2)
+    for _ in range(3):
+        rig.bind(HALF, hostname="one")
+    last = rig.bind(HALF, hostname="two")
+    large = enqueue(rig, CARD, CARD)
+    assert held_back(rig) == {large["uuid"]: ("two", 2)}
+    assert (
+        "2 cards are held back for it on two until 2030-01-01 00:10"
+        in (api.binding(large)["reason"])
+    )
+
+    assert rig.bind(HALF)["hostname"] == "one"
+    refused = api.try_bind(HALF)
+    assert refused.status == 409 and "held back for a queued request until" in refused.fault
+    explained = api.get(f"/v2/candidates?device_profile_name={api.profile(HALF)}")
+    assert "2 cards are held back for a queued request" in explained["summary"]
+    card = api.all("deployables", "hostname=two")[1]
+    assert "held back" in card["unavailable"] and not any(o["free"] for o in card["offers"])
+    # Even one that comes first in the order.
+    small = enqueue(rig, HALF, project_id="holds nothing")
+    assert api.binding(small)["position"] == 1
+
+    release(rig, last)
+    assert states(rig, large, small) == ["Bound", "Queued"]
+    assert held_back(rig) == {small["uuid"]: ("two", 1)}
+
+
+def test_a_hold_ends_with_its_request_or_its_time(rig, api):
+    rig.bind(HALF)
+    api.release(enqueue(rig, CARD, CARD))
+    rig.release(rig.bind(CARD))
+
+    enqueue(rig, CARD, CARD, queue_timeout=5)
+    conduct(rig, 5)
+    rig.release(rig.bind(CARD))
+
+    large = enqueue(rig, CARD, CARD)
+    small = enqueue(rig, QUARTER)
+    conduct(rig, HOLD_TIME - 1)
+    assert held_back(rig) == {large["uuid"]: ("one", 2)}
+    conduct(rig, 1)
+    assert (held_back(rig), states(rig, large, small)) == ({}, ["Queued", "Bound"])
+    conduct(rig, HOLD_TIME - 1)
+    assert held_back(rig) == {}
+    conduct(rig, 60)
+    assert held_back(rig) == {large["uuid"]: ("one", 2)}
+
+
+def test_a_hold_moves_to_a_better_host_and_off_a_drained_one_and_keeps_its_end(rig, api):
+    add_host(rig, "two", 2)
+    on_one = [rig.bind(HALF, hostname="one") for _ in range(3)]
+    for _ in range(2):
+        rig.bind(HALF, hostname="two")
+    large = enqueue(rig, CARD, CARD)
+    until = api.all("queue")[0]["held_back"]["until"]
+
+    release(rig, *on_one[1:])
+    conduct(rig, 10)
+    assert held_back(rig) == {large["uuid"]: ("one", 2)}
+    api.expect(204, "POST", "/v2/hosts/one/drain", {})
+    conduct(rig, 10)
+    assert held_back(rig) == {large["uuid"]: ("two", 2)}
+    assert api.all("queue")[0]["held_back"]["until"] == until
+
+
+def test_holds_are_limited_for_each_project_and_for_all(open_rig):
+    with open_rig(CONFIG + QUEUE + "max_held_percent = 25\n", ()) as rig:
+        for host in "abcd":
+            add_host(rig, host, 2)
+            rig.bind(HALF, hostname=host)
+        add_host(rig, "too-small", 1)
+        asked = [
+            enqueue(rig, CARD, CARD, project_id=project, **fields)
+            for project, fields in (("p", {}), ("p", {"hostname": "d"}), ("q", {}), ("r", {}))
+        ]
+        assert held_back(rig) == {asked[0]["uuid"]: ("a", 2), asked[2]["uuid"]: ("b", 2)}
+
+
+def test_only_what_the_quota_allows_is_held_back(open_rig):
+    with open_rig(CONFIG + QUEUE + "max_held_percent = 100\n", ()) as rig:
+        for host in "ab":
+            add_host(rig, host, 2)
+            rig.bind(HALF, hostname=host)
+        set_quota(rig.api, {"cards": 3}, "p")
+        for _ in range(2):
+            enqueue(rig, CARD, CARD, project_id="p")
+        for limit, holds in ((3, 1), (4, 2), (1, 0)):
+            set_quota(rig.api, {"cards": limit}, "p")
+            conduct(rig)
+            assert len(held_back(rig)) == holds
+
+
+def test_nova_is_offered_no_held_back_card_but_keeps_what_it_was_granted(open_rig, monkeypatch):
+    placement = Placement(monkeypatch, ["one"])
+    with open_rig(CONFIG + QUEUE + WITH_PLACEMENT, ()) as rig:
+        add_host(rig, "one", 2)
+        nova = Nova(rig, placement)
+        first = nova.boot(HALF)
+        granted = nova.claim(HALF)
+        large = enqueue(rig, CARD, CARD)
+        nova.conduct()
+        assert nova.claim(HALF) is None
+
+        nova.delete(first)
+        conduct(rig)
+        assert "Placement has granted" in rig.api.binding(large)["reason"]
+        nova.patch(HALF, granted)
+        nova.delete(granted)
+        conduct(rig)
+        assert states(rig, large) == ["Bound"]
+        release(rig, large)
+        assert nova.boot(HALF)
+
+
+def test_kubernetes_is_offered_no_held_back_unit_but_keeps_what_it_was_granted(rig):
+    node, card = Node(rig, "one"), "0000:10:00.0"
+    node.say({"pod": LARGE})
+    first = node.bind(card, LARGE).json
+    large = enqueue(rig, CARD, CARD)
+    assert (node.offers(card), node.part(card)["unavailable"]) == ({LARGE: (1, 0)}, None)
+    assert node.say({"next": LARGE}) == {"next": "refused"}
+
+    granted = node.bind(card, LARGE).json
+    release(rig, first, granted)
+    assert states(rig, large) == ["Bound"]
