@@ -1,7 +1,8 @@
 """The field types and base classes that request models are made of, with their limits."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from datetime import UTC, datetime
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -10,6 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     GetJsonSchemaHandler,
+    PlainValidator,
     model_validator,
 )
 from pydantic_core import CoreSchema
@@ -53,6 +55,18 @@ def _validate_marker(text: str) -> str:
     return text if re.fullmatch(ROW_ID, text) else canonical_uuid(text)
 
 
+def _parse_time(text: object) -> datetime:
+    """Return an ISO 8601 date or time as naive UTC. Without an offset, it is in UTC already."""
+    try:
+        time = datetime.fromisoformat(cast(str, text))
+        return time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(
+            f"{text!r:.80} is not a date such as 2026-03-01, or a time such as "
+            "2026-03-01T08:00:00Z; in a URL, write an offset's + as %2B"
+        ) from None
+
+
 def _split_on_commas(value: object) -> object:
     """Turn a parameter, given once or repeated, into the list of its comma-separated items."""
     parts = [value] if isinstance(value, str) else value
@@ -73,6 +87,7 @@ Name = Annotated[
     AfterValidator(_reject_control_characters),
     documented(pattern=TEXT),
 ]
+Time = Annotated[datetime, PlainValidator(_parse_time, json_schema_input_type=str)]
 RowId = Annotated[int, Field(ge=1, le=MAX_ID)]
 Duration = Annotated[int, Field(ge=1, le=MAX_DURATION, description="In seconds.")]
 Wait = Annotated[

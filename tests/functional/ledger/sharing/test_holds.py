@@ -50,11 +50,13 @@ def test_a_large_request_gets_the_host_with_the_fewest_to_wait_for(rig, api):
 
     assert rig.bind(HALF)["hostname"] == "one"
     refused = api.try_bind(HALF)
-    assert refused.status == 409 and "held back for a queued request until" in refused.fault
+    assert refused.status == 409
+    assert "held back for a queued request until" in refused.fault
     explained = api.get(f"/v2/candidates?device_profile_name={api.profile(HALF)}")
     assert "2 cards are held back for a queued request" in explained["summary"]
     card = api.all("deployables", "hostname=two")[1]
-    assert "held back" in card["unavailable"] and not any(o["free"] for o in card["offers"])
+    assert "held back" in card["unavailable"]
+    assert not any(o["free"] for o in card["offers"])
     # Even one that comes first in the order.
     small = enqueue(rig, HALF, project_id="holds nothing")
     assert api.binding(small)["position"] == 1

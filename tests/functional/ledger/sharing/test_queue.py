@@ -66,7 +66,8 @@ def test_a_new_host_a_resume_and_a_raised_quota_each_make_room(rig, api):
 
     api.expect(204, "POST", "/v2/hosts/one/drain", {"reason": "a secret"})
     drained = enqueue(rig, CARD)
-    assert "drained" in drained["reason"] and "secret" not in drained["reason"]
+    assert "drained" in drained["reason"]
+    assert "secret" not in drained["reason"]
     api.expect(204, "POST", "/v2/hosts/one/resume")
     conduct(rig)
     assert states(rig, drained) == ["Bound"]
@@ -202,14 +203,16 @@ def test_bad_and_surplus_requests_are_refused(rig, api):
         },
     }.items():
         reply = api.try_bind(HALF, **fields)
-        assert reply.status == 400 and named in reply.fault
+        assert reply.status == 400
+        assert named in reply.fault
     assert api.try_bind(HALF, queue=True, hostname="nowhere").status == 404
     set_quota(api, {"max_duration": 60})
     over_quota(api.try_bind(HALF, queue=True, duration=61))
 
     replies = [api.try_bind(HALF, queue=True) for _ in range(7)]
     assert [each.status for each in replies] == [202] * 6 + [409]
-    assert replies[-1].json["code"] == "queue_full" and "max_per_project is 6" in replies[-1].fault
+    assert replies[-1].json["code"] == "queue_full"
+    assert "max_per_project is 6" in replies[-1].fault
     enqueue(rig, HALF, project_id="other")
 
 
