@@ -1,17 +1,20 @@
 """accel's own placement: through the whole service, and by its index and planner in memory."""
 
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 from accel.db.tables import deployables
 from accel.drivers.contract.driver import trait
 from accel.drivers.nvidia import offers
 from accel.ledger import capacity_index, deployable_store, host_index
 from accel.ledger.scheduling import host_filter
+from accel.ledger.sharing import queue_store
 from accel.model.hardware import Holding, Tenure
 from accel.model.profiles import Request
 from accel.model.scheduling import host_room, planner
 from accel.model.scheduling.ranking import Preference
 from accel.model.scheduling.state import DeployableState
+from accel.model.sharing import holding_back
 from accel.model.topology import UNKNOWN_LOCATION
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.machine import Machine
@@ -79,13 +82,15 @@ class Planner:
 
     def __init__(self, ledger, tasks):
         self.spec = ledger.read(deployable_store.load, deployables.c.id == 1)[0].spec
-        self._sort_keys = {}
+        self._sort_keys, sizes = {}, {}
+        self.size = sizes.get
         for task in set(tasks):
             (query,) = ledger.read(host_filter.build_queries, requests_of(task), None)
             assert query.ranges, f"no card offers {task}"
+            sizes[task] = queue_store.cards_needed(query)
             keys = query.sort_key_costs(spread=False)
             self._sort_keys[task] = {key: n for n, key in enumerate(keys)}
-        for name in ("key", "_state", "_room", "_rows", "_plan"):
+        for name in ("key", "_state", "_room", "_rows", "_plan", "cards_to_hold"):
             setattr(self, name, cache(getattr(self, name)))
 
     def key(self, host, task):
@@ -101,6 +106,16 @@ class Planner:
         ]
         planned = self._plan(tuple(host[n] for n in usable), task)
         return tuple(sorted((usable[n], unit) for n, unit in planned))
+
+    def cards_to_hold(self, cards, held_back, task):
+        """Return the numbers of the cards to hold back for a task, or None."""
+        states = {
+            str(n): replace(self._state(card), held_back=held_back[n] or None)
+            for n, card in enumerate(cards)
+        }
+        plan = partial(planner.plan_host, groups=requests_of(task), preference=Preference())
+        names = holding_back.choose_cards(states, plan)
+        return names and sorted(map(int, names))
 
     def _state(self, card):
         def place(unit):

@@ -120,6 +120,8 @@ class Fleet:
     def __init__(self, stream, policy):
         self.hosts = [((),) * cards for cards in stream.cards]
         self.policy = policy
+        self.closed = set()
+        """The cards that are held back, each as its host's number and its own."""
         self._keys, self._changed = {}, {}
 
     def choose(self, keys):
@@ -128,15 +130,31 @@ class Fleet:
     def place(self, task):
         keys = self._keys.setdefault(task, {})
         for n in self._changed.get(task, range(len(self.hosts))):
-            if (key := self.policy.key(self.hosts[n], task)) is None:
+            if (key := self.policy.key(self._open(n), task)) is None:
                 keys.pop(n, None)
             else:
                 keys[n] = key, n
         self._changed[task] = set()
-        if not keys:
-            return None
-        number = self.choose(keys)
-        move = self.policy.move(self.hosts[number], task)
+        return self._place(self.choose(keys), task) if keys else None
+
+    def place_on(self, task, usable):
+        """Place a task on a host of these closed cards, which it may use."""
+        keys = ((self.policy.key(self._open(n, usable), task), n) for n in {n for n, _ in usable})
+        best = min((each for each in keys if each[0] is not None), default=None)
+        return best and self._place(best[1], task, usable)
+
+    def close(self, cards):
+        changed, self.closed = self.closed ^ cards, cards
+        for number, _ in changed:
+            self._store(number, self.hosts[number])
+
+    def _open(self, number, usable=()):
+        """Return a host on which the closed cards look full."""
+        host, closed = self.hosts[number], self.closed.difference(usable)
+        return tuple((WHOLE,) if (number, n) in closed else c for n, c in enumerate(host)) if closed else host
+
+    def _place(self, number, task, usable=()):
+        move = self.policy.move(self._open(number, usable), task)
         self._store(number, after(self.hosts[number], move))
         return number, move
 

@@ -1,0 +1,277 @@
+"""Replays the trace at full load with accel's queue, with a strict one, and with none.
+
+    ACCEL_SAMPLES=DIR python -m benchmarks.trace_replay.queueing [--seeds 5]
+
+The order, the holds and the placement are decided by accel's own functions, with the default
+options. The database, the conductor and the clock are simulated: a task starts the moment that it
+fits, and holds are reviewed every `REVIEW_INTERVAL` and whenever one's request is served. The trace
+has no projects, so tasks are dealt to `PROJECTS` at random. None has a quota.
+"""
+
+import argparse
+import heapq
+import logging
+import random
+import sys
+import tempfile
+from collections import Counter, defaultdict, deque
+from contextlib import closing
+from datetime import datetime, timedelta
+from functools import partial
+from pathlib import Path
+from statistics import mean, median, quantiles
+from typing import NamedTuple
+
+from accel.model.sharing import holding_back, queue_order
+from accel.model.sharing.holding_back import Hold, HostLoad, QueueOptions
+from accel.model.sharing.holdings import Holdings
+from accel.model.sharing.queue_order import Waiting
+from accel.model.sharing.quota import Units
+from benchmarks.trace_replay import placement, streams
+from benchmarks.trace_replay.__main__ import FIRST_SEED, HOSTS
+from benchmarks.trace_replay.streams import DAY, PROFILES, SLICES, Fleet, slices_of
+from tests.support.rig import Rig
+
+DAYS = 3
+PROJECTS = 1, 8
+REVIEW_INTERVAL = 60
+LEAST_EIGHTS = 90
+MOST_POINTS_LOST = 5
+SIZES = "slice", 1, 2, 4, 8
+EPOCH = datetime(2030, 1, 1)
+
+
+class Outcome(NamedTuple):
+    """After the first day, and until the arrivals end."""
+
+    bound: float
+    """The mean part of the fleet that tasks have, in per cent."""
+    waits: dict[object, list[float | None]]
+    """By size, the seconds that each task waited. None for one that was not served."""
+
+    def served(self, size):
+        return 100 * mean(wait is not None for wait in self.waits[size])
+
+
+class NoQueue:
+    """Plays a stream. A task that does not fit when it arrives is lost."""
+
+    def __init__(self, stream, planner, options):
+        self.stream, self.planner, self.options = stream, planner, options
+        self.fleet = Fleet(stream, planner)
+        self.now, self.starts, self._running = 0.0, {}, []
+
+    def run(self):
+        for number, (arrival, _, _) in enumerate(self.stream.arrivals):
+            while self._running and self._running[0][0] <= arrival:
+                self.now, ended, placed = heapq.heappop(self._running)
+                self.end(ended, placed)
+                self.serve()
+            self.now = arrival
+            self.arrive(number)
+            self.serve()
+        return self._outcome()
+
+    def task(self, number):
+        return self.stream.arrivals[number][2]
+
+    def has_expired(self, number):
+        return self.now >= self.stream.arrivals[number][0] + self.options.timeout
+
+    def start(self, number, placed):
+        arrival, end, _ = self.stream.arrivals[number]
+        self.starts[number] = self.now
+        heapq.heappush(self._running, (self.now + end - arrival, number, placed))
+
+    def end(self, _number, placed):
+        self.fleet.release(placed)
+
+    def arrive(self, number):
+        if placed := self.fleet.place(self.task(number)):
+            self.start(number, placed)
+
+    def serve(self):
+        pass
+
+    def _outcome(self):
+        used, waits = 0, defaultdict(list)
+        for number, (arrival, end, task) in enumerate(self.stream.arrivals):
+            start = self.starts.get(number)
+            if start is not None:
+                seconds = min(start + end - arrival, DAYS * DAY) - max(start, DAY)
+                used += slices_of(task) * max(0, seconds)
+            if arrival >= DAY:
+                waits["slice" if task in PROFILES else task].append(start and start - arrival)
+        return Outcome(100 * used / (SLICES * sum(self.stream.cards) * (DAYS - 1) * DAY), waits)
+
+
+class FirstComeFirstServed(NoQueue):
+    """No task starts before an older one."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._queue = deque()
+        self.arrive = self._queue.append
+
+    def serve(self):
+        while self._queue:
+            if not self.has_expired(self._queue[0]):
+                if not (placed := self.fleet.place(self.task(self._queue[0]))):
+                    return
+                self.start(self._queue[0], placed)
+            self._queue.popleft()
+
+
+class AccelQueue(NoQueue):
+    """What `QueueServer` and `HoldKeeper` do. A card is known by its host's number and its own."""
+
+    def __init__(self, projects, *arguments):
+        super().__init__(*arguments)
+        chance = random.Random(self.stream.seed)
+        self._projects = [str(chance.randrange(projects)) for _ in self.stream.arrivals]
+        self._lines, self._holds, self._ran_out = defaultdict(deque), {}, {}
+        self._shares, self._held, self._instances = {}, Counter(), Counter()
+        self._reviewed_at = 0
+
+    def arrive(self, number):
+        task, project = self.task(number), self._projects[number]
+        queued = sum(len(line) for key, line in self._lines.items() if key[0] == project)
+        if queued < self.options.max_per_project:
+            waiting = Waiting(number, "", project, task, self.planner.size(task))
+            self._lines[waiting.line].append(waiting)
+
+    def start(self, number, placed):
+        super().start(number, placed)
+        self._count(number, placed, 1)
+
+    def end(self, number, placed):
+        super().end(number, placed)
+        self._count(number, placed, -1)
+
+    def _count(self, number, placed, sign):
+        project = self._projects[number]
+        self._instances[placed[0]] += sign
+        self._held[project] += sign * slices_of(self.task(number))
+        held = Holdings([Units("PGPU", "", self._held[project] / SLICES)])
+        self._shares[project] = queue_order.quota_share(held, None, sum(self.stream.cards))
+
+    def serve(self):
+        while True:
+            holder_left = self._serve_lines()
+            if not holder_left and self.now < self._reviewed_at + REVIEW_INTERVAL:
+                return
+            self._review()
+
+    def _serve_lines(self):
+        """Start all that fits, in order. Return whether a request with a hold has left."""
+        due, holder_left = [line for line in self._lines.values() if line], False
+        without_room = set()
+        while due:
+            line = min(due, key=lambda line: queue_order.order_key(self._shares, line[0]))
+            if self.has_expired(line[0].id) or self._try(line[0], without_room):
+                holder_left |= line.popleft().id in self._holds
+                if line:
+                    continue
+            due.remove(line)
+        return holder_left
+
+    def _try(self, waiting, without_room):
+        holders = [each.holder for each in self._holds.values()]
+        usable = tuple(queue_order.usable_holds(self._shares, waiting, holders))
+        if (waiting.shape, usable) in without_room:
+            return False
+        own = [card for each in usable for card in self._holds[each.id].cards]
+        if placed := self.fleet.place(waiting.shape) or self.fleet.place_on(waiting.shape, own):
+            self.start(waiting.id, placed)
+        else:
+            without_room.add((waiting.shape, usable))
+        return bool(placed)
+
+    def _review(self):
+        self._reviewed_at, now = self.now, EPOCH + timedelta(seconds=self.now)
+        old, new = {}, {}
+        for number, hold in self._holds.items():
+            if hold.until > now:
+                old[number] = hold
+            else:
+                self._ran_out[hold.host] = now
+        loads = [
+            HostLoad(n, len(host), len(host) - host.count(()), self._instances[n], self._ran_out.get(n))
+            for n, host in enumerate(self.fleet.hosts)
+        ]
+        heap = sorted((line[0], 0) for line in self._lines.values() if line)
+        while heap:
+            waiting, place = heapq.heappop(heap)
+            if hold := self._choose(waiting, loads, old, new.values(), now):
+                new[waiting.id] = hold
+                if place + 1 < len(line := self._lines[waiting.line]):
+                    heapq.heappush(heap, (line[place + 1], place + 1))
+        self._holds = new
+        self.fleet.close({card for hold in new.values() for card in hold.cards})
+
+    def _choose(self, waiting, loads, old, older, now):
+        hosts = holding_back.large_enough(loads, waiting.size)
+        if not holding_back.may_hold(self.options, waiting, hosts, older):
+            return None
+        current = old.get(waiting.id)
+        taken = {card for hold in older for card in hold.cards}
+        for host in holding_back.rank_hosts(self.options, now, waiting, hosts, older, current):
+            free = {n: c for n, c in enumerate(self.fleet.hosts[host]) if (host, n) not in taken}
+            closed = tuple((host, n) in self.fleet.closed for n in free)
+            if chosen := self.planner.cards_to_hold(tuple(free.values()), closed, waiting.shape):
+                cards = frozenset((host, list(free)[n]) for n in chosen)
+                ends = [each.until for each in old.values() if each is current or each.cards & cards]
+                until = min(ends, default=now + timedelta(seconds=self.options.hold_time))
+                return Hold(waiting, host, cards, until)
+        return None
+
+
+def show(name, outcomes):
+    def waits(size):
+        hours = [w / 3600 for each in outcomes for w in each.waits[size] if w is not None]
+        return f"{median(hours):.1f} /{quantiles(hours, n=20)[-1]:5.1f}" if hours[1:] else "-"
+
+    served = " ".join(f"{each.served(8):.0f}" for each in outcomes)
+    print(
+        f"{name:26}{mean(each.bound for each in outcomes):7.1f}"
+        f"{mean(each.served(1) for each in outcomes):8.1f}"
+        f"{mean(each.served(8) for each in outcomes):8.1f}"
+        f"{''.join(f'{waits(size):>12}' for size in SIZES)}   {served}",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--seeds", type=int, default=5)
+    seeds = range(FIRST_SEED, FIRST_SEED + parser.parse_args().seeds)
+    logging.disable(logging.WARNING)
+    tasks = streams.read_tasks("default")
+    runs = [streams.make_stream(tasks, HOSTS["default"], seed, 1, DAYS) for seed in seeds]
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        closing(Rig(Path(directory), config=placement.CONFIG)) as rig,
+    ):
+        placement.Service(rig, runs[0]._replace(cards=[1]))
+        planner = placement.Planner(rig.ledger, tasks)
+        options = QueueOptions(**rig.conf("controller").queue)
+
+    print(f"default, {HOSTS['default']} hosts at 100% load")
+    print(f"{'':26}{'% bound':>7}{'% served':>16}   hours waited: median / 95th percentile")
+    print(f"{'':33}{'1 GPU':>8}{'8 GPUs':>8}{''.join(f'{s:>12}' for s in SIZES)}   8 GPUs by seed")
+    policies = {"no queue": NoQueue, "first come, first served": FirstComeFirstServed}
+    ours = {f"accel, projects: {n}": partial(AccelQueue, n) for n in PROJECTS}
+    results = {}
+    for name, policy in (policies | ours).items():
+        results[name] = [policy(each, planner, options).run() for each in runs]
+        show(name, results[name])
+    least = mean(each.bound for each in results["no queue"]) - MOST_POINTS_LOST
+    for name in ours:
+        if mean(each.served(8) for each in results[name]) < LEAST_EIGHTS:
+            sys.exit(f"{name}: under {LEAST_EIGHTS}% of the 8-GPU tasks are served.")
+        if mean(each.bound for each in results[name]) < least:
+            sys.exit(f"{name}: under {least:.1f}% of the fleet is bound.")
+
+
+if __name__ == "__main__":
+    main()
