@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from accel.db.tables import bindings
 from accel.errors import Conflict, Forbidden
 from accel.ledger.transaction import Transaction
+from accel.model.records import Caller
 
 BINDING = bindings.c
 
@@ -21,6 +22,14 @@ class TakenByMember(Conflict):
     def __init__(self, project: str | None, *, instance: str = "", binding: str = "") -> None:
         super().__init__(f"Another project's members keep using {instance or binding}; try again.")
         self.project, self.instance, self.binding = project, instance, binding
+
+
+def unit_owner(caller: Caller, instance: str) -> str:
+    """Return the name under which units may share an IOMMU group: as a rule, their instance's.
+
+    A member may name any instance, so its project is part of that name.
+    """
+    return f"{caller.project_id}/{instance}" if caller.self_service else instance
 
 
 def claimed_project(tx: Transaction, asked: str | None) -> str | None:

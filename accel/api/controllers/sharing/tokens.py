@@ -1,12 +1,20 @@
 """/v2/tokens: create, list and revoke the tokens of a site without Keystone."""
 
-from datetime import UTC, datetime, timedelta
-from typing import Annotated, Literal
+from datetime import datetime, timedelta
+from typing import Literal
 
 from accel.api import auth, policy, replies, views
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.request_fields import MAX_DURATION, Body, Duration, Name, PageQuery, Uuid, documented
+from accel.api.request_fields import (
+    MAX_DURATION,
+    Body,
+    Duration,
+    Name,
+    PageQuery,
+    Time,
+    Uuid,
+)
 from accel.errors import Conflict, Forbidden, Invalid
 from accel.ledger.projects import tokens
 
@@ -14,7 +22,7 @@ from accel.ledger.projects import tokens
 class NewToken(Body):
     project_id: Name
     role: Literal["reader", "member", "manager", "admin", "service"]
-    expires_at: Annotated[Name, documented(format="date-time")] | None = None
+    expires_at: Time | None = None
     duration: Duration | None = None
 
 
@@ -74,17 +82,12 @@ def _expiry(body: NewToken, now: datetime) -> datetime | None:
         return now + timedelta(seconds=body.duration) if body.duration else None
     if body.duration:
         raise Invalid("expires_at: give either it or duration.")
-    try:
-        given = datetime.fromisoformat(body.expires_at)
-        expires_at = given.astimezone(UTC).replace(tzinfo=None) if given.tzinfo else given
-    except (ValueError, OverflowError):
-        raise Invalid(f"expires_at: {body.expires_at!r} is not a time in ISO 8601.") from None
-    if not 0 < (expires_at - now).total_seconds() <= MAX_DURATION:
+    if not 0 < (body.expires_at - now).total_seconds() <= MAX_DURATION:
         raise Invalid(
             f"expires_at: it must lie within {MAX_DURATION // 86400} days after now, "
             f"which is {views.format_time(now)}."
         )
-    return expires_at
+    return body.expires_at
 
 
 def _require_no_more_rights(
