@@ -13,6 +13,7 @@ from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.machine import Machine
 from tests.support import fleet
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
+from tests.support.quotas import set_quota
 
 FAKE = {"resources:FPGA": "1", "trait:CUSTOM_FAKE_DEVICE": "required"}
 LISTS = """device_profiles accelerator_requests bindings vans
@@ -78,6 +79,18 @@ def test_statements_do_not_grow_with_the_rows_stored(rig, api):
     assert few["lookup"] == 1
 
 
+def test_a_quota_costs_few_statements_even_when_nearly_used_up(rig, api):
+    def added_by(limits):
+        set_quota(api, limits)
+        counts = count_each(rig)
+        return [counts[step] - without[step] for step in ("patch", "bind", "release")]
+
+    without = count_each(rig)
+
+    assert added_by({"cards": 100}) == [1, 2, 0]
+    assert added_by({"cards": 0.9}) == [1, 4, 0]
+
+
 def test_an_unchanged_host_costs_one_message_and_one_statement(rig):
     rig.advance(5)
     rig.sent.clear()
@@ -122,7 +135,7 @@ def test_a_cycle_under_nova_costs_few_statements(rig):
     counts = count_each(rig)
 
     cycle = ("create", "patch", "conductor, bind", "lookup", "delete")
-    assert [counts[step] for step in cycle] == [2, 10, 11, 1, 9]
+    assert [counts[step] for step in cycle] == [2, 12, 11, 1, 10]
 
 
 @pytest.mark.parametrize(
@@ -132,10 +145,10 @@ def test_a_cycle_under_nova_costs_few_statements(rig):
             "nvidia_gpu",
             lambda: Machine(nvidia=[NvidiaGpu(address=f"0000:c{n}:00.0") for n in (1, 2)]),
             {"resources:PGPU": "1"},
-            [13, 11, 12, 10],
+            [15, 11, 13, 10],
         ),
-        ("mdev", lambda: fleet.machine("simgpu"), vgpu("simgpu-small"), [13, 11, 12, 10]),
-        ("intel_fpga", lambda: fleet.machine(1), function("gzip"), [12, 22, 9, 10]),
+        ("mdev", lambda: fleet.machine("simgpu"), vgpu("simgpu-small"), [15, 11, 13, 10]),
+        ("intel_fpga", lambda: fleet.machine(1), function("gzip"), [14, 22, 10, 10]),
     ],
     ids=["whole GPU", "vGPU", "FPGA region"],
 )

@@ -1,8 +1,13 @@
 """What a quota lets bindings have, and on which of the models and forms that they leave open."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from tests.functional.ledger.sync.test_backup_recovery import adopt, forget
 from tests.support import gpu_fleet
+from tests.support.api import vgpu
+from tests.support.interleaving import before_statement
 from tests.support.gpu_fleet import gpus, nics
 from tests.support.quotas import PROJECT, held, over_quota, set_quota
 
@@ -151,3 +156,48 @@ def test_models_are_mixed_only_if_the_quota_leaves_no_other_way(rig, api):
     api.release(binding)
     set_quota(api, {"cards:H100": 2})
     assert models(bind(api, gpus(3, model="H100,A100"))) == ["A100"] * 3
+
+
+def test_a_member_gets_only_units_that_a_limit_counts(rig, api):
+    add_hosts(rig, h=["h100"] * 2, a=["a100"])
+    member = api.with_headers({"X-Roles": "member,reader", "X-Project-Id": "physics"})
+    set_quota(api, {"cards:A100": 2, "self_service": True}, "physics")
+    card, nic, h100 = (api.profile(each) for each in (gpus(), nics(), gpus(model="H100")))
+
+    assert models(bind(member, device_profile_name=card)) == ["A100"]
+
+    for profile, what in ((nic, "CUSTOM_PCI"), (h100, "PGPU of NVIDIA H100"), (card, "PGPU of")):
+        reason = over_quota(member.try_bind(device_profile_name=profile))[0]
+        assert reason.startswith(what)
+        assert "no limit covers it" in reason
+    bind(api, device_profile_name=h100, project_id="physics")
+
+
+def test_a_bind_that_loses_one_model_between_its_plan_and_its_claim_takes_the_other(rig, api):
+    add_hosts(rig, h=["h100"] * 2, a=["a100"])
+    set_quota(api, {"cards:H100": 1})
+    either, h100 = api.profile(gpus(model="H100,A100")), api.profile(gpus(model="H100"))
+    with rig.statements() as seen:
+        api.release(bind(api, device_profile_name=either))
+    reads_holdings = next(n for n, each in enumerate(seen) if "accel_usage" in each)
+
+    def take_the_h100():
+        with ThreadPoolExecutor(1) as other:
+            other.submit(bind, api, device_profile_name=h100).result()
+
+    with before_statement(rig, reads_holdings + 1, take_the_h100):
+        binding = bind(api, device_profile_name=either)
+
+    assert models(binding) == ["A100"]
+    assert held(api)["cards:H100"] == 1
+
+
+def test_an_adoption_is_refused_over_the_quota_and_counts_within_it(rig, api):
+    rig.start_agent()
+    binding = forget(rig, vgpu("simgpu-small"))
+
+    set_quota(api, {"cards": 0.2}, "tenant")
+    assert over_quota(adopt(api, binding, 409)) == ["cards: limit 0.2, held 0, asked 0.25"]
+    set_quota(api, {"cards": 0.25}, "tenant")
+    adopt(api, binding)
+    assert held(api, "tenant") == {"cards": 0.25, "VGPU": 1}
