@@ -22,7 +22,7 @@ from tests.support.rig import Rig
 from tests.support.servers import SERVERS, scratch_database
 
 MAX_SECONDS = 2
-PROJECTS, UNITS_OF_INSTANCE, OPEN_EVERY = 200, 4, 16
+PROJECTS, UNITS_OF_INSTANCE, OPEN_EVERY = 200, 4, 17
 MODELS = ("NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA L40S", "Xilinx Alveo U250")
 MONTH = 31 * 86400
 END = usage_rows.seconds(datetime(2030, 1, 1))

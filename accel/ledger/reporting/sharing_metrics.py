@@ -10,14 +10,12 @@ from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST
 from accel.ledger.projects import usage_rows
 from accel.ledger.reporting.metrics import Backlog, read_backlog
 from accel.ledger.sharing import leases
+from accel.ledger.sharing.queue_store import IS_HELD_BACK
 from accel.ledger.transaction import Transaction
 from accel.model.handles import GPU_INSTANCE
 from accel.model.profiles import GPU_CLASSES
 
-# A range, as SQLite reads the whole index for IS NOT NULL.
-HELD_BACK = sa.select(sa.func.count(deployables.c.device_id.distinct())).where(
-    deployables.c.held_for > ""
-)
+HELD_BACK = sa.select(sa.func.count(deployables.c.device_id.distinct())).where(IS_HELD_BACK)
 OVERDUE = sa.select(sa.func.count()).where(leases.OVERDUE)
 CLASS = usage.c.resource_class
 HOLDERS = (

@@ -8,13 +8,13 @@ from datetime import UTC, datetime, timedelta
 from typing import Annotated, Literal, NotRequired, cast
 
 import webob
-from pydantic import Field, PlainValidator
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from accel.api import replies
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.request_fields import CommaSeparated, Name, PageQuery, Uuid
+from accel.api.request_fields import CommaSeparated, Name, PageQuery, Time, Uuid
 from accel.errors import Invalid, escape_unprintable
 from accel.ledger.reporting import usage
 
@@ -24,19 +24,6 @@ EARLIEST = datetime.min + timedelta.resolution
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
-def _parse_time(text: object) -> datetime:
-    """Return an ISO 8601 date or time as naive UTC. Without an offset, it is in UTC already."""
-    try:
-        time = datetime.fromisoformat(cast(str, text))
-        return time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
-    except (TypeError, ValueError, OverflowError):
-        raise ValueError(
-            f"{text!r:.80} is not a date such as 2026-03-01, or a time such as "
-            "2026-03-01T08:00:00Z; in a URL, write an offset's + as %2B"
-        ) from None
-
-
-Time = Annotated[datetime, PlainValidator(_parse_time, json_schema_input_type=str)]
 Groupings = Annotated[
     list[Literal["project", "model", "instance"]], Field(min_length=1), CommaSeparated
 ]

@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from accel.ledger.reporting import metrics
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.machine import Machine
+from tests.support import queue
 from tests.support.api import vgpu
 from tests.support.metrics import above_zero, scrape
 from tests.support.nvidia import CONTAINER, WHOLE, card_of, mig, mig_card
@@ -74,6 +75,25 @@ def test_holdings_and_limits_are_shown_only_to_those_who_may_see_the_project(rig
     manager = api.with_headers({"X-Roles": "manager", "X-Project-Id": "blue"})
     assert scrape(manager)["accel_project_held"] == blue
     assert van_labels(manager).keys() == {blue_van["uuid"]}
+
+
+def test_the_queue_shows_its_length_its_age_and_the_cards_that_it_holds_back(open_rig):
+    def figures():
+        names = "queued_bindings", "queue_oldest_seconds", "held_back_cards"
+        seen = scrape(rig.api)
+        return [seen[f"accel_{name}"][""] for name in names]
+
+    with open_rig(queue.CONFIG, hosts=()) as rig:
+        queue.add_host(rig, "one", 2)
+        first = rig.bind(queue.HALF)
+        assert figures() == [0, 0, 0]
+        queue.enqueue(rig, queue.CARD, queue.CARD)
+        queue.conduct(rig, 100)
+        second = queue.enqueue(rig, queue.CARD, queue.CARD)
+        queue.conduct(rig, 20)
+        assert figures() == [2, 120, 2]
+        queue.release(rig, second, first)
+        assert figures() == [0, 0, 0]
 
 
 def test_overdue_leases_are_counted_until_they_are_released(rig, api):
