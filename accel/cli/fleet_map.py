@@ -13,10 +13,11 @@ from rich.columns import Columns
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.live import Live
 from rich.segment import SegmentLines
-from rich.table import Table
 from rich.text import Text
 
-from accel.client import HostMap
+from accel.cli import fleet_sharing
+from accel.cli.rich_text import plain_table, plain_text
+from accel.client import FleetMap, HostMap
 from accel.errors import escape_unprintable
 
 Json = Mapping[str, Any]
@@ -36,10 +37,12 @@ STATE_STYLES = {
     "unavailable": ("/", "dim", "unavailable"),
 }
 IN_PROGRESS = ("preparing", "programming", "releasing")
-HARMLESS_PROBLEMS = ("drained", "disabled", "foreign")
+HARMLESS_PROBLEMS = ("drained", "disabled", "foreign", "held_back")
 """Shown last and in yellow: an operator chose them, or they do no harm."""
 PROBLEMS_BY_SEVERITY = ("cloned", "silent", "missing", "fault", "lost", "quarantined")
 FEW_PROBLEMS = 10
+FEW_SHARED = 10
+"""Rows in each list of projects, queued requests and leases, above the hosts."""
 TRUNCATED_NOTE = "There is more. Name some hosts, or use --type, --free or --problems."
 BAR_WIDTH = 24
 """Columns, with a gap after each unit. It leaves room for two types within 80."""
@@ -59,67 +62,88 @@ class _HangingIndent:
         yield from (Text(" " * indent) + line for line in rest)
 
 
-def show(hosts: Sequence[HostMap], *, all_problems: bool) -> None:
+def show(
+    hosts: Sequence[HostMap] | None, sharing: Json | None = None, *, all_problems: bool
+) -> None:
     """Print the map once."""
+    blocks = _render_map(hosts, sharing, None if all_problems else FEW_PROBLEMS)
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
-        console.print(Group(*_render_map(hosts, None if all_problems else FEW_PROBLEMS)))
+        console.print(Group(*blocks))
     for line in captured.get().splitlines():
         click.echo(line.rstrip(), color=console.is_terminal)
 
 
-def watch(snapshots: Iterable[Sequence[HostMap] | str], *, all_problems: bool) -> None:
+def watch(snapshots: Iterable[FleetMap | str], *, all_problems: bool) -> None:
     """Redraw the map on the whole screen for each snapshot.
 
     A snapshot that is a string says why the service gave none; the last map then stays.
     """
-    hosts: Sequence[HostMap] = ()
+    last = FleetMap(hosts=(), sharing=None)
     with Live(screen=True, auto_refresh=False) as live:
         for seen in snapshots:
             if isinstance(seen, str):
-                status = _text(f"Out of date. {seen}", "bold red")
+                status = plain_text(f"Out of date. {seen}", "bold red")
             else:
-                hosts = seen
-                status = _text(f"Updated {time.strftime('%H:%M:%S')}. Ctrl-C ends.", "dim")
+                last = seen
+                status = plain_text(f"Updated {time.strftime('%H:%M:%S')}. Ctrl-C ends.", "dim")
             height = live.console.height
             # The map must not be pushed off a small screen by what stands above it.
-            blocks = _render_map(hosts, None if all_problems else height // 8, brief=True)
+            most_problems = None if all_problems else height // 8
+            blocks = _render_map(last.hosts, last.sharing, most_problems, brief=True)
             lines = live.console.render_lines(Group(status, *islice(blocks, height)))
-            more = [_text(TRUNCATED_NOTE, "dim")] if len(lines) > height else []
+            note = "There is more, without --watch." if last.hosts is None else TRUNCATED_NOTE
+            more = [plain_text(note, "dim")] if len(lines) > height else []
             fitting = SegmentLines(lines[: height - len(more)], new_lines=True)
             live.update(Group(fitting, *more), refresh=True)
 
 
 def _render_map(
-    hosts: Sequence[HostMap], most_problems: int | None, *, brief: bool = False
+    hosts: Sequence[HostMap] | None,
+    sharing: Json | None,
+    most_problems: int | None,
+    *,
+    brief: bool = False,
 ) -> Iterator[RenderableType]:
-    """Yield the map's parts: totals, problems, free units, legend, and each host's cards."""
+    """Yield the map's parts: totals, problems, sharing, free units, legend, and each host's cards.
+
+    If `hosts` is None it is only the sharing, at full length.
+    """
+    if hosts is None:
+        yield fleet_sharing.render_summary(sharing)
+        yield from fleet_sharing.render_lists(sharing, None)
+        return
     if not hosts:
         nothing = "No hosts to show: no agent has reported, or none passes the filters."
-        yield _text("No problems to show." if most_problems is None else nothing)
+        yield plain_text("No problems to show." if most_problems is None else nothing)
+        yield from fleet_sharing.render_lists(sharing, FEW_SHARED)
         return
     cards = [card for host in hosts for card in host.cards]
     parts = [part for card in cards for part in card["deployables"]]
     states = Counter(unit["state"] for part in parts for unit in part["units"])
     counts = {"host": len(hosts), "card": len(cards), "unit": states.total()}
     totals = ", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items())
-    yield _text(f"{totals} taken, {sum(states[each] for each in IN_PROGRESS)} in progress", "bold")
+    yield plain_text(f"{totals} taken, {sum(states[each] for each in IN_PROGRESS)} in progress", "bold")
+    if sharing:
+        yield fleet_sharing.render_summary(sharing)
     yield from _render_problems(hosts, most_problems, brief)
+    if not brief:
+        yield from fleet_sharing.render_lists(sharing, FEW_SHARED)
     yield from _render_offer_totals(parts, brief)
     yield Text()
     shown = [state for state in STATE_STYLES if states[state] or state in ("free", "unavailable")]
-    entries = (_marks(state, 1) + _text(f" {STATE_STYLES[state][2]}") for state in shown)
+    entries = (_marks(state, 1) + plain_text(f" {STATE_STYLES[state][2]}") for state in shown)
     yield Columns(entries, padding=(0, 2))
     widths = [
         max((len(escape_unprintable(c[key])) for c in cards), default=0)
         for key in ("type", "address")
     ]
     yield Text()
-    yield _text(f"{'Host':{sum(widths) + 6}}{'Units':{BAR_WIDTH + 1}}Free", "bold underline")
+    yield plain_text(f"{'Host':{sum(widths) + 6}}{'Units':{BAR_WIDTH + 1}}Free", "bold underline")
     for host in hosts:
         if host is not hosts[0]:
             yield Text()
-        yield _text(host.name, "bold") + _badges(host, None)
+        yield plain_text(host.name, "bold") + _badges(host, None)
         yield from _render_cards(host, widths)
 
 
@@ -136,18 +160,18 @@ def _render_problems(
     found = sorted(((host, each) for host in hosts for each in host.problems), key=severity)
     if not found:
         return
-    table = _table("Problem", "Where", "Why")
+    table = plain_table("Problem", "Where", "Why")
     table.show_header = not brief
     for host, each in found[:most]:
         where = f"{host.name} {each['address'] or ''}".rstrip()
-        why = _text(each["detail"])
+        why = plain_text(each["detail"])
         if brief:
             why.no_wrap, why.overflow = True, "ellipsis"
-        table.add_row(_badge(each["kind"]), _text(where), why)
+        table.add_row(_badge(each["kind"]), plain_text(where), why)
     yield Text()
     yield table
     if left := len(found) - table.row_count:
-        yield _text(f"{left} more; --problems lists them all.", "dim")
+        yield plain_text(f"{left} more; --problems lists them all.", "dim")
 
 
 def _render_offer_totals(parts: Sequence[Json], brief: bool) -> Iterator[RenderableType]:
@@ -159,18 +183,18 @@ def _render_offer_totals(parts: Sequence[Json], brief: bool) -> Iterator[Rendera
         for offer in part["offers"]:
             count = counts.setdefault((offer["resource_class"], offer["label"]), Counter())
             count.update(free=offer["free"], taken=held[offer["name"]], total=offer["total"])
-    table = _table("Type", "Class")
+    table = plain_table("Type", "Class")
     for heading in ("Free", "Taken", "Most"):
         table.add_column(heading, justify="right")
     for (resource_class, name), count in sorted(counts.items()):
-        free = _text(str(count["free"]), "bold green" if count["free"] else "dim")
+        free = plain_text(str(count["free"]), "bold green" if count["free"] else "dim")
         others = (str(count[column]) for column in ("taken", "total"))
-        table.add_row(_text(name), _text(resource_class), free, *others)
+        table.add_row(plain_text(name), plain_text(resource_class), free, *others)
     yield Text()
     listed = ", ".join(f"{count['free']} {name}" for (_, name), count in sorted(counts.items()))
-    yield _HangingIndent(_text("Free: ", "bold"), _text(listed)) if brief else table
+    yield _HangingIndent(plain_text("Free: ", "bold"), plain_text(listed)) if brief else table
     if any(len(part["offers"]) > 1 for part in parts):
-        yield _text("Types that share a card compete for it, so the counts do not add up.", "dim")
+        yield plain_text("Types that share a card compete for it, so the counts do not add up.", "dim")
 
 
 def _render_cards(host: HostMap, widths: Sequence[int]) -> Iterator[RenderableType]:
@@ -180,7 +204,7 @@ def _render_cards(host: HostMap, widths: Sequence[int]) -> Iterator[RenderableTy
     )
     for product, cards in groupby(ordered, lambda card: card["product_name"]):
         if product:
-            yield _text(f"  {product}", "cyan")
+            yield plain_text(f"  {product}", "cyan")
         for card in cards:
             yield from _render_card(host, card, widths)
 
@@ -229,16 +253,16 @@ def _bar_cells(part: Json) -> list[tuple[str, float]]:
 def _caption(part: Json) -> Text:
     """Return the text beside a deployable's bar: what is free, or why nothing is."""
     if free := [f"{each['free']} {each['short_label']}" for each in part["offers"] if each["free"]]:
-        return _text(" or ".join(free), "green")
+        return plain_text(" or ".join(free), "green")
     names = {offer["name"]: offer["short_label"] for offer in part["offers"]}
     held = ", ".join(dict.fromkeys(names.get(u["offer"], u["offer"]) for u in part["units"]))
-    return _text("no binds" if part["unavailable"] else f"full: {held}", "dim")
+    return plain_text("no binds" if part["unavailable"] else f"full: {held}", "dim")
 
 
 def _marks(state: str, columns: int) -> Text:
     """Return the state's character, repeated for so many columns, in its style."""
     mark, style, _ = STATE_STYLES.get(state, STATE_STYLES["taken"])
-    return _text(mark * columns, style)
+    return plain_text(mark * columns, style)
 
 
 def _badges(host: HostMap, address: str | None) -> Text:
@@ -249,16 +273,4 @@ def _badges(host: HostMap, address: str | None) -> Text:
 
 def _badge(kind: str) -> Text:
     """Return a problem's kind as coloured text."""
-    return _text(kind, "yellow" if kind in HARMLESS_PROBLEMS else "bold red")
-
-
-def _table(*headings: str) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
-        table.add_column(heading, overflow="fold")
-    return table
-
-
-def _text(text: str, style: str = "") -> Text:
-    """Return styled text that is never parsed as markup, and whose style ends where it does."""
-    return Text.assemble((escape_unprintable(text), style))
+    return plain_text(kind.replace("_", " "), "yellow" if kind in HARMLESS_PROBLEMS else "bold red")

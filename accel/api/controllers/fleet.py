@@ -6,16 +6,17 @@ The terminal and the page only draw what is decided here.
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, NotRequired
 
 from pydantic import Field
 
 from accel.api import policy, replies, views
 from accel.api.context import RequestContext
+from accel.api.controllers.sharing.fleet import FleetSharing, show_sharing
 from accel.api.http.routing import route
 from accel.api.request_fields import UUID, PageQuery
 from accel.ledger.deployable_store import Van
-from accel.ledger.reporting import fleet
+from accel.ledger.reporting import fleet, fleet_sharing
 from accel.ledger.reporting.fleet import CardContents, DeployableContents, HostContents
 from accel.model import offer_names
 from accel.model.devices import fpga_wiping
@@ -24,6 +25,7 @@ from accel.model.reporting import audit
 from accel.model.scheduling import fit
 from accel.model.states import WANTED, is_unowned
 
+SEE_HOSTS = "accel:fleet:get"
 MAX_HOSTS = 100
 NO_BINDS = "it takes no binds"
 
@@ -32,13 +34,33 @@ class FleetQuery(PageQuery):
     limit: Annotated[int, Field(ge=1, le=MAX_HOSTS)] = MAX_HOSTS
 
 
+class FleetPage(replies.FleetMap):
+    sharing: NotRequired[FleetSharing]
+    """On the first page, if any project has a quota, a token, a lease or a queued request."""
+    hosts_hidden: NotRequired[bool]
+    """The caller may see only `sharing`, so `hosts` is empty."""
+
+
+def _may_see_own_project(ctx: RequestContext, rule: str) -> None:
+    """Admit a caller who may not see the hosts if the site shares cards, or raise Forbidden."""
+    if not (ctx.allows("accel:fleet:get_own") and ctx.ledger.read(fleet_sharing.is_in_use)):
+        ctx.authorize(rule)
+
+
 class FleetController:
-    @route("GET", "/v2/fleet", "accel:fleet:get")
-    def get(self, ctx: RequestContext, query: FleetQuery) -> replies.FleetMap:
-        """Show a page of hosts, with their cards, units and problems."""
-        view = FleetView(ctx)
-        page = ctx.ledger.read(fleet.list_hosts, query.paging())
-        return {"hosts": [view.show_host(host) for host in page.items], **ctx.next_link(page)}
+    @route("GET", "/v2/fleet", SEE_HOSTS, or_if=_may_see_own_project)
+    def get(self, ctx: RequestContext, query: FleetQuery) -> FleetPage:
+        """Show a page of hosts with their cards, units and problems, and how they are shared."""
+        if not ctx.allows(SEE_HOSTS):
+            return {"hosts": [], "hosts_hidden": True, "sharing": show_sharing(ctx)}
+        is_shared = ctx.ledger.read(fleet_sharing.is_in_use)
+        with_leases = is_shared and ctx.allows("accel:binding:get_all")
+        page = ctx.ledger.read(fleet.list_hosts, query.paging(), with_leases=with_leases)
+        hosts = list(map(FleetView(ctx).show_host, page.items))
+        reply: FleetPage = {"hosts": hosts, **ctx.next_link(page)}
+        if is_shared and not query.marker:
+            reply["sharing"] = show_sharing(ctx)
+        return reply
 
 
 class FleetView:
@@ -65,6 +87,9 @@ class FleetView:
         if host.drained is not None:
             problems.append(_show_problem("drained", host.drained or NO_BINDS))
         problems += self._shared_instance_problems(contents)
+        for lease in contents.overdue:
+            whose = f"binding {lease.uuid} of project {lease.project_id or '(none)'}"
+            problems.append(_show_problem("overdue", f"{whose} is past its lease: {lease.overdue}"))
         for card in contents.cards:
             for problem in self._card_problems(card):
                 problem["address"] = card.device.address
@@ -109,7 +134,7 @@ class FleetView:
     def _show_deployable(
         self, part: DeployableContents, product: object
     ) -> replies.FleetDeployable:
-        state, spec = part.state, part.state.deployable
+        state, spec = part.state.with_hold(), part.state.deployable
         offers: list[replies.FleetOffer] = [
             {
                 **views.show_offer_summary(offer),
@@ -150,6 +175,10 @@ class FleetView:
             yield _show_problem(kind, self._hide_uuids(card.device.fault or NO_BINDS))
         if not card.device.enabled:
             yield _show_problem("disabled", NO_BINDS)
+        holds = (part.state.held_back for part in card.deployables)
+        if hold := next(filter(None, holds), None):
+            for_whom = f" (binding {hold.binding_uuid})" if self._sees_all else ""
+            yield _show_problem("held_back", f"{hold.reason}{for_whom}")
         for part in card.deployables:
             yield from self._deployable_problems(part)
             yield from self._van_problems(part)

@@ -3,7 +3,7 @@
 
 const IN_PROGRESS = ["preparing", "programming", "releasing"];
 // An operator chose these, or they do no harm. Any other kind of problem is a failure.
-const NOTICES = ["drained", "disabled", "foreign"];
+const NOTICES = ["drained", "disabled", "foreign", "held_back"];
 // Whole hosts and cards come first: they explain what else is wrong there.
 const MOST_SEVERE = ["cloned", "silent", "missing", "fault", "lost", "quarantined"];
 

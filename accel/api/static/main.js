@@ -10,7 +10,7 @@ const REFRESH_MS = 5000;
 const ON_THE_MAP = ["lost", "still_open", "quarantined"];
 
 const fields = $("filters").elements;
-const view = { fleet: null, findings: [], page: 0, kind: "", expanded: false, opened: null };
+const view = { fleet: null, findings: [], page: 0, kind: "", expanded: false, expandedLists: [], opened: null };
 let round = 0;
 let timer;
 
@@ -29,8 +29,17 @@ function setFilters(changes) {
 
 function draw() {
   if (!view.fleet) return;
-  const { hosts, types, totals } = view.fleet;
   const chosen = filters();
+  const mapped = !view.fleet.hostsHidden;
+  drawSharing(view.fleet.sharing, view.expandedLists, { find: chosen.find, mapped });
+  for (const id of ["attention", "free", "map"]) $(id).hidden = !mapped;
+  if (mapped) drawFleet(chosen);
+  else setText("totals", "Your project");
+  $("fleet").hidden = false;
+}
+
+function drawFleet(chosen) {
+  const { hosts, types, totals } = view.fleet;
   const sums = [counted(hosts.length, "host"), counted(totals.cards, "card"), `${counted(totals.units, "unit")} taken`];
   setText("totals", [...sums, `${totals.working.toLocaleString("en")} in progress`].join(" · "));
   drawAttention();
@@ -40,7 +49,6 @@ function draw() {
   setChildren(fields.type, [...titles].map(([value, title]) => el("option", { value }, title)));
   for (const [name, value] of Object.entries(chosen)) if (fields[name].value !== value) fields[name].value = value;
   drawHosts({ ...chosen, find: chosen.find.trim().toLowerCase() });
-  $("fleet").hidden = false;
 }
 
 function drawAttention() {
@@ -103,13 +111,15 @@ async function refresh() {
   const started = performance.now();
   const first = !view.fleet;
   const hosts = [];
+  let firstPage;
   try {
     for await (const page of pages("fleet")) {
       if (mine !== round) return;
+      firstPage ??= page;
       hosts.push(...page.hosts);
       // The first pages are shown as they come; after that, one whole map replaces another.
       if (first || !page.next) {
-        view.fleet = summarizeFleet(hosts);
+        view.fleet = { ...summarizeFleet(hosts), sharing: firstPage.sharing, hostsHidden: firstPage.hosts_hidden };
         $("sign-in").hidden = true;
         $("sign-out").hidden = !sessionStorage.getItem(TOKEN);
         setText("status", page.next ? "Loading…" : `Updated ${new Date().toLocaleTimeString()}`);
@@ -129,7 +139,9 @@ async function refresh() {
 }
 
 const refusal = (error) =>
-  error.status === 401 ? "That token is wrong, or has expired." : `${error.message} By default the map is for managers and admins.`;
+  error.status === 401
+    ? "That token is wrong, or has expired."
+    : `${error.message} By default the map is for managers and admins, and for members where there are quotas, leases or a queue.`;
 
 function signOut(why) {
   clearTimeout(timer);
@@ -139,6 +151,7 @@ function signOut(why) {
   Object.assign(view, { fleet: null, findings: [] });
   for (const id of ["kinds", "problems", "types", "legend", "hosts", "details"]) setChildren($(id), []);
   setChildren(fields.type, []);
+  drawSharing(null, []);
   for (const id of ["totals", "status", "outage", "audited", "more", "range"]) setText(id, "");
   $("fleet").hidden = $("sign-out").hidden = true;
   $("sign-in").hidden = false;
@@ -178,6 +191,11 @@ function change(values) {
   draw();
 }
 
+function toggleList(name) {
+  const others = view.expandedLists.filter((each) => each !== name);
+  change({ expandedLists: view.expandedLists.includes(name) ? others : [...others, name] });
+}
+
 function turnPage(step) {
   change({ page: view.page + step });
   $("filters").scrollIntoView();
@@ -190,6 +208,8 @@ $("fleet").addEventListener("click", (event) => {
   if (kind === "type") setFilters({ type: filters().type === name ? "" : name });
   else if (kind === "kind") change({ kind: view.kind === name ? "" : name });
   else if (kind === "host") setFilters({ find: name, type: "", show: "" });
+  else if (kind === "project") setFilters({ find: filters().find === name ? "" : name, type: "", show: "" });
+  else if (kind === "more") toggleList(name);
   else openPanel(key);
 });
 $("sign-in").addEventListener("submit", (event) => {

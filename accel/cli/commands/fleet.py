@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -14,9 +15,9 @@ from accel.cli.exit_status import CommandError, ExitStatus
 from accel.cli.output import connect, format_option, print_json, say
 
 if TYPE_CHECKING:
-    from accel.client import HostMap
+    from accel.client import FleetMap, HostMap
 
-FetchMap = Callable[[], list["HostMap"]]
+FetchMap = Callable[[], "FleetMap"]
 TYPE_KEYS = ("label", "short_label", "display_name", "name", "resource_class")
 
 
@@ -28,6 +29,9 @@ class Filters:
     type: str | None
     free: bool
     problems: bool
+
+    def __bool__(self) -> bool:
+        return any(dataclasses.astuple(self))
 
     def apply(self, fleet: Sequence["HostMap"]) -> list["HostMap"]:
         """Return the matching hosts in order of name, each with only its matching cards."""
@@ -82,6 +86,7 @@ class Filters:
 @click.option("--type", "type_", metavar="NAME", help="Only cards with this offer or class.")
 @click.option("--free", is_flag=True, help="Only cards with free units.")
 @click.option("--problems", is_flag=True, help="Only cards with problems, and every problem.")
+@click.option("--sharing", is_flag=True, help="Only the projects, the queue and the leases.")
 @click.option("--watch", is_flag=True, help="Keep the map up to date, until Ctrl-C.")
 @click.option(
     "--interval",
@@ -97,39 +102,55 @@ def fleet(
     type_: str | None,
     free: bool,
     problems: bool,
+    sharing: bool,
     watch: bool,
     interval: int,
     form: str,
 ) -> None:
     """Show hosts, cards and their units as a map.
 
-    HOST and NAME may have wildcards, as in 'gpu-*'.
+    HOST and NAME may have wildcards, as in 'gpu-*'. The map also has each project's holdings and
+    quota, the queue and the leases. A member sees only those, of its own project.
     """
     from rich.console import Console
 
     from accel.cli import fleet_map
+    from accel.client import FleetMap
 
-    client, filters = connect(), Filters(hosts, type_, free, problems)
-    whole = client.fleet()
-    if unknown := list(filters.unmatched_names(whole)):
+    filters = Filters(hosts, type_, free, problems)
+    if sharing and filters:
+        raise click.UsageError("--sharing takes no HOST, --type, --free or --problems.")
+    fetch = partial(connect().fleet_map, hosts=not sharing)
+    whole = fetch()
+    # The filters are about cards, and the JSON is a list of hosts.
+    only_hosts = not sharing and (filters or form == "json")
+    if only_hosts and whole.hosts is None:
+        hint = "`accel fleet --sharing` shows your project."
+        raise CommandError("Policy does not allow accel:fleet:get.", hint, status=ExitStatus.DENIED)
+    if unknown := list(filters.unmatched_names(whole.hosts or ())):
         raise CommandError(*unknown, status=ExitStatus.NOT_FOUND)
-    first = filters.apply(whole)
+
+    def narrow(found: FleetMap) -> FleetMap:
+        kept = found.hosts and filters.apply(found.hosts)
+        return FleetMap(hosts=kept, sharing=None if only_hosts else found.sharing)
+
+    first = narrow(whole)
     if not watch:
         if form == "json":
-            print_json(first)
+            print_json(first.sharing if sharing else first.hosts)
         else:
-            fleet_map.show(first, all_problems=problems)
+            fleet_map.show(first.hosts, first.sharing, all_problems=problems)
         return
-    snapshots = _poll(first, lambda: filters.apply(client.fleet()), interval)
+    snapshots = _poll(first, lambda: narrow(fetch()), interval)
     if form == "table" and Console().is_interactive:
         fleet_map.watch(snapshots, all_problems=problems)
         return
     for each in _changed_maps(snapshots):
         if form == "json":
-            click.echo(json.dumps(each, default=dataclasses.asdict))
+            click.echo(json.dumps(each.sharing if sharing else each.hosts, default=dataclasses.asdict))
         else:
             click.echo(f"-- {time.strftime('%Y-%m-%d %H:%M:%S')}")
-            fleet_map.show(each, all_problems=problems)
+            fleet_map.show(each.hosts, each.sharing, all_problems=problems)
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -138,8 +159,8 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _poll(
-    first: list["HostMap"], fetch: FetchMap, interval: int
-) -> Iterator[list["HostMap"] | str]:
+    first: "FleetMap", fetch: FetchMap, interval: int
+) -> Iterator["FleetMap | str"]:
     """Yield the map at each interval; or, while the service is unavailable, the reason."""
     from accel.client import ApiError, ClientError
 
@@ -155,7 +176,7 @@ def _poll(
             yield f"{error} Trying again every {interval} s."
 
 
-def _changed_maps(snapshots: Iterator[list["HostMap"] | str]) -> Iterator[list["HostMap"]]:
+def _changed_maps(snapshots: Iterator["FleetMap | str"]) -> Iterator["FleetMap"]:
     """Yield only the maps that differ from the last, for a pipe. Report each outage once."""
     last: object = None
     for seen in snapshots:
@@ -165,7 +186,7 @@ def _changed_maps(snapshots: Iterator[list["HostMap"] | str]) -> Iterator[list["
             last = seen
             continue
         # A heartbeat alone is not a change.
-        comparable = [dataclasses.replace(host, seen_at="") for host in seen]
+        comparable = [dataclasses.replace(host, seen_at="") for host in seen.hosts or ()], seen.sharing
         if comparable != last:
             last = comparable
             yield seen

@@ -12,6 +12,7 @@ from accel.ledger import deployable_store
 from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST, Van
 from accel.ledger.inventory import hosts
 from accel.ledger.inventory.devices import find_devices
+from accel.ledger.reporting import fleet_sharing
 from accel.ledger.transaction import Transaction
 from accel.model.hardware import Holding
 from accel.model.records import DeviceRecord, HostRecord, Page, Paging
@@ -61,10 +62,11 @@ class CardContents:
 class HostContents:
     host: HostRecord
     cards: Sequence[CardContents]
+    overdue: Sequence[fleet_sharing.Lease]
 
 
-def list_hosts(tx: Transaction, wanted: Paging) -> Page[HostContents]:
-    """Return a page of hosts with all that is on them, in five statements.
+def list_hosts(tx: Transaction, wanted: Paging, *, with_leases: bool) -> Page[HostContents]:
+    """Return a page of hosts with all that is on them, in five statements and one for leases.
 
     It has every project's units: the API decides what the caller sees of them.
     """
@@ -79,4 +81,9 @@ def list_hosts(tx: Transaction, wanted: Paging) -> Page[HostContents]:
         failures[row.device_id].append(replace(Van.from_row(row), fault=row.detail))
     for device in find_devices(tx, on_page):
         cards[device.hostname].append(CardContents(device, parts[device.id], failures[device.id]))
-    return Page([HostContents(host, cards[host.name]) for host in page.items], page.next)
+    overdue = defaultdict(list)
+    if with_leases:
+        for lease in fleet_sharing.list_overdue(tx, [host.name for host in page.items]):
+            overdue[lease.hostname].append(lease)
+    found = [HostContents(host, cards[host.name], overdue[host.name]) for host in page.items]
+    return Page(found, page.next)

@@ -1,0 +1,93 @@
+// Draws the projects, the queue and the leases. The API has ordered them, and cut long lists.
+"use strict";
+
+const FEW_SHARED = { projects: 6, queue: 5, leases: 5 };
+// The keys of a quota that are not amounts.
+const QUOTA_TERMS = ["max_duration", "self_service"];
+const SECONDS = { d: 86400, h: 3600, m: 60, s: 1 };
+
+const formatAmount = (n) => n.toLocaleString("en", { maximumFractionDigits: 2 });
+const projectName = (id) => id ?? "(no project)";
+
+function formatDuration(seconds) {
+  const terms = Object.entries(SECONDS).map(([unit, size]) => {
+    const amount = Math.floor(seconds / size);
+    seconds %= size;
+    return amount ? amount + unit : "";
+  });
+  return terms.join("");
+}
+
+function drawHolding(key, held, limit) {
+  // Shares of a card are fractions, whose sum may be off in its last digits.
+  const left = limit - held;
+  const look = left < -1e-6 ? "over" : left < 1e-6 ? "full" : "ready";
+  const shares = [[look, held], ["unavailable", left]].filter(([, n]) => n > 1e-6);
+  const amount = el("span.amount", el("b", formatAmount(held)), limit == null ? "" : ` of ${formatAmount(limit)}`);
+  return el(
+    "span.holding",
+    el("span.name", el("span.faint", { title: key }, key), look === "over" && badge("over"), amount),
+    limit != null && el("span.meter", shares.map(([name, n]) => withShare(el(`i.${name}`), n / Math.max(held, limit)))),
+  );
+}
+
+function drawProject({ project_id, limits, held }, { find, mapped }) {
+  const limited = Object.keys(limits).filter((key) => !QUOTA_TERMS.includes(key));
+  const keys = new Set([...limited, ...Object.keys(held).filter((key) => held[key])]);
+  const terms = [
+    !Object.keys(limits).length && "no quota",
+    limits.self_service && "self-service",
+    limits.max_duration && `leases up to ${formatDuration(limits.max_duration)}`,
+  ].filter(Boolean);
+  const findable = mapped && project_id;
+  return el(
+    findable ? "button.project.box" : "div.project.box",
+    findable ? { key: keyOf("project", project_id), ariaPressed: project_id === find } : {},
+    el("b", projectName(project_id)),
+    [...keys].map((key) => drawHolding(key, held[key] ?? 0, limits[key])),
+    terms.length > 0 && el("span.faint", terms.join(" · ")),
+  );
+}
+
+function drawBinding(mark, binding, ...lines) {
+  return el(
+    "li",
+    el("p", mark, el("b", projectName(binding.project_id)), el("span", binding.device_profile_name)),
+    lines.filter(Boolean).map((line) => el("p", line)),
+    el("p.faint", el("span", "binding ", mono(binding.uuid)), el("span", "instance ", mono(binding.instance_uuid))),
+  );
+}
+
+function drawQueued(request) {
+  const held = request.held_back;
+  return drawBinding(
+    el("span.badge.notice", { title: "Position in the queue" }, `#${request.position.toLocaleString("en")}`),
+    request,
+    request.reason,
+    held && [badge("held_back"), el("b", held.hostname), held.addresses.map(mono)].flat(),
+  );
+}
+
+function drawLease(lease) {
+  const end = `${formatTime(lease.expires_at)}, on ${lease.hostname}`;
+  return drawBinding(lease.overdue != null && badge("overdue"), lease, lease.overdue == null ? `Ends ${end}` : `Ended ${end}: ${lease.overdue}`);
+}
+
+// `expanded` has the names of the lists that are shown at their full length.
+function drawSharing(sharing, expanded, chosen) {
+  const drawers = { projects: (project) => drawProject(project, chosen), queue: drawQueued, leases: drawLease };
+  for (const [name, drawRow] of Object.entries(drawers)) {
+    const all = sharing?.[name] ?? [];
+    const total = sharing?.totals[name] ?? 0;
+    const shown = expanded.includes(name) ? all : all.slice(0, FEW_SHARED[name]);
+    $(name).closest("section").hidden = !all.length;
+    setChildren($(name), shown.map(drawRow));
+    const overdue = name === "leases" && sharing?.totals.overdue ? `, ${formatAmount(sharing.totals.overdue)} overdue` : "";
+    setText(`${name}-total`, total ? formatAmount(total) + overdue : "");
+    const more = expanded.includes(name)
+      ? `Show fewer (${shown.length} of ${formatAmount(total)} shown)`
+      : `${formatAmount(total - shown.length)} more`;
+    setText(`${name}-more`, all.length > FEW_SHARED[name] ? more : "");
+  }
+  $("bindings").hidden = !sharing?.queue.length && !sharing?.leases.length;
+}
