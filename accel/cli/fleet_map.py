@@ -123,7 +123,9 @@ def _render_map(
     states = Counter(unit["state"] for part in parts for unit in part["units"])
     counts = {"host": len(hosts), "card": len(cards), "unit": states.total()}
     totals = ", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items())
-    yield plain_text(f"{totals} taken, {sum(states[each] for each in IN_PROGRESS)} in progress", "bold")
+    yield plain_text(
+        f"{totals} taken, {sum(states[each] for each in IN_PROGRESS)} in progress", "bold"
+    )
     if sharing:
         yield fleet_sharing.render_summary(sharing)
     yield from _render_problems(hosts, most_problems, brief)
@@ -194,7 +196,9 @@ def _render_offer_totals(parts: Sequence[Json], brief: bool) -> Iterator[Rendera
     listed = ", ".join(f"{count['free']} {name}" for (_, name), count in sorted(counts.items()))
     yield _HangingIndent(plain_text("Free: ", "bold"), plain_text(listed)) if brief else table
     if any(len(part["offers"]) > 1 for part in parts):
-        yield plain_text("Types that share a card compete for it, so the counts do not add up.", "dim")
+        yield plain_text(
+            "Types that share a card compete for it, so the counts do not add up.", "dim"
+        )
 
 
 def _render_cards(host: HostMap, widths: Sequence[int]) -> Iterator[RenderableType]:

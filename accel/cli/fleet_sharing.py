@@ -13,7 +13,6 @@ from accel.model.sharing.durations import format_duration
 Json = Mapping[str, Any]
 
 
-
 def render_summary(sharing: Json | None) -> Text:
     """Return one line that counts the lists."""
     if sharing is None:
@@ -42,7 +41,6 @@ def render_lists(sharing: Json | None, most: int | None) -> Iterator[RenderableT
 
 def _project_cells(project: Json) -> tuple[Text, ...]:
     limits, held = project["limits"], project["held"]
-    keys = [key for key in held if key in limits or held[key]]
     terms = {
         "no quota": not limits,
         "self-service": limits.get("self_service"),
@@ -50,7 +48,7 @@ def _project_cells(project: Json) -> tuple[Text, ...]:
     }
     return (
         plain_text(project["project_id"]),
-        Text(", ").join(_holding(key, held[key], limits.get(key)) for key in keys),
+        Text(", ").join(_holding(key, held[key], limits.get(key)) for key in held),
         plain_text(", ".join(term for term, applies in terms.items() if applies), "dim"),
     )
 

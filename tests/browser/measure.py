@@ -1,14 +1,20 @@
-"""Times the page with 1,000 hosts of eight cards: python -m tests.browser.measure"""
+"""Times the page with 1,000 hosts of eight cards: python -m tests.browser.measure
+
+With --sharing it has one host, 5,000 projects and 10,000 queued requests.
+"""
 
 import statistics
+import sys
 import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
 
 from accel.api.http.server import Server
+from accel.db import tables
 from tests.browser.viewing import chromium
-from tests.support import fleet, sample_fleet
+from tests.support import fleet, sample_fleet, shared_fleet
+from tests.support.api import new_uuid
 from tests.support.rig import Rig
 
 RUNS = 5
@@ -56,12 +62,34 @@ def visit(browser, url):
         }
 
 
+def build_sharing(rig):
+    """Copy the rows of one project's quota, usage, lease and queued request for 5,000 others."""
+    made, rows = shared_fleet.build(rig), rig.dump()
+    projects = [{"project_id": f"project-{n}"} for n in range(5000)]
+    queued = [each | {"uuid": new_uuid()} for each in projects * 2]
+
+    def copy(table, changes, **match):
+        row = next(row for row in rows[table] if match.items() <= dict(row).items())
+        fields = {name: value for name, value in row.items() if name != "id"}
+        with rig.ledger.database.engine.begin() as connection:
+            connection.execute(table.insert(), [fields | each for each in changes])
+
+    copy(tables.quotas, projects)
+    copy(tables.usage, projects)
+    copy(tables.bindings, [p | {"uuid": new_uuid()} for p in projects], uuid=made.our_lease["uuid"])
+    copy(tables.bindings, queued, uuid=made.our_request["uuid"])
+    copy(tables.queue, [{"project_id": q["project_id"], "binding_uuid": q["uuid"]} for q in queued])
+
+
 def main():
     with (
         tempfile.TemporaryDirectory() as directory,
         closing(Rig(Path(directory), config=sample_fleet.CONFIG)) as rig,
     ):
-        fleet.build(rig, 1000)
+        if "--sharing" in sys.argv:
+            build_sharing(rig)
+        else:
+            fleet.build(rig, 1000)
         conf = rig.conf("controller")
         conf.set_override("port", 0, "api")
         with closing(Server(conf, rig.api.target)) as server, chromium() as browser:

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from accel.db.tables import profiles
 from accel.sim import bitstreams
-from tests.browser.viewing import PREFIX, Proxy, sign_in
+from tests.browser.viewing import PREFIX, Proxy, enter, sign_in
 from tests.support import fleet, sample_fleet
 from tests.support.api import function, vgpu
 from tests.support.processes import Serve
@@ -31,12 +31,6 @@ def proxy(rig):
         yield proxy
 
 
-def enter(page, proxy, role="admin", tail=""):
-    page.goto(proxy.page + tail)
-    sign_in(page, f"token-of-{role}")
-    expect(page.locator("#status")).to_contain_text("Updated")
-
-
 def names(page):
     return page.locator(".host h3")
 
@@ -50,6 +44,7 @@ def test_the_map_is_drawn_behind_a_prefix_with_failures_first(page, shown, tail)
     enter(page, shown, tail=tail)
 
     expect(names(page)).to_have_text(HOSTS)
+    expect(page.locator("main h2:visible")).to_have_text(["Needs attention", "Free units"])
     expect(page.locator("#totals")).to_have_text(
         "6 hosts · 26 cards · 37 units taken · 3 in progress"
     )

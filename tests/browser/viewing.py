@@ -5,7 +5,7 @@ import threading
 from contextlib import contextmanager
 
 import webob
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support.stand_in import StandIn
 
@@ -56,3 +56,9 @@ class Proxy(StandIn):
 def sign_in(page, token):
     page.get_by_label("Token").fill(token)
     page.get_by_role("button", name="Show the fleet").click()
+
+
+def enter(page, proxy, role="admin", tail=""):
+    page.goto(proxy.page + tail)
+    sign_in(page, f"token-of-{role}")
+    expect(page.locator("#status")).to_contain_text("Updated")

@@ -57,7 +57,9 @@ class FleetController:
         with_leases = is_shared and ctx.allows("accel:binding:get_all")
         page = ctx.ledger.read(fleet.list_hosts, query.paging(), with_leases=with_leases)
         hosts = list(map(FleetView(ctx).show_host, page.items))
-        reply: FleetPage = {"hosts": hosts, **ctx.next_link(page)}
+        reply: FleetPage = {"hosts": hosts}
+        if page.next:
+            reply["next"] = ctx.next_link(page)["next"]
         if is_shared and not query.marker:
             reply["sharing"] = show_sharing(ctx)
         return reply
@@ -88,8 +90,9 @@ class FleetView:
             problems.append(_show_problem("drained", host.drained or NO_BINDS))
         problems += self._shared_instance_problems(contents)
         for lease in contents.overdue:
-            whose = f"binding {lease.uuid} of project {lease.project_id or '(none)'}"
-            problems.append(_show_problem("overdue", f"{whose} is past its lease: {lease.overdue}"))
+            ended = f"a lease of project {lease.project_id or '(none)'} has ended"
+            detail = f"{ended}, but {lease.overdue} (binding {lease.uuid})"
+            problems.append(_show_problem("overdue", detail))
         for card in contents.cards:
             for problem in self._card_problems(card):
                 problem["address"] = card.device.address

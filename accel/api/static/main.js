@@ -191,6 +191,12 @@ function change(values) {
   draw();
 }
 
+function findProject(name) {
+  const find = filters().find === name ? "" : name;
+  setFilters({ find, type: "", show: "" });
+  if (find) $("map").scrollIntoView({ block: "nearest" });
+}
+
 function toggleList(name) {
   const others = view.expandedLists.filter((each) => each !== name);
   change({ expandedLists: view.expandedLists.includes(name) ? others : [...others, name] });
@@ -208,7 +214,7 @@ $("fleet").addEventListener("click", (event) => {
   if (kind === "type") setFilters({ type: filters().type === name ? "" : name });
   else if (kind === "kind") change({ kind: view.kind === name ? "" : name });
   else if (kind === "host") setFilters({ find: name, type: "", show: "" });
-  else if (kind === "project") setFilters({ find: filters().find === name ? "" : name, type: "", show: "" });
+  else if (kind === "project") findProject(name);
   else if (kind === "more") toggleList(name);
   else openPanel(key);
 });

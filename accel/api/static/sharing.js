@@ -2,12 +2,11 @@
 "use strict";
 
 const FEW_SHARED = { projects: 6, queue: 5, leases: 5 };
-// The keys of a quota that are not amounts.
-const QUOTA_TERMS = ["max_duration", "self_service"];
+// The API rounds what is held to four decimals, and not the limit.
+const ROUNDING = 1e-4;
 const SECONDS = { d: 86400, h: 3600, m: 60, s: 1 };
 
 const formatAmount = (n) => n.toLocaleString("en", { maximumFractionDigits: 2 });
-const projectName = (id) => id ?? "(no project)";
 
 function formatDuration(seconds) {
   const terms = Object.entries(SECONDS).map(([unit, size]) => {
@@ -19,32 +18,28 @@ function formatDuration(seconds) {
 }
 
 function drawHolding(key, held, limit) {
-  // Shares of a card are fractions, whose sum may be off in its last digits.
   const left = limit - held;
-  const look = left < -1e-6 ? "over" : left < 1e-6 ? "full" : "ready";
-  const shares = [[look, held], ["unavailable", left]].filter(([, n]) => n > 1e-6);
-  const amount = el("span.amount", el("b", formatAmount(held)), limit == null ? "" : ` of ${formatAmount(limit)}`);
+  const look = left < -ROUNDING ? "over" : left < ROUNDING ? "full" : "ready";
+  const shares = [[look, held], ["unavailable", left]].filter(([, n]) => n > ROUNDING);
+  const amount = el("span.amount", look === "over" && badge("over"), el("b", formatAmount(held)), limit != null && ` of ${formatAmount(limit)}`);
   return el(
     "span.holding",
-    el("span.name", el("span.faint", { title: key }, key), look === "over" && badge("over"), amount),
+    el("span.name", el("span.faint", key), amount),
     limit != null && el("span.meter", shares.map(([name, n]) => withShare(el(`i.${name}`), n / Math.max(held, limit)))),
   );
 }
 
 function drawProject({ project_id, limits, held }, { find, mapped }) {
-  const limited = Object.keys(limits).filter((key) => !QUOTA_TERMS.includes(key));
-  const keys = new Set([...limited, ...Object.keys(held).filter((key) => held[key])]);
   const terms = [
     !Object.keys(limits).length && "no quota",
     limits.self_service && "self-service",
     limits.max_duration && `leases up to ${formatDuration(limits.max_duration)}`,
   ].filter(Boolean);
-  const findable = mapped && project_id;
   return el(
-    findable ? "button.project.box" : "div.project.box",
-    findable ? { key: keyOf("project", project_id), ariaPressed: project_id === find } : {},
-    el("b", projectName(project_id)),
-    [...keys].map((key) => drawHolding(key, held[key] ?? 0, limits[key])),
+    mapped ? "button.project.box" : "div.project.box",
+    mapped ? { key: keyOf("project", project_id), ariaPressed: project_id === find } : {},
+    el("b", project_id),
+    Object.entries(held).map(([key, amount]) => drawHolding(key, amount, limits[key])),
     terms.length > 0 && el("span.faint", terms.join(" · ")),
   );
 }
@@ -52,7 +47,7 @@ function drawProject({ project_id, limits, held }, { find, mapped }) {
 function drawBinding(mark, binding, ...lines) {
   return el(
     "li",
-    el("p", mark, el("b", projectName(binding.project_id)), el("span", binding.device_profile_name)),
+    el("p", mark, el("b", binding.project_id ?? "(no project)"), el("span", binding.device_profile_name)),
     lines.filter(Boolean).map((line) => el("p", line)),
     el("p.faint", el("span", "binding ", mono(binding.uuid)), el("span", "instance ", mono(binding.instance_uuid))),
   );
@@ -82,7 +77,7 @@ function drawSharing(sharing, expanded, chosen) {
     const shown = expanded.includes(name) ? all : all.slice(0, FEW_SHARED[name]);
     $(name).closest("section").hidden = !all.length;
     setChildren($(name), shown.map(drawRow));
-    const overdue = name === "leases" && sharing?.totals.overdue ? `, ${formatAmount(sharing.totals.overdue)} overdue` : "";
+    const overdue = name === "leases" && sharing?.totals.overdue ? ` · ${formatAmount(sharing.totals.overdue)} overdue` : "";
     setText(`${name}-total`, total ? formatAmount(total) + overdue : "");
     const more = expanded.includes(name)
       ? `Show fewer (${shown.length} of ${formatAmount(total)} shown)`

@@ -147,7 +147,9 @@ def fleet(
         return
     for each in _changed_maps(snapshots):
         if form == "json":
-            click.echo(json.dumps(each.sharing if sharing else each.hosts, default=dataclasses.asdict))
+            click.echo(
+                json.dumps(each.sharing if sharing else each.hosts, default=dataclasses.asdict)
+            )
         else:
             click.echo(f"-- {time.strftime('%Y-%m-%d %H:%M:%S')}")
             fleet_map.show(each.hosts, each.sharing, all_problems=problems)
@@ -158,9 +160,7 @@ def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name.lower(), pattern.lower())
 
 
-def _poll(
-    first: "FleetMap", fetch: FetchMap, interval: int
-) -> Iterator["FleetMap | str"]:
+def _poll(first: "FleetMap", fetch: FetchMap, interval: int) -> Iterator["FleetMap | str"]:
     """Yield the map at each interval; or, while the service is unavailable, the reason."""
     from accel.client import ApiError, ClientError
 
@@ -186,7 +186,10 @@ def _changed_maps(snapshots: Iterator["FleetMap | str"]) -> Iterator["FleetMap"]
             last = seen
             continue
         # A heartbeat alone is not a change.
-        comparable = [dataclasses.replace(host, seen_at="") for host in seen.hosts or ()], seen.sharing
+        comparable = (
+            [dataclasses.replace(host, seen_at="") for host in seen.hosts or ()],
+            seen.sharing,
+        )
         if comparable != last:
             last = comparable
             yield seen

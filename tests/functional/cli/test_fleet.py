@@ -16,7 +16,8 @@ import webob
 from click.testing import CliRunner
 
 from accel.cli.main import main
-from tests.support import sample_fleet
+from accel.client import ApiError
+from tests.support import sample_fleet, shared_fleet
 from tests.support.api import vgpu
 from tests.support.guests import Served
 from tests.support.hardware import GPU
@@ -33,6 +34,13 @@ def shown(open_rig):
         # Work that is in progress stays so.
         rig.settle = lambda: None
         yield Served(rig, stack)
+
+
+@pytest.fixture(scope="module")
+def shared(open_rig):
+    with open_rig(hosts=()) as rig, ExitStack() as stack:
+        made = shared_fleet.build(rig)
+        yield Served(rig, stack), made
 
 
 @pytest.fixture
@@ -135,6 +143,47 @@ def test_markup_and_control_characters_stay_text(served):
 
     assert output.count(r"[red]a[b]:smile:\x1b[2J\u202e\nb") == 2
     assert output.replace("\n", "").isprintable()
+
+
+def test_the_map_has_the_projects_the_queue_and_the_leases(shared):
+    served, made = shared
+    output = fleet(served)
+
+    for pattern in (
+        "Projects: 3; queued: 2; leases: 3, 2 overdue",
+        rf"{re.escape(shared_fleet.ESCAPED)} +cards 0.25 of 0.1 \(over\), VGPU 1",
+        "vision +cards 0.5 of 2, VGPU 2 of 4 +self-service, leases up to 8h",
+        "payments +cards 0.25, VGPU 1 +no quota",
+        f"[12] +vision +{made.our_request['uuid']} .*\n.*\n +held back: gpu-01 0000:.*",
+        f"2030-01-01 00:00:02 +payments +{made.their_overdue['uuid']} .* on gpu-01\n +overdue: .*",
+        "gpu-01  overdue",
+    ):
+        assert re.search(f"^{pattern}$", output, re.MULTILINE), output
+    assert "Projects" not in fleet(served, "--free")
+    assert "3 cards" not in fleet(served, "--sharing")
+    sharing = json.loads(fleet(served, "--sharing", "--format", "json"))
+    assert sharing == served.api.get("/v2/fleet")["sharing"]
+    assert "takes no HOST" in fleet(served, "--sharing", "gpu-01", status=2)
+
+
+def test_a_member_gets_its_own_project_and_no_hosts(shared, monkeypatch):
+    served, made = shared
+
+    def as_member(request):
+        request.headers.update({"X-Roles": "member", "X-Project-Id": "vision"})
+        return request.get_response(served.api.target)
+
+    monkeypatch.setattr(served, "intercept", as_member)
+    output = fleet(served)
+
+    assert output.startswith("Projects: 1; queued: 1; leases: 2, 1 overdue")
+    assert [each for each in shared_fleet.secrets_of_others(made) if each in output] == []
+    for words in (["--free"], ["--format", "json"]):
+        assert "accel fleet --sharing" in fleet(served, *words, status=8)
+    with pytest.raises(ApiError, match="accel:fleet:get"):
+        served.client.fleet()
+    with on_a_terminal(served, "--watch") as (_, until):
+        until("cards 0.5 of 2")
 
 
 def test_long_lines_hang_within_80_columns(shown):
