@@ -6,13 +6,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from accel.api import replies
+from accel.api import policy, replies
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import CommaSeparated, HandleTypes, Name, Query
 from accel.errors import Conflict, Invalid, NotFound
 from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.inventory import profiles
+from accel.ledger.projects import quotas
 from accel.ledger.scheduling import candidates
 from accel.ledger.scheduling.candidates import GroupExplanation, ProfileExplanation
 from accel.ledger.scheduling.host_search import HostCandidate, describe_lacks
@@ -30,6 +31,7 @@ class CandidateQuery(Query):
     numa_node: Annotated[int, Field(ge=0, le=65535)] | None = None
     numa_policy: Literal["required"] | None = None
     handle_types: Annotated[HandleTypes, CommaSeparated] | None = None
+    project_id: Name | None = Field(None, description="Whose quota applies, if not the caller's.")
     limit: Annotated[int, Field(ge=1, le=MAX_HOSTS, description="How many hosts to list.")] = 10
 
 
@@ -37,6 +39,9 @@ class CandidatesController:
     @route("GET", "/v2/candidates", "accel:candidate:get_all", also=[404])
     def get_all(self, ctx: RequestContext, query: CandidateQuery) -> replies.Explanation:
         """Show where a profile fits, and why not elsewhere."""
+        if query.project_id not in (None, ctx.identity.project_id):
+            ctx.authorize(policy.FOR_PROJECT)
+        ctx.is_self_service = _would_serve_itself(ctx)
         profile = ctx.ledger.read(profiles.get, query.device_profile_name)
         groups = parse_groups(profile.groups)
         numbers = [group.number for group in groups]
@@ -52,6 +57,7 @@ class CandidatesController:
                 query.numa_node,
                 same_numa_node=query.numa_policy is not None,
                 spread=ctx.backend.spread,
+                project=query.project_id,
                 group_numbers=numbers,
             )
             found = ctx.ledger.read(candidates.explain_request, request, query.limit)
@@ -64,6 +70,14 @@ class CandidatesController:
             ],
             "groups": [_show_group(each) for each in found.groups],
         }
+
+
+def _would_serve_itself(ctx: RequestContext) -> bool:
+    """Return whether the caller's bind would be a member's, which gets only what a quota lists."""
+    if ctx.allows("accel:binding:create") or not ctx.allows(policy.SELF_SERVICE):
+        return False
+    quota = ctx.ledger.read(quotas.find, ctx.identity.project_id)
+    return bool(quota and quota.self_service)
 
 
 def _summarize(found: ProfileExplanation, request: BindRequest) -> str:

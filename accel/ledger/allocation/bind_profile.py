@@ -70,9 +70,8 @@ def _bind_on_best_host(
     ledger: Ledger, new: NewBinding, request: BindRequest, allocations: KnownAllocations | None
 ) -> None:
     """Rank the hosts and try each in turn. Ranking takes no lock, so a claim may lose a race."""
-    over_quota: list[BindRequest | None] = [None]
-    for _ in range(MAX_ROUNDS):
-        narrowed = None
+    for rounds in range(MAX_ROUNDS):
+        ranked: list[HostCandidate] = []
         try:
             narrowed, ranked = ledger.read(rank_hosts, new, request)
             attempts = [[host] for host in ranked]
@@ -88,9 +87,8 @@ def _bind_on_best_host(
             if ledger.read(bindings.is_repeat, new):
                 return
             # Another claim has used the quota since the ranking, and may have left other offers.
-            if not isinstance(error, OverQuota) or narrowed in over_quota:
+            if not (isinstance(error, OverQuota) and ranked and rounds < MAX_ROUNDS - 1):
                 raise
-            over_quota.append(narrowed)
     raise Unavailable("Other requests keep taking the free units first; try again.")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import Field, WithJsonSchema
+from pydantic import AfterValidator, Field, WithJsonSchema
 
 from accel.api import replies
 from accel.api.context import RequestContext
@@ -13,6 +13,8 @@ from accel.ledger.projects import quotas
 from accel.ledger.projects.quotas import QuotaUse
 from accel.model.sharing.quota import MAX_LIMITS, Value
 
+# The built-in server decodes all of a path but its slashes.
+Project = Annotated[Name, AfterValidator(lambda name: name.replace("%2F", "/"))]
 # `Quota.with_changes` checks the values, as their types depend on their keys.
 NewValue = Annotated[Any, WithJsonSchema({"type": ["number", "boolean", "null"]})]
 
@@ -48,21 +50,21 @@ class QuotasController:
         return {"quotas": [show_quota(each) for each in page.items], **ctx.next_link(page)}
 
     @route("GET", "/v2/quotas/{project}", "accel:quota:get_one")
-    def get_one(self, ctx: RequestContext, project: Name) -> Quota:
+    def get_one(self, ctx: RequestContext, project: Project) -> Quota:
         return show_quota(ctx.ledger.read(quotas.get, project))
 
     @route("PUT", "/v2/quotas/{project}", "accel:quota:update")
-    def put(self, ctx: RequestContext, project: Name, body: NewQuota) -> Quota:
+    def put(self, ctx: RequestContext, project: Project, body: NewQuota) -> Quota:
         """Create or replace a project's quota."""
         return show_quota(ctx.ledger.write(quotas.update, project, body.limits, merge=False))
 
     @route("PATCH", "/v2/quotas/{project}", "accel:quota:update")
-    def patch(self, ctx: RequestContext, project: Name, body: NewQuota) -> Quota:
+    def patch(self, ctx: RequestContext, project: Project, body: NewQuota) -> Quota:
         """Change some keys of a project's quota, which is created if need be."""
         return show_quota(ctx.ledger.write(quotas.update, project, body.limits, merge=True))
 
     @route("DELETE", "/v2/quotas/{project}", "accel:quota:delete", 204)
-    def delete(self, ctx: RequestContext, project: Name) -> None:
+    def delete(self, ctx: RequestContext, project: Project) -> None:
         ctx.ledger.write(quotas.delete, project)
 
 

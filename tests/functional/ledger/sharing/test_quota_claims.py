@@ -170,7 +170,14 @@ def test_a_member_gets_only_units_that_a_limit_counts(rig, api):
         reason = over_quota(member.try_bind(device_profile_name=profile))[0]
         assert reason.startswith(what)
         assert "no limit covers it" in reason
+    manager = member.with_headers({**member.headers, "X-Roles": "manager,member,reader"})
+    path = f"/v2/candidates?device_profile_name={h100}&project_id="
+    assert "no limit covers it" in manager.get(f"{path}physics")["summary"]
+    manager.expect(403, "GET", f"{path}other")
+    assert api.get(f"{path}physics")["candidates"]
     bind(api, device_profile_name=h100, project_id="physics")
+    set_quota(api, {"cards": 2}, "physics")
+    assert "project physics: cards: limit 2, held 2" in api.get(f"{path}physics")["summary"]
 
 
 def test_a_bind_that_loses_one_model_between_its_plan_and_its_claim_takes_the_other(rig, api):

@@ -72,7 +72,7 @@ def test_a_bad_key_or_amount_is_refused_by_name_and_changes_nothing(api):
 
 
 def test_quotas_are_paged_and_a_reader_sees_only_its_own(api):
-    for project in ("physics", "Physics", "%C3%A9%27%25"):
+    for project in ("physics", "Physics", "%C3%A9%27%25%252F"):
         set_quota(api, {"cards": 1}, project)
     reader = api.with_headers({"X-Roles": "reader", "X-Project-Id": "physics"})
 
@@ -80,7 +80,7 @@ def test_quotas_are_paged_and_a_reader_sees_only_its_own(api):
     rest = api.get(first["next"].removeprefix("http://localhost"))
 
     names = [each["project_id"] for each in first["quotas"] + rest["quotas"]]
-    assert names == ["physics", "Physics", "é'%"]
+    assert names == ["physics", "Physics", "é'%/"]
     assert reader.all("quotas") == [reader.get(PATH)]
     reader.expect(404, "GET", "/v2/quotas/Physics")
     api.expect(400, "GET", "/v2/quotas?marker=00000000-0000-0000-0000-000000000000")
