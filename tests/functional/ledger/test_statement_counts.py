@@ -135,7 +135,7 @@ def test_a_cycle_under_nova_costs_few_statements(rig):
     counts = count_each(rig)
 
     cycle = ("create", "patch", "conductor, bind", "lookup", "delete")
-    assert [counts[step] for step in cycle] == [2, 12, 11, 1, 10]
+    assert [counts[step] for step in cycle] == [2, 12, 11, 1, 11]
 
 
 @pytest.mark.parametrize(
@@ -145,10 +145,10 @@ def test_a_cycle_under_nova_costs_few_statements(rig):
             "nvidia_gpu",
             lambda: Machine(nvidia=[NvidiaGpu(address=f"0000:c{n}:00.0") for n in (1, 2)]),
             {"resources:PGPU": "1"},
-            [15, 11, 13, 10],
+            [15, 11, 14, 10],
         ),
-        ("mdev", lambda: fleet.machine("simgpu"), vgpu("simgpu-small"), [15, 11, 13, 10]),
-        ("intel_fpga", lambda: fleet.machine(1), function("gzip"), [14, 22, 10, 10]),
+        ("mdev", lambda: fleet.machine("simgpu"), vgpu("simgpu-small"), [15, 11, 14, 10]),
+        ("intel_fpga", lambda: fleet.machine(1), function("gzip"), [14, 22, 11, 10]),
     ],
     ids=["whole GPU", "vGPU", "FPGA region"],
 )

@@ -7,8 +7,8 @@ import pytest
 from tests.functional.ledger.sync.test_backup_recovery import adopt, forget
 from tests.support import gpu_fleet
 from tests.support.api import vgpu
-from tests.support.interleaving import before_statement
 from tests.support.gpu_fleet import gpus, nics
+from tests.support.interleaving import before_statement
 from tests.support.quotas import PROJECT, held, over_quota, set_quota
 
 SLICE = gpus(1, "CUSTOM_MIG", min_memory="10G", model="H100")
