@@ -425,6 +425,9 @@ usage = _table(
     sa.Column("started", sa.Double, nullable=False),
     sa.Column("ended", sa.Double),
     sa.Index(None, "ended", "project_id"),
+    # Reports add up from these alone, in the order of their groups.
+    sa.Index("ix_accel_usage_report", "project_id", "model", "ended", "started", "share"),
+    sa.Index(None, "instance_uuid"),
 )
 
 history = _table(

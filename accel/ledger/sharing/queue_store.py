@@ -12,7 +12,7 @@ from accel import codec
 from accel.db.tables import bindings as binding_rows
 from accel.db.tables import deployables, devices, queue
 from accel.errors import Conflict
-from accel.ledger.allocation import bindings
+from accel.ledger.allocation import bindings, self_service
 from accel.ledger.allocation.bindings import BINDING, NewBinding
 from accel.ledger.projects import holdings, quotas
 from accel.ledger.scheduling import host_filter
@@ -137,7 +137,8 @@ def load(tx: Transaction, waiting: Waiting) -> QueuedRequest | None:
         is_queued=True,
     )
     caller = Caller(row.project_id, stored.request_id, False, self_service=row.self_service)
-    return QueuedRequest(new, _for_instance(stored.alternatives, row.instance_uuid), caller)
+    owner = self_service.unit_owner(caller, row.instance_uuid)
+    return QueuedRequest(new, _for_instance(stored.alternatives, owner), caller)
 
 
 def set_reason(tx: Transaction, waiting: Waiting, reason: str) -> None:
