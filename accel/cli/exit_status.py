@@ -26,7 +26,7 @@ class ExitStatus(IntEnum):
 
 
 BY_CODE = {
-    **dict.fromkeys(("refused", "over_quota"), ExitStatus.REFUSED),
+    **dict.fromkeys(("refused", "over_quota", "queue_full"), ExitStatus.REFUSED),
     "not_found": ExitStatus.NOT_FOUND,
 }
 BY_HTTP_STATUS = {

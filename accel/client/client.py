@@ -89,6 +89,7 @@ class Client(ProjectMethods):
         numa_policy: str | None = None,
         limit: int | None = None,
         handle_types: Collection[str] = (),
+        project_id: str | None = None,
     ) -> Explanation:
         """Return the best hosts for a profile now, and why it does not fit elsewhere."""
         query = {
@@ -98,6 +99,7 @@ class Client(ProjectMethods):
             "numa_policy": numa_policy,
             "limit": limit,
             "handle_types": ",".join(handle_types) or None,
+            "project_id": project_id,
         }
         return self._api.parse(Explanation, self._api.send("GET", ["candidates"], wait=0, **query))
 

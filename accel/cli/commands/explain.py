@@ -25,6 +25,7 @@ OFFERED = {
     help="Keep all the units on one NUMA node.",
 )
 @options.handle_types("Look only at units with this type of handle, such as PCI.")
+@options.project("Keep within this project's quota.")
 @click.option("--limit", type=int, default=10, show_default=True, help="How many hosts to list.")
 @format_option
 def explain(
@@ -33,6 +34,7 @@ def explain(
     numa_node: int | None,
     numa_policy: str | None,
     handle_types: Sequence[str],
+    project: str | None,
     limit: int,
     form: str,
 ) -> None:
@@ -45,6 +47,7 @@ def explain(
             numa_node=numa_node,
             numa_policy=numa_policy,
             handle_types=handle_types,
+            project_id=project,
             limit=limit,
         )
     if form == "json":

@@ -73,6 +73,7 @@ def test_a_mistake_is_refused_with_what_to_write(accel, words, file, says):
 def test_a_model_that_the_fleet_lacks_gets_a_warning(accel):
     said = accel("profile create p --model A10,A100")
     assert "no device is of the model A10. The fleet has NVIDIA A100-SXM4-40GB." in said
+    assert "no device is of the model A10." in accel("quota set p cards:A10=1 cards:A100=1")
     assert said.count("Warning") == 1
 
 

@@ -10,11 +10,12 @@ import click
 
 from accel.cli import completion
 from accel.cli.output import connect, format_option, print_json, print_table, say
+from accel.cli.suggestions import ProfileSpellChecker, model_warnings
 from accel.errors import Invalid
 from accel.model.sharing.durations import format_duration, parse_duration
 
 if TYPE_CHECKING:
-    from accel.client import Quota
+    from accel.client import Client, Quota
 
 SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 AMOUNT = r"[0-9]{1,18}(/[0-9]{1,18})?|[0-9]{0,18}\.[0-9]{1,18}"
@@ -54,7 +55,9 @@ def set_(project: str, settings: Sequence[str], form: str) -> None:
         if key in limits:
             raise click.UsageError(f"{key} is given twice.")
         limits[key] = value
-    _print_quota(connect().set_quota(project, limits), form)
+    client = connect()
+    _print_quota(client.set_quota(project, limits), form)
+    _warn_of_unknown_names(client, [key for key in limits if limits[key] is not None])
 
 
 @quota.command()
@@ -115,6 +118,15 @@ def _parse_value(key: str, text: str) -> float:
             amount = Fraction(text)
             return int(amount) if amount.denominator == 1 else float(amount)
     raise Invalid(f"{text!r} is not an amount, such as 4, 1.5 or 3/7.")
+
+
+def _warn_of_unknown_names(client: "Client", keys: Sequence[str]) -> None:
+    """Warn of a model or a custom class that the fleet lacks, as a misspelt key limits nothing."""
+    models = [key.removeprefix("cards:") for key in keys if key.startswith("cards:")]
+    warnings = list(model_warnings(client, models))
+    if classes := [f"resources:{key}" for key in keys if key.startswith("CUSTOM_")]:
+        warnings += ProfileSpellChecker(client).warnings(classes)
+    say(*(f"Warning: {each}" for each in warnings), err=True)
 
 
 def _print_quota(found: "Quota", form: str) -> None:
