@@ -1,6 +1,7 @@
 """accel explain"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import click
 
@@ -61,8 +62,7 @@ def explain(
                 f"{host.score:.2f}" if host.score >= 0.01 else "<0.01",
                 unit["group"],
                 unit["deployable_name"],
-                None if unit["product_name"] == unit["display_name"] else unit["product_name"],
-                unit["display_name"],
+                *_product_and_offer(unit),
                 unit["position"],
                 unit["numa_node"],
                 "yes" if unit["programs"] else "no",
@@ -82,3 +82,10 @@ def explain(
         for reason in group["reasons"]:
             examples = f" (such as {', '.join(reason['examples'])})" if reason["examples"] else ""
             say(f"  {reason['message']}{examples}")
+
+
+def _product_and_offer(unit: Mapping[str, Any]) -> tuple[str | None, str]:
+    """Return a unit's product, unless its offer has the same name, and its offer."""
+    # An older service sends neither name.
+    product, offer = unit.get("product_name"), unit.get("display_name", unit["offer"])
+    return None if product == offer else product, offer
