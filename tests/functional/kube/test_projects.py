@@ -11,6 +11,8 @@ from tests.support.api import new_uuid, vgpu
 from tests.support.hardware import GPU
 from tests.support.kube import LARGE, SMALL
 from tests.support.kubelets import GRACE, Plugin, Site
+from tests.support.queue import conduct, enqueue
+from tests.support.quotas import set_quota
 
 VGPU = "accel.local/sim-4q"
 SERVED = f"{VGPU}={SMALL}"
@@ -26,7 +28,7 @@ def site(open_rig, caplog):
 
 
 def allow(site, project, units):
-    site.api.expect(200, "PUT", f"/v2/quotas/{project}", {"limits": {"VGPU": units}})
+    set_quota(site.api, {"VGPU": units}, project)
 
 
 def projects(site):
@@ -223,29 +225,19 @@ def test_only_a_bound_binding_of_kubernetes_is_transferred(site):
     assert projects(site) == before
 
 
-def hold_back_the_card(site):
-    """Queue a request for all of the one card, and wait until the card is kept for it."""
-    queued = site.api.try_bind(vgpu(SMALL, 4), queue=True, project_id="blue").json
-    for _ in range(30):
-        site.rig.advance(30, step=30)
-        if site.api.get("/v2/queue")["queue"][0]["held_back"]:
-            return queued
-    raise AssertionError("The card was never held back.")
-
-
 def test_a_held_back_card_leaves_the_slices_but_serves_what_is_allocated(site):
     plugin = Plugin(site, "one")
     names = plugin.want(SMALL)
     running, late = plugin.allocate("running", names[0]), plugin.allocate("late", names[1])
     plugin.prepare(running)
-    queued = hold_back_the_card(site)
+    queued = enqueue(site.rig, vgpu(SMALL, 4))
 
     assert plugin.want(SMALL) == []
     assert not plugin.prepare(late)["error"]
     assert len(kube.cdi_devices(plugin.cdi)) == 2
 
     site.api.release(queued)
-    site.rig.advance(1)
+    conduct(site.rig)
     plugin.step()
     assert plugin.advertised(SMALL) == names
 
@@ -254,7 +246,7 @@ def test_a_held_back_card_has_only_its_units_in_use_in_the_device_plugins_list(s
     plugin, kubelet, ids = with_vgpus(site)
     kubelet.allocate(VGPU, ids[0])
     kubelet.hold("vm", VGPU, ids[:1])
-    queued = hold_back_the_card(site)
+    queued = enqueue(site.rig, vgpu(SMALL, 4))
 
     def healthy():
         plugin.step()
@@ -264,5 +256,5 @@ def test_a_held_back_card_has_only_its_units_in_use_in_the_device_plugins_list(s
     kubelet.pods = []
     assert healthy() == []
     plugin.step(GRACE)
-    site.rig.advance(1)
+    conduct(site.rig)
     assert site.api.binding(queued)["state"] == "Bound"
