@@ -12,6 +12,8 @@ from accel.sim.cards.plain_pci import PlainCard
 from accel.sim.machine import Machine
 from tests.support.api import eventually, new_uuid
 from tests.support.drives import clean_drives, try_clean
+from tests.support.queue import conduct, states
+from tests.support.quotas import set_quota
 from tests.support.rig import Rig
 
 A, A1, B, B1 = "0000:3b:00.0", "0000:3b:00.1", "0000:5e:00.0", "0000:5e:00.1"
@@ -74,6 +76,22 @@ def test_a_group_has_one_owner_and_a_card_is_not_mistaken_for_its_audio(start):
     assert [(card.driver, card.override, card.resets) for card in state(hardware).plain] == [
         ("simpci", None, resets) for resets in (1, 1, 1, 0)
     ]
+
+
+@pytest.mark.parametrize("queued", [False, True])
+def test_a_member_that_took_an_instance_shares_no_group_with_its_owner(start, queued):
+    rig, _ = start(plain=[PlainCard(address=each, group=A[:7]) for each in (A, A1)])
+    set_quota(rig.api, {"CUSTOM_PCI": 1, "self_service": True}, "red")
+    member = rig.api.with_headers({"X-Roles": "member", "X-Project-Id": "red"})
+    fields = {"instance_uuid": new_uuid(), "device_profile_name": rig.api.profile(ANY)}
+    if queued:
+        rig.api.expect(204, "POST", "/v2/hosts/one/drain", {})
+    taken = member.try_bind(queue=queued, **fields).json
+    rig.api.expect(204, "POST", "/v2/hosts/one/resume")
+    conduct(rig)
+    assert (taken["state"] == "Queued", states(rig, taken)) == (queued, ["Bound"])
+
+    assert "share an IOMMU group" in rig.api.try_bind(project_id="blue", **fields).fault
 
 
 def test_vfs_are_made_for_ports_and_come_back_after_a_reboot_without_their_options(start):

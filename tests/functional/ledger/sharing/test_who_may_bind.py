@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.api import ARQS, bind_patch, new_uuid, vgpu
+from tests.support.queue import conduct, states
 from tests.support.quotas import held, over_quota, set_quota
 
 BINDINGS = "/v2/bindings"
@@ -213,6 +214,26 @@ def test_a_member_that_takes_a_bindings_uuid_first_blocks_nobody(rig, left):
 
     assert (binding["uuid"], binding["project_id"]) == (fields["uuid"], "blue")
     assert len(member.all("bindings")) == (left != "released")
+
+
+def test_queued_requests_for_one_instance_go_to_its_owner_and_not_to_a_member(rig):
+    member, service = caller(rig, "member", "red"), caller(rig, "service", "ops")
+    fields = {"instance_uuid": new_uuid(), "hostname": "two", "queue": True}
+    rig.api.expect(204, "POST", "/v2/hosts/two/drain", {})
+    same_uuid = try_bind(member, **fields).json
+    owners = try_bind(service, uuid=same_uuid["uuid"], project_id="blue", **fields).json
+    bind(rig, member, instance_uuid=fields["instance_uuid"], hostname="one")
+    assert [each["uuid"] for each in service.all("queue")] == [owners["uuid"]]
+
+    rig.api.expect(204, "POST", "/v2/hosts/two/resume")
+    conduct(rig)
+
+    assert states(rig, owners) == ["Bound"]
+    vans = rig.api.all("vans", f"instance={fields['instance_uuid']}")
+    assert [van["project_id"] for van in vans] == ["blue"]
+    assert [each["state"] for each in member.all("bindings")] == ["BindFailed", "Bound"]
+    for each in member.all("bindings"):
+        member.release(each)
 
 
 def test_a_member_displaces_no_other_member_and_learns_nothing_of_it(rig):
