@@ -24,6 +24,7 @@ from accel.errors import (
     Unauthorized,
     Unavailable,
 )
+from accel.ledger.allocation import self_service
 from accel.ledger.scheduling import host_filter
 from accel.ledger.transaction import Ledger
 from accel.model import process_names
@@ -151,12 +152,10 @@ class RequestContext:
         """
         if public_only:
             groups = [_with_public_images_only(group) for group in groups]
-        if self.is_self_service:
-            # Units of one owner may share an IOMMU group, and a member may name any instance.
-            instance = f"{self.identity.project_id}/{instance}"
+        owner = self_service.unit_owner(self.ledger.caller, instance)
         images, types = self.find_group_images(groups), list(dict.fromkeys(handle_types))
         return [
-            [group.request(name, images, instance, types) for name in group.classes()]
+            [group.request(name, images, owner, types) for name in group.classes()]
             for group in groups
         ]
 

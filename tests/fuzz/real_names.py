@@ -122,6 +122,11 @@ class RealNames:
                 return ["gzip", "crypto", "inference"]
             case "hostname" | "hosts":
                 return [host for host in self._column("hosts", "name") if host != GONE]
+            case "bindings":
+                live = [each["uuid"] for each in live_bindings(self.ledger)]
+                return live * 5 + self._column("bindings")
+            case "tokens":
+                return self._column("tokens")[1:]  # The first is the caller's.
             case "project_id" | "quotas":
                 return ["a", "b", *self._column("bindings", "project_id")]
             case "deployable_id":

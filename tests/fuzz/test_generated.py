@@ -63,6 +63,8 @@ class Round:
         for profile in SEEDED:
             rig.bind(device_profile_name=profile, duration=3600)
             rig.api.expect(201, "POST", ARQS, {"device_profile_name": profile})
+        too_many = rig.api.profile(*[GROUPS[2]] * 16)
+        assert rig.api.try_bind(device_profile_name=too_many, queue=True).json["state"] == "Queued"
         conf = rig.conf("controller")
         conf.set_override("port", 0, "api")
         with_tokens = token_api(rig)
@@ -127,6 +129,7 @@ class Round:
                 self.rig.api.expect(204, "POST", f"/v2/hosts/{host['name']}/resume")
                 self.rows = ledger.rows(self.rig)
         if self.rig.messages and self.chance.random() < 0.5:
+            self.rig.run("queue", "holds")
             self.rig.advance(1)
             self.rows = ledger.rows(self.rig)
         return reply.status_code

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from accel.db import tables
 from accel.ledger import deployable_store
-from accel.ledger.allocation import arqs
+from accel.ledger.allocation import arqs, dequeue
 from accel.ledger.allocation.arqs import ARQ
 from accel.ledger.allocation.self_service import BINDING, TakenByMember
 from accel.ledger.transaction import Condition, Ledger, Transaction
@@ -70,6 +70,7 @@ def _free_binding_uuid(tx: Transaction, uuid: str, project: str | None) -> None:
     binding = tx.execute(query).first()
     if binding is None:
         return
+    dequeue.end_holds(tx, [uuid])
     new = str(uuid4())
     its_arqs = tables.arqs.update().where(ARQ.id.in_([row.id for row in rows]))
     tx.execute(its_arqs, {"binding_uuid": None})  # The foreign key does not follow an update.
