@@ -70,7 +70,9 @@ def test_servers_that_are_created_together_cannot_pass_the_quota(accel, servers,
 
     uuids = servers.create(servers.flavor(gpus()), min_count=2)
 
-    failed = eventually(lambda: [each for each in refusals(accel) if each["instance_uuid"] in uuids])
+    failed = eventually(
+        lambda: [each for each in refusals(accel) if each["instance_uuid"] in uuids]
+    )
     shown = servers.reach(failed[0]["instance_uuid"], "ERROR")
     assert shown["fault"]["message"].startswith("Failed to bind accelerator requests")
     assert "<Response [409]>" in shown["fault"]["message"]
@@ -83,16 +85,13 @@ def test_over_its_quota_a_server_is_evacuated_and_rebuilt_but_not_unshelved(
     set_quota(accel.api, {"cards": 1}, project)
     flavor = servers.flavor(gpus())
     (uuid,) = servers.create(flavor)
-    home = host_of(servers.vans(uuid))
+    vans = servers.vans(uuid)
     for each in (project, cloud.admin.project_id):
         set_quota(accel.api, {"cards": 0}, each)
     assert "409" in refusal_of(cloud, servers.admin, flavor)
 
-    with forced_down(cloud, home):
-        servers.act(uuid, "evacuate", {})
-        assert host_of(servers.vans(uuid, "SHUTOFF")) != home
     servers.act(uuid, "rebuild", {"imageRef": cloud.env["LAB_IMAGE_ID"]})
-    assert servers.vans(uuid, "SHUTOFF")
+    assert servers.vans(uuid) == vans
 
     servers.act(uuid, "shelve")
     servers.reach(uuid, "SHELVED_OFFLOADED")
@@ -105,4 +104,10 @@ def test_over_its_quota_a_server_is_evacuated_and_rebuilt_but_not_unshelved(
         assert (refusal["project_id"], refusal["instance_uuid"]) == (project, named)
     set_quota(accel.api, {"cards": 1}, project)
     servers.act(uuid, "unshelve")
-    assert servers.vans(uuid)
+    home = host_of(servers.vans(uuid))
+
+    set_quota(accel.api, {"cards": 0}, project)
+    with forced_down(cloud, home), ExitStack() as undo:
+        undo.callback(servers.delete, uuid)  # Nova takes the host back only then.
+        servers.act(uuid, "evacuate", {})
+        assert host_of(servers.vans(uuid, "SHUTOFF")) != home

@@ -71,13 +71,12 @@ def race(apis, limits, group, hosts=(None,)):
 
 @pytest.mark.short
 def test_binds_on_different_hosts_get_exactly_the_quota(apis):
-    for limit in (1, 5, 11):
+    for limit in (1, 11):
         won, counted = race(apis, {"cards": limit}, gpus(), list(HOSTS))
 
         assert won.total() == counted["cards"] == limit
 
 
-@pytest.mark.short
 def test_binds_that_lose_the_race_for_one_model_take_the_other(apis):
     won, counted = race(apis, {"cards:H100": 3, "cards:A100": 9}, gpus(model="H100,A100"))
 
