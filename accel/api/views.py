@@ -9,6 +9,7 @@ from accel.bitstreams.source import ListedBitstream
 from accel.model.devices import fpga_wiping
 from accel.model.devices.drives import StorageRecord
 from accel.model.hardware import Image, Offer
+from accel.ledger.sharing import queue_reasons
 from accel.model.records import (
     ArqRecord,
     Attachment,
@@ -19,6 +20,7 @@ from accel.model.records import (
     EventRecord,
     HostRecord,
     ProfileRecord,
+    QueueEntry,
     Record,
     VanRecord,
 )
@@ -259,12 +261,24 @@ def show_binding(ctx: RequestContext, record: BindingRecord) -> replies.Binding:
         "expires_at": format_time(record.expires_at) if record.expires_at else None,
         "overdue": record.overdue,
         "position": queued.position if queued else None,
-        "reason": queued.reason if queued else None,
+        "reason": show_queue_reason(ctx, queued) if queued else None,
         "queue_expires_at": format_time(queued.expires_at) if queued else None,
         "arqs": [show_arq(ctx, each) for each in record.arqs],
         "vans": [show_van(ctx, each) for each in record.vans],
         **_times_and_links(ctx, "bindings", record),
     }
+
+
+def show_queue_reason(ctx: RequestContext, entry: QueueEntry) -> str:
+    """Return what a queued binding waits for. Only those who may ask why get each card's reason."""
+    reason = entry.reason
+    if not (ctx.is_self_service or ctx.allows("accel:candidate:get_all")):
+        reason = queue_reasons.without_cards(reason)
+    if held := entry.held_back:
+        cards = "1 card is" if len(held.addresses) == 1 else f"{len(held.addresses)} cards are"
+        until = f"{held.until:%Y-%m-%d %H:%M:%S} UTC"
+        return f"{cards} held back for it on {held.hostname} until {until}. {reason}"
+    return reason
 
 
 def show_host(ctx: RequestContext, record: HostRecord) -> replies.Host:

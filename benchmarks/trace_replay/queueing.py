@@ -4,7 +4,7 @@
 
 The order, the holds and the placement are decided by accel's own functions, with the default
 options. The database, the conductor and the clock are simulated: a task starts the moment that it
-fits, and holds are reviewed every `REVIEW_INTERVAL` and whenever one's request is served. The trace
+fits, and holds are reviewed every `REVIEW_INTERVAL` and when a large request is served. The trace
 has no projects, so tasks are dealt to `PROJECTS` at random. None has a quota.
 """
 
@@ -131,14 +131,18 @@ class AccelQueue(NoQueue):
         self._projects = [str(chance.randrange(projects)) for _ in self.stream.arrivals]
         self._lines, self._holds, self._ran_out = defaultdict(deque), {}, {}
         self._shares, self._held, self._instances = {}, Counter(), Counter()
-        self._reviewed_at = 0
+        self._units, self._began, self._cards = Counter(), Counter(), sum(self.stream.cards)
+        self._reviewed_at, self._freed, self._new_lines = 0, set(), []
+        self._tasks = {task for _, _, task in self.stream.arrivals}
 
     def arrive(self, number):
         task, project = self.task(number), self._projects[number]
-        queued = sum(len(line) for key, line in self._lines.items() if key[0] == project)
+        queued = sum(len(self._lines.get((project, each), ())) for each in self._tasks)
         if queued < self.options.max_per_project:
             waiting = Waiting(number, "", project, task, self.planner.size(task))
-            self._lines[waiting.line].append(waiting)
+            if not (line := self._lines[waiting.line]):
+                self._new_lines.append(line)
+            line.append(waiting)
 
     def start(self, number, placed):
         super().start(number, placed)
@@ -147,45 +151,57 @@ class AccelQueue(NoQueue):
     def end(self, number, placed):
         super().end(number, placed)
         self._count(number, placed, -1)
+        self._freed.add(placed[0])
 
     def _count(self, number, placed, sign):
         project = self._projects[number]
         self._instances[placed[0]] += sign
+        self._units[placed[0]] += sign * len(placed[1])
+        self._began[placed[0]] += sign * len(placed[1]) * self.starts[number]
         self._held[project] += sign * slices_of(self.task(number))
         held = Holdings([Units("PGPU", "", self._held[project] / SLICES)])
-        self._shares[project] = queue_order.quota_share(held, None, sum(self.stream.cards))
+        self._shares[project] = queue_order.quota_share(held, None, self._cards)
 
     def serve(self):
-        while True:
-            holder_left = self._serve_lines()
-            if not holder_left and self.now < self._reviewed_at + REVIEW_INTERVAL:
-                return
+        while self._serve_lines() or self.now >= self._reviewed_at + REVIEW_INTERVAL:
             self._review()
 
     def _serve_lines(self):
-        """Start all that fits, in order. Return whether a request with a hold has left."""
-        due, holder_left = [line for line in self._lines.values() if line], False
+        """Start all that fits, in order. Return whether a large request with a hold has left."""
+        hosts, due = [self.fleet.hosts[n] for n in self._freed], self._new_lines
+        self._freed, self._new_lines, holder_left = set(), [], False
+        if hosts:
+            fitting = {t for t in self._tasks if any(self.planner.key(h, t) for h in hosts)}
+            due += [line for key, line in self._lines.items() if line and key[1] in fitting]
         without_room = set()
-        while due:
-            line = min(due, key=lambda line: queue_order.order_key(self._shares, line[0]))
-            if self.has_expired(line[0].id) or self._try(line[0], without_room):
-                holder_left |= line.popleft().id in self._holds
-                if line:
-                    continue
-            due.remove(line)
+        while due := [each for each in due if each]:
+            due.sort(key=lambda line: queue_order.order_key(self._shares, line[0]), reverse=True)
+            while due and not (self.has_expired(due[-1][0].id) or self._try(due[-1][0], without_room)):
+                due.pop()
+            if due and (left := due[-1].popleft()).id in self._holds:
+                holder_left |= left.size > 1
+                if left.size <= 1:
+                    self._close(self.fleet.closed - self._holds.pop(left.id).cards)
         return holder_left
 
     def _try(self, waiting, without_room):
-        holders = [each.holder for each in self._holds.values()]
-        usable = tuple(queue_order.usable_holds(self._shares, waiting, holders))
-        if (waiting.shape, usable) in without_room:
+        task = waiting.shape
+        if task in without_room:
             return False
-        own = [card for each in usable for card in self._holds[each.id].cards]
-        if placed := self.fleet.place(waiting.shape) or self.fleet.place_on(waiting.shape, own):
+        if not (placed := self.fleet.place(task)):
+            holds = self._holds.values()
+            holders = [h.holder for h in holds if self.planner.key(self.fleet.hosts[h.host], task)]
+            usable = queue_order.usable_holds(self._shares, waiting, holders)
+            placed = self.fleet.place_on(task, [c for e in usable for c in self._holds[e.id].cards])
+            if not holders:
+                without_room.add(task)
+        if placed:
             self.start(waiting.id, placed)
-        else:
-            without_room.add((waiting.shape, usable))
         return bool(placed)
+
+    def _close(self, cards):
+        self._freed.update(host for host, _ in cards ^ self.fleet.closed)
+        self.fleet.close(cards)
 
     def _review(self):
         self._reviewed_at, now = self.now, EPOCH + timedelta(seconds=self.now)
@@ -196,7 +212,7 @@ class AccelQueue(NoQueue):
             else:
                 self._ran_out[hold.host] = now
         loads = [
-            HostLoad(n, len(host), len(host) - host.count(()), self._instances[n], self._ran_out.get(n))
+            HostLoad(n, len(host), len(host) - host.count(()), self._instances[n], self.now - self._began[n] / max(1, self._units[n]), self._ran_out.get(n))
             for n, host in enumerate(self.fleet.hosts)
         ]
         heap = sorted((line[0], 0) for line in self._lines.values() if line)
@@ -207,15 +223,17 @@ class AccelQueue(NoQueue):
                 if place + 1 < len(line := self._lines[waiting.line]):
                     heapq.heappush(heap, (line[place + 1], place + 1))
         self._holds = new
-        self.fleet.close({card for hold in new.values() for card in hold.cards})
+        self._close({card for hold in new.values() for card in hold.cards})
 
     def _choose(self, waiting, loads, old, older, now):
         hosts = holding_back.large_enough(loads, waiting.size)
         if not holding_back.may_hold(self.options, waiting, hosts, older):
             return None
         current = old.get(waiting.id)
-        taken = {card for hold in older for card in hold.cards}
-        for host in holding_back.rank_hosts(self.options, now, waiting, hosts, older, current):
+        younger = (each for each in old.values() if each.holder.id > waiting.id)
+        others = holding_back.stronger_holds(waiting, [*older, *younger])
+        taken = {card for hold in others for card in hold.cards}
+        for host in holding_back.rank_hosts(self.options, now, waiting, hosts, others, current):
             free = {n: c for n, c in enumerate(self.fleet.hosts[host]) if (host, n) not in taken}
             closed = tuple((host, n) in self.fleet.closed for n in free)
             if chosen := self.planner.cards_to_hold(tuple(free.values()), closed, waiting.shape):

@@ -12,12 +12,12 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from accel.db.tables import capacity_rows, deployables, devices, queue, vans
+from accel.db.tables import capacity_rows, deployables, devices, queue, usage, vans
 from accel.errors import AccelError, Unavailable
 from accel.ledger import deployable_store
 from accel.ledger.allocation import arqs, dequeue, lease_terms, ownership
 from accel.ledger.availability import Closure
-from accel.ledger.projects import quota_check
+from accel.ledger.projects import quota_check, usage_rows
 from accel.ledger.scheduling import host_filter, host_search, quota_search
 from accel.ledger.sharing import queue_changes, queue_store
 from accel.ledger.sharing.queue_store import IS_HELD_BACK, QUEUE, QueuedRequest
@@ -118,10 +118,11 @@ class _Review:
             if not self._may_hold(waiting, older):
                 return False
         hosts, now = self._hosts_for(waiting), ledger.clock()
-        ranked = holding_back.rank_hosts(self._options, now, waiting, hosts, older, current)
+        others = holding_back.stronger_holds(waiting, self._holds.values())
+        ranked = holding_back.rank_hosts(self._options, now, waiting, hosts, others, current)
         own = [each for each in self._holding if each.caller.project_id == waiting.project]
         try:
-            choice = ledger.on_behalf_of(request.caller).read(_choose, request, ranked, own, older)
+            choice = ledger.on_behalf_of(request.caller).read(_choose, request, ranked, own, others)
         except Unavailable:
             raise
         except AccelError:  # It is over its quota, or the server is about to end it.
@@ -156,32 +157,34 @@ def _read_loads(tx: Transaction, request: QueuedRequest) -> list[HostLoad]:
 
     It counts the cards of the kind of which the request needs the most.
     """
-    groups = request.alternatives[-1].groups
-    queries = host_filter.build_queries(tx, groups, request.caller.project_id)
-    queries.sort(key=queue_store.cards_needed, reverse=True)
+    needs = queue_store.list_needs(tx, request)
     is_open = capacity_rows.c.closed.in_([int(Closure.NO), int(Closure.HELD_BACK)])
     suitable = [
         sa.select(capacity_rows.c.host_id)
         .where(is_open, host_filter.has_offer_hash(capacity_rows, f"hashes{n}"))
         .distinct()
-        for n in range(len(queries))
+        for n in range(len(needs))
     ]
     cards = suitable[0].add_columns(capacity_rows.c.deployable_id).subquery()
     in_use = (vans.c.deployable_id == CARD.id) & vans.c.state.in_(WANTED)
+    its_usage = (usage.c.van_uuid == vans.c.uuid) & usage.c.ended.is_(None)
+    now = usage_rows.seconds(tx.now)
     query = (
         sa.select(
             cards.c.host_id,
             sa.func.count(CARD.id.distinct()),
             sa.func.count(vans.c.deployable_id.distinct()),
             sa.func.count(vans.c.instance_uuid.distinct()),
+            now - sa.func.coalesce(sa.func.avg(usage.c.started, type_=sa.Double), now),
             sa.func.max(sa.case((CARD.held_for.is_(None), CARD.held_until))),
         )
         .select_from(cards.join(deployables, CARD.id == cards.c.deployable_id))
         .outerjoin(vans, in_use)
+        .outerjoin(usage, its_usage)
         .where(*(cards.c.host_id.in_(each.correlate(None)) for each in suitable[1:]))
         .group_by(cards.c.host_id)
     )
-    hashes = {f"hashes{n}": host_filter.offer_hashes([each]) for n, each in enumerate(queries)}
+    hashes = {f"hashes{n}": list(need.offer_hashes) for n, need in enumerate(needs)}
     return list(map(HostLoad._make, tx.execute(query, hashes)))
 
 
@@ -190,12 +193,12 @@ def _choose(
     request: QueuedRequest,
     ranked: Sequence[int],
     holding: Sequence[QueuedRequest],
-    older: Collection[Hold],
+    others: Collection[Hold],
 ) -> _Choice | None:
     """Return the cards to hold back on the first of the ranked hosts that could serve a request.
 
     Raise OverQuota unless the quota allows it together with the project's requests that are
-    `holding` cards back already. The cards of `older` holds are passed over.
+    `holding` cards back already. The cards of the `others` are passed over.
     """
     new, project = request.new, request.caller.project_id
     ownership.project_for_binding(tx, new.instance_uuid, None, project)
@@ -209,7 +212,7 @@ def _choose(
     variants = list(quota_search.within_quota(tx, wanted, allowance))
 
     required = {host_search.requested_host_id(tx, wanted), *(row.host_id for row in held)} - {None}
-    taken = {card for hold in older for card in hold.cards}
+    taken = {card for hold in others for card in hold.cards}
     hosts = [host for host in ranked if required <= {host}]
     for host in hosts[:MAX_PLANNED_HOSTS]:
         on_host = [e for e in host_search.load_hosts(tx, [host])[host] if e.row.id not in taken]

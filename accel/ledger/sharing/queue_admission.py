@@ -7,7 +7,7 @@ from dataclasses import replace
 from accel.errors import AccelError, OverQuota, Refused, Unavailable
 from accel.ledger.allocation import bind_profile, lease_terms, ownership
 from accel.ledger.allocation.bindings import NewBinding
-from accel.ledger.sharing import queue_store
+from accel.ledger.sharing import queue_reasons, queue_store
 from accel.ledger.sharing.queue_store import QueuedRequest
 from accel.ledger.transaction import Ledger, Transaction
 from accel.model.scheduling.planner import BindRequest
@@ -16,7 +16,6 @@ from accel.model.sharing.queue_order import Waiting
 
 MAX_COMPARED = 16
 """The waiting requests that a new one is compared with. With more ahead, the conductor decides."""
-OTHERS_FIRST = "There is room, but the requests ahead of it are served first."
 
 
 def bind_or_queue(
@@ -30,21 +29,14 @@ def bind_or_queue(
     project = ledger.read(_project_of, new)
     caller = replace(ledger.caller, project_id=project, sees_all=False, is_service=False)
     request = QueuedRequest(replace(new, project_id=project), alternatives, caller)
-    reason = OTHERS_FIRST
+    reason = queue_reasons.OTHERS_FIRST
     try:
         if not _is_wanted_ahead(ledger, project, _find_host(ledger, request)):
             with suppress(Refused, OverQuota):  # The conductor will find out why.
                 return claim()
     except (Refused, OverQuota) as refusal:
-        reason = describe(refusal)
+        reason = ledger.on_behalf_of(caller).read(queue_reasons.describe, request, refusal)
     return ledger.write(queue_store.add, request, reason, options)
-
-
-def describe(refusal: Refused | OverQuota) -> str:
-    """Return a refusal as the reason of every request of its line. So it names no profile."""
-    if isinstance(refusal, OverQuota) or not refusal.reasons:
-        return str(refusal)
-    return f"It fits nowhere now: {'; '.join(refusal.reasons)}."
 
 
 def _project_of(tx: Transaction, new: NewBinding) -> str | None:

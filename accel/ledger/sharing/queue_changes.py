@@ -11,7 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from accel.db.tables import capacity_rows, deployables, hosts, offer_classes, profiles, queue
+from accel.db.tables import capacity_rows, deployables, devices, offer_classes, profiles, queue
 from accel.ledger.host_index import OFFER_HASH_RANGE
 from accel.ledger.projects import quotas
 from accel.ledger.sharing.queue_store import IS_HELD_BACK
@@ -39,11 +39,21 @@ _SUMMARY = sa.select(
 _FREED = sa.select(*deployables.c["id", "revision", "freed_at"]).where(
     deployables.c.freed_at >= sa.bindparam("since")
 )
-_FREE_OFFERS = (
-    sa.select(capacity_rows.c.sort_key, hosts.c.name)
-    .join(hosts, hosts.c.id == capacity_rows.c.host_id)
-    .where(capacity_rows.c.deployable_id.in_(sa.bindparam("ids")), capacity_rows.c.free > 0)
+_CHANGED_HOSTS = (
+    sa.select(devices.c.host_id)
+    .join(deployables)
+    .where(deployables.c.id.in_(sa.bindparam("ids")))
+    .distinct()
+    .subquery()
 )
+_FREE_OFFERS = (
+    sa.select(*capacity_rows.c["host_id", "deployable_id", "sort_key"])
+    .join(_CHANGED_HOSTS, capacity_rows.c.host_id == _CHANGED_HOSTS.c.host_id)
+    .where(capacity_rows.c.free > 0)
+)
+
+FreeOffers = dict[int, dict[int, set[int]]]
+"""By the ids of the host and the deployable, the hashes of the offers that have a free unit."""
 
 
 @dataclass(frozen=True)
@@ -95,11 +105,12 @@ class Watcher:
         return changes
 
 
-def list_free_offers(tx: Transaction, deployable_ids: Collection[int]) -> dict[int, set[str]]:
-    """Return, by offer hash, the hosts on which these deployables have a free unit of it."""
-    found: dict[int, set[str]] = {}
+def list_free_offers(tx: Transaction, deployable_ids: Collection[int]) -> FreeOffers:
+    """Return what is free on the hosts of these deployables, held back or not."""
+    found: FreeOffers = {}
     ids = list(deployable_ids)
     for start in range(0, len(ids), BATCH):
         for row in tx.execute(_FREE_OFFERS, {"ids": ids[start : start + BATCH]}):
-            found.setdefault(row.sort_key % OFFER_HASH_RANGE, set()).add(row.name)
+            cards = found.setdefault(row.host_id, {})
+            cards.setdefault(row.deployable_id, set()).add(row.sort_key % OFFER_HASH_RANGE)
     return found

@@ -106,17 +106,10 @@ def _to_entries(
             project_id=row.project_id,
             units=row.units,
             position=positions[row.id],
-            reason=_describe_hold(held.get(row.uuid)) + reasons[row.project_id, row.shape],
+            reason=reasons[row.project_id, row.shape],
             expires_at=row.expires_at,
             held_back=held.get(row.uuid),
         )
         for row in rows
         if row.id in positions and (row.project_id, row.shape) in reasons
     ]
-
-
-def _describe_hold(held: HeldBackCards | None) -> str:
-    if held is None:
-        return ""
-    cards = "1 card is" if len(held.addresses) == 1 else f"{len(held.addresses)} cards are"
-    return f"{cards} held back for it on {held.hostname} until {held.until:%Y-%m-%d %H:%M:%S} UTC. "

@@ -8,9 +8,9 @@ queue are one transaction.
 """
 
 import heapq
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import sqlalchemy as sa
 
@@ -19,10 +19,10 @@ from accel.errors import AccelError, OverQuota, Refused, Unavailable
 from accel.ledger.allocation import arqs, bind_profile, dequeue, displacement
 from accel.ledger.allocation.bindings import BINDING
 from accel.ledger.projects.quotas import ROWS as QUOTA_ROWS
-from accel.ledger.scheduling import host_filter, quota_search
-from accel.ledger.sharing import queue_admission, queue_changes, queue_store
-from accel.ledger.sharing.queue_changes import Changes
-from accel.ledger.sharing.queue_store import QUEUE, QueuedRequest, Standing
+from accel.ledger.scheduling import host_search, quota_search
+from accel.ledger.sharing import queue_changes, queue_reasons, queue_store
+from accel.ledger.sharing.queue_changes import Changes, FreeOffers
+from accel.ledger.sharing.queue_store import QUEUE, Need, QueuedRequest, Standing
 from accel.ledger.supply import placement_grants
 from accel.ledger.supply.claim_guard import KnownAllocations
 from accel.ledger.supply.placement_grants import ReadGrants
@@ -36,7 +36,7 @@ RETRY_INTERVAL = 60
 PLACEMENT_RETRY_INTERVAL = 0.5
 """The same if Placement's allocations were in the way, as nothing tells accel when they end."""
 
-EXPIRED = "it was still queued when its queue_timeout ran out"
+EXPIRED = "its queue_timeout ran out ({reason})"
 PROFILE_DELETED = "its device profile was deleted while it was queued"
 SELF_SERVICE_ENDED = f"its project's quota no longer has {SELF_SERVICE}"
 
@@ -48,18 +48,24 @@ class _Obstacle:
     """Why a line cannot be served, and which changes could end that."""
 
     retry_at: float
-    offer_hashes: Collection[int] = ()
-    """A unit of one of these becomes free."""
-    hostname: str | None = None
-    """The host on which it must, if the request names one."""
+    needs: tuple[Need, ...] = ()
+    """A host comes to have all this free. It is empty if room is not what is lacking."""
+    host: int | None = None
+    """The only host that counts, if the request names one."""
     over_quota: Standing | None = None
     """If the quota is in the way: the project's standing changes from this."""
     is_projects_own: bool = False
     """Another project's request of the same shape might fit."""
 
-    def may_end_with(self, free_offers: Mapping[int, Collection[str]]) -> bool:
-        hosts = (free_offers.get(each, ()) for each in self.offer_hashes)
-        return any(self.hostname in names if self.hostname else names for names in hosts)
+
+def _may_fit(free: FreeOffers, needs: tuple[Need, ...], host: int | None) -> bool:
+    """Return whether one of these hosts has enough cards with room. It may still not fit there."""
+
+    def has(cards: Mapping[int, set[int]], need: Need) -> bool:
+        return sum(not need.offer_hashes.isdisjoint(own) for own in cards.values()) >= need.cards
+
+    hosts = (cards for number, cards in free.items() if host in (None, number))
+    return bool(needs) and any(all(has(cards, need) for need in needs) for cards in hosts)
 
 
 class QueueServer:
@@ -92,7 +98,8 @@ class QueueServer:
         due = [line for line in self._firsts if changes.offers or line not in known]
         if changes.freed and known:
             free = ledger.read(queue_changes.list_free_offers, changes.freed)
-            due += [line for line, obstacle in known.items() if obstacle.may_end_with(free)]
+            may_fit = cache(partial(_may_fit, free))
+            due += [line for line, each in known.items() if may_fit(each.needs, each.host)]
         over_quota = {line: each.over_quota for line, each in known.items() if each.over_quota}
         if over_quota and (changes.freed or changes.quotas):
             current = ledger.read(queue_store.list_standings, {line[0] for line in over_quota})
@@ -151,11 +158,10 @@ class QueueServer:
         if request is None:
             return None
         request = request.with_alternatives(usable_holds=usable)
-        allocated: set[str] = set()
+        own, allocated = ledger.on_behalf_of(request.caller), set[str]()
 
         def claim(known: KnownAllocations | None) -> None:
             allocated.update(known.closed_providers if known else ())
-            own = ledger.on_behalf_of(request.caller)
             bind_profile.bind(own, request.new, request.alternatives, known)
 
         try:
@@ -169,7 +175,9 @@ class QueueServer:
                 alone = ledger.write(queue_store.give_own_line, waiting)
                 self._firsts[alone.line] = alone
                 return None
-            ledger.write(queue_store.set_reason, waiting, queue_admission.describe(refusal))
+            reason = own.read(queue_reasons.describe, request, refusal)
+            if reason != request.reason:
+                ledger.write(queue_store.set_reason, waiting, reason)
             delay = PLACEMENT_RETRY_INTERVAL if allocated else RETRY_INTERVAL
             retry_at = ledger.timekeeping.uptime() + delay
             return ledger.read(_find_obstacle, request, refusal, now, retry_at)
@@ -187,11 +195,10 @@ def _find_obstacle(
     if over_quota and quota_search.NO_ROOM_WITHIN not in refusal.reasons:
         return _Obstacle(retry_at, over_quota=over_quota, is_projects_own=True)
     wanted = request.alternatives[-1]
-    queries = host_filter.build_queries(tx, wanted.groups, request.caller.project_id)
     # An FPGA region may be reserved for a project.
-    has_fpga = any(query.request.resource_class == "FPGA" for query in queries)
-    hashes = host_filter.offer_hashes(queries)
-    return _Obstacle(retry_at, hashes, wanted.hostname, over_quota, bool(over_quota) or has_fpga)
+    has_fpga = any(unit.resource_class == "FPGA" for group in wanted.groups for unit in group)
+    needs, host = queue_store.list_needs(tx, request), host_search.requested_host_id(tx, wanted)
+    return _Obstacle(retry_at, needs, host, over_quota, bool(over_quota) or has_fpga)
 
 
 def _end_requests(ledger: Ledger, changes: Changes) -> bool:
@@ -209,8 +216,9 @@ def _end_requests(ledger: Ledger, changes: Changes) -> bool:
         causes.append((BINDING.self_service & QUEUE.project_id.not_in(allowed), SELF_SERVICE_ENDED))
     ended = False
     for where, fault in causes:
-        while uuids := ledger.read(_list_batch, where):
-            ledger.write(dequeue.fail, uuids, fault)
+        while by_fault := ledger.read(_list_batch, where, fault):
+            for text, uuids in by_fault.items():
+                ledger.write(dequeue.fail, uuids, text)
             ended = True
     return ended
 
@@ -219,6 +227,11 @@ def _list_self_service_projects(tx: Transaction) -> list[str]:
     return [row.project_id for row in tx.execute(QUOTA_ROWS) if row.quota.self_service]
 
 
-def _list_batch(tx: Transaction, where: Condition) -> list[str]:
-    query = sa.select(QUEUE.binding_uuid).select_from(queue_store.WITH_BINDING)
-    return list(tx.execute(query.where(where, dequeue.IS_QUEUED).limit(dequeue.BATCH)).scalars())
+def _list_batch(tx: Transaction, where: Condition, fault: str) -> dict[str, list[str]]:
+    """Return the UUIDs of a batch of the matching requests, by their faults."""
+    query = sa.select(QUEUE.binding_uuid, QUEUE.reason).select_from(queue_store.WITH_BINDING)
+    found: dict[str, list[str]] = {}
+    for row in tx.execute(query.where(where, dequeue.IS_QUEUED).limit(dequeue.BATCH)):
+        reason = queue_reasons.without_cards(row.reason).removesuffix(".")
+        found.setdefault(fault.format(reason=reason), []).append(row.binding_uuid)
+    return found

@@ -1,6 +1,7 @@
 """Stores queued requests, and reads them with what decides their order."""
 
 import hashlib
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -35,7 +36,8 @@ FIRST_IDS = _FIRST_IDS.subquery()
 """Of the oldest request of each line."""
 FIRST_IN_LINE = WAITING.join(FIRST_IDS, FIRST_IDS.c.id == QUEUE.id)
 REQUEST = (
-    sa.select(QUEUE.request, *BINDING["uuid", "instance_uuid", "project_id", "self_service"])
+    sa.select(*QUEUE["request", "reason"])
+    .add_columns(*BINDING["uuid", "instance_uuid", "project_id", "self_service"])
     .select_from(WITH_BINDING)
     .where(QUEUE.id == sa.bindparam("id"))
 )
@@ -78,11 +80,19 @@ class QueuedRequest:
     """The strictest first."""
     caller: Caller
     """The binding's project, with no right beyond it. So a refusal is fit for its members."""
+    reason: str = ""
 
     def with_alternatives(self, **changes: object) -> "QueuedRequest":
         """Return the request with these fields changed in each alternative."""
         changed = [replace(each, **changes) for each in self.alternatives]  # type: ignore[arg-type]
         return replace(self, alternatives=changed)
+
+
+class Need(NamedTuple):
+    """At least so many cards of one host must each have one of these offers."""
+
+    cards: int
+    offer_hashes: frozenset[int]
 
 
 class Standing(NamedTuple):
@@ -138,12 +148,11 @@ def load(tx: Transaction, waiting: Waiting) -> QueuedRequest | None:
     )
     caller = Caller(row.project_id, stored.request_id, False, self_service=row.self_service)
     owner = self_service.unit_owner(caller, row.instance_uuid)
-    return QueuedRequest(new, _for_instance(stored.alternatives, owner), caller)
+    return QueuedRequest(new, _for_instance(stored.alternatives, owner), caller, row.reason)
 
 
 def set_reason(tx: Transaction, waiting: Waiting, reason: str) -> None:
-    changed = (QUEUE.id == waiting.id) & (QUEUE.reason != reason)
-    tx.execute(queue.update().where(changed).values(reason=reason))
+    tx.execute(queue.update().where(QUEUE.id == waiting.id).values(reason=reason))
 
 
 def give_own_line(tx: Transaction, waiting: Waiting) -> Waiting:
@@ -198,7 +207,18 @@ def list_shares(tx: Transaction, projects: Collection[str | None]) -> queue_orde
 
 def cards_needed(query: CapacityQuery) -> float:
     """Return the fewest cards that could have all the units of a query."""
-    return query.total / max([1, *(each.max_units for each in query.ranges)])
+    most_on_a_card = max([1, query.amount, *(each.max_units for each in query.ranges)])
+    return query.total / most_on_a_card
+
+
+def list_needs(tx: Transaction, request: QueuedRequest) -> tuple[Need, ...]:
+    """Return what a host must have for each kind of unit of a request, the most cards first."""
+    groups = request.alternatives[-1].groups
+    needs = (
+        Need(math.ceil(cards_needed(query)), frozenset(host_filter.offer_hashes([query])))
+        for query in host_filter.build_queries(tx, groups, request.caller.project_id)
+    )
+    return tuple(sorted(needs, key=lambda need: -need.cards))
 
 
 def _for_instance(alternatives: Sequence[BindRequest], instance: str | None) -> list[BindRequest]:

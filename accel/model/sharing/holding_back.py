@@ -2,7 +2,6 @@
 
 import bisect
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -18,6 +17,8 @@ MAX_HOLDS = 32
 """The requests of one project that may have cards held back at once."""
 ALL_PROJECTS = 2
 """All projects together may have this many times what one may."""
+LEAST_AGE = 600
+POWER = 1
 REVIEW_INTERVAL = 10
 """Seconds after which a hold is moved to a host that has become better."""
 
@@ -48,6 +49,8 @@ class HostLoad(NamedTuple):
     cards: int
     busy_cards: int
     instances: int
+    mean_age: float
+    """For how many seconds its units have been bound."""
     ran_out_at: datetime | None = None
     """When a hold on it last ended without its request being served."""
 
@@ -63,16 +66,24 @@ def may_hold(
     """Return whether one more hold is allowed on these hosts, which could serve the request.
 
     The limit is a part of these hosts' cards, and not of the fleet's, so that a rare model is not
-    held back whole. The last hold may pass it, or a small fleet could have none.
+    held back whole. The last hold may pass it, or a small fleet could have none. Of a project's
+    requests for a card or less, one has a hold at a time: the rest would only crowd out large ones.
     """
+    own = [each for each in holds if each.holder.project == waiting.project]
+    if waiting.size <= 1 and any(each.holder.size <= 1 for each in own):
+        return False
     hosts = {each.host for each in loads}
     limit = sum(each.cards for each in loads) * options.max_held_percent / 100
-    own = [each for each in holds if each.holder.project == waiting.project]
     return bool(options.hold_time) and all(
         len(counted) < times * MAX_HOLDS
         and sum(len(each.cards) for each in counted if each.host in hosts) < times * limit
         for counted, times in ((own, 1), (holds, ALL_PROJECTS))
     )
+
+
+def stronger_holds(waiting: Waiting, holds: Iterable[Hold]) -> list[Hold]:
+    """Return the holds whose cards a request's own may not take: those of older or larger ones."""
+    return [e for e in holds if e.holder.id < waiting.id or e.holder.size > waiting.size]
 
 
 def rank_hosts(
@@ -89,22 +100,18 @@ def rank_hosts(
     its cards. So is one with too few cards beside those of the `others`. Of equal hosts, the
     `current` hold's comes first.
     """
-    needed, taken = math.ceil(waiting.size), Counter[int]()
+    needed, taken = math.ceil(waiting.size), dict[int, int]()
     for hold in others:
-        taken[hold.host] += min(len(hold.cards), math.ceil(hold.holder.size))
-
-    def is_available(load: HostLoad) -> bool:
-        rests = load.ran_out_at and load.ran_out_at <= now < load.ran_out_at + rest
-        return not rests and load.cards - taken[load.host] >= needed
-
-    def instances_in_the_way(load: HostLoad) -> float:
-        missing = needed - max(0, load.cards - load.busy_cards - taken[load.host])
-        return max(0, load.instances * missing / max(1, load.busy_cards))
-
-    rest, own = timedelta(seconds=options.hold_time), current and current.host
-    ready = filter(is_available, loads)
-    ranked = sorted(ready, key=lambda e: (instances_in_the_way(e), e.host != own, e.cards, e.host))
-    return [each.host for each in ranked]
+        cards = min(len(hold.cards), math.ceil(hold.holder.size))
+        taken[hold.host] = taken.get(hold.host, 0) + cards
+    rested, own, ranked = now - timedelta(seconds=options.hold_time), current and current.host, []
+    for host, cards, busy, instances, age, ran_out_at in loads:
+        available = cards - taken.get(host, 0)
+        if available >= needed and not (ran_out_at and rested < ran_out_at <= now):
+            to_empty = min(needed, busy + needed - available)
+            in_the_way = instances * (age + LEAST_AGE) ** POWER * to_empty / busy if to_empty > 0 else 0
+            ranked.append((in_the_way, host != own, cards, host))
+    return [each[-1] for each in sorted(ranked)]
 
 
 def choose_cards(

@@ -52,7 +52,7 @@ def show_sharing(ctx: RequestContext) -> FleetSharing:
         reply["projects"] = [show_quota(each) for each in projects[:MAX_ROWS]]
     if ctx.allows("accel:queue:get_all"):
         queue, totals["queue"] = ctx.ledger.read(queue_listing.list_page, Paging(MAX_ROWS))
-        reply["queue"] = [show_entry(each) for each in queue.items]
+        reply["queue"] = [show_entry(ctx, each) for each in queue.items]
     if ctx.allows("accel:binding:get_all"):
         leases, totals["leases"], totals["overdue"] = ctx.ledger.read(
             fleet_sharing.list_leases, MAX_ROWS

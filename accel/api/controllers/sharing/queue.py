@@ -4,7 +4,7 @@ from accel.api import replies
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
 from accel.api.request_fields import PageQuery
-from accel.api.views import format_time
+from accel.api.views import format_time, show_queue_reason
 from accel.ledger.sharing import queue_listing
 from accel.model.records import QueueEntry
 
@@ -44,10 +44,11 @@ class QueueController:
     def get_all(self, ctx: RequestContext, query: PageQuery) -> Queue:
         """List the queued bindings, in the order in which they are served."""
         page, total = ctx.ledger.read(queue_listing.list_page, query.paging())
-        return {"queue": list(map(show_entry, page.items)), "total": total, **ctx.next_link(page)}
+        shown = [show_entry(ctx, each) for each in page.items]
+        return {"queue": shown, "total": total, **ctx.next_link(page)}
 
 
-def show_entry(entry: QueueEntry) -> QueuedBinding:
+def show_entry(ctx: RequestContext, entry: QueueEntry) -> QueuedBinding:
     held_back: HeldBackCards | None = None
     if cards := entry.held_back:
         until = format_time(cards.until)
@@ -59,7 +60,7 @@ def show_entry(entry: QueueEntry) -> QueuedBinding:
         "project_id": entry.project_id,
         "units": entry.units,
         "position": entry.position,
-        "reason": entry.reason,
+        "reason": show_queue_reason(ctx, entry),
         "created_at": format_time(entry.created_at),
         "queue_expires_at": format_time(entry.expires_at),
         "held_back": held_back,

@@ -59,6 +59,7 @@ def test_a_request_binds_at_once_if_it_can_and_else_waits_for_a_release(rig, api
 
 def test_a_new_host_a_resume_and_a_raised_quota_each_make_room(rig, api):
     three = enqueue(rig, CARD, CARD, CARD)
+    assert three["reason"].startswith("No host has the cards for it, even when idle: ")
     assert held_back(rig) == {}
     add_host(rig, "two", 3)
     conduct(rig)
@@ -74,7 +75,7 @@ def test_a_new_host_a_resume_and_a_raised_quota_each_make_room(rig, api):
 
     set_quota(api, {"cards": 0}, "vision")
     over = enqueue(rig, CARD, project_id="vision")
-    assert "limit 0, held 0, asked 1" in over["reason"]
+    assert "limit 0, held 0, asked 1. It needs a larger quota" in over["reason"]
     assert held_back(rig) == {}
     set_quota(api, {"cards": 1}, "vision")
     conduct(rig)
@@ -94,6 +95,7 @@ def test_the_least_part_of_a_quota_goes_first_and_then_the_oldest(rig, api):
     assert order == [asked[n]["uuid"] for n in (2, 3, 1, 0, 4)]
     own = as_role(api, "reader", "small").get("/v2/queue?limit=1")
     assert ([each["position"] for each in own["queue"]], own["total"]) == ([4], 2)
+    assert own["queue"][0]["reason"].endswith("No host has room for it now.")
     assert [each["position"] for each in api.all("queue", "marker=3")] == [4, 5]
 
     # After its first, `free` holds a sixth too, and the request of `large` is older.
@@ -107,8 +109,6 @@ def test_a_newcomer_takes_only_room_that_no_request_ahead_can_use(rig, api):
     rig.bind(QUARTER)
     card = rig.bind(CARD)
     with_no_hold = enqueue(rig, CARD, CARD, CARD)
-    older = enqueue(rig, HALF)
-    rig.api.release(older)
     rig.bind(QUARTER, queue=True)
     older = api.try_bind(HALF, queue=True).json
     rig.release(card)
@@ -137,7 +137,7 @@ def test_a_request_can_be_cancelled_or_expire(rig, api):
     release(rig, first)
     failed = api.get(f"/v2/bindings/{expiring['uuid']}?wait=300")
     assert (failed["state"], failed["hostname"], failed["position"]) == ("BindFailed", None, None)
-    assert "queue_timeout" in failed["fault"]
+    assert failed["fault"] == "its queue_timeout ran out (No host has room for it now)"
     rig.bind(HALF)
     api.release(deleted)
     assert len(api.all("bindings")) == 5
