@@ -26,14 +26,18 @@ PROJECTS, UNITS_OF_INSTANCE, OPEN_EVERY = 200, 4, 17
 MODELS = ("NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-40GB", "NVIDIA L40S", "Xilinx Alveo U250")
 MONTH = 31 * 86400
 END = usage_rows.seconds(datetime(2030, 1, 1))
-PERIOD = "from=2029-12-01&to=2030-01-01"
+MONTHS_END, PROJECT = "to=2030-01-01", f"{7:032}"
+EARLY_ON = "to=2029-12-01T00:10"
 QUERIES = {
-    "by project": "by=project",
-    "by model": "by=model",
-    "by project and model, as CSV": "by=project,model&format=csv",
-    "one project, by model": f"by=model&project_id={7:032}",
-    "by instance, a page": "by=project,model,instance",
-    "one project, by instance, as CSV": f"by=instance&project_id={7:032}&format=csv",
+    "by project": f"{MONTHS_END}&by=project",
+    "by model": f"{MONTHS_END}&by=model",
+    "by project and model, as CSV": f"{MONTHS_END}&by=project,model&format=csv",
+    "by instance, a page": f"{MONTHS_END}&by=project,model,instance",
+    "by instance, ten minutes": f"{EARLY_ON}&by=instance",
+    "by instance, ten minutes, as CSV": f"{EARLY_ON}&by=instance&format=csv",
+    "one project, by model": f"{MONTHS_END}&by=model&project_id={PROJECT}",
+    "one project, by instance, a page": f"{MONTHS_END}&by=instance&project_id={PROJECT}",
+    "one project, by instance, as CSV": f"{MONTHS_END}&by=instance&project_id={PROJECT}&format=csv",
 }
 BATCH = 20_000
 
@@ -82,10 +86,10 @@ def measure(database_url, rows=1_000_000, months=1, rounds=3):
     """Yield each report's name, its median seconds, and this process's CPU seconds for it."""
     with tempfile.TemporaryDirectory() as name, closing(Rig(Path(name), database_url)) as rig:
         fill(rig.ledger.database.engine.url, rows, months)
-        paths = {case: f"/v2/usage?{PERIOD}&{query}" for case, query in QUERIES.items()}
+        paths = {case: f"/v2/usage?from=2029-12-01&{query}" for case, query in QUERIES.items()}
         # A claim counts the same rows, and must not be led to the reports' index.
-        paths["one project's holdings"] = f"/v2/quotas/{7:032}"
-        rig.api.expect(200, "PUT", f"/v2/quotas/{7:032}", {"limits": {"cards": 1}})
+        paths["one project's holdings"] = f"/v2/quotas/{PROJECT}"
+        rig.api.expect(200, "PUT", f"/v2/quotas/{PROJECT}", {"limits": {"cards": 1}})
         for case, path in paths.items():
             times = []
             for _ in range(rounds):

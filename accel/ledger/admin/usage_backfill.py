@@ -1,17 +1,19 @@
 """Starts the usage of the units that were bound before the upgrade that added it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import sqlalchemy as sa
 
 from accel.db.tables import deployables, usage, vans
 from accel.ledger import deployable_store
+from accel.ledger.deployable_store import VAN_COLUMNS, Van
 from accel.ledger.projects import usage_rows
 from accel.ledger.transaction import Ledger, Transaction
 
 BATCH = 200
 
-UNRECORDED = sa.select(vans.c.deployable_id, vans.c.uuid).where(
+UNRECORDED = sa.select(vans.c.deployable_id).where(
     vans.c.state.in_(deployable_store.CHARGED),
     vans.c.instance_uuid.is_not(None),
     ~sa.exists().where(usage.c.van_uuid == vans.c.uuid, usage_rows.NOT_ENDED),
@@ -28,6 +30,9 @@ def start_missing_usage(ledger: Ledger) -> None:
 def _start_batch(tx: Transaction, ids: Sequence[int]) -> None:
     locked = {each.row.id: each for each in deployable_store.lock(tx, deployables.c.id.in_(ids))}
     # Read again under the lock, as another service may have started or ended them.
-    rows = tx.execute(UNRECORDED.where(vans.c.deployable_id.in_(ids))).all()
-    held = [(locked[row.deployable_id], row.uuid) for row in rows]
-    usage_rows.start(tx, [each.held_unit(each.vans[uuid]) for each, uuid in held])
+    query = UNRECORDED.add_columns(vans.c.uuid, *VAN_COLUMNS).where(vans.c.deployable_id.in_(ids))
+    units = [
+        replace(locked[row.deployable_id].held_unit(Van.from_row(row)), van_uuid=row.uuid)
+        for row in tx.execute(query).all()
+    ]
+    usage_rows.start(tx, units)
