@@ -60,8 +60,10 @@ class RealNames:
             return body | {"limits": self._limits(body.get("limits"))}
         is_bind = (method, noun, named) == ("POST", "bindings", None)
         if often and is_bind and isinstance(body, dict):
-            # The schema cannot say that it needs a profile unless it names an offer.
-            plain = {key: each for key, each in body.items() if key not in ("offer", "scheduler")}
+            # The schema cannot say which fields need which others.
+            unwanted = ["offer", "scheduler", "more_deployable_uuids"]
+            unwanted += ["replaces"] if body.get("queue") else ["queue_timeout"]
+            plain = {key: each for key, each in body.items() if key not in unwanted}
             body = {"device_profile_name": "", **plain}
         return self._value("", body)
 

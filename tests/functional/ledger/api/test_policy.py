@@ -67,7 +67,7 @@ def test_only_discovery_and_health_are_public():
         policy.ALL_PROJECTS,
         policy.FOR_PROJECT,
         policy.SELF_SERVICE,
-        "accel:fleet:get",
+        "accel:fleet:get_own",
         "accel:metrics:all_projects",
     }
 
