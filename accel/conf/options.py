@@ -299,7 +299,7 @@ PLACEMENT = [
 QUEUE = [
     cfg.IntOpt(
         "max_per_project",
-        default=1000,
+        default=10000,
         min=0,
         help="Bindings that one project may have queued. A further one gets 409.",
     ),
@@ -312,7 +312,7 @@ QUEUE = [
     ),
     cfg.IntOpt(
         "hold_time",
-        default=8 * 3600,
+        default=12 * 3600,
         min=0,
         max=365 * 86400,
         help="Seconds for which cards are held back for a queued binding. If it is not served by "
@@ -320,7 +320,7 @@ QUEUE = [
     ),
     cfg.IntOpt(
         "max_held_percent",
-        default=10,
+        default=15,
         min=1,
         max=100,
         help="Once this part of the cards that could serve a queued binding is held back for its "

@@ -34,7 +34,7 @@ from tests.support.rig import Rig
 
 DAYS = 3
 PROJECTS = 1, 8
-REVIEW_INTERVAL = 60
+REVIEW_INTERVAL = 300
 LEAST_EIGHTS = 90
 MOST_POINTS_LOST = 5
 SIZES = "slice", 1, 2, 4, 8
@@ -130,8 +130,8 @@ class AccelQueue(NoQueue):
         chance = random.Random(self.stream.seed)
         self._projects = [str(chance.randrange(projects)) for _ in self.stream.arrivals]
         self._lines, self._holds, self._ran_out = defaultdict(deque), {}, {}
-        self._shares, self._held, self._instances = {}, Counter(), Counter()
-        self._units, self._began, self._cards = Counter(), Counter(), sum(self.stream.cards)
+        self._shares, self._held = {}, Counter()
+        self._began, self._cards = defaultdict(dict), sum(self.stream.cards)
         self._reviewed_at, self._freed, self._new_lines = 0, set(), []
         self._tasks = {task for _, _, task in self.stream.arrivals}
 
@@ -146,18 +146,17 @@ class AccelQueue(NoQueue):
 
     def start(self, number, placed):
         super().start(number, placed)
-        self._count(number, placed, 1)
+        self._began[placed[0]][number] = [self.now] * len(placed[1])
+        self._count(number, 1)
 
     def end(self, number, placed):
         super().end(number, placed)
-        self._count(number, placed, -1)
+        del self._began[placed[0]][number]
+        self._count(number, -1)
         self._freed.add(placed[0])
 
-    def _count(self, number, placed, sign):
+    def _count(self, number, sign):
         project = self._projects[number]
-        self._instances[placed[0]] += sign
-        self._units[placed[0]] += sign * len(placed[1])
-        self._began[placed[0]] += sign * len(placed[1]) * self.starts[number]
         self._held[project] += sign * slices_of(self.task(number))
         held = Holdings([Units("PGPU", "", self._held[project] / SLICES)])
         self._shares[project] = queue_order.quota_share(held, None, self._cards)
@@ -175,8 +174,11 @@ class AccelQueue(NoQueue):
             due += [line for key, line in self._lines.items() if line and key[1] in fitting]
         without_room = set()
         while due := [each for each in due if each]:
-            due.sort(key=lambda line: queue_order.order_key(self._shares, line[0]), reverse=True)
-            while due and not (self.has_expired(due[-1][0].id) or self._try(due[-1][0], without_room)):
+            key = partial(queue_order.serving_key, self._shares, self._holders())
+            due.sort(key=lambda line, key=key: key(line[0]), reverse=True)
+            while due and not (
+                self.has_expired(due[-1][0].id) or self._try(due[-1][0], without_room)
+            ):
                 due.pop()
             if due and (left := due[-1].popleft()).id in self._holds:
                 holder_left |= left.size > 1
@@ -199,6 +201,15 @@ class AccelQueue(NoQueue):
             self.start(waiting.id, placed)
         return bool(placed)
 
+    def _holders(self):
+        return [each.holder for each in self._holds.values()]
+
+    def _load(self, number):
+        host, most = self.fleet.hosts[number], holding_back.LONGEST_COUNTED_AGE
+        ages = [min(self.now - t, most) for task in self._began[number].values() for t in task]
+        busy = len(host) - host.count(())
+        return HostLoad(number, len(host), busy, len(ages), sum(ages), self._ran_out.get(number))
+
     def _close(self, cards):
         self._freed.update(host for host, _ in cards ^ self.fleet.closed)
         self.fleet.close(cards)
@@ -211,10 +222,7 @@ class AccelQueue(NoQueue):
                 old[number] = hold
             else:
                 self._ran_out[hold.host] = now
-        loads = [
-            HostLoad(n, len(host), len(host) - host.count(()), self._instances[n], self.now - self._began[n] / max(1, self._units[n]), self._ran_out.get(n))
-            for n, host in enumerate(self.fleet.hosts)
-        ]
+        loads = list(map(self._load, range(len(self.fleet.hosts))))
         heap = sorted((line[0], 0) for line in self._lines.values() if line)
         while heap:
             waiting, place = heapq.heappop(heap)
@@ -238,7 +246,9 @@ class AccelQueue(NoQueue):
             closed = tuple((host, n) in self.fleet.closed for n in free)
             if chosen := self.planner.cards_to_hold(tuple(free.values()), closed, waiting.shape):
                 cards = frozenset((host, list(free)[n]) for n in chosen)
-                ends = [each.until for each in old.values() if each is current or each.cards & cards]
+                ends = [
+                    each.until for each in old.values() if each is current or each.cards & cards
+                ]
                 until = min(ends, default=now + timedelta(seconds=self.options.hold_time))
                 return Hold(waiting, host, cards, until)
         return None

@@ -168,14 +168,14 @@ def _read_loads(tx: Transaction, request: QueuedRequest) -> list[HostLoad]:
     cards = suitable[0].add_columns(capacity_rows.c.deployable_id).subquery()
     in_use = (vans.c.deployable_id == CARD.id) & vans.c.state.in_(WANTED)
     its_usage = (usage.c.van_uuid == vans.c.uuid) & usage.c.ended.is_(None)
-    now = usage_rows.seconds(tx.now)
+    age, most = usage_rows.seconds(tx.now) - usage.c.started, holding_back.LONGEST_COUNTED_AGE
     query = (
         sa.select(
             cards.c.host_id,
             sa.func.count(CARD.id.distinct()),
             sa.func.count(vans.c.deployable_id.distinct()),
-            sa.func.count(vans.c.instance_uuid.distinct()),
-            now - sa.func.coalesce(sa.func.avg(usage.c.started, type_=sa.Double), now),
+            sa.func.count(vans.c.id),
+            sa.func.coalesce(sa.func.sum(sa.case((age > most, most), (age > 0, age))), 0.0),
             sa.func.max(sa.case((CARD.held_for.is_(None), CARD.held_until))),
         )
         .select_from(cards.join(deployables, CARD.id == cards.c.deployable_id))

@@ -121,7 +121,7 @@ class QueueServer:
         standings = ledger.read(queue_store.list_standings, projects)
         cards = ledger.read(queue_store.count_fleet_cards)
         shares = {p: queue_order.quota_share(*each, cards) for p, each in standings.items()}
-        key = partial(queue_order.order_key, shares)
+        key = partial(queue_order.serving_key, shares, holders)
         heap = sorted((key(self._firsts[line]), self._firsts[line]) for line in due)
         without_room: dict[object, _Obstacle] = {}
         while heap:

@@ -17,8 +17,8 @@ MAX_HOLDS = 32
 """The requests of one project that may have cards held back at once."""
 ALL_PROJECTS = 2
 """All projects together may have this many times what one may."""
-LEAST_AGE = 600
-POWER = 1
+LEAST_WAIT, LONGEST_COUNTED_AGE = 300, 4 * 3600
+"""Seconds. A unit is expected to stay for the first, and as long again as it has, up to the second."""
 REVIEW_INTERVAL = 10
 """Seconds after which a hold is moved to a host that has become better."""
 
@@ -48,9 +48,9 @@ class HostLoad(NamedTuple):
     host: int
     cards: int
     busy_cards: int
-    instances: int
-    mean_age: float
-    """For how many seconds its units have been bound."""
+    units: int
+    total_age: float
+    """The sum of the seconds for which its units have been bound, each up to a limit."""
     ran_out_at: datetime | None = None
     """When a hold on it last ended without its request being served."""
 
@@ -94,23 +94,25 @@ def rank_hosts(
     others: Iterable[Hold],
     current: Hold | None,
 ) -> list[int]:
-    """Return the hosts on which to hold cards back, best first: those with the fewest to wait for.
+    """Return the hosts on which to hold cards back, those that should be ready soonest first.
 
-    A host on which a hold has run out is left alone for as long again, so that others get to use
-    its cards. So is one with too few cards beside those of the `others`. Of equal hosts, the
-    `current` hold's comes first.
+    Most units are released soon, and one that has stayed long tends to stay longer. So the best
+    host has few and young units in the way. Of equal hosts, the `current` hold's comes first.
+
+    A host on which a hold has run out is passed over for as long again, so that others get to use
+    its cards. So is one with too few cards beside those of the `others`.
     """
     needed, taken = math.ceil(waiting.size), dict[int, int]()
     for hold in others:
         cards = min(len(hold.cards), math.ceil(hold.holder.size))
         taken[hold.host] = taken.get(hold.host, 0) + cards
     rested, own, ranked = now - timedelta(seconds=options.hold_time), current and current.host, []
-    for host, cards, busy, instances, age, ran_out_at in loads:
+    for host, cards, busy, units, age, ran_out_at in loads:
         available = cards - taken.get(host, 0)
         if available >= needed and not (ran_out_at and rested < ran_out_at <= now):
             to_empty = min(needed, busy + needed - available)
-            in_the_way = instances * (age + LEAST_AGE) ** POWER * to_empty / busy if to_empty > 0 else 0
-            ranked.append((in_the_way, host != own, cards, host))
+            wait = (units * LEAST_WAIT + age) * to_empty / busy if to_empty > 0 else 0
+            ranked.append((wait, host != own, cards, host))
     return [each[-1] for each in sorted(ranked)]
 
 

@@ -1,6 +1,6 @@
 """The order in which the queue is served."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from accel.model.sharing.holdings import Holdings
@@ -40,6 +40,19 @@ def quota_share(held: Holdings, quota: Quota | None, fleet_cards: int) -> float:
 def order_key(shares: Shares, waiting: Waiting) -> tuple[float, int]:
     """Sort by this: the project that holds the least of its quota first, and then the oldest."""
     return shares.get(waiting.project, 0), waiting.id
+
+
+def serving_key(
+    shares: Shares, holders: Collection[Waiting], waiting: Waiting
+) -> tuple[float, int]:
+    """Like `order_key`, but a request for several cards that has a hold counts half the share.
+
+    It then gets a host that becomes free at once, as when a request like it ends, before smaller
+    ones break that up. A project that holds under half as much still comes first.
+    """
+    share, age = order_key(shares, waiting)
+    is_favoured = waiting.size > 1 and usable_holds(shares, waiting, holders)
+    return share / 2 if is_favoured else share, age
 
 
 def usable_holds(shares: Shares, waiting: Waiting, holders: Iterable[Waiting]) -> list[Waiting]:

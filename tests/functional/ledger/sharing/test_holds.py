@@ -104,6 +104,38 @@ def test_a_hold_moves_to_a_better_host_and_off_a_drained_one_and_keeps_its_end(r
     assert api.all("queue")[0]["held_back"]["until"] == until
 
 
+def test_young_units_are_waited_for_rather_than_old_ones(rig):
+    add_host(rig, "two", 2)
+    rig.bind(HALF, hostname="one")
+    rig.advance(3600, 3600)
+    for _ in range(3):
+        rig.bind(HALF, hostname="two")
+    large = enqueue(rig, CARD, CARD)
+    assert held_back(rig) == {large["uuid"]: ("two", 2)}
+
+
+@pytest.mark.parametrize(("limit", "served"), [(1.5, "large"), (10, "small")])
+def test_a_host_that_becomes_free_at_once_goes_to_a_holder_if_that_is_fair(rig, limit, served):
+    for host in ("two", "three"):
+        add_host(rig, host, 2)
+    set_quota(rig.api, {"cards": 10}, "p")
+    set_quota(rig.api, {"cards": limit}, "q")
+    rig.bind(QUARTER, hostname="one", project_id="p")
+    whole = [
+        rig.bind(CARD, CARD, hostname=h, project_id=p) for h, p in (("two", "p"), ("three", "r"))
+    ]
+    rig.bind(QUARTER, hostname="one", project_id="q")
+    asked = {"large": enqueue(rig, CARD, CARD, project_id="p")}
+    enqueue(
+        rig, QUARTER, hostname="two", project_id="q"
+    )  # It has q's one hold for a small request.
+    asked["small"] = enqueue(rig, CARD, project_id="q")
+    assert rig.api.binding(asked["small"])["position"] < rig.api.binding(asked["large"])["position"]
+    assert held_back(rig)[asked["large"]["uuid"]] == ("one", 2)
+    release(rig, whole[1])
+    assert [name for name, each in asked.items() if states(rig, each) == ["Bound"]] == [served]
+
+
 def test_holds_are_limited_for_each_project_and_for_all(open_rig):
     with open_rig(CONFIG + QUEUE + "max_held_percent = 25\n", ()) as rig:
         for host in "abcd":
