@@ -427,7 +427,7 @@ usage = _table(
     sa.Index(None, "ended", "project_id"),
     # Reports add up from these alone, in the order of their groups.
     sa.Index("ix_accel_usage_report", "project_id", "model", "ended", "started", "share"),
-    sa.Index(None, "instance_uuid"),
+    sa.Index("ix_accel_usage_instances", "instance_uuid", "ended", "started"),
 )
 
 history = _table(

@@ -89,6 +89,6 @@ def _add_projects() -> None:
         sa.Column("ended", sa.Double),
         sa.Index("ix_accel_usage_ended_project_id", "ended", "project_id"),
         sa.Index("ix_accel_usage_report", "project_id", "model", "ended", "started", "share"),
-        sa.Index("ix_accel_usage_instance_uuid", "instance_uuid"),
+        sa.Index("ix_accel_usage_instances", "instance_uuid", "ended", "started"),
         **OPTIONS,
     )
