@@ -17,8 +17,9 @@ MAX_HOLDS = 32
 """The requests of one project that may have cards held back at once."""
 ALL_PROJECTS = 2
 """All projects together may have this many times what one may."""
-LEAST_WAIT, LONGEST_COUNTED_AGE = 300, 4 * 3600
-"""Seconds. A unit is expected to stay for the first, and as long again as it has, up to the second."""
+LEAST_WAIT = 300
+"""A unit is expected to stay for so many seconds, and for as long again as it has been bound."""
+LONGEST_COUNTED_AGE = 4 * 3600
 REVIEW_INTERVAL = 10
 """Seconds after which a hold is moved to a host that has become better."""
 

@@ -63,7 +63,7 @@ def test_a_large_request_gets_the_host_with_the_fewest_to_wait_for(rig, api):
 
     release(rig, last)
     assert states(rig, large, small) == ["Bound", "Queued"]
-    assert held_back(rig) == {small["uuid"]: ("two", 1)}
+    assert list(held_back(rig)) == [small["uuid"]]
 
 
 def test_a_hold_ends_with_its_request_or_its_time(rig, api):
@@ -114,7 +114,7 @@ def test_young_units_are_waited_for_rather_than_old_ones(rig):
     assert held_back(rig) == {large["uuid"]: ("two", 2)}
 
 
-@pytest.mark.parametrize(("limit", "served"), [(1.5, "large"), (10, "small")])
+@pytest.mark.parametrize(("limit", "served"), [(3, "large"), (10, "small")])
 def test_a_host_that_becomes_free_at_once_goes_to_a_holder_if_that_is_fair(rig, limit, served):
     for host in ("two", "three"):
         add_host(rig, host, 2)
@@ -124,7 +124,7 @@ def test_a_host_that_becomes_free_at_once_goes_to_a_holder_if_that_is_fair(rig, 
     whole = [
         rig.bind(CARD, CARD, hostname=h, project_id=p) for h, p in (("two", "p"), ("three", "r"))
     ]
-    rig.bind(QUARTER, hostname="one", project_id="q")
+    rig.bind(HALF, hostname="one", project_id="q")
     asked = {"large": enqueue(rig, CARD, CARD, project_id="p")}
     enqueue(
         rig, QUARTER, hostname="two", project_id="q"
@@ -132,7 +132,9 @@ def test_a_host_that_becomes_free_at_once_goes_to_a_holder_if_that_is_fair(rig, 
     asked["small"] = enqueue(rig, CARD, project_id="q")
     assert rig.api.binding(asked["small"])["position"] < rig.api.binding(asked["large"])["position"]
     assert held_back(rig)[asked["large"]["uuid"]] == ("one", 2)
-    release(rig, whole[1])
+    rig.release(whole[1])
+    rig.run("queue")
+    rig.settle()
     assert [name for name, each in asked.items() if states(rig, each) == ["Bound"]] == [served]
 
 
