@@ -198,7 +198,8 @@ class BoardWorld(World):
                 self.clients.release(request, force=True)
 
     def run(self, steps):
-        super().run(2 * steps)  # A bind takes a pass of each member.
+        # A bind takes a pass of each member. Sharing doubles the steps already.
+        super().run(steps if self.sharing else 2 * steps)
         for host in self.hosts.values():
             if left := host.active():
                 raise Violation(3, f"{host.name} still has active partitions: {left}")

@@ -24,9 +24,15 @@ class Clocks:
     def __init__(self, world):
         self._world, self._scheduler = world, world.scheduler
         self._ledger = world.services.ledger
-        self._ledger.clock = self._read
+        self._ledger.clock = self.now
         self._errors, self._claimed_at, self._request_began = {}, {}, {}
-        self._subject, self._was_wrong = None, False
+        self._subject, self.was_wrong = None, False
+        self.misled = set()
+        """The tasks that have read a wrong time."""
+
+    @property
+    def services_disagree(self):
+        return self._subject == SERVICES
 
     def change_one(self):
         """Set a clock wrong, or right again. A seed keeps to the database's or to the services'."""
@@ -40,7 +46,7 @@ class Clocks:
         else:
             behind = scheduler.chance(0.5)
             self._errors[subject] = scheduler.pick(ERRORS) * (-1 if behind else 1)
-            self._was_wrong = True
+            self.was_wrong = True
             event = EVENTS[behind] if subject == DATABASE else EVENTS[2]
             scheduler.count(event, f"{subject} by {self._errors[subject]}")
 
@@ -60,21 +66,21 @@ class Clocks:
         for van in world.database.vans().values():
             age = now - self._claimed_at.setdefault(van.uuid, earliest)
             timed_out = "not ready within" in (van.fault or "")
-            if timed_out and age < world.services.conf.bind_timeout and self._subject != SERVICES:
+            if timed_out and age < world.services.conf.bind_timeout and not self.services_disagree:
                 raise Violation(3, f"VAN {van.uuid} was timed out early, after {age:g} s")
 
     def require_nothing_wrong(self):
-        if not self._was_wrong:
+        if not self.was_wrong:
             return
         world = self._world
         world.pass_time(61)
         world.run_until_idle()
-        horizon = self._read() + timedelta(seconds=70)
+        horizon = self.now() + timedelta(seconds=70)
         for table, columns in WAITS.items():
             for column in columns:
                 if world.database.rows(f"select 1 from {table} where {column} > '{horizon}'"):
                     raise Violation(3, f"{table}.{column} is stuck in the future")
-        if self._subject == SERVICES:
+        if self.services_disagree:
             return
         events = {event for (event,) in world.database.rows("select event from accel_history")}
         if "profile.created" not in events:
@@ -82,16 +88,18 @@ class Clocks:
         if "arq.expired" in events and self._scheduler.seconds < world.services.conf.unbound_expiry:
             raise Violation(3, "a request expired early")
 
-    def _read(self):
-        errors = (
+    def now(self):
+        errors = [
             self._errors.get(each) for each in (DATABASE, getattr(getcurrent(), "service", ""))
-        )
+        ]
+        if any(errors):
+            self.misled.add(getcurrent())
         return sum(filter(None, errors), START + timedelta(seconds=self._scheduler.seconds))
 
     def _is_noticed(self):
         """A conductor looks twice a second, so a setting lasts until one has seen it."""
         last = self._ledger.timekeeping.last_reading
-        return last and self._read() - last.shown == timedelta(
+        return last and self.now() - last.shown == timedelta(
             seconds=self._scheduler.seconds - last.uptime
         )
 

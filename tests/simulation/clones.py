@@ -10,7 +10,7 @@ from accel.agent.journal import Journal
 from accel.agent.reporter import Reporter
 from accel.bitstreams.cache import Cache
 from accel.model.clone_detection import MAX_STEP
-from accel.model.messages import Wake
+from accel.model.messages import UseReport, Wake
 from tests.simulation.cards import DRIVERS
 from tests.simulation.hosts import DirectAccess
 from tests.simulation.scheduler import Violation
@@ -114,7 +114,7 @@ class Clones:
         """Hand a conductor any message, and check that a clone's has not made it the host."""
         receive, scheduler = self._world.services.conductor.receive, self._scheduler
         if (
-            isinstance(message, Wake)
+            isinstance(message, Wake | UseReport)
             or not self._clone
             or message.boot_id not in self._clone.boot_ids
         ):

@@ -16,10 +16,12 @@ def unsettled(what):
 def settle(world):
     world.run_until_idle()
     world.operator.resume_all()
-    _wait(world, _open_work, _stop_guests_in_the_way)
+    wait_for_rest(world)
     _require_foreign_counted(world)
     world.unowned_units.resolve_all()
-    _wait(world, _open_work, _stop_guests_in_the_way)
+    wait_for_rest(world)
+    if world.sharing:
+        world.sharing.settle()
 
     world.scheduler.note("EVERYTHING IS RELEASED")
     for card in world.cards:
@@ -35,6 +37,10 @@ def settle(world):
         if request.uuid in holding:
             world.clients.release(request, force=True)
     _wait(world, _leftovers, lambda world: world.fpga_memory.end_unknown_reservations())
+
+
+def wait_for_rest(world, more_complaints=tuple):
+    _wait(world, lambda _: chain(_open_work(world), more_complaints()), _stop_guests_in_the_way)
 
 
 def _wait(world, complaints, help_out):

@@ -59,6 +59,8 @@ class InterleavedDatabase(Database):
         self._idle = []
         self._vans = None
         self.scheduler = self.locker = None
+        self.on_commit = None
+        """Called after each commit, with the time at which its transaction began."""
 
     def close(self):
         for connection in (*self._idle, self._own):
@@ -75,9 +77,11 @@ class InterleavedDatabase(Database):
             if self.locker is connection:
                 self.locker = None
 
-    def write(self, *arguments, **options):
-        result = super().write(*arguments, **options)
+    def write(self, work, **options):
+        began, result = super().write(lambda c: (self.scheduler.seconds, work(c)), **options)
         self._vans = None
+        if self.on_commit:
+            self.on_commit(began)
         self.scheduler.pause()  # Committed, and nobody has been told.
         return result
 

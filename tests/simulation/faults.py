@@ -245,6 +245,8 @@ class Faults:
         world.database.restore(self._backups[-1])
         world.promises.restored(before)
         world.unowned_units.note_restore(before)
+        if world.sharing:
+            world.sharing.restored()
 
     def damage_journal(self):
         card = self._pick(self._world.cards)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from accel.model.messages import Apply, Report
+from accel.model.messages import Apply, CheckUse, Report, UseReport
 from accel.rpc import wire
 
 
@@ -66,6 +66,10 @@ def describe(message):
             return f"Report {message.host} {message.serial} " + "; ".join(
                 map(_device, message.devices)
             )
+        case CheckUse():
+            return f"CheckUse {message.binding[:8]}"
+        case UseReport():
+            return f"UseReport {message.binding[:8]}: {message.in_use or 'unused'}"
     return type(message).__name__
 
 

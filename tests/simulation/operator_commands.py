@@ -9,7 +9,7 @@ MISSING = (
 
 class Operator:
     def __init__(self, world):
-        self._world, self._pick = world, world.scheduler.pick
+        self._world = world
 
     def act(self):
         world, rows = self._world, self._world.database.rows
@@ -24,9 +24,7 @@ class Operator:
             (8, self.forget_host, [host.name for host in world.hosts.values() if not host.agent]),
             (4, self._forget_device, rows(MISSING)),
         ]
-        weights, choices = zip(*((w, (a, s)) for w, a, s in options if s), strict=True)
-        action, subjects = world.scheduler.random.choices(choices, weights)[0]
-        action(self._pick(subjects))
+        world.scheduler.choose(options)
 
     def resume_all(self):
         for (name,) in self._world.database.rows(DRAINED):

@@ -16,8 +16,10 @@ class Ownership:
         """As in `Clients.act`: each a weight, an action, and what it may act on."""
         bindings = [each for each in bound if not each.by_nova]
         several = [each for each in bindings if not each.moved and _units(each) > 1]
+        # A member's binding would give way, and get another instance.
+        victims = [each for each in bindings if not (each.replaces or each).by_member]
         return [
-            (0.4, self._intrude, bindings),
+            (0.4, self._intrude, victims),
             (0.2, self._race, roomy),
             (0.5, self._take_one_unit, several),
         ]
@@ -35,7 +37,7 @@ class Ownership:
             self._scheduler.count(EVENTS[0], str(request))
 
     def _intrude(self, victim):
-        project = self._scheduler.pick([each for each in PROJECTS if each != victim.project])
+        project = self._scheduler.pick([each for each in PROJECTS if each != victim.owner])
         self._clients.bind_for(project, victim.instance, victim.profile, None)
 
     def _race(self, card):

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from contextlib import contextmanager
 
 from greenlet import getcurrent, greenlet
 
@@ -24,6 +25,8 @@ class Task(greenlet):
         self.service, self.name, self.card = service, name, card
         self.can_go_on = lambda: True
         self.killed = False
+        self.message = None
+        """That it handles, if it is a conductor's."""
 
 
 class TaskLocal:
@@ -45,7 +48,7 @@ class Scheduler:
         self.seconds = 0.0
         self.steps = 0
         self.tasks = []
-        self.counts = Counter()
+        self.counts, self.crashes = Counter(), Counter()
         self.preemption = 0.0
         self._say = say
 
@@ -63,6 +66,20 @@ class Scheduler:
     def pick(self, options):
         options = list(options)
         return self.random.choice(options) if options else None
+
+    def choose(self, options):
+        """Take one action. Each option is a weight, an action, and what it may act on."""
+        weights, choices = zip(*((w, (a, s)) for w, a, s in options if s), strict=True)
+        action, subjects = self.random.choices(choices, weights)[0]
+        action(self.pick(subjects))
+
+    @contextmanager
+    def preempting(self, probability):
+        usual, self.preemption = self.preemption, probability
+        try:
+            yield
+        finally:
+            self.preemption = usual
 
     def spawn(self, service, name, work, card=None):
         self.tasks.append(task := Task(service, name, work, card))
@@ -92,6 +109,7 @@ class Scheduler:
             task.can_go_on = lambda: True
 
     def kill(self, *services):
+        self.crashes.update(services)
         for task in [each for each in self.tasks if each.service in services]:
             self.tasks.remove(task)
             task.killed = True

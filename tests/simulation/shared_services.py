@@ -29,6 +29,8 @@ from tests.support.api import Api
 CONFIG = """
 [api]
 auth_strategy = noauth
+[queue]
+hold_time = 100
 [nvme]
 device_spec = {"vendor_id": "1b36"}
 [pci]
@@ -86,6 +88,7 @@ class SharedServices(ExitStack):
         self._slept, self._uuids = 0.0, random.Random(f"uuids {seed}")
         self.to_conductor, self.to_agent = post.to_conductor, post.to_agent
         self.database.restore(self._empty)
+        self.database.on_commit = None
         self.ledger.timekeeping.__init__(uptime=lambda: scheduler.seconds)
         self.unexpected.errors.clear()
         shutil.rmtree(self.directory / "agents", ignore_errors=True)

@@ -9,9 +9,23 @@ import pytest
 from tests.simulation import cards, drives, faults, hosts, sabotage
 from tests.simulation.runner import run_seed
 from tests.simulation.shared_services import SharedServices
+from tests.simulation.sharing import sharing
 from tests.simulation.world import Focus
 
 FEWEST_SEEDS = 30
+SHARING_EVENTS = {
+    "binding refused over quota",
+    "server refused over quota",
+    "member bound for itself",
+    "pod bound",
+    "lease expired",
+    "lease extended",
+    "queued request served within a second",
+    "queued request cancelled",
+    "queued request expired",
+    "held-back card given to its request",
+    "usage compared with the cards",
+}
 OPERATING = Focus(
     [cards.MdevGpu, cards.MdevGpu, cards.Nvme, cards.Ofs],
     [*[("operate",)] * 4, ("unplug",), ("crash",), *[("release_under_guest",)] * 2],
@@ -31,8 +45,10 @@ def services():
 
 
 def test_the_first_seeds_keep_every_promise_under_every_fault(services):
-    untried = {*faults.MESSAGES, *faults.EVENTS, *hosts.HOST_FAULTS}
+    untried = {*faults.MESSAGES, *faults.EVENTS, *hosts.HOST_FAULTS, *SHARING_EVENTS}
     for seed in range(1000):  # The rarest fault comes in about one seed of 80.
+        if seed > FEWEST_SEEDS and sharing.is_in(seed) and not untried & SHARING_EVENTS:
+            continue  # It would take twice as long.
         result = run_seed(services, seed)
         assert not result.failure, str(result)
         assert result.steps >= 100

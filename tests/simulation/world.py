@@ -1,5 +1,6 @@
 """One seed: its hosts, its steps, and the settling once its faults stop."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from tests.simulation.network import Network, describe
 from tests.simulation.operator_commands import Operator
 from tests.simulation.promises import Promises
 from tests.simulation.scheduler import Scheduler
+from tests.simulation.sharing import sharing
 from tests.simulation.unowned_units import UnownedUnits
 
 STEPS = 100
@@ -30,6 +32,8 @@ class Focus(NamedTuple):
     faults: tuple = ()
     """Methods of `Faults`, each as its name and its arguments."""
     messages: tuple = ()
+    sharing: tuple = ()
+    """Some of `sharing.PARTS`."""
 
 
 class World:
@@ -51,7 +55,11 @@ class World:
         self.card_moves = CardMoves(self)
         self.clocks, self.clones = Clocks(self), Clones(self)
         self.faults = Faults(self)
+        self.sharing = None
         self._duties_at = dict.fromkeys(services.duties, 0)
+        if focus.sharing if focus else sharing.is_in(seed):
+            self.sharing = sharing.Sharing(self, CONDUCTORS, focus and focus.sharing)
+            self._duties_at |= dict.fromkeys(sharing.DUTIES, math.inf)
 
     def make_hosts(self, kinds):
         """With few cards, so that requests compete for them."""
@@ -73,6 +81,9 @@ class World:
                 host.start_agent()
             self.run_until_idle()
             self.drives.put_into_service()
+            if self.sharing:
+                self.sharing.begin()
+                steps *= 2  # A lease or a wait takes more than a bind.
             self.faults_off = False
             self.faults.begin(self._focus)
             for _ in range(steps):
@@ -81,6 +92,8 @@ class World:
             self.faults.end()
             self.clocks.set_right()
             convergence.settle(self)
+            if self.sharing:
+                self.sharing.end()
             self.clones.require_shown_until_it_stops()
             self.clocks.require_nothing_wrong()
         finally:
@@ -95,10 +108,14 @@ class World:
         self.clients.ownership.check()
         self.drives.check()
         self.card_moves.check()
+        if self.sharing:
+            self.sharing.watch()
 
-    def run_until_idle(self):
+    def run_until_idle(self, or_until=bool):
         """Run until nothing more can happen without time passing."""
         for _ in range(2000):
+            if or_until():
+                return
             if tasks := self.scheduler.runnable():
                 self.step(partial(self.scheduler.resume, tasks[0]))
             elif ready := self._ready():
@@ -121,6 +138,8 @@ class World:
                 host.agent.tick()
         self.clones.tick()
         scheduler.spawn(scheduler.pick(CONDUCTORS), "its periodic work", self._periodic)
+        if self.sharing:
+            self.sharing.tick()
 
     def _periodic(self):
         self.services.conductor.tick()
@@ -141,6 +160,7 @@ class World:
             (0.3 * bool(self.fpga_memory.cards), self.fpga_memory.act),
             (0.25, lambda: self.pass_time(scheduler.pick((1, 2, 2, 2, 4, 4, 16, 16, 60, 130)))),
             (self.faults.weight, self.faults.inject),
+            *(self.sharing.options() if self.sharing else ()),
         ]
         weights, actions = zip(*options, strict=True)
         return scheduler.random.choices(actions, weights)[0]
@@ -157,4 +177,6 @@ class World:
             self.clones.receive_copy(envelope)
         else:
             work = partial(self.clones.to_conductor, envelope.message)
-            scheduler.resume(scheduler.spawn(scheduler.pick(CONDUCTORS), name, work))
+            task = scheduler.spawn(scheduler.pick(CONDUCTORS), name, work)
+            task.message = envelope.message
+            scheduler.resume(task)
