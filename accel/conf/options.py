@@ -312,7 +312,7 @@ QUEUE = [
     ),
     cfg.IntOpt(
         "hold_time",
-        default=12 * 3600,
+        default=86400,
         min=0,
         max=365 * 86400,
         help="Seconds for which cards are held back for a queued binding. If it is not served by "
@@ -320,7 +320,7 @@ QUEUE = [
     ),
     cfg.IntOpt(
         "max_held_percent",
-        default=15,
+        default=20,
         min=1,
         max=100,
         help="Once this part of the cards that could serve a queued binding is held back for its "

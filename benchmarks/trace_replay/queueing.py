@@ -208,7 +208,15 @@ class AccelQueue(NoQueue):
         host, most = self.fleet.hosts[number], holding_back.LONGEST_COUNTED_AGE
         ages = [min(self.now - t, most) for task in self._began[number].values() for t in task]
         busy = len(host) - host.count(())
-        return HostLoad(number, len(host), busy, len(ages), sum(ages), self._ran_out.get(number))
+        return HostLoad(
+            number,
+            len(host),
+            busy,
+            len(self._began[number]),
+            len(ages),
+            sum(ages),
+            self._ran_out.get(number),
+        )
 
     def _close(self, cards):
         self._freed.update(host for host, _ in cards ^ self.fleet.closed)

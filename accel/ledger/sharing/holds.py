@@ -174,6 +174,7 @@ def _read_loads(tx: Transaction, request: QueuedRequest) -> list[HostLoad]:
             cards.c.host_id,
             sa.func.count(CARD.id.distinct()),
             sa.func.count(vans.c.deployable_id.distinct()),
+            sa.func.count(vans.c.instance_uuid.distinct()),
             sa.func.count(vans.c.id),
             sa.func.coalesce(sa.func.sum(sa.case((age > most, most), (age > 0, age))), 0.0),
             sa.func.max(sa.case((CARD.held_for.is_(None), CARD.held_until))),

@@ -49,6 +49,7 @@ class HostLoad(NamedTuple):
     host: int
     cards: int
     busy_cards: int
+    instances: int
     units: int
     total_age: float
     """The sum of the seconds for which its units have been bound, each up to a limit."""
@@ -95,10 +96,12 @@ def rank_hosts(
     others: Iterable[Hold],
     current: Hold | None,
 ) -> list[int]:
-    """Return the hosts on which to hold cards back, those that should be ready soonest first.
+    """Return the hosts on which to hold cards back, best first.
 
     Most units are released soon, and one that has stayed long tends to stay longer. So the best
-    host has few and young units in the way. Of equal hosts, the `current` hold's comes first.
+    host has few and young units in the way. A large instance's units count for more: they leave
+    together, and the request then gets them without a hold (see `queue_order.serving_key`). Of
+    equal hosts, the `current` hold's comes first.
 
     A host on which a hold has run out is passed over for as long again, so that others get to use
     its cards. So is one with too few cards beside those of the `others`.
@@ -108,11 +111,12 @@ def rank_hosts(
         cards = min(len(hold.cards), math.ceil(hold.holder.size))
         taken[hold.host] = taken.get(hold.host, 0) + cards
     rested, own, ranked = now - timedelta(seconds=options.hold_time), current and current.host, []
-    for host, cards, busy, units, age, ran_out_at in loads:
+    for host, cards, busy, instances, units, age, ran_out_at in loads:
         available = cards - taken.get(host, 0)
         if available >= needed and not (ran_out_at and rested < ran_out_at <= now):
             to_empty = min(needed, busy + needed - available)
-            wait = (units * LEAST_WAIT + age) * to_empty / busy if to_empty > 0 else 0
+            cost = (units * LEAST_WAIT + age) * units / max(1, instances)
+            wait = cost * to_empty / busy if to_empty > 0 else 0
             ranked.append((wait, host != own, cards, host))
     return [each[-1] for each in sorted(ranked)]
 
