@@ -8,6 +8,8 @@ from schemathesis import GenerationMode
 
 # Invalid ones are slow to draw, and most of those at the limits are invalid too.
 WEIGHTS = {GenerationMode.POSITIVE: 10, GenerationMode.NEGATIVE: 2, None: 8}
+FAVOURED = {"POST /v2/bindings": 15}
+"""Every run must reach the hardware."""
 
 
 class Cases:
@@ -22,7 +24,7 @@ class Cases:
         self._batch, self._unused = batch, {}
 
     def next(self, chance):
-        weights = [3 if each.body else 1 for each in self.operations]
+        weights = [FAVOURED.get(each.label, 3 if each.body else 1) for each in self.operations]
         (operation,) = chance.choices(self.operations, weights)
         (mode,) = chance.choices(list(WEIGHTS), WEIGHTS.values())
         unused = self._unused.setdefault((operation.label, mode), [])
