@@ -135,7 +135,7 @@ def _save_newer_devices(
 
 
 def _mark_unreported(tx: Transaction, report: Report, device: sa.Row[Any]) -> None:
-    """Mark a device that its agent no longer knows as missing, and its ready VANs as lost."""
+    """Mark a device that its agent no longer knows as missing, and its bound VANs as lost."""
     values = {"missing": True, "fault": UNREPORTED, "name_clash": False, "digest": ""}
     _update_device(tx, report.host, device, {**values, "serial": report.serial})
     for deployable in deployable_store.load(tx, devices.c.id == device.id):

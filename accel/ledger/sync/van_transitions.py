@@ -80,9 +80,9 @@ def apply_report(tx: Transaction, deployable: StoredDeployable, report: Deployab
 
 
 def mark_all_lost(tx: Transaction, deployable: StoredDeployable, why: str) -> None:
-    """Mark a deployable's ready VANs as lost, as no agent verifies their units any longer."""
+    """Mark a deployable's bound VANs as lost, as no agent verifies their units any longer."""
     for van in list(deployable.vans.values()):
-        if van.state is VanState.READY:
+        if van.state in (VanState.READY, VanState.PROGRAMMING):
             _update_van_and_arq(
                 tx, deployable, replace(van, state=VanState.LOST, fault=why), Step.LOSE
             )

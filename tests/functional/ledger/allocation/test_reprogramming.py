@@ -41,6 +41,27 @@ def test_the_sole_owner_reprograms_under_its_running_guest(rig, api, hardware, c
     assert hardware.fpga(card).function == crypto
 
 
+def test_a_van_is_lost_if_its_card_and_the_journal_go_while_it_is_programmed(rig, hardware):
+    binding = rig.bind(function("gzip"), on=PAC)
+    with rig.losing(Apply):
+        program(rig, binding, "crypto")
+
+    def restart_without_journal(*, present):
+        rig.stop_agent()
+        shutil.rmtree(rig.directory / "agents/one/journal")
+        with hardware.machine() as machine:
+            next(each for each in machine.fpgas if each.address == PAC).present = present
+        rig.start_agent()
+        rig.advance(60, step=30)
+        return rig.van(binding)
+
+    van = restart_without_journal(present=False)
+    assert (van["state"], van["fault"]) == ("Lost", "its agent no longer reports it")
+
+    assert restart_without_journal(present=True)["state"] == "Ready"
+    assert hardware.fpga(PAC).function == bitstreams.function_id("crypto")
+
+
 def test_a_release_that_overtakes_it_is_given_as_the_reason(rig, monkeypatch):
     binding = rig.bind(function("gzip"), on=OFS)
 
