@@ -28,6 +28,7 @@ from accel.model.devices.drives import StorageRecord
 from accel.model.handles import mdev_handle
 from accel.model.scheduling.state import DeployableState
 from accel.model.sharing.holdings import Move
+from accel.model.timeline import Timeline
 from tests.simulation import cards, hosts
 from tests.simulation.world import Focus
 
@@ -74,6 +75,8 @@ def _hold_back_from_all(on_host, request, usable_states=host_search.usable_state
     return {name: state.with_hold(request.usable_holds) for name, state in states.items()}
 
 
+NO_JUMPS = SimpleNamespace(BRIEF_SETTLING=0, current_timeline=lambda tx: Timeline(tx.now))
+
 SAFEGUARDS = {
     "reservation": [(fpga_wiping, "why_project_refused", _nothing)],
     "fence": [(accept, "accept_order", _accept_any_generation)],
@@ -111,6 +114,7 @@ SAFEGUARDS = {
     "lease-open": [(lease_expiry, "record_answer", _take_for_unused)],
     "lease-answer-age": [(delays, "USE_CHECK_TIMEOUT", timedelta(days=1))],
     "lease-extension": [(lease_expiry, "release_if_free", _release_without_looking_at_the_lease)],
+    "lease-clock": [(lease_expiry, "clock_jumps", NO_JUMPS)],
     "lease-expiry": [(lease_expiry, "release_if_free", _nothing)],
     "queue-serving": [(QueueServer, "_serve", _nothing)],
     "queue-wakeup": [(queue_changes, "list_free_offers", lambda _tx, _ids: {})],
@@ -143,6 +147,7 @@ FOCUS = {
     **{name: LEASES for name in SAFEGUARDS if name.startswith(("lease", "usage"))},
     **{name: QUEUE for name in SAFEGUARDS if name.startswith(("queue", "hold"))},
     "lease-drive": LEASES._replace(kinds=[cards.Nvme]),
+    "lease-clock": LEASES._replace(faults=[("set_clock",)]),
 }
 
 
