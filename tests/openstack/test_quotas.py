@@ -102,6 +102,8 @@ def test_over_its_quota_a_server_is_evacuated_and_rebuilt_but_not_unshelved(
         # The owner is refused at the fetch, and an admin of another project at the bind.
         (refusal,) = refusals(accel)[known:]
         assert (refusal["project_id"], refusal["instance_uuid"]) == (project, named)
+    # Nova keeps the allocation of an unshelve whose bind fails, and would add the next one to it.
+    cloud.admin.placement.delete(f"/allocations/{uuid}")
     set_quota(accel.api, {"cards": 1}, project)
     servers.act(uuid, "unshelve")
     home = host_of(servers.vans(uuid))
