@@ -44,12 +44,11 @@ def list_page(tx: Transaction, wanted: Paging) -> tuple[Page[QueueEntry], int]:
     """
     if wanted.marker and not wanted.marker.isdecimal():
         raise Invalid("marker: for the queue, it is the number that the last page's `next` has.")
-    positions = _positions(tx)
-    ids = list(positions)
-    if not tx.caller.sees_all:
-        own = sa.select(QUEUE.id).select_from(WITH_BINDING).where(tx.visible(bindings))
-        visible = set(tx.execute(own).scalars())
-        ids = [each for each in ids if each in visible]
+    own = sa.select(QUEUE.id).select_from(WITH_BINDING).where(tx.visible(bindings))
+    visible = None if tx.caller.sees_all else set(tx.execute(own).scalars())
+    # Ordering reads the whole queue, and every member's open page asks for it.
+    positions = {} if visible == set() else _positions(tx)
+    ids = [each for each in positions if visible is None or each in visible]
     start = int(wanted.marker or 0)
     end = start + wanted.limit
     rows = tx.execute(ENTRIES.where(QUEUE.id.in_(ids[start:end]))).all() if ids else ()
