@@ -5,7 +5,7 @@ it in the capacity index, in Placement and to Kubernetes.
 """
 
 import heapq
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
@@ -31,7 +31,7 @@ from accel.model.states import WANTED
 
 MAX_PLANNED_HOSTS = 16
 """The best hosts that are planned on for one hold."""
-PAUSE_FACTOR = 19
+PAUSE_FACTOR = 9
 """After a review, the next waits this many times as long as it took."""
 
 CARD = deployables.c
@@ -47,6 +47,8 @@ class HoldKeeper:
         self._watcher = queue_changes.Watcher()
         self._reviewed_at = self._not_before = -float(holding_back.REVIEW_INTERVAL)
         self._is_due = self._is_stale = False
+        self._unchanged: set[int] = set()
+        """The held-back cards that have not changed since they were last planned on."""
 
     def run(self) -> None:
         """Review the holds if the queue or a quota has changed, or else now and then."""
@@ -55,13 +57,14 @@ class HoldKeeper:
         if changes is None:
             return
         began, age = uptime(), uptime() - self._reviewed_at
+        self._unchanged.difference_update(changes.freed)
         self._is_stale |= bool(changes.freed) or age >= 6 * holding_back.REVIEW_INTERVAL
         self._is_due |= changes.queue or changes.quotas or changes.offers or changes.hold_expired
         self._is_due |= self._is_stale and age >= holding_back.REVIEW_INTERVAL
         if not self._is_due:
             return
         if began >= self._not_before:
-            _Review(ledger, self._options).run()
+            self._unchanged = _Review(ledger, self._options, self._unchanged).run()
             self._is_due = self._is_stale = False
             self._reviewed_at = uptime()
             self._not_before = self._reviewed_at + PAUSE_FACTOR * (self._reviewed_at - began)
@@ -83,13 +86,14 @@ class _Review:
     large request from ever getting one.
     """
 
-    def __init__(self, ledger: Ledger, options: QueueOptions) -> None:
-        self._ledger, self._options = ledger, options
+    def __init__(self, ledger: Ledger, options: QueueOptions, unchanged: Set[int]) -> None:
+        self._ledger, self._options, self._unchanged = ledger, options, unchanged
         self._holds = ledger.read(queue_store.list_holds)
         self._loads: dict[str, list[HostLoad]] = {}
         self._holding: list[QueuedRequest] = []
 
-    def run(self) -> None:
+    def run(self) -> set[int]:
+        """Return the cards that are held back in the end."""
         ledger, now = self._ledger, self._ledger.clock()
         longest = now + timedelta(seconds=self._options.hold_time)  # The clock may have gone back.
         for hold in [each for each in self._holds.values() if not now < each.until <= longest]:
@@ -104,6 +108,7 @@ class _Review:
                     heapq.heappush(heap, following)
         for holder in unseen.values():
             self._end(holder)
+        return {card for hold in self._holds.values() for card in hold.cards}
 
     def _decide(self, waiting: Waiting) -> bool:
         """Place, keep or move a request's hold. Return False if it may have none."""
@@ -121,8 +126,10 @@ class _Review:
         others = holding_back.stronger_holds(waiting, self._holds.values())
         ranked = holding_back.rank_hosts(self._options, now, waiting, hosts, others, current)
         own = [each for each in self._holding if each.caller.project_id == waiting.project]
+        kept = current if current and current.cards <= self._unchanged else None
         try:
-            choice = ledger.on_behalf_of(request.caller).read(_choose, request, ranked, own, others)
+            as_owner = ledger.on_behalf_of(request.caller)
+            choice = as_owner.read(_choose, request, ranked, own, others, kept)
         except Unavailable:
             raise
         except AccelError:  # It is over its quota, or the server is about to end it.
@@ -195,11 +202,13 @@ def _choose(
     ranked: Sequence[int],
     holding: Sequence[QueuedRequest],
     others: Collection[Hold],
+    kept: Hold | None,
 ) -> _Choice | None:
     """Return the cards to hold back on the first of the ranked hosts that could serve a request.
 
     Raise OverQuota unless the quota allows it together with the project's requests that are
-    `holding` cards back already. The cards of the `others` are passed over.
+    `holding` cards back already. The cards of the `others` are passed over. `kept` is its
+    own hold, if that needs no new plan.
     """
     new, project = request.new, request.caller.project_id
     ownership.project_for_binding(tx, new.instance_uuid, None, project)
@@ -216,6 +225,8 @@ def _choose(
     taken = {card for hold in others for card in hold.cards}
     hosts = [host for host in ranked if required <= {host}]
     for host in hosts[:MAX_PLANNED_HOSTS]:
+        if kept and kept.host == host:
+            return _Choice(host, kept.cards)
         on_host = [e for e in host_search.load_hosts(tx, [host])[host] if e.row.id not in taken]
         holders = frozenset(filter(None, (each.row.held_for for each in on_host)))
         for variant in variants:

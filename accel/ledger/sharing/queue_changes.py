@@ -28,7 +28,7 @@ def _scalar(column: sa.ColumnElement[Any], *where: Condition) -> sa.Label[Any]:
 
 # Ids only rise, so a table whose count and highest id are as before has the same rows.
 _SUMMARY = sa.select(
-    _scalar(sa.func.count(queue.c.id)),
+    sa.select(sa.func.count()).select_from(queue).label(None),
     _scalar(sa.func.max(queue.c.id)),
     _scalar(sa.func.count(profiles.c.id)),
     _scalar(sa.func.max(profiles.c.id)),

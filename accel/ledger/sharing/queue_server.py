@@ -8,7 +8,7 @@ queue are one transaction.
 """
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -33,8 +33,10 @@ from accel.model.sharing.quota import SELF_SERVICE
 
 RETRY_INTERVAL = 60
 """Seconds after which a line is tried although nothing has changed, which renews its reason."""
+PAUSE_FACTOR = 49
+"""After such a try, the next waits this many times as long as it took."""
 PLACEMENT_RETRY_INTERVAL = 0.5
-"""The same if Placement's allocations were in the way, as nothing tells accel when they end."""
+"""Seconds, if Placement's allocations were in the way: nothing tells accel when they end."""
 
 EXPIRED = "its queue_timeout ran out ({reason})"
 PROFILE_DELETED = "its device profile was deleted while it was queued"
@@ -56,6 +58,8 @@ class _Obstacle:
     """If the quota is in the way: the project's standing changes from this."""
     is_projects_own: bool = False
     """Another project's request of the same shape might fit."""
+    is_granted: bool = False
+    """Placement has granted the room to a server that is not bound yet."""
 
 
 def _may_fit(free: FreeOffers, needs: tuple[Need, ...], host: int | None) -> bool:
@@ -76,6 +80,7 @@ class QueueServer:
         self._watcher = queue_changes.Watcher()
         self._firsts: dict[Line, Waiting] = {}
         self._obstacles: dict[Line, _Obstacle] = {}
+        self._no_retry_before = 0.0
 
     def run(self) -> None:
         """End the requests that cannot be served any more, and serve those that now fit."""
@@ -87,13 +92,14 @@ class QueueServer:
                 firsts = self._ledger.read(queue_store.first_in_lines)
                 self._firsts = {each.line: each for each in firsts}
             self._serve(self._list_due(changes))
+            self._retry_stalest()
         except BaseException:
             self._watcher = queue_changes.Watcher()  # The changes have not been acted on.
             raise
 
-    def _list_due(self, changes: Changes) -> dict[Line, bool]:
-        """Return the lines to try, each with whether it is tried for its reason's sake."""
-        ledger, now = self._ledger, self._ledger.timekeeping.uptime()
+    def _list_due(self, changes: Changes) -> set[Line]:
+        """Return the lines that are new, or that the changes may have let fit."""
+        ledger = self._ledger
         known = self._obstacles = {k: v for k, v in self._obstacles.items() if k in self._firsts}
         due = [line for line in self._firsts if changes.offers or line not in known]
         if changes.freed and known:
@@ -104,15 +110,25 @@ class QueueServer:
         if over_quota and (changes.freed or changes.quotas):
             current = ledger.read(queue_store.list_standings, {line[0] for line in over_quota})
             due += [line for line, standing in over_quota.items() if standing != current[line[0]]]
-        # One at a time, so that many lines do not hold up the next run.
-        stalest = min(known, key=lambda line: known[line].retry_at, default=None)
-        if stalest is None or known[stalest].retry_at > now:
-            return dict.fromkeys(due, False)
-        due += [line for line in known if line[1] == stalest[1]]  # Some may come before it.
-        return dict.fromkeys(due, False) | {stalest: True}
+        now = ledger.timekeeping.uptime()
+        return {*due, *(k for k, each in known.items() if each.is_granted and each.retry_at <= now)}
 
-    def _serve(self, due: Mapping[Line, bool]) -> None:
-        """Try these lines in the queue's order, each for as long as its requests fit."""
+    def _retry_stalest(self) -> None:
+        """Try the line that has been due for longest, after those of its shape that come first."""
+        known, uptime = self._obstacles, self._ledger.timekeeping.uptime
+        stalest, began = min(known, key=lambda k: known[k].retry_at, default=None), uptime()
+        if stalest and began >= max(known[stalest].retry_at, self._no_retry_before):
+            alike = {k for k, each in known.items() if k[1] == stalest[1] and not each.over_quota}
+            self._serve({*alike, stalest}, for_reason=stalest)
+            self._no_retry_before = uptime() + min(
+                RETRY_INTERVAL, PAUSE_FACTOR * (uptime() - began)
+            )
+
+    def _serve(self, due: Set[Line], for_reason: Line | None = None) -> None:
+        """Try these lines in the queue's order, each for as long as its requests fit.
+
+        Once a shape has found no room, its other lines are skipped, apart from `for_reason`.
+        """
         if not due:
             return
         ledger = self._ledger
@@ -128,7 +144,7 @@ class QueueServer:
             _, waiting = heapq.heappop(heap)
             project, line = waiting.project, waiting.line
             usable = frozenset(e.uuid for e in queue_order.usable_holds(shares, waiting, holders))
-            if (shared := without_room.get((waiting.shape, usable))) and not due.get(line):
+            if (shared := without_room.get((waiting.shape, usable))) and line != for_reason:
                 old = self._obstacles.get(line)
                 retry_at = old.retry_at if old and not old.over_quota else 0
                 self._obstacles[line] = replace(shared, retry_at=retry_at)
@@ -180,7 +196,8 @@ class QueueServer:
                 ledger.write(queue_store.set_reason, waiting, reason)
             delay = PLACEMENT_RETRY_INTERVAL if allocated else RETRY_INTERVAL
             retry_at = ledger.timekeeping.uptime() + delay
-            return ledger.read(_find_obstacle, request, refusal, now, retry_at)
+            obstacle = ledger.read(_find_obstacle, request, refusal, now, retry_at)
+            return replace(obstacle, is_granted=bool(allocated))
         except Unavailable:
             raise
         except AccelError as error:

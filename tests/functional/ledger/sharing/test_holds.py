@@ -116,26 +116,22 @@ def test_young_units_are_waited_for_rather_than_old_ones(rig):
 
 @pytest.mark.parametrize(("limit", "served"), [(3, "large"), (10, "small")])
 def test_a_host_that_becomes_free_at_once_goes_to_a_holder_if_that_is_fair(rig, limit, served):
-    for host in ("two", "three"):
-        add_host(rig, host, 2)
-    set_quota(rig.api, {"cards": 10}, "p")
+    add_host(rig, "two", 2)
+    add_host(rig, "three", 1)
+    set_quota(rig.api, {"cards": 4}, "p")
     set_quota(rig.api, {"cards": limit}, "q")
-    rig.bind(QUARTER, hostname="one", project_id="p")
-    whole = [
-        rig.bind(CARD, CARD, hostname=h, project_id=p) for h, p in (("two", "p"), ("three", "r"))
-    ]
-    rig.bind(HALF, hostname="one", project_id="q")
+    for project, group in (("p", HALF), ("q", QUARTER), ("q", QUARTER)):
+        rig.bind(group, hostname="one", project_id=project)
+    rig.bind(HALF, hostname="three", project_id="p")
+    whole = rig.bind(CARD, CARD, hostname="two")
     asked = {"large": enqueue(rig, CARD, CARD, project_id="p")}
-    enqueue(
-        rig, QUARTER, hostname="two", project_id="q"
-    )  # It has q's one hold for a small request.
     asked["small"] = enqueue(rig, CARD, project_id="q")
-    assert rig.api.binding(asked["small"])["position"] < rig.api.binding(asked["large"])["position"]
-    assert held_back(rig)[asked["large"]["uuid"]] == ("one", 2)
-    rig.release(whole[1])
+    assert rig.api.binding(asked["small"])["position"] == 1
+    assert held_back(rig) == {asked["large"]["uuid"]: ("one", 2)}
+
+    rig.release(whole)
     rig.run("queue")
-    rig.settle()
-    assert [name for name, each in asked.items() if states(rig, each) == ["Bound"]] == [served]
+    assert [name for name, each in asked.items() if states(rig, each) != ["Queued"]] == [served]
 
 
 def test_holds_are_limited_for_each_project_and_for_all(open_rig):
