@@ -117,7 +117,7 @@ def is_repeat(tx: Transaction, new: NewBinding) -> bool:
         return stored is None or stored.state != BindingState.QUEUED
     first_arq = arq_uuids.first_arq_uuid(new.uuid, new.instance_uuid)
     rows = tx.execute(WITH_UUIDS, {"uuid": new.uuid, "first_arq": first_arq}).all()
-    self_service.require_not_taken(tx, rows, new.project_id)
+    self_service.require_not_taken(tx, rows, new.project_id, is_move=bool(new.replaces))
     released = [row for row in rows if row.state == BindingState.RELEASED]
     for row in rows:
         if row.uuid == new.uuid and row not in released:

@@ -29,6 +29,12 @@ LAST_BOUND_BY_NOVA = (
     .order_by(vans.c.id.desc())
     .limit(1)
 )
+LAST_BINDING = (
+    sa.select(bindings.c.project_id)
+    .where(bindings.c.instance_uuid == sa.bindparam("instance"))
+    .order_by(bindings.c.id.desc())
+    .limit(1)
+)
 
 
 @dataclass(frozen=True)
@@ -68,15 +74,22 @@ def project_for_binding(
     if servers_project and claimed not in (None, servers_project):
         raise _other_project_error(instance)
     claimed = servers_project or claimed
+    is_vouched = bool(servers_project) or not tx.caller.self_service
     rows = _list_arqs(tx, [instance])
     if not rows:
+        # A member must not take an instance that waits in the queue, or is between two bindings.
+        last = None if is_vouched else tx.execute(LAST_BINDING, {"instance": instance}).scalar()
+        if last not in (None, claimed):
+            raise _other_project_error(instance)
         return claimed or tx.caller.project_id
     project: str | None = rows[0].project_id
-    if claimed in (None, project):
-        return project
-    if all(row.self_service for row in rows) and (servers_project or not tx.caller.self_service):
+    if is_vouched and claimed != project and all(row.self_service for row in rows):
+        if claimed is None:
+            raise self_service.unvouched_error(rows[0])
         raise self_service.TakenByMember(claimed, instance=instance)
-    raise _other_project_error(instance)
+    if claimed not in (None, project):
+        raise _other_project_error(instance)
+    return project
 
 
 def last_project(tx: Transaction, instance: str) -> str | None:

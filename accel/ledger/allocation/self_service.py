@@ -9,6 +9,7 @@ from accel.db.tables import bindings
 from accel.errors import Conflict, Forbidden
 from accel.ledger.transaction import Transaction
 from accel.model.records import Caller
+from accel.model.states import BindingState
 
 BINDING = bindings.c
 
@@ -37,15 +38,29 @@ def claimed_project(tx: Transaction, asked: str | None) -> str | None:
     return asked or (None if tx.caller.sees_all else tx.caller.project_id)
 
 
-def require_not_taken(tx: Transaction, rows: Iterable[sa.Row[Any]], asked: str | None) -> None:
+def require_not_taken(
+    tx: Transaction, rows: Iterable[sa.Row[Any]], asked: str | None, *, is_move: bool
+) -> None:
     """Raise TakenByMember if members of another project made one of these bindings.
 
     The rows are those that have the UUID of the caller's new binding.
     """
-    project = None if tx.caller.self_service else claimed_project(tx, asked)
+    project = claimed_project(tx, asked)
     for row in rows:
-        if row.self_service and project not in (None, row.project_id):
+        if tx.caller.self_service or not row.self_service:
+            continue
+        if project not in (None, row.project_id):
             raise TakenByMember(project, binding=row.uuid)
+        if not (project or is_move or row.state == BindingState.RELEASED):
+            raise unvouched_error(row)
+
+
+def unvouched_error(row: sa.Row[Any]) -> Conflict:
+    """Return the refusal of an admin who names no project, where only members' word gives one."""
+    return Conflict(
+        f"project_id: members of project {row.project_id} have bound instance "
+        f"{row.instance_uuid}, and may name any UUID; say which project you bind for."
+    )
 
 
 def maker_columns(tx: Transaction, replaces: str | None) -> dict[str, object]:

@@ -123,7 +123,7 @@ def test_a_member_changes_only_what_members_bound(rig):
     member = caller(rig, "member", "red")
     own = bind(rig, member)
     instance = own["instance_uuid"]
-    added = bind(rig, rig.api, instance_uuid=instance, duration=60)
+    added = bind(rig, rig.api, instance_uuid=instance, project_id="red", duration=60)
     foreign = bind(rig, rig.api, project_id="blue")
     before = rig.dump()
 
@@ -141,7 +141,9 @@ def test_a_member_releases_its_own_after_a_move_and_the_end_of_self_service(rig)
     member = caller(rig, "member", "red")
     own = bind(rig, member, hostname="one", duration=60)
     instance = own["instance_uuid"]
-    moved = bind(rig, rig.api, instance_uuid=instance, hostname="two", replaces=own["uuid"])
+    move = {"uuid": new_uuid(), "instance_uuid": instance, "replaces": own["uuid"]}
+    moved = bind(rig, rig.api, hostname="two", **move)
+    assert try_bind(rig.api, hostname="two", **move).status == 201
     member.expect(403, "POST", f"/v2/moves/{instance}/confirm")
     rig.api.expect(204, "POST", f"/v2/moves/{instance}/confirm")
 
@@ -222,7 +224,6 @@ def test_queued_requests_for_one_instance_go_to_its_owner_and_not_to_a_member(ri
     rig.api.expect(204, "POST", "/v2/hosts/two/drain", {})
     same_uuid = try_bind(member, **fields).json
     owners = try_bind(service, uuid=same_uuid["uuid"], project_id="blue", **fields).json
-    bind(rig, member, instance_uuid=fields["instance_uuid"], hostname="one")
     assert [each["uuid"] for each in service.all("queue")] == [owners["uuid"]]
 
     rig.api.expect(204, "POST", "/v2/hosts/two/resume")
@@ -231,21 +232,43 @@ def test_queued_requests_for_one_instance_go_to_its_owner_and_not_to_a_member(ri
     assert states(rig, owners) == ["Bound"]
     vans = rig.api.all("vans", f"instance={fields['instance_uuid']}")
     assert [van["project_id"] for van in vans] == ["blue"]
-    assert [each["state"] for each in member.all("bindings")] == ["BindFailed", "Bound"]
-    for each in member.all("bindings"):
-        member.release(each)
+    assert [each["state"] for each in member.all("bindings")] == ["BindFailed"]
 
 
-def test_a_member_displaces_no_other_member_and_learns_nothing_of_it(rig):
+def test_a_member_takes_no_uuid_that_another_project_holds_awaits_or_has_released(rig):
     set_quota(rig.api, SELF_SERVICE, "blue")
-    first, other = bind(rig, caller(rig, "member", "red")), caller(rig, "member", "blue")
+    member, other = caller(rig, "member", "red"), caller(rig, "member", "blue")
+    bound, released = (bind(rig, member, hostname="one") for _ in range(2))
+    member.release(released)
+    rig.api.expect(204, "POST", "/v2/hosts/two/drain", {})
+    queued = try_bind(member, hostname="two", queue=True).json
+    taken = [{"instance_uuid": each["instance_uuid"]} for each in (bound, queued, released)]
     before = rig.dump()
 
-    for name in ("uuid", "instance_uuid"):
-        refusal = try_bind(other, **{name: first[name]})
-        assert refusal.status == 409
-        assert not {"red", first["hostname"]} & set(refusal.fault.replace(";", " ").split())
+    for fields in (*taken, {"uuid": bound["uuid"]}):
+        for queue in (False, True):
+            refusal = try_bind(other, queue=queue, **fields)
+            assert refusal.status == 409
+            assert not {"red", "one"} & set(refusal.fault.replace(";", " ").split())
     assert rig.dump() == before
+    # An admin can give the instance to the other project.
+    other_instance = taken[-1]
+    rig.api.release(bind(rig, rig.api, project_id="blue", **other_instance))
+    assert try_bind(member, **other_instance).status == 409
+    bind(rig, other, **other_instance)
+
+
+def test_an_admin_must_name_the_project_of_an_instance_that_only_members_claim(rig):
+    taken = bind(rig, caller(rig, "member", "red"))
+    instance, before = {"instance_uuid": taken["instance_uuid"]}, rig.dump()
+
+    # A repeat counts: `accel attach --profile` would give the member's unit to the guest.
+    for fields in ({}, {"queue": True}, {"uuid": taken["uuid"]}):
+        refusal = try_bind(rig.api, **instance, **fields)
+        assert (refusal.status, refusal.fault.partition(":")[0]) == (409, "project_id")
+    assert rig.dump() == before
+    bind(rig, rig.api, project_id="red", **instance)
+    assert bind(rig, rig.api, **instance)["project_id"] == "red"
 
 
 def test_a_members_uuid_does_not_keep_a_van_from_its_guest(rig):
