@@ -50,6 +50,16 @@ def _reject_control_characters(text: str) -> str:
     return text
 
 
+def _validate_project(name: str) -> str:
+    """Refuse a name that could pass for another.
+
+    MariaDB ignores trailing spaces, and in a quota's URL dots and %2F have a meaning.
+    """
+    if name != name.strip() or name in (".", "..") or "%2F" in name:
+        raise ValueError("it must not begin or end with a space, be . or .., or contain %2F")
+    return name
+
+
 def _validate_marker(text: str) -> str:
     """Accept a page marker, which is a row's id or a record's UUID."""
     return text if re.fullmatch(ROW_ID, text) else canonical_uuid(text)
@@ -87,6 +97,7 @@ Name = Annotated[
     AfterValidator(_reject_control_characters),
     documented(pattern=TEXT),
 ]
+ProjectId = Annotated[Name, AfterValidator(_validate_project)]
 Time = Annotated[datetime, PlainValidator(_parse_time, json_schema_input_type=str)]
 RowId = Annotated[int, Field(ge=1, le=MAX_ID)]
 Duration = Annotated[int, Field(ge=1, le=MAX_DURATION, description="In seconds.")]

@@ -9,7 +9,7 @@ from pydantic import Field
 from accel.api import replies, views
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.request_fields import Body, Name, Uuid
+from accel.api.request_fields import Body, Name, ProjectId, Uuid
 from accel.errors import Conflict, Invalid, NotFound
 from accel.ledger.allocation import adoptions, vans
 from accel.ledger.inventory import profiles
@@ -23,7 +23,7 @@ from accel.model.scheduling.assignments import KUBERNETES, NOVA
 class NewAdoption(Body):
     van_uuids: Annotated[list[Uuid], Field(min_length=1, max_length=MAX_UNITS)]
     instance_uuid: Uuid
-    project_id: Name | None = None
+    project_id: ProjectId | None = None
     device_profile_name: Name | None = None
     scheduler: Literal["nova", "kubernetes"] | None = None
     binding_uuid: Uuid | None = None

@@ -18,6 +18,7 @@ from accel.api.request_fields import (
     HandleTypes,
     Name,
     PageQuery,
+    ProjectId,
     Query,
     Text,
     Uuid,
@@ -61,7 +62,7 @@ class NewBinding(Body):
     scheduler: Literal["kubernetes"] | None = None
     handle_types: HandleTypes | None = None
     private_bitstreams: bool = False
-    project_id: Name | None = None
+    project_id: ProjectId | None = None
     duration: Duration | None = None
     queue: bool = False
     queue_timeout: Duration | None = None

@@ -9,7 +9,7 @@ from pydantic import Field
 from accel.api import policy, replies
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.request_fields import CommaSeparated, HandleTypes, Name, Query
+from accel.api.request_fields import CommaSeparated, HandleTypes, Name, ProjectId, Query
 from accel.errors import Conflict, Invalid, NotFound
 from accel.ledger.deployable_store import StoredDeployable
 from accel.ledger.inventory import profiles
@@ -31,7 +31,9 @@ class CandidateQuery(Query):
     numa_node: Annotated[int, Field(ge=0, le=65535)] | None = None
     numa_policy: Literal["required"] | None = None
     handle_types: Annotated[HandleTypes, CommaSeparated] | None = None
-    project_id: Name | None = Field(None, description="Whose quota applies, if not the caller's.")
+    project_id: ProjectId | None = Field(
+        None, description="Whose quota applies, if not the caller's."
+    )
     limit: Annotated[int, Field(ge=1, le=MAX_HOSTS, description="How many hosts to list.")] = 10
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from accel.api import policy, replies, views
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.request_fields import MAX_ID, MAX_PAGE, Body, Name, Text, Uuid
+from accel.api.request_fields import MAX_ID, MAX_PAGE, Body, Name, ProjectId, Text, Uuid
 from accel.errors import Invalid
 from accel.ledger.allocation import transfers
 from accel.ledger.supply import kubernetes_supply
@@ -44,7 +44,7 @@ class SupplyRequest(Body):
 
 class Transfer(Body):
     bindings: Annotated[list[Uuid], Field(min_length=1, max_length=MAX_PAGE)]
-    project_id: Name
+    project_id: ProjectId
 
 
 class SupplyController:

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, WithJsonSchema
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from accel.api import replies
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.request_fields import Body, Name, PageQuery
+from accel.api.request_fields import Body, Name, PageQuery, ProjectId
 from accel.ledger.projects import quotas
 from accel.ledger.projects.quotas import QuotaUse
 from accel.model.sharing.quota import MAX_LIMITS, Value
 
 # The built-in server decodes all of a path but its slashes.
-Project = Annotated[Name, AfterValidator(lambda name: name.replace("%2F", "/"))]
+Project = Annotated[ProjectId, BeforeValidator(lambda name: name.replace("%2F", "/"))]
 # `Quota.with_changes` checks the values, as their types depend on their keys.
 NewValue = Annotated[Any, WithJsonSchema({"type": ["number", "boolean", "null"]})]
 

@@ -6,28 +6,20 @@ from typing import Literal
 from accel.api import auth, policy, replies, views
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.request_fields import (
-    MAX_DURATION,
-    Body,
-    Duration,
-    Name,
-    PageQuery,
-    Time,
-    Uuid,
-)
+from accel.api.request_fields import MAX_DURATION, Body, Duration, PageQuery, ProjectId, Time, Uuid
 from accel.errors import Conflict, Forbidden, Invalid
 from accel.ledger.projects import tokens
 
 
 class NewToken(Body):
-    project_id: Name
+    project_id: ProjectId
     role: Literal["reader", "member", "manager", "admin", "service"]
     expires_at: Time | None = None
     duration: Duration | None = None
 
 
 class TokenQuery(PageQuery):
-    project_id: Name | None = None
+    project_id: ProjectId | None = None
 
 
 class Token(replies.Reply):
@@ -56,9 +48,6 @@ class TokensController:
                 f"This service authenticates with {ctx.backend.strategy.name}, and would not "
                 "accept the token. accel's own tokens need [api] auth_strategy = token."
             )
-        if body.project_id != body.project_id.strip():
-            # MariaDB would take it for the name without the spaces.
-            raise Invalid("project_id: it must not begin or end with a space.")
         expires_at = _expiry(body, ctx.ledger.read(lambda tx: tx.now))
         _require_no_more_rights(ctx, body, expires_at)
         token, text = ctx.ledger.write(

@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 from accel.api import replies
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.request_fields import CommaSeparated, Name, PageQuery, Time, Uuid
+from accel.api.request_fields import CommaSeparated, PageQuery, ProjectId, Time, Uuid
 from accel.errors import Invalid, escape_unprintable
 from accel.ledger.reporting import usage
 
@@ -37,7 +37,7 @@ class UsageQuery(PageQuery):
         None, alias="to", description="The first moment that does not count. By default, now."
     )
     by: Groupings = Field(["project"], description="Only usage by instance comes in pages.")
-    project_id: Name | None = None
+    project_id: ProjectId | None = None
     format: Literal["json", "csv"] = Field("json", description="CSV is never in pages.")
     marker: Uuid | None = Field(None, description="The last instance of the page before.")
 

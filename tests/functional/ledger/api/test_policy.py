@@ -107,6 +107,8 @@ def test_no_route_shows_a_token_anything_of_another_project(rig):
     known.append(theirs[0]["vans"][0]["deployable_uuid"])
     paths = {r.path.format(uuid=u, **named) for r in GUARDED if r.method == "GET" for u in known}
     paths.add(f"/v2/candidates?device_profile_name={fields['device_profile_name']}")
+    paths.add("/v2/usage?by=project,instance&format=csv")
+    paths.add(f"/v2/usage?by=instance&project_id={project}")
 
     for role in ("reader", "manager"):
         caller = holder(admin, new_token(admin, role, "a"))

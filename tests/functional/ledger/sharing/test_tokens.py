@@ -9,10 +9,17 @@ from accel.api.long_poll import BindPoller
 from accel.errors import Unavailable
 from accel.ledger.projects import tokens
 from tests.support.api import ARQS, new_uuid, vgpu
+from tests.support.quotas import set_quota
 from tests.support.tokens import FILE_TOKEN, holder, new_token, token_api
 
 TOKENS, BINDINGS = "/v2/tokens", "/v2/bindings"
 DAY = 86400
+
+
+@pytest.fixture
+def rig(open_rig):
+    with open_rig(hosts=()) as rig:
+        yield rig
 
 
 @pytest.fixture
@@ -138,9 +145,6 @@ def test_whom_policy_lets_manage_tokens_gains_no_project_and_no_role(open_rig, t
 def test_bad_fields_are_refused_by_name(admin):
     for name, fields in [
         ("role", {"role": "owner"}),
-        ("project_id", {"project_id": ""}),
-        ("project_id", {"project_id": "a\nb"}),
-        ("project_id", {"project_id": "red "}),
         ("duration", {"duration": 0}),
         ("duration", {"duration": 10**12}),
         ("expires_at", {"expires_at": "soon"}),
@@ -151,6 +155,32 @@ def test_bad_fields_are_refused_by_name(admin):
         body = {"project_id": "red", "role": "reader", **fields}
         assert admin.expect(400, "POST", TOKENS, body).fault.startswith(f"{name}: ")
     assert admin.all("tokens") == []
+
+
+def test_no_route_takes_a_project_name_that_a_url_or_a_database_would_change(admin):
+    instance = {"instance_uuid": new_uuid(), "device_profile_name": "any"}
+    bodies = {
+        TOKENS: {"role": "reader"},
+        BINDINGS: instance,
+        "/v2/transfers": {"bindings": [new_uuid()]},
+        "/v2/adoptions": {"van_uuids": [new_uuid()], **instance},
+    }
+    for name in ("", "a\nb", "red ", " red", ".", "..", "a%2Fb"):
+        for path, body in bodies.items():
+            refusal = admin.expect(400, "POST", path, {**body, "project_id": name})
+            assert refusal.fault.startswith("project_id: ")
+    admin.expect(400, "PUT", "/v2/quotas/red%20", {"limits": {}})
+    admin.expect(400, "GET", "/v2/usage?project_id=red%20")
+
+
+def test_a_token_finds_the_quota_of_exactly_its_project(admin):
+    paths = {"lab": "lab", "Lab": "Lab", "l\u00e1b 1": "l%C3%A1b%201", "prod/lab": "prod%252Flab"}
+    for cards, path in enumerate(paths.values()):
+        set_quota(admin, {"cards": cards}, path)
+
+    for cards, name in enumerate(paths):
+        (quota,) = holder(admin, new_token(admin, "reader", name)).all("quotas")
+        assert (quota["project_id"], quota["limits"]) == (name, {"cards": cards})
 
 
 def test_another_strategy_creates_no_token_but_can_revoke_those_left(api, admin):
@@ -195,6 +225,7 @@ def test_a_service_token_needs_the_service_role(admin):
 def test_a_waiting_request_learns_nothing_after_its_token_is_revoked(
     rig, admin, monkeypatch, method, status
 ):
+    rig.start_agent()
     token = new_token(admin, "service")
     caller, profile = holder(admin, token), admin.profile(vgpu("simgpu-small"))
 
