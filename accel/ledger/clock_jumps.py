@@ -26,14 +26,12 @@ from accel.db.tables import (
 from accel.ledger import delays
 from accel.ledger.transaction import ClockReading, Condition, Ledger, Transaction
 from accel.model.states import ArqState, VanState
-from accel.model.timeline import SETTLING_TIME, TOLERANCE, Timeline
+from accel.model.timeline import TOLERANCE, Timeline
 
 INTERVAL = 5
 """Seconds between a conductor's readings of the clock."""
 REPAIR_INTERVAL = 60
 """Seconds. An API may have stored a time during a jump that no conductor saw."""
-BRIEF_SETTLING = 30.0
-"""Seconds. The `settling` for a deadline that users are shown: a conductor's restart is a gap."""
 BATCH = 500
 MARGIN = timedelta(seconds=TOLERANCE)
 READ_TIMELINE = sa.select(clock.c.timeline)
@@ -67,9 +65,9 @@ START_TIMES: tuple[tuple[sa.Column[Any], Condition], ...] = (
 )
 
 
-def cutoff(tx: Transaction, age: timedelta, settling: float = SETTLING_TIME) -> datetime:
+def cutoff(tx: Transaction, age: timedelta) -> datetime:
     """Return a time such that anything dated up to it is really `age` old, despite clock jumps."""
-    return current_timeline(tx).cutoff(age, settling)
+    return current_timeline(tx).cutoff(age)
 
 
 def jumped_forward_within(tx: Transaction, within: timedelta) -> bool:
@@ -119,7 +117,7 @@ def _advance_timeline(tx: Transaction, stored: object) -> tuple[Timeline, ClockR
     if stored is None:
         return Timeline(now.shown), now
     passed = max(now.uptime - last.uptime, 0) if last else INTERVAL
-    return codec.load(Timeline, stored).advanced(now.shown, passed), now
+    return codec.load(Timeline, stored).advanced(now.shown, passed, starting=not last), now
 
 
 def _record_reading(tx: Transaction, jump: float | None) -> ClockReading:

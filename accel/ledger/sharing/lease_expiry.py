@@ -28,7 +28,7 @@ from accel.model.records import Attachment
 from accel.model.states import BindingState
 
 BATCH = 200
-UNCOUNTED = "the time in which no conductor ran, or that the clock skipped, does not count"
+UNCOUNTED = "the conductors have just started, or the clock has skipped time that does not count"
 MOVING = "its instance is being moved; confirm or revert the move"
 
 IS_DUE = BINDING.lease_due_at <= sa.bindparam("now")
@@ -75,7 +75,7 @@ def check_due(tx: Transaction, ids: Sequence[int]) -> tuple[list[tuple[str, Chec
     changes, questions, without_units = [], [], []
     for row in rows:
         units = units_of[row.uuid]
-        began_by = timeline.cutoff(row.expires_at - row.leased_at, clock_jumps.BRIEF_SETTLING)
+        began_by = timeline.cutoff(row.expires_at - row.leased_at, of_lease=True)
         if row.state == BindingState.RELEASED:
             changes.append(_recheck_later(tx, row, None) | {"lease_due_at": None})
         elif row.expires_at > tx.now:  # The clock has been set back.

@@ -11,6 +11,7 @@ from accel.ledger.sharing import lease_expiry
 from accel.model.messages import CheckUse, UseReport
 from tests.functional.ledger.allocation.test_moves import GUEST, attachment, end, replacing
 from tests.functional.ledger.sync.test_clock_jumps import YEAR, restart_conductor, settable_clock
+from tests.support import queue
 from tests.support.api import new_uuid, vgpu
 from tests.support.hardware import GPU, OFS
 from tests.support.quotas import set_quota
@@ -278,15 +279,31 @@ def test_a_wrong_clock_neither_ends_a_lease_early_nor_keeps_it(rig, error):
         assert events(rig, binding) == ["binding.expired"]
 
 
-def test_a_restart_delays_a_lease_only_by_the_time_without_a_conductor(rig):
-    binding = rig.bind(SMALL, duration=600)
-    wait(rig, 570, step=30)
-    rig.seconds += 30
+def test_a_lease_runs_on_while_no_conductor_does(rig):
+    ended, running = rig.bind(SMALL, duration=8 * 3600), rig.bind(SMALL, duration=15 * 3600 + 90)
+    rig.seconds += 15 * 3600
     restart_conductor(rig)
     wait(rig, 20, step=5)
-    assert "no conductor ran" in overdue(rig, binding)
-    wait(rig, 30, step=5)
-    assert events(rig, binding) == ["binding.expired"]
+    assert "have just started" in overdue(rig, ended)
+    wait(rig, 60, step=5)
+    assert (events(rig, ended), events(rig, running)) == (["binding.expired"], [])
+    wait(rig, 10, step=5)
+    assert is_released(rig, running)
+
+
+def test_a_queued_request_gets_its_whole_lease_once_it_is_served(rig, api):
+    first = rig.bind(queue.CARD, duration=20)
+    queued = queue.enqueue(rig, SMALL, duration=5)
+    assert queued["expires_at"] is None
+    assert "is Queued, with no lease" in extend(rig, queued, 60, 409).fault
+
+    wait(rig, 20, step=10)
+    queue.conduct(rig)
+
+    assert is_released(rig, first)
+    assert (queue.states(rig, queued), ends_at(api.binding(queued))) == (["Bound"], 25)
+    wait(rig, 5)
+    assert is_released(rig, queued)
 
 
 def test_overdue_leases_are_looked_at_together_and_ever_less_often(rig, api):
