@@ -1,6 +1,7 @@
 import pytest
 from oslo_messaging.notify import _impl_test as sink
 
+from tests.functional.ledger.sharing.test_leases import wait
 from tests.support.api import function, vgpu
 from tests.support.hardware import GPU, PAC
 
@@ -61,6 +62,24 @@ def test_binds_releases_failures_and_device_changes_are_each_notified_once(heard
     rig.advance(60, step=60)
     rig.run("hosts", "hosts")
     assert kinds(heard()) == ["ERROR accel.device.missing", "ERROR accel.host.silent"]
+
+
+def test_a_lease_is_notified_once_as_overdue_and_then_as_expired(heard):
+    rig = heard.rig
+    binding = rig.bind(vgpu("simgpu-small"), duration=1, project_id="vision")
+    with rig.hardware["one"].held(binding["vans"][0]["uuid"]):
+        heard()
+        wait(rig, 6)
+        (overdue,) = heard()
+    wait(rig, 2)
+
+    assert kinds([overdue, heard()[0]]) == [
+        "INFO accel.binding.overdue",
+        "INFO accel.binding.expired",
+    ]
+    payload = overdue["payload"]
+    assert (payload["subject"], payload["project_id"]) == (binding["uuid"], "vision")
+    assert "is still open" in payload["detail"]
 
 
 def test_nothing_is_queued_unless_a_driver_is_configured(rig):

@@ -74,6 +74,19 @@ def test_other_roles_see_only_their_own_project(shown, role, hosts):
     assert [each for each in secrets if each in json.dumps(reply)] == []
 
 
+def test_only_those_who_may_ask_for_candidates_are_told_what_fills_the_cards(shown):
+    rig, made = shown
+
+    def reasons(api):
+        listed = [*api.all("queue"), *api.get("/v2/fleet")["sharing"]["queue"]]
+        ours = [each for each in listed if each["uuid"] == made.our_request["uuid"]]
+        return [each["reason"] for each in (*ours, api.binding(made.our_request))]
+
+    assert ["No host has room for it now: " in each for each in reasons(rig.api)] == [True] * 3
+    told = reasons(as_role(rig.api, "reader"))
+    assert [each.endswith("No host has room for it now.") for each in told] == [True] * 3
+
+
 def test_long_lists_are_cut_and_still_counted(shown, monkeypatch):
     whole = shown[0].api.get("/v2/fleet")["sharing"]
     monkeypatch.setattr(fleet_controller, "MAX_ROWS", 1)
