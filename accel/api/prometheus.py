@@ -14,6 +14,8 @@ from accel.model.reporting import counters
 from accel.openstack.cloud import Cloud
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+MAX_DEFAULT_VANS = 10_000
+"""With many more, a scrape may pass Prometheus's default timeout, and lose every metric."""
 
 
 @dataclass
@@ -26,14 +28,17 @@ class _Collector:
         return self.families
 
 
-def render(tx: Transaction, cloud: Cloud, *, with_vans: bool) -> bytes:
+def render(tx: Transaction, cloud: Cloud, *, with_vans: bool | None) -> bytes:
     """Read all the metrics from the ledger, and return them as the body of /metrics.
 
-    Those that name a project are limited to the projects that the caller may see.
+    Those that name a project are limited to the projects that the caller may see. If
+    `with_vans` is None, each VAN has a series unless there are more than `MAX_DEFAULT_VANS`.
     """
     totals = metrics.counter_totals(tx)
     families = [*_capacity_gauges(tx), *_health_gauges(tx), *_backlog_gauges(tx, cloud)]
     families += [*_sharing_gauges(tx), *_project_gauges(tx)]
+    if with_vans is None:
+        with_vans = sharing_metrics.count_held_vans(tx) <= MAX_DEFAULT_VANS
     if with_vans:
         families.append(_van_info(tx))
     return generate_latest(

@@ -13,5 +13,6 @@ upgrade:
     been upgraded, so set quotas on ``cards`` after that.
   - |
     Metrics now name projects and instances, for callers who pass the new rule
-    ``accel:metrics:all_projects``, and there is a series for each held VAN.
-    Scrape ``/metrics?vans=false`` to leave those series out.
+    ``accel:metrics:all_projects``, and there is a series for each held VAN
+    while there are at most 10,000. ``/metrics?vans=false`` leaves those series
+    out, and ``vans=true`` gives any number.

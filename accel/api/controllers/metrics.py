@@ -13,7 +13,9 @@ ALL_PROJECTS = "accel:metrics:all_projects"
 
 
 class MetricsQuery(Query):
-    vans: bool = Field(True, description="Whether to give a series for each VAN.")
+    vans: bool | None = Field(
+        None, description="Whether each VAN has a series. By default, if up to 10,000 are held."
+    )
 
 
 class MetricsController:

@@ -3,6 +3,7 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from accel.api import prometheus
 from accel.ledger.reporting import metrics
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.machine import Machine
@@ -56,6 +57,14 @@ def test_each_held_van_has_the_labels_by_which_dcgm_exporter_names_its_gpu(open_
     assert {(each["GPU_I_ID"], each["mig_uuid"]) for each in slices} == {
         (str(each.id), each.uuid) for each in instances
     }
+
+
+def test_many_vans_have_their_series_only_on_request(rig, api, monkeypatch):
+    monkeypatch.setattr(prometheus, "MAX_DEFAULT_VANS", 2)
+    rig.bind(vgpu("simgpu-small", 2))
+    assert len(van_labels(api)) == 2
+    rig.bind(SMALL)
+    assert (van_labels(api), len(van_labels(api, "?vans=true"))) == ({}, 3)
 
 
 def test_holdings_and_limits_are_shown_only_to_those_who_may_see_the_project(rig, api):
