@@ -89,7 +89,7 @@ class Queue:
     def complaints(self):
         """What is wrong once nothing has changed for a while."""
         sharing, clocks = self._sharing, self._world.clocks
-        yield from self._unserved()
+        yield from self._unserved(_room_now)
         for request in self._waiting():
             # Limit: a request's timeout goes by the clock alone.
             is_late = self._scheduler.seconds > self._deadlines.get(request, float("inf"))
@@ -111,14 +111,19 @@ class Queue:
         for _ in range(4):
             self._world.pass_time(0.25)
             self._world.run_until_idle()
-            if not (complaint := next(self._unserved(), None)):
+            if not (complaint := next(self._unserved(self._room_at_once), None)):
                 return
         raise convergence.unsettled(f"a second after room appeared, {complaint}")
 
-    def _unserved(self):
+    def _unserved(self, room):
         for request in self._waiting():
-            if self._fits(request, _room_now):
+            if self._fits(request, room):
                 yield f"{request} fits, and is still queued"
+
+    def _room_at_once(self, card, offer, vans):
+        """Limit: the queue waits for a Kubernetes node to withdraw a card, for up to a minute."""
+        is_offered = any(each["supply"]["scheduler"] == "kubernetes" for each in self._shown(card))
+        return 0 if is_offered else _room_now(card, offer, vans)
 
     def _fits(self, request, room):
         """Whether the quota and the cards are certain to allow it. `room` counts a card's units."""
@@ -145,11 +150,16 @@ class Queue:
         """Whether nothing but a hold closes it to anyone. `convergence` checks the other causes."""
         if card.machine_list == "fpgas" and not card.host.blanks.waived:
             return False  # It may be reserved for its last project.
+        if card.shows_secret():
+            return False  # It serves only requests that name a bitstream.
         if len(card.host.cards) > 2 and any(each.openables() for each in card.host.cards):
             return False  # A board's free GPUs may be no partition.
+        reasons = [each["unavailable"] for each in self._shown(card)]
+        return any(not why or "held back" in why for why in reasons)
+
+    def _shown(self, card):
         shown = self._world.services.api.all("deployables", f"hostname={card.host.name}")
-        why = [each["unavailable"] for each in shown if each["name"] == card.deployable]
-        return bool(why) and (not why[0] or "held back" in why[0])
+        return [each for each in shown if each["name"] == card.deployable]
 
     def _check_leaving(self, commit, request):
         count = self._scheduler.count
