@@ -196,6 +196,9 @@ def test_a_member_that_takes_an_instance_first_keeps_its_unit_and_blocks_nobody(
     assert (van["uuid"], van["state"]) == (taken["vans"][0]["uuid"], "Ready")
     assert van["instance_uuid"] == kept["arqs"][0]["instance_uuid"] == kept["instance_uuid"]
     assert held(rig.api, "red")["VGPU"] == 1
+    rig.advance(5)
+    used = member.get("/v2/usage?by=instance")["usage"]
+    assert kept["instance_uuid"] in [each["instance_uuid"] for each in used]
     assert "binding.displaced" in [e["event"] for e in rig.api.all("history")]
     assert try_bind(member, instance_uuid=instance).status == 409
     member.release(kept)
@@ -224,6 +227,9 @@ def test_queued_requests_for_one_instance_go_to_its_owner_and_not_to_a_member(ri
     rig.api.expect(204, "POST", "/v2/hosts/two/drain", {})
     same_uuid = try_bind(member, **fields).json
     owners = try_bind(service, uuid=same_uuid["uuid"], project_id="blue", **fields).json
+    elsewhere = {"instance_uuid": fields["instance_uuid"], "hostname": "one"}
+    rig.api.release(bind(rig, rig.api, project_id="red", **elsewhere))  # It lets the member in.
+    bind(rig, member, **elsewhere)
     assert [each["uuid"] for each in service.all("queue")] == [owners["uuid"]]
 
     rig.api.expect(204, "POST", "/v2/hosts/two/resume")
@@ -232,7 +238,7 @@ def test_queued_requests_for_one_instance_go_to_its_owner_and_not_to_a_member(ri
     assert states(rig, owners) == ["Bound"]
     vans = rig.api.all("vans", f"instance={fields['instance_uuid']}")
     assert [van["project_id"] for van in vans] == ["blue"]
-    assert [each["state"] for each in member.all("bindings")] == ["BindFailed"]
+    assert [each["state"] for each in member.all("bindings")] == ["BindFailed", "Bound"]
 
 
 def test_a_member_takes_no_uuid_that_another_project_holds_awaits_or_has_released(rig):
