@@ -405,7 +405,7 @@ class StoredDeployable:
         if revised:
             values["publish_at"] = self._tx.now
         released = any(self.vans[uuid].state not in WANTED for uuid in self._changed_vans)
-        if released or values.keys() & {"shape", "added", "loaded", "last_project"}:
+        if released or values.keys() & {"shape", "added", "loaded", "last_project", "listing"}:
             values["freed_at"] = self._tx.now
         if not values:
             return

@@ -19,6 +19,7 @@ from accel.ledger.inventory import profiles
 from accel.ledger.projects import quota_check
 from accel.ledger.scheduling import host_search, quota_search
 from accel.ledger.scheduling.host_search import HostCandidate
+from accel.ledger.supply import recalls
 from accel.ledger.supply.claim_guard import KnownAllocations
 from accel.ledger.transaction import Ledger, Transaction
 from accel.model import arq_uuids
@@ -153,6 +154,8 @@ def _try_claim(
         return False  # A different host may have what another bind has taken here.
 
     units = _planned_units(deployables, request, plans)
+    if new.queue or new.is_queued:
+        recalls.require_withdrawn(tx, [deployable for deployable, _, _ in units])
     inherited_slots = [row.slot for row in replaced if row.slot is not None]
     slots = itertools.chain(inherited_slots, claims.free_slots({row.slot for row in held}))
     copies = 1 + len(request.more_deployable_uuids)

@@ -221,7 +221,7 @@ def usable_states(
             continue
         state = each.state().for_project(request.project)
         if not request.groups[0][0].scheduler:  # What a scheduler has granted is never held back.
-            state = state.with_hold(request.usable_holds)
+            state = state.with_hold(request.usable_holds).with_grants()
         if row.rp_uuid in request.closed_providers:
             state = availability.close_for_allocations(state)
         partition = in_use.get(state.location.address)

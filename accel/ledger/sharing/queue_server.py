@@ -23,7 +23,7 @@ from accel.ledger.scheduling import host_search, quota_search
 from accel.ledger.sharing import queue_changes, queue_reasons, queue_store
 from accel.ledger.sharing.queue_changes import Changes, FreeOffers
 from accel.ledger.sharing.queue_store import QUEUE, Need, QueuedRequest, Standing
-from accel.ledger.supply import placement_grants
+from accel.ledger.supply import placement_grants, recalls
 from accel.ledger.supply.claim_guard import KnownAllocations
 from accel.ledger.supply.placement_grants import ReadGrants
 from accel.ledger.transaction import Condition, Ledger, Transaction
@@ -184,6 +184,8 @@ class QueueServer:
             bind = partial(placement_grants.claim_around_allocations, self._read_grants, claim)
             displacement.retry_displacing(ledger, bind)
         except (Refused, OverQuota) as refusal:
+            if isinstance(refusal, recalls.StillOffered):
+                ledger.write(recalls.recall, refusal.host, refusal.offers)
             is_alone = waiting.shape == queue_store.own_shape(waiting)
             instance = request.new.instance_uuid
             if not is_alone and ledger.read(arqs.list_holding_units, [instance]):

@@ -25,7 +25,7 @@ from accel.model.hardware import Offer
 from accel.model.profiles import ATTACH_TARGET, OFFER_PROFILE_PREFIX, AttachTarget
 from accel.model.records import ProfileRecord
 from accel.model.scheduling import assignments, fit, matching
-from accel.model.scheduling.assignments import KUBERNETES, NOVA, SchedulerAssignment
+from accel.model.scheduling.assignments import KUBERNETES, NOVA, RecallState, SchedulerAssignment
 from accel.model.states import WANTED
 from accel.model.supply import kubernetes_policy
 from accel.model.supply.kubernetes_policy import (
@@ -229,6 +229,10 @@ def _describe_supply(deployable: StoredDeployable, islands: Sequence[Island]) ->
         total = 1 if offer.one_owner else fit.total_units(spec, offer)
         return OfferUnits(offer, total, free_units(offer))
 
+    assignment = state.assignment
+    if state.held_back and assignment.recall_state is RecallState.WITHDRAWN:
+        # The hold keeps it hidden. A node lists every claim at each poll while a card is draining.
+        assignment = replace(assignment, recall=None)
     offered = []
     if state.assignment.scheduler == KUBERNETES:
         offered = assignments.offered_together(spec.offers, state.assignment.offer)
@@ -243,7 +247,7 @@ def _describe_supply(deployable: StoredDeployable, islands: Sequence[Island]) ->
         # A card that is held back only has no free units: those that pods have stay healthy.
         unavailable=replace(deployable.state(), held_back=None).for_schedulers().closed,
         held_back=state.held_back is not None,
-        assignment=state.assignment,
+        assignment=assignment,
         offers=[units_on_offer(offer) for offer in offered],
         possible=[units_possible(offer) for offer in assignments.offerable_types(spec.offers)],
     )

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, timedelta
+from enum import StrEnum
 from typing import ClassVar
 
 from accel.model.hardware import Deployable, Holding, Offer, Place
@@ -12,6 +13,32 @@ NOVA = "nova"
 KUBERNETES = "kubernetes"
 
 _STORED_NAMES = {"retyping": "draining", "next_offer": "then"}
+
+
+class RecallState(StrEnum):
+    ASKED = "asked"
+    WITHDRAWN = "withdrawn"
+    KEPT = "kept"
+    """A claim or a pod has been granted a unit, which is not bound yet."""
+
+
+RECALL_TIMES = {
+    RecallState.ASKED: timedelta(seconds=60),
+    RecallState.WITHDRAWN: timedelta(seconds=2),
+    RecallState.KEPT: timedelta(seconds=30),
+}
+"""How long the queue waits for the node, has to claim the units, and waits to ask again."""
+
+
+@dataclass(frozen=True)
+class Recall:
+    """The queue's request that a Kubernetes node withdraw a deployable's free units."""
+
+    state: RecallState
+    since: datetime
+
+    def has_run_out(self, now: datetime) -> bool:
+        return abs(now - self.since) >= RECALL_TIMES[self.state]  # The clock may have gone back.
 
 
 @dataclass(frozen=True)
@@ -43,13 +70,18 @@ class SchedulerAssignment:
     """The type as which the same scheduler gets the free part when the retype ends."""
     former_types: tuple[str, ...] = ()
     """The types that Kubernetes still has units of, though the free part is another now."""
+    recall: Recall | None = None
 
     @property
     def state(self) -> str:
         """The API's word for it: blank, open or draining."""
-        if self.retyping:
+        if self.retyping or self.recall_state in (RecallState.ASKED, RecallState.WITHDRAWN):
             return "draining"
         return "open" if self.scheduler else "blank"
+
+    @property
+    def recall_state(self) -> RecallState | None:
+        return self.recall.state if self.recall else None
 
     def __str__(self) -> str:
         return f"{self.offer} for {self.scheduler}" if self.scheduler else "blank"
@@ -87,6 +119,18 @@ class SchedulerAssignment:
     def is_on_hold(self, now: datetime) -> bool:
         """Return whether a retype was cancelled so recently that no other may start."""
         return not self.retyping and self.until is not None and now < self.until
+
+    def start_recall(self, now: datetime) -> "SchedulerAssignment":
+        """Return the assignment with the node asked to withdraw it, unless it has been."""
+        if self.recall:
+            return self
+        return replace(self, recall=Recall(RecallState.ASKED, now), serial=self.serial + 1)
+
+    def may_be_granted(self, now: datetime) -> bool:
+        """Return whether Kubernetes may have granted a free unit. A silent node counts as gone."""
+        if self.recall and self.recall.state is RecallState.ASKED:
+            return not self.recall.has_run_out(now)
+        return self.scheduler == KUBERNETES and self.recall_state is not RecallState.WITHDRAWN
 
     def _next(self, scheduler: str | None, offer: str | None) -> "SchedulerAssignment":
         former = self.former_types if scheduler == self.scheduler else ()

@@ -8,7 +8,7 @@ from accel.model.devices import fpga_wiping
 from accel.model.hardware import Deployable, Holding, Offer, Place
 from accel.model.profiles import Request
 from accel.model.scheduling import fit
-from accel.model.scheduling.assignments import BLANK, SchedulerAssignment
+from accel.model.scheduling.assignments import BLANK, RecallState, SchedulerAssignment
 from accel.model.topology import UNKNOWN_LOCATION, Location, Partition
 
 
@@ -49,6 +49,12 @@ class DeployableState:
         if self.closed or self.held_back is None or self.held_back.binding_uuid in usable:
             return self
         return replace(self, closed=self.held_back.reason)
+
+    def with_grants(self) -> "DeployableState":
+        """Return the state closed, if its node says that a pod is about to bind a unit."""
+        if self.closed or self.assignment.recall_state is not RecallState.KEPT:
+            return self
+        return replace(self, closed="Kubernetes has granted a unit of it that is yet to be bound")
 
     def for_project(self, project: str | None) -> "DeployableState":
         """Return the state as this project sees it: closed, if it is reserved for another."""

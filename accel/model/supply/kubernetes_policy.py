@@ -9,7 +9,13 @@ from typing import NamedTuple
 
 from accel.model.hardware import Offer
 from accel.model.scheduling import assignments, fit
-from accel.model.scheduling.assignments import KUBERNETES, NOVA, SchedulerAssignment
+from accel.model.scheduling.assignments import (
+    KUBERNETES,
+    NOVA,
+    Recall,
+    RecallState,
+    SchedulerAssignment,
+)
 from accel.model.scheduling.state import DeployableState
 
 
@@ -101,6 +107,8 @@ def assign_deployables(
         uuid: _updated_assignment(uuid, each, request, now + hold)
         for uuid, each in deployables.items()
     }
+    for uuid, each in deployables.items():
+        current[uuid] = _updated_recall(uuid, current[uuid], each.state, request, now)
     planner = _HostPlanner(deployables, current, now)
     # First those that need no change, so that a change for another does not take their card.
     served = {each.key: planner.serve(each, may_change=False) for each in request.demands}
@@ -128,7 +136,7 @@ def _with_former_types(new: SchedulerAssignment, state: DeployableState) -> Sche
 
 def _after_retirement(deployable: KubernetesDeployable) -> SchedulerAssignment:
     """Return the assignment once the node has left: no longer Kubernetes', unless it is in use."""
-    current = deployable.state.assignment
+    current = replace(deployable.state.assignment, recall=None)
     if current.scheduler != KUBERNETES:
         return replace(current, next_offer=None)
     if _type_in_use(deployable, current):
@@ -160,6 +168,32 @@ def _updated_assignment(
         return current.cancel_retype(hold_until)
     if request.withdrawn.get(uuid) == current.serial:
         return current.finish_retype()
+    return current
+
+
+def _updated_recall(
+    uuid: str,
+    current: SchedulerAssignment,
+    state: DeployableState,
+    request: NodeRequest,
+    now: datetime,
+) -> SchedulerAssignment:
+    """Return the assignment after the node's answer to a recall, or after that recall's end.
+
+    A card that is held back is recalled at once and stays so: it is then ready when it has room.
+    """
+    recall, serial = current.recall, current.serial
+    if recall is None:
+        is_wanted = state.held_back and current.scheduler == KUBERNETES and not current.retyping
+        return current.start_recall(now) if is_wanted else current
+    if recall.state is RecallState.ASKED:
+        if request.kept.get(uuid) == serial:
+            return replace(current, recall=Recall(RecallState.KEPT, now), serial=serial + 1)
+        if request.withdrawn.get(uuid) == serial:
+            return replace(current, recall=Recall(RecallState.WITHDRAWN, now))
+        return current
+    if recall.has_run_out(now) and not (state.held_back and recall.state is RecallState.WITHDRAWN):
+        return replace(current, recall=None, serial=serial + 1)
     return current
 
 
@@ -263,7 +297,8 @@ class _HostPlanner:
         """Return the way with the least effort for a deployable to serve a demand, if any."""
         deployable, current = self._deployables[uuid], self._assignments[uuid]
         state, promised = deployable.state, self._promised.get(uuid, Counter())
-        if state.closed or deployable.off_limits:
+        is_recalled = current.recall_state not in (None, RecallState.KEPT)
+        if state.closed or deployable.off_limits or is_recalled:
             return None
         offers = state.deployable.offers
         free = {

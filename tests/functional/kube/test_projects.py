@@ -11,7 +11,7 @@ from tests.support.api import new_uuid, vgpu
 from tests.support.hardware import GPU
 from tests.support.kube import LARGE, SMALL
 from tests.support.kubelets import GRACE, Plugin, Site
-from tests.support.queue import conduct, enqueue
+from tests.support.queue import conduct, enqueue, states
 from tests.support.quotas import set_quota
 
 VGPU = "accel.local/sim-4q"
@@ -236,8 +236,9 @@ def test_a_held_back_card_leaves_the_slices_but_serves_what_is_allocated(site):
     assert not plugin.prepare(late)["error"]
     assert len(kube.cdi_devices(plugin.cdi)) == 2
 
+    plugin.step(GRACE)
     site.api.release(queued)
-    conduct(site.rig)
+    conduct(site.rig, 2)
     plugin.step()
     assert plugin.advertised(SMALL) == names
 
@@ -258,3 +259,47 @@ def test_a_held_back_card_has_only_its_units_in_use_in_the_device_plugins_list(s
     plugin.step(GRACE)
     conduct(site.rig)
     assert site.api.binding(queued)["state"] == "Bound"
+
+
+def test_the_queue_leaves_a_unit_that_a_claim_has_been_allocated(site):
+    plugin = Plugin(site, "one")
+    (name, _) = plugin.want(LARGE)
+    site.rig.bind(vgpu(LARGE))
+    ended = plugin.allocate("ended", name)
+    plugin.prepare(ended)
+    queued = enqueue(site.rig, vgpu(LARGE))
+    plugin.unprepare(ended)
+    following = plugin.allocate("ended", name)  # The slices have yet to show the hold.
+
+    def state_after_polls():
+        for _ in range(5):
+            conduct(site.rig, GRACE)
+            plugin.step(GRACE)
+            conduct(site.rig)
+        return site.api.binding(queued)["state"]
+
+    assert state_after_polls() == "Queued"
+    assert not plugin.prepare(following)["error"]
+    plugin.unprepare(following)
+    del site.k8s.objects["resourceclaims", "ended"]
+    assert state_after_polls() == "Bound"
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_the_queue_takes_cards_once_the_node_has_withdrawn_them_or_stays_silent(site, answers):
+    plugin, kubelet, ids = with_vgpus(site)
+    queued = [enqueue(site.rig, vgpu(SMALL)) for _ in range(2)]
+    assert "yet to withdraw" in site.api.binding(queued[0])["reason"]
+
+    if answers:
+        plugin.step()
+        assert (kubelet.devices(VGPU), states(site.rig, *queued)) == ({}, ["Queued"] * 2)
+        plugin.step(GRACE)
+    conduct(site.rig, 0 if answers else 60)
+    assert states(site.rig, *queued) == ["Bound"] * 2
+
+    for _ in range(2):
+        plugin.step(GRACE)
+        conduct(site.rig, 2)
+    plugin.step()
+    assert list(kubelet.devices(VGPU)) == ids[:2]

@@ -193,4 +193,7 @@ def test_kubernetes_is_offered_no_held_back_unit_but_keeps_what_it_was_granted(r
 
     granted = node.bind(card, LARGE).json
     release(rig, first, granted)
+    assert states(rig, large) == ["Queued"]
+    node.put(withdrawn={each["uuid"]: each["serial"] for each in node.put()["deployables"]})
+    conduct(rig)
     assert states(rig, large) == ["Bound"]
