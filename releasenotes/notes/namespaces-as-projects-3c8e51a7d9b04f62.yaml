@@ -14,3 +14,6 @@ upgrade:
   - |
     The first start of a device plugin's container now waits for accel's API,
     unless its units have passed to the pod's project already.
+  - |
+    Until a node's ``accel-kube`` is upgraded, its pods stay in that program's
+    own project, and the queue gets no part of a card that one of them uses.
