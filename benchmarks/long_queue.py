@@ -40,16 +40,23 @@ TURN_SECONDS = 3
 
 
 def open_fleet(stack, server):
-    """Return a rig in real time, whose hosts are all half full."""
+    """Return a rig whose hosts are all half full."""
     url = None if server == "sqlite" else stack.enter_context(scratch_database(server))
     directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     rig = stack.enter_context(closing(Rig(directory, url, CONFIG)))
     gpu_fleet.build(rig, HOSTS)
     assert rig.api.try_bind(gpus(4), hostname=fleet.LAST).status == 202
-    start, began = rig.ledger.clock(), time.monotonic()
-    rig.ledger.clock = lambda: start + timedelta(seconds=time.monotonic() - began)
-    rig.ledger.timekeeping.uptime = time.monotonic
     return rig
+
+
+def start_clock(rig):
+    """Let the first holds be placed and reviewed, and then have the rig's time pass by itself."""
+    for _ in range(2):
+        rig.seconds += 10
+        rig.run("queue", "holds")
+    start, began, seconds = rig.ledger.clock(), time.monotonic(), rig.seconds
+    rig.ledger.clock = lambda: start + timedelta(seconds=time.monotonic() - began)
+    rig.ledger.timekeeping.uptime = lambda: seconds + time.monotonic() - began
 
 
 def fill_queue(rig, length):
@@ -97,7 +104,7 @@ def measure(server, length, turns):
         fill_queue(rigs[length], length)
         profiles = {queued: rig.api.profile(gpus()) for queued, rig in rigs.items()}
         for rig in rigs.values():
-            rig.run("queue", "holds")
+            start_clock(rig)
         results = {queued: [] for queued in rigs}
         for _ in range(turns):
             for queued, rig in rigs.items():
