@@ -33,6 +33,8 @@ MAX_PLANNED_HOSTS = 16
 """The best hosts that are planned on for one hold."""
 PAUSE_FACTOR = 9
 """After a review, the next waits this many times as long as it took."""
+LONGEST_PAUSE = 30
+"""Seconds. A review may have been slow only because the database stalled."""
 
 CARD = deployables.c
 _ABANDONED = IS_HELD_BACK & ~sa.exists().where(QUEUE.binding_uuid == CARD.held_for)
@@ -67,7 +69,8 @@ class HoldKeeper:
             self._unchanged = _Review(ledger, self._options, self._unchanged).run()
             self._is_due = self._is_stale = False
             self._reviewed_at = uptime()
-            self._not_before = self._reviewed_at + PAUSE_FACTOR * (self._reviewed_at - began)
+            pause = min(PAUSE_FACTOR * (self._reviewed_at - began), LONGEST_PAUSE)
+            self._not_before = self._reviewed_at + pause
         # Last, so that the next request can have them before smaller ones take them.
         if abandoned := ledger.read(_list_abandoned):
             ledger.write(dequeue.end_holds, abandoned)

@@ -15,8 +15,8 @@ from functools import cache, partial
 import sqlalchemy as sa
 
 from accel.db.tables import profiles
-from accel.errors import AccelError, OverQuota, Refused, Unavailable
-from accel.ledger.allocation import arqs, bind_profile, dequeue, displacement
+from accel.errors import AccelError, Conflict, OverQuota, Refused, Unavailable
+from accel.ledger.allocation import arqs, bind_profile, dequeue, displacement, lease_terms
 from accel.ledger.allocation.bindings import BINDING
 from accel.ledger.projects.quotas import ROWS as QUOTA_ROWS
 from accel.ledger.scheduling import host_search, quota_search
@@ -181,6 +181,7 @@ class QueueServer:
             bind_profile.bind(own, request.new, request.alternatives, known)
 
         try:
+            own.read(_require_allowed_lease, request)
             bind = partial(placement_grants.claim_around_allocations, self._read_grants, claim)
             displacement.retry_displacing(ledger, bind)
         except (Refused, OverQuota) as refusal:
@@ -205,6 +206,15 @@ class QueueServer:
         except AccelError as error:
             ledger.write(dequeue.fail, [waiting.uuid], str(error).removesuffix("."))
         return None
+
+
+def _require_allowed_lease(tx: Transaction, request: QueuedRequest) -> None:
+    """Raise Conflict if `max_duration` has been lowered below it, or it would block its line."""
+    try:
+        if duration := request.new.options.duration:
+            lease_terms.allowed_duration(tx, request.caller.project_id, duration)
+    except OverQuota as error:
+        raise Conflict(str(error)) from None
 
 
 def _find_obstacle(

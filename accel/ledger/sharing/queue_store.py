@@ -120,7 +120,7 @@ def add(tx: Transaction, request: QueuedRequest, reason: str, options: QueueOpti
     row = {
         "binding_uuid": new.uuid,
         "project_id": project,
-        "shape": _shape_of(alternatives),
+        "shape": _shape_of(alternatives[-1], request.caller),
         "size": _size_of(tx, alternatives[-1], project),
         "profile_uuid": new.profile.uuid,
         "expires_at": tx.now + timedelta(seconds=new.queue_timeout or options.timeout),
@@ -226,11 +226,10 @@ def _for_instance(alternatives: Sequence[BindRequest], instance: str | None) -> 
     return [replace(each, groups=groups) for each in alternatives]
 
 
-def _shape_of(alternatives: Sequence[BindRequest]) -> str:
-    """Return a digest of what decides whether a request fits, which its last alternative has."""
-    return hashlib.sha256(codec.to_json(replace(alternatives[-1], profile_name=""))).hexdigest()[
-        :32
-    ]
+def _shape_of(request: BindRequest, caller: Caller) -> str:
+    """Return a digest of what decides whether a request fits. A quota allows members less."""
+    deciding = codec.to_json(replace(request, profile_name="")) + bytes([caller.self_service])
+    return hashlib.sha256(deciding).hexdigest()[:32]
 
 
 def _size_of(tx: Transaction, request: BindRequest, project: str | None) -> float:

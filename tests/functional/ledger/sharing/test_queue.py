@@ -179,6 +179,24 @@ def test_a_request_that_is_tied_to_its_instances_host_blocks_no_other(rig):
     assert "Only one was tried" in rig.api.binding(tied)["reason"]
 
 
+def test_a_members_request_that_the_quota_does_not_list_blocks_no_admins(rig, api):
+    set_quota(api, {"CUSTOM_MIG": 1, "self_service": True}, "vision")
+    bound = fill(rig)
+    by_member = enqueue(rig, HALF, api=as_role(api, "member"))
+    by_admin = enqueue(rig, HALF, project_id="vision")
+    release(rig, *bound)
+    assert states(rig, by_member, by_admin) == ["Queued", "Bound"]
+
+
+def test_a_request_whose_lease_has_become_too_long_fails_and_blocks_no_other(rig, api):
+    bound = fill(rig)
+    long, short = (enqueue(rig, HALF, project_id="vision", duration=each) for each in (7200, 600))
+    set_quota(api, {"max_duration": 3600}, "vision")
+    release(rig, *bound)
+    assert states(rig, long, short) == ["BindFailed", "Bound"]
+    assert "max_duration=1h" in api.binding(long)["fault"]
+
+
 def test_a_bitstream_is_looked_up_when_the_request_is_made(open_rig):
     with open_rig() as rig:
         profile, bound = rig.api.profile(function("inference")), []
