@@ -61,8 +61,8 @@ class Deployment:
         for name in names:
             assert self.running.pop(name).stop() == 0
 
-    def bind(self, *groups):
-        reply = self.api.try_bind(*groups, wait=60)
+    def bind(self, *groups, **fields):
+        reply = self.api.try_bind(*groups, wait=60, **fields)
         assert reply.status == 201, reply.body
         return reply.json
 
@@ -115,11 +115,14 @@ def test_released_agents_work_with_the_new_conductor_and_are_upgraded_in_place(t
         assert hardware.mdevs().keys() == mdevs_of(first, third)
         assert hardware.fpga(FPGA).function == bitstreams.function_id("gzip")
 
+        leased = site.bind(SMALL, duration=1)  # The released agent cannot say that it is unused.
+        eventually(lambda: "upgrade it" in (api.binding(leased)["overdue"] or ""))
+
         site.stop("agent")
         card = hardware.fpga(FPGA)
         api.release(third)  # An order waits in the agent's queue.
         site.start("agent")
-        eventually(lambda: not api.all("vans", f"instance={third['instance_uuid']}"))
+        eventually(lambda: len(api.all("vans")) == len(first["vans"]))
         assert (hardware.mdevs().keys(), hardware.fpga(FPGA).loads) == (mdevs_of(first), card.loads)
 
         fourth = site.bind(SMALL)
