@@ -130,6 +130,9 @@ class IntelFpgaDriver(Driver):
         vf = card.pf.vf(_vf_numbers(unit)[0])
         if vf is None:
             raise DriverError(f"{address} accepted the request for VFs but made none")
+        # It may have lost power since the first look. A loss from here on takes the VF with it.
+        if card.function_id(port) not in (None, function):
+            raise DriverError(f"the region no longer shows function {function}")
         card.require_closed([vf])
         vf.bind_vfio_alone()
         # With its VF on VFIO, the host may no longer see the function.

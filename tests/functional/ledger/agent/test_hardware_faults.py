@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from accel.agent.journal import Journal
+from accel.drivers.intel_fpga.card import DflCard
 from accel.model.messages import Heartbeat, Report
 from accel.sim import bitstreams
 from accel.sim.host import SimulatedHost
@@ -342,3 +343,19 @@ def test_a_passing_doubt_does_not_disturb_a_running_guest(rig, hardware, trouble
 
         assert (rig.van(binding)["state"], hardware.fpga(OFS)) == ("Ready", before)
         rig.bind(function("gzip"), on=OFS)
+
+
+@pytest.mark.parametrize("card", [PAC, OFS])
+def test_a_card_that_loses_its_function_during_the_bind_is_not_bound(
+    rig, hardware, monkeypatch, card
+):
+    def enable_after_power_loss(self, enable_vfs=DflCard.enable_vfs):
+        with hardware.machine() as machine:
+            next(each for each in machine.fpgas if each.address == card).reboot()
+        enable_vfs(self)
+
+    monkeypatch.setattr(DflCard, "enable_vfs", enable_after_power_loss)
+
+    binding = rig.bind(function("gzip"), on=card, expect="BindFailed")
+
+    assert "no longer shows function" in binding["fault"]
