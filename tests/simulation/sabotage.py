@@ -1,5 +1,6 @@
 """accel with one safeguard taken out, to show that the simulation would notice."""
 
+import math
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -75,7 +76,7 @@ def _hold_back_from_all(on_host, request, usable_states=host_search.usable_state
     return {name: state.with_hold(request.usable_holds) for name, state in states.items()}
 
 
-NO_JUMPS = SimpleNamespace(BRIEF_SETTLING=0, current_timeline=lambda tx: Timeline(tx.now))
+NO_JUMPS = SimpleNamespace(current_timeline=lambda tx: Timeline(tx.now, elapsed=math.inf))
 
 SAFEGUARDS = {
     "reservation": [(fpga_wiping, "why_project_refused", _nothing)],

@@ -43,7 +43,7 @@ GROUPS = {
     "two-small": [Group(("simgpu-small",), 2)],
     "large": _one("simgpu-large"),
     **dict.fromkeys(cards.IMAGES, _one("function", "region")),
-    "two-gzip": [Group(("function",), 2)],
+    "two-gzip": [Group(("function", "region"), 2)],
     "region": _one("region"),
     "drive": _one("1b36:0010"),
     "pci": _one("1234:11e8"),
