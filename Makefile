@@ -31,7 +31,7 @@ simulate: .venv/.test
 	$(BIN)/python -m tests.simulation --first $(FIRST) --seeds $(SEEDS) $(if $(TRACE),--trace) \
 	    $(if $(JOBS),--jobs $(JOBS)) $(if $(STEPS),--steps $(STEPS)) $(if $(WITHOUT),--without $(WITHOUT))
 
-# PARTS may name some of: start cycles lookup choosing fleet.
+# PARTS may name some of: start cycles lookup choosing fleet usage.
 bench: .venv/.test $(LABS)/bench/installed
 	$(BIN)/python -m benchmarks $(LABS)/bench $(PARTS:%=--part %)
 
@@ -137,6 +137,7 @@ replay: replay-trace replay-supply
 # Needs ACCEL_SAMPLES, for Alibaba's trace.
 replay-trace: .venv/.test
 	$(BIN)/python -m benchmarks.trace_replay
+	$(BIN)/python -m benchmarks.trace_replay.queueing
 
 # Starts a Placement of its own. SEED selects other requests.
 replay-supply: .venv/.test
