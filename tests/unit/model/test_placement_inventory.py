@@ -62,5 +62,11 @@ def test_an_assignment_keeps_its_stored_keys():
     stored = {"scheduler": NOVA, "offer": "a", "draining": True, "serial": 2, "then": "b"}
     assignment = SchedulerAssignment(NOVA, "a", serial=1).start_retype("b")
     assert codec.load(SchedulerAssignment, stored) == assignment
-    unset = {"until": None, "idle_since": None, "free_part_as": None, "former_types": []}
+    unset = {
+        "until": None,
+        "idle_since": None,
+        "free_part_as": None,
+        "former_types": [],
+        "recall": None,
+    }
     assert codec.dump(assignment) == {**stored, **unset}
