@@ -132,7 +132,7 @@ def test_instances_come_in_pages_of_one_period_and_other_reports_have_a_limit(ri
 
 @pytest.mark.short
 def test_names_stay_text_in_csv(rig):
-    names = ['=HYPERLINK("a","b")', " @SUM(1)", "-1", 'é,"x\u2028']
+    names = ['=HYPERLINK("a","b")', "\uff20SUM(1)", "-1", 'é,"x\u2028y']
     for name in names:
         rig.bind(SMALL, project_id=name)
     wait(rig, 1)
@@ -142,7 +142,7 @@ def test_names_stay_text_in_csv(rig):
     assert reply.headers["Content-Type"] == "text/csv; charset=utf-8"
     header, *rows = csv.reader(io.StringIO(reply.body.decode()))
     assert header == ["project_id", "card_hours", "unit_hours"]
-    shown = ["' @SUM(1)", "'-1", '\'=HYPERLINK("a","b")', 'é,"x\\u2028']
+    shown = ["'-1", '\'=HYPERLINK("a","b")', 'é,"x\\u2028y', "'\uff20SUM(1)"]
     assert rows == [[name, "0.250000", "1.000000"] for name in shown]
     assert usage(rig.api, f"project&project_id={quote(names[0])}") == {names[0]: (0.25, 1)}
 
