@@ -84,7 +84,7 @@ def make_app(conf: cfg.ConfigOpts, ledger: Ledger, cloud: Cloud) -> WSGIApplicat
     app: WSGIApplication = Application(backend, CONTROLLERS)
     if isinstance(backend.strategy, auth.KeystoneAuth):
         app = backend.strategy.protect(app, [spec.path for spec in ROUTES if spec.rule is None])
-    app = auth.accept_bearer_token("/metrics", app)
+    app = auth.accept_bearer_token(("/metrics", "/metrics/vans"), app)
     proxied = http_proxy_to_wsgi.HTTPProxyToWSGI(app, conf)
     loading.check_values(conf)
     # Even when it is off, it inspects a signature for every request.

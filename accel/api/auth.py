@@ -3,7 +3,7 @@
 import functools
 import hmac
 import ipaddress
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -191,14 +191,14 @@ def load_strategy(conf: cfg.ConfigOpts, ledger: Ledger | None = None) -> AuthStr
     return TokenAuth(conf, ledger) if conf.api.auth_strategy == "token" else KeystoneAuth(conf)
 
 
-def accept_bearer_token(path: str, app: WSGIApplication) -> WSGIApplication:
-    """Wrap `app` so that, on one path, `Authorization: Bearer` stands for X-Auth-Token.
+def accept_bearer_token(paths: Collection[str], app: WSGIApplication) -> WSGIApplication:
+    """Wrap `app` so that, on these paths, `Authorization: Bearer` stands for X-Auth-Token.
 
     Prometheus's OAuth2 client, and its releases before 2.55, send only a bearer token.
     """
 
     def application(environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
-        if environ.get("PATH_INFO", "").rstrip("/") == path:
+        if environ.get("PATH_INFO", "").rstrip("/") in paths:
             scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
             if scheme.lower() == "bearer":
                 environ.setdefault("HTTP_X_AUTH_TOKEN", token.strip())

@@ -14,8 +14,6 @@ from accel.model.reporting import counters
 from accel.openstack.cloud import Cloud
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-MAX_DEFAULT_VANS = 10_000
-"""With many more, a scrape may pass Prometheus's default timeout, and lose every metric."""
 
 
 @dataclass
@@ -28,22 +26,37 @@ class _Collector:
         return self.families
 
 
-def render(tx: Transaction, cloud: Cloud, *, with_vans: bool | None) -> bytes:
-    """Read all the metrics from the ledger, and return them as the body of /metrics.
+def render(tx: Transaction, cloud: Cloud) -> bytes:
+    """Read the fleet's metrics from the ledger, and return them as the body of /metrics.
 
-    Those that name a project are limited to the projects that the caller may see. If
-    `with_vans` is None, each VAN has a series unless there are more than `MAX_DEFAULT_VANS`.
+    Those that name a project are limited to the projects that the caller may see.
     """
     totals = metrics.counter_totals(tx)
     families = [*_capacity_gauges(tx), *_health_gauges(tx), *_backlog_gauges(tx, cloud)]
     families += [*_sharing_gauges(tx), *_project_gauges(tx)]
-    if with_vans is None:
-        with_vans = sharing_metrics.count_held_vans(tx) <= MAX_DEFAULT_VANS
-    if with_vans:
-        families.append(_van_info(tx))
     return generate_latest(
         _Collector([*families, *_bind_time_histograms(totals), *_failure_counters(totals)])
     )
+
+
+def render_vans(tx: Transaction) -> bytes:
+    """Return the body of /metrics/vans: a series for each held VAN that the caller may see."""
+    family = GaugeMetricFamily("accel_van_info", "Who holds each unit.")
+    for van in sharing_metrics.held_vans(tx):
+        labels = {
+            "van": van.uuid,
+            "instance_uuid": van.instance_uuid,
+            "project": van.project_id,
+            "host": van.hostname,
+            "resource_class": van.resource_class,
+            "model": van.model,
+            "mig_uuid": van.slice_uuid,
+            # These two have dcgm-exporter's names, so that a join needs no relabelling.
+            "UUID": van.gpu_uuid,
+            "GPU_I_ID": van.gpu_instance,
+        }
+        family.add_sample(family.name, {k: _escape_label(v) for k, v in labels.items() if v}, 1)
+    return generate_latest(_Collector([family]))
 
 
 def _capacity_gauges(tx: Transaction) -> Iterator[Metric]:
@@ -99,25 +112,6 @@ def _project_gauges(tx: Transaction) -> Iterator[Metric]:
             for key, amount in amounts.items():
                 family.add_metric([_escape_label(each.project_id), _escape_label(key)], amount)
     yield from (held, limits)
-
-
-def _van_info(tx: Transaction) -> Metric:
-    family = GaugeMetricFamily("accel_van_info", "Who holds each unit.")
-    for van in sharing_metrics.held_vans(tx):
-        labels = {
-            "van": van.uuid,
-            "instance_uuid": van.instance_uuid,
-            "project": van.project_id,
-            "host": van.hostname,
-            "resource_class": van.resource_class,
-            "model": van.model,
-            "mig_uuid": van.slice_uuid,
-            # These two have dcgm-exporter's names, so that a join needs no relabelling.
-            "UUID": van.gpu_uuid,
-            "GPU_I_ID": van.gpu_instance,
-        }
-        family.add_sample(family.name, {k: _escape_label(v) for k, v in labels.items() if v}, 1)
-    return family
 
 
 def _bind_time_histograms(totals: Mapping[str, float]) -> Iterator[Metric]:

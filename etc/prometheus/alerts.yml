@@ -130,9 +130,16 @@ groups:
         annotations:
           summary: A binding has been queued for four hours. See `accel fleet`.
 
-      # It needs dcgm-exporter, on the host or in the guest. That names a MIG slice by its GPU's
-      # UUID and GPU_I_ID, and has only the first of these two metrics for it. Older GPUs have
-      # only the second.
+      - alert: AccelVanScrapeFailing
+        expr: max(up{job="accel-vans"}) == 0 and max(up{job="accel"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: /metrics/vans cannot be scraped, so idle cards go unseen. Check the job's timeout.
+
+      # It needs the job accel-vans, and dcgm-exporter on the host or in the guest. That names a MIG
+      # slice by its GPU's UUID and GPU_I_ID, and has only the first of these two metrics for it.
+      # Older GPUs have only the second.
       - alert: AccelCardHeldIdle
         expr: >-
           max by (van, instance_uuid, project, host, UUID, GPU_I_ID) (accel_van_info{UUID!=""})

@@ -71,6 +71,7 @@ TROUBLES = {
         'accel_project_limit{project="a",key="cards"}': ("0.14286", "0.14286"),
     },
     "AccelLeasesOverdue": {"accel_overdue_leases{}": ("0", "1")},
+    "AccelVanScrapeFailing": {'up{job="accel-vans"}': ("1", "0")},
     "AccelQueueSlow": {"accel_queue_oldest_seconds{}": ("900", "20000")},
 }
 # As the template in dcgm-exporter's internal/pkg/rendermetrics writes them.
@@ -198,7 +199,8 @@ def test_workers_and_conductors_give_one_answer_that_outlives_them(services, tmp
         eventually(lambda: query("accel_bind_seconds_count") == [24])
         held = api.try_bind(FAKE, wait=60, project_id='a"b').json
         eventually(lambda: query("""accel_van_info{project='a"b'}""") == [1])
-        promtool("check", "metrics", given=api.expect(200, "GET", "/metrics").body)
+        for path in ("/metrics", "/metrics/vans"):
+            promtool("check", "metrics", given=api.expect(200, "GET", path).body)
         api.release(held)
         assert api.try_bind(ABSENT).status == 409
 

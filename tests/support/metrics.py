@@ -14,10 +14,10 @@ EXAMPLES = ROOT / "etc/prometheus"
 PROGRAMS = Path(os.environ.get("ACCEL_TEST_PROMETHEUS") or ROOT / ".labs/prometheus/usr/bin")
 
 
-def scrape(api):
+def scrape(api, path="/metrics"):
     """By sample name, the values under their labels' values."""
     found = {}
-    for family in text_string_to_metric_families(api.expect(200, "GET", "/metrics").body.decode()):
+    for family in text_string_to_metric_families(api.expect(200, "GET", path).body.decode()):
         for sample in family.samples:
             values = found.setdefault(sample.name, {})
             key = " ".join(sample.labels.values())
@@ -35,11 +35,11 @@ def prometheus(directory, url, **credentials):
     """A server with the example's configuration. Gives a function that runs a query."""
     config = yaml.safe_load((EXAMPLES / "prometheus.yml").read_text())
     config["rule_files"] = [str(EXAMPLES / each) for each in config["rule_files"]]
-    (job,) = config["scrape_configs"]
-    job["static_configs"][0]["targets"] = [url.split("/")[2]]
-    job["scrape_interval"] = "2s"
-    if credentials:
-        job.update(authorization=None, **credentials)
+    for job in config["scrape_configs"]:
+        job["static_configs"][0]["targets"] = [url.split("/")[2]]
+        job.update(scrape_interval="2s", scrape_timeout="2s")
+        if credentials:
+            job.update(authorization=None, **credentials)
     (directory / "prometheus.yml").write_text(yaml.safe_dump(config))
     address = f"127.0.0.1:{free_port()}"
     server = Process(

@@ -61,11 +61,6 @@ def count_overdue_leases(tx: Transaction) -> int:
     return int(tx.execute(OVERDUE).scalar_one())
 
 
-def count_held_vans(tx: Transaction) -> int:
-    query = sa.select(sa.func.count()).where(usage_rows.IS_OPEN, tx.visible(usage))
-    return int(tx.execute(query).scalar_one())
-
-
 def held_vans(tx: Transaction) -> Iterator[HeldVan]:
     """Return the held VANs that the caller may see."""
     return map(HeldVan._make, tx.execute(HOLDERS.where(tx.visible(usage))))

@@ -305,14 +305,14 @@ def test_the_manual_and_the_alerts_name_what_is_served(rig):
         rig.conductor.receive(replace(first, boot_id="another", checks_boot_id=False))
         rig.advance(2, step=2)
     rig.seconds += 70
-    served = scrape(rig.api).keys()
+    served = {*scrape(rig.api), *scrape(rig.api, "/metrics/vans")}
     families = {re.sub("_(bucket|sum|count)$", "", name) for name in served}
     assert set(re.findall(r"accel_\w+", (EXAMPLES / "alerts.yml").read_text())) <= served
     manual = (ROOT / "docs/monitoring.md").read_text()
     assert set(re.findall(r"^\| `(accel_\w+)", manual, re.M)) == families
 
 
-def test_only_this_route_takes_a_bearer_token(rig, tmp_path):
+def test_only_these_routes_take_a_bearer_token(rig, tmp_path):
     (tmp_path / "token").write_text("secret")
     conf = rig.conf("controller")
     conf.set_override("auth_strategy", "token", "api")
@@ -320,6 +320,7 @@ def test_only_this_route_takes_a_bearer_token(rig, tmp_path):
     api = Api(application(conf, rig.ledger), {})
     for path, given, status in [
         ("/metrics", "Bearer secret", 200),
+        ("/metrics/vans", "Bearer secret", 200),
         ("/metrics", "Bearer wrong", 401),
         ("/metrics", "Basic secret", 401),
         ("/metrics", "", 401),

@@ -3,7 +3,6 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from accel.api import prometheus
 from accel.ledger.reporting import metrics
 from accel.sim.cards.nvidia import NvidiaGpu
 from accel.sim.machine import Machine
@@ -17,8 +16,8 @@ pytestmark = pytest.mark.short
 SMALL = vgpu("simgpu-small")
 
 
-def van_labels(api, query=""):
-    text = api.expect(200, "GET", f"/metrics{query}").body.decode()
+def van_labels(api):
+    text = api.expect(200, "GET", "/metrics/vans").body.decode()
     samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
     return {each.labels["van"]: each.labels for each in samples if each.name == "accel_van_info"}
 
@@ -34,7 +33,7 @@ def test_each_held_van_has_the_labels_by_which_dcgm_exporter_names_its_gpu(open_
         )
         rig.advance(70, step=35)  # An inspection finds that the card on VFIO hides its UUID.
         seen, instances = van_labels(rig.api), card_of(rig).instances
-        assert van_labels(rig.api, "?vans=false") == {}
+        assert "accel_van_info" not in scrape(rig.api)
 
     *slices, whole, container, fpga = (seen.pop(van["uuid"]) for van in binding["vans"])
     assert seen == {}
@@ -49,22 +48,11 @@ def test_each_held_van_has_the_labels_by_which_dcgm_exporter_names_its_gpu(open_
     assert whole.keys() == container.keys() == {*fpga, "UUID"}
     assert (whole["model"], container["UUID"]) == ("Tesla T4", binding["vans"][3]["info"]["uuid"])
     gpus = slices[0], whole, container
-    assert sorted(n for each in gpus for n, info in enumerate(uuids) if each["UUID"] in info) == [
-        0,
-        1,
-        2,
-    ]
+    found = [n for each in gpus for n, info in enumerate(uuids) if each["UUID"] in info]
+    assert sorted(found) == [0, 1, 2]
     assert {(each["GPU_I_ID"], each["mig_uuid"]) for each in slices} == {
         (str(each.id), each.uuid) for each in instances
     }
-
-
-def test_many_vans_have_their_series_only_on_request(rig, api, monkeypatch):
-    monkeypatch.setattr(prometheus, "MAX_DEFAULT_VANS", 2)
-    rig.bind(vgpu("simgpu-small", 2))
-    assert len(van_labels(api)) == 2
-    rig.bind(SMALL)
-    assert (van_labels(api), len(van_labels(api, "?vans=true"))) == ({}, 3)
 
 
 def test_holdings_and_limits_are_shown_only_to_those_who_may_see_the_project(rig, api):
