@@ -333,6 +333,8 @@ class Quota:
     project_id: str
     limits: Mapping[str, bool | int | float]
     held: Mapping[str, int | float]
+    unmatched: Sequence[str] = ()
+    """The keys with a class or a model that no device has."""
 
 
 @dataclass(frozen=True, kw_only=True)

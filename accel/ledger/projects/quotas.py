@@ -8,14 +8,14 @@ import sqlalchemy as sa
 
 from accel import codec
 from accel.db.json_columns import parsed
-from accel.db.tables import quotas
+from accel.db.tables import offer_classes, quotas
 from accel.errors import Invalid, NotFound
 from accel.ledger import paging
 from accel.ledger.projects import holdings
 from accel.ledger.transaction import Transaction
 from accel.model.records import Page, Paging
 from accel.model.sharing.holdings import Holdings
-from accel.model.sharing.quota import Quota
+from accel.model.sharing.quota import Quota, Units
 
 IS_OF_PROJECT = quotas.c.project_id == sa.bindparam("project")
 OF_PROJECT = sa.select(parsed(quotas.c.quota, Quota)).where(IS_OF_PROJECT)
@@ -64,6 +64,13 @@ def list_projects(tx: Transaction) -> list[QuotaUse]:
     held = holdings.of_projects(tx, own)
     found = {row.project_id: row.quota for row in tx.execute(_visible(tx))}
     return [QuotaUse(p, found.get(p), held.get(p, Holdings())) for p in sorted({*found, *held})]
+
+
+def list_offered(tx: Transaction) -> set[Units]:
+    """Return a unit of each class and model that the fleet has had."""
+    model = offer_classes.c.offer["product_name"].as_string().label("model")
+    rows = tx.execute(sa.select(offer_classes.c.resource_class, model))
+    return {Units(row.resource_class, row.model or row.resource_class, cards=1) for row in rows}
 
 
 def update(

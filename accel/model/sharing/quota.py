@@ -1,6 +1,6 @@
 """A project's quota: its keys, what each counts, and the values that they take."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +56,18 @@ class Quota:
         limits = {key: plain_number(self.limits[key]) for key in sorted(self.limits)}
         others = {MAX_DURATION_KEY: self.max_duration, SELF_SERVICE: self.self_service}
         return limits | {key: value for key, value in others.items() if value}
+
+    def unmatched_keys(self, offered: Collection[Units]) -> list[str]:
+        """Return the keys with a class or a model that none of these kinds of unit has."""
+
+        def parts(key: str) -> list[str]:
+            kind, colon, models = key.partition(":")
+            return [f"{kind}{colon}{model}" for model in models.split(",")]
+
+        def is_matched(key: str) -> bool:
+            return all(any(units.amount(part) for units in offered) for part in parts(key))
+
+        return [key for key in sorted(self.limits) if key != CARDS and not is_matched(key)]
 
     def with_changes(self, changes: Mapping[str, object]) -> "Quota":
         """Return the quota with these keys set, or removed if their value is None.

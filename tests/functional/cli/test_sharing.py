@@ -138,7 +138,7 @@ def test_a_quota_is_set_key_by_key(site):
     said = invoke("quota set lab VGPU=none cards=0.25 self_service=no", env=site.admin)
     assert [line.split()[1:] for line in said.splitlines()[1:]] == [
         ["cards", "0.25", "0.5", "over", "the", "limit"],
-        ["cards:H100", "1.5", "0"],
+        ["cards:H100", "1.5", "0", "the", "fleet", "lacks", "this"],
         ["max_duration", "1d12h"],
         ["VGPU", "-", "1"],
     ]

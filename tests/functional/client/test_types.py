@@ -24,7 +24,7 @@ CLIENT_TYPES = [
     and each not in (types.FleetMap, types.UsageReport)  # The client joins their pages.
 ]
 REPLIES = ChainMap(*map(vars, (replies, queue, quotas, tokens, usage)))
-REPLY_NAMES = {types.HostMap: "FleetHost"}
+REPLY_NAMES = {types.HostMap: "FleetHost", types.Quota: "CheckedQuota"}
 SET_BY_THE_CLIENT = {(types.Finding, "repaired")}
 # The client asks for microversion 2.3.
 ALWAYS_SENT_TO_THE_CLIENT = {(types.Device, "status")}

@@ -39,33 +39,48 @@ class Quota(replies.Reply):
     """What the project holds: in `cards`, of each class, and against each limit."""
 
 
+class CheckedQuota(Quota):
+    unmatched: list[str]
+    """The keys with a class or a model that no device has, perhaps because it is misspelt."""
+
+
 class QuotaList(replies.Paged):
-    quotas: list[Quota]
+    quotas: list[CheckedQuota]
 
 
 class QuotasController:
     @route("GET", "/v2/quotas", "accel:quota:get_all")
     def get_all(self, ctx: RequestContext, query: PageQuery) -> QuotaList:
         page = ctx.ledger.read(quotas.list_page, query.paging())
-        return {"quotas": [show_quota(each) for each in page.items], **ctx.next_link(page)}
+        return {"quotas": _show_checked(ctx, *page.items), **ctx.next_link(page)}
 
     @route("GET", "/v2/quotas/{project}", "accel:quota:get_one")
-    def get_one(self, ctx: RequestContext, project: Project) -> Quota:
-        return show_quota(ctx.ledger.read(quotas.get, project))
+    def get_one(self, ctx: RequestContext, project: Project) -> CheckedQuota:
+        return _show_checked(ctx, ctx.ledger.read(quotas.get, project))[0]
 
     @route("PUT", "/v2/quotas/{project}", "accel:quota:update")
-    def put(self, ctx: RequestContext, project: Project, body: NewQuota) -> Quota:
+    def put(self, ctx: RequestContext, project: Project, body: NewQuota) -> CheckedQuota:
         """Create or replace a project's quota."""
-        return show_quota(ctx.ledger.write(quotas.update, project, body.limits, merge=False))
+        use = ctx.ledger.write(quotas.update, project, body.limits, merge=False)
+        return _show_checked(ctx, use)[0]
 
     @route("PATCH", "/v2/quotas/{project}", "accel:quota:update")
-    def patch(self, ctx: RequestContext, project: Project, body: NewQuota) -> Quota:
+    def patch(self, ctx: RequestContext, project: Project, body: NewQuota) -> CheckedQuota:
         """Change some keys of a project's quota, which is created if need be."""
-        return show_quota(ctx.ledger.write(quotas.update, project, body.limits, merge=True))
+        use = ctx.ledger.write(quotas.update, project, body.limits, merge=True)
+        return _show_checked(ctx, use)[0]
 
     @route("DELETE", "/v2/quotas/{project}", "accel:quota:delete", 204)
     def delete(self, ctx: RequestContext, project: Project) -> None:
         ctx.ledger.write(quotas.delete, project)
+
+
+def _show_checked(ctx: RequestContext, *uses: QuotaUse) -> list[CheckedQuota]:
+    offered = ctx.ledger.read(quotas.list_offered)
+    return [
+        {**show_quota(use), "unmatched": use.quota.unmatched_keys(offered) if use.quota else []}
+        for use in uses
+    ]
 
 
 def show_quota(use: QuotaUse) -> Quota:

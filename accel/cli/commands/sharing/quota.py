@@ -153,6 +153,8 @@ def _rows(found: "Quota") -> Iterator[tuple[str, str | None, str, str]]:
             yield key, str(limit).lower(), "", ""
         else:
             note = "over the limit" if round(held, 2) > round(limit, 2) else ""
+            if key in found.unmatched:
+                note = note or "the fleet lacks this"
             yield key, _format_amount(limit), _format_amount(held), note
 
 

@@ -62,6 +62,14 @@ def test_a_refusal_gives_the_limit_what_is_held_and_what_was_asked(rig, api):
     bind(api, gpus(2), nics())
 
 
+def test_keys_that_name_what_the_fleet_lacks_are_listed(rig, api):
+    add_hosts(rig, one=["h100", "a100"])
+    known = ["cards", "cards:h100", "cards:H100,A100", "GPU", "CUSTOM_MIG"]
+    misspelt = ["CUSTOM_MIGG", "cards:H10", "cards:H100,A10O"]
+
+    assert set_quota(api, dict.fromkeys(known + misspelt, 1))["unmatched"] == misspelt
+
+
 def test_seven_slices_are_exactly_one_card(rig, api):
     add_hosts(rig, one=["h100"] * 2)
     set_quota(api, {"cards:h100": 1})

@@ -45,7 +45,7 @@ def test_put_replaces_patch_merges_and_each_change_is_in_the_history(api):
     assert merged == {"PGPU": 0, "cards:h100": 2, "max_duration": 60}
     assert change("PUT", {"GPU": 1}) == {"GPU": 1}
     shown = {"project_id": "physics", "limits": {"GPU": 1}, "held": {"cards": 0, "GPU": 0}}
-    assert api.get(PATH) == shown
+    assert api.get(PATH) == {**shown, "unmatched": ["GPU"]}
 
     api.expect(204, "DELETE", PATH)
 
