@@ -124,6 +124,10 @@ class Overloaded(Unavailable):
     code = "overloaded"
 
 
+class StillReleasing(Overloaded):
+    """The claim is within its quota only if units that have just been released are unused."""
+
+
 class Unconfirmed(Unavailable):
     """The outcome is unknown: the change may have been stored."""
 

@@ -1,5 +1,6 @@
 """The context of one request: who is calling, and the services that a controller may use."""
 
+import operator
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,11 +21,13 @@ from accel.errors import (
     Overloaded,
     OverQuota,
     Refused,
+    StillReleasing,
     TooManyWaiting,
     Unauthorized,
     Unavailable,
 )
 from accel.ledger.allocation import self_service
+from accel.ledger.projects.holdings import RELEASE_CHECK_SECONDS
 from accel.ledger.scheduling import host_filter
 from accel.ledger.transaction import Ledger
 from accel.model import process_names
@@ -255,6 +258,20 @@ class RequestContext:
         if has_slot:
             raise Overloaded("The service is stopping; ask again.")
         raise TooManyWaiting("Too many requests are waiting for binds; ask again.")
+
+    def claim_after_releases(self, claim: Callable[[], None], *, nova: bool = False) -> None:
+        """Call `claim`, and again for as long as it has to wait for its project's releases."""
+
+        def attempt() -> StillReleasing | None:
+            self._change_is_stored = False  # `wait` assumes otherwise.
+            try:
+                claim()
+            except StillReleasing as error:
+                return error
+            return None
+
+        if error := self.wait(RELEASE_CHECK_SECONDS + 1, attempt, operator.not_, nova=nova):
+            raise error
 
     def accepted_reply(self, error: NotFound | Unavailable) -> replies.Accepted:
         """Answer 202 for a write that stored its change, and then failed to read it back.

@@ -32,6 +32,8 @@ class Consumer:
     has_allocations: bool
     project_id: str | None
     """Known only while it has allocations."""
+    hosts: int = 0
+    """On how many it has memory. A server has it on two during an evacuation."""
 
 
 class Placement:
@@ -168,7 +170,12 @@ class Placement:
     def consumer(self, uuid: str) -> Consumer:
         """Return whether a consumer, such as a server, has allocations, and its project."""
         found = self._call("GET", f"/allocations/{uuid}")
-        return Consumer(bool(found["allocations"]), found.get("project_id"))
+        hosts = sum("MEMORY_MB" in each["resources"] for each in found["allocations"].values())
+        return Consumer(bool(found["allocations"]), found.get("project_id"), hosts)
+
+    def delete_allocations(self, consumer: str) -> None:
+        """Delete all of a consumer's allocations. Raise Conflict if it has none."""
+        self._call("DELETE", f"/allocations/{consumer}")
 
     def _create_custom(self, kind: str, names: Collection[str]) -> None:
         """Create the custom names among these, as `traits` or as `resource_classes`."""

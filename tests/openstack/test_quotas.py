@@ -102,8 +102,7 @@ def test_over_its_quota_a_server_is_evacuated_and_rebuilt_but_not_unshelved(
         # The owner is refused at the fetch, and an admin of another project at the bind.
         (refusal,) = refusals(accel)[known:]
         assert (refusal["project_id"], refusal["instance_uuid"]) == (project, named)
-    # Nova keeps the allocation of an unshelve whose bind fails, and would add the next one to it.
-    cloud.admin.placement.delete(f"/allocations/{uuid}")
+        assert not cloud.admin.placement.get(f"/allocations/{uuid}").json()["allocations"]
     set_quota(accel.api, {"cards": 1}, project)
     servers.act(uuid, "unshelve")
     home = host_of(servers.vans(uuid))
@@ -113,3 +112,6 @@ def test_over_its_quota_a_server_is_evacuated_and_rebuilt_but_not_unshelved(
         undo.callback(servers.delete, uuid)  # Nova takes the host back only then.
         servers.act(uuid, "evacuate", {})
         assert host_of(servers.vans(uuid, "SHUTOFF")) != home
+        # What accel goes by if Nova does not answer.
+        granted = cloud.admin.placement.get(f"/allocations/{uuid}").json()["allocations"]
+        assert sum("MEMORY_MB" in each["resources"] for each in granted.values()) == 2

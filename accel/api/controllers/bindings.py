@@ -154,7 +154,7 @@ def _claim_once(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding)
     """Store the binding, unless an earlier copy of the call has."""
     if not (body.uuid and ctx.ledger.read(bindings.is_repeat, new)):
         with ctx.measure_claim():
-            _claim_units(ctx, new, body)
+            ctx.claim_after_releases(partial(_claim_units, ctx, new, body))
 
 
 def _claim_units(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding) -> None:

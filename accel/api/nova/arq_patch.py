@@ -1,10 +1,21 @@
 """Handles Nova's PATCH that binds a server's ARQs."""
 
 from collections.abc import Mapping
+from functools import partial
+
+from oslo_log import log
 
 from accel.api.context import RequestContext
 from accel.api.nova import server_quotas
-from accel.errors import AlreadyBound, Conflict, LacksTraits, OverQuota, Unavailable
+from accel.errors import (
+    AccelError,
+    AlreadyBound,
+    Conflict,
+    LacksTraits,
+    OverQuota,
+    StillReleasing,
+    Unavailable,
+)
 from accel.ledger.allocation import bind_arqs, releases
 from accel.ledger.allocation.bind_arqs import BindTarget, NeedsImages, UsableHandles
 from accel.ledger.supply import nova_version, placement_jobs
@@ -13,9 +24,39 @@ from accel.model.profiles import Images
 from accel.model.supply.nova_mdev_support import mdev_refusal
 from accel.model.supply.placement_inventory import NOVA_HANDLES
 
+LOG = log.getLogger(__name__)
+
 
 def bind(ctx: RequestContext, targets: Mapping[str, BindTarget]) -> None:
-    """Bind each ARQ, named by its UUID, to its target.
+    """Bind each ARQ, named by its UUID, to its target."""
+    try:
+        ctx.claim_after_releases(partial(_bind_with_repairs, ctx, targets), nova=True)
+    except AccelError as error:
+        # After any other error the bind may have been stored, or be sent again.
+        if error.status < 500 or isinstance(error, StillReleasing):
+            for instance in {target.instance_uuid for target in targets.values()}:
+                _undo_unshelve_allocation(ctx, instance)
+        raise
+
+
+def _undo_unshelve_allocation(ctx: RequestContext, instance: str) -> None:
+    """Delete the allocation of a server whose unshelve is being refused, as Nova never would.
+
+    Nova is waiting for the answer, so the server cannot be scheduled again meanwhile.
+    """
+    nova, placement = ctx.backend.cloud.nova, ctx.backend.cloud.placement
+    if not (nova and placement):
+        return
+    try:
+        server = nova.server(instance)
+        if server and server.offloaded and server.task == "unshelving":
+            placement.delete_allocations(instance)
+    except (Conflict, Unavailable) as error:
+        LOG.warning("Server %s may keep its allocation in Placement: %s", instance, error)
+
+
+def _bind_with_repairs(ctx: RequestContext, targets: Mapping[str, BindTarget]) -> None:
+    """Bind, with no regard to quotas in an evacuation.
 
     Nova does not try again after a refusal. So where its cause may be that the ledger is out of
     date, that is repaired once, and the bind is tried again.
@@ -31,9 +72,10 @@ def bind(ctx: RequestContext, targets: Mapping[str, BindTarget]) -> None:
             return
         except NeedsImages as need:
             images = ctx.find_group_images(need.groups, instances)
-        except OverQuota as refusal:
+        except (OverQuota, StillReleasing) as refusal:
             if evacuating or not (evacuating := server_quotas.find_evacuating(ctx, targets)):
-                server_quotas.record_refusal(ctx, refusal, instance_uuid=min(instances))
+                if isinstance(refusal, OverQuota):
+                    server_quotas.record_refusal(ctx, refusal, instance_uuid=min(instances))
                 raise
         except (AlreadyBound, LacksTraits) as refusal:
             repair = repairs.pop(type(refusal), None)

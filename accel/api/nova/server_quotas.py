@@ -73,10 +73,13 @@ def _is_for_callers_server(ctx: RequestContext) -> bool:
 
 
 def _is_evacuating(ctx: RequestContext, target: BindTarget) -> bool:
-    """Ask Nova. Without its answer, any server that comes from another host may be evacuating."""
-    try:
-        if nova := ctx.backend.cloud.nova:
-            return nova.is_evacuating(target.instance_uuid)
-    except Unavailable as error:
-        LOG.warning("Cannot ask whether %s is being evacuated: %s", target.instance_uuid, error)
+    """Ask Nova, or else Placement. Without either, go by whether the server has changed hosts."""
+    cloud, instance = ctx.backend.cloud, target.instance_uuid
+    with suppress(Unavailable):
+        if cloud.nova:
+            return cloud.nova.is_evacuating(instance)
+    with suppress(Unavailable):
+        if cloud.placement:
+            return cloud.placement.consumer(instance).hosts > 1
+    LOG.warning("Neither Nova nor Placement says whether %s is being evacuated", instance)
     return ctx.ledger.read(bind_arqs.has_been_on_other_host, target)

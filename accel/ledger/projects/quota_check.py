@@ -1,8 +1,9 @@
 """Holds a claim to its project's quota."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
-from accel.errors import Forbidden
+from accel.errors import Forbidden, OverQuota, StillReleasing
 from accel.ledger.projects import holdings, quotas
 from accel.ledger.transaction import Transaction
 from accel.model.sharing.allowance import Allowance
@@ -28,12 +29,22 @@ def find_allowance(
 def require_within_quota(tx: Transaction, project: str, van_uuids: Collection[str]) -> None:
     """Raise OverQuota if the project may not have these VANs, which have just been saved.
 
+    Raise StillReleasing if that depends on whether units that it has released are still open.
     The quota's row stays locked until the commit, so the project's next claim, on whichever
     host, counts these VANs.
     """
     if quota := _limiting(tx, project, quotas.lock(tx, project)):
         held, claimed, replaced = holdings.apart_from_claim(tx, project, van_uuids)
-        Allowance(project, quota, held, tx.caller.self_service, replaced).require(claimed)
+        allowance = Allowance(project, quota, held, tx.caller.self_service, replaced)
+        allowance.require(claimed)
+        at_worst = replace(held, units=[*held.units, *held.releasing])
+        try:
+            replace(allowance, held=at_worst).require(claimed)
+        except OverQuota:
+            raise StillReleasing(
+                f"Project {project} is at its quota until its hosts have found the units "
+                "that it has just released unused; try again."
+            ) from None
 
 
 def _limiting(tx: Transaction, project: str | None, quota: Quota | None) -> Quota | None:

@@ -15,7 +15,7 @@ from functools import cache, partial
 import sqlalchemy as sa
 
 from accel.db.tables import profiles
-from accel.errors import AccelError, Conflict, OverQuota, Refused, Unavailable
+from accel.errors import AccelError, Conflict, OverQuota, Refused, StillReleasing, Unavailable
 from accel.ledger.allocation import arqs, bind_profile, dequeue, displacement, lease_terms
 from accel.ledger.allocation.bindings import BINDING
 from accel.ledger.projects.quotas import ROWS as QUOTA_ROWS
@@ -58,8 +58,8 @@ class _Obstacle:
     """If the quota is in the way: the project's standing changes from this."""
     is_projects_own: bool = False
     """Another project's request of the same shape might fit."""
-    is_granted: bool = False
-    """Placement has granted the room to a server that is not bound yet."""
+    is_brief: bool = False
+    """It may end unnoticed: a grant in Placement to an unbound server, or a recent release."""
 
 
 def _may_fit(free: FreeOffers, needs: tuple[Need, ...], host: int | None) -> bool:
@@ -111,7 +111,7 @@ class QueueServer:
             current = ledger.read(queue_store.list_standings, {line[0] for line in over_quota})
             due += [line for line, standing in over_quota.items() if standing != current[line[0]]]
         now = ledger.timekeeping.uptime()
-        return {*due, *(k for k, each in known.items() if each.is_granted and each.retry_at <= now)}
+        return {*due, *(k for k, each in known.items() if each.is_brief and each.retry_at <= now)}
 
     def _retry_stalest(self) -> None:
         """Try the line that has been due for longest, after those of its shape that come first."""
@@ -200,7 +200,10 @@ class QueueServer:
             delay = PLACEMENT_RETRY_INTERVAL if allocated else RETRY_INTERVAL
             retry_at = ledger.timekeeping.uptime() + delay
             obstacle = ledger.read(_find_obstacle, request, refusal, now, retry_at)
-            return replace(obstacle, is_granted=bool(allocated))
+            return replace(obstacle, is_brief=bool(allocated))
+        except StillReleasing:
+            retry_at = ledger.timekeeping.uptime() + PLACEMENT_RETRY_INTERVAL
+            return _Obstacle(retry_at, is_projects_own=True, is_brief=True)
         except Unavailable:
             raise
         except AccelError as error:

@@ -29,6 +29,8 @@ class Holdings:
     """All of them, with both halves of each move."""
     moves: Mapping[str, Move] = field(default_factory=dict)
     """By the UUID of the binding that is being replaced."""
+    releasing: Sequence[Units] = ()
+    """Just released, and not among `units`. They count again if they turn out to be open."""
 
     def amount(self, key: str) -> float:
         """Return how much counts against a limit with this key. A move is its larger half."""

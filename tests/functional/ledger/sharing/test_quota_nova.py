@@ -15,6 +15,7 @@ from tests.support.hardware import GPU, PAC
 from tests.support.quotas import PROJECT, held, over_quota, set_quota
 from tests.support.stand_in import StandIn
 
+FPGA = {"resources:FPGA": "1"}
 MEMBER = {**ADMIN, "X-Roles": "member,reader"}
 
 
@@ -61,11 +62,11 @@ def test_a_server_counts_against_its_own_project_with_the_bindings(rig, api, com
 
 def test_a_patch_on_a_full_card_is_told_of_the_quota_too(rig, api, compute):
     rig.bind(function("gzip"), on=f"one_{PAC}")
-    assert patch(rig, compute, f"one_{PAC}", {"resources:FPGA": "1"}).status == 404
+    assert patch(rig, compute, f"one_{PAC}", FPGA).status == 404
 
     set_quota(api, {"FPGA": 0}, "tenant")
 
-    over_quota(patch(rig, compute, f"one_{PAC}", {"resources:FPGA": "1"}))
+    over_quota(patch(rig, compute, f"one_{PAC}", FPGA))
 
 
 def test_an_evacuation_is_never_refused_and_an_unshelve_is(rig, api, compute):
@@ -79,13 +80,56 @@ def test_an_evacuation_is_never_refused_and_an_unshelve_is(rig, api, compute):
     over_quota(patch(rig, compute, f"one_{GPU}"))
 
 
-def test_while_nova_is_down_only_a_server_from_another_host_is_let_through(rig, api, compute):
+def test_with_nobody_to_ask_only_a_server_from_another_host_is_let_through(rig, api, compute):
     assert patch(rig, compute, f"one_{GPU}").status == 202
     set_quota(api, {"cards": 0}, "tenant")
     compute.down = True
 
     over_quota(patch(rig, compute, f"one_{GPU}"))
     assert patch(rig, compute, f"two_{GPU}").status == 202
+
+
+@pytest.fixture
+def granted(open_rig, compute):
+    """A rig with a Placement too, and the providers on which that has the server's memory."""
+    providers = []
+
+    def answer(request):
+        if request.method == "DELETE":
+            providers.clear()
+        return 200, {"allocations": {each: {"resources": {"MEMORY_MB": 1}} for each in providers}}
+
+    with closing(StandIn(compute)) as nova, closing(StandIn(answer)) as placement:
+        config = nova.section("nova") + placement.section("placement")
+        with open_rig(config, hosts=("one", "two")) as rig:
+            yield rig, providers
+
+
+def test_while_nova_is_down_placement_tells_an_evacuation(granted, compute):
+    rig, providers = granted
+    assert patch(rig, compute, f"one_{PAC}", FPGA).status == 202
+    set_quota(rig.api, {"cards": 0}, "tenant")
+    compute.down = True
+
+    providers.append("two")
+    over_quota(patch(rig, compute, f"two_{PAC}", FPGA))
+    providers.append("one")
+    assert patch(rig, compute, f"two_{PAC}", FPGA).status == 202
+
+
+def test_only_a_refused_unshelve_loses_its_allocation(granted, compute):
+    rig, providers = granted
+    set_quota(rig.api, {"cards": 0}, "tenant")
+    providers.append("one")
+
+    for status, task, kept in (
+        ("BUILD", "scheduling", True),
+        ("SHELVED_OFFLOADED", "spawning", True),
+        ("SHELVED_OFFLOADED", "unshelving", False),
+    ):
+        compute.set(status, task, None)
+        over_quota(patch(rig, compute, f"one_{PAC}", FPGA))
+        assert bool(providers) is kept
 
 
 def test_a_fetch_gets_what_is_within_the_quota_and_then_a_refusal(open_cloud):  # noqa: F811
