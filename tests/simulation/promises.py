@@ -64,7 +64,8 @@ class Promises:
                             self._judge(card, name, old.get(name), new.get(name))
 
     def answered(self, question, reply):
-        if reply.status >= 500:
+        # A waiting request lets other steps run, but no time pass, so its wait may run out.
+        if reply.status >= 500 and "has just released" not in reply.fault:
             raise Violation(6, f"{question} gave {reply.status}: {reply.fault}")
         if reply.status >= 400 and len(reply.fault.split()) < 3:
             raise Violation(6, f"{question} was refused with no reason")

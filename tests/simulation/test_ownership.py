@@ -13,7 +13,7 @@ from tests.simulation.world import Focus
 
 GPUS = Focus([cards.MdevGpu], [("crash",)], ("message repeated",))
 SAFEGUARDS = {
-    "has units of": (ledger_ownership, "_projects_by_instance", lambda *_arguments, **_options: {}),
+    "has units of": (ledger_ownership, "_list_arqs", lambda _tx, _instances: []),
     "has lost a unit": (BindingRecord, "fault", None),
 }
 
