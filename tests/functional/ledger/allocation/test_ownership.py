@@ -29,7 +29,7 @@ class Cloud:
         if kind in self.down:
             return 503, {}
         if kind == "allocations":
-            known = {"allocations": {"provider": {}}, "project_id": project}
+            known = {"allocations": {"provider": {"resources": {}}}, "project_id": project}
             return 200, known if project else {"allocations": {}}
         if project:
             return 200, {"server": {"status": "ACTIVE", "tenant_id": project}}

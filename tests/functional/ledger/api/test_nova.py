@@ -34,7 +34,9 @@ class Others:
             reply.headers["OpenStack-API-Version"] = "compute 2.104"
             return reply
         if kind == "allocations":
-            return 200, {"allocations": {"provider": {}} if uuid in self.allocations else {}}
+            return 200, {
+                "allocations": {"provider": {"resources": {}}} if uuid in self.allocations else {}
+            }
         if uuid in self.servers | self.shelved:
             status = "SHELVED_OFFLOADED" if uuid in self.shelved else "ACTIVE"
             return 200, {"server": {"status": status, "tenant_id": "tenant"}}

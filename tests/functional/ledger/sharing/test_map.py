@@ -67,7 +67,8 @@ def test_other_roles_see_only_their_own_project(shown, role, hosts):
 
     assert (len(reply["hosts"]), reply.get("hosts_hidden", False)) == (hosts, not hosts)
     assert len(problems(reply, "overdue")) == hosts
-    assert sharing["projects"] == [rig.api.get("/v2/quotas/vision")]
+    projects = [{**each, "unmatched": []} for each in sharing["projects"]]
+    assert projects == [rig.api.get("/v2/quotas/vision")]
     assert uuids(*sharing["queue"]) == uuids(made.our_request)
     assert uuids(*sharing["leases"]) == uuids(made.our_overdue, made.our_lease)
     assert sharing["totals"] == {"projects": 1, "queue": 1, "leases": 2, "overdue": 1}
