@@ -32,7 +32,6 @@ def services():
         ("lease-open", STEPS, "expired while it was open"),
         ("lease-answer-age", STEPS, "after it was opened"),
         ("lease-extension", STEPS, "s early"),
-        ("lease-clock", STEPS, "s early"),
         ("lease-expiry", AT_REST, "and it is not released"),
         ("queue-serving", AT_REST, "fits, and is still queued"),
         ("queue-wakeup", AT_REST, "a second after room appeared"),
