@@ -28,10 +28,12 @@ from accel.model.sharing.holdings import Holdings
 from accel.model.sharing.queue_order import Waiting
 from accel.model.sharing.quota import Units
 from benchmarks.trace_replay import placement, streams
-from benchmarks.trace_replay.__main__ import FIRST_SEED, HOSTS
+from benchmarks.trace_replay.__main__ import HOSTS
 from benchmarks.trace_replay.streams import DAY, PROFILES, SLICES, Fleet, slices_of
 from tests.support.rig import Rig
 
+FIRST_SEED = 1001
+"""The policy was tuned on other streams. Tune on these, and their figures mean little."""
 DAYS = 3
 PROJECTS = 1, 8
 REVIEW_INTERVAL = 300
@@ -129,7 +131,7 @@ class AccelQueue(NoQueue):
         super().__init__(*arguments)
         chance = random.Random(self.stream.seed)
         self._projects = [str(chance.randrange(projects)) for _ in self.stream.arrivals]
-        self._lines, self._holds, self._ran_out = defaultdict(deque), {}, {}
+        self._lines, self._holds, self._open_until = defaultdict(deque), {}, defaultdict(dict)
         self._shares, self._held = {}, Counter()
         self._began, self._cards = defaultdict(dict), sum(self.stream.cards)
         self._reviewed_at, self._freed, self._new_lines = 0, set(), []
@@ -207,16 +209,9 @@ class AccelQueue(NoQueue):
     def _load(self, number):
         host, most = self.fleet.hosts[number], holding_back.LONGEST_COUNTED_AGE
         ages = [min(self.now - t, most) for task in self._began[number].values() for t in task]
-        busy = len(host) - host.count(())
-        return HostLoad(
-            number,
-            len(host),
-            busy,
-            len(self._began[number]),
-            len(ages),
-            sum(ages),
-            self._ran_out.get(number),
-        )
+        busy, instances = len(host) - host.count(()), len(self._began[number])
+        ran_out = sum(self.now < end for end in self._open_until[number].values())
+        return HostLoad(number, len(host), busy, instances, len(ages), sum(ages), ran_out)
 
     def _close(self, cards):
         self._freed.update(host for host, _ in cards ^ self.fleet.closed)
@@ -226,15 +221,19 @@ class AccelQueue(NoQueue):
         self._reviewed_at, now = self.now, EPOCH + timedelta(seconds=self.now)
         old, new = {}, {}
         for number, hold in self._holds.items():
+            if number in self.starts:
+                continue
             if hold.until > now:
                 old[number] = hold
             else:
-                self._ran_out[hold.host] = now
+                end = self.now + self.options.hold_time
+                self._open_until[hold.host] |= dict.fromkeys(hold.cards, end)
         loads = list(map(self._load, range(len(self.fleet.hosts))))
         heap = sorted((line[0], 0) for line in self._lines.values() if line)
         while heap:
             waiting, place = heapq.heappop(heap)
             if hold := self._choose(waiting, loads, old, new.values(), now):
+                new = {n: each for n, each in new.items() if each.cards.isdisjoint(hold.cards)}
                 new[waiting.id] = hold
                 if place + 1 < len(line := self._lines[waiting.line]):
                     heapq.heappush(heap, (line[place + 1], place + 1))
@@ -243,21 +242,23 @@ class AccelQueue(NoQueue):
 
     def _choose(self, waiting, loads, old, older, now):
         hosts = holding_back.large_enough(loads, waiting.size)
-        if not holding_back.may_hold(self.options, waiting, hosts, older):
+        stronger = partial(holding_back.stronger_holds, self._shares, waiting)
+        if not holding_back.may_hold(self.options, waiting, hosts, older := stronger(older)):
             return None
         current = old.get(waiting.id)
-        younger = (each for each in old.values() if each.holder.id > waiting.id)
-        others = holding_back.stronger_holds(waiting, [*older, *younger])
+        others = older + stronger(each for each in old.values() if each.holder.id > waiting.id)
         taken = {card for hold in others for card in hold.cards}
-        for host in holding_back.rank_hosts(self.options, now, waiting, hosts, others, current):
+        for host in holding_back.rank_hosts(waiting, hosts, others, current):
             free = {n: c for n, c in enumerate(self.fleet.hosts[host]) if (host, n) not in taken}
             closed = tuple((host, n) in self.fleet.closed for n in free)
             if chosen := self.planner.cards_to_hold(tuple(free.values()), closed, waiting.shape):
                 cards = frozenset((host, list(free)[n]) for n in chosen)
-                ends = [
-                    each.until for each in old.values() if each is current or each.cards & cards
-                ]
-                until = min(ends, default=now + timedelta(seconds=self.options.hold_time))
+                until = (
+                    current.until if current else now + timedelta(seconds=self.options.hold_time)
+                )
+                ends = {card: each.until for each in old.values() for card in each.cards & cards}
+                if len(ends) == len(cards):
+                    until = min(until, max(ends.values()))
                 return Hold(waiting, host, cards, until)
         return None
 

@@ -12,10 +12,11 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from accel.db.tables import capacity_rows, deployables, devices, queue, usage, vans
+from accel.db.tables import bindings, capacity_rows, deployables, devices, queue, usage, vans
 from accel.errors import AccelError, Unavailable
 from accel.ledger import deployable_store
 from accel.ledger.allocation import arqs, dequeue, lease_terms, ownership
+from accel.ledger.allocation.bindings import NO_HOST
 from accel.ledger.availability import Closure
 from accel.ledger.projects import quota_check, usage_rows
 from accel.ledger.scheduling import host_filter, host_search, quota_search
@@ -26,7 +27,7 @@ from accel.model.scheduling import planner
 from accel.model.scheduling.ranking import Preference
 from accel.model.sharing import holding_back
 from accel.model.sharing.holding_back import Hold, HostLoad, QueueOptions
-from accel.model.sharing.queue_order import Waiting
+from accel.model.sharing.queue_order import Shares, Waiting
 from accel.model.states import WANTED
 
 MAX_PLANNED_HOSTS = 16
@@ -85,12 +86,13 @@ class _Choice:
 class _Review:
     """Goes through the queue from its oldest request, and decides each one's hold afresh.
 
-    Holds go by age alone. By the order of serving, a project that holds little could keep another's
+    Holds go by age. By the order of serving, a project that holds little could keep another's
     large request from ever getting one.
     """
 
     def __init__(self, ledger: Ledger, options: QueueOptions, unchanged: Set[int]) -> None:
         self._ledger, self._options, self._unchanged = ledger, options, unchanged
+        self._hold_time = timedelta(seconds=options.hold_time)
         self._holds = ledger.read(queue_store.list_holds)
         self._loads: dict[str, list[HostLoad]] = {}
         self._holding: list[QueuedRequest] = []
@@ -98,14 +100,15 @@ class _Review:
     def run(self) -> set[int]:
         """Return the cards that are held back in the end."""
         ledger, now = self._ledger, self._ledger.clock()
-        longest = now + timedelta(seconds=self._options.hold_time)  # The clock may have gone back.
+        longest = now + self._hold_time  # The clock may have gone back.
         for hold in [each for each in self._holds.values() if not now < each.until <= longest]:
             self._end(hold.holder, ran_out=True)
         heap = sorted(ledger.read(queue_store.first_in_lines))
+        shares = ledger.read(queue_store.list_shares, {each.project for each in heap})
         unseen = {number: hold.holder for number, hold in self._holds.items()}
         while heap:
             waiting = heapq.heappop(heap)
-            if self._decide(waiting):
+            if self._decide(waiting, shares):
                 unseen.pop(waiting.id, None)
                 if following := ledger.read(queue_store.next_in_line, waiting):
                     heapq.heappush(heap, following)
@@ -113,21 +116,20 @@ class _Review:
             self._end(holder)
         return {card for hold in self._holds.values() for card in hold.cards}
 
-    def _decide(self, waiting: Waiting) -> bool:
+    def _decide(self, waiting: Waiting, shares: Shares) -> bool:
         """Place, keep or move a request's hold. Return False if it may have none."""
         ledger, current = self._ledger, self._holds.get(waiting.id)
-        older = [each for each in self._holds.values() if each.holder.id < waiting.id]
+        others = holding_back.stronger_holds(shares, waiting, self._holds.values())
+        older = [each for each in others if each.holder.id < waiting.id]
         if waiting.shape in self._loads and not self._may_hold(waiting, older):
             return False
         if (request := ledger.read(queue_store.load, waiting)) is None:
             return True
         if waiting.shape not in self._loads:
-            self._loads[waiting.shape] = ledger.read(_read_loads, request)
+            self._loads[waiting.shape] = ledger.read(_read_loads, request, self._hold_time)
             if not self._may_hold(waiting, older):
                 return False
-        hosts, now = self._hosts_for(waiting), ledger.clock()
-        others = holding_back.stronger_holds(waiting, self._holds.values())
-        ranked = holding_back.rank_hosts(self._options, now, waiting, hosts, others, current)
+        ranked = holding_back.rank_hosts(waiting, self._hosts_for(waiting), others, current)
         own = [each for each in self._holding if each.caller.project_id == waiting.project]
         kept = current if current and current.cards <= self._unchanged else None
         try:
@@ -141,8 +143,8 @@ class _Review:
             return False
         self._holding.append(request)
         if current is None or choice.cards != current.cards:
-            until = ledger.clock() + timedelta(seconds=self._options.hold_time)
-            ledger.write(_store, waiting, choice, current.until if current else until)
+            until = current.until if current else ledger.clock() + self._hold_time
+            ledger.write(_store, waiting, choice, until)
             self._holds = ledger.read(queue_store.list_holds)
         return True
 
@@ -162,7 +164,7 @@ def _list_abandoned(tx: Transaction) -> list[str]:
     return list(tx.execute(_LIST_ABANDONED).scalars())
 
 
-def _read_loads(tx: Transaction, request: QueuedRequest) -> list[HostLoad]:
+def _read_loads(tx: Transaction, request: QueuedRequest, hold_time: timedelta) -> list[HostLoad]:
     """Return the load of each open host that has every kind of unit that a request needs.
 
     It counts the cards of the kind of which the request needs the most.
@@ -179,6 +181,7 @@ def _read_loads(tx: Transaction, request: QueuedRequest) -> list[HostLoad]:
     in_use = (vans.c.deployable_id == CARD.id) & vans.c.state.in_(WANTED)
     its_usage = (usage.c.van_uuid == vans.c.uuid) & usage.c.ended.is_(None)
     age, most = usage_rows.seconds(tx.now) - usage.c.started, holding_back.LONGEST_COUNTED_AGE
+    ran_out = CARD.held_for.is_(None) & (CARD.held_until > tx.now - hold_time)
     query = (
         sa.select(
             cards.c.host_id,
@@ -187,7 +190,7 @@ def _read_loads(tx: Transaction, request: QueuedRequest) -> list[HostLoad]:
             sa.func.count(vans.c.instance_uuid.distinct()),
             sa.func.count(vans.c.id),
             sa.func.coalesce(sa.func.sum(sa.case((age > most, most), (age > 0, age))), 0.0),
-            sa.func.max(sa.case((CARD.held_for.is_(None), CARD.held_until))),
+            sa.func.count(sa.case((ran_out & (CARD.held_until <= tx.now), CARD.id)).distinct()),
         )
         .select_from(cards.join(deployables, CARD.id == cards.c.deployable_id))
         .outerjoin(vans, in_use)
@@ -248,7 +251,8 @@ def _choose(
 def _store(tx: Transaction, waiting: Waiting, choice: _Choice, until: datetime) -> None:
     """Hold these cards back for a request, in place of those that it had.
 
-    Cards that are held back already stay so no longer than they would have.
+    If all are held back already, for requests that have not been served, their time runs on.
+    Otherwise one request after another could keep them idle for ever.
     """
     tx.lock_hosts([choice.host, *tx.execute(_hosts_holding(waiting.uuid)).scalars()])
     if not tx.execute(
@@ -259,8 +263,13 @@ def _store(tx: Transaction, waiting: Waiting, choice: _Choice, until: datetime) 
     rows = tx.execute(deployable_store.BRIEF_ROWS.where(chosen)).all()
     if len(rows) < len(choice.cards):  # One has been forgotten.
         return
-    until = min([until, *(row.held_until for row in rows if row.held_for)])
-    dequeue.end_holds(tx, {waiting.uuid, *filter(None, (row.held_for for row in rows))})
+    holders = {row.held_for for row in rows if row.held_for}
+    served = sa.select(bindings.c.id).where(
+        bindings.c.uuid.in_(holders), bindings.c.hostname != NO_HOST
+    )
+    if all(row.held_for for row in rows) and not tx.execute(served).first():
+        until = min(until, max(row.held_until for row in rows))
+    dequeue.end_holds(tx, {waiting.uuid, *holders})
     tx.execute(deployables.update().where(chosen), {"held_for": waiting.uuid, "held_until": until})
     deployable_store.mark_for_publish(tx, chosen)
     tx.record_event(

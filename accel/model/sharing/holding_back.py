@@ -4,14 +4,14 @@ import bisect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
 from accel.model.hardware import Holding, Tenure
 from accel.model.scheduling.group_planner import NoFit
 from accel.model.scheduling.ranking import GroupPlan
 from accel.model.scheduling.state import DeployableState
-from accel.model.sharing.queue_order import Waiting
+from accel.model.sharing.queue_order import Shares, Waiting, order_key
 
 MAX_HOLDS = 32
 """The requests of one project that may have cards held back at once."""
@@ -53,8 +53,8 @@ class HostLoad(NamedTuple):
     units: int
     total_age: float
     """The sum of the seconds for which its units have been bound, each up to a limit."""
-    ran_out_at: datetime | None = None
-    """When a hold on it last ended without its request being served."""
+    ran_out_cards: int
+    """Those whose hold has run out within the last `hold_time`."""
 
 
 def large_enough(loads: Iterable[HostLoad], size: float) -> list[HostLoad]:
@@ -83,18 +83,23 @@ def may_hold(
     )
 
 
-def stronger_holds(waiting: Waiting, holds: Iterable[Hold]) -> list[Hold]:
-    """Return the holds whose cards a request's own may not take: those of older or larger ones."""
-    return [e for e in holds if e.holder.id < waiting.id or e.holder.size > waiting.size]
+def stronger_holds(shares: Shares, waiting: Waiting, holds: Iterable[Hold]) -> list[Hold]:
+    """Return the holds whose cards a request's own may not take: those of older or larger ones.
+
+    A smaller one must also be ahead in the order. Otherwise, on a single host, a large request
+    would get no hold until a project that holds more had had all its older requests served.
+    """
+
+    def is_stronger(other: Waiting) -> bool:
+        if other.size < waiting.size and order_key(shares, other) > order_key(shares, waiting):
+            return False
+        return other.id < waiting.id or other.size > waiting.size
+
+    return [each for each in holds if is_stronger(each.holder)]
 
 
 def rank_hosts(
-    options: QueueOptions,
-    now: datetime,
-    waiting: Waiting,
-    loads: Iterable[HostLoad],
-    others: Iterable[Hold],
-    current: Hold | None,
+    waiting: Waiting, loads: Iterable[HostLoad], others: Iterable[Hold], current: Hold | None
 ) -> list[int]:
     """Return the hosts on which to hold cards back, best first.
 
@@ -103,17 +108,17 @@ def rank_hosts(
     together, and the request then gets them without a hold (see `queue_order.serving_key`). Of
     equal hosts, the `current` hold's comes first.
 
-    A host on which a hold has run out is passed over for as long again, so that others get to use
-    its cards. So is one with too few cards beside those of the `others`.
+    A host on which a hold of this size or more has run out is passed over, so that others get to
+    use its cards. So is one with too few cards beside those of the `others`.
     """
     needed, taken = math.ceil(waiting.size), dict[int, int]()
     for hold in others:
         cards = min(len(hold.cards), math.ceil(hold.holder.size))
         taken[hold.host] = taken.get(hold.host, 0) + cards
-    rested, own, ranked = now - timedelta(seconds=options.hold_time), current and current.host, []
-    for host, cards, busy, instances, units, age, ran_out_at in loads:
+    own, ranked = current and current.host, []
+    for host, cards, busy, instances, units, age, ran_out_cards in loads:
         available = cards - taken.get(host, 0)
-        if available >= needed and not (ran_out_at and rested < ran_out_at <= now):
+        if ran_out_cards < needed <= available:
             to_empty = min(needed, busy + needed - available)
             cost = (units * LEAST_WAIT + age) * units / max(1, instances)
             wait = cost * to_empty / busy if to_empty > 0 else 0

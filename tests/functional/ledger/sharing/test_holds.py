@@ -197,3 +197,36 @@ def test_kubernetes_is_offered_no_held_back_unit_but_keeps_what_it_was_granted(r
     node.put(withdrawn={each["uuid"]: each["serial"] for each in node.put()["deployables"]})
     conduct(rig)
     assert states(rig, large) == ["Bound"]
+
+
+def test_on_one_host_older_small_requests_do_not_delay_the_hold_of_a_large_one_ahead(rig):
+    bound = [rig.bind(HALF, project_id=project) for project in "ppqq"]
+    for project in "pqpq":
+        enqueue(rig, CARD, project_id=project)
+    large = enqueue(rig, CARD, CARD, project_id="holds nothing")
+    assert held_back(rig) == {large["uuid"]: ("one", 2)}
+    for each in bound:
+        release(rig, each)
+    assert states(rig, large) == ["Bound"]
+
+
+def test_a_hold_has_its_whole_time_unless_its_cards_have_been_waited_for_in_vain(rig):
+    def ends(binding):
+        return rig.api.binding(binding)["reason"].partition(" UTC")[0][-8:]
+
+    in_the_way = rig.bind(CARD)
+    first, second, third = (enqueue(rig, CARD, CARD, queue_timeout=t) for t in (100, 900, 900))
+    conduct(rig, 100)
+    assert (states(rig, first), ends(second)) == (["BindFailed"], "00:10:00")
+    conduct(rig, 200)
+    release(rig, in_the_way)
+    assert (states(rig, second), ends(third)) == (["Bound"], "00:15:00")
+
+
+def test_a_small_hold_that_has_run_out_does_not_close_its_host_to_a_large_one(rig):
+    rig.bind(CARD, CARD)
+    enqueue(rig, CARD)
+    conduct(rig, HOLD_TIME)
+    assert held_back(rig) == {}
+    large = enqueue(rig, CARD, CARD)
+    assert held_back(rig) == {large["uuid"]: ("one", 2)}
