@@ -302,8 +302,8 @@ class Binding(Record):
     """Never `Released`: such a binding is not shown."""
     instance_uuid: Uuid
     device_profile_name: str
-    hostname: str | None
-    """Null while it is `Queued`, and if it ended there."""
+    hostname: str
+    """Empty while it is `Queued`, and if it ended there."""
     project_id: str | None
     fault: Fault
     replaces: Uuid | None

@@ -85,8 +85,8 @@ class Binding:
     state: str
     instance_uuid: str
     device_profile_name: str
-    hostname: str | None
-    """None until a queued binding is served."""
+    hostname: str
+    """Empty until a queued binding is served."""
     project_id: str | None
     fault: str | None
     vans: Sequence[Van]

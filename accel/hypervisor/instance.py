@@ -163,9 +163,7 @@ class Instance:
             raise HypervisorError(f"Instance {self.uuid} has no binding of {min(unknown)!r}.")
         target = hostname or self._this_host()
         old = [
-            b
-            for b in old
-            if b.device_profile_name in profiles or not same_host(b.hostname or "", target)
+            b for b in old if b.device_profile_name in profiles or not same_host(b.hostname, target)
         ]
         with rollback_on_error(ROLLBACK_FAILED) as undo:
             return [
@@ -208,7 +206,7 @@ class Instance:
         """Return the instance's binding of the profile, making it only if there is none."""
         known = self._bindings()
         held = [each for each in known if each.device_profile_name == profile]
-        held.sort(key=lambda each: same_host(each.hostname or "", self._this_host()))
+        held.sort(key=lambda each: same_host(each.hostname, self._this_host()))
         # The last is one on this host, if there is any.
         uuid = held[-1].uuid if held else str(uuids.uuid5(self._namespace, profile))
         return self._bind_with_unspent_uuid(uuid, profile, known, undo, **options)

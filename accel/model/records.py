@@ -171,8 +171,8 @@ class BindingRecord(Record):
     state: BindingState
     instance_uuid: str
     profile_name: str
-    hostname: str | None
-    """None if it has never left the queue."""
+    hostname: str
+    """Empty if it has never left the queue."""
     project_id: str | None
     replaces: str | None
     arqs: Sequence[ArqRecord]
@@ -189,7 +189,7 @@ class BindingRecord(Record):
     @property
     def fault(self) -> str | None:
         """The first fault of its ARQs, and how many units it has lost; None if there is neither."""
-        if self.hostname is None:
+        if not self.hostname:
             return self.queue_fault
         faults = [arq.fault for arq in self.arqs if arq.fault][:1]
         if len(self.arqs) < self.units:

@@ -168,3 +168,9 @@ def test_accel_serve_carries_on_in_the_released_state_directory(tmp_path):
         api.release(binding)
         again = {"device_profile_name": binding["device_profile_name"], "instance_uuid": new_uuid()}
         assert api.try_bind(wait=60, **again).json["state"] == "Bound"
+
+        # Another user's queued request does not break the released client.
+        queued = api.try_bind(*[vgpu("simgpu-small")] * 16, queue=True).json
+        service = {"ACCEL_URL": f"http://127.0.0.1:{port}", "ACCEL_TOKEN": token["X-Auth-Token"]}
+        listed = installing.call(installing.BIN / "accel", "binding", "list", **service)
+        assert f"{queued['uuid']}  Queued" in listed

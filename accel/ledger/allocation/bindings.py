@@ -39,7 +39,7 @@ from accel.model.states import ArqState, BindingState
 BINDING = bindings.c
 NOW = sa.bindparam("now", type_=tables.TIME)
 NO_HOST = ""
-"""The `hostname` of a binding that has never left the queue."""
+"""The `hostname` of a binding that has never left the queue. Clients rely on it being text."""
 IS_RELEASED = BINDING.state == BindingState.RELEASED
 HAS_ARQS = sa.exists().where(ARQ.binding_uuid == BINDING.uuid)
 
@@ -273,7 +273,7 @@ def _to_records(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[BindingRec
             state=states[row.uuid],
             instance_uuid=row.instance_uuid,
             profile_name=row.profile_name,
-            hostname=row.hostname or None,
+            hostname=row.hostname,
             project_id=row.project_id,
             replaces=row.replaces,
             units=row.units,

@@ -26,12 +26,13 @@ def _scalar(column: sa.ColumnElement[Any], *where: Condition) -> sa.Label[Any]:
     return sa.select(column).where(*where).scalar_subquery().label(None)
 
 
-# Ids only rise, so a table whose count and highest id are as before has the same rows.
+# Ids only rise, so a table whose count and sum of ids are as before has the same rows. The highest
+# id would miss a row that commits after a later one, while an older one leaves.
 _SUMMARY = sa.select(
     sa.select(sa.func.count()).select_from(queue).label(None),
-    _scalar(sa.func.max(queue.c.id)),
+    _scalar(sa.func.sum(queue.c.id)),
     _scalar(sa.func.count(profiles.c.id)),
-    _scalar(sa.func.max(profiles.c.id)),
+    _scalar(sa.func.sum(profiles.c.id)),
     _scalar(sa.func.max(offer_classes.c.id)),
     _scalar(sa.func.min(queue.c.expires_at)),
     _scalar(sa.func.min(deployables.c.held_until), IS_HELD_BACK),

@@ -27,9 +27,6 @@ ENTRIES = sa.select(
     *BINDING["uuid", "created_at", "updated_at", "instance_uuid", "project_id"],
     *BINDING["profile_name", "units"],
 ).select_from(WITH_BINDING)
-FIRST_REASONS = sa.select(*QUEUE["project_id", "shape", "reason"]).join(
-    queue_store.FIRST_IDS, queue_store.FIRST_IDS.c.id == QUEUE.id
-)
 HELD_CARDS = (
     sa.select(*deployables.c["held_for", "held_until"], hosts.c.name, devices.c.address)
     .select_from(WITH_DEVICE_AND_HOST)
@@ -90,8 +87,7 @@ def _to_entries(
     """Return the entries for rows of `ENTRIES`, less those that have left the queue since."""
     if not rows:
         return []
-    # Only the oldest request of a line is tried, so its reason is the one that is up to date.
-    reasons = {(row.project_id, row.shape): row.reason for row in tx.execute(FIRST_REASONS)}
+    reasons = queue_store.list_reasons(tx)
     held: dict[str, HeldBackCards] = {}
     for card in tx.execute(HELD_CARDS):
         uuid, until = card.held_for, card.held_until

@@ -28,7 +28,7 @@ from accel.ledger.supply.claim_guard import KnownAllocations
 from accel.ledger.supply.placement_grants import ReadGrants
 from accel.ledger.transaction import Condition, Ledger, Transaction
 from accel.model.sharing import queue_order
-from accel.model.sharing.queue_order import Waiting
+from accel.model.sharing.queue_order import Line, Waiting
 from accel.model.sharing.quota import SELF_SERVICE
 
 RETRY_INTERVAL = 60
@@ -41,8 +41,6 @@ PLACEMENT_RETRY_INTERVAL = 0.5
 EXPIRED = "its queue_timeout ran out ({reason})"
 PROFILE_DELETED = "its device profile was deleted while it was queued"
 SELF_SERVICE_ENDED = f"its project's quota no longer has {SELF_SERVICE}"
-
-Line = tuple[str | None, str]
 
 
 @dataclass(frozen=True)
@@ -90,6 +88,8 @@ class QueueServer:
         try:
             if _end_requests(self._ledger, changes) or changes.queue:
                 firsts = self._ledger.read(queue_store.first_in_lines)
+                same = {each.line for each in firsts if self._firsts.get(each.line) == each}
+                self._obstacles = {k: v for k, v in self._obstacles.items() if k in same}
                 self._firsts = {each.line: each for each in firsts}
             self._serve(self._list_due(changes))
             self._retry_stalest()
@@ -99,8 +99,7 @@ class QueueServer:
 
     def _list_due(self, changes: Changes) -> set[Line]:
         """Return the lines that are new, or that the changes may have let fit."""
-        ledger = self._ledger
-        known = self._obstacles = {k: v for k, v in self._obstacles.items() if k in self._firsts}
+        ledger, known = self._ledger, self._obstacles
         due = [line for line in self._firsts if changes.offers or line not in known]
         if changes.freed and known:
             free = ledger.read(queue_changes.list_free_offers, changes.freed)
@@ -261,9 +260,12 @@ def _list_self_service_projects(tx: Transaction) -> list[str]:
 
 def _list_batch(tx: Transaction, where: Condition, fault: str) -> dict[str, list[str]]:
     """Return the UUIDs of a batch of the matching requests, by their faults."""
-    query = sa.select(QUEUE.binding_uuid, QUEUE.reason).select_from(queue_store.WITH_BINDING)
+    query = queue_store.WAITING.add_columns(QUEUE.reason).select_from(queue_store.WITH_BINDING)
+    rows = tx.execute(query.where(where, dequeue.IS_QUEUED).limit(dequeue.BATCH)).all()
+    reasons = queue_store.list_reasons(tx) if rows else {}
     found: dict[str, list[str]] = {}
-    for row in tx.execute(query.where(where, dequeue.IS_QUEUED).limit(dequeue.BATCH)):
-        reason = queue_reasons.without_cards(row.reason).removesuffix(".")
+    for row in rows:
+        last = reasons.get((row.project_id, row.shape), row.reason)
+        reason = queue_reasons.without_cards(last).removesuffix(".")
         found.setdefault(fault.format(reason=reason), []).append(row.binding_uuid)
     return found

@@ -25,7 +25,7 @@ from accel.model.sharing import queue_order
 from accel.model.sharing.card_share import COUNTED_DEVICE_TYPES
 from accel.model.sharing.holding_back import Hold, QueueOptions
 from accel.model.sharing.holdings import Holdings
-from accel.model.sharing.queue_order import Waiting
+from accel.model.sharing.queue_order import Line, Waiting
 from accel.model.sharing.quota import Quota
 
 QUEUE = queue.c
@@ -35,6 +35,9 @@ _FIRST_IDS = sa.select(sa.func.min(QUEUE.id).label("id")).group_by(QUEUE.project
 FIRST_IDS = _FIRST_IDS.subquery()
 """Of the oldest request of each line."""
 FIRST_IN_LINE = WAITING.join(FIRST_IDS, FIRST_IDS.c.id == QUEUE.id)
+LINE_REASONS = sa.select(*QUEUE["project_id", "shape", "reason"]).join(
+    FIRST_IDS, FIRST_IDS.c.id == QUEUE.id
+)
 REQUEST = (
     sa.select(*QUEUE["request", "reason"])
     .add_columns(*BINDING["uuid", "instance_uuid", "project_id", "self_service"])
@@ -107,6 +110,8 @@ def add(tx: Transaction, request: QueuedRequest, reason: str, options: QueueOpti
     new, project = request.new, request.caller.project_id
     if bindings.is_repeat(tx, new):
         return
+    if project:
+        quotas.lock(tx, project)  # So that members' racing calls cannot pass the limit.
     waiting = tx.execute(sa.select(sa.func.count()).where(QUEUE.project_id == project)).scalar_one()
     if waiting >= options.max_per_project:
         raise QueueFull(
@@ -153,6 +158,11 @@ def load(tx: Transaction, waiting: Waiting) -> QueuedRequest | None:
 
 def set_reason(tx: Transaction, waiting: Waiting, reason: str) -> None:
     tx.execute(queue.update().where(QUEUE.id == waiting.id).values(reason=reason))
+
+
+def list_reasons(tx: Transaction) -> dict[Line, str]:
+    """Return why each line waits. Only its oldest request is tried, so the others' are stale."""
+    return {(row.project_id, row.shape): row.reason for row in tx.execute(LINE_REASONS)}
 
 
 def give_own_line(tx: Transaction, waiting: Waiting) -> Waiting:

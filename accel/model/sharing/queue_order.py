@@ -6,6 +6,8 @@ from typing import NamedTuple
 from accel.model.sharing.holdings import Holdings
 from accel.model.sharing.quota import CARDS, Quota
 
+Line = tuple[str | None, str]
+"""A project and a shape. Such requests wait in line: only the oldest has to be tried."""
 Shares = Mapping[str | None, float]
 """By project, its `quota_share`."""
 
@@ -23,8 +25,7 @@ class Waiting(NamedTuple):
     """How many cards it amounts to."""
 
     @property
-    def line(self) -> tuple[str | None, str]:
-        """A project's requests of one shape wait in line: only the oldest has to be tried."""
+    def line(self) -> Line:
         return self.project, self.shape
 
 

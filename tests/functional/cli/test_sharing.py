@@ -251,7 +251,7 @@ def test_how_a_wait_in_the_queue_ends(site):
 def test_a_request_that_outlasts_the_wait_is_listed_and_can_be_cancelled(site):
     site.client.bind(new_uuid(), "all")
     first = invoke(bind("half", "--queue", "--wait", 0, "--format", "json"), env=site.member)
-    assert (first["state"], first["hostname"], first["position"]) == ("Queued", None, 1)
+    assert (first["state"], first["hostname"], first["position"]) == ("Queued", "", 1)
     said = invoke(bind("half", "--queue", "--wait", 1), 3, env=site.member)
     assert "the request stays in the queue" in said
 

@@ -38,7 +38,7 @@ def test_a_request_binds_at_once_if_it_can_and_else_waits_for_a_release(rig, api
     first, *_ = fill(rig, queue=True)
     uuid, instance = new_uuid(), new_uuid()
     waiting = enqueue(rig, HALF, uuid=uuid, instance_uuid=instance, duration=600)
-    assert (waiting["position"], waiting["hostname"], waiting["vans"]) == (1, None, [])
+    assert (waiting["position"], waiting["hostname"], waiting["vans"]) == (1, "", [])
     assert (waiting["expires_at"], waiting["fault"]) == (None, None)
     assert "unit is free" in waiting["reason"]
     assert waiting["queue_expires_at"].startswith("2030-01-02T00:00:00")
@@ -80,6 +80,33 @@ def test_a_new_host_a_resume_and_a_raised_quota_each_make_room(rig, api):
     set_quota(api, {"cards": 1}, "vision")
     conduct(rig)
     assert states(rig, over) == ["Bound"]
+
+
+def test_a_request_that_could_never_fit_says_so(rig):
+    add_host(rig, "two", 3)
+    rig.bind(CARD, hostname="two")
+    assert enqueue(rig, CARD, CARD, CARD)["reason"].startswith("No host has room for it now")
+    for fields in ({"hostname": "one"}, {"numa_node": 7}):
+        assert enqueue(rig, CARD, CARD, CARD, **fields)["reason"].startswith(
+            "No host has the cards"
+        )
+    assert len(held_back(rig)) == 1
+
+
+def test_a_request_has_the_last_reason_of_its_line_whichever_leaves_first(rig, api):
+    set_quota(api, {"cards": 0}, "vision")
+    fill(rig)
+    first, expiring, last = (
+        enqueue(rig, HALF, project_id="vision", queue_timeout=each) for each in (50, 5, 50)
+    )
+    set_quota(api, {"cards": 1}, "vision")
+    conduct(rig)
+    conduct(rig, 5)
+    assert (
+        api.binding(expiring)["fault"] == "its queue_timeout ran out (No host has room for it now)"
+    )
+    release(rig, first)
+    assert "No host has room" in api.binding(last)["reason"]
 
 
 def test_the_least_part_of_a_quota_goes_first_and_then_the_oldest(rig, api):
@@ -136,7 +163,7 @@ def test_a_request_can_be_cancelled_or_expire(rig, api):
     rig.advance(1)
     release(rig, first)
     failed = api.get(f"/v2/bindings/{expiring['uuid']}?wait=300")
-    assert (failed["state"], failed["hostname"], failed["position"]) == ("BindFailed", None, None)
+    assert (failed["state"], failed["hostname"], failed["position"]) == ("BindFailed", "", None)
     assert failed["fault"] == "its queue_timeout ran out (No host has room for it now)"
     rig.bind(HALF)
     api.release(deleted)
@@ -232,6 +259,14 @@ def test_bad_and_surplus_requests_are_refused(rig, api):
     assert replies[-1].json["code"] == "queue_full"
     assert "max_per_project is 6" in replies[-1].fault
     enqueue(rig, HALF, project_id="other")
+
+
+def test_racing_calls_keep_to_the_limit_of_a_project_with_a_quota(rig, api):
+    set_quota(api, {"cards": 0}, "vision")
+    fields = {"device_profile_name": api.profile(HALF), "project_id": "vision", "queue": True}
+    with ThreadPoolExecutor(12) as pool:
+        statuses = sorted(pool.map(lambda _: api.try_bind(**fields).status, range(12)))
+    assert statuses == [202] * 6 + [409] * 6
 
 
 def test_a_pass_is_nearly_free_unless_a_request_could_use_what_has_changed(rig):
