@@ -120,8 +120,9 @@ def test_a_claim_that_is_not_bound_yet_keeps_its_room(open_nova, monkeypatch, bo
     slow = nova.claim(group(THREE))
     nova.conduct(60)
     nova.profile(group(ONE))
-    monkeypatch.setattr("accel.api.context.RequestContext.wait", lambda *_: None)
-    wanted = nova.fetch(group(ONE))
+    with monkeypatch.context() as without_waiting:
+        without_waiting.setattr("accel.api.context.RequestContext.wait", lambda *_: None)
+        wanted = nova.fetch(group(ONE))
     assert (state(nova.api), shown(nova)["VGPU"]) == (("draining", THREE), 0)
 
     if bound == "during the retype":

@@ -442,7 +442,7 @@ def test_a_rebuild_has_the_conductor_repair_novas_offer_index(nova, damage):
     def index():
         rows = nova.rig.dump()
         columns = "offer_set", "offered_type", "offered_units", "idle"
-        sets = [(row["digest"], row["content"]) for row in rows[tables.offer_sets]]
+        sets = {row["digest"]: row["content"] for row in rows[tables.offer_sets]}
         return sets, [[row[name] for name in columns] for row in rows[tables.deployables]]
 
     before = index()
