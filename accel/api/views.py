@@ -6,10 +6,10 @@ from datetime import datetime
 from accel.api import microversions, policy, replies
 from accel.api.context import RequestContext
 from accel.bitstreams.source import ListedBitstream
+from accel.ledger.sharing import queue_reasons
 from accel.model.devices import fpga_wiping
 from accel.model.devices.drives import StorageRecord
 from accel.model.hardware import Image, Offer
-from accel.ledger.sharing import queue_reasons
 from accel.model.records import (
     ArqRecord,
     Attachment,

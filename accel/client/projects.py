@@ -6,7 +6,7 @@ from uuid import UUID
 
 from accel.client.errors import ClientError
 from accel.client.transport import Transport, without_none
-from accel.client.types import CreatedToken, Quota, Token, UsageReport, UsageLine
+from accel.client.types import CreatedToken, Quota, Token, UsageLine, UsageReport
 
 
 class ProjectMethods:

@@ -151,7 +151,9 @@ class Fleet:
     def _open(self, number, usable=()):
         """Return a host on which the closed cards look full."""
         host, closed = self.hosts[number], self.closed.difference(usable)
-        return tuple((WHOLE,) if (number, n) in closed else c for n, c in enumerate(host)) if closed else host
+        if not closed:
+            return host
+        return tuple((WHOLE,) if (number, n) in closed else c for n, c in enumerate(host))
 
     def _place(self, number, task, usable=()):
         move = self.policy.move(self._open(number, usable), task)

@@ -42,8 +42,10 @@ def test_the_variants_permit_exactly_the_choices_that_are_within_the_quota():
         try:
             variants = list(list_variants([[each] for each in requests], offers, allowance))
         except OverQuota as error:
-            variants = []
-            assert error.reasons
+            variants, reasons = [], error.reasons
+        else:
+            reasons = None
+        assert reasons != ()
         permitted = {
             unordered(chosen)
             for groups in variants
