@@ -10,3 +10,7 @@ upgrade:
   - |
     Upgrade every API and conductor before you set a quota, as older ones do not
     check it.
+fixes:
+  - |
+    When accel refuses the bind of an unshelve, it deletes the server's
+    allocation in Placement, which Nova would keep.
