@@ -66,6 +66,8 @@ def test_identity_headers_add_nothing_to_a_token(admin):
 
 def test_the_secret_is_shown_once_even_if_it_is_sent_in_the_wrong_place(open_rig, caplog):
     caplog.set_level(logging.DEBUG)
+    # accel-manage, which other tests run in this process, makes this logger quieter.
+    caplog.set_level(logging.DEBUG, "accel.ledger.transaction")
     with open_rig("[oslo_messaging_notifications]\ndriver = log\n", hosts=()) as rig:
         admin = token_api(rig)
         token = new_token(admin, "admin")
