@@ -13,7 +13,8 @@ FORM := $(if $(SHORT),-m short)
 
 .PHONY: demo test lint test-deps test-services test-kernel test-openstack test-kube test-install \
     test-lowest test-released test-chaos test-simulation simulate test-fuzz test-samples \
-    test-kube-nova test-browser bench samples protos constraints replay replay-trace replay-supply
+    test-databases test-kube-nova test-browser bench samples protos constraints replay \
+    replay-trace replay-supply
 
 demo: .venv/.run
 	$(BIN)/accel demo
@@ -51,9 +52,11 @@ lint: .venv/.lint
 test-deps: .venv/.test
 	tools/test-deps $(LABS)
 
-test-services: .venv/.test
+test-databases: .venv/.test
 	$(PYTEST) $(FORM) -n 2 --database mariadb tests/functional/ledger
 	$(PYTEST) $(FORM) -n 2 --database postgresql tests/functional/ledger
+
+test-services: .venv/.test
 	$(PYTEST) $(FORM) tests/services
 
 # The oldest libraries that setup.cfg allows. The short form has the tests that lean most on them.
