@@ -43,6 +43,8 @@ MAX_COST_INCREASE = (COST_DISPLACING + COST_OTHER_NODE) / 2
 programming, a further NUMA node, or a later model."""
 MANY_HOSTS = 8
 """With room on this many hosts, a bind takes one that is nearly as good over waiting for a lock."""
+MAX_OFFERED_HOSTS = 8
+"""How many hosts a queued request passes over because Kubernetes is offered their cards."""
 
 TRY_LOCK_HOST = (
     sa.select(tables.hosts.c.id)
@@ -63,8 +65,26 @@ def bind(
         alternatives = [replace(each, closed_providers=closed) for each in alternatives]
     for request in alternatives[:-1]:
         with suppress(Refused, OverQuota):
+            return _bind_around_offered(ledger, new, request, allocations)
+    return _bind_around_offered(ledger, new, alternatives[-1], allocations)
+
+
+def _bind_around_offered(
+    ledger: Ledger, new: NewBinding, request: BindRequest, allocations: KnownAllocations | None
+) -> None:
+    """Take any cards that fit now, rather than wait until Kubernetes has withdrawn others."""
+    offered: list[recalls.StillOffered] = []
+    while len(offered) < MAX_OFFERED_HOSTS:
+        try:
             return _bind_on_best_host(ledger, new, request, allocations)
-    return _bind_on_best_host(ledger, new, alternatives[-1], allocations)
+        except recalls.StillOffered as error:
+            offered.append(error)
+            request = replace(request, closed_providers=request.closed_providers | error.providers)
+        except (Refused, OverQuota):
+            if not offered:
+                raise
+            break
+    raise offered[0]
 
 
 def _bind_on_best_host(
@@ -155,7 +175,7 @@ def _try_claim(
 
     units = _planned_units(deployables, request, plans)
     if new.queue or new.is_queued:
-        recalls.require_withdrawn(tx, [deployable for deployable, _, _ in units])
+        recalls.require_withdrawn(tx, [deployable for deployable, _, _ in units], deployables)
     inherited_slots = [row.slot for row in replaced if row.slot is not None]
     slots = itertools.chain(inherited_slots, claims.free_slots({row.slot for row in held}))
     copies = 1 + len(request.more_deployable_uuids)

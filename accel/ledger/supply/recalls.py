@@ -20,16 +20,20 @@ REASON = "its cards are offered to Kubernetes, whose node has yet to withdraw th
 class StillOffered(Refused):
     """The caller must `recall` these offers on this host, and try again later."""
 
-    def __init__(self, host: int, offers: set[str]) -> None:
+    def __init__(self, host: int, offers: set[str], providers: set[str]) -> None:
+        """`providers` are those of all the host's cards that Kubernetes could grant."""
         super().__init__(f"Cannot bind yet: {REASON}.", [REASON])
-        self.host, self.offers = host, offers
+        self.host, self.offers, self.providers = host, offers, providers
 
 
-def require_withdrawn(tx: Transaction, cards: Iterable[StoredDeployable]) -> None:
+def require_withdrawn(
+    tx: Transaction, cards: Iterable[StoredDeployable], on_host: Iterable[StoredDeployable]
+) -> None:
     """Raise StillOffered if Kubernetes could grant a unit of one of these cards of a host."""
     if offered := [each for each in cards if each.assignment.may_be_granted(tx.now)]:
         offers = {offer.name for each in offered for offer in each.spec.offers}
-        raise StillOffered(offered[0].row.host_id, offers)
+        providers = {each.row.rp_uuid for each in on_host if each.assignment.may_be_granted(tx.now)}
+        raise StillOffered(offered[0].row.host_id, offers, providers)
 
 
 def recall(tx: Transaction, host: int, offers: set[str]) -> None:

@@ -199,6 +199,21 @@ def test_kubernetes_is_offered_no_held_back_unit_but_keeps_what_it_was_granted(r
     assert states(rig, large) == ["Bound"]
 
 
+def test_a_held_back_card_is_taken_rather_than_one_that_kubernetes_must_withdraw(rig):
+    node = Node(rig, "one")
+    node.say({"pod": LARGE})
+    pods = [node.bind("0000:10:00.0", LARGE).json for _ in range(2)]
+    rig.bind(CARD)
+    add_host(rig, "two", 1)
+    in_the_way = rig.bind(HALF)
+    large = enqueue(rig, CARD)
+    assert held_back(rig) == {large["uuid"]: ("two", 1)}
+
+    release(rig, in_the_way, *pods)
+
+    assert states(rig, large) == ["Bound"]
+
+
 def test_on_one_host_older_small_requests_do_not_delay_the_hold_of_a_large_one_ahead(rig):
     bound = [rig.bind(HALF, project_id=project) for project in "ppqq"]
     for project in "pqpq":
