@@ -154,7 +154,9 @@ class Queue:
             return False  # It serves only requests that name a bitstream.
         if len(card.host.cards) > 2 and any(each.openables() for each in card.host.cards):
             return False  # A board's free GPUs may be no partition.
-        reasons = [each["unavailable"] for each in self._shown(card)]
+        # That a foreign unit has gone, or Fabric Manager is back, shows at the next inspection.
+        shown = (each for each in self._shown(card) if each["offers"] and not each["foreign"])
+        reasons = [each["unavailable"] for each in shown]
         return any(not why or "held back" in why for why in reasons)
 
     def _shown(self, card):
