@@ -149,7 +149,7 @@ class QueueServer:
                 self._obstacles[line] = replace(shared, retry_at=retry_at)
                 continue
             self._obstacles.pop(line, None)
-            if obstacle := self._try(waiting, usable, standings[project]):
+            if obstacle := self._try_or_fail(waiting, usable, standings[project]):
                 self._obstacles[line] = obstacle
                 if not obstacle.is_projects_own:
                     without_room[waiting.shape, usable] = obstacle
@@ -162,6 +162,18 @@ class QueueServer:
                 self._firsts[line] = following
                 rest.append(following)
             heap = sorted((key(each), each) for each in rest)
+
+    def _try_or_fail(
+        self, waiting: Waiting, usable: frozenset[str], now: Standing
+    ) -> _Obstacle | None:
+        """Like `_try`, but fail a request whose error no waiting would end."""
+        try:
+            return self._try(waiting, usable, now)
+        except Unavailable:
+            raise
+        except AccelError as error:
+            self._ledger.write(dequeue.fail, [waiting.uuid], str(error).removesuffix("."))
+            return None
 
     def _try(self, waiting: Waiting, usable: frozenset[str], now: Standing) -> _Obstacle | None:
         """Try to serve a request, and return what is in its way. If nothing, it has left its line.
@@ -203,10 +215,6 @@ class QueueServer:
         except StillReleasing:
             retry_at = ledger.timekeeping.uptime() + PLACEMENT_RETRY_INTERVAL
             return _Obstacle(retry_at, is_projects_own=True, is_brief=True)
-        except Unavailable:
-            raise
-        except AccelError as error:
-            ledger.write(dequeue.fail, [waiting.uuid], str(error).removesuffix("."))
         return None
 
 

@@ -69,7 +69,15 @@ class Quotas:
         project, key = refusal.groups()
         states = self._sharing.states_since(request.sent_at)
         # Limit: with no Nova to ask, only the server's former VANs show an evacuation.
-        if request.evacuates and all(s.vans.keys() & request.evacuates for s in states):
+        # After a restore, they may be those of an earlier stay on the very host that it goes to.
+        is_known = all(
+            any(
+                self._world.card_of(each.vans[uuid]).host.name != request.hostname
+                for uuid in each.vans.keys() & request.evacuates
+            )
+            for each in states
+        )
+        if request.evacuates and is_known:
             raise Violation(6, f"the evacuation of {request} was refused: {reply.fault}")
         limit = min(each.quota_of(project).limits.get(key, float("inf")) for each in states)
         room = max(0, limit - max(self.held(each, project, key) for each in states))

@@ -51,6 +51,10 @@ class Usage:
             old, new = before.vans.get(uuid), after.vans.get(uuid)
             if old != new:
                 self._forgotten |= {van.instance for van in (old, new) if van}
+        # The VANs of a forgotten card are in neither state.
+        if self._scheduler.counts["device forgotten"] or self._scheduler.counts["host forgotten"]:
+            known = {van.instance for van in after.vans.values()}
+            self._forgotten |= {instance for _, instance in self._counted} - known
 
     def require_equal_to_cards(self):
         """With all at rest, guests start. For some seconds, usage must be what they have open."""

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from accel.cmd.conductor import list_periodic_tasks
+from accel.ledger.sharing import queue_reasons
 from tests.support.api import function, new_uuid
 from tests.support.interleaving import before_statement
 from tests.support.queue import (
@@ -171,6 +172,22 @@ def test_a_request_can_be_cancelled_or_expire(rig, api):
     rig.advance(3600, 5)
     rig.run("expiry")
     assert len(api.all("bindings")) == 4
+
+
+def test_self_service_may_end_between_a_refusal_and_its_reason(rig, api, monkeypatch):
+    set_quota(api, {"cards": 0, "self_service": True}, "vision")
+    waiting = enqueue(rig, CARD, api=as_role(api, "member"))
+    describe = queue_reasons.describe
+
+    def end_self_service_first(*arguments):
+        set_quota(api, {"cards": 0}, "vision")
+        return describe(*arguments)
+
+    monkeypatch.setattr(queue_reasons, "describe", end_self_service_first)
+    set_quota(api, {"cards": 0.5, "self_service": True}, "vision")
+    conduct(rig)
+
+    assert "self_service" in api.binding(waiting)["fault"]
 
 
 def test_a_request_that_has_lost_its_right_fails_with_the_reason(rig, api):
