@@ -6,3 +6,6 @@ fixes:
   - |
     An Intel FPGA that lost power between its programming and the creation of its VFs was reported
     ``Bound`` without the function. The bind now fails.
+  - |
+    After a database was restored, a late report could leave a reprogrammed VAN ``Ready`` with
+    another bitstream than its card had.

@@ -132,9 +132,13 @@ def _apply_unit_report(
     unit = report.unit
     # The agent knows better where an imported unit is, and what a restored database has missed.
     located = van.unit.place == UNLOCATED and unit.place != UNLOCATED
-    if located or unit.programmings > van.unit.programmings:
+    is_gone = report.outcome is Outcome.RELEASED and van.state in WANTED
+    if located or (unit.programmings > van.unit.programmings and not is_gone):
         van = replace(van, unit=unit)
         deployable.update_van(van, None)
+        if not located and van.state in WANTED:
+            # The report may be late, and the agent have remade the unit as the backup had it.
+            deployable.increment_generation()
     agent_is_behind = (unit.place, unit.programmings) != (van.unit.place, van.unit.programmings)
     # A release is of the unit as the agent has it, so there that does not matter.
     if agent_is_behind and van.state not in LEAVING:

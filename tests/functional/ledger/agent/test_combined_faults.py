@@ -157,6 +157,33 @@ def test_a_reprogramming_from_before_a_restore_does_not_take_the_next_owners_vf(
     assert ([van["uuid"] for van in api.all("vans")], hardware.fpga(OFS)) == ([new], card)
 
 
+@pytest.mark.parametrize("late_outcome", ["ready", "released"])
+def test_a_late_report_after_a_restore_leaves_the_van_and_its_card_agreed(
+    rig, api, hardware, late_outcome
+):
+    def last_report():
+        return [each for each in rig.sent if isinstance(each, Report)][-1]
+
+    binding = rig.bind(function("gzip"), on=OFS)
+    backup = rig.dump()
+    rig.release(rig.bind(function("gzip"), on=OFS))
+    before = last_report()
+    program(rig, binding, "crypto")
+    late = {"ready": last_report()}
+    rig.release(binding)
+    late["released"] = last_report()
+
+    rig.restore(backup)
+    with rig.losing(Report):
+        rig.conductor.receive(before)  # So the agent is told to make the unit again, with gzip.
+        rig.settle()
+    rig.conductor.receive(late[late_outcome])
+    rig.advance(10)
+
+    (van,) = api.all("vans")
+    assert (van["state"], van["bitstream"]["function_id"]) == ("Ready", hardware.fpga(OFS).function)
+
+
 def test_a_unit_from_an_order_that_outlived_a_restore_has_a_van_without_an_owner(
     rig, api, hardware
 ):
