@@ -6,15 +6,13 @@ keep their units: a release would erase drives, perhaps because an admin mistype
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TypeVar
 from uuid import uuid4
 
 import sqlalchemy as sa
 
 from accel.db import tables
-from accel.ledger import deployable_store
-from accel.ledger.allocation import arqs, dequeue
+from accel.ledger.allocation import arqs, dequeue, ownership
 from accel.ledger.allocation.arqs import ARQ
 from accel.ledger.allocation.self_service import BINDING, TakenByMember
 from accel.ledger.transaction import Condition, Ledger, Transaction
@@ -50,12 +48,7 @@ def free_instance(tx: Transaction, instance: str, project: str | None) -> None:
     tx.execute(tables.bindings.update().where(BINDING.uuid.in_(projects)), new)
     for row in rows:
         if row.van_uuid:
-            (deployable,) = deployable_store.load(
-                tx, deployable_store.BY_PROVIDER, providers=[row.rp_uuid]
-            )
-            van = deployable.vans[row.van_uuid]
-            owner = replace(van.owner, instance_uuid=new_instance)
-            deployable.reassign_van(replace(van, owner=owner), None)
+            ownership.change_van_owner(tx, row, instance_uuid=new_instance)
     detail = f"its instance is now {new_instance}"
     for uuid, its_project in projects.items():
         named = {"subject": uuid, "instance_uuid": instance, "project_id": its_project}

@@ -12,7 +12,7 @@ from accel.errors import Conflict
 from accel.ledger import deployable_store
 from accel.ledger.allocation import releases, self_service
 from accel.ledger.allocation.arqs import lock as lock_arqs
-from accel.ledger.deployable_store import Owner
+from accel.ledger.deployable_store import Owner, StoredDeployable
 from accel.ledger.transaction import Transaction
 
 ARQ = arqs.c
@@ -152,14 +152,17 @@ def reassign_nova_arqs(tx: Transaction, instance: str, project: str) -> None:
         named = {"arq_uuid": row.uuid, "van_uuid": row.van_uuid, "hostname": row.hostname}
         tx.record_event("arq.reassigned", instance_uuid=instance, project_id=project, **named)
     for row in rows:
-        if not row.van_uuid:
-            continue
-        (deployable,) = deployable_store.load(
-            tx, deployable_store.BY_PROVIDER, providers=[row.rp_uuid]
-        )
-        van = deployable.vans[row.van_uuid]
-        deployable.reassign_van(replace(van, owner=replace(van.owner, project_id=project)), None)
-        deployable.increment_generation()  # Its agent keeps track of whose data a card holds.
+        if row.van_uuid:
+            deployable = change_van_owner(tx, row, project_id=project)
+            deployable.increment_generation()  # Its agent keeps track of whose data a card holds.
+
+
+def change_van_owner(tx: Transaction, arq: sa.Row[Any], **changes: str) -> StoredDeployable:
+    """Change these fields of the `Owner` of a locked ARQ's VAN, and return its deployable."""
+    (deployable,) = deployable_store.load(tx, deployable_store.BY_PROVIDER, providers=[arq.rp_uuid])
+    van = deployable.vans[arq.van_uuid]
+    deployable.reassign_van(replace(van, owner=replace(van.owner, **changes)), None)
+    return deployable
 
 
 def list_shared_instances(tx: Transaction) -> list[SharedInstance]:

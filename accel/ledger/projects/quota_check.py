@@ -37,6 +37,8 @@ def require_within_quota(tx: Transaction, project: str, van_uuids: Collection[st
         held, claimed, replaced = holdings.apart_from_claim(tx, project, van_uuids)
         allowance = Allowance(project, quota, held, tx.caller.self_service, replaced)
         allowance.require(claimed)
+        if not held.releasing:
+            return
         at_worst = replace(held, units=[*held.units, *held.releasing])
         try:
             replace(allowance, held=at_worst).require(claimed)

@@ -179,7 +179,7 @@ def _read_loads(tx: Transaction, request: QueuedRequest, hold_time: timedelta) -
     ]
     cards = suitable[0].add_columns(capacity_rows.c.deployable_id).subquery()
     in_use = (vans.c.deployable_id == CARD.id) & vans.c.state.in_(WANTED)
-    its_usage = (usage.c.van_uuid == vans.c.uuid) & usage.c.ended.is_(None)
+    its_usage = (usage.c.van_uuid == vans.c.uuid) & usage_rows.IS_OPEN
     age, most = usage_rows.seconds(tx.now) - usage.c.started, holding_back.LONGEST_COUNTED_AGE
     ran_out = CARD.held_for.is_(None) & (CARD.held_until > tx.now - hold_time)
     query = (

@@ -48,7 +48,7 @@ class TokensController:
                 f"This service authenticates with {ctx.backend.strategy.name}, and would not "
                 "accept the token. accel's own tokens need [api] auth_strategy = token."
             )
-        expires_at = _expiry(body, ctx.ledger.read(lambda tx: tx.now))
+        expires_at = _expiry(body, ctx.ledger.clock())
         _require_no_more_rights(ctx, body, expires_at)
         token, text = ctx.ledger.write(
             tokens.create, body.project_id, body.role, expires_at, ctx.identity.user_id
