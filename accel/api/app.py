@@ -10,24 +10,20 @@ from accel.api.context import Backend
 from accel.api.controllers import (
     adoptions,
     arqs,
-    attributes,
     audit,
     bindings,
     bitstreams,
     candidates,
-    deployables,
-    devices,
     fleet,
     history,
-    hosts,
     metrics,
-    profiles,
     root,
     scores,
     supply,
     ui,
     vans,
 )
+from accel.api.controllers.inventory import attributes, deployables, devices, hosts, profiles
 from accel.api.controllers.sharing import leases, queue, quotas, tokens, usage
 from accel.api.http.routing import Application, Route, list_routes
 from accel.api.long_poll import BindPoller, WaitSlots

@@ -12,10 +12,7 @@ from accel.cli.commands import (
     bind,
     binding,
     bitstream,
-    completion,
-    demo,
     device,
-    discover,
     explain,
     fleet,
     history,
@@ -23,11 +20,10 @@ from accel.cli.commands import (
     profile,
     release,
     reset_gpu,
-    serve,
-    simulate,
     van,
 )
 from accel.cli.commands.sharing import quota, token, usage
+from accel.cli.commands.start import completion, demo, discover, serve, simulate
 from accel.cli.exit_status import ExitStatus, as_command_error
 from accel.cli.output import say
 from accel.errors import escape_unprintable

@@ -3,7 +3,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from accel.cli.commands.discover import discover
+from accel.cli.commands.start.discover import discover
 from tests.support.samples import unpacked_sysfs
 
 D5005 = "PAC_D5005", "9346116DA52D5CA8B06AA9A389EF7C8D", "F7DF405CBD7ACF7222F144B0B93ACD18"

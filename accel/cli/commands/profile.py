@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from accel.cli import completion, options, profile_drafts
+from accel.cli import completion, options
 from accel.cli.exit_status import CommandError
+from accel.cli.files import profile_drafts
+from accel.cli.files.profile_drafts import MODEL_KEY, TARGET_KEY, Pair, ProfileDraft
 from accel.cli.output import connect, format_option, print_json, print_table, say
-from accel.cli.profile_drafts import MODEL_KEY, TARGET_KEY, Pair, ProfileDraft
 from accel.cli.suggestions import (
     ProfileSpellChecker,
     function_warnings,
@@ -170,14 +171,14 @@ def delete(names: Sequence[str]) -> None:
 
 
 def _drafts_from_file(file: BinaryIO) -> list[ProfileDraft]:
-    from accel.cli.profile_files import MAX_BYTES, ProfileFile
+    from accel.cli.files.profile_files import MAX_BYTES, ProfileFile
 
     return ProfileFile(getattr(file, "name", "<stdin>")).read(file.read(MAX_BYTES + 1))
 
 
 def _draft_from_arguments(groups: Sequence[str], flags: Sequence[Pair]) -> ProfileDraft:
     """Build a draft from the flags, or from GROUP arguments in JSON or as KEY=VALUE pairs."""
-    from accel.cli.profile_files import ProfileFile
+    from accel.cli.files.profile_files import ProfileFile
 
     draft = ProfileDraft()
     if flags:

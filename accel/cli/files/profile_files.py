@@ -12,7 +12,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 from yaml.reader import ReaderError
 
-from accel.cli.profile_drafts import MODEL_KEY, Pair, ProfileDraft
+from accel.cli.files.profile_drafts import MODEL_KEY, Pair, ProfileDraft
 from accel.errors import Invalid
 from accel.model.profile_values import MAX_MODELS
 from accel.model.profiles import MAX_GROUP_KEYS, MAX_GROUPS

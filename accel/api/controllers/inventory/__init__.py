@@ -1,0 +1,1 @@
+"""The routes for hosts, devices, deployables, their attributes, and device profiles."""

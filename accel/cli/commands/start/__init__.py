@@ -1,0 +1,1 @@
+"""The commands for trying accel, and for setting up a host or a shell."""
