@@ -27,6 +27,7 @@ MAX_ID = 2**31 - 1
 UUID = r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 TEXT = r"^[^\x00-\x1f\x7f]*$"
 ROW_ID = r"[0-9]{1,18}"
+MATCHES_NOTHING = "Accepted because Cyborg has it. It matches nothing."
 
 
 def documented(**keywords: Any) -> Any:
@@ -153,14 +154,14 @@ class FilterQuery(PageQuery):
     sort_key: str = "id"
     sort_dir: Literal["asc", "desc"] = "asc"
     uuid: Text | None = None
-    name: Text | None = None
+    name: Text | None = Field(None, description="A deployable's name.")
     hostname: Text | None = None
-    board: Text | None = None
+    board: Text | None = Field(None, description="The device's model.")
     instance_uuid: Uuid | None = None
-    parent_uuid: Uuid | None = None
-    root_uuid: Uuid | None = None
-    availability: Text | None = None
-    interface_type: Text | None = None
+    parent_uuid: Uuid | None = Field(None, description=MATCHES_NOTHING)
+    root_uuid: Uuid | None = Field(None, description=MATCHES_NOTHING)
+    availability: Text | None = Field(None, description=MATCHES_NOTHING)
+    interface_type: Text | None = Field(None, description=MATCHES_NOTHING)
 
     @classmethod
     def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> Any:

@@ -32,7 +32,11 @@ class NewAdoption(Body):
 class AdoptionsController:
     @route("POST", "/v2/adoptions", "accel:van:adopt")
     def create(self, ctx: RequestContext, body: NewAdoption) -> replies.VanList:
-        """Give VANs that have no owner to an instance."""
+        """Give VANs that have no owner to an instance.
+
+        The call is safe to repeat, but not with another profile. `project_id` may be left out for a
+        server of Nova's, and `device_profile_name` if the `scheduler` is `kubernetes`.
+        """
         if len(set(body.van_uuids)) < len(body.van_uuids):
             raise Invalid("van_uuids: a VAN is named twice.")
         profile, scheduler = _find_profile(ctx, body), _decide_scheduler(ctx, body)

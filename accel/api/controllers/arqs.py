@@ -75,7 +75,18 @@ class DeleteQuery(Query):
 class ArqsController:
     @route("GET", "/v2/accelerator_requests", "cyborg:arq:get_all", also=[409, 423, 429])
     def get_all(self, ctx: RequestContext, query: ArqQuery) -> replies.ArqList:
-        """List accelerator requests. With `instance`, this is also Nova's lookup."""
+        """List accelerator requests. With `instance`, this is also Nova's lookup.
+
+        With `instance` and `bind_state=resolved`, the reply is 423 until all are shown as `Bound`
+        or `BindFailed`. The built-in server first waits for a bind that is under a second old.
+
+        With `instance` and a service token, it reaches every project. If `[nova]` has credentials,
+        it then also keeps a server from starting without its devices. The reply is 409 after a
+        failed bind, if a unit is `Lost` or on another host than the server, or if the server has
+        fewer requests than its profile. It is 503 if such a server cannot be checked because Nova
+        is down. During an unshelve it waits for the bind, for up to `bind_timeout`. A shelve is
+        never refused.
+        """
         resolved = [ArqState.BOUND]
         if not ctx.backend.cloud.nova:  # With Nova, BindFailed is shown as BindStarted.
             resolved.append(ArqState.BIND_FAILED)
@@ -102,13 +113,29 @@ class ArqsController:
 
     @route("POST", "/v2/accelerator_requests", "cyborg:arq:create", 201)
     def create(self, ctx: RequestContext, body: NewArqs) -> replies.ArqList:
-        """Create an unbound accelerator request for each unit of a profile."""
+        """Create an unbound accelerator request for each unit of a profile.
+
+        The requests come group by group, and within a group in the alphabetical order of their
+        classes. Where a group is repeated, by `accel:count` or for several cards, its first copy
+        keeps its index as `device_profile_group_id`. The other copies are numbered on from the last
+        stored group.
+        """
         made = ctx.ledger.write(arqs.create, body.device_profile_name)
         return {"arqs": [views.show_arq(ctx, arq) for arq in made]}
 
     @route("PATCH", "/v2/accelerator_requests", "cyborg:arq:update", 202)
     def patch(self, ctx: RequestContext, query: WaitQuery, body: Patch) -> None:
-        """Bind or unbind accelerator requests, with a service token."""
+        """Bind or unbind accelerator requests, with a service token.
+
+        The body has a list of operations for each request's UUID. To bind, `add` values for
+        `/hostname`, `/device_rp_uuid` and `/instance_uuid`. To unbind, `remove` all three, without
+        values. From microversion 2.1, an admin may also add `/project_id`.
+
+        One call must bind all of an instance's requests, and claims all or none. They are bound
+        after the 202. With `wait`, a bind that fails in that time gives 409. A group with
+        `accel:attach_target=container` is refused. With Placement, only handles that Nova can
+        attach are bound.
+        """
         _bind_or_unbind(ctx, body, query.wait)
 
     @route("PATCH", "/v2/accelerator_requests/{uuid}", "cyborg:arq:update", 202)
@@ -120,7 +147,12 @@ class ArqsController:
 
     @route("DELETE", "/v2/accelerator_requests", "cyborg:arq:delete", 204)
     def delete_many(self, ctx: RequestContext, query: DeleteQuery) -> None:
-        """Delete accelerator requests, by their UUIDs or by their instance."""
+        """Delete accelerator requests, by their UUIDs or by their instance.
+
+        Their units are released. If one of `arqs` is unknown, the others are deleted and the reply
+        is 404. Deleting by `instance`, or deleting a request that has one, needs a service token
+        even from an admin, who may give `force=true` instead.
+        """
         if bool(query.arqs) == bool(query.instance):
             raise Invalid("query: give either arqs or instance.")
         if query.force:

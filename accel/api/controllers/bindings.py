@@ -81,7 +81,33 @@ class DeleteQuery(Query):
 class BindingsController:
     @route("POST", "/v2/bindings", "accel:binding:create", 201, or_if=self_service.may_bind)
     def create(self, ctx: RequestContext, query: WaitQuery, body: NewBinding) -> replies.Binding:
-        """Bind a profile to an instance, on devices that accel picks, now or once there is room."""
+        """Bind a profile to an instance, on devices that accel picks, now or once there is room.
+
+        The reply is 201 if it is bound, 202 if it is queued or in progress, and 409 if it was
+        refused or has failed. A failed binding stays until it is deleted, or `unbound_expiry` has
+        passed. An instance may have several bindings, all on one host.
+
+        A call that got no answer may still take effect, so give a `uuid`, which makes it safe to
+        repeat. Once that binding is released, a repeat gets 409 `released` for `retention_days`.
+
+        - `hostname`, `numa_node`, `numa_policy`, `deployable_uuid` and `handle_types` narrow the
+          choice.
+        - `project_id` is the project that gets the units, if the caller may bind for others. A
+          server of Nova's, or an instance that has units, keeps its project. Another project's
+          instance gives 409, which names neither its owner nor its host.
+        - `duration` makes it a lease. With `queue`, it waits for room for at most `queue_timeout`.
+          Neither goes with `scheduler` or `replaces`.
+        - `offer` names the offer to take on `deployable_uuid`, and makes the profile optional.
+          Without one, one unit is bound, under a profile that accel makes: `accel-offer-CLASS`, or
+          `accel-offer-container-CLASS` if the offer is for containers.
+        - With `scheduler`, the deployable must be on offer to Kubernetes as that type. The bind
+          loads only public bitstreams unless `private_bitstreams` is true, and a refusal says only
+          what a tenant may know. `more_deployable_uuids` binds one unit on each further card of a
+          partition. They must be distinct and on one host, and the offer must be a whole card.
+        - `replaces`, the UUID of another binding, begins a move. The new binding may be on another
+          host, and takes the other's project and slots. Until the move ends, the instance takes
+          only further replacements, on that host.
+        """
         self_service.check_binding(ctx, vars(body))
         ctx.reply_reaches_tenant = bool(body.scheduler)  # It ends up in a pod's events.
         _check_queue_fields(body)
@@ -141,12 +167,19 @@ class MovesController:
 
     @route("POST", "/v2/moves/{uuid}/confirm", "accel:binding:delete", 204)
     def confirm(self, ctx: RequestContext, uuid: Uuid) -> None:
-        """End an instance's move by releasing the bindings that have been replaced."""
+        """End an instance's move by releasing the bindings that have been replaced.
+
+        `uuid` is the instance's. The replacements must all be `Bound` with all their units, and
+        nothing may be left behind on the old host. Without a move, it does nothing.
+        """
         ctx.ledger.write(moves.confirm, uuid)
 
     @route("POST", "/v2/moves/{uuid}/revert", "accel:binding:delete", 204)
     def revert(self, ctx: RequestContext, uuid: Uuid) -> None:
-        """End an instance's move by releasing the replacements."""
+        """End an instance's move by releasing the replacements.
+
+        `uuid` is the instance's. Without a move, it does nothing.
+        """
         ctx.ledger.write(moves.revert, uuid)
 
 

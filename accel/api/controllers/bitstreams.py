@@ -22,6 +22,11 @@ class BitstreamQuery(PageQuery):
 class BitstreamsController:
     @route("GET", "/v2/bitstreams", "accel:bitstream:get_all")
     def get_all(self, ctx: RequestContext, query: BitstreamQuery) -> replies.BitstreamList:
+        """List the bitstreams that the caller may use.
+
+        Unusable ones are listed too, with their `fault`. A page has at most 100, and a marker comes
+        only from `next`.
+        """
         limit = min(query.limit, MAX_BITSTREAMS)
         found = ctx.backend.cloud.bitstreams.listing(query.marker, ctx.forwarded_credentials())
         items = list(islice(found, limit + 1))

@@ -14,7 +14,10 @@ ALL_PROJECTS = "accel:metrics:all_projects"
 class MetricsController:
     @route("GET", "/metrics", "accel:metrics:get", media="text/plain")
     def get(self, ctx: RequestContext) -> webob.Response:
-        """Read the fleet's metrics, in Prometheus's text format."""
+        """Read the fleet's metrics, in Prometheus's text format.
+
+        Only the routes under `/metrics` also take their token as `Authorization: Bearer`.
+        """
         from accel.api import prometheus  # Prometheus's library would slow every start.
 
         body = _scrapers_ledger(ctx).read(prometheus.render, ctx.backend.cloud)

@@ -50,14 +50,36 @@ class Transfer(Body):
 class SupplyController:
     @route("POST", "/v2/transfers", "accel:supply:update", 204)
     def transfer(self, ctx: RequestContext, body: Transfer) -> None:
-        """Give Kubernetes' bindings to their pod's project, all or none, within its quota."""
+        """Give Kubernetes' bindings to their pod's project, all or none, within its quota.
+
+        A device plugin needs this because it learns of the pod only after the bind.
+        """
         ctx.authorize(policy.FOR_PROJECT)
         ctx.reply_reaches_tenant = True
         ctx.ledger.write(transfers.transfer, body.bindings, body.project_id)
 
     @route("PUT", "/v2/supply/{name}", "accel:supply:update")
     def put(self, ctx: RequestContext, name: Text, body: SupplyRequest) -> replies.HostSupply:
-        """State what Kubernetes asks of a host, and learn what the host offers it."""
+        """State what Kubernetes asks of a host, and learn what the host offers it.
+
+        A node repeats this every few seconds. Each part of the body is optional.
+
+        - `demands` has all that pending pods ask of this host. `offers`, `resource_class`, `traits`
+          and `deployables` narrow what will do. A demand gets an offer that is `for_container` only
+          if `offers` names it. The host loses a `key` by leaving it out, or after 60 seconds of
+          silence.
+        - `withdrawn` agrees to a retype, or to the queue's recall of a card, by the deployable's
+          UUID and its `serial`. It says that the free units are no longer advertised, and that none
+          is allocated.
+        - `kept` calls such a retype off. Until one of the two answers comes, the deployable stays
+          with Kubernetes.
+        - `retire`, with no demands, is for a node that has gone. Its idle deployables become blank
+          at once.
+
+        In the reply, a demand is `offered`, `coming` after a retype, served `elsewhere` by another
+        host, or `refused` with a `reason`. `hostname` is the agent's name for the host. The
+        `offers` of a deployable never compete with each other.
+        """
         if len({each.key for each in body.demands}) < len(body.demands):
             raise Invalid("demands: a key occurs twice.")
         if body.retire and body.demands:

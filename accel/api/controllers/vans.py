@@ -53,6 +53,10 @@ class MarkClean(Body):
 class VansController:
     @route("GET", "/v2/vans", "accel:van:get_all")
     def get_all(self, ctx: RequestContext, query: VanQuery) -> replies.VanList:
+        """List VANs.
+
+        `Released` ones are listed only if `state` asks for them.
+        """
         states = sorted(set(query.state or ())) or LIVE
         page = ctx.ledger.read(
             vans.list_page, query.paging(), states, query.instance, query.hostname
@@ -67,7 +71,11 @@ class VansController:
     def program(
         self, ctx: RequestContext, uuid: Uuid, query: WaitQuery, body: BitstreamChoice
     ) -> replies.Van:
-        """Load another bitstream for a VAN that has its region to itself."""
+        """Load another bitstream for a VAN that has its region to itself.
+
+        The body has exactly one key. The reply is 200 if it is done, 202 if it is in progress, and
+        409 if it was refused or has failed.
+        """
         ctx.ledger.read(vans.get, uuid)  # Its 404 comes before the bitstream's.
         (named,) = body.items()
         ctx.ledger.write(programming.reprogram_van, uuid, ctx.find_image(ImageQuery(*named)))
@@ -85,7 +93,10 @@ class VansController:
 
     @route("POST", "/v2/vans/{uuid}/clean", "accel:van:clean")
     def clean(self, ctx: RequestContext, uuid: Uuid, query: WaitQuery) -> replies.Van:
-        """Have the agent try again now to clean a released VAN."""
+        """Have the agent try again now to clean a released VAN.
+
+        The reply is 202 while the VAN is `retrying`, and otherwise 200 with the outcome in `state`.
+        """
         ctx.ledger.write(quarantine.retry_cleaning, uuid)
         return _wait_for_cleaning(ctx, uuid, query.wait)
 
@@ -93,7 +104,10 @@ class VansController:
     def mark_clean(
         self, ctx: RequestContext, uuid: Uuid, query: WaitQuery, body: MarkClean
     ) -> replies.Van:
-        """Declare a quarantined VAN clean, which frees its place."""
+        """Declare a quarantined VAN clean, which frees its place.
+
+        The reply is 202 while the VAN is `retrying`, and otherwise 200 with the outcome in `state`.
+        """
         ctx.ledger.write(quarantine.mark_clean, uuid, body.reason)
         return _wait_for_cleaning(ctx, uuid, query.wait)
 
@@ -106,12 +120,18 @@ class VansController:
 
     @route("PUT", "/v2/vans/{uuid}/attachment", "accel:van:attach", 204)
     def attach(self, ctx: RequestContext, uuid: Uuid, body: NewAttachment) -> None:
-        """Record that a guest has, or is about to have, a VAN."""
+        """Record that a guest has, or is about to have, a VAN.
+
+        This changes only the record, and not the guest.
+        """
         ctx.ledger.write(attachments.record, uuid, Attachment(**body.model_dump()))
 
     @route("DELETE", "/v2/vans/{uuid}/attachment", "accel:van:attach", 204)
     def detach(self, ctx: RequestContext, uuid: Uuid, query: DetachQuery) -> None:
-        """Record that no guest, or not the one named, has a VAN."""
+        """Record that no guest, or not the one named, has a VAN.
+
+        With `hypervisor` or `guest`, the record of any other is left in place.
+        """
         ctx.ledger.write(attachments.clear, uuid, query.hypervisor, query.guest)
 
     @route("DELETE", "/v2/vans/{uuid}", policy.FORCE, 204)

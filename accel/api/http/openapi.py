@@ -22,7 +22,12 @@ accel manages accelerators from discovery to release, and serves the API of Open
 
 A body is JSON in UTF-8, of {MAX_BODY} bytes at most. Unknown fields and query parameters are \
 refused. A request that fits its schema may still get 400 for a rule that spans several values. \
-Later releases may add fields to any reply."""
+Later releases may add fields to any reply. Times are ISO 8601 in UTC, and durations are whole \
+seconds.
+
+Once a bind or a programming is stored, the reply is a success or `bind_failed`. If the database \
+is lost before the result can be read, the reply is 202, with no more than the record's `uuid`. \
+A busy or stopping process ends a `wait` early, so always check the state in the reply."""
 
 SUCCESSES = {
     200: "Done.",
@@ -31,17 +36,28 @@ SUCCESSES = {
     204: "Done.",
 }
 ERRORS = {
-    400: "A field, parameter or header is bad or unknown; the message names it.",
-    401: "There is no valid token.",
-    403: "Policy forbids it, or it needs a service token.",
-    404: "A record or bitstream does not exist, or is another project's.",
-    406: "The microversion is bad, or too low for the request.",
-    409: "The state of a record or of the devices forbids it, or it failed on the host.",
-    413: "The body or the headers are too large.",
-    423: "The instance's requests are still binding.",
-    429: "Too many requests are waiting already.",
-    500: "A fault in accel. Its log has the cause, under the request's id.",
-    503: "accel is overloaded, or something that it needs is unreachable.",
+    400: "`invalid`: a field, parameter or header is bad or unknown; the message names it.",
+    401: "`unauthorized`: there is no valid token.",
+    403: "`forbidden`: policy forbids it, or it needs a service token.",
+    404: "`not_found`: a route, record or bitstream does not exist, or is another project's. "
+    "`refused`: a PATCH of accelerator requests found no room on the deployable.",
+    406: "`not_acceptable`: the microversion is bad, or too low for the request.",
+    409: "`conflict`: a name is taken, a record's state forbids the change, or the instance is "
+    "another project's. `attached`: a guest has the VAN, so detach it first. "
+    "`refused`: no device can serve the request now, and nothing was stored. "
+    "`over_quota`: the project's quota forbids it, and nothing was stored. "
+    "`queue_full`: the project has as many queued bindings as it may. "
+    "`bind_failed`: the claim was made and then failed on the host, or Nova's lookup found a "
+    "request without a device. `released`: a binding with that `uuid` has been released.",
+    413: "`too_large`: the body or the headers are too large.",
+    423: "`unresolved`: the instance's requests are still binding.",
+    429: "`too_many_waiting`: the read would have had to wait, and too many do already.",
+    500: "`internal`: a fault in accel, or a change that a constraint of the database forbids. "
+    "The log has the cause, under the request's id.",
+    503: "`unavailable`: the database, the bitstream directory or another service is unreachable, "
+    "or contention is high, so try again. `overloaded`: the queue of requests is full or the "
+    "service is stopping, and nothing was done. `unconfirmed`: the database was lost during the "
+    "commit, so look whether the change is stored before you repeat it.",
 }
 # The errors that Keystone's middleware may send in place of accel's.
 KEYSTONE_ERRORS = {401: replies.KeystoneUnauthorized, 503: replies.KeystoneUnavailable}
@@ -159,9 +175,9 @@ def _describe_route(route: Route, schemas: Schemas) -> Json:
             for status in _list_statuses(route, waits=waits)
         },
     }
-    if route.rule:
-        operation["description"] = f"The policy rule is `{route.rule}`."
-    else:
+    policy_note = f"The policy rule is `{route.rule}`." if route.rule else "It needs no token."
+    operation["description"] = f"{route.description}\n\n{policy_note}".lstrip()
+    if not route.rule:
         operation["security"] = []
     if body := schemas.get((route.method, route.path)):
         operation["requestBody"] = {"required": True, **_json_content(body)}

@@ -3,6 +3,7 @@
 A handler names its policy rule. Its annotations are the models of its request and its reply.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -54,6 +55,8 @@ class Route:
     """A type that the query may ask for instead of JSON. The handler then makes the response."""
     summary: str
     """The first line of the handler's docstring. Without one, the rule's meaning is shown."""
+    description: str
+    """The rest of the handler's docstring, which is Markdown for the API's users."""
 
     @property
     def reply_type(self) -> Any:
@@ -106,8 +109,9 @@ def route(
 
     def decorate(handler: Handler) -> Any:
         hints = get_type_hints(handler, include_extras=True)
-        summary = (handler.__doc__ or "").partition("\n")[0].removesuffix(".")
-        spec = Route(method, path, rule, hints, status, also, media, other_media, summary)
+        summary, _, description = inspect.cleandoc(handler.__doc__ or "").partition("\n")
+        texts = summary.removesuffix("."), description.strip()
+        spec = Route(method, path, rule, hints, status, also, media, other_media, *texts)
 
         def controller(self: object, ctx: RequestContext) -> Reply:
             if rule and not ctx.allows(rule):

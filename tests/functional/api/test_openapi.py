@@ -52,6 +52,16 @@ def test_it_is_valid_and_describes_every_route(document):
     assert "429" in operations["GET", "/v2/bindings/{uuid}"]["responses"]
 
 
+def test_an_operation_is_described_by_its_docstring_and_its_rule(document):
+    operation = document["paths"]["/v2/bindings/{uuid}/extend"]["post"]
+
+    assert operation["summary"].startswith("Add to a binding's lease")
+    assert operation["description"].split("\n\n") == [
+        "A repeated call adds `duration` again. A binding without a lease gives 409.",
+        "The policy rule is `accel:binding:extend`.",
+    ]
+
+
 def test_it_is_built_once_even_for_concurrent_first_requests(monkeypatch):
     build = Mock(side_effect=lambda *_: time.sleep(0.1) or {})
     monkeypatch.setattr(openapi, "build_document", build)

@@ -78,6 +78,12 @@ class AttributesController:
 
     @route("POST", "/v2/attributes", "cyborg:attribute:create", 201)
     def create(self, ctx: RequestContext, body: AttributeBody) -> replies.Attribute:
+        """Add an attribute to a deployable.
+
+        `deployable_id` is its id or its UUID. A key that starts with `trait` adds its value to the
+        traits of every offer. The key `mode` names an offer or a mode, and may be repeated: a
+        deployable that has any serves only those.
+        """
         named = body.deployable_id
         deployable = int(named) if named.isdecimal() else named
         made = ctx.ledger.write(attributes.create, deployable, body.key, body.value)
@@ -85,4 +91,8 @@ class AttributesController:
 
     @route("DELETE", "/v2/attributes/{uuid}", "cyborg:attribute:delete", 204)
     def delete(self, ctx: RequestContext, uuid: Uuid) -> None:
+        """Delete an attribute.
+
+        One that the driver reports cannot be deleted, and gives 409.
+        """
         ctx.ledger.write(attributes.delete, uuid)

@@ -56,7 +56,11 @@ class DeployablesController:
 
     @route("PATCH", "/v2/deployables/{uuid}/program", "cyborg:deployable:program", also=[202])
     def program(self, ctx: RequestContext, uuid: Uuid, body: Patch) -> replies.Deployable:
-        """Load a bitstream into an idle FPGA region."""
+        """Load a bitstream into an idle FPGA region.
+
+        `image_uuid` is the bitstream's id. The call waits for up to `bind_timeout`, and answers 202
+        if the programming has not ended by then.
+        """
         return _program_region(ctx, uuid, body)
 
     # openstacksdk repeats the UUID.

@@ -42,11 +42,19 @@ class DevicesController:
 
     @route("POST", "/v2/devices/{uuid}/clean", "cyborg:device:clean", 202)
     def clean(self, ctx: RequestContext, uuid: Text) -> replies.Device:
-        """Have the agent erase an idle drive that is not known to be clean."""
+        """Have the agent erase an idle drive that is not known to be clean.
+
+        The device shows `cleaning` until its agent answers, and then `cleaning_fault` if the erase
+        failed. The reply is 409 if it is clean, in use or being erased, and 400 if it is no drive
+        or its agent is too old.
+        """
         ctx.ledger.write(drive_erasure.request_erase, uuid)
         return views.show_device(ctx, ctx.ledger.read(devices.get_device, uuid))
 
     @route("DELETE", "/v2/devices/{uuid}", "accel:device:forget", 204)
     def forget(self, ctx: RequestContext, uuid: Text) -> None:
-        """Remove the records of a device that is gone for good."""
+        """Remove the records of a device that is gone for good.
+
+        The reply is 409 unless it is `missing`, and no instance holds a unit of it.
+        """
         ctx.ledger.write(removal.forget_device, uuid)

@@ -29,6 +29,10 @@ class HostsController:
 
     @route("GET", "/v2/hosts/{name}", "accel:host:get_one")
     def get_one(self, ctx: RequestContext, name: Text) -> replies.Host:
+        """Show a host.
+
+        `name` may also be the hypervisor's name for it, with or without its domain.
+        """
         return views.show_host(ctx, ctx.ledger.read(hosts.get_host, name))
 
     @route("POST", "/v2/hosts/{name}/drain", "accel:host:drain", 204)
@@ -43,10 +47,17 @@ class HostsController:
 
     @route("POST", "/v2/hosts/{name}/choose", "accel:host:choose", 204)
     def choose(self, ctx: RequestContext, name: Text, body: BootChoice) -> None:
-        """Of the machines that use a host's name, make the one with this boot id the host."""
+        """Of the machines that use a host's name, make the one with this boot id the host.
+
+        The others are then its clones. The reply is 409 if the boot id is neither the host's nor a
+        running clone's.
+        """
         ctx.ledger.write(host_clones.choose_boot, name, body.boot_id)
 
     @route("DELETE", "/v2/hosts/{name}", "accel:host:forget", 204)
     def forget(self, ctx: RequestContext, name: Text) -> None:
-        """Remove the records of a host that is gone for good."""
+        """Remove the records of a host that is gone for good.
+
+        The reply is 409 unless it is silent, and no instance holds a unit there.
+        """
         ctx.ledger.write(removal.forget_host, name)

@@ -42,7 +42,11 @@ class TokenList(replies.Paged):
 class TokensController:
     @route("POST", "/v2/tokens", "accel:token:create", 201)
     def create(self, ctx: RequestContext, body: NewToken) -> CreatedToken:
-        """Create a token, and show its secret."""
+        """Create a token, and show its secret.
+
+        It expires at `expires_at` or after `duration`, if either is given. The reply is 409 unless
+        the service's `auth_strategy` is `token`.
+        """
         if not isinstance(ctx.backend.strategy, auth.TokenAuth):
             raise Conflict(
                 f"This service authenticates with {ctx.backend.strategy.name}, and would not "

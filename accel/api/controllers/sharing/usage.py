@@ -75,6 +75,11 @@ class UsageReport(Period, replies.Paged):
 class UsageController:
     @route("GET", "/v2/usage", "accel:usage:get", other_media="text/csv")
     def get(self, ctx: RequestContext, query: UsageQuery) -> UsageReport | webob.Response:
+        """Report the hours for which cards and units were held.
+
+        By default it covers this month so far. JSON by instance comes in pages, and `limit` then
+        counts instances. Any other report may have 100,000 rows.
+        """
         since, until = query.period(ctx.ledger.clock())
         by = [COLUMNS[name] for name in dict.fromkeys(query.by)]
         wanted = usage.UsageQuery(since, until, by, query.project_id)
