@@ -31,9 +31,9 @@ class ProjectMethods:
     def tokens(self, project_id: str | None = None) -> list[Token]:
         return self._api.list_all(Token, "tokens", project_id=project_id)
 
-    def revoke_token(self, uuid: str) -> None:
+    def revoke_token(self, uuid: str | UUID) -> None:
         try:
-            canonical = str(UUID(uuid))
+            canonical = str(UUID(str(uuid)))
         except ValueError:
             # It may be the secret, which must reach neither a message nor a proxy's log of URLs.
             raise ClientError("A token is revoked by its UUID, which the list shows.") from None

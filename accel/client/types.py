@@ -92,6 +92,10 @@ class Binding:
     vans: Sequence[Van]
     created_at: str
     replaces: str | None = None
+    moving_from: str | None = None
+    """In a move, the host of the binding that this one replaces."""
+    moving_to: str | None = None
+    """In a move, the host of the binding that replaces this one."""
     expires_at: str | None = None
     """When its lease ends."""
     overdue: str | None = None
@@ -200,6 +204,7 @@ class Device:
     cleaning: bool = False
     """Its agent has yet to answer an order to erase it."""
     cleaning_fault: str | None = None
+    disabled_reason: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

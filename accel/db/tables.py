@@ -92,6 +92,7 @@ devices = _record(
     sa.Column("journal_id", UUID),
     # Whether its fault is that another device has a deployable of the same name.
     sa.Column("name_clash", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("disabled_reason", NAME),
     sa.UniqueConstraint("host_id", "address"),
 )
 
@@ -266,6 +267,8 @@ profiles = _record(
     sa.Column("name", NAME, nullable=False, unique=True),
     sa.Column("description", NAME),
     sa.Column("groups", JSON, nullable=False),
+    # Set on an earlier version of a changed profile, which older ARQs keep. `name` is its UUID.
+    sa.Column("former_name", NAME, index=True),
 )
 
 # Released bindings stay for a while, so that a late copy of the call does not bind them again.
@@ -468,6 +471,16 @@ tallies = _table(
     "tallies",
     sa.Column("series", NAME, nullable=False, unique=True),
     sa.Column("value", sa.Double, nullable=False),
+)
+
+# Used only on Galera: see `accel.db.galera`.
+locks = _table("locks", sa.Column("times", sa.BigInteger, nullable=False))
+
+# A row for each job that must not run twice at once. It is updated, as Galera sees no read lock.
+job_locks = _table(
+    "job_locks",
+    sa.Column("name", NAME, nullable=False, unique=True),
+    sa.Column("serial", sa.BigInteger, nullable=False),
 )
 
 # Everything that has been taken over from Cyborg, so that a second import skips it.

@@ -1,10 +1,10 @@
 """Instance: binds, attaches, moves and releases one instance's accelerators, on any hypervisor."""
 
-import uuid as uuids
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
+from uuid import UUID, uuid5
 
 from accel.client import ApiError, Binding, Client, Van
 from accel.hypervisor.attachments import Attacher
@@ -24,11 +24,16 @@ class Instance:
     """
 
     def __init__(
-        self, client: Client, uuid: str, hypervisor: Hypervisor, *, hostname: str | None = None
+        self,
+        client: Client,
+        uuid: str | UUID,
+        hypervisor: Hypervisor,
+        *,
+        hostname: str | None = None,
     ) -> None:
         try:
-            self._namespace = uuids.UUID(uuid)
-        except (TypeError, ValueError):  # A guest may have none.
+            self._namespace = UUID(str(uuid))
+        except ValueError:  # A guest may have none.
             raise HypervisorError(f"An instance is named by a UUID, not by {uuid!r}.") from None
         self.uuid = str(self._namespace)
         self._client = client
@@ -40,7 +45,7 @@ class Instance:
         self,
         profile: str,
         *,
-        uuid: str | None = None,
+        uuid: str | UUID | None = None,
         numa_node: int | None = None,
         numa_policy: str | None = None,
         wait: float = BIND_TIMEOUT,
@@ -54,7 +59,7 @@ class Instance:
         with rollback_on_error(ROLLBACK_FAILED) as undo:
             if uuid:
                 return self._bind_with_uuid(
-                    uuid.lower(), profile, self._bindings(), undo, **options
+                    str(uuid).lower(), profile, self._bindings(), undo, **options
                 )
             return self._bind_unless_held(profile, undo, **options)
 
@@ -62,7 +67,7 @@ class Instance:
         self,
         profile: str,
         *,
-        uuid: str | None = None,
+        uuid: str | UUID | None = None,
         numa_node: int | None = None,
         numa_policy: str | None = None,
         wait: float = BIND_TIMEOUT,
@@ -114,13 +119,13 @@ class Instance:
                     raise HypervisorError(f"VAN {van.uuid} is being replaced; detach it first.")
             self._attacher.attach(found, wanted, readdress=readdress)
 
-    def detach(self, guest: str | None = None, *, vans: Sequence[str] | None = None) -> None:
+    def detach(self, guest: str | None = None, *, vans: Sequence[str | UUID] | None = None) -> None:
         """Take all the VANs, or those of these UUIDs, from the guest. They stay bound.
 
         Without `guest`, each is taken from the guest that its attachment names, if that exists.
         """
         held = self._client.vans(self.uuid)
-        named = {each.lower() for each in vans or ()}
+        named = {str(each).lower() for each in vans or ()}
         if unknown := named - {van.uuid for van in held}:
             raise HypervisorError(f"Instance {self.uuid} has no VAN {min(unknown)}.")
         chosen = [van for van in held if vans is None or van.uuid in named]
@@ -129,11 +134,11 @@ class Instance:
             self._require_on_this_host([van for van in chosen if van.attachment])
         self._attacher.detach(self._hypervisor.guest(guest) if guest else None, here)
 
-    def release(self, binding: str | None = None) -> None:
+    def release(self, binding: str | UUID | None = None) -> None:
         """Release all the bindings, or the one of this UUID. An attached VAN prevents it."""
         if binding is None:
             self._client.release_instance(self.uuid)
-        elif any(each.uuid == binding.lower() for each in self._bindings()):
+        elif any(each.uuid == str(binding).lower() for each in self._bindings()):
             self._client.release(binding)
 
     def delete(self, guest: str | None = None) -> None:
@@ -168,7 +173,7 @@ class Instance:
         with rollback_on_error(ROLLBACK_FAILED) as undo:
             return [
                 self._bind_with_unspent_uuid(
-                    str(uuids.uuid5(self._namespace, each.uuid)),
+                    str(uuid5(self._namespace, each.uuid)),
                     profiles.get(each.device_profile_name, each.device_profile_name),
                     self._bindings(),  # Afresh, as the bind before may have taken long.
                     undo,
@@ -208,7 +213,7 @@ class Instance:
         held = [each for each in known if each.device_profile_name == profile]
         held.sort(key=lambda each: same_host(each.hostname, self._this_host()))
         # The last is one on this host, if there is any.
-        uuid = held[-1].uuid if held else str(uuids.uuid5(self._namespace, profile))
+        uuid = held[-1].uuid if held else str(uuid5(self._namespace, profile))
         return self._bind_with_unspent_uuid(uuid, profile, known, undo, **options)
 
     def _bind_with_unspent_uuid(
@@ -235,7 +240,7 @@ class Instance:
         # A failed binding outlasts its VANs.
         spent -= {arq_uuids.first_arq_uuid(each.uuid, self.uuid) for each in known}
         while True:
-            uuid = str(uuids.uuid5(self._namespace, f"after {uuid}"))
+            uuid = str(uuid5(self._namespace, f"after {uuid}"))
             if arq_uuids.first_arq_uuid(uuid, self.uuid) not in spent:
                 return uuid
 

@@ -17,6 +17,7 @@ from accel.model.scheduling.state import DeployableState
 COLUMNS = (
     deployables.c.held_for,
     devices.c.enabled,
+    devices.c.disabled_reason,
     devices.c.fault,
     hosts.c.name.label("hostname"),
     hosts.c.silent,
@@ -66,12 +67,13 @@ def why_closed(row: sa.Row[Any], *, silent: bool, for_admin: bool) -> str | None
     That it is held back is left to `DeployableState.with_hold`, as some claims ignore it.
     """
     closure = find_closure(row, silent=silent)
+    # The operator's words are not for tenants.
     if closure is Closure.DRAINED:
-        # The operator's words are not for tenants.
         reason = f" ({row.drained})" if row.drained and for_admin else ""
         return f"host {row.hostname} is drained{reason}; resume it"
     if closure is Closure.DISABLED:
-        return "its device is disabled; enable it"
+        reason = f" ({row.disabled_reason})" if row.disabled_reason and for_admin else ""
+        return f"its device is disabled{reason}; enable it"
     return why_unusable(row, silent=silent)
 
 

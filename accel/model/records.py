@@ -185,6 +185,10 @@ class BindingRecord(Record):
     queued: QueueEntry | None = None
     queue_fault: str | None = None
     """Why it failed in the queue."""
+    moving_from: str | None = None
+    """In a move, the host of the binding that it replaces."""
+    moving_to: str | None = None
+    """In a move, the host of the binding that replaces it."""
 
     @property
     def fault(self) -> str | None:
@@ -231,6 +235,7 @@ class DeviceRecord(Record):
     missing: bool
     fault: str | None
     storage: StorageRecord | None = None
+    disabled_reason: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

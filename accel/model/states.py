@@ -1,5 +1,6 @@
 """The states of ARQs, bindings and VANs, and how an agent's report changes a VAN's."""
 
+from collections.abc import Collection
 from enum import StrEnum
 
 from accel.model.hardware import Tenure
@@ -124,3 +125,9 @@ TRANSITIONS: dict[tuple[VanState, Outcome], tuple[Step, VanState]] = {
         if after is not state
     },
 }
+
+
+def worst_binding_state(states: Collection[str]) -> BindingState:
+    """Return the state of bindings that belong together: `Bound` only if they all are."""
+    worst_first = (BindingState.BIND_FAILED, BindingState.BIND_STARTED)
+    return next((each for each in worst_first if each in states), BindingState.BOUND)

@@ -69,11 +69,19 @@ class HistoryController:
         - `binding.displaced`: a member's binding gave up its UUID, or its instance's, to another
           project's admin or service (the new UUID). The subject is the former UUID.
 
+        The events of a move have its instance, and the host that it is to leave. They have no
+        subject.
+
+        - `move.started`: the instance got its first units at the destination (the two hosts).
+        - `move.confirmed`, `move.reverted`: it released those at the source; those at the
+          destination (the two hosts).
+
         The subject of a device's event is its address.
 
         - `device.found`, `device.imported`: an agent reported it (the driver); it was taken over
           from Cyborg.
-        - `device.enabled`, `device.disabled`, `device.forgotten`: an admin did that.
+        - `device.enabled`, `device.disabled`, `device.forgotten`: an admin did that (the reason
+          for disabling it).
         - `device.missing`, `device.faulty`, `device.recovered`: it is gone; it is unusable (the
           fault); that is over.
         - `device.clean_requested`, `device.cleaned`, `device.clean_failed`: an admin ordered its

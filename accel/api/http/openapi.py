@@ -180,7 +180,7 @@ def _describe_route(route: Route, schemas: Schemas) -> Json:
     if not route.rule:
         operation["security"] = []
     if body := schemas.get((route.method, route.path)):
-        operation["requestBody"] = {"required": True, **_json_content(body)}
+        operation["requestBody"] = {"required": route.requires_body, **_json_content(body)}
     return operation
 
 

@@ -64,6 +64,11 @@ class Route:
         hint = self.hints["return"]
         return get_args(hint)[0] if self.other_media else hint
 
+    @property
+    def requires_body(self) -> bool:
+        """Whether a request must have a body. It need not if the handler's may be None."""
+        return "body" in self.hints and type(None) not in get_args(self.hints["body"])
+
     @cached_property
     def validators(self) -> Mapping[str, TypeAdapter[Any]]:
         """The validators of `query`, `body` and the path's parameters, built at first use."""
@@ -81,9 +86,8 @@ class Route:
         if "query" in self.validators:
             arguments["query"] = query
         if "body" in self.validators:
-            arguments["body"] = _validate(
-                self.validators["body"], _parse_json(ctx.body), "", "body"
-            )
+            body = _parse_json(ctx.body) if ctx.body or self.requires_body else None
+            arguments["body"] = _validate(self.validators["body"], body, "", "body")
         return arguments
 
 

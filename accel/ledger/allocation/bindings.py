@@ -42,11 +42,16 @@ NO_HOST = ""
 """The `hostname` of a binding that has never left the queue. Clients rely on it being text."""
 IS_RELEASED = BINDING.state == BindingState.RELEASED
 HAS_ARQS = sa.exists().where(ARQ.binding_uuid == BINDING.uuid)
+OTHER = bindings.alias("other").c
+MOVING_FROM = sa.select(OTHER.hostname).where(OTHER.uuid == BINDING.replaces).label("moving_from")
+MOVING_TO = sa.select(OTHER.hostname).where(OTHER.replaces == BINDING.uuid).label("moving_to")
 
 SHOWN = sa.select(
     *BINDING["id", "uuid", "created_at", "updated_at", "instance_uuid", "profile_name"],
     *BINDING["hostname", "project_id", "replaces", "units", "expires_at", "overdue", "bound_by"],
     *BINDING["state", "fault"],
+    MOVING_FROM,
+    MOVING_TO,
 )
 BY_UUID = SHOWN.where(BINDING.uuid == sa.bindparam("uuid"), ~IS_RELEASED)
 WITH_UUIDS = sa.select(
@@ -276,6 +281,8 @@ def _to_records(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[BindingRec
             hostname=row.hostname,
             project_id=row.project_id,
             replaces=row.replaces,
+            moving_from=row.moving_from,
+            moving_to=row.moving_to,
             units=row.units,
             expires_at=row.expires_at,
             overdue=row.overdue,

@@ -18,7 +18,7 @@ from accel.model.topology import Location
 DEVICES = sa.select(
     *devices.c["id", "uuid", "created_at", "updated_at", "address", "driver", "type", "vendor"],
     *devices.c["model", "numa_node", "board_info", "vendor_info", "product_name", "memory_mb"],
-    *devices.c["enabled", "missing", "fault"],
+    *devices.c["enabled", "disabled_reason", "missing", "fault"],
     parsed(devices.c.location, Location),
     parsed(devices.c.storage, StorageRecord),
     hosts.c.name.label("hostname"),
@@ -58,14 +58,21 @@ def lock_device(tx: Transaction, uuid: str) -> DeviceRecord:
     return get_device(tx, uuid)
 
 
-def set_enabled(tx: Transaction, uuid: str, enabled: bool) -> None:
-    """Enable or disable a device. A disabled device keeps its units, and takes no new binds."""
+def set_enabled(tx: Transaction, uuid: str, enabled: bool, reason: str | None = None) -> None:
+    """Enable or disable a device. A disabled device keeps its units, and takes no new binds.
+
+    If it is disabled again without a reason, an earlier reason is kept.
+    """
     device = lock_device(tx, uuid)
+    if reason is None and not enabled:
+        reason = device.disabled_reason
+    reason = reason or None
     this = devices.c.id == device.id
-    if device.enabled != enabled:
-        tx.execute(devices.update().where(this), {"enabled": enabled, "updated_at": tx.now})
+    if (device.enabled, device.disabled_reason) != (enabled, reason):
+        values = {"enabled": enabled, "disabled_reason": reason, "updated_at": tx.now}
+        tx.execute(devices.update().where(this), values)
         event = "device.enabled" if enabled else "device.disabled"
-        tx.record_event(event, hostname=device.hostname, subject=device.address)
+        tx.record_event(event, hostname=device.hostname, subject=device.address, detail=reason)
         deployable_store.mark_for_publish(tx, this)
 
 

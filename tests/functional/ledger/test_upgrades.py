@@ -18,7 +18,7 @@ from accel.ledger.admin import index_rebuild, usage_backfill
 from accel.model.messages import Apply
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
 from tests.support.golden import GOLDEN, HINT, REGENERATE, is_superset
-from tests.support.hardware import GPU, PAC
+from tests.support.hardware import GPU, OFS, PAC
 from tests.support.rig import Rig
 from tests.support.servers import scratch_database
 from tests.support.usage import usage_of_next_hour
@@ -52,6 +52,9 @@ def record(directory, file):
         bound = api.binding(bound)
         known = {"bound": bound, "failed": failed, "released": released, "started": started}
         known |= {"by_nova": api.get(f"{ARQS}/{by_nova}"), "initial": api.get(f"{ARQS}/{initial}")}
+        device = f"/v2/devices/{api.deployable(OFS)['device_uuid']}"
+        api.expect(204, "POST", f"{device}/disable", {"reason": "new fan"})
+        known["disabled"] = api.get(device)
         known["history"] = api.all("history")
     with closing(sqlite3.connect(directory / "accel.db")) as stored:
         stored.row_factory = sqlite3.Row
@@ -132,7 +135,11 @@ def test_each_binding_gets_its_state_and_request_and_a_released_one_stays_releas
 
 @pytest.mark.parametrize(
     ("version", "first_step"),
-    [("003", "DROP TABLE accel_stock"), ("004", "ALTER TABLE accel_devices ADD location JSON")],
+    [
+        ("003", "DROP TABLE accel_stock"),
+        ("004", "ALTER TABLE accel_devices ADD location JSON"),
+        ("006", "CREATE TABLE accel_locks (id INT)"),
+    ],
 )
 def test_an_upgrade_that_was_interrupted_says_what_to_do(tmp_path, version, first_step):
     conf = cfg.ConfigOpts()
@@ -156,6 +163,10 @@ def test_every_request_is_as_it_was_and_can_be_carried_on(upgraded):
     for name in ("by_nova", "initial"):
         assert is_superset(api.get(f"{ARQS}/{old[name]['uuid']}"), old[name]), name
     assert is_superset(api.all("history"), old["history"])
+    if disabled := old.get("disabled"):
+        device = f"/v2/devices/{disabled['uuid']}"
+        assert is_superset(api.get(device), disabled)
+        api.expect(204, "POST", f"{device}/enable")
 
     # The cards are fresh, as after a reboot, and only the old journal says what they held.
     with rig.losing(Apply):

@@ -3,7 +3,7 @@
 from accel.api import replies, views
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
-from accel.api.request_fields import FilterQuery, Text
+from accel.api.request_fields import Body, FilterQuery, Text
 from accel.ledger.admin import removal
 from accel.ledger.inventory import devices
 from accel.ledger.sync import drive_erasure
@@ -15,6 +15,10 @@ class DeviceQuery(FilterQuery):
     type: Text | None = None
     vendor: Text | None = None
     model: Text | None = None
+
+
+class DisableOptions(Body):
+    reason: Text | None = None
 
 
 class DevicesController:
@@ -36,9 +40,13 @@ class DevicesController:
         ctx.ledger.write(devices.set_enabled, uuid, True)
 
     @route("POST", "/v2/devices/{uuid}/disable", "cyborg:device:disable", 204)
-    def disable(self, ctx: RequestContext, uuid: Text) -> None:
-        """Keep new binds off a device. It keeps its units."""
-        ctx.ledger.write(devices.set_enabled, uuid, False)
+    def disable(self, ctx: RequestContext, uuid: Text, body: DisableOptions | None) -> None:
+        """Keep new binds off a device. It keeps its units.
+
+        The `reason` is shown with the device, and kept in the history. Without one, a device that
+        is already disabled keeps the reason that it has.
+        """
+        ctx.ledger.write(devices.set_enabled, uuid, False, body.reason if body else None)
 
     @route("POST", "/v2/devices/{uuid}/clean", "cyborg:device:clean", 202)
     def clean(self, ctx: RequestContext, uuid: Text) -> replies.Device:
