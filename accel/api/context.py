@@ -285,12 +285,13 @@ class RequestContext:
         self.status = 202
         return {"uuid": self.created_uuid or self.path_values.get("uuid", "")}
 
-    def next_link(self, page: Page[Any]) -> replies.Paged:
+    def next_link(self, page: Page[Any], **changed: str) -> replies.Paged:
         """Return a list reply's `next` field, or no field if this is the last page."""
         if not page.next:
             return {}
-        kept = [(key, value) for key, value in self.query.items() if key != "marker"]
-        query = urlencode([*kept, ("marker", page.next)])
+        changed["marker"] = page.next
+        kept = [(key, value) for key, value in self.query.items() if key not in changed]
+        query = urlencode([*kept, *changed.items()])
         return {"next": f"{self.base_url}{self.request.path_info}?{query}"}
 
     def _may_go_on(self) -> bool:

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any
@@ -21,6 +21,7 @@ from accel.client import FleetMap, HostMap
 from accel.errors import escape_unprintable
 
 Json = Mapping[str, Any]
+OfferFilter = Callable[[Json], bool]
 
 # By a place's state: its mark, its style, and its name in the legend.
 STATE_STYLES = {
@@ -43,7 +44,7 @@ PROBLEMS_BY_SEVERITY = ("cloned", "silent", "missing", "fault", "lost", "quarant
 FEW_PROBLEMS = 10
 FEW_SHARED = 10
 """Rows in each list of projects, queued requests and leases, above the hosts."""
-TRUNCATED_NOTE = "There is more. Name some hosts, or use --type, --free or --problems."
+TRUNCATED_NOTE = "There is more. Name some hosts, or use --find, --type, --free or --problems."
 BAR_WIDTH = 24
 """Columns, with a gap after each unit. It leaves room for two types within 80."""
 
@@ -63,18 +64,22 @@ class _HangingIndent:
 
 
 def show(
-    hosts: Sequence[HostMap] | None, sharing: Json | None = None, *, all_problems: bool
+    hosts: Sequence[HostMap] | None,
+    sharing: Json | None = None,
+    *,
+    all_problems: bool,
+    counted: OfferFilter | None = None,
 ) -> None:
-    """Print the map once."""
-    blocks = _render_map(hosts, sharing, None if all_problems else FEW_PROBLEMS)
+    """Print the map once. The totals have only the `counted` offers."""
+    blocks = _render_map(hosts, sharing, None if all_problems else FEW_PROBLEMS, counted)
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
-        console.print(Group(*blocks))
+        console.print(Group(*blocks), crop=False)
     for line in captured.get().splitlines():
         click.echo(line.rstrip(), color=console.is_terminal)
 
 
-def watch(snapshots: Iterable[FleetMap | str], *, all_problems: bool) -> None:
+def watch(snapshots: Iterable[FleetMap | str], *, all_problems: bool, counted: OfferFilter) -> None:
     """Redraw the map on the whole screen for each snapshot.
 
     A snapshot that is a string says why the service gave none; the last map then stays.
@@ -90,7 +95,7 @@ def watch(snapshots: Iterable[FleetMap | str], *, all_problems: bool) -> None:
             height = live.console.height
             # The map must not be pushed off a small screen by what stands above it.
             most_problems = None if all_problems else height // 8
-            blocks = _render_map(last.hosts, last.sharing, most_problems, brief=True)
+            blocks = _render_map(last.hosts, last.sharing, most_problems, counted, brief=True)
             lines = live.console.render_lines(Group(status, *islice(blocks, height)))
             note = "There is more, without --watch." if last.hosts is None else TRUNCATED_NOTE
             more = [plain_text(note, "dim")] if len(lines) > height else []
@@ -102,6 +107,7 @@ def _render_map(
     hosts: Sequence[HostMap] | None,
     sharing: Json | None,
     most_problems: int | None,
+    counted: OfferFilter | None,
     *,
     brief: bool = False,
 ) -> Iterator[RenderableType]:
@@ -131,7 +137,7 @@ def _render_map(
     yield from _render_problems(hosts, most_problems, brief)
     if not brief:
         yield from fleet_sharing.render_lists(sharing, FEW_SHARED)
-    yield from _render_offer_totals(parts, brief)
+    yield from _render_offer_totals(parts, counted, brief)
     yield Text()
     shown = [state for state in STATE_STYLES if states[state] or state in ("free", "unavailable")]
     entries = (_marks(state, 1) + plain_text(f" {STATE_STYLES[state][2]}") for state in shown)
@@ -152,7 +158,7 @@ def _render_map(
 def _render_problems(
     hosts: Sequence[HostMap], most: int | None, brief: bool
 ) -> Iterator[RenderableType]:
-    """Yield a table of the `most` severest problems, or of all if that is None."""
+    """Yield a table of the `most` severest problems or, if that is None, all with remedies."""
 
     def severity(pair: tuple[HostMap, Json]) -> tuple[bool, int]:
         kind = pair[1]["kind"]
@@ -162,27 +168,53 @@ def _render_problems(
     found = sorted(((host, each) for host in hosts for each in host.problems), key=severity)
     if not found:
         return
+    if most is None and not brief:
+        for host, each in found:
+            yield from _render_problem_in_full(host, each)
+        return
     table = plain_table("Problem", "Where", "Why")
     table.show_header = not brief
     for host, each in found[:most]:
-        where = f"{host.name} {each['address'] or ''}".rstrip()
         why = plain_text(each["detail"])
         if brief:
             why.no_wrap, why.overflow = True, "ellipsis"
-        table.add_row(_badge(each["kind"]), plain_text(where), why)
+        table.add_row(_badge(each["kind"]), plain_text(_where(host, each)), why)
     yield Text()
     yield table
     if left := len(found) - table.row_count:
-        yield plain_text(f"{left} more; --problems lists them all.", "dim")
+        yield plain_text(f"{left} more; --problems lists them all, with what to do.", "dim")
+    elif not brief:
+        yield plain_text("--problems says what to do about each.", "dim")
 
 
-def _render_offer_totals(parts: Sequence[Json], brief: bool) -> Iterator[RenderableType]:
+def _render_problem_in_full(host: HostMap, problem: Json) -> Iterator[RenderableType]:
+    """Yield a problem's whole text, its remedy, and its commands."""
+    indent = Text("  ")
+    yield Text()
+    yield _badge(problem["kind"]) + plain_text(f"  {_where(host, problem)}", "bold")
+    yield _HangingIndent(indent, plain_text(problem["detail"]))
+    yield _HangingIndent(indent, plain_text(problem.get("remedy", "")))
+    for each in problem.get("commands", ()):
+        yield _HangingIndent(indent, plain_text(f"{each['purpose']}:", "dim"))
+        # It stays one line, so that it can be copied.
+        line = plain_text(f"    {each['command']}", "cyan")
+        line.no_wrap, line.overflow = True, "ignore"
+        yield line
+
+
+def _where(host: HostMap, problem: Json) -> str:
+    return f"{host.name} {problem['address'] or ''}".rstrip()
+
+
+def _render_offer_totals(
+    parts: Sequence[Json], counted: OfferFilter | None, brief: bool
+) -> Iterator[RenderableType]:
     """Yield the free, taken and total units of each offer, summed over the deployables."""
     counts: dict[tuple[str, str], Counter[str]] = {}
     for part in parts:
         # A place that is being cleaned can be claimed, so it counts as free.
         held = Counter(unit["offer"] for unit in part["units"] if unit["state"] != "releasing")
-        for offer in part["offers"]:
+        for offer in filter(counted, part["offers"]):
             count = counts.setdefault((offer["resource_class"], offer["label"]), Counter())
             count.update(free=offer["free"], taken=held[offer["name"]], total=offer["total"])
     table = plain_table("Type", "Class")
@@ -195,7 +227,7 @@ def _render_offer_totals(parts: Sequence[Json], brief: bool) -> Iterator[Rendera
     yield Text()
     listed = ", ".join(f"{count['free']} {name}" for (_, name), count in sorted(counts.items()))
     yield _HangingIndent(plain_text("Free: ", "bold"), plain_text(listed)) if brief else table
-    if any(len(part["offers"]) > 1 for part in parts):
+    if len(counts) > 1 and any(len(part["offers"]) > 1 for part in parts):
         yield plain_text(
             "Types that share a card compete for it, so the counts do not add up.", "dim"
         )
@@ -222,7 +254,8 @@ def _render_card(host: HostMap, card: Json, widths: Sequence[int]) -> Iterator[R
     if not card["deployables"]:
         yield label + badges
     for part in card["deployables"]:
-        yield _HangingIndent(Text.assemble(label, _usage_bar(part), "  "), _caption(part) + badges)
+        tail = _caption(part) + _moves(part) + badges
+        yield _HangingIndent(Text.assemble(label, _usage_bar(part), "  "), tail)
 
 
 def _usage_bar(part: Json) -> Text:
@@ -257,10 +290,18 @@ def _bar_cells(part: Json) -> list[tuple[str, float]]:
 def _caption(part: Json) -> Text:
     """Return the text beside a deployable's bar: what is free, or why nothing is."""
     if free := [f"{each['free']} {each['short_label']}" for each in part["offers"] if each["free"]]:
-        return plain_text(" or ".join(free), "green")
+        only = f" ({part['serves']} only)" if part.get("serves") else ""
+        return plain_text(" or ".join(free) + only, "green")
     names = {offer["name"]: offer["short_label"] for offer in part["offers"]}
     held = ", ".join(dict.fromkeys(names.get(u["offer"], u["offer"]) for u in part["units"]))
     return plain_text("no binds" if part["unavailable"] else f"full: {held}", "dim")
+
+
+def _moves(part: Json) -> Text:
+    """Return where the deployable's units are moving to, or from."""
+    moves = (unit["move"] for unit in part["units"] if "move" in unit)
+    ways = (f"{'to' if m['role'] == 'source' else 'from'} {m['hostname']}" for m in moves)
+    return Text().join(plain_text(f"  moving {way}", "yellow") for way in dict.fromkeys(ways))
 
 
 def _marks(state: str, columns: int) -> Text:

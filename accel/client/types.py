@@ -272,11 +272,21 @@ class Explanation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Command:
+    """A shell command that helps with a finding."""
+
+    purpose: str
+    command: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     kind: str
+    source: str = ""
     hostname: str
     detail: str
     remedy: str
+    commands: Sequence[Command] = field(default=(), hash=False)
     repairable: bool
     deployable_name: str | None
     instance_uuid: str | None
@@ -286,15 +296,26 @@ class Finding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Compared:
+    source: str
+    hosts: Sequence[str]
+    count: int
+    what: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Unchecked:
     source: str
+    cause: str = ""
     reason: str
+    remedy: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Audit:
     hosts: Sequence[str]
     findings: Sequence[Finding]
+    compared: Sequence[Compared] = ()
     unchecked: Sequence[Unchecked]
 
 

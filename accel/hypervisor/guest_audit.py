@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from accel.client import ApiError, Audit, Client, ClientError, Finding, Unchecked, Van
+from accel.client.reports import join_audits
 from accel.hypervisor.attachments import Attacher
 from accel.hypervisor.base import Guest, Hypervisor, HypervisorError
 from accel.model.hostnames import same_host
@@ -47,11 +48,13 @@ def audit(
             break
         time.sleep(pause)
     # A source that has stopped answering shows no drift, and no repair either.
-    rechecked_all = set(after.unchecked) <= set(report.unchecked)
+    rechecked = {(each.source, host) for each in after.compared for host in each.hosts}
     findings = [
         replace(
             each,
-            repaired=rechecked_all and each.repairable and _finding_key(each) not in left,
+            repaired=each.repairable
+            and (each.source, each.hostname) in rechecked
+            and _finding_key(each) not in left,
             remedy=failures.get(each, each.remedy),
         )
         for each in report.findings
@@ -67,24 +70,26 @@ class _Auditor:
         self._hypervisor = hypervisor
         self._hostname = hostname
         self._only = only
+        self._hung: set[str] = set()
 
     def run(self) -> Audit:
         """Audit once: this host with its guests, and the other hosts without theirs."""
         try:
             local = self._audit_this_host()
         except HypervisorError as error:
-            whole = self._client.audit(self._only)
-            unseen = Unchecked(source="guests", reason=str(error))
+            whole = self._ask(self._only)
+            unseen = Unchecked(source="guests", cause="failed", reason=str(error))
             others = [each for each in whole.unchecked if each.source != "guests"]
             return replace(whole, unchecked=[*others, unseen])
         if local is None or self._only:
-            return local or self._client.audit(self._only)
-        rest = self._client.audit(skip=local.hosts[0])
-        return Audit(
-            hosts=[*local.hosts, *rest.hosts],
-            findings=[*local.findings, *rest.findings],
-            unchecked=list(dict.fromkeys([*local.unchecked, *rest.unchecked])),
-        )
+            return local or self._ask(self._only)
+        return join_audits([local, self._ask(skip=local.hosts[0])])
+
+    def _ask(self, hostname: str | None = None, **options: Any) -> Audit:
+        """Have the service audit, without waiting again for a source that has timed out."""
+        report = self._client.audit(hostname, hung=self._hung, **options)
+        self._hung |= {each.source for each in report.unchecked if each.cause == "timed_out"}
+        return report
 
     def repair(self, findings: Sequence[Finding]) -> dict[Finding, str]:
         """Repair the findings, and return the reason for each repair that failed."""
@@ -130,7 +135,7 @@ class _Auditor:
             "lists_stopped_guests": self._hypervisor.lists_stopped_guests,
             "guests": [_guest_for_api(guest, sources) for guest in guests],
         }
-        return self._client.audit(here, seen=seen)
+        return self._ask(here, seen=seen)
 
     def _van_uuids_by_source(self, vans: Sequence[Van]) -> dict[str, str]:
         """Return the UUID of the VAN that each host device belongs to, or last belonged to."""

@@ -55,6 +55,12 @@ def check_status(
     return reply
 
 
+def is_timeout(error: Exception) -> bool:
+    """Return whether `Service.call` raised this because no answer came in time."""
+    # keystoneauth raises ConnectTimeout for a slow reply too.
+    return isinstance(error.__cause__, exceptions.ConnectTimeout)
+
+
 class Service:
     """An authenticated session with the service of one section.
 

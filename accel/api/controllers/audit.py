@@ -1,17 +1,20 @@
 """/v2/audit: compare the ledger with the hardware, Placement, Nova and the guests."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
 from datetime import timedelta
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from accel import codec
 from accel.api import replies
+from accel.api.audit_sources import CloudSources
 from accel.api.context import RequestContext
 from accel.api.http.routing import route
+from accel.api.remedies import show_remedy
 from accel.api.request_fields import MAX_PAGE, Body, Name, PageQuery, Text, Uuid
-from accel.errors import Conflict, Invalid, Unavailable
+from accel.errors import Invalid
 from accel.ledger import clock_jumps
 from accel.ledger.inventory import hosts
 from accel.ledger.reporting import audit_snapshot
@@ -19,17 +22,41 @@ from accel.ledger.reporting.audit_snapshot import AuditSnapshot
 from accel.ledger.supply import placement_jobs
 from accel.model.records import HostRecord, Page
 from accel.model.reporting import audit
-from accel.model.reporting.audit import Finding, FindingKind, ObservedHypervisor, UncheckedSource
-from accel.model.states import WANTED
+from accel.model.reporting.audit import (
+    Cause,
+    Finding,
+    FindingKind,
+    ObservedHypervisor,
+    Report,
+    Source,
+    UncheckedSource,
+)
 
 # Each deployable costs four calls to Placement.
 MAX_HOSTS = 20
+PAGE_SECONDS = 5
+"""After so long a page takes no further host. With `HOST_SECONDS`, it is under a client's 30 s."""
+COUNTED = {
+    Source.HARDWARE: "units",
+    Source.PLACEMENT: "providers",
+    Source.NOVA: "servers",
+    Source.GUESTS: "guests",
+}
+GUESTS_UNSEEN = UncheckedSource(
+    Source.GUESTS,
+    Cause.NOT_ON_HOST,
+    "only `accel audit` on a host sees its guests",
+    "Run it on each host whose guests should be compared.",
+)
 
 
 class AuditQuery(PageQuery):
     limit: Annotated[int, Field(ge=1, le=MAX_HOSTS)] = MAX_HOSTS
     hostname: Name | None = None
     skip: Name | None = None
+    hung: Literal["placement", "nova", "nova,placement"] | None = Field(
+        None, description="The services not to ask, as `next` has them once they have timed out."
+    )
 
 
 class GuestDevice(Body):
@@ -59,7 +86,11 @@ class AuditOptions(Body):
 class AuditController:
     @route("GET", "/v2/audit", "accel:audit:get", also=[404])
     def get(self, ctx: RequestContext, query: AuditQuery) -> replies.Audit:
-        """Compare the ledger with the hardware, Placement and Nova, for a page of hosts."""
+        """Compare the ledger with the hardware, Placement and Nova, for a page of hosts.
+
+        `compared` and `unchecked` say what was compared, and why anything was not. Placement and
+        Nova each have 20 s for a host. A page takes no further host after 5 s, so follow `next`.
+        """
         return _run_audit(ctx, query, AuditOptions())
 
     @route("POST", "/v2/audit", "accel:audit:run")
@@ -81,38 +112,52 @@ def _run_audit(ctx: RequestContext, query: AuditQuery, options: AuditOptions) ->
     snapshot = ledger.read(
         audit_snapshot.read_snapshot, page.items, include_unmanaged=cloud.publishes_unmanaged
     )
-    findings = list(audit.check_hardware(snapshot.vans))
-    unchecked = [
-        UncheckedSource("hardware", f"the agent of {host.name} is silent")
-        for host in page.items
-        if not host.alive
-    ]
-    for source, check in {"placement": _check_placement, "nova": _check_nova}.items():
-        try:
-            for finding in check(ctx, snapshot):
-                findings.append(finding)  # One by one, to keep those found before an outage.
-        except (Conflict, Unavailable) as error:
-            unchecked.append(UncheckedSource(source, str(error)))
+    report = Report()
+    hung = [Source(each) for each in query.hung.split(",")] if query.hung else []
+    sources = CloudSources(cloud, snapshot, report, hung)
+    ends_at = time.monotonic() + PAGE_SECONDS
+    for done, host in enumerate(page.items, 1):
+        _check_hardware(host, snapshot, report)
+        sources.compare(host.name)
+        if done < len(page.items) and time.monotonic() > ends_at:
+            page = Page(page.items[:done], str(host.id))
+            break
     if options.seen:
-        findings += _check_guests(ctx, page.items[0], snapshot, options.seen)
+        report.findings += _check_guests(ctx, page.items[0], snapshot, options.seen)
+        report.add_compared(Source.GUESTS, page.items[0].name, len(options.seen.guests))
     elif page.items:
-        unchecked.append(UncheckedSource("guests", "only `accel audit` on a host sees its guests"))
+        report.unchecked.append(GUESTS_UNSEEN)
     if options.repair:
-        _republish_wrong_providers(ctx, snapshot, findings)
+        _republish_wrong_providers(ctx, snapshot, report.findings)
+    return _show_report(ctx, page, report)
+
+
+def _show_report(ctx: RequestContext, page: Page[HostRecord], report: Report) -> replies.Audit:
+    """Build the reply. Its `next` names the hung services, so that no later page waits for them."""
+    hung = sorted(each.source for each in report.unchecked if each.cause is Cause.TIMED_OUT)
     return {
-        "findings": [_show_finding(each) for each in findings],
-        **ctx.next_link(page),
+        "findings": [_show_finding(ctx, each) for each in report.findings],
+        **ctx.next_link(page, **({"hung": ",".join(hung)} if hung else {})),
         "hosts": [host.name for host in page.items],
-        "unchecked": [{"source": each.source, "reason": each.reason} for each in unchecked],
+        "compared": [
+            {"source": source, "hosts": list(by_host), "count": sum(by_host.values()), "what": what}
+            for source, what in COUNTED.items()
+            if (by_host := report.compared.get(source))
+        ],
+        "unchecked": [
+            {"source": gap.source, "cause": gap.cause, "reason": gap.reason, "remedy": gap.remedy}
+            for gap in report.unchecked
+        ],
     }
 
 
-def _show_finding(finding: Finding) -> replies.Finding:
+def _show_finding(ctx: RequestContext, finding: Finding) -> replies.Finding:
     return {
         "kind": finding.kind,
+        "source": finding.source,
         "hostname": finding.hostname,
         "detail": finding.detail,
-        "remedy": finding.remedy,
+        **show_remedy(ctx, finding.remedy),
         "repairable": finding.repairable,
         "deployable_name": finding.deployable_name,
         "instance_uuid": finding.instance_uuid,
@@ -121,31 +166,16 @@ def _show_finding(finding: Finding) -> replies.Finding:
     }
 
 
-def _check_placement(ctx: RequestContext, snapshot: AuditSnapshot) -> Iterator[Finding]:
-    """Yield the differences between each deployable and its resource provider."""
-    placement = ctx.backend.cloud.placement
-    if placement is None:
-        raise Unavailable("accel is not configured to use it")
-    for record in snapshot.deployables:
-        vans = [van for van in snapshot.vans if van.deployable_uuid == record.uuid]
-        seen = placement.observe_provider(record.rp_uuid)
-        yield from audit.check_placement(record, snapshot.providers[record.id], seen, vans)
-
-
-def _check_nova(ctx: RequestContext, snapshot: AuditSnapshot) -> Iterator[Finding]:
-    """Yield a finding for each VAN that is bound to a server which Nova no longer has."""
-    nova = ctx.backend.cloud.nova
-    held = [van for van in snapshot.vans if van.by_nova and van.state in WANTED]
-    for instance in dict.fromkeys(van.instance_uuid for van in held):
-        if nova is None:
-            raise Unavailable("accel is not configured to use it")
-        if instance and nova.server(instance) is None:
-            why = f"Nova has no server {instance}"
-            yield from (
-                audit.instance_gone_finding(van, why)
-                for van in held
-                if van.instance_uuid == instance
-            )
+def _check_hardware(host: HostRecord, snapshot: AuditSnapshot, report: Report) -> None:
+    """Report what a host's agent last said of its VANs, and whether that is current."""
+    vans = [van for van in snapshot.vans if van.hostname == host.name]
+    report.findings += audit.check_hardware(vans)
+    if host.alive:
+        report.add_compared(Source.HARDWARE, host.name, len(vans))
+    else:
+        reason = f"the agent of {host.name} is silent"
+        remedy = "Start the agent, or check that it reaches the broker."
+        report.unchecked.append(UncheckedSource(Source.HARDWARE, Cause.SILENT, reason, remedy))
 
 
 def _check_guests(

@@ -2,6 +2,7 @@
 
 from typing import NotRequired
 
+from accel.api.replies.audit import Remedy
 from accel.api.replies.base import (
     FreeUnits,
     MemoryMb,
@@ -26,6 +27,16 @@ class FleetOffer(OfferSummary):
     free: FreeUnits
 
 
+class FleetMove(Reply):
+    """A unit's part in a move that is neither confirmed nor reverted."""
+
+    role: str
+    """`source` or `destination`."""
+    hostname: str
+    """The host at the other end."""
+    since: Time
+
+
 class FleetUnit(Reply):
     """The optional fields are present for a VAN that the caller may see."""
 
@@ -36,12 +47,16 @@ class FleetUnit(Reply):
     van_uuid: NotRequired[Uuid]
     instance_uuid: NotRequired[Uuid | None]
     project_id: NotRequired[str | None]
+    device_profile_name: NotRequired[str | None]
     function_name: NotRequired[str | None]
+    move: NotRequired[FleetMove]
 
 
 class FleetDeployable(Reply):
     name: str
     unavailable: Unavailable
+    serves: str | None
+    """The only function that its free units serve: it is fixed, or units in use need it."""
     offers: list[FleetOffer]
     units: list[FleetUnit]
     vacancies: int
@@ -61,12 +76,19 @@ class FleetCard(Reply):
     deployables: list[FleetDeployable]
 
 
-class FleetProblem(Reply):
+class FleetProblem(Remedy):
+    """Something that needs attention. Its owner's fields are null if it has none, or is hidden."""
+
     kind: str
     address: str | None
     """The card's address. Null for a problem of the host."""
-    van_uuid: Uuid | None
     detail: str
+    since: Time | None
+    """When it began, if that is recorded."""
+    van_uuid: Uuid | None
+    instance_uuid: Uuid | None
+    project_id: str | None
+    device_profile_name: str | None
 
 
 class FleetHost(Reply):

@@ -1,6 +1,7 @@
 """accel audit"""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -8,6 +9,12 @@ from accel.cli import completion
 from accel.cli.exit_status import ExitStatus
 from accel.cli.hypervisors import hypervisor_options, open_hypervisor
 from accel.cli.output import connect, format_option, print_json, say
+
+if TYPE_CHECKING:
+    from accel.client import Audit
+
+GAPS = ("failed", "timed_out", "silent")
+"""The causes for which a source that should have been compared was not."""
 
 
 @click.command(epilog=f"The exit status is {ExitStatus.DRIFT} if any drift is left.")
@@ -20,7 +27,10 @@ from accel.cli.output import connect, format_option, print_json, say
 @hypervisor_options
 @format_option
 def audit(only: str | None, repair: bool, hostname: str | None, form: str, **plugin: Any) -> None:
-    """Look for drift between ledger, hardware, Placement and guests."""
+    """Look for drift between ledger, hardware, Placement and guests.
+
+    It says what it compared, why anything was not compared, and what to do about each finding.
+    """
     from accel import hypervisor
 
     report = hypervisor.audit(
@@ -30,15 +40,32 @@ def audit(only: str | None, repair: bool, hostname: str | None, form: str, **plu
     if form == "json":
         print_json(report)
     else:
-        lines = [f"unchecked: {each.source}: {each.reason}" for each in report.unchecked]
-        unrepaired = "left" if repair else "drift"
-        for each in report.findings:
-            word = "repaired" if each.repaired else unrepaired
-            lines.append(f"{word}: {each.hostname}: {each.kind}: {each.detail}")
-            if not each.repaired:
-                hint = " (--repair does that)" if each.repairable and not repair else ""
-                lines.append(f"    {each.remedy}{hint}")
-        lines.append(f"Hosts audited: {len(report.hosts)}. Drift: {len(left) or 'none'}.")
-        say(*lines)
+        say(*_describe_coverage(report), *_describe_findings(report, repair))
+        is_partial = any(each.cause in GAPS for each in report.unchecked)
+        caveat = ", but not everything could be compared" if is_partial else ""
+        say(f"Hosts audited: {len(report.hosts)}. Drift: {len(left) or 'none'}{caveat}.")
     if left:
         raise click.exceptions.Exit(ExitStatus.DRIFT)
+
+
+def _describe_coverage(report: "Audit") -> Iterator[str]:
+    for each in report.compared:
+        what = each.what.removesuffix("s") if each.count == 1 else each.what
+        hosts = f"{len(each.hosts)} of {len(report.hosts)} host{'s' * (len(report.hosts) != 1)}"
+        yield f"compared: {each.source}: {each.count} {what} on {hosts}"
+    for gap in report.unchecked:
+        yield f"unchecked: {gap.source}: {gap.reason}"
+        if gap.cause in GAPS and gap.remedy:
+            yield f"    {gap.remedy}"
+
+
+def _describe_findings(report: "Audit", repair: bool) -> Iterator[str]:
+    unrepaired = "left" if repair else "drift"
+    for each in report.findings:
+        word = "repaired" if each.repaired else unrepaired
+        yield f"{word}: {each.hostname}: {each.kind}: {each.detail}"
+        if not each.repaired:
+            yield f"    {each.remedy}"
+            for command in each.commands:
+                yield f"    {command.purpose}:"
+                yield f"      {command.command}"

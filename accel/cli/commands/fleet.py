@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,15 +20,20 @@ if TYPE_CHECKING:
 
 FetchMap = Callable[[], "FleetMap"]
 TYPE_KEYS = ("label", "short_label", "display_name", "name", "resource_class")
+# What --find searches. The page's search has the same fields and the same rule.
+CARD_KEYS = ("address", "type", "vendor", "model", "product_name", "driver", "uuid")
+OWNER_KEYS = ("van_uuid", "instance_uuid", "project_id", "device_profile_name", "function_name")
 
 
 @dataclasses.dataclass(frozen=True)
 class Filters:
-    """The host names, type and flags by which `accel fleet` narrows its map."""
+    """The host names, text, type and flags by which `accel fleet` narrows its map."""
 
     hosts: Sequence[str]
+    find: str
     type: str | None
     free: bool
+    in_progress: bool
     problems: bool
 
     def __bool__(self) -> bool:
@@ -40,8 +46,7 @@ class Filters:
             cards = [card for card in host.cards if self._keeps_card(host, card)]
             here = {None, *(card["address"] for card in cards)}
             problems = [each for each in host.problems if each["address"] in here]
-            needs_a_card = self.type or self.free or (self.problems and not problems)
-            if cards or not needs_a_card:
+            if cards or self._keeps_without_cards(host, problems):
                 kept.append(dataclasses.replace(host, cards=cards, problems=problems))
         return kept
 
@@ -61,31 +66,70 @@ class Filters:
     def _keeps_host(self, host: "HostMap") -> bool:
         return not self.hosts or any(_matches(host.name, pattern) for pattern in self.hosts)
 
+    def _keeps_without_cards(self, host: "HostMap", problems: Sequence[Any]) -> bool:
+        needs_a_card = (
+            self.type or self.free or self.in_progress or (self.problems and not problems)
+        )
+        return not needs_a_card and self._finds([host.name, *_values(problems, OWNER_KEYS)])
+
     def _keeps_card(self, host: "HostMap", card: Any) -> bool:
-        """Return whether the card passes --type, --free and --problems."""
+        """Return whether the card passes all the filters but the hosts' names."""
+        from accel.cli.fleet_map import IN_PROGRESS
+
         offers = self._matching_offers(card)
-        troubled = any(each["address"] in (None, card["address"]) for each in host.problems)
+        problems = [each for each in host.problems if each["address"] in (None, card["address"])]
+        states = (unit["state"] for part in card["deployables"] for unit in part["units"])
         return (
             (bool(offers) or not self.type)
             and (any(offer["free"] for offer in offers) or not self.free)
-            and (troubled or not self.problems)
+            and (not self.in_progress or any(state in IN_PROGRESS for state in states))
+            and (bool(problems) or not self.problems)
+            and self._finds(_searched_texts(host, card, problems))
         )
 
+    def keeps_offer(self, offer: Any) -> bool:
+        """Return whether --type names the offer; without it, every offer is kept."""
+        return not self.type or any(_matches(offer[key], self.type) for key in TYPE_KEYS)
+
     def _matching_offers(self, card: Any) -> list[Any]:
-        """Return the card's offers that --type names; all of them without --type."""
-        return [
-            offer
-            for part in card["deployables"]
-            for offer in part["offers"]
-            if any(_matches(offer[key], self.type or "*") for key in TYPE_KEYS)
-        ]
+        offers = (offer for part in card["deployables"] for offer in part["offers"])
+        return list(filter(self.keeps_offer, offers))
+
+    def _finds(self, texts: Iterable[str]) -> bool:
+        """Return whether a text contains --find or, if that has wildcards, matches it whole."""
+        pattern = self.find if re.search("[*?]", self.find) else f"*{self.find}*"
+        pattern = pattern.lower().replace("[", "[[]")
+        return not self.find or any(fnmatchcase(text.lower(), pattern) for text in texts)
+
+
+def _searched_texts(host: "HostMap", card: Any, problems: Sequence[Any]) -> Iterator[str]:
+    yield host.name
+    yield from _values([card], CARD_KEYS)
+    yield from _values(problems, OWNER_KEYS)
+    for part in card["deployables"]:
+        yield from _values([part], ("name", "serves"))
+        yield from _values(part["offers"], TYPE_KEYS)
+        yield from _values(part["units"], OWNER_KEYS)
+
+
+def _values(records: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> Iterator[str]:
+    return (value for record in records for key in keys if (value := record.get(key)))
 
 
 @click.command()
 @click.argument("hosts", nargs=-1, metavar="[HOST]...", shell_complete=completion.hosts)
+@click.option(
+    "--find",
+    default="",
+    metavar="TEXT",
+    help="Only cards that have this in a name, type, profile, function, project or UUID.",
+)
 @click.option("--type", "type_", metavar="NAME", help="Only cards with this offer or class.")
 @click.option("--free", is_flag=True, help="Only cards with free units.")
-@click.option("--problems", is_flag=True, help="Only cards with problems, and every problem.")
+@click.option("--in-progress", is_flag=True, help="Only cards that prepare or clean a unit.")
+@click.option(
+    "--problems", is_flag=True, help="Only cards with problems, and what to do about each."
+)
 @click.option("--sharing", is_flag=True, help="Only the projects, the queue and the leases.")
 @click.option("--watch", is_flag=True, help="Keep the map up to date, until Ctrl-C.")
 @click.option(
@@ -99,8 +143,10 @@ class Filters:
 @format_option
 def fleet(
     hosts: Sequence[str],
+    find: str,
     type_: str | None,
     free: bool,
+    in_progress: bool,
     problems: bool,
     sharing: bool,
     watch: bool,
@@ -109,17 +155,18 @@ def fleet(
 ) -> None:
     """Show hosts, cards and their units as a map.
 
-    HOST and NAME may have wildcards, as in 'gpu-*'. The map also has each project's holdings and
-    quota, the queue and the leases. A member sees only those, of its own project.
+    HOST, TEXT and NAME may have wildcards, as in 'gpu-*'. The counts cover what passes the
+    filters. The map also has each project's holdings and quota, the queue and the leases. A member
+    sees only those, of its own project.
     """
     from rich.console import Console
 
     from accel.cli import fleet_map
     from accel.client import FleetMap
 
-    filters = Filters(hosts, type_, free, problems)
+    filters = Filters(hosts, find.strip(), type_, free, in_progress, problems)
     if sharing and filters:
-        raise click.UsageError("--sharing takes no HOST, --type, --free or --problems.")
+        raise click.UsageError("--sharing takes no HOST, and no other filter.")
     fetch = partial(connect().fleet_map, hosts=not sharing)
     whole = fetch()
     # The filters are about cards, and the JSON is a list of hosts.
@@ -135,15 +182,16 @@ def fleet(
         return FleetMap(hosts=kept, sharing=None if only_hosts else found.sharing)
 
     first = narrow(whole)
+    show = partial(fleet_map.show, all_problems=problems, counted=filters.keeps_offer)
     if not watch:
         if form == "json":
             print_json(first.sharing if sharing else first.hosts)
         else:
-            fleet_map.show(first.hosts, first.sharing, all_problems=problems)
+            show(first.hosts, first.sharing)
         return
     snapshots = _poll(first, lambda: narrow(fetch()), interval)
     if form == "table" and Console().is_interactive:
-        fleet_map.watch(snapshots, all_problems=problems)
+        fleet_map.watch(snapshots, all_problems=problems, counted=filters.keeps_offer)
         return
     for each in _changed_maps(snapshots):
         if form == "json":
@@ -152,7 +200,7 @@ def fleet(
             )
         else:
             click.echo(f"-- {time.strftime('%Y-%m-%d %H:%M:%S')}")
-            fleet_map.show(each.hosts, each.sharing, all_problems=problems)
+            show(each.hosts, each.sharing)
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -1,18 +1,19 @@
 """Reads the fleet map: a page of hosts with their cards, deployables and VANs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from accel.db.tables import deployables, devices, history, vans
+from accel.db.tables import arqs, bindings, deployables, devices, history, profiles, vans
 from accel.ledger import deployable_store
 from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST, Van
 from accel.ledger.inventory import hosts
 from accel.ledger.inventory.devices import find_devices
-from accel.ledger.reporting import fleet_sharing
+from accel.ledger.reporting import fleet_sharing, open_moves
 from accel.ledger.transaction import Transaction
 from accel.model.hardware import Holding
 from accel.model.records import DeviceRecord, HostRecord, Page, Paging
@@ -33,6 +34,22 @@ FAILED_VANS = (
     .order_by(vans.c.id.desc())
     .limit(MAX_FAILURES)
 )
+REQUESTS = sa.select(
+    arqs.c.uuid,
+    profiles.c.name,
+    *arqs.c["binding_uuid", "incoming"],
+    bindings.c.id.is_not(None),
+).select_from(arqs.join(profiles).outerjoin(bindings, bindings.c.replaces == arqs.c.binding_uuid))
+
+
+class UnitRequest(NamedTuple):
+    """What the map shows of a VAN's accelerator request."""
+
+    profile_name: str
+    binding_uuid: str | None
+    incoming: bool
+    """It is at the destination of an open move."""
+    outgoing: bool
 
 
 @dataclass(frozen=True)
@@ -63,15 +80,29 @@ class HostContents:
     host: HostRecord
     cards: Sequence[CardContents]
     overdue: Sequence[fleet_sharing.Lease]
+    moves: Sequence[open_moves.OpenMove]
+    """The open moves from it and to it."""
+    requests: Mapping[str | None, UnitRequest]
+    """By UUID, for the whole page."""
+
+    def vans(self) -> Iterator[Van]:
+        return (van for card in self.cards for part in card.deployables for van in part.vans)
+
+    def request_of(self, van: Van) -> UnitRequest | None:
+        """Return a VAN's request, or None if that has been deleted."""
+        return self.requests.get(van.owner.arq_uuid)
 
 
-def list_hosts(tx: Transaction, wanted: Paging, *, with_leases: bool) -> Page[HostContents]:
-    """Return a page of hosts with all that is on them, in five statements and one for leases.
+def list_hosts(
+    tx: Transaction, wanted: Paging, *, with_leases: bool, with_moves: bool
+) -> Page[HostContents]:
+    """Return a page of hosts with all that is on them, in at most eight statements.
 
     It has every project's units: the API decides what the caller sees of them.
     """
     page = hosts.list_hosts(tx, wanted, None)
-    on_page = devices.c.host_id.in_([host.id for host in page.items])
+    ids, names = [host.id for host in page.items], [host.name for host in page.items]
+    on_page = devices.c.host_id.in_(ids)
     parts, failures, cards = defaultdict(list), defaultdict(list), defaultdict(list)
     for each in deployable_store.load(tx, on_page):
         part = DeployableContents(each.state(), list(each.vans.values()), each.publication.problem)
@@ -83,7 +114,16 @@ def list_hosts(tx: Transaction, wanted: Paging, *, with_leases: bool) -> Page[Ho
         cards[device.hostname].append(CardContents(device, parts[device.id], failures[device.id]))
     overdue = defaultdict(list)
     if with_leases:
-        for lease in fleet_sharing.list_overdue(tx, [host.name for host in page.items]):
+        for lease in fleet_sharing.list_overdue(tx, names):
             overdue[lease.hostname].append(lease)
-    found = [HostContents(host, cards[host.name], overdue[host.name]) for host in page.items]
+    moves = defaultdict(list)
+    for move in open_moves.list_open(tx, names) if with_moves else ():
+        for name in {move.source, move.destination}:
+            moves[name].append(move)
+    rows = tx.execute(REQUESTS.where(arqs.c.host_id.in_(ids)))
+    requests = {row.uuid: UnitRequest(*row[1:]) for row in rows}
+    found = [
+        HostContents(host, cards[host.name], overdue[host.name], moves[host.name], requests)
+        for host in page.items
+    ]
     return Page(found, page.next)

@@ -1,5 +1,6 @@
 """What is known of drives, which keep their data through resets, reboots and moves."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -87,4 +88,4 @@ class StorageRecord:
 
 def clean_command(host: str, address: str) -> str:
     """Return the command that erases a device's drives, quoted for a message."""
-    return f"`accel device clean {host} {address}`"
+    return f"`accel device clean {shlex.join([host, address])}`"

@@ -2,14 +2,35 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
 
 from accel.model.records import DeployableRecord, VanRecord
+from accel.model.reporting import remedies
+from accel.model.reporting.remedies import Remedy
 from accel.model.states import WANTED, VanState, is_unowned
 from accel.model.supply.placement_inventory import Inventory, ProviderContents
+
+
+class Source(StrEnum):
+    """What the ledger is compared with."""
+
+    HARDWARE = "hardware"
+    PLACEMENT = "placement"
+    NOVA = "nova"
+    GUESTS = "guests"
+
+
+class Cause(StrEnum):
+    """Why a source was not compared."""
+
+    NOT_CONFIGURED = "not_configured"
+    FAILED = "failed"
+    TIMED_OUT = "timed_out"
+    SILENT = "silent"
+    NOT_ON_HOST = "not_on_host"
 
 
 class FindingKind(StrEnum):
@@ -29,9 +50,10 @@ class Finding:
     """One disagreement. It is `repairable` if the audit can correct it by itself."""
 
     kind: FindingKind
+    source: Source
     hostname: str
     detail: str
-    remedy: str
+    remedy: Remedy
     repairable: bool = False
     deployable_name: str | None = None
     instance_uuid: str | None = None
@@ -43,8 +65,23 @@ class Finding:
 class UncheckedSource:
     """A service or hypervisor that the audit could not ask, and why."""
 
-    source: str
+    source: Source
+    cause: Cause
     reason: str
+    remedy: str
+
+
+@dataclass
+class Report:
+    """What the audit of some hosts has found so far, and how much it could compare."""
+
+    findings: list[Finding] = field(default_factory=list)
+    unchecked: list[UncheckedSource] = field(default_factory=list)
+    compared: dict[Source, dict[str, int]] = field(default_factory=dict)
+    """By source, the hosts that were compared in full, and how many things on each."""
+
+    def add_compared(self, source: Source, host: str, count: int) -> None:
+        self.compared.setdefault(source, {})[host] = count
 
 
 @dataclass(frozen=True)
@@ -71,6 +108,11 @@ class ObservedHypervisor:
     lists_stopped_guests: bool
     guests: Sequence[ObservedGuest]
     location: str = ""
+
+    @property
+    def options(self) -> list[str]:
+        """The options with which a command reaches these guests."""
+        return remedies.plugin_options(self.hypervisor, self.location)
 
     def guest_of(self, van: VanRecord) -> ObservedGuest | None:
         """Return the guest that a VAN is attached to or, if it is not, that of its instance."""
@@ -101,19 +143,12 @@ class ObservedProvider:
 class HardwareProblem(NamedTuple):
     kind: FindingKind
     description: str
-    remedy: str
 
 
 HARDWARE_PROBLEMS = {
-    VanState.LOST: HardwareProblem(
-        FindingKind.LOST, "is bound, but not on the hardware", "repair the device, or rebind"
-    ),
-    VanState.WITHHELD: HardwareProblem(
-        FindingKind.STILL_OPEN, "is released, but still open", "stop what has it open"
-    ),
-    VanState.QUARANTINED: HardwareProblem(
-        FindingKind.QUARANTINED, "could not be cleaned", "repair the device"
-    ),
+    VanState.LOST: HardwareProblem(FindingKind.LOST, "is bound, but not on the hardware"),
+    VanState.WITHHELD: HardwareProblem(FindingKind.STILL_OPEN, "is released, but still open"),
+    VanState.QUARANTINED: HardwareProblem(FindingKind.QUARANTINED, "could not be cleaned"),
 }
 
 
@@ -124,8 +159,10 @@ def check_hardware(vans: Sequence[VanRecord]) -> Iterator[Finding]:
     """
     for van in vans:
         if van.state in HARDWARE_PROBLEMS:
-            kind, what, remedy = HARDWARE_PROBLEMS[van.state]
-            yield _van_finding(van, kind, f"VAN {van.uuid} {what}: {van.fault}", remedy)
+            kind, what = HARDWARE_PROBLEMS[van.state]
+            detail = f"VAN {van.uuid} {what}: {van.fault}"
+            remedy = remedies.broken_unit(van.state, van.uuid)
+            yield _van_finding(van, kind, Source.HARDWARE, detail, remedy)
 
 
 def describe_unowned(van_uuid: str) -> str:
@@ -136,12 +173,16 @@ def describe_unowned(van_uuid: str) -> str:
     )
 
 
-def instance_gone_finding(van: VanRecord, why: str) -> Finding:
-    """Return the finding for a VAN that is still bound although its instance is gone."""
-    command = "release --force" if van.by_nova else "detach --release"
-    release = f"accel {command} --instance {van.instance_uuid}"
-    detail = f"VAN {van.uuid} is bound, but {why}"
-    return _van_finding(van, FindingKind.GONE, detail, f"attach it anew; or, for good: {release}")
+def instance_gone_finding(
+    van: VanRecord, why: str, seen: ObservedHypervisor | None = None
+) -> Finding:
+    """Return the finding for a bound VAN whose instance `seen` lacks or, without that, Nova."""
+    plugin = seen.options if seen and not van.by_nova else None
+    remedy = remedies.instance_gone(van.hostname, str(van.instance_uuid), plugin)
+    source = Source.GUESTS if seen else Source.NOVA
+    return _van_finding(
+        van, FindingKind.GONE, source, f"VAN {van.uuid} is bound, but {why}", remedy
+    )
 
 
 def check_guests(
@@ -163,18 +204,20 @@ def check_guests(
         expected = van.attachment or (guest.running and van.instance_uuid not in moving)
         if expected and not is_present:
             detail = f"VAN {van.uuid} is bound, but guest {guest.name!r} lacks it"
+            remedy = remedies.missing_from_guest(van, guest.name, seen.options)
             # One that is not recorded may have been detached on purpose.
-            remedy = "attach it" if van.attachment else "attach it, or release it"
+            repairable = bool(van.attachment)
             yield _van_finding(
-                van, FindingKind.MISSING, detail, remedy, guest, repairable=bool(van.attachment)
+                van, FindingKind.MISSING, Source.GUESTS, detail, remedy, guest, repairable
             )
         elif is_present and not van.attachment and not van.by_nova:
             detail = (
                 f"VAN {van.uuid} is in guest {guest.name!r}, "
                 "but could be released as if it were not"
             )
+            remedy = remedies.unrecorded(hostname, seen.options)
             yield _van_finding(
-                van, FindingKind.UNRECORDED, detail, "attach it", guest, repairable=True
+                van, FindingKind.UNRECORDED, Source.GUESTS, detail, remedy, guest, repairable=True
             )
     yield from _check_unbound_devices(hostname, seen, vans, deployables)
 
@@ -192,12 +235,12 @@ def check_guests_exist(
             continue
         if van.attachment:
             if (van.attachment.hypervisor, van.attachment.location) == here:
-                yield instance_gone_finding(van, f"there is no {van.attachment}")
+                yield instance_gone_finding(van, f"there is no {van.attachment}", seen)
         elif seen.lists_stopped_guests:
             was_here = seen.hypervisor in van.guest_addresses
             if was_here or (not van.guest_addresses and van.created_at < recent):
                 why = f"{seen.hypervisor} has no guest {van.instance_uuid}"
-                yield instance_gone_finding(van, why)
+                yield instance_gone_finding(van, why, seen)
 
 
 def _check_unbound_devices(
@@ -215,13 +258,12 @@ def _check_unbound_devices(
             van = bound.get(device.van_uuid or "")
             if van and seen.guest_of(van) is guest:
                 continue
-            remedy = "take it from that guest"
+            remedy = remedies.not_bound(hostname)
             # What other software gave to a guest of its own is not accel's business.
             is_ours = guest in owners if device.source in foreign else device.source in offered
             if van and van.instance_uuid is None:
                 why = f"which is VAN {van.uuid} and has no owner"
-                instance = guest.instance_uuid or "UUID"
-                remedy = f"if it is that guest's: accel van adopt {van.uuid} --instance {instance}"
+                remedy = remedies.unowned_in_guest(van.uuid, guest.instance_uuid)
             elif van:
                 why = f"which is VAN {van.uuid} of instance {van.instance_uuid}"
             elif device.van_uuid:
@@ -232,6 +274,7 @@ def _check_unbound_devices(
                 continue
             yield Finding(
                 kind=FindingKind.NOT_BOUND,
+                source=Source.GUESTS,
                 hostname=hostname,
                 detail=f"guest {guest.name!r} has {device.source}, {why}",
                 remedy=remedy,
@@ -266,22 +309,24 @@ def check_placement(
     if faults := _provider_faults(wanted, seen):
         yield Finding(
             kind=FindingKind.PROVIDER,
+            source=Source.PLACEMENT,
             detail=f"the provider of {record.name} {'; '.join(faults)}",
-            remedy=record.publication.fault or "have the conductor write it again",
+            remedy=remedies.wrong_provider(record.hostname, record.publication.fault),
             repairable=True,
             **where,
         )
     held = Counter(van.instance_uuid for van in vans if van.by_nova and van.state in WANTED)
     allocated = seen.allocations if seen else {}
-    unowned = ", ".join(van.uuid for van in vans if is_unowned(van.state, van.instance_uuid))
+    unowned = [van.uuid for van in vans if is_unowned(van.state, van.instance_uuid)]
     for instance in sorted({*filter(None, held), *allocated}):
         bound, granted = held[instance], allocated.get(instance, 0)
         if bound != granted:
-            remedy = "allocations are Nova's; see nova-manage placement audit"
+            remedy = remedies.wrong_allocation(instance, record.rp_uuid)
             if unowned and bound < granted:
-                remedy = f"with accel van adopt, give it its units from among {unowned}"
+                remedy = remedies.unowned_allocation(instance, unowned, granted - bound)
             yield Finding(
                 kind=FindingKind.ALLOCATION,
+                source=Source.PLACEMENT,
                 detail=f"{instance} has {bound} bound on {record.name}, and {granted} allocated",
                 remedy=remedy,
                 repairable=False,
@@ -309,14 +354,16 @@ def _provider_faults(wanted: ProviderContents, seen: ObservedProvider | None) ->
 def _van_finding(
     van: VanRecord,
     kind: FindingKind,
+    source: Source,
     detail: str,
-    remedy: str,
+    remedy: Remedy,
     guest: ObservedGuest | None = None,
     repairable: bool = False,
 ) -> Finding:
     """Return a finding about a VAN, with its host, deployable and instance filled in."""
     return Finding(
         kind=kind,
+        source=source,
         hostname=van.hostname,
         detail=detail,
         remedy=remedy,

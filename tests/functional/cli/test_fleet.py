@@ -102,8 +102,8 @@ def test_the_marks_say_it_all_without_colour(shown):
     assert "do not add up" in output
     assert re.search(r"^SIM-4Q +VGPU +24 +14 +68$", output, re.MULTILINE)
     for line in (
-        f"  FPGA  {SECOND}  QQQQQ ##### ##### .....  1 function  quarantined",
-        f"  FPGA  {THIRD}  +++++ +++++ ..... .....  2 function",
+        f"  FPGA  {SECOND}  QQQQQ ##### ##### .....  1 function (gzip only)  quarantined",
+        f"  FPGA  {THIRD}  +++++ +++++ ..... .....  2 function (gzip only)",
         f"  GPU   {FOURTH}  ########### ###########  full: SIM-8Q",
         f"  GPU   {FOURTH}  !!!!!!!!!!! ///////////  no binds  missing  lost",
         f"  GPU   {FIFTH}  ..... ..... ..... .....  4 SIM-4Q or 2 SIM-8Q",
@@ -142,6 +142,7 @@ def test_markup_and_control_characters_stay_text(served):
     output = fleet(served, name)
 
     assert output.count(r"[red]a[b]:smile:\x1b[2J\u202e\nb") == 2
+    assert fleet(served, name, "--problems").replace("\n", "").isprintable()
     assert output.replace("\n", "").isprintable()
 
 

@@ -142,13 +142,13 @@ def test_a_failed_bind_is_shown_for_an_hour_though_its_request_is_gone(rig, api,
     assert [p["kind"] for p in hosts(api)[0]["problems"]] == ["silent"]
 
 
-def test_a_page_takes_six_statements_whatever_its_size(open_rig):
+def test_a_page_takes_eight_statements_whatever_its_size(open_rig):
     with open_rig(hosts=()) as rig:
         fleet.build(rig, 103)
         for limit in (2, 100):
             with rig.statements() as seen:
                 first = rig.api.get(f"/v2/fleet?limit={limit}")
-            assert (len(first["hosts"]), len(seen)) == (limit, 6)
+            assert (len(first["hosts"]), len(seen)) == (limit, 8)
         second = rig.api.get(first["next"])
         assert "next" not in second
         assert len({host["name"] for host in first["hosts"] + second["hosts"]}) == 103
