@@ -20,7 +20,7 @@ def list_opts() -> list[tuple[str, list[cfg.Opt]]]:
     """Return keystoneauth's options for each service's section, with accel's defaults."""
     sections = []
     for section, service_type in SERVICE_TYPES.items():
-        options = copy.deepcopy(
+        options = (
             loading.get_auth_common_conf_options()
             + loading.get_session_conf_options()
             + loading.get_adapter_conf_options(include_deprecated=False)
