@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, urlsplit
+from uuid import UUID
 
 import requests
 
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 # Short enough for any proxy between here and the service.
 LONGEST_WAIT = 20
+# A bind has its UUID, and an instance has one move at a time, so a repeat binds nothing more.
+REPEATABLE_POSTS = (("POST", "bindings"), ("POST", "moves"))
 
 
 class Transport:
@@ -54,12 +57,13 @@ class Transport:
             # `next` is not followed, so that the token goes only to self.url.
             given = dict(parse_qsl(urlsplit(page["next"]).query))
             query["marker"] = given["marker"]
-            query |= {end: given[end] for end in ("from", "to") if end in given}  # Of a period.
+            # The ends of a period, and the services that an audit no longer waits for.
+            query |= {key: given[key] for key in ("from", "to", "hung") if key in given}
 
     def send(
         self,
         method: str,
-        path: Sequence[str],
+        path: Sequence[str | UUID],
         body: object = None,
         *,
         wait: float = 0,
@@ -80,7 +84,12 @@ class Transport:
         return reply.content.decode(errors="replace")
 
     def _send_until_accepted(
-        self, method: str, path: Sequence[str], body: object, wait: float, query: Mapping[str, Any]
+        self,
+        method: str,
+        path: Sequence[str | UUID],
+        body: object,
+        wait: float,
+        query: Mapping[str, Any],
     ) -> requests.Response:
         """Return the successful response to a request, or raise ClientError.
 
@@ -89,12 +98,11 @@ class Transport:
         """
         if any(part in ("", ".", "..") for part in path):
             raise ClientError(f"{path[-1]!r} is not a name or a UUID.")
-        _require_utf8([path, query, body])
+        parts, query, body = _sendable([path, query, body])
         wait = min(wait, LONGEST_WAIT)
         waits_until, errors = time.monotonic() + wait, []
-        # A bind has its UUID, so a repeat binds nothing more.
-        repeatable = method in ("GET", "PUT") or (method, *path) == ("POST", "bindings")
-        while (reply := self._request(method, path, body, wait, query)).status_code >= 300:
+        repeatable = method in ("GET", "PUT") or (method, *parts) in REPEATABLE_POSTS
+        while (reply := self._request(method, parts, body, wait, query)).status_code >= 300:
             errors.append(_parse_error(reply))
             wait = max(0, waits_until - time.monotonic())
             pause = retries.retry_delay(errors[-1], reply.headers, wait, repeatable=repeatable)
@@ -141,8 +149,8 @@ def without_none(**fields: object) -> dict[str, object]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _require_utf8(data: object) -> None:
-    """Raise ClientError if any string in the data cannot be sent as UTF-8.
+def _sendable(data: Any) -> Any:
+    """Return the data with each UUID as a string. Raise ClientError if a string is not UTF-8.
 
     Python passes on the bytes of an argument in another encoding as lone surrogates.
     """
@@ -153,10 +161,10 @@ def _require_utf8(data: object) -> None:
         except UnicodeError:
             raise ClientError(f"{data!r} is not valid UTF-8.") from None
     elif isinstance(data, Mapping):
-        _require_utf8(list(data.items()))
+        return dict(_sendable(list(data.items())))
     elif isinstance(data, list | tuple):
-        for each in data:
-            _require_utf8(each)
+        return [_sendable(each) for each in data]
+    return str(data) if isinstance(data, UUID) else data
 
 
 def _parse_error(reply: requests.Response) -> ApiError:

@@ -27,7 +27,9 @@ PATH = click.Path(path_type=Path)
     multiple=True,
     metavar="NAME=OFFER[@PROFILE]",
     help="Serve an offer through the device plugin, and not through DRA. OFFER is an offer's "
-    "name, a resource class or a trait, or several, with commas, that must all match. Repeatable.",
+    "name, a resource class or a trait, or several, with commas, that must all match. "
+    "A whole GPU for CUDA matches only if one of them is `container`. PROFILE loads a bitstream. "
+    "Repeatable; the first match takes the offer.",
 )
 @click.option(
     "--project",
@@ -35,7 +37,8 @@ PATH = click.Path(path_type=Path)
     multiple=True,
     metavar="NAMESPACE=PROJECT",
     help="Count a namespace's pods against this project. NAMESPACE may have * and ?, and PROJECT "
-    "may have {namespace}. Repeatable; the first match wins. [default: the namespace's name]",
+    "may have {namespace}. Repeatable; the first match wins. [default: the namespace's name, "
+    "or namespace:NAME if that looks like a Keystone project's id]",
 )
 @click.option("--dra/--no-dra", default=True, help="Serve all other offers through DRA.")
 @click.option(
@@ -45,9 +48,15 @@ PATH = click.Path(path_type=Path)
     "accel-kube; it needs only accel.",
 )
 @click.option("--kubeconfig", type=PATH, help="[default: the pod's account, or KUBECONFIG]")
-@click.option("--kubelet-dir", type=PATH, default="/var/lib/kubelet")
-@click.option("--cdi-dir", type=PATH, default="/var/run/cdi")
-@click.option("--sysfs-root", "sysfs", type=PATH, default="/sys")
+@click.option(
+    "--kubelet-dir",
+    type=PATH,
+    default="/var/lib/kubelet",
+    help="The kubelet's directory. accel-kube keeps its records there, in plugins/accel.local. "
+    "In a pod, mount this and --cdi-dir at their paths on the host.",
+)
+@click.option("--cdi-dir", type=PATH, default="/var/run/cdi", help="Where to write CDI files.")
+@click.option("--sysfs-root", "sysfs", type=PATH, default="/sys", help="Where sysfs is mounted.")
 @click.option(
     "--host-root",
     envvar="ACCEL_HOST_ROOT",
