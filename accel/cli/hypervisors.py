@@ -22,7 +22,11 @@ def hypervisor_options(command: Callable[..., None]) -> Callable[..., None]:
             help="This host's name in accel, if not the hypervisor's.",
         ),
         click.option(
-            "--set", "settings", multiple=True, metavar="KEY=VALUE", help="A plugin's setting."
+            "--set",
+            "settings",
+            multiple=True,
+            metavar="KEY=VALUE",
+            help="A plugin's setting; `accel attach --help` lists them.",
         ),
         click.option(
             "--connect", "connection", help="libvirt's URI, or a directory for qemu and cdi."

@@ -1,4 +1,8 @@
-"""Steers VFIO devices' interrupts: writes the rules of `irq_watcher`, and starts that."""
+"""Steers VFIO devices' interrupts: writes the rules of `irq_watcher`, and starts that.
+
+A rule outlasts a guest that stops, until its VAN is detached or the function is attached anew.
+Steering is off by default, because irqbalance would move the interrupts back.
+"""
 
 import json
 import os

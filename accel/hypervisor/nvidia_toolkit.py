@@ -48,6 +48,8 @@ class DriverEdits:
         """Return the toolkit's hooks for one GPU, which make its links in /dev/dri/by-path.
 
         An entry with a node outside `nodes` is skipped: it is another card's, or out of date.
+        The entry's `additionalGids` are left out: a runtime that runs as root gives the nodes to
+        the container's user.
         """
         named = [each for each in self.devices if each.name == uuid]
         for device in named or self.devices:

@@ -1,4 +1,9 @@
-"""Hardware as drivers describe it, and the places that units take on it."""
+"""Hardware as drivers describe it, and the places that units take on it.
+
+A driver neither sets nor relies on these, which are accel's own: `Deployable.private`, `identity`,
+`wiping` and `concealed`; `Offer.needs_image` and `product_name`; `Holding.tenure`; and a `Unit`'s
+`traits`, `restorable`, `preloads`, `programmings` and `identity`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -72,7 +77,8 @@ class Offer:
     needs_image: bool = False
     """What is loaded must not be handed on, so a request has to bring a bitstream."""
     for_container: bool = False
-    """It serves only requests that have `accel:attach_target=container`, or that name it."""
+    """It serves only requests that have `accel:attach_target=container`, or that name it. Nova is
+    never shown it."""
     display_name: str = ""
     """What its vendor calls it, such as "L40S-12Q"."""
     memory_mb: int | None = None
@@ -82,7 +88,8 @@ class Offer:
     partitioning: Partitioning = Partitioning.NONE
     card_share: float | None = None
     """The part of a card, from 0 to 1, that one unit counts as in quotas and usage. By default,
-    the units that fill a GPU or an FPGA have equal parts of it."""
+    the units that fill a GPU or an FPGA have equal parts of it. The shares of the units that fit
+    on a card together must not add up to more than 1."""
 
     def at(
         self, position: Position | None = None, image: Image | None = None, owner: str | None = None

@@ -79,5 +79,5 @@ issues:
     A card in use offers Nova only the type that it holds. Nova is offered mdevs
     only from release 34.
   - |
-    No driver has run on vendor hardware. ``docs/drivers.md`` says what each
+    No driver has run on vendor hardware. ``docs/reference/drivers.md`` says what each
     was tested on.

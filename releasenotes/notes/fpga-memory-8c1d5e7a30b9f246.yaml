@@ -3,7 +3,7 @@ security:
   - |
     An FPGA card's memory survives a release, and the next project could read
     it. Until a region is wiped, it and its functions now go only to the project
-    that last used it. See ``docs/fpga-memory.md``.
+    that last used it. See ``docs/guides/fpga.md``.
 upgrade:
   - |
     Nova and Kubernetes are no longer offered an FPGA region that nothing wipes,
@@ -19,7 +19,9 @@ upgrade:
     FPGAs that ``pci_driver`` lists, whose only remedy is the waiver.
   - |
     ``accel-manage db upgrade`` looks up which project last used each FPGA. If
-    it is interrupted, run it again.
+    it is interrupted, run it again. A region whose VANs and history were pruned,
+    or that several projects use, goes to no new project until it is wiped or
+    that is waived. Under an older agent, a region stays with its last project.
 fixes:
   - |
     A lookup in the bitstream directory no longer reads every file.

@@ -19,6 +19,37 @@ GPU_AS_VFIO = (
     "CUDA needs a profile made with --for-container."
 )
 
+SETTINGS = """\b
+Settings of libvirt and qemu, for --set:
+  timeout=SECONDS   How long a guest has to close each device (60).
+  display=on        Make an mdev a display; libvirt then needs <graphics>.
+  switches=off      Give each device a root port, and no virtual switch.
+  reserve_gb=N      Have free root ports reserve room for a BAR of N GiB;
+                    0 reserves nothing (the guest's largest device).
+  irqs=node|cpuset  Steer interrupts to the device's NUMA node, or to the
+                    guest's pinned CPUs (off).
+
+\b
+Settings of libvirt:
+  managed=yes       Have libvirt rebind a PCI function at each start and stop,
+                    unless it is a vGPU on NVIDIA's own VFIO driver.
+  numa=off          Ignore the device's NUMA node.
+  spare_ports=N     Free ports to leave for later hot-plugs (4).
+  vcpus=N           How many vCPUs `render` pins (one for each exclusive CPU).
+
+\b
+Settings of qemu:
+  machine=pc        The machine to render for (q35). A running guest is asked.
+  qmp_timeout=SECONDS
+                    How long QEMU has to answer a command (30).
+
+\b
+Settings of cdi, which writes to the --connect directory (/var/run/cdi):
+  nvidia_spec=PATH  NVIDIA's CDI file, or a directory that has it (the
+                    --connect directory, then /var/run/cdi, then /etc/cdi).
+  host_root=DIR     Where the host's files are, if accel is in a container (/).
+  sysfs=DIR         Where to read IOMMU groups and NVIDIA's version (/sys).
+"""
 
 instance_option = options.instance("The instance, if it is not the guest's own UUID.")
 readdress_option = click.option(
@@ -26,7 +57,7 @@ readdress_option = click.option(
 )
 
 
-@click.command()
+@click.command(epilog=SETTINGS)
 @click.argument("guest")
 @click.option(
     "--profile",
@@ -47,7 +78,11 @@ def attach(
     form: str,
     **plugin: Any,
 ) -> None:
-    """Give a guest, running or not, its instance's accelerators."""
+    """Give a guest, running or not, its instance's accelerators.
+
+    GUEST is a libvirt domain's name or UUID; a QMP socket's path, or its name in the --connect
+    directory; or a name for a container's CDI file.
+    """
     from accel.hypervisor import Instance
 
     hypervisor = open_hypervisor(**plugin)

@@ -62,7 +62,14 @@ def inspect(file: Path, form: str) -> None:
     help="A private key in PEM. ACCEL_KEY_PASSPHRASE, or else a prompt, gives its passphrase.",
 )
 def sign(file: Path, key: Path) -> None:
-    """Write a signature to FILE.sig, which `add` stores with the file."""
+    """Write a signature to FILE.sig, which `add` stores with the file.
+
+    FILE.sig has one line of HEX_DIGEST:BASE64_SIGNATURE each for SHA-256, SHA-384 and SHA-512. The
+    directory uses the first, and Glance the one for its os_hash_algo.
+
+    An Ed25519 key signs the digest's bytes. An ECDSA key (256 bits or more, DER) or an RSA key
+    (2048 bits or more, PKCS #1 v1.5) signs the file, as `openssl dgst -sha256 -sign KEY FILE` does.
+    """
     from accel.bitstreams import directory_add, local_file, signatures
 
     try:
@@ -108,6 +115,13 @@ def add(
 
     Unless an option names the store, it is Glance if OS_AUTH_URL is set,
     or else the directory of the local `accel serve`.
+
+    A name that a different file has is refused. Adding the same file again updates its signature
+    and properties. Only with --config-file is the signature's key checked. A failure leaves nothing
+    behind, but SIGKILL can leave a hidden .partial file or an inactive image, which accel ignores.
+
+    In Glance it sets accel:format, accel:interface, accel:function_id, accel:function_name and
+    accel:signature. `list` shows only the images that have an accel: property.
     """
     from accel.bitstreams import directory_add, local_file, rules
 

@@ -15,23 +15,33 @@ from accel.model.topology import Partition
 
 
 class DriverError(Exception):
-    """A driver call failed. The message reaches whoever asked for the unit."""
+    """A driver call failed. The message reaches whoever asked for the unit.
+
+    Like an OSError, it fails a bind, and quarantines the place of a unit that is being released.
+    """
 
 
 class InUse(DriverError):
-    """Somebody has the hardware open, so it was left alone."""
+    """Somebody has the hardware open, so it was left alone. The agent tries again later."""
 
 
 class Missing(DriverError):
-    """The device is not there."""
+    """The device is not there. The agent restores its units when it returns."""
 
 
 class Replaced(DriverError):
-    """The hardware that was handed out has been replaced by other hardware at its address."""
+    """The hardware that was handed out has been replaced by other hardware at its address.
+
+    The agent treats it as any DriverError, unless it was only cleaning after a unit that the ledger
+    has forgotten. Then it goes on.
+    """
 
 
 class Unsuitable(DriverError):
-    """Nothing is broken, but this driver will not offer the device, or load the bitstream."""
+    """Nothing is broken, but this driver will not offer the device, or load the bitstream.
+
+    The reason is shown, and no other driver gets the device.
+    """
 
 
 class Declined(Unsuitable):
@@ -107,6 +117,10 @@ class Driver(ABC):
         """Return whether what is in the unit's place after a reboot can still be the unit.
 
         If not, it counts as foreign, and is not released. This must change nothing.
+
+        It is also asked after a `prepare` that failed to restore the unit, so that what was half
+        made is not mistaken for other software's. If the agent dies during a restore, whatever is
+        in the place at its next start counts as the unit's.
         """
         return True
 

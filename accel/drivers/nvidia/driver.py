@@ -54,7 +54,9 @@ class NvidiaGpuDriver(Driver):
                 default=[],
                 help="The vGPU types and MIG profiles to offer, by id (nvidia-746) or by name "
                 "(A2-4Q, 1g.5gb). A card that has one of them offers nothing else. "
-                "device_addresses in a section [vgpu_TYPE] pins a type to those cards. "
+                "device_addresses in a section [vgpu_TYPE] pins a type to those cards or VFs, "
+                "which then offer only the types that list them. If types are enabled and a card "
+                "has none, it is offered only whole. "
                 "Empty means that every card offers all that it can.",
             ),
             cfg.ListOpt(

@@ -168,6 +168,8 @@ class PassthroughDriver(Driver):
         return replace(handle, info=info)
 
     def verify(self, address: str, unit: Unit) -> bool:
+        # When Nova stops a guest, libvirt returns its function to the host's driver. The function
+        # stays the guest's, uncleaned, and is restored to VFIO unless the host has begun to use it.
         function = pci.Function(self.host, address_of(unit))
         if function.exists():
             self.require_same_device(function, unit)

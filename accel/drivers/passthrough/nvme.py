@@ -164,7 +164,10 @@ class NvmeDriver(ErasingDriver):
                 default=[],
                 help="The controllers that nvme_driver offers, and erases after each owner, in "
                 "the syntax of [pci] device_spec. An entry may also have clear_action (auto, "
-                "sanitize or zero) and clear_strategy (auto, crypto or block).",
+                "sanitize or zero) and clear_strategy (auto, crypto or block), both auto by "
+                "default. sanitize allows only a sanitize by crypto or block erase, and zero only "
+                "writing zeroes. crypto allows only a crypto erase, and block a block erase or "
+                "zeroes. A drive that has no allowed method is not offered.",
             ),
             CLEANUP_TIMEOUT,
             ALLOW_SHARED_MEDIA,

@@ -31,9 +31,16 @@ class PciDriver(PassthroughDriver):
                 item_type=allowlist.AllowlistType(),
                 default=[],
                 help="The functions that pci_driver offers, in the syntax of Nova's option: a "
-                "JSON object, or a list of them, with address, devname, vendor_id, product_id, "
-                "physical_network and managed. A storage controller is offered only with "
-                "keep_data, because this driver erases nothing.",
+                "JSON object, or a list of them. The first entry that matches applies. An entry "
+                "needs vendor_id or product_id (hex, or *), address or devname. address is "
+                "[[[domain]:]bus]:][slot][.[function]], where a field may be *, or an object of "
+                "regular expressions for those fields. devname is a network interface, which a "
+                "function on VFIO lacks, so list by address whatever is handed out itself. A PF's "
+                "address or devname matches its VFs too. physical_network goes into the handle, "
+                "for Nova's ports. With managed set to no, the function's driver is never changed. "
+                "A storage controller is offered only with keep_data set to yes: this driver "
+                "erases nothing, so each owner gets what the last one left. Nova's other tags have "
+                "no effect, and board_info lists them as ignored_tags.",
             ),
             cfg.MultiOpt(
                 "passthrough_whitelist",

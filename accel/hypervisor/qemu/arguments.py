@@ -1,4 +1,8 @@
-"""Builds QEMU's `-device` arguments for VANs."""
+"""Builds QEMU's `-device` arguments for VANs.
+
+Until an address is stored, it follows from the VAN's slot, N. On q35 it is `accel.portN/00.0`, or
+`accel.switch-BUS-SHAPE-PORT/00.0` behind a host switch. On pc it is slot 0x10 + N of `pci.0`.
+"""
 
 import re
 import shlex

@@ -1,6 +1,6 @@
 # A pod with an FPGA region that runs gzip, and a CPU core on the same NUMA node. It needs an
 # exclusive CPU pool, and: accel profile create gzip resources:FPGA=1,accel:function_name=gzip
-# The node's agent needs wiping_bitstreams or allow_unwiped_fpgas; see docs/fpga-memory.md.
+# The node's agent needs wiping_bitstreams or allow_unwiped_fpgas; see docs/guides/fpga.md.
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata: {name: gzip}

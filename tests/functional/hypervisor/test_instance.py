@@ -332,7 +332,7 @@ def test_the_commands(site):
 
 def test_the_manuals_example(site, monkeypatch, capsys):
     (example,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/hypervisors.md").read_text(), re.S
+        r"```python\n(.*?)```", (ROOT / "docs/reference/hypervisors.md").read_text(), re.S
     )
     site.define("web")
     monkeypatch.setenv("ACCEL_URL", site.url)

@@ -12,6 +12,7 @@ from accel.hypervisor import HypervisorError, Instance, UnknownGuest
 from tests.kernel.hardware import MDEVS
 from tests.kernel.virt.guests import EDU, addresses, domain_xml
 from tests.support.api import eventually, new_uuid
+from tests.support.manual import Shell, commands
 from tests.support.processes import run
 from tests.support.vans import cpuset_van, function_van, mdev_van
 
@@ -107,6 +108,21 @@ def test_a_transient_i440fx_domain_takes_devices_and_gives_them_back(client, dom
     assert sorted(first.values()) == ["0000:00:03.0", "0000:00:04.0"]
     domain.agreeing(instance.detach, "old")
     assert domain.sees() == {}
+
+
+@pytest.mark.short
+def test_the_guides_commands(client, domains, serve, tmp_path):
+    domain, shell = domains.define(domain_xml("web")), Shell(tmp_path, **serve.env)
+
+    script = commands("docs/guides/libvirt.md", "Attach it to a domain", "Check for drift")
+    done = shell.run(script)
+    (van,) = client.vans()
+    assert f"<address uuid='{van.uuid}'/>" in domain.definition()
+    assert van.attachment.address in done.stdout
+    assert "Drift: none" in done.stdout
+
+    shell.run(commands("docs/guides/libvirt.md", "Detach it"))
+    assert ("<hostdev" in domain.definition(), client.bindings()) == (False, [])
 
 
 def test_bad_input_leaves_the_domain_and_the_ledger_as_they_were(client, domains, virt):
