@@ -1,7 +1,7 @@
 """The manual's commands, for the tests that run them as they are written.
 
-A block that is fenced as `sh` is meant to be run. `tests/unit/test_manual.py` requires that each one
-in a guide is named by a call of `commands`, with literal arguments.
+A block that is fenced as `sh` is meant to be run. `tests/unit/test_manual.py` requires that each
+one in a guide is named by a call of `commands`, with literal arguments.
 """
 
 import os
