@@ -1,6 +1,8 @@
 """Fills an empty fleet with MIG-backed vGPUs through real Placement, with and without mixing.
 
 The rig is that of `nova_replay`. Requests come one at a time, until they add up to the fleet.
+
+They ask for 1, 2, 3 and 4 slices in the ratio 40:25:20:15, and each fetch may wait for a retype.
 """
 
 import argparse

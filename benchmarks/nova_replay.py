@@ -2,6 +2,17 @@
 
 accel's API, ledger, policy and Placement sync are real, in this process. The cards and their
 agents are stand-ins, and time is counted in requests: one request, one second.
+
+Types of 2, 4 and 8 units a card are asked for 70:20:10, rotating every 500 requests. Lifetimes are
+exponential, averaging 170 requests, and a retype lasts 10. Eight clients start together. Each
+fetches the profile and claims the first candidate of each host in a random order, while the
+conductor opens and reserves cards. Placement has `allocation_conflict_retry_count = 1`. A refused
+request counts as one that could fit if the ledger has room for it when its round ends. The fixed
+split is the one that serves most in a sequential model (`--model`): with seed 1 it is 32, 18 and 14
+cards.
+
+Deletes and the ends of retypes fall between rounds, so this does not test a retype's last step
+against a claim; `test_a_claim_from_before_the_retype_keeps_its_card` does.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """accel-manage"""
 
+import argparse
 import logging
 import sys
 import tempfile
@@ -20,6 +21,30 @@ from accel.openstack import cyborg_database
 
 INCONSISTENT = 3
 """The exit status of an import that met problems."""
+IMPORT_HELP = """\
+The import takes device profiles, devices, deployables, attributes and requests, and creates
+accel's tables if need be. It can be repeated, but takes no record twice, even one that has since
+changed in Cyborg or been deleted in accel. A device is `missing` until its agent reports it.
+
+problems, and what to do:
+  A profile is unreadable          Repair it, and import again. Its requests are left out too.
+  It serves no new requests        Make a valid profile, and name that in the flavors.
+  accel has one of that name/UUID  Delete accel's, and import again.
+  A device has no PCI address      Remove its servers before the switch.
+  A request has no group/instance  Nothing, unless a server needs it: repair it, and import again.
+  A request is imported as failed  Its server will not start. Shelve it under Cyborg and unshelve it
+                                   under accel, or after the switch replace it.
+  A handle has no single owner     `accel van adopt` it for its server, or once no guest uses it,
+                                   `accel release --van UUID`.
+  A handle or deployable differs   Import into an empty database, before any agent starts.
+  An attribute is too long         Add a shorter one.
+
+exit status:
+  0  Everything was imported, or would be.
+  1  Nothing was imported, because a database or the configuration is unusable.
+  2  Bad usage.
+  3  There are problems. The rest was imported, or would be.
+"""
 
 
 def _upgrade_schema(conf: cfg.ConfigOpts) -> None:
@@ -88,7 +113,12 @@ def _add_commands(commands: Any) -> None:
         run=_print_version
     )
     actions.add_parser("reindex", help="Rebuild the capacity indexes.").set_defaults(run=_reindex)
-    importer = commands.add_parser("import-cyborg", help="Take over what Cyborg manages.")
+    importer = commands.add_parser(
+        "import-cyborg",
+        help="Take over what Cyborg manages.",
+        epilog=IMPORT_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     importer.add_argument(
         "--from", dest="source", required=True, metavar="DB_URL", help="Its database."
     )

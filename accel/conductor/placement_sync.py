@@ -110,6 +110,11 @@ class PlacementSync:
 
         Also remove the providers of forgotten devices and the marks of forgotten profiles, and
         check Nova's version.
+
+        It lists all providers in one call, and repairs those that are gone, moved or of another
+        generation. A larger fleet is taken SWEEP deployables at a time, with one call for each of
+        their hosts and one for the compute nodes. A profile with marks finds a trait that others
+        have set only after this.
         """
         # Here, because nothing is published before the first sweep.
         self._check_nova()
@@ -305,6 +310,9 @@ class PlacementSync:
 
         The steps are: reserve all units, wait, check that every allocation is bound, and drop the
         classes that none has. Only a free part's retype has any that are bound.
+
+        Each write carries the provider's generation and each step is stored, so any conductor can
+        take over.
         """
         placement, uuid = self._placement, job.rp_uuid
         reserved = placement.set_inventories(uuid, shown, {}, generation)

@@ -2,6 +2,8 @@
 
 At each heartbeat, virt-handler removes every mdev on its node whose type its configuration does
 not name, whoever made it and whatever uses it.
+
+The agent makes a removed mdev again at its next inspection, if it is still bound.
 """
 
 import re

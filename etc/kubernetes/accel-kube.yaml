@@ -1,4 +1,4 @@
-# accel-kube on every node that has the label accel.local/serve=true. See docs/kubernetes.md.
+# accel-kube on every node that has the label accel.local/serve=true. See docs/guides/kubernetes.md.
 apiVersion: v1
 kind: Namespace
 metadata:

@@ -53,7 +53,7 @@ features:
     any by force.
   - |
     Idle cards take the types that profiles and pending pods ask for, and FPGA
-    regions are offered to Nova whole or by function. See ``docs/supply.md``.
+    regions are offered to Nova whole or by function. See ``docs/reference/supply.md``.
   - |
     ``accel-kube`` serves the same devices to Kubernetes, as a DRA driver and as
     a device plugin for KubeVirt. Idle cards become what pending pods ask for.
@@ -71,7 +71,7 @@ upgrade:
     ``accel-manage import-cyborg`` takes over Cyborg's profiles, devices and
     live requests, and ``accel-status upgrade check`` checks the result. Unlike
     Cyborg, accel enforces the new policy defaults unless told otherwise. See
-    ``docs/migration.md``.
+    ``docs/guides/from-cyborg.md``.
 issues:
   - |
     ``docs/guarantees.md`` says where each promise ends.

@@ -17,12 +17,12 @@ upgrade:
     ``accel-kube`` withholds the mdev types that KubeVirt would remove from its
     node. Apply ``etc/kubernetes/accel-kube.yaml`` again before you upgrade it:
     on a node with KubeVirt, it offers no mdevs until it may list ``kubevirts``.
-    See ``docs/kubernetes.md``.
+    See ``docs/guides/kubernetes.md``.
   - |
     A release now removes mdevctl's definition of its mdev. Install the systemd
     units again, which let the agent write ``/etc/mdevctl.d``, or such a unit is
     quarantined. Remove what earlier releases left with ``mdevctl undefine``:
-    see ``docs/migration.md``.
+    see ``docs/guides/from-cyborg.md``.
   - |
     Nova's unified limits now count each FPGA function of a new server as one
     ``FPGA``, where a group with a bitstream counted as one. Raise

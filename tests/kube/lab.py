@@ -1,5 +1,6 @@
 """accel, Placement and accel-kube in the Kubernetes lab, on simulated cards."""
 
+import base64
 import json
 import os
 import stat
@@ -21,6 +22,7 @@ from accel.sim.machine import Machine
 from tests.support import kube
 from tests.support.api import Api, eventually, new_uuid
 from tests.support.hardware import SimulatedHardware
+from tests.support.manual import Shell, commands
 from tests.support.processes import ROOT, Process, Serve, free_port
 from tests.support.stand_in import StandIn
 
@@ -59,6 +61,22 @@ def until(look):
     return eventually(lambda: look() or time.sleep(0.4), 240)
 
 
+def fit_to_lab(body):
+    """Adapt an object if it is a pod, as the lab has one image and no pod network."""
+    if body["kind"] == "Pod":
+        body["spec"] |= {"hostNetwork": True, "terminationGracePeriodSeconds": 1}
+        for each in (*body["spec"]["containers"], *body["spec"].get("initContainers", ())):
+            each["image"] = "localhost/busybox:lab"
+    return body
+
+
+def copy_manifests(home):
+    for source in kube.MANIFESTS.rglob("*.yaml"):
+        copy = home / source.relative_to(ROOT)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_text(yaml.safe_dump_all(map(fit_to_lab, yaml.safe_load_all(source.read_text()))))
+
+
 class Kubernetes:
     def __init__(self, token=None):
         self.token = token or (STATE / "token").read_text().strip()
@@ -79,17 +97,12 @@ class Kubernetes:
         return reply.json()
 
     def create(self, body):
-        """Pods are fitted to the lab, which has one image and no pod network."""
         kind, version = body["kind"], body["apiVersion"]
-        if kind == "Pod":
-            body["spec"] |= {"hostNetwork": True, "terminationGracePeriodSeconds": 1}
-            for each in (*body["spec"]["containers"], *body["spec"].get("initContainers", ())):
-                each["image"] = "localhost/busybox:lab"
         path = f"/api/{version}" if version == "v1" else f"/apis/{version}"
         if kind in NAMESPACED:
             path += f"/namespaces/{body['metadata'].get('namespace', 'default')}"
         plural = PLURALS.get(kind, f"{kind.lower()}s")
-        return self.call("POST", f"{path}/{plural}?fieldValidation=Strict", body)
+        return self.call("POST", f"{path}/{plural}?fieldValidation=Strict", fit_to_lab(body))
 
     def apply(self, name):
         return [
@@ -187,13 +200,11 @@ class Placement:
 
 
 class AccelKube(Process):
-    """accel-kube with the shipped manifests. `credentials` has its variables for accel at `url`."""
+    """accel-kube, once the manifests are applied. `credentials` has its variables for `url`."""
 
     def __init__(self, stack, directory, url, credentials, hardware, *options):
         self._url, self._hardware = url, hardware
         self._sysfs, self._showing = directory / "sys", threading.Lock()
-        Kubernetes().apply("accel-kube.yaml")
-        Kubernetes().apply("device-class.yaml")
         relay = stack.enter_context(closing(StandIn(self._relay)))
         self.account = self._account(directory / "kubeconfig")
         options += ("--kubeconfig", directory / "kubeconfig", "--sysfs-root", self._sysfs)
@@ -248,12 +259,25 @@ class Lab:
         )
         stack.callback(self.accel.kill)
         self.api = self.accel.api
-        service = {"project_id": "cluster", "role": "service"}
-        token = {"ACCEL_TOKEN": self.api.expect(201, "POST", "/v2/tokens", service).json["token"]}
+        copy_manifests(directory)
+        self.shell = Shell(directory, NODE=NODE, **self.accel.env)
+        secret = self._deploy()
         options = ["--resource", f"{DESKTOP}=desk"]
         options += ["--nvidia-spec", toolkit.install(directory / "nvidia")]
-        self.plugin = AccelKube(stack, directory, self.api.target, token, self.hardware, *options)
+        url = secret["ACCEL_URL"]
+        self.plugin = AccelKube(stack, directory, url, secret, self.hardware, *options)
         self.account = self.plugin.account
+
+    def _deploy(self):
+        """Follow the guide, and return the variables that the DaemonSet's pod would get here."""
+        self.shell.run(commands("docs/guides/kubernetes.md", "Deploy"))
+        (daemons,) = self.k8s.items("/apis/apps/v1/namespaces/accel/daemonsets")
+        pod = daemons["spec"]["template"]["spec"]
+        labels = self.k8s.call("GET", f"/api/v1/nodes/{NODE}")["metadata"]["labels"]
+        assert pod["nodeSelector"].items() <= labels.items()
+        name = pod["containers"][0]["envFrom"][0]["secretRef"]["name"]
+        secret = self.k8s.call("GET", f"/api/v1/namespaces/accel/secrets/{name}")
+        return {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
 
     def service(self, action, name):
         subprocess.run([ROOT / "tools/kube-lab/kube-lab", action, name], check=True)

@@ -9,6 +9,7 @@ from tests.kube.lab import CDI, CLAIMS, DESKTOP, DRA, FPGA, GPU, MIG_GPU, NODE, 
 from tests.support import cdi, kube
 from tests.support.api import function
 from tests.support.kube import LARGE, SMALL
+from tests.support.manual import commands
 
 VARIABLE = "MDEV_PCI_RESOURCE_ACCEL_LOCAL_SIM_DESK-2Q"
 
@@ -144,11 +145,16 @@ def test_slow_programming_outlasts_the_kubelets_call(lab, k8s):
     assert sorted(hook["args"][3] for hook in hooks) == ["accel-cpuset", "accel-nodes"]
 
 
+@pytest.mark.short
 def test_the_cuda_example_gets_a_card_on_its_driver_and_the_libraries(lab, k8s):
-    k8s.apply("examples/cuda.yaml")
-    until(lambda: k8s.is_running("cuda"))
+    script = commands("docs/guides/kubernetes.md", "Set a quota", "Run CUDA in a pod")
+    shown = lab.shell.run(script).stdout
 
+    quota = lab.api.get("/v2/quotas/default")
+    lab.api.expect(204, "DELETE", "/v2/quotas/default")
+    assert (quota["limits"], quota["held"]["cards"]) == ({"cards": 2}, 1)
     (van,) = lab.vans()
+    assert van["uuid"][:8] in shown
     assert (van["offer"], van["type"]) == ("container", "DEVICE_NODE")
     ids, state = kube.cdi_devices(CDI), Path("/var/lib/kubelet/dra_manager_state").read_text()
     assert [each in state for each in ids] == [True, True]

@@ -38,7 +38,7 @@ def test_no_container_of_the_device_plugins_starts_without_quota(lab, k8s, allow
     k8s.create(kube.pod(name, **{asked_by: [kube.container("guest", {DESKTOP: 1})]}))
     until(lambda: "over_quota" in k8s.events(name))
     assert "Started container" not in k8s.events(name)
-    assert projects(lab) == ["cluster"]
+    assert projects(lab) == ["kubernetes"]
 
     allow(1)
     assert "vfio" in k8s.output(name, "guest")

@@ -44,6 +44,8 @@ def test_a_server_and_pods_share_one_quota(cloud, tmp_path):
         options = ["--host", HOST, "--project", f"default={project}"]
         options += ["--resource", f"{DESKTOP}=desk"]
         credentials = service_user(cloud).env
+        Kubernetes().apply("accel-kube.yaml")
+        Kubernetes().apply("device-class.yaml")
         AccelKube(stack, tmp_path, accel.url, credentials, accel.hardware[HOST], *options)
         accel.api.expect(200, "PUT", f"/v2/quotas/{project}", {"limits": {"VGPU": 1}})
 

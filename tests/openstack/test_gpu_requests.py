@@ -6,13 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from keystoneauth1.exceptions import BadRequest
 
+from accel.sim import bitstreams
 from tests.openstack.cloud import Accel
+from tests.openstack.test_registration import admin_shell
 from tests.openstack.test_servers import forced_down
 from tests.openstack.test_weigher import CONFIG as WEIGHER
 from tests.support import gpu_hosts
 from tests.support.api import eventually, new_uuid
 from tests.support.gpu_hosts import gpus, nics, partitioned_host, pcie_host
+from tests.support.manual import commands
 from tests.support.processes import ROOT
 
 BOARD, H100, A100 = "compute1", "compute2", "compute3"
@@ -43,10 +47,14 @@ class Servers:
         self.uuids = []
         undo.callback(lambda: self.delete(*self.uuids))
 
-    def flavor(self, *groups):
+    def plain_flavor(self):
         size = {"name": new_uuid(), "ram": 256, "vcpus": 1, "disk": 1}
         flavor = self.admin.post("/flavors", json={"flavor": size}).json()["flavor"]["id"]
         self.undo.callback(self.admin.delete, f"/flavors/{flavor}")
+        return flavor
+
+    def flavor(self, *groups):
+        flavor = self.plain_flavor()
         specs = {"extra_specs": {"accel:device_profile": self.api.profile(*groups)}}
         self.admin.post(f"/flavors/{flavor}/os-extra_specs", json=specs)
         return flavor
@@ -121,8 +129,13 @@ def active_partitions(accel):
 
 
 @pytest.mark.short
-def test_four_and_eight_gpus_a_second_model_and_a_minimum_of_memory(accel, servers):
-    four = servers.flavor(gpus(4, model="H100,A100"))
+def test_four_and_eight_gpus_a_second_model_and_a_minimum_of_memory(
+    cloud, accel, servers, tmp_path
+):
+    four = servers.plain_flavor()
+    admin_shell(cloud, tmp_path, FLAVOR=four).run(
+        commands("docs/guides/openstack.md", "Give a flavor accelerators")
+    )
     eight = servers.flavor(gpus(8, "GPU", min_memory="80G"))
 
     whole = servers.boot(eight)
@@ -134,6 +147,25 @@ def test_four_and_eight_gpus_a_second_model_and_a_minimum_of_memory(accel, serve
     assert len(active_partitions(accel)) == (2 if other == BOARD else 1)
     # An A100 has room for neither, and Nova says so plainly.
     assert servers.boot(servers.flavor(gpus(min_memory="80G"))) == []
+
+
+@pytest.mark.short
+def test_the_guides_check_quota_and_bitstream(cloud, accel, servers, tmp_path):
+    (tmp_path / ".accel").mkdir()
+    (tmp_path / ".accel/accel.conf").symlink_to(accel.config)
+    (tmp_path / "gzip.gbs").write_bytes(bitstreams.build("gzip"))
+    shell, member = admin_shell(cloud, tmp_path), cloud.as_user("demo-member")
+
+    checks = shell.run(commands("docs/guides/openstack.md", "Configure the services")).stdout
+    shell.run(commands("docs/guides/openstack.md", "Set a quota", "Keep bitstreams in Glance"))
+
+    servers.undo.callback(accel.api.expect, 204, "DELETE", f"/v2/quotas/{member.project_id}")
+    (image,) = member.image.get("/v2/images?name=gzip").json()["images"]
+    servers.undo.callback(cloud.admin.image.delete, f"/v2/images/{image['id']}")
+    assert "PCI and MDEV" in checks
+    assert image["accel:function_id"] == bitstreams.function_id("gzip")
+    with pytest.raises(BadRequest, match=r"Invalid response from Cyborg: <Response \[409\]>"):
+        servers.create(servers.flavor(gpus(3, model="H100")))
 
 
 def test_the_marks_of_a_deleted_profile_leave_placement(cloud, accel):

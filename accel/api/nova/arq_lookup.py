@@ -1,4 +1,9 @@
-"""Handles Nova's lookup of a server's ARQs, so that it never starts one without its devices."""
+"""Handles Nova's lookup of a server's ARQs, so that it never starts one without its devices.
+
+Nova is asked where the server is, except just after a new server's bind. If Nova is down, the
+server's released VANs tell whether it has changed hosts, until they are pruned or their host is
+forgotten.
+"""
 
 from collections.abc import Callable
 from datetime import timedelta

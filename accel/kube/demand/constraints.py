@@ -91,7 +91,10 @@ def _choices(needs: Needs, constraint: Constraint) -> dict[object, Needs]:
 
 
 def _for_each_value(needs: Needs, constraint: Constraint) -> Needs | None:
-    """Return the needs with the constraint's requests repeated for every value that has room."""
+    """Return the needs with the constraint's requests repeated for every value that has room.
+
+    accel cannot see which of another driver's devices is free, so it opens a card for each value.
+    """
     if not any(key in needs for key in constraint.requests):  # Another constraint has done so.
         return needs
     repeated = {

@@ -2,6 +2,9 @@
 
 The node stops advertising the free devices, and gives the scheduler time to see that. It then
 agrees only if no claim or pod has been given one of those. The API calls this state `draining`.
+
+A claim that the scheduler allocates later than that wait stays pending until its card can be that
+type again.
 """
 
 from collections import Counter

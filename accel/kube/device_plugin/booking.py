@@ -66,7 +66,11 @@ class PodBookings:
                 self._binder.transfer(current, pod, self._settings.project_for(pod))
 
     def _pod_of_init_container(self, resource: str, name: str) -> str | None:
-        """Return the pod, as NAMESPACE/NAME, of a device that PodResources does not list."""
+        """Return the pod, as NAMESPACE/NAME, of a device that PodResources does not list.
+
+        If the kubelet's checkpoint cannot be read, the container starts on accel-kube's own
+        project.
+        """
         uid = device_checkpoint.find_pod_uid(self._settings.kubelet_dir, resource, name)
         if uid is None:
             return None

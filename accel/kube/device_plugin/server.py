@@ -49,6 +49,9 @@ class DevicePlugin:
         """Rebuild the list of devices and their health that ListAndWatch sends.
 
         Free devices are unhealthy while accel is unreachable, which keeps new pods pending.
+
+        So are those of a device that takes no binds. One in use is unhealthy only if its VAN is
+        lost, even on a held-back card: the kubelet would fail its pod after a restart.
         """
         numa, healthy = {}, {}
         in_use = self._checkpoint.resources_by_name()

@@ -85,6 +85,10 @@ class DraDriver:
         """Bring the CDI files of claims' devices up to date.
 
         `vans` must have been read after `devices`. It is None if accel could not be reached.
+
+        The files lag by up to `--interval`, and stay as they are while accel-kube is down.
+        Meanwhile a hook fails a container's start if its unit's nodes have changed. That hook
+        notices a release by force only of an mdev.
         """
 
         def refresh(device: PreparedDevice) -> None:

@@ -1,4 +1,10 @@
-"""Deletes the ARQs that were left behind: unbound for too long, or orphaned by their server."""
+"""Deletes the ARQs that were left behind: unbound for too long, or orphaned by their server.
+
+Orphans arise because Nova does not retry a delete that failed, and deletes nothing after a failed
+unshelve or a host's failed claim. Each period the conductor looks at the next BATCH instances, and
+at as many whose grace has run out. Each costs a call to Placement, and one to Nova if it has no
+allocation.
+"""
 
 from collections.abc import Sequence
 from datetime import timedelta

@@ -2,6 +2,9 @@
 
 Units of all types count as one `VGPU` each. So when the allocation of a small unit ends, Placement
 would show room for a unit of the type on offer, which may be larger.
+
+That can still happen if Placement cannot be written in time, or if the allocation is deleted before
+its ARQs. The PATCH of the server that is granted that room is then refused.
 """
 
 from collections.abc import Sequence

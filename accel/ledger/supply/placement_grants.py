@@ -1,4 +1,8 @@
-"""Keeps accel's own claims off the units that Placement has granted to Nova's servers."""
+"""Keeps accel's own claims off the units that Placement has granted to Nova's servers.
+
+A grant can still lose to a claim if it comes between this look and the conductor's next write,
+about a second later, or if the look fails.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import TypeVar

@@ -3,6 +3,10 @@
 The ledger learns of a grant only when the node binds it, and the queue would be quicker to each
 unit that a pod frees. So it takes a card that is open to Kubernetes only once the node has
 withdrawn it. `kubernetes_policy` applies the node's answers.
+
+If the node finds that a claim or pod has been given a free unit, the request looks elsewhere, and
+the card is open to pods again and closed to bindings for a while. Otherwise the request gets the
+card, and the host's other recalled cards return. A node that stays silent loses the card too.
 """
 
 from collections.abc import Iterable

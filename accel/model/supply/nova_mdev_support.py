@@ -1,4 +1,8 @@
-"""Whether Nova can be given mdevs. Before version 34, it starts such a server with no device."""
+"""Whether Nova can be given mdevs. Before version 34, it starts such a server with no device.
+
+Nova 34's libvirt driver attaches `PCI` and `MDEV` handles, and skips any other. Earlier ones attach
+a server's handles only if every one is `PCI`.
+"""
 
 FIRST_WITH_MDEV = 34
 

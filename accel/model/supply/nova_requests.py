@@ -1,6 +1,10 @@
 """Matches Nova's requests to the fleet's offers, and rewrites the profiles that Nova reads.
 
 A rewritten group has extra resource classes, so that Placement refuses a stale claim.
+
+A group that several types can serve gets none. Its claim can be stale if Nova holds the candidate
+for longer than `drain_time`, as in a reschedule. The PATCH of a stale claim is served if the ledger
+can fit it, and refused otherwise: accel never writes an allocation.
 """
 
 from collections.abc import Mapping, Sequence
@@ -170,6 +174,8 @@ def build_function_request(
     `images` is None if none was found; the bind may yet find one, with the server's project.
     Nothing of a private image is kept, so a tenant can neither be seen in Placement nor fill it
     with classes.
+
+    Any image can also claim any function, so only a public one's function becomes a trait.
     """
     offered = sorted({o.interface for s in sets.values() for o in s.shape.offers if o.interface})
 
