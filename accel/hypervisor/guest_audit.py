@@ -28,15 +28,14 @@ def audit(
     """Audit every host, or `only` that one. `hostname` is as for `Instance`.
 
     The sources cannot be read at one instant, so drift is what two checks, `pause` seconds
-    apart, both find. A repair releases nothing, and takes nothing from a guest.
+    apart, both find, or what one finds where the other could not compare. A repair releases
+    nothing, and takes nothing from a guest.
     """
     auditor = _Auditor(client, hypervisor, hostname, only)
     report = auditor.run()
     if report.findings:
         time.sleep(pause)
-        before = report.findings
-        report = auditor.run()
-        report = replace(report, findings=[each for each in report.findings if each in before])
+        report = _without_transient(report, auditor.run())
     if not (repair and any(each.repairable for each in report.findings)):
         return report
     failures = auditor.repair([each for each in report.findings if each.repairable])
@@ -48,7 +47,7 @@ def audit(
             break
         time.sleep(pause)
     # A source that has stopped answering shows no drift, and no repair either.
-    rechecked = {(each.source, host) for each in after.compared for host in each.hosts}
+    rechecked = _compared(after)
     findings = [
         replace(
             each,
@@ -60,6 +59,28 @@ def audit(
         for each in report.findings
     ]
     return replace(report, findings=findings)
+
+
+def _without_transient(first: Audit, second: Audit) -> Audit:
+    """Return the second audit with the findings of both, less those that one of them disproves."""
+    before, after = set(first.findings), set(second.findings)
+    compared_before, compared_after = _compared(first), _compared(second)
+    kept = [
+        each
+        for each in second.findings
+        if each in before or (each.source, each.hostname) not in compared_before
+    ]
+    not_rechecked = [
+        each
+        for each in first.findings
+        if each not in after and (each.source, each.hostname) not in compared_after
+    ]
+    return replace(second, findings=kept + not_rechecked)
+
+
+def _compared(audit: Audit) -> set[tuple[str, str]]:
+    """Return each source and host for which the lack of a finding means that there is no drift."""
+    return {(each.source, host) for each in audit.compared for host in each.hosts}
 
 
 class _Auditor:
@@ -95,7 +116,7 @@ class _Auditor:
         """Repair the findings, and return the reason for each repair that failed."""
         failures = {}
         for host in {each.hostname for each in findings if each.kind == "provider"}:
-            self._client.audit(host, repair=True)
+            self._ask(host, repair=True)
         for each in findings:
             if each.guest and each.van_uuid:
                 recorded = each.kind == "missing_from_guest"

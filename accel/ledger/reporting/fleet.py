@@ -121,7 +121,7 @@ def list_hosts(
         for name in {move.source, move.destination}:
             moves[name].append(move)
     rows = tx.execute(REQUESTS.where(arqs.c.host_id.in_(ids)))
-    requests = {row.uuid: UnitRequest(*row[1:]) for row in rows}
+    requests = {row.uuid: UnitRequest._make(row[1:]) for row in rows}
     found = [
         HostContents(host, cards[host.name], overdue[host.name], moves[host.name], requests)
         for host in page.items

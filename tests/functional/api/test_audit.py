@@ -1,13 +1,20 @@
 """Each kind of drift, planted. Those in a real Placement are in tests/openstack."""
 
+import threading
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 
+import pytest
+
 from accel import hypervisor
+from accel.api import audit_sources
+from accel.api.controllers import audit as audit_route
 from accel.ledger.reporting import audit_snapshot
 from tests.support.api import ARQS, bind_patch, new_uuid, vgpu
 from tests.support.guests import open_site
 from tests.support.hardware import GPU
+from tests.support.remedies import run
 from tests.support.stand_in import StandIn
 
 
@@ -17,6 +24,13 @@ def audit(site, **options):
 
 def found(site, **options):
     return sorted((f.kind, f.guest, f.repaired) for f in audit(site, **options).findings)
+
+
+def mend(site, kind, containing, **blanks):
+    """Run a command of the first finding of this kind, and check that this ends the finding."""
+    finding = next(each for each in audit(site).findings if each.kind == kind)
+    run(site, asdict(finding), containing, **blanks)
+    assert finding not in audit(site).findings
 
 
 def test_a_sound_site_has_no_drift_and_says_what_it_could_not_see(site):
@@ -30,6 +44,14 @@ def test_a_sound_site_has_no_drift_and_says_what_it_could_not_see(site):
     assert (report["hosts"], report["findings"]) == (["one", "two"], [])
     assert [each["source"] for each in report["unchecked"]] == ["placement", "guests"]
     assert [each.source for each in audit(site, only="one").unchecked] == ["placement"]
+    assert [each["cause"] for each in report["unchecked"]] == ["not_configured", "not_on_host"]
+    assert site.accel("audit").splitlines() == [
+        "compared: hardware: 5 units on 2 of 2 hosts",
+        "compared: guests: 2 guests on 1 of 2 hosts",
+        "unchecked: placement: accel is not configured to use Placement",
+        "unchecked: guests: only `accel audit` on a host sees its guests",
+        "Hosts audited: 2. Drift: none.",
+    ]
 
 
 def test_a_look_audits_each_host_once(site, monkeypatch):
@@ -58,6 +80,7 @@ def test_a_running_guest_without_its_device_is_drift_and_the_device_stays_held(s
     assert [line.split(":")[0] for line in said if "lacks" in line] == ["repaired", "left"]
     assert (site.plugged("lost"), site.plugged("never")) == (before, {})
     assert site.api.free("one_drawer") == {"adapter": 3}
+    mend(site, "missing_from_guest", "accel attach")
 
 
 def test_a_device_that_is_not_bound_to_its_guest_is_reported_and_left(site):
@@ -114,6 +137,21 @@ def test_a_binding_whose_instance_is_gone_is_reported_and_kept(site):
     assert found(site, repair=True) == [("instance_gone", None, False)] * 3
     assert len(site.client.bindings()) == 3
     assert f"accel detach --release --instance {never.uuid}" in site.accel("audit", 4)
+    for _ in "abc":
+        mend(site, "instance_gone", "detach")
+    assert site.client.bindings() == []
+
+
+def test_the_commands_of_findings_repair_and_adopt(site):
+    backup = site.rig.dump()
+    instance = site.define("vm")
+    instance.attach("vm", profile="one")
+    site.rig.restore(backup)
+    site.rig.advance(10)
+
+    mend(site, "not_bound_to_guest", f"--instance {instance.uuid}", PROFILE="one", PROJECT="p")
+    mend(site, "attachment_unrecorded", "--repair")
+    assert found(site) == []
 
 
 def test_a_guest_is_known_by_its_uuid_and_not_by_its_name(site):
@@ -207,18 +245,52 @@ def test_sources_that_do_not_answer_are_unchecked_and_nova_knows_its_own(open_ri
         site.api.expect(202, "PATCH", ARQS, patch)
         (finding,) = audit(site).findings
         assert (finding.kind, finding.instance_uuid) == ("instance_gone", instance)
+        assert finding.source == "nova"
 
         down.append(True)
         Path(site.machines["one"].connection).unlink()
         site.rig.stop_agent("two")
         site.rig.advance(200, step=20)
         report = site.accel("audit --format json")
+        assert "Drift: none, but not everything could be compared." in site.accel("audit")
+        run(site, asdict(finding), "release")
+        assert site.client.vans() == []
 
     assert report["findings"] == []
+    assert [each["cause"] for each in report["unchecked"]].count("failed") == 3
+    assert {each["source"]: each["hosts"] for each in report["compared"]} == {"hardware": ["one"]}
     unchecked = {each["source"]: each["reason"] for each in report["unchecked"]}
     assert unchecked.keys() == {"hardware", "placement", "nova", "guests"}
     assert "two is silent" in unchecked["hardware"]
     assert "does not answer" in unchecked["guests"]
+
+
+@pytest.mark.parametrize(("timeout", "host_seconds"), [(1, 60), (60, 1)])
+def test_a_hung_placement_is_waited_for_once(open_rig, monkeypatch, timeout, host_seconds):
+    monkeypatch.setattr(audit_sources, "HOST_SECONDS", host_seconds)
+    monkeypatch.setattr(audit_route, "PAGE_SECONDS", -1)
+    ended = threading.Event()
+
+    def answer(request):
+        if request.path.startswith("/resource_providers"):
+            ended.wait(120)
+        return 404, {}
+
+    with closing(StandIn(answer)) as hung:
+        config = f"{hung.section('placement')}timeout = {timeout}\n{hung.section('nova')}{NOVA_34}"
+        with open_site(open_rig, config) as site:
+            try:
+                report = site.client.audit()
+            finally:
+                ended.set()
+
+    assert report.hosts == ["one", "two"]
+    assert sum(each.path == "/v2/audit" for each in site.requests) == 2
+    assert sum(each.path == "/resource_providers" for each in hung.requests) == 1
+    causes = [(each.source, each.cause) for each in report.unchecked]
+    assert causes == [("placement", "timed_out"), ("guests", "not_on_host")]
+    compared = {each.source: each.hosts for each in report.compared}
+    assert compared == {"hardware": report.hosts, "nova": report.hosts}
 
 
 def test_hosts_come_a_page_at_a_time(site):

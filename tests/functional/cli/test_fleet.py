@@ -130,6 +130,39 @@ def test_filters_narrow_the_hosts_and_their_cards(shown):
     assert fleet(shown, "mig-01", "--problems") == "No problems to show.\n"
 
 
+def test_find_searches_what_the_page_does(shown):
+    (failed,) = (each for each in shown.client.bindings() if each.state == "BindFailed")
+    for text, found in {
+        " RENDER ": {"gpu-01": [FIRST]},
+        f"mig-01_{SECOND}": {"mig-01": [SECOND]},
+        "mig-?1": {"mig-01": [FIRST, SECOND, THIRD]},
+        "3g.20": {"mig-01": [FIRST, SECOND, THIRD]},
+        "*rypt*": {"fpga-01": [FIRST]},
+        failed.instance_uuid: {"gpu-01": [FIFTH]},
+        "rypt*": {},
+        "gpu-0[12]": {},
+    }.items():
+        assert cards(shown, "--find", text) == found
+
+
+def test_the_counts_follow_the_filters(shown):
+    output = fleet(shown, "--find", "render", "--type", "SIM-8Q")
+    assert re.findall(r"^(\S+) +VGPU +(\d+) +(\d+) +(\d+)$", output, re.M) == [
+        ("SIM-8Q", "1", "1", "2")
+    ]
+    assert cards(shown, "--in-progress") == {"fpga-01": [THIRD], "gpu-01": [THIRD]}
+
+
+def test_problems_come_with_commands_that_a_narrow_terminal_leaves_whole(shown):
+    (host,) = (each for each in shown.client.fleet() if each.name == "fpga-01")
+    (problem,) = host.problems
+    with on_a_terminal(shown, "fpga-01", "--problems") as (_, until):
+        output = until("Free")
+    assert problem["remedy"] in " ".join(output.split())
+    assert len(problem["commands"][1]["command"]) > 80
+    assert all(f"    {each['command']}\r\n" in output for each in problem["commands"])
+
+
 def test_a_name_that_matches_nothing_is_an_error(shown):
     assert "No host is called 'gpu-1'" in fleet(shown, "gpu-01", "gpu-1", status=7)
     assert "No card offers 'tiny'" in fleet(shown, "--type", "tiny", status=7)

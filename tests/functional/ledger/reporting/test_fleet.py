@@ -89,6 +89,17 @@ def test_each_problem_is_placed_and_explained(shown):
     failed = found["failed", "gpu-01", FIFTH]
     assert failed["van_uuid"] == made.failed["vans"][0]["uuid"]
     assert "Input/output error" in failed["detail"]
+    for key in ("instance_uuid", "project_id", "device_profile_name"):
+        assert failed[key] == made.failed[key]
+
+
+def test_a_region_in_use_says_which_function_its_free_units_serve(shown):
+    def served(api):
+        found = parts(api)
+        return [found[f"fpga-01_{address}"]["serves"] for address in (FIRST, THIRD, FIFTH)]
+
+    assert served(shown[0]) == ["crypto", "gzip", None]
+    assert served(as_role(shown[0], "manager")) == ["the loaded function", "gzip", None]
 
 
 def test_a_manager_sees_other_projects_units_only_as_taken(shown):
