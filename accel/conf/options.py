@@ -21,7 +21,8 @@ GENERAL = [
         type=HOST_NAME,
         default=socket.gethostname(),
         sample_default="<this machine's name>",
-        help="The name of this host. It names an agent's devices, so it must not change.",
+        help="The name of this host. It names an agent's devices, so it must not change. "
+        "accel-agent takes at most 243 characters.",
     ),
     cfg.StrOpt(
         "state_path",
@@ -45,7 +46,8 @@ GENERAL = [
         "host_timeout",
         default=60,
         min=2,
-        help="Seconds without a heartbeat after which a host is silent and takes no new binds.",
+        help="Seconds without a heartbeat after which a host is silent and takes no new binds. "
+        "It must be at least twice heartbeat_interval.",
     ),
     cfg.IntOpt(
         "bind_timeout",

@@ -1,6 +1,8 @@
 """The privileged helper's calls, which run as root in the oslo.privsep daemon.
 
-Each call checks its own arguments. The NVIDIA driver adds more calls to the same `context`.
+The daemon starts on first use and ends with the agent. Each call checks its own arguments, and
+returns no more than the agent needs. The NVIDIA driver adds more calls to the same `context`, in
+`nvidia/kernel_log.py`, `nvidia/nodes.py` and `nvidia/nvml.py`.
 """
 
 import ctypes
@@ -35,13 +37,13 @@ context = priv_context.PrivContext(
     cfg_section="accel_privileged",
     pypath=f"{__name__}.context",
     capabilities=[
-        capabilities.CAP_CHOWN,
-        capabilities.CAP_DAC_OVERRIDE,
+        capabilities.CAP_CHOWN,  # With CAP_MKNOD, to create NVIDIA's nodes.
+        capabilities.CAP_DAC_OVERRIDE,  # To open attributes, nodes and others' /proc entries.
         capabilities.CAP_MKNOD,
-        capabilities.CAP_SYSLOG,
-        capabilities.CAP_SYS_ADMIN,
-        capabilities.CAP_SYS_MODULE,
-        capabilities.CAP_SYS_PTRACE,
+        capabilities.CAP_SYSLOG,  # To read Xids from the kernel's log.
+        capabilities.CAP_SYS_ADMIN,  # To change MIG, and see which file a process has mapped.
+        capabilities.CAP_SYS_MODULE,  # To load the modules that are listed.
+        capabilities.CAP_SYS_PTRACE,  # To see others' open files. It attaches to no process.
     ],
 )
 # A call that the kernel blocks keeps its thread, and must not hold up the other devices.

@@ -14,7 +14,7 @@ upgrade:
     or with another ``ssl*`` parameter and no ``sslmode``. Run
     ``accel-status upgrade check`` before you restart the services. If it fails,
     name the server as its certificate does, and name its authority; see
-    ``docs/security.md``. Do the same in the agents' files, which it does not read.
+    ``docs/reference/security.md``. Do the same in the agents' files, which it does not read.
   - |
     HTTPS clients trust the system's authorities in place of certifi's. To keep
     another list, name it in ``cafile``, ``OS_CACERT`` or ``REQUESTS_CA_BUNDLE``.

@@ -16,7 +16,7 @@ import click
     "--machine",
     metavar="NAME",
     help="The simulated machine: default, hgx-h100, hgx-h100-shared, l40s, alveo, or a file. "
-    "It implies --simulate.",
+    "It implies --simulate.  [default: the one in the state directory]",
 )
 @click.option(
     "--state-dir",
@@ -24,7 +24,14 @@ import click
     help="For the database, the journal and the token.  [default: ~/.local/state/accel]",
 )
 @click.option("--port", type=click.IntRange(0, 65535), help="0 picks a free one.  [default: 8666]")
-@click.option("--config-file", "config_files", multiple=True, type=Path, metavar="FILE")
+@click.option(
+    "--config-file",
+    "config_files",
+    multiple=True,
+    type=Path,
+    metavar="FILE",
+    help="May be repeated. No other file is read.",
+)
 def serve(
     simulate: bool,
     machine: str | None,
@@ -32,7 +39,15 @@ def serve(
     port: int | None,
     config_files: Sequence[Path],
 ) -> None:
-    """Run the API, a conductor and an agent in this process, on loopback."""
+    """Run the API, a conductor and an agent in this process, on loopback.
+
+    The state directory holds accel.db, token, url, bitstreams/ and agents/. Whatever a file says,
+    this command sets state_path, [database] connection, and [api] host_ip, api_workers and
+    token_file. auth_strategy defaults to token.
+
+    Without enabled_drivers or --simulate it loads only fake_driver, or stops if [placement] has
+    credentials.
+    """
     from accel.cmd import all_in_one
     from accel.cmd.service import launcher
 
