@@ -17,7 +17,7 @@ def print_bindings(bindings: Sequence["Binding"]) -> None:
     rows = (
         (
             b.uuid,
-            f"{b.state}, overdue" if b.overdue else b.state,
+            ", ".join(filter(None, [b.state, b.overdue and "overdue", _move_text(b)])),
             b.position,
             b.device_profile_name,
             b.hostname,
@@ -55,7 +55,7 @@ def print_binding(found: "Binding", form: str, *, awaited: bool = False) -> None
 
 
 def describe(found: "Binding") -> list[str]:
-    """Return the lines that give a binding's state, and its lease or its place in the queue."""
+    """Return the lines that give a binding's state, lease, move and place in the queue."""
     where = f" on {found.hostname}" if found.hostname else ""
     where += f" at position {found.position}" if found.position else ""
     why = found.fault or found.reason
@@ -66,7 +66,17 @@ def describe(found: "Binding") -> list[str]:
         end = f"{format_time(found.expires_at)} UTC"
         overdue = f"Its lease ended at {end}, and it is overdue: {found.overdue}"
         lines.append(overdue if found.overdue else f"Its lease ends at {end}")
+    if found.moving_to or found.replaces:
+        command = f"accel move {found.instance_uuid}"
+        end = f"End that with `{command} --confirm`, or undo it with `{command} --revert`"
+        lines += [f"Its instance is {_move_text(found)}", end]
     return [f"{line.removesuffix('.')}." for line in lines]
+
+
+def _move_text(found: "Binding") -> str | None:
+    if found.replaces:
+        return f"moving from {found.moving_from or 'another host'}"
+    return found.moving_to and f"moving to {found.moving_to}"
 
 
 def follow_up_hint(uuid: str) -> str:

@@ -17,6 +17,7 @@ from accel.cli.commands import (
     fleet,
     history,
     host,
+    move,
     profile,
     release,
     reset_gpu,
@@ -33,6 +34,7 @@ SECTIONS: dict[str, list[click.Command]] = {
     "Run the fleet": [
         fleet.fleet,
         host.host,
+        move.move,
         device.device,
         reset_gpu.reset_gpu,
         history.history,

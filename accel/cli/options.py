@@ -5,17 +5,21 @@ from typing import Any
 
 import click
 
-from accel.cli import completion
+from accel.cli import completion, names
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def instance(help_text: str, *, required: bool = False) -> Decorator:
-    """Return the `--instance` option."""
+def instance(help_text: str, *, required: bool = False, by_guest: bool = False) -> Decorator:
+    """Return the `--instance` option. `by_guest` lets it take the name of an attached guest.
+
+    That is not for a command that binds or releases: the name may be another host's guest's too.
+    """
     return click.option(
         "--instance",
-        metavar="UUID",
+        metavar="UUID|GUEST" if by_guest else "UUID",
         required=required,
+        callback=names.instance if by_guest else None,
         shell_complete=completion.instances,
         help=help_text,
     )
@@ -47,9 +51,13 @@ def function(help_text: str) -> Decorator:
 
 
 def bitstream(help_text: str) -> Decorator:
-    """Return the `--bitstream` option, which takes a bitstream's id."""
+    """Return the `--bitstream` option, which takes a bitstream's id or name."""
     return click.option(
-        "--bitstream", metavar="ID", shell_complete=completion.bitstreams, help=help_text
+        "--bitstream",
+        metavar="ID|NAME",
+        callback=names.bitstream,
+        shell_complete=completion.bitstreams,
+        help=help_text,
     )
 
 
@@ -71,8 +79,3 @@ def wait(default: int, help_text: str) -> Decorator:
         show_default=True,
         help=help_text,
     )
-
-
-def matches_address(typed: str, address: str) -> bool:
-    """Return whether the user typed this PCI address. As with lspci, domain 0000 is optional."""
-    return typed.lower() in (address.lower(), address.removeprefix("0000:"))

@@ -1,4 +1,4 @@
-"""Converters for `type=`, which read durations and times as people type them."""
+"""Reads durations, times and PCI addresses as people type them."""
 
 import re
 from contextlib import suppress
@@ -44,3 +44,8 @@ def past_time(typed: str) -> datetime:
         return value if isinstance(value, datetime) else datetime.now(UTC) - value
     except OverflowError as error:
         raise click.BadParameter(f"{typed!r} is too long ago.") from error
+
+
+def matches_address(typed: str, address: str) -> bool:
+    """Return whether the user typed this PCI address. As with lspci, domain 0000 is optional."""
+    return typed.lower() in (address.lower(), address.removeprefix("0000:"))

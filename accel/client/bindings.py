@@ -10,6 +10,7 @@ from accel.client.transport import Transport, without_none
 from accel.client.types import (
     Arq,
     Binding,
+    Destination,
     QueuedBinding,
 )
 
@@ -43,6 +44,7 @@ class BindingMethods:
         duration: int | None = None,
         queue: bool = False,
         queue_timeout: int | None = None,
+        allow_drained: bool = False,
     ) -> Binding:
         """Bind a profile to an instance, or raise BindError.
 
@@ -54,6 +56,7 @@ class BindingMethods:
         It may then name `more_deployable_uuids`, to bind the whole cards of a partition together.
         An admin or a service may bind for another `project_id`. A `duration` in seconds makes
         the binding a lease. With `queue` it waits for room, for at most `queue_timeout` seconds.
+        With `allow_drained`, an admin may bind on a drained host that the call names.
         """
         body: dict[str, object] = {
             "uuid": uuid or str(uuid4()),
@@ -76,6 +79,7 @@ class BindingMethods:
             duration=duration,
             queue=queue or None,
             queue_timeout=queue_timeout,
+            allow_drained=allow_drained or None,
         )
         deadline = time.monotonic() + wait
         reply = self._api.send("POST", ["bindings"], body, wait=0 if queue else wait)
@@ -127,6 +131,41 @@ class BindingMethods:
     def release_instance(self, instance_uuid: str | UUID) -> None:
         """Release all of the instance's bindings, if it has any."""
         self._api.send("DELETE", ["bindings"], instance=instance_uuid)
+
+    def move(
+        self, instance_uuid: str | UUID, hostname: str | None = None, *, wait: float = 300
+    ) -> list[Binding]:
+        """Replace all an instance's bindings with new ones on another host, or raise BindError.
+
+        Without `hostname`, the service chooses. The old bindings stay until `confirm_move` or
+        `revert_move`, and a repeat binds nothing more. The result has the new ones, which are
+        Bound, or BindStarted if `wait` seconds were not enough. It is empty if the instance is on
+        `hostname` already.
+        """
+        deadline = time.monotonic() + wait
+        body = without_none(instance_uuid=instance_uuid, hostname=hostname)
+        reply = self._api.send("POST", ["moves"], body, wait=wait)
+        with retries.after_stored_write(f"The move of instance {instance_uuid}"):
+            if "bindings" in reply:
+                new = self._api.parse(list[Binding], reply["bindings"])
+            else:  # The service could not read them back.
+                new = [each for each in self.bindings(instance_uuid) if each.replaces]
+            for n, each in enumerate(new):
+                if each.state in IN_PROGRESS and (left := deadline - time.monotonic()) > 0:
+                    new[n] = self.binding(each.uuid, wait=left)
+        for each in new:
+            if each.state == "BindFailed":
+                message = f"The move to {each.hostname} failed: {each.fault}; revert it."
+                raise BindError(message, 409, "bind_failed", [str(each.fault)])
+        return new
+
+    def destinations(self, hostname: str) -> list[Destination]:
+        """For admins: find where a host's instances could all move, in this order.
+
+        Nothing is reserved.
+        """
+        reply = self._api.send("POST", ["hosts", hostname, "destinations"])
+        return self._api.parse(list[Destination], reply.get("destinations"))
 
     def confirm_move(self, instance_uuid: str | UUID) -> None:
         """End an instance's move, if it has one, by releasing the replaced bindings."""

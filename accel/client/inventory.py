@@ -78,8 +78,10 @@ class InventoryMethods:
         """Return the product names that devices have had, which `accel:model` is matched with."""
         return self._api.parse(list[str], self._api.send("GET", ["traits"]).get("products", []))
 
-    def deployables(self, *, hostname: str | None = None) -> list[Deployable]:
-        return self._api.list_all(Deployable, "deployables", hostname=hostname)
+    def deployables(
+        self, *, hostname: str | None = None, name: str | None = None
+    ) -> list[Deployable]:
+        return self._api.list_all(Deployable, "deployables", hostname=hostname, name=name)
 
     def bitstreams(self) -> list[Bitstream]:
         """List the bitstreams that the caller may use, and unusable ones with their `fault`."""

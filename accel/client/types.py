@@ -108,6 +108,18 @@ class Binding:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Destination:
+    """Where an instance could move, or else why it has no place."""
+
+    instance_uuid: str
+    units: int
+    hostname: str | None
+    moving: bool
+    """Its move to that host has begun."""
+    reason: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class HeldBackCards:
     hostname: str
     addresses: Sequence[str]

@@ -25,11 +25,12 @@ class VanMethods:
         *,
         hostname: str | None = None,
         states: Sequence[str] = (),
+        guest: str | None = None,
     ) -> list[Van]:
-        """List the VANs, by default in every state but Released."""
+        """List the VANs, by default in every state but Released. `guest` is an attachment's."""
         state = ",".join(states) or None
         return self._api.list_all(
-            Van, "vans", instance=instance_uuid, hostname=hostname, state=state
+            Van, "vans", instance=instance_uuid, hostname=hostname, state=state, guest=guest
         )
 
     def van(self, uuid: str | UUID) -> Van:

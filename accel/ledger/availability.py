@@ -43,14 +43,14 @@ class Closure(IntEnum):
     HELD_BACK = 5
 
 
-def find_closure(row: sa.Row[Any], *, silent: bool) -> Closure:
+def find_closure(row: sa.Row[Any], *, silent: bool, allow_drained: bool = False) -> Closure:
     """Return the first cause that closes a deployable, or `Closure.NO`.
 
     A claim takes `silent` from the time of the last heartbeat. The capacity index and Placement
     take it from `row.silent`, which a conductor sets a little later, as only a change of that
     flag has them rewritten. So silence comes last: it alone may be out of date.
     """
-    if row.drained is not None:
+    if row.drained is not None and not allow_drained:
         return Closure.DRAINED
     if not row.enabled:
         return Closure.DISABLED
@@ -61,12 +61,14 @@ def find_closure(row: sa.Row[Any], *, silent: bool) -> Closure:
     return Closure.SILENT if silent else Closure.NO
 
 
-def why_closed(row: sa.Row[Any], *, silent: bool, for_admin: bool) -> str | None:
+def why_closed(
+    row: sa.Row[Any], *, silent: bool, for_admin: bool, allow_drained: bool = False
+) -> str | None:
     """Return why a deployable takes no new claims and what to change, or None if it is open.
 
     That it is held back is left to `DeployableState.with_hold`, as some claims ignore it.
     """
-    closure = find_closure(row, silent=silent)
+    closure = find_closure(row, silent=silent, allow_drained=allow_drained)
     # The operator's words are not for tenants.
     if closure is Closure.DRAINED:
         reason = f" ({row.drained})" if row.drained and for_admin else ""

@@ -218,7 +218,13 @@ class StoredDeployable:
         """What was last written to its provider in Placement."""
         return codec.load(Publication, self.row.publication)
 
-    def state(self, without: str | None = None, *, for_placement: bool = False) -> DeployableState:
+    def state(
+        self,
+        without: str | None = None,
+        *,
+        for_placement: bool = False,
+        allow_drained: bool = False,
+    ) -> DeployableState:
         """Return the deployable as the planner sees it, leaving out the VAN `without`.
 
         `for_placement` leaves out the traits that others set there, and goes by the host's
@@ -235,7 +241,9 @@ class StoredDeployable:
             if van.state in LIVE and uuid != without
         )
         silent = row.silent if for_placement else not row.alive
-        closed = availability.why_closed(row, silent=silent, for_admin=self._tx.caller.sees_all)
+        closed = availability.why_closed(
+            row, silent=silent, for_admin=self._tx.caller.sees_all, allow_drained=allow_drained
+        )
         users = ((van.state, van.project) for van in self.vans.values() if not van.unit.preloads)
         reserved_for = fpga_wiping.reserved_by_vans(self.spec, users, self.last_project)
         state = DeployableState(

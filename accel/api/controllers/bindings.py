@@ -1,4 +1,4 @@
-"""/v2/bindings and /v2/moves: bind a profile to an instance, on devices that accel picks."""
+"""/v2/bindings: bind a profile to an instance, on devices that accel picks."""
 
 import uuid as uuids
 from collections.abc import Sequence
@@ -27,11 +27,11 @@ from accel.api.request_fields import (
 )
 from accel.errors import BindFailed, Invalid, NotFound
 from accel.ledger.allocation import (
+    bind_options,
     bind_profile,
     bindings,
     displacement,
     lease_terms,
-    moves,
     releases,
 )
 from accel.ledger.inventory import profiles
@@ -66,6 +66,7 @@ class NewBinding(Body):
     duration: Duration | None = None
     queue: bool = False
     queue_timeout: Duration | None = None
+    allow_drained: bool = False
 
 
 class BindingQuery(PageQuery):
@@ -104,13 +105,15 @@ class BindingsController:
           loads only public bitstreams unless `private_bitstreams` is true, and a refusal says only
           what a tenant may know. `more_deployable_uuids` binds one unit on each further card of a
           partition. They must be distinct and on one host, and the offer must be a whole card.
+        - `allow_drained` lets an admin test a drained host, which the bind must name.
         - `replaces`, the UUID of another binding, begins a move. The new binding may be on another
           host, and takes the other's project and slots. Until the move ends, the instance takes
-          only further replacements, on that host.
+          only further replacements, on that host. `POST /v2/moves` replaces them all at once.
         """
         self_service.check_binding(ctx, vars(body))
         ctx.reply_reaches_tenant = bool(body.scheduler)  # It ends up in a pod's events.
         _check_queue_fields(body)
+        _check_allow_drained(ctx, body)
         profile = _find_profile(ctx, body)
         uuid = body.uuid or str(uuids.uuid4())
         new = bindings.NewBinding(
@@ -162,27 +165,6 @@ class BindingsController:
         ctx.ledger.write(releases.delete_binding, uuid)
 
 
-class MovesController:
-    """Ends a move, which begins with a binding that `replaces` another."""
-
-    @route("POST", "/v2/moves/{uuid}/confirm", "accel:binding:delete", 204)
-    def confirm(self, ctx: RequestContext, uuid: Uuid) -> None:
-        """End an instance's move by releasing the bindings that have been replaced.
-
-        `uuid` is the instance's. The replacements must all be `Bound` with all their units, and
-        nothing may be left behind on the old host. Without a move, it does nothing.
-        """
-        ctx.ledger.write(moves.confirm, uuid)
-
-    @route("POST", "/v2/moves/{uuid}/revert", "accel:binding:delete", 204)
-    def revert(self, ctx: RequestContext, uuid: Uuid) -> None:
-        """End an instance's move by releasing the replacements.
-
-        `uuid` is the instance's. Without a move, it does nothing.
-        """
-        ctx.ledger.write(moves.revert, uuid)
-
-
 def _claim_once(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding) -> None:
     """Store the binding, unless an earlier copy of the call has."""
     if not (body.uuid and ctx.ledger.read(bindings.is_repeat, new)):
@@ -206,10 +188,11 @@ def _claim_units(ctx: RequestContext, new: bindings.NewBinding, body: NewBinding
         hostname=body.hostname,
         deployable_uuid=body.deployable_uuid,
         more_deployable_uuids=body.more_deployable_uuids,
+        allow_drained=body.allow_drained,
         spread=ctx.backend.spread,
         group_numbers=[group.number for group in groups],
     )
-    alternatives = _numa_alternatives(_restrict_to_offer(anywhere, body), body)
+    alternatives = bind_options.alternatives(anywhere, new.options)
 
     ledger = ctx.ledger
     if ctx.reply_reaches_tenant:  # An admin's refusals quote drivers and operators.
@@ -229,6 +212,16 @@ def _check_queue_fields(body: NewBinding) -> None:
         raise Invalid(f"queue: with scheduler={body.scheduler}, that scheduler does the waiting.")
     if body.queue and body.replaces:
         raise Invalid("queue: a move cannot wait in the queue; ask again when there is room.")
+
+
+def _check_allow_drained(ctx: RequestContext, body: NewBinding) -> None:
+    if not body.allow_drained:
+        return
+    ctx.authorize("accel:host:drain")
+    if not (body.hostname or body.deployable_uuid):
+        raise Invalid("allow_drained: it needs the host or the deployable to be named.")
+    if body.queue:
+        raise Invalid("allow_drained: such a bind cannot wait in the queue.")
 
 
 def _binding_options(body: NewBinding) -> BindingOptions:
@@ -274,26 +267,6 @@ def _find_profile(ctx: RequestContext, body: NewBinding) -> ProfileRecord:
     if not (body.offer and body.deployable_uuid):
         raise Invalid("device_profile_name: it is required, unless the binding names an offer.")
     return kubernetes_supply.ensure_offer_profile(ctx.ledger, body.deployable_uuid, body.offer)
-
-
-def _restrict_to_offer(request: BindRequest, body: NewBinding) -> BindRequest:
-    """Limit every unit to the body's `offer` and `scheduler`, if it names either."""
-    if not (body.offer or body.scheduler):
-        return request
-    groups = [
-        [replace(unit, offer=body.offer, scheduler=body.scheduler) for unit in group]
-        for group in request.groups
-    ]
-    return replace(request, groups=groups)
-
-
-def _numa_alternatives(anywhere: BindRequest, body: NewBinding) -> list[BindRequest]:
-    """Return the requests to try in turn, strictest first, for the body's NUMA options."""
-    one_node = replace(anywhere, same_numa_node=True)
-    named = [] if body.numa_node is None else [replace(anywhere, numa_node=body.numa_node)]
-    if body.numa_policy == "preferred":
-        return [*named, one_node, anywhere]
-    return named or [one_node if body.numa_policy else anywhere]
 
 
 def _wait_for_binding(ctx: RequestContext, uuid: str, seconds: float) -> BindingRecord:

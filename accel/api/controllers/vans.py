@@ -30,6 +30,7 @@ BitstreamChoice = Annotated[dict[ImageKey, Name], Field(min_length=1, max_length
 class VanQuery(PageQuery):
     instance: Uuid | None = None
     hostname: Text | None = None
+    guest: Name | None = Field(None, description="The guest to which they are attached.")
     state: Annotated[list[VanState], CommaSeparated] | None = None
 
 
@@ -59,7 +60,7 @@ class VansController:
         """
         states = sorted(set(query.state or ())) or LIVE
         page = ctx.ledger.read(
-            vans.list_page, query.paging(), states, query.instance, query.hostname
+            vans.list_page, query.paging(), states, query.instance, query.hostname, query.guest
         )
         return {"vans": [views.show_van(ctx, each) for each in page.items], **ctx.next_link(page)}
 

@@ -196,3 +196,26 @@ class Binding(Record):
 
 class BindingList(Paged):
     bindings: list[Binding]
+
+
+class Move(Reply):
+    bindings: list[Binding]
+    """Those at the destination."""
+
+
+class Destination(Reply):
+    """Where an instance could move."""
+
+    instance_uuid: Uuid
+    units: int
+    """How many it holds on the host that it is to leave."""
+    hostname: str | None
+    """Null if it has no place."""
+    moving: bool
+    """Its move to that host has begun."""
+    reason: str | None
+    """Why it has no place, or null."""
+
+
+class DestinationList(Reply):
+    destinations: list[Destination]

@@ -9,7 +9,7 @@ from uuid import uuid4
 import click
 from click.core import ParameterSource
 
-from accel.cli import completion, options, progress, values
+from accel.cli import completion, names, options, progress, values
 from accel.cli.binding_output import describe, failure_hint, follow_up_hint, print_binding
 from accel.cli.exit_status import CommandError, ExitStatus, note_if_outcome_unknown
 from accel.cli.output import connect, format_option, say
@@ -30,7 +30,17 @@ if TYPE_CHECKING:
     help="Keep all the units on one NUMA node: that of --numa-node, or else any.",
 )
 @options.handle_types("Use only units with this type of handle, such as PCI.")
-@click.option("--deployable", metavar="UUID", help="Use this deployable.")
+@click.option(
+    "--deployable",
+    metavar="NAME",
+    shell_complete=completion.deployables,
+    help="Use this deployable: its name, its UUID or, with --host, its PCI address.",
+)
+@click.option(
+    "--allow-drained",
+    is_flag=True,
+    help="Test a drained host, which --host or --deployable names. For admins.",
+)
 @click.option("--uuid", metavar="UUID", help="The binding's UUID; it makes the call repeatable.")
 @options.project("Bind for this project. For admins and services.")
 @click.option(
@@ -61,6 +71,7 @@ def bind(
     numa_policy: str | None,
     handle_types: Sequence[str],
     deployable: str | None,
+    allow_drained: bool,
     uuid: str | None,
     project: str | None,
     duration: int | None,
@@ -74,6 +85,8 @@ def bind(
 
     client, chosen = connect(), uuid or str(uuid4())
     queue = queue or bool(queue_timeout)
+    if deployable:
+        deployable = names.deployable(client, deployable, hostname)
     try:
         with (
             _cancel_if_interrupted(client, chosen) if queue else nullcontext(),
@@ -98,6 +111,7 @@ def bind(
                     duration=duration,
                     queue=queue,
                     queue_timeout=queue_timeout,
+                    allow_drained=allow_drained,
                 )
             if queue and wait:
                 made = _wait_in_queue(client, made, wait)
@@ -105,6 +119,8 @@ def bind(
         if error.code == "bind_failed":
             error.add_note(failure_hint(chosen))
         elif refusal := _refusal_with_reasons(error, profile):
+            if (hostname or deployable) and any(" is drained" in each for each in error.reasons):
+                refusal.add_note("With --allow-drained, an admin can test the drained host.")
             raise refusal from error
         raise
     print_binding(made, form, awaited=bool(wait))

@@ -17,12 +17,13 @@ def binding() -> None:
 
 
 @binding.command("list")
-@options.instance("Only this instance's.")
+@options.instance("Only this instance's.", by_guest=True)
 @options.host("Only those on this host.")
 @options.project("Only this project's.")
 @click.option("--failed", is_flag=True, help="Only those that failed.")
 @click.option("--queued", is_flag=True, help="Only those in the queue, in its order.")
 @click.option("--overdue", is_flag=True, help="Only those that have outlasted their lease.")
+@click.option("--moving", is_flag=True, help="Only those at either end of a move.")
 @format_option
 def list_(
     instance: str | None,
@@ -31,19 +32,26 @@ def list_(
     failed: bool,
     queued: bool,
     overdue: bool,
+    moving: bool,
     form: str,
 ) -> None:
     """List the bindings. One that failed stays until it is released.
 
-    Given several of --failed, --queued and --overdue, it lists each kind.
+    Given several of --failed, --queued, --overdue and --moving, it lists each kind.
     """
     client = connect()
     if not (found := client.bindings(instance, hostname=hostname)):
         require_host(client, hostname)
     found = [each for each in found if project in (None, each.project_id)]
-    if failed or queued or overdue:
+    if failed or queued or overdue or moving:
         states = ["BindFailed"] * failed + ["Queued"] * queued
-        found = [each for each in found if each.state in states or (overdue and each.overdue)]
+        found = [
+            each
+            for each in found
+            if each.state in states
+            or (overdue and each.overdue)
+            or (moving and (each.replaces or each.moving_to))
+        ]
     found.sort(key=lambda each: each.position or 0)
     (print_json if form == "json" else print_bindings)(found)
 

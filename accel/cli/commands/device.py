@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from accel.cli import completion, options
+from accel.cli import completion, options, values
 from accel.cli.exit_status import CommandError, ExitStatus
 from accel.cli.output import (
     connect,
@@ -108,10 +108,11 @@ def show(host: str, address: str, form: str) -> None:
 @device.command()
 @host_argument
 @address_argument
-def disable(host: str, address: str) -> None:
+@click.option("--reason", metavar="TEXT", help="Shown with the device, and kept in the history.")
+def disable(host: str, address: str, reason: str | None) -> None:
     """Keep new binds off a device. It keeps its units."""
     client = connect()
-    client.disable_device(_find_device(client, host, address).uuid)
+    client.disable_device(_find_device(client, host, address).uuid, reason)
     say(f"Device {address} of {host} is disabled.")
 
 
@@ -177,9 +178,9 @@ def _find_device(client: "Client", host: str, address: str) -> "Device":
     agent = find_host(client, host)
     found = client.devices(hostname=agent.name)
     for each in found:
-        if options.matches_address(address, each.address):
+        if values.matches_address(address, each.address):
             return each
-    skipped = [each for each in agent.skipped if options.matches_address(address, each["address"])]
+    skipped = [each for each in agent.skipped if values.matches_address(address, each["address"])]
     if skipped:
         reasons = (f"{each['driver']} skipped it: {each['reason']}" for each in skipped)
         raise CommandError(
@@ -231,4 +232,5 @@ def _state_text(found: "Device", *, closed: bool) -> str:
         health = "faulty"
     else:
         health = "closed" if closed else "ok"
-    return health if found.status == "enabled" else f"{health}, disabled"
+    reason = f" ({found.disabled_reason})" if found.disabled_reason else ""
+    return health if found.status == "enabled" else f"{health}, disabled{reason}"

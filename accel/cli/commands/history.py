@@ -7,7 +7,7 @@ from accel.cli.output import connect, format_option, format_time, print_json, pr
 
 
 @click.command()
-@options.instance("Only this instance's.")
+@options.instance("Only this instance's.", by_guest=True)
 @click.option("--van", metavar="UUID", shell_complete=completion.vans, help="Only this VAN's.")
 @options.host("Only this host's.")
 @click.option("--request", metavar="ID", help="Only what this API request led to.")

@@ -1,5 +1,6 @@
 """accel host"""
 
+import shlex
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -23,7 +24,7 @@ from accel.cli.output import (
 from accel.cli.suggestions import find_host, suggest_host
 
 if TYPE_CHECKING:
-    from accel.client import Client, Deployable, Host, Van
+    from accel.client import Client, Deployable, Destination, Host, Van
 
 POLL = 1
 FOR_EVER = 10**9
@@ -123,20 +124,27 @@ def _deployable_notes(deployables: Sequence["Deployable"]) -> list[str]:
 )
 @format_option
 def drain(name: str, reason: str | None, wait: int, form: str) -> None:
-    """Keep new binds off a host, and show what it still holds.
+    """Keep new binds off a host, and show where its instances could go.
 
-    Nothing is moved or released.
+    Nothing is moved, reserved or released. Repeat it to see what is left. To test the host before
+    you resume it, use `accel bind --host NAME --allow-drained`.
     """
     client = connect()
     with suggest_host(client, name):
         client.drain_host(name, reason)
     found = client.host(name)
+    if wait and form != "json" and (destinations := _find_destinations(client, found.name)):
+        _print_destinations(destinations)
     held = _wait_until_empty(client, found.name, wait)
     if form == "json":
-        print_json({**vars(found), "vans": held})
+        destinations = _find_destinations(client, found.name)
+        print_json({**vars(found), "vans": held, "destinations": destinations})
     elif held:
         say(f"Host {found.name} is drained, and still holds:")
         print_vans(held)
+        if not wait and (destinations := _find_destinations(client, found.name)):
+            say("")
+            _print_destinations(destinations)
     else:
         say(f"Host {found.name} is drained, and holds no units.")
     if wait and _count_in_use(held):
@@ -222,6 +230,34 @@ def _state_text(found: "Host") -> str:
     if found.drained:
         words.append(f"drained{reason}")
     return ", ".join(words)
+
+
+def _find_destinations(client: "Client", name: str) -> list["Destination"] | None:
+    """Return where the host's instances could go, or warn: the drain has succeeded either way."""
+    from accel.client import ClientError
+
+    try:
+        return client.destinations(name)
+    except ClientError as error:
+        say(f"Cannot tell where its instances could go: {error}", err=True)
+        return None
+
+
+def _print_destinations(found: Sequence["Destination"]) -> None:
+    """Print the command that moves each instance, and why the others have no place."""
+    placed = [each for each in found if each.hostname and not each.moving]
+    if placed:
+        say("These moves fit together now, in this order. Nothing is reserved for them:")
+    for each in placed:
+        command = shlex.join(["accel", "move", each.instance_uuid, "--to", str(each.hostname)])
+        say(f"  {command}  # {format_units(each.units)}")
+    if moving := [each for each in found if each.moving]:
+        say("These are under way. Confirm each once its guest has moved:")
+    for each in moving:
+        say(f"  accel move {each.instance_uuid} --confirm  # to {each.hostname}")
+    for each in found:
+        if each.reason:
+            say(f"Instance {each.instance_uuid} cannot move: {each.reason}.")
 
 
 def _wait_until_empty(client: "Client", name: str, seconds: float) -> list["Van"]:

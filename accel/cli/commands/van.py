@@ -32,7 +32,7 @@ def van() -> None:
 
 
 @van.command("list")
-@options.instance("Only this instance's.")
+@options.instance("Only this instance's.", by_guest=True)
 @options.host("Only those on this host.")
 @format_option
 def list_(instance: str | None, hostname: str | None, form: str) -> None:

@@ -10,6 +10,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from accel.db import tables
+from accel.db.database import Raced
 from accel.errors import Conflict, NotFound, OverQuota, Refused, Unavailable
 from accel.ledger.allocation import arqs, bindings, claims, ownership
 from accel.ledger.allocation.arqs import ARQ
@@ -67,6 +68,24 @@ def bind(
         with suppress(Refused, OverQuota):
             return _bind_around_offered(ledger, new, request, allocations)
     return _bind_around_offered(ledger, new, alternatives[-1], allocations)
+
+
+def bind_on_locked_host(
+    tx: Transaction,
+    new: NewBinding,
+    alternatives: Sequence[BindRequest],
+    allocations: KnownAllocations | None,
+) -> None:
+    """Like `bind`, within a transaction that has locked the host which the alternatives name."""
+    for request in alternatives:
+        try:
+            narrowed, ranked = rank_hosts(tx, new, request)
+            break
+        except (Refused, OverQuota):
+            if request is alternatives[-1]:
+                raise
+    if not _try_claim(tx, new, narrowed, ranked, allocations):
+        raise Raced
 
 
 def _bind_around_offered(
@@ -189,7 +208,10 @@ def _try_claim(
         row.update(binding_uuid=new.uuid, state=ArqState.BIND_STARTED)
         arq = claims.ClaimedArq(next(slots), row, incoming=bool(replaced))
         new_claims.append(claims.Claim(deployable, van, arq))
-    bindings.add(tx, new, deployables[0].row.hostname, project, len(rows))
+    hostname = deployables[0].row.hostname
+    bindings.add(tx, new, hostname, project, len(rows))
+    if replaced and not same_host:
+        bindings.record_move(tx, "started", new.uuid)
     claims.write(tx, new_claims, allocations, deployables)
     return True
 

@@ -206,6 +206,25 @@ def list_incomplete(tx: Transaction, where: Condition) -> list[BindingRecord]:
     return _to_records(tx, tx.execute(query.order_by(BINDING.id)).all())
 
 
+def list_replacements(tx: Transaction, instance: str) -> list[BindingRecord]:
+    """Return the bindings at the destination of an instance's move that the caller may see."""
+    incoming = (BINDING.instance_uuid == instance) & BINDING.replaces.is_not(None)
+    query = SHOWN.where(incoming, tx.visible(bindings)).order_by(BINDING.id)
+    return _to_records(tx, tx.execute(query).all())
+
+
+def record_move(tx: Transaction, event: str, replacement: str) -> None:
+    """Record `move.EVENT` for the move that this binding is the destination of."""
+    row = tx.execute(BY_UUID, {"uuid": replacement}).one()
+    tx.record_event(
+        f"move.{event}",
+        hostname=row.moving_from,
+        instance_uuid=row.instance_uuid,
+        project_id=row.project_id,
+        detail=f"from {row.moving_from} to {row.hostname}",
+    )
+
+
 def is_being_replaced(tx: Transaction, uuid: str) -> bool:
     """Return whether a move that is still in progress is to replace this binding."""
     return tx.execute(sa.select(BINDING.id).where(BINDING.replaces == uuid)).first() is not None

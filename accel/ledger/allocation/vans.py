@@ -83,9 +83,12 @@ def list_page(
     states: Sequence[VanState],
     instance: str | None,
     hostname: str | None,
+    guest: str | None = None,
 ) -> Page[VanRecord]:
     """Return a page of the VANs in these states that the caller may see."""
     chosen = paging.filter_by((vans.c.instance_uuid, instance), (hosts.c.name, hostname))
+    if guest:
+        chosen &= vans.c.attachment["guest"].as_string() == guest
     query = SHOWN.where(chosen, vans.c.state.in_(states), tx.visible(vans))
     return paging.read_page(tx, query, vans, wanted, _to_records)
 

@@ -48,6 +48,13 @@ def get_host(tx: Transaction, name: str) -> HostRecord:
     raise NotFound(f"Host not found with name={name!r}; no agent has reported as that.")
 
 
+def names(tx: Transaction, ids: Sequence[int]) -> list[str]:
+    """Return the names of those of these hosts that exist, in the same order."""
+    rows = tx.execute(sa.select(hosts.c.id, hosts.c.name).where(hosts.c.id.in_(ids)))
+    by_id = {row.id: row.name for row in rows}
+    return [by_id[each] for each in ids if each in by_id]
+
+
 def lock_host(tx: Transaction, name: str) -> HostRecord:
     """Lock the host with this name, and return it as it is under the lock."""
     found = get_host(tx, name)

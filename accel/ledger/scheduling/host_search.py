@@ -85,6 +85,8 @@ class HostSearch:
 
     def __post_init__(self) -> None:
         self.request = with_default_project(self.tx, self.request)
+        if self.request.avoided_host:
+            self._tried.add(self.request.avoided_host)
 
     def run(self, only_host: int | None, wanted: int = 1) -> list[HostCandidate]:
         """Return hosts on which the request fits, best first. Stop once it has `wanted`."""
@@ -219,7 +221,7 @@ def usable_states(
         named = (request.deployable_uuid, *request.more_deployable_uuids)
         if not on_node or (request.deployable_uuid and row.uuid not in named):
             continue
-        state = each.state().for_project(request.project)
+        state = each.state(allow_drained=request.allow_drained).for_project(request.project)
         if not request.groups[0][0].scheduler:  # What a scheduler has granted is never held back.
             state = state.with_hold(request.usable_holds).with_grants()
         if row.rp_uuid in request.closed_providers:
@@ -322,10 +324,13 @@ def _build_refusal(search: HostSearch) -> Refused:
     hosts = (
         "no host" if search.only_host is None and not search.gave_up else "no host that was tried"
     )
+    if request.avoided_host:
+        hosts = hosts.replace("no host", "no other host")
     reasons = [*describe_lacks(request, hosts, lacks), *reasons]
     if not reasons and not search.gave_up:
         classes = dict.fromkeys(unit.resource_class for units in request.groups for unit in units)
         where = "" if request.numa_node is None else f" on NUMA node {request.numa_node}"
+        where += " of another host" if request.avoided_host else ""
         reasons = [f"no device{where} offers {' with '.join(classes)}"]
     if request.same_numa_node and len(request.groups) > 1:
         reasons.insert(0, "all its groups must be on one NUMA node")

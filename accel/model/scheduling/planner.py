@@ -50,6 +50,10 @@ class BindRequest:
     """The UUIDs of the instance's VANs that the new units are to join."""
     usable_holds: frozenset[str] = frozenset()
     """The UUIDs of the queued bindings whose held-back cards it may take."""
+    avoided_host: int | None = None
+    """The id of the host that a move is to leave."""
+    allow_drained: bool = False
+    """It may use the host that it names, even if that is drained."""
 
 
 def plan_host(

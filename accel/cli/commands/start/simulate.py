@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from accel.cli.exit_status import CommandError, ExitStatus
-from accel.cli.options import matches_address
 from accel.cli.output import say
+from accel.cli.values import matches_address
 
 RESULTS = {
     "break": "Cleaning now fails on {}.",

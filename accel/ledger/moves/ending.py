@@ -28,6 +28,7 @@ def confirm(tx: Transaction, instance: str) -> None:
     staying = [row for row in rows if row.binding_uuid not in replaced]
     _require_on_host(tx, staying, incoming[0].host_id)
 
+    bindings.record_move(tx, "confirmed", incoming[0].binding_uuid)
     releases.delete_detached(tx, [row for row in rows if row.binding_uuid in replaced])
     is_incoming = ARQ.id.in_([row.id for row in incoming])
     tx.execute(tables.arqs.update().where(is_incoming), {"incoming": False, "updated_at": tx.now})
@@ -44,6 +45,7 @@ def revert(tx: Transaction, instance: str) -> None:
     """End the instance's move by releasing the bindings at its destination."""
     _, incoming = _lock_arqs(tx, instance)
     if incoming:
+        bindings.record_move(tx, "reverted", incoming[0].binding_uuid)
         releases.delete_detached(tx, incoming)
         lease_terms.recheck_expired(tx, instance)
 

@@ -1,0 +1,1 @@
+"""Moves of an instance to another host: starting and ending one, and planning a drain."""
