@@ -24,7 +24,15 @@ from accel.api.controllers import (
     ui,
     vans,
 )
-from accel.api.controllers.inventory import attributes, deployables, devices, hosts, profiles
+from accel.api.controllers.inventory import (
+    apply,
+    attributes,
+    deployables,
+    devices,
+    hosts,
+    labels,
+    profiles,
+)
 from accel.api.controllers.sharing import leases, queue, quotas, tokens, usage
 from accel.api.http.routing import Application, Route, list_routes
 from accel.api.long_poll import BindPoller, WaitSlots
@@ -45,8 +53,10 @@ CONTROLLERS = (
     history.HistoryController(),
     adoptions.AdoptionsController(),
     devices.DevicesController(),
+    labels.LabelsController(),
     deployables.DeployablesController(),
     attributes.AttributesController(),
+    apply.ApplyController(),
     hosts.HostsController(),
     fleet.FleetController(),
     supply.SupplyController(),

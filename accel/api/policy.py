@@ -22,6 +22,7 @@ MEMBER = "rule:project_member_or_service"
 READER = "rule:project_reader_or_admin"
 SERVICE = "rule:service_api or rule:admin_api"
 ANYONE_IN_PROJECT = "rule:admin_or_owner"
+EDIT_ATTRIBUTES = "rule:cyborg:attribute:create and rule:cyborg:attribute:delete"
 ALL_PROJECTS = "accel:all_projects"
 FORCE = "accel:force_release"
 FOR_PROJECT = "accel:binding:for_project"
@@ -76,6 +77,8 @@ RULES: dict[str, tuple[str, str | None, str]] = {
     "cyborg:device:disable": (ADMIN, None, "Disable a device"),
     "cyborg:device:clean": (ADMIN, None, "Erase an idle drive that is not known to be clean"),
     "accel:device:forget": (ADMIN, None, "Forget a device that is gone for good"),
+    "accel:device:label": (EDIT_ATTRIBUTES, None, "Add and remove a device's labels"),
+    "accel:device:pin": (EDIT_ATTRIBUTES, None, "Pin a device to some types, or unpin it"),
     "cyborg:deployable:get_all": (MANAGER, None, "List deployables"),
     "cyborg:deployable:get_one": (MANAGER, None, "Show a deployable"),
     "cyborg:deployable:program": (ADMIN, None, "Program an idle region"),
@@ -131,6 +134,12 @@ RULES: dict[str, tuple[str, str | None, str]] = {
     "accel:quota:get_one": (READER, None, "Show a project's quota"),
     "accel:quota:update": (ADMIN, None, "Set a project's quota"),
     "accel:quota:delete": (ADMIN, None, "Delete a project's quota"),
+    "accel:apply": (
+        "rule:cyborg:device_profile:create or rule:cyborg:attribute:create"
+        " or rule:accel:quota:update",
+        None,
+        "Apply profiles, labels and quotas. Each section also needs the rules of its own routes",
+    ),
     "accel:usage:get": (READER, None, "Report usage"),
     "accel:queue:get_all": (f"{READER} or rule:service_api", None, "List queued bindings"),
     "accel:history:get_all": (ADMIN, None, "Read the history"),

@@ -147,6 +147,8 @@ def show_deployable(ctx: RequestContext, record: DeployableRecord) -> replies.De
         "foreign": [{"name": each.name, "offer": each.place.offer} for each in spec.foreign],
         "unavailable": unavailable,
         "closed": spec.closed,
+        "labels": record.labels,
+        "pins": record.pins,
         "wiping": _show_wiping(ctx, record),
         "placement": _show_provider(record.publication),
         "supply": {

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from accel.cli.commands import (
+    apply,
     attach,
     audit,
     bind,
@@ -36,6 +37,7 @@ SECTIONS: dict[str, list[click.Command]] = {
         host.host,
         move.move,
         device.device,
+        apply.apply,
         reset_gpu.reset_gpu,
         history.history,
         audit.audit,

@@ -1,5 +1,6 @@
 """A typed client of the accel API. The names in `__all__` are public."""
 
+from accel.client.apply import Difference, LabelChange, LabelsAndPins, ProfileChange, QuotaChange
 from accel.client.client import Client
 from accel.client.errors import ApiError, BindError, ClientError, Unreachable
 from accel.client.types import (
@@ -53,6 +54,7 @@ __all__ = [
     "Deployable",
     "Destination",
     "Device",
+    "Difference",
     "Drive",
     "Event",
     "Explanation",
@@ -61,12 +63,16 @@ __all__ = [
     "HeldBackCards",
     "Host",
     "HostMap",
+    "LabelChange",
+    "LabelsAndPins",
     "Offer",
     "Partition",
     "PeerLink",
     "Profile",
+    "ProfileChange",
     "QueuedBinding",
     "Quota",
+    "QuotaChange",
     "Token",
     "Unchecked",
     "Unreachable",

@@ -3,6 +3,7 @@
 from typing import Self
 
 from accel.client import environment
+from accel.client.apply import ApplyMethods
 from accel.client.bindings import BindingMethods
 from accel.client.inventory import InventoryMethods
 from accel.client.profiles import ProfileMethods
@@ -13,7 +14,13 @@ from accel.client.vans import VanMethods
 
 
 class Client(
-    BindingMethods, InventoryMethods, ProfileMethods, ProjectMethods, ReportMethods, VanMethods
+    ApplyMethods,
+    BindingMethods,
+    InventoryMethods,
+    ProfileMethods,
+    ProjectMethods,
+    ReportMethods,
+    VanMethods,
 ):
     """A client of one accel service. `url` may end in /v2 or not.
 

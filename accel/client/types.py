@@ -266,6 +266,8 @@ class Deployable:
     closed: str | None = None
     not_offered: Sequence[Mapping[str, str]] = ()
     wiping: Mapping[str, Any] | None = None
+    labels: Sequence[str] = ()
+    pins: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -259,6 +259,9 @@ class DeployableRecord(Record):
     loaded: Image | None
     publication: Publication
     attributes: Sequence[AttributeRecord]
+    labels: Sequence[str] = ()
+    """The traits that operators have added."""
+    pins: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

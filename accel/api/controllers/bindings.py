@@ -262,6 +262,8 @@ def _find_profile(ctx: RequestContext, body: NewBinding) -> ProfileRecord:
         raise Invalid("deployable_uuid: a binding that names an offer or a scheduler needs it.")
     if body.more_deployable_uuids and not (body.offer and body.scheduler):
         raise Invalid("more_deployable_uuids: it needs an offer and a scheduler.")
+    if body.device_profile_name and body.replaces:
+        return ctx.ledger.read(profiles.get_for_move, body.device_profile_name, body.replaces)
     if body.device_profile_name:
         return ctx.ledger.read(profiles.get, body.device_profile_name)
     if not (body.offer and body.deployable_uuid):

@@ -94,6 +94,7 @@ class HistoryController:
         - `deployable.changed`: its offers changed (their names).
         - `attribute.created`, `attribute.deleted`: an admin changed one (`KEY=VALUE`).
         - `profile.created`, `profile.deleted`: an admin changed one.
+        - `profile.updated`: an apply changed one (`groups`, or else `description`).
 
         The rest are about hosts and projects.
 

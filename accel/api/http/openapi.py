@@ -46,6 +46,7 @@ ERRORS = {
     "another project's. `attached`: a guest has the VAN, so detach it first. "
     "`refused`: no device can serve the request now, and nothing was stored. "
     "`over_quota`: the project's quota forbids it, and nothing was stored. "
+    "`needs_force`: an apply would change a profile that Nova may read again. "
     "`queue_full`: the project has as many queued bindings as it may. "
     "`bind_failed`: the claim was made and then failed on the host, or Nova's lookup found a "
     "request without a device. `released`: a binding with that `uuid` has been released.",

@@ -222,6 +222,10 @@ class Deployable(Record):
     unavailable: Unavailable
     closed: str | None
     """Why its driver offers no units of it, or null."""
+    labels: Sequence[str]
+    """The traits that operators have added to its offers."""
+    pins: Sequence[str]
+    """The only offers or modes that operators let it serve, if there are any."""
     wiping: Wiping | None
     """Null unless it is an FPGA."""
     placement: PlacementProvider | None

@@ -34,7 +34,7 @@ address_argument = click.argument(
 
 @click.group()
 def device() -> None:
-    """Show, disable, erase and forget single cards."""
+    """Show, label, pin, disable, erase and forget single cards."""
 
 
 @device.command("list")
@@ -95,6 +95,8 @@ def show(host: str, address: str, form: str) -> None:
         "Model": found.model,
         "Serial": ", ".join(each.serial for each in found.drives if each.serial) or None,
         "Driver": found.driver,
+        "Labels": sorted({label for each in parts for label in each.labels}) or None,
+        "Pinned to": sorted({pin for each in parts for pin in each.pins}) or None,
         "UUID": found.uuid,
     }
     print_table(["Field", "Value"], (row for row in facts.items() if row[1] is not None))
@@ -126,6 +128,60 @@ def enable(host: str, address: str) -> None:
     client.enable_device(found.uuid)
     but = f", but unusable: {found.fault}" if found.fault else ""
     say(f"Device {address} of {host} is enabled{but}.")
+
+
+@device.command()
+@host_argument
+@address_argument
+@click.argument("traits", metavar="[TRAIT]...", nargs=-1, shell_complete=completion.traits)
+@click.option(
+    "--remove",
+    multiple=True,
+    metavar="TRAIT",
+    shell_complete=completion.traits,
+    help="A label to remove. May be repeated.",
+)
+def label(host: str, address: str, traits: Sequence[str], remove: Sequence[str]) -> None:
+    """Add traits to a device, or remove them.
+
+    A profile can then require or forbid them, and Placement and Kubernetes are told. Units that
+    are held stay. To label many devices, use `accel apply`.
+
+    \b
+    accel device label gpu-01 18:00.0 CUSTOM_TRAINING
+    accel device label gpu-01 18:00.0 --remove CUSTOM_TRAINING
+    """
+    if not (traits or remove):
+        raise click.UsageError("Give a TRAIT to add, or --remove TRAIT.")
+    client = connect()
+    add, remove = ([each.upper() for each in typed] for typed in (traits, remove))
+    now = client.label_device(_find_device(client, host, address).uuid, add, remove)
+    labels = f"the labels {', '.join(now.labels)}" if now.labels else "no labels"
+    say(f"Device {address} of {host} has {labels}.")
+
+
+@device.command()
+@host_argument
+@address_argument
+@click.argument("types", metavar="[TYPE]...", nargs=-1)
+@click.option("--undo", is_flag=True, help="Let it serve every type again.")
+def pin(host: str, address: str, types: Sequence[str], undo: bool) -> None:
+    """Fix a card's type, so that it no longer follows demand.
+
+    A TYPE is an offer's name or id from `accel device show`. The card then serves only those
+    types, to everyone. They replace any earlier pins. Units that are held stay.
+
+    \b
+    accel device pin gpu-01 18:00.0 1g.10gb 3g.40gb
+    accel device pin gpu-01 18:00.0 whole
+    accel device pin gpu-01 18:00.0 --undo
+    """
+    if bool(types) == undo:
+        raise click.UsageError("Give either a TYPE or --undo.")
+    client = connect()
+    now = client.pin_device(_find_device(client, host, address).uuid, types)
+    state = f"pinned to {', '.join(now.pins)}" if now.pins else "not pinned"
+    say(f"Device {address} of {host} is {state}.")
 
 
 @device.command()

@@ -1,7 +1,6 @@
 """accel profile"""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO
@@ -10,15 +9,10 @@ import click
 
 from accel.cli import completion, options
 from accel.cli.exit_status import CommandError
-from accel.cli.files import profile_drafts
+from accel.cli.files import profile_drafts, profile_hints
 from accel.cli.files.profile_drafts import MODEL_KEY, TARGET_KEY, Pair, ProfileDraft
 from accel.cli.output import connect, format_option, print_json, print_table, say
-from accel.cli.suggestions import (
-    ProfileSpellChecker,
-    function_warnings,
-    model_warnings,
-    suggest_profile,
-)
+from accel.cli.suggestions import suggest_profile
 
 if TYPE_CHECKING:
     from accel.client import Client, Profile
@@ -92,7 +86,7 @@ def create(
 
     The flags make one group. Each GROUP is KEY=VALUE pairs with commas between, or JSON.
     NAME and --description replace those of a file. --count, --affinity and --for-container
-    apply to every group.
+    apply to every group. To change a profile, or to give a file again, use `accel apply`.
 
     \b
     accel profile create train --resource PGPU=4 --model H100,A100 --affinity nvlink
@@ -131,13 +125,7 @@ def create(
     client = connect()
     made = _create_all(client, wanted)
     _print_profiles(made if len(made) > 1 else made[0], form)
-    pairs = [pair for draft in wanted for group in draft.groups for pair in group.items()]
-    warnings = (
-        *ProfileSpellChecker(client).warnings(key for key, _ in pairs),
-        *function_warnings(client, (v for key, v in pairs if key == "accel:function_name")),
-        *model_warnings(client, (value for key, value in pairs if key == MODEL_KEY)),
-        *(warning for draft in wanted for warning in _affinity_warnings(draft)),
-    )
+    warnings = profile_hints.list_warnings(client, wanted)
     say(*(f"Warning: {warning}" for warning in warnings), err=True)
 
 
@@ -171,9 +159,11 @@ def delete(names: Sequence[str]) -> None:
 
 
 def _drafts_from_file(file: BinaryIO) -> list[ProfileDraft]:
-    from accel.cli.files.profile_files import MAX_BYTES, ProfileFile
+    from accel.cli.files.profile_files import ProfileFile
+    from accel.cli.files.yaml_file import load
 
-    return ProfileFile(getattr(file, "name", "<stdin>")).read(file.read(MAX_BYTES + 1))
+    name, data = load(file)
+    return ProfileFile(name).read(data)
 
 
 def _draft_from_arguments(groups: Sequence[str], flags: Sequence[Pair]) -> ProfileDraft:
@@ -205,19 +195,6 @@ def _parse_pairs(text: str) -> Iterator[Pair]:
         yield key, value, ""
 
 
-def _affinity_warnings(draft: ProfileDraft) -> Iterator[str]:
-    """Yield a warning for each affinity that only one of several units has."""
-    from accel.model.profiles import AFFINITY, parse_groups
-
-    units = Counter(each.affinity for each in parse_groups(draft.groups) for _ in each.classes())
-    for affinity, count in units.items():
-        if affinity and count == 1 < units.total():
-            yield (
-                f"only one unit of {draft.name} has {AFFINITY}={affinity}; "
-                "give the key to each group that must share it."
-            )
-
-
 def _create_all(client: "Client", wanted: Sequence[ProfileDraft]) -> list["Profile"]:
     """Create all the profiles or none, so that a corrected file can be given again."""
     from accel.client import ClientError
@@ -240,7 +217,6 @@ def _create_all(client: "Client", wanted: Sequence[ProfileDraft]) -> list["Profi
 def _create(client: "Client", draft: ProfileDraft) -> "Profile":
     """Create one profile. If it is refused, add the line of the mistake and a spelling hint."""
     from accel.client import ApiError
-    from accel.model.profile_values import HINT
 
     try:
         return client.create_profile(str(draft.name), draft.groups, draft.description)
@@ -248,10 +224,7 @@ def _create(client: "Client", draft: ProfileDraft) -> "Profile":
         if error.code not in ("invalid", "conflict"):
             raise
         refusal = str(error).removeprefix("[0].")  # The body is a list of one profile.
-        key = None if HINT in refusal else draft.key_named_in(refusal)
-        near = key and ProfileSpellChecker(client).correction(key)
-        hint = f" {HINT}{near}?" if near else ""
-        raise CommandError(f"{draft.location_of(refusal)}{refusal}{hint}") from error
+        raise CommandError(profile_hints.explain_refusal(client, draft, refusal)) from error
 
 
 def _print_profiles(found: "Profile | list[Profile]", form: str) -> None:

@@ -50,8 +50,7 @@ class ProfileDraft:
 
     def location_of(self, refusal: str) -> str:
         """Return where the field that the API's error message names was written."""
-        named = [name for name in self.locations if refusal.startswith(name)]
-        return self.locations[max(named, key=len)] if named else ""
+        return find_location(self.locations, refusal)
 
     def key_named_in(self, refusal: str) -> str | None:
         """Return the key that the API's error message names."""
@@ -60,6 +59,12 @@ class ProfileDraft:
                 if refusal.startswith(_api_field_name(number, key)):
                     return key
         return None
+
+
+def find_location(locations: Mapping[str, str], refusal: str) -> str:
+    """Return the location of the longest field name with which an error message begins."""
+    named = [name for name in locations if refusal.startswith(name)]
+    return locations[max(named, key=len)] if named else ""
 
 
 def from_flags(

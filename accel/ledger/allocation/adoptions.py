@@ -11,6 +11,7 @@ from accel.errors import Conflict, Invalid
 from accel.ledger import deployable_store
 from accel.ledger.allocation import arqs, bindings, claims, displacement, releases, vans
 from accel.ledger.deployable_store import Owner, StoredDeployable, Van
+from accel.ledger.inventory import profiles
 from accel.ledger.inventory.profiles import get as get_profile
 from accel.ledger.transaction import Transaction
 from accel.model import arq_uuids
@@ -117,7 +118,7 @@ def _require_same_profile(
 ) -> None:
     """Raise Conflict if the VANs were bound or adopted with another profile."""
     chosen = ARQ.uuid.in_([van.owner.arq_uuid for _, van in held])
-    query = sa.select(ARQ.van_uuid, tables.profiles.c.name).join(tables.profiles).where(chosen)
+    query = sa.select(ARQ.van_uuid, profiles.NAME.label("name")).join(tables.profiles).where(chosen)
     for row in tx.execute(query):
         if row.name != new.profile.name:
             raise Conflict(

@@ -12,6 +12,7 @@ from accel.db.database import Raced
 from accel.db.tables import arqs, profiles, vans
 from accel.errors import NotFound
 from accel.ledger import paging
+from accel.ledger.inventory.profiles import NAME as PROFILE_NAME
 from accel.ledger.inventory.profiles import get as get_profile
 from accel.ledger.transaction import OWN_ARQ, Condition, Transaction
 from accel.model.hardware import Unit
@@ -27,7 +28,7 @@ FAILED_UNDER_NOVA = (ARQ.state == ArqState.BIND_FAILED) & ARQ.binding_uuid.is_(N
 SHOWN = sa.select(
     *ARQ["id", "uuid", "created_at", "updated_at", "state", "group_id", "project_id", "hostname"],
     *ARQ["rp_uuid", "instance_uuid", "binding_uuid", "van_uuid", "fault"],
-    profiles.c.name.label("profile_name"),
+    PROFILE_NAME.label("profile_name"),
     vans.c.unit,
 ).select_from(arqs.join(profiles).outerjoin(vans, vans.c.uuid == ARQ.van_uuid))
 LOCKED = sa.select(

@@ -5,7 +5,7 @@ the only offers that the deployable may serve.
 """
 
 import uuid as uuids
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ def create(tx: Transaction, id_or_uuid: int | str, key: str, value: str) -> Attr
     """Add an operator's attribute to a deployable, and apply it if it is a trait or a mode."""
     if key == "rc":
         raise Invalid("key: 'rc' is the resource class, which the driver sets.")
-    if key.startswith("trait") and not _is_trait(value):
+    if key.startswith("trait") and not is_trait(value):
         raise Invalid("value: a trait is a standard one, or CUSTOM_ followed by A-Z, 0-9 and _.")
     column = deployables.c.id if isinstance(id_or_uuid, int) else deployables.c.uuid
     found = deployable_store.lock(tx, column == id_or_uuid)
@@ -63,6 +63,37 @@ def delete(tx: Transaction, uuid: str) -> None:
     _record_change(tx, deployable, "attribute.deleted", f"{attribute.key}={attribute.value}")
 
 
+def edit(
+    tx: Transaction,
+    deployable: StoredDeployable,
+    kind: str,
+    add: Collection[str],
+    remove: Collection[str],
+) -> None:
+    """Add and remove values of a locked deployable's attributes, of the kind "trait" or "mode".
+
+    A value that is there already is not added again. The caller has checked the values.
+    """
+    rows = _operators_rows(tx, deployable)
+    of_kind = [r for r in rows if r.key == kind or (kind == "trait" and r.key.startswith(kind))]
+    gone = [row for row in of_kind if row.value in remove]
+    new = sorted(set(add) - {row.value for row in of_kind})
+    if new and len(rows) - len(gone) + len(new) > MAX_ATTRIBUTES:
+        raise Conflict(
+            f"{deployable.row.name} may have {MAX_ATTRIBUTES} labels, pins and other attributes."
+        )
+    if gone:
+        tx.execute(attributes.delete().where(attributes.c.id.in_([row.id for row in gone])))
+    if new:
+        added = [_new_row(tx, deployable, kind, value, from_driver=False) for value in new]
+        tx.execute(attributes.insert(), added)
+    for row in gone:
+        deployable.record_event("attribute.deleted", detail=f"{row.key}={row.value}")
+    for value in new:
+        deployable.record_event("attribute.created", detail=f"{kind}={value}")
+    load_overrides(tx, deployable)
+
+
 def get(tx: Transaction, uuid: str) -> AttributeRecord:
     rows = tx.execute(sa.select(attributes).where(attributes.c.uuid == uuid)).all()
     for record in _to_records(rows):
@@ -91,7 +122,7 @@ def by_deployable(tx: Transaction, ids: Sequence[int]) -> dict[int, list[Attribu
 def load_overrides(tx: Transaction, deployable: StoredDeployable) -> None:
     """Set the deployable's added traits and pinned modes from its operator's attributes."""
     rows = _operators_rows(tx, deployable)
-    traits = {row.value for row in rows if row.key.startswith("trait") and _is_trait(row.value)}
+    traits = {row.value for row in rows if row.key.startswith("trait") and is_trait(row.value)}
     modes = tuple(sorted({row.value for row in rows if row.key == "mode"}))
     deployable.overrides = replace(deployable.overrides, traits=tuple(sorted(traits)), modes=modes)
 
@@ -118,7 +149,7 @@ def _to_records(rows: Sequence[sa.Row[Any]]) -> list[AttributeRecord]:
     ]
 
 
-def _is_trait(name: str) -> bool:
+def is_trait(name: str) -> bool:
     """Whether this is a standard trait's name, or a valid custom one."""
     return bool(CUSTOM_NAME.fullmatch(name)) or name in os_traits.get_traits()
 

@@ -97,6 +97,8 @@ def _to_records(tx: Transaction, rows: Sequence[sa.Row[Any]]) -> list[Deployable
             loaded=deployable.loaded,
             publication=deployable.publication,
             attributes=their_attributes[row.id],
+            labels=deployable.overrides.traits,
+            pins=deployable.overrides.modes,
         )
         for row, deployable in zip(rows, deployable_store.load_from_rows(tx, rows), strict=True)
     ]

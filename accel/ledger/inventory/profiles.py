@@ -1,12 +1,19 @@
-"""Device profiles: creating, finding and deleting them."""
+"""Device profiles: creating, finding, changing and deleting them.
+
+A row's groups never change. A profile that gets other groups gets a new row, which takes over its
+name and UUID. The earlier row stays until the profile is deleted, so that the ARQs, the queued
+bindings and the binds in progress that refer to its id keep the groups that they began with.
+"""
 
 import uuid as uuids
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
+from accel.db.database import Raced
 from accel.db.tables import arqs, profiles
 from accel.drivers.profile_rules import DRIVER_RULES
 from accel.errors import Conflict, NotFound
@@ -17,7 +24,11 @@ from accel.model import profile_checks
 from accel.model.profiles import parse_groups
 from accel.model.records import Page, Paging, ProfileRecord
 
-BY_NAME_OR_UUID = sa.select(profiles).where(
+IS_CURRENT = profiles.c.former_name.is_(None)
+NAME = sa.func.coalesce(profiles.c.former_name, profiles.c.name)
+"""The name of the profile of which a row is the current or an earlier version."""
+CURRENT = sa.select(profiles).where(IS_CURRENT)
+BY_NAME_OR_UUID = CURRENT.where(
     profiles.c.name.in_(sa.bindparam("names")) | profiles.c.uuid.in_(sa.bindparam("uuids"))
 )
 
@@ -30,9 +41,7 @@ def create(
     uuid: str | None = None,
 ) -> ProfileRecord:
     """Store a new profile. Raise Invalid if nothing could serve it, and Conflict if it exists."""
-    profile_checks.require_satisfiable(
-        parse_groups(groups), DRIVER_RULES, partial(was_ever_offered, tx)
-    )
+    _require_satisfiable(tx, groups)
     uuid = uuid or str(uuids.uuid4())
     if taken := _find(tx, [name, uuid]):
         field, value = ("name", name) if name in taken else ("uuid", uuid)
@@ -43,15 +52,59 @@ def create(
     return get(tx, uuid)
 
 
+def update(
+    tx: Transaction,
+    old: ProfileRecord,
+    groups: Sequence[Mapping[str, str]],
+    description: str | None,
+) -> None:
+    """Change a profile, for later binds only. Raise Invalid if nothing could serve its groups."""
+    this = profiles.update().where(profiles.c.id == old.id, IS_CURRENT)
+    values = {"description": description, "updated_at": tx.now}
+    if has_same_groups := list(groups) == list(old.groups):
+        changed = tx.execute(this, values)
+    else:
+        _require_satisfiable(tx, groups)
+        unused = str(uuids.uuid4())
+        changed = tx.execute(this, {"former_name": old.name, "name": unused, "uuid": unused})
+    if not changed.rowcount:
+        raise Raced
+    if not has_same_groups:
+        kept = {"uuid": old.uuid, "name": old.name, "created_at": old.created_at}
+        tx.execute(profiles.insert(), {**kept, **values, "groups": groups})
+    detail = "description" if has_same_groups else "groups"
+    project = tx.caller.project_id
+    tx.record_event("profile.updated", subject=old.name, project_id=project, detail=detail)
+
+
 def get(tx: Transaction, key: str) -> ProfileRecord:
     """Return the profile with this UUID or name, or raise NotFound."""
     return _get_all(tx, [key])[0]
 
 
+def get_for_move(tx: Transaction, key: str, replaced: str) -> ProfileRecord:
+    """Like `get`, but with the groups that the binding `replaced` has, if it is of this profile.
+
+    A guest that moves needs the devices that it had, whatever has become of the profile.
+    """
+    current = get(tx, key)
+    query = (
+        sa.select(profiles.c.id, profiles.c.groups)
+        .join(arqs)
+        .where(arqs.c.binding_uuid == replaced, profiles.c.former_name == current.name)
+    )
+    earlier = tx.execute(query.where(tx.visible(arqs)).limit(1)).first()
+    return replace(current, id=earlier.id, groups=earlier.groups) if earlier else current
+
+
+def list_all(tx: Transaction) -> list[ProfileRecord]:
+    return [_to_record(row) for row in tx.execute(CURRENT.order_by(profiles.c.name))]
+
+
 def list_profiles(
     tx: Transaction, wanted: Paging, names: Sequence[str] | None
 ) -> Page[ProfileRecord]:
-    query = sa.select(profiles)
+    query = CURRENT
     if names is not None:
         query = query.where(profiles.c.name.in_(names))
     return paging.read_page(
@@ -62,15 +115,24 @@ def list_profiles(
 def delete(tx: Transaction, keys: Sequence[str]) -> None:
     """Delete the profiles with these names or UUIDs, or none if one is missing or in use."""
     chosen = {profile.id: profile for profile in _get_all(tx, keys)}
-    used = sa.select(arqs.c.profile_id, arqs.c.uuid).where(arqs.c.profile_id.in_(chosen))
-    if user := tx.execute(used.limit(1)).first():
+    earlier = profiles.c.former_name.in_([profile.name for profile in chosen.values()])
+    used = sa.select(NAME.label("name"), arqs.c.uuid).join_from(profiles, arqs)
+    if user := tx.execute(used.where(profiles.c.id.in_(chosen) | earlier).limit(1)).first():
         raise Conflict(
-            f"Device profile {chosen[user.profile_id].name} is used by accelerator request "
+            f"Device profile {user.name} is used by accelerator request "
             f"{user.uuid}; delete its requests and bindings first."
         )
-    tx.execute(profiles.delete().where(profiles.c.id.in_(chosen)))
+    deleted = tx.execute(profiles.delete().where(profiles.c.id.in_(chosen), IS_CURRENT))
+    if deleted.rowcount != len(chosen):
+        raise Raced
+    tx.execute(profiles.delete().where(earlier))
     for profile in chosen.values():
         tx.record_event("profile.deleted", subject=profile.name, project_id=tx.caller.project_id)
+
+
+def _require_satisfiable(tx: Transaction, groups: Sequence[Mapping[str, str]]) -> None:
+    was_offered = partial(was_ever_offered, tx)
+    profile_checks.require_satisfiable(parse_groups(groups), DRIVER_RULES, was_offered)
 
 
 def _find(tx: Transaction, keys: Sequence[str]) -> dict[str, ProfileRecord]:

@@ -93,7 +93,9 @@ def read(tx: Transaction, instance: str) -> Source:
         if not (row.incoming or row.moving_to):
             units_of[row.binding_uuid].append(row)
     old = [
-        OldBinding(uuid, profiles.get(tx, units[0].profile_name), units[0].options, units)
+        OldBinding(
+            uuid, profiles.get_for_move(tx, units[0].profile_name, uuid), units[0].options, units
+        )
         for uuid, units in units_of.items()
     ]
     first = min(held, key=lambda row: row.incoming)

@@ -13,6 +13,7 @@ from accel.ledger import deployable_store
 from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST, Van
 from accel.ledger.inventory import hosts
 from accel.ledger.inventory.devices import find_devices
+from accel.ledger.inventory.profiles import NAME as PROFILE_NAME
 from accel.ledger.reporting import fleet_sharing, open_moves
 from accel.ledger.transaction import Transaction
 from accel.model.hardware import Holding
@@ -36,7 +37,7 @@ FAILED_VANS = (
 )
 REQUESTS = sa.select(
     arqs.c.uuid,
-    profiles.c.name,
+    PROFILE_NAME,
     *arqs.c["binding_uuid", "incoming"],
     bindings.c.id.is_not(None),
 ).select_from(arqs.join(profiles).outerjoin(bindings, bindings.c.replaces == arqs.c.binding_uuid))

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from accel import codec
 from accel.db.tables import deployables, devices, marked_profiles, profiles
 from accel.ledger import clock_jumps, delays, deployable_store
+from accel.ledger.inventory.profiles import NAME as PROFILE_NAME
 from accel.ledger.supply import nova_offer_index
 from accel.ledger.transaction import Condition, Transaction
 from accel.model.supply.nova_choices import TURNS, Choice
@@ -72,7 +73,9 @@ def take_room(tx: Transaction, profile_uuid: str, choice: Choice, room: int) -> 
 
 def record_bind(tx: Transaction, profile_ids: Collection[int]) -> None:
     """End the oldest unbound fetch of each of these profiles. A fetch names no server."""
-    uuids = sa.select(profiles.c.uuid).where(profiles.c.id.in_(profile_ids))
+    # By name, as an id may be that of a profile's earlier version.
+    names = sa.select(PROFILE_NAME).where(profiles.c.id.in_(profile_ids)).correlate(None)
+    uuids = sa.select(profiles.c.uuid).where(profiles.c.name.in_(names))
     for row in tx.execute(_LOCK.where(_PROFILE.in_(uuids)).order_by(marked_profiles.c.id)).all():
         _set_unbound(tx, row, _unbound_of(tx, row)[1:])
 

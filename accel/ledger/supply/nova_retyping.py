@@ -15,6 +15,7 @@ from accel.db.tables import deployables, pending_requests, profiles
 from accel.errors import Invalid
 from accel.ledger import deployable_store
 from accel.ledger.deployable_store import StoredDeployable
+from accel.ledger.inventory.profiles import IS_CURRENT
 from accel.ledger.supply import nova_offer_index, nova_pending_requests
 from accel.ledger.transaction import Transaction
 from accel.model.profiles import OFFER_PROFILE_PREFIX, parse_groups
@@ -80,7 +81,8 @@ def list_profile_requests(tx: Transaction) -> list[NovaRequest]:
     """
     made_by_users = ~profiles.c.name.startswith(OFFER_PROFILE_PREFIX)
     found: set[NovaRequest | None] = set()
-    for stored in tx.execute(sa.select(profiles.c.groups).where(made_by_users)).scalars():
+    query = sa.select(profiles.c.groups).where(IS_CURRENT, made_by_users)
+    for stored in tx.execute(query).scalars():
         try:
             groups = parse_groups(stored)
         except Invalid:  # It was stored under laxer rules.

@@ -115,10 +115,13 @@ GROUP_SCHEMA = {
 Group = Annotated[dict[GroupKey, GroupValue], WithJsonSchema(GROUP_SCHEMA)]
 
 
-class NewProfile(Body):
+class ProfileFields(Body):
     name: Annotated[str, Field(min_length=1, max_length=255, pattern=r"^[A-Za-z0-9_-]+$")]
     groups: Annotated[list[Group], Field(max_length=MAX_GROUPS), documented(minItems=1)]
     description: Annotated[str, Field(max_length=255, pattern=r"^[^\x00]*$")] | None = None
+
+
+class NewProfile(ProfileFields):
     uuid: Uuid | None = None
 
 
@@ -133,6 +136,13 @@ class DeleteQuery(Query):
 class ProfilesController:
     @route("GET", "/v2/device_profiles", "cyborg:device_profile:get_all", also=[409])
     def get_all(self, ctx: RequestContext, query: ProfileQuery) -> replies.ProfileList:
+        """List device profiles.
+
+        Profiles are shown as they were stored, with one exception. With Placement, a call with a
+        service token and one `name` is taken for Nova's fetch before it schedules a server. That
+        call may wait for a card to change its type, gets the groups rewritten for Placement, and
+        gives 409 if the project is over its quota.
+        """
         page = ctx.ledger.read(profiles.list_profiles, query.paging(), query.name)
         if query.name and len(query.name) == len(page.items) == 1:
             page.items[0] = profile_fetch.prepare_profile_for_nova(ctx, page.items[0])
@@ -142,6 +152,10 @@ class ProfilesController:
     # Cyborg takes a name only from 2.2 on, though its own client sends one at 2.0.
     @route("GET", "/v2/device_profiles/{key}", "cyborg:device_profile:get_one")
     def get_one(self, ctx: RequestContext, key: Text) -> replies.WrappedProfile:
+        """Show a device profile, by name or UUID.
+
+        A name works at every microversion.
+        """
         return {"device_profile": views.show_profile(ctx, ctx.ledger.read(profiles.get, key))}
 
     @route("POST", "/v2/device_profiles", "cyborg:device_profile:create", 201)
@@ -150,12 +164,21 @@ class ProfilesController:
         ctx: RequestContext,
         body: Annotated[list[NewProfile], Field(min_length=1, max_length=1)],
     ) -> replies.Profile:
+        """Create a device profile.
+
+        The body is a list of exactly one. A group with a bad key, or that no hardware could ever
+        meet, gives 400. A name or UUID that is taken gives 409.
+        """
         (new,) = body
         made = ctx.ledger.write(profiles.create, new.name, new.groups, new.description, new.uuid)
         return views.show_profile(ctx, made)
 
     @route("DELETE", "/v2/device_profiles", "cyborg:device_profile:delete", 204)
     def delete_many(self, ctx: RequestContext, query: DeleteQuery) -> None:
+        """Delete the device profiles that `value` names.
+
+        It deletes all or none. The reply is 409 while an accelerator request uses one.
+        """
         if not query.value:
             raise Invalid(
                 "value: name the device profiles to delete, in the path or as ?value=a,b."

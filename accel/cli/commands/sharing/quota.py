@@ -1,24 +1,18 @@
 """accel quota"""
 
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from fractions import Fraction
 from typing import TYPE_CHECKING
 
 import click
 
 from accel.cli import completion
+from accel.cli.files import quota_settings
 from accel.cli.output import connect, format_option, print_json, print_table, say
-from accel.cli.suggestions import ProfileSpellChecker, model_warnings
 from accel.errors import Invalid
-from accel.model.sharing.durations import format_duration, parse_duration
+from accel.model.sharing.durations import format_duration
 
 if TYPE_CHECKING:
-    from accel.client import Client, Quota
-
-SWITCH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-AMOUNT = r"[0-9]{1,18}(/[0-9]{1,18})?|[0-9]{0,18}\.[0-9]{1,18}"
+    from accel.client import Quota
 
 project_argument = click.argument("project", shell_complete=completion.projects)
 
@@ -57,7 +51,8 @@ def set_(project: str, settings: Sequence[str], form: str) -> None:
         limits[key] = value
     client = connect()
     _print_quota(client.set_quota(project, limits), form)
-    _warn_of_unknown_names(client, [key for key in limits if limits[key] is not None])
+    warnings = quota_settings.list_warnings(client, [k for k in limits if limits[k] is not None])
+    say(*(f"Warning: {each}" for each in warnings), err=True)
 
 
 @quota.command()
@@ -88,45 +83,11 @@ def _parse_setting(setting: str) -> tuple[str, float | None]:
     typed, found, text = (each.strip() for each in setting.partition("="))
     if not (typed and found):
         raise click.UsageError(f"{setting!r} is not KEY=VALUE, such as cards=4.")
-    key = _normalise_key(typed)
+    key = quota_settings.normalize_key(typed)
     try:
-        return key, None if text.lower() in ("none", "unlimited") else _parse_value(key, text)
+        return key, quota_settings.parse_value(key, text)
     except Invalid as error:
         raise click.UsageError(f"{key}: {error} {key}=none removes the key.") from error
-
-
-def _normalise_key(typed: str) -> str:
-    """Return a key in the letter case that the API takes. An unknown one stays as it is."""
-    from accel.model.profiles import is_class
-
-    name, colon, model = typed.partition(":")
-    plain = name.lower().replace("-", "_")
-    if plain in ("cards", "max_duration", "self_service"):
-        return f"{plain}{colon}{model}"
-    return typed.upper() if is_class(typed.upper()) else typed
-
-
-def _parse_value(key: str, text: str) -> float:
-    if key == "max_duration":
-        return parse_duration(text)
-    if key == "self_service":
-        if text.lower() not in SWITCH:
-            raise Invalid(f"{text!r} is neither true nor false.")
-        return SWITCH[text.lower()]
-    if re.fullmatch(AMOUNT, text):
-        with suppress(ZeroDivisionError):
-            amount = Fraction(text)
-            return int(amount) if amount.denominator == 1 else float(amount)
-    raise Invalid(f"{text!r} is not an amount, such as 4, 1.5 or 3/7.")
-
-
-def _warn_of_unknown_names(client: "Client", keys: Sequence[str]) -> None:
-    """Warn of a model or a custom class that the fleet lacks, as a misspelt key limits nothing."""
-    models = [key.removeprefix("cards:") for key in keys if key.startswith("cards:")]
-    warnings = list(model_warnings(client, models))
-    if classes := [f"resources:{key}" for key in keys if key.startswith("CUSTOM_")]:
-        warnings += ProfileSpellChecker(client).warnings(classes)
-    say(*(f"Warning: {each}" for each in warnings), err=True)
 
 
 def _print_quota(found: "Quota", form: str) -> None:
