@@ -1,4 +1,4 @@
-"""accel beside Cyborg, and at scale. See docs/performance.md."""
+"""accel beside Cyborg, and at scale. See docs/internals/performance.md."""
 
 import argparse
 import os

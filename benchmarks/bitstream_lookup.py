@@ -1,6 +1,9 @@
 """The CPU time of looking up functions in a large bitstream directory.
 
 python -m benchmarks.bitstream_lookup
+
+The first lookup of a process reads every header. One that matches no file lists the directory
+again, which costs as much as after a file is added.
 """
 
 import tempfile

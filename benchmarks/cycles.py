@@ -1,4 +1,16 @@
-"""Cycles of create, bind, wait and delete; and Nova's lookup."""
+"""Cycles of create, bind, wait and delete; and Nova's lookup.
+
+The two services take turns in rounds of 8 seconds, with default logging and durable commits.
+accel's bind goes through the conductor to the agent's journal and back; Cyborg's does not reach its
+agent.
+
+A client either polls with `bind_state=resolved`, or does as Nova does: it looks, waits for the
+event, and looks again. Polling favours accel, which holds its answer for a moment, and drops an
+event whose ARQ has been deleted, so that it sends fewer than one a cycle.
+
+Most of accel's CPU goes into SQLAlchemy and PyMySQL. The statements of each step are pinned in
+tests/functional/ledger/test_statement_counts.py.
+"""
 
 import json
 import sys

@@ -1,4 +1,9 @@
-"""A simulated fleet, which talks to the real conductor through the real broker."""
+"""A simulated fleet, which talks to the real conductor through the real broker.
+
+Three simulated hosts of 8 devices are reported, half filled and published, and then copied in SQL,
+into Placement too. For one minute each copy sends a heartbeat. Reports cause no calls to Placement;
+those that are counted come from the periodic sweep.
+"""
 
 import threading
 import time

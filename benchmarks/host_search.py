@@ -4,6 +4,15 @@
 
 Requests go straight into the WSGI application, and nothing waits for an agent. It fails if
 a bind or a refusal takes more than twice as long in the large fleet as in the small one.
+
+The two fleets take turns on MariaDB, and the ratio is that of the medians. The large one is made of
+copies of four hosts, and a bind plans on only one of several identical hosts, so a ratio can be
+below 1.
+
+The GPU servers have eight cards and eight NICs, with partitions, NVSwitches, NVLink pairs or no
+links. Their profiles, eight of which are refused, use `GPU`, counts, models, memory and each
+affinity. When the fill is scattered, every second card is taken on all hosts but one. `--fleet
+vgpus` has hosts of vGPUs and FPGAs.
 """
 
 import argparse

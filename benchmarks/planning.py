@@ -1,6 +1,13 @@
 """The CPU time of planning on one host: requests for close devices, and requests that fill it.
 
 python -m benchmarks.planning [SEEDS]
+
+The first are timed over 11 rounds. The host of eight has NVSwitches, and a PCIe switch for each GPU
+and its NIC. Each VF is a deployable.
+
+The others are for 16 of NVIDIA's cards, some partly used. Each seed gives a request that leaves no
+room, and a slightly larger or harder one that may not fit. The planner's limit of steps has been
+reached only with ten vGPU types, on cards that each have other traits of the operator's.
 """
 
 import statistics

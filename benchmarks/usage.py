@@ -3,6 +3,9 @@
     python -m benchmarks.usage [--rows 1000000] [--months 1] [--database sqlite]
 
 Requests go straight into the WSGI application. It fails if a report takes over two seconds.
+
+The rows are of 200 projects, four models and 250,000 instances. The indexes are fresh, and the
+servers have stock settings.
 """
 
 import argparse

@@ -84,6 +84,9 @@ class Scenarios:
         assert hardware.mdevs() == {van["uuid"]: hardware.small}
 
     def test_an_excluded_type_is_refused_and_served_after_the_release(self, deployment):
+        """Known fault: a card that was full of one type is asked for another. A binding gets it,
+        with no operator step.
+        """
         hardware = deployment.hardware
         small = deployment.bind(vgpu(hardware.small), GPU)
 
@@ -168,6 +171,7 @@ class Scenarios:
         assert deployment.hardware.loads() == loads
 
     def test_a_foreign_mdev_survives_and_counts(self, deployment):
+        """Known fault: other software makes an mdev. It survives, and uses up capacity."""
         api, hardware, foreign = deployment.api, deployment.hardware, new_uuid()
         hardware.create_mdev(hardware.large, foreign)
         try:
@@ -204,6 +208,9 @@ class Scenarios:
     @pytest.mark.parametrize("address", [GPU, PAC])
     @pytest.mark.short
     def test_what_a_guest_still_holds_is_withheld_until_it_lets_go(self, deployment, address):
+        """Known fault: a removal stays busy, or fails. The place is out of use until it
+        is clean.
+        """
         api, hardware = deployment.api, deployment.hardware
         deployment.add_bitstream("old")
         deployment.add_bitstream("new")
@@ -227,6 +234,7 @@ class Scenarios:
         deployment.bind(new, address)
 
     def test_simultaneous_binds_for_types_that_exclude_each_other_never_mix(self, deployment):
+        """Known fault: two vGPU types race for one card. One type wins; the other is refused."""
         api, hardware = deployment.api, deployment.hardware
         profiles = [api.profile(vgpu(kind)) for kind in (hardware.small, hardware.large)]
         chosen = api.deployable(deployment.name(GPU))["uuid"]

@@ -27,7 +27,20 @@ _STORED_BY_ALIAS = ConfigDict(serialize_by_alias=True)
 @with_config(_STORED_BY_ALIAS)
 @dataclass
 class UnitRecord:
-    """The state of one unit, and the flags that qualify it."""
+    """The state of one unit, and the flags that qualify it.
+
+    When each flag is set and cleared:
+
+    * `must_remake`: set by a reboot, a missing card or a new bitstream, or if the unit may be half
+      made. Cleared when the unit is made.
+    * `vacated`: set by a reboot, or by a failed attempt that left nothing. Cleared as making it
+      begins.
+    * `reloading`: set by a new bitstream for an intact unit. Cleared as the attempt begins, and by
+      a reboot.
+    * `disowned`: set by an order that omits the unit, and cleared by one that names it. Meanwhile
+      the unit keeps other projects off its FPGA.
+    * `marked_clean`: set by an admin on a quarantined unit. Cleared after the next cleaning.
+    """
 
     unit: Unit
     outcome: Final[Outcome]
@@ -128,7 +141,10 @@ class DeviceJournal:
     journal_id: str | None = None
     """Set when it replaces a damaged journal. Orders that lack it are from before the damage."""
     rebuilt: bool = False
-    """It replaces a damaged journal, so the device may hold units that it does not list."""
+    """It replaces a damaged journal, so the device may hold units that it does not list.
+
+    Those that its first order names are taken to be half made.
+    """
 
     def all_records(self) -> list[UnitRecord]:
         return [record for each in self.deployables.values() for record in each.records.values()]

@@ -1,6 +1,12 @@
 """The transition table of a unit in the agent's journal.
 
 A unit's state is an `Outcome`. A new record is `WANTED`, and only an `Event` changes that.
+
+An event that the table lacks fails the pass: the device gets a fault, and the log a traceback.
+
+A unit starts over with a new record if it is wanted again after `RELEASED`, or if the ledger gives
+it another place, or a handle, while the hardware is untouched. A record that holds no place is
+dropped once an order omits it.
 """
 
 from enum import StrEnum

@@ -45,13 +45,17 @@ class Outcome(StrEnum):
     REJECTED = "rejected"
     """It cannot be made, and the hardware is untouched."""
     PREPARING = "preparing"
+    """Being made, or half made."""
     FAILED = "failed"
+    """Making it failed, and it was never handed out."""
     READY = "ready"
     LOST = "lost"
     """It was ready, and cannot be restored yet."""
     RELEASING = "releasing"
     WITHHELD = "withheld"
+    """Released, and still open."""
     QUARANTINED = "quarantined"
+    """Its cleaning failed."""
     RELEASED = "released"
 
 

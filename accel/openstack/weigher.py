@@ -2,6 +2,11 @@
 
 [filter_scheduler]
 weight_classes = nova.scheduler.weights.all_weighers,accel.openstack.weigher.AcceleratorWeigher
+
+With the default multiplier, a programming costs 27, where the RAM weigher's whole range is 1.
+Opening an idle card costs about 6, and up to 2 more for each idle card of its host. All the servers
+of one request are weighed by the scores from before the first was placed. For a profile whose cards
+accel has marked, each host has one candidate, so the weigher only chooses the host.
 """
 
 import itertools

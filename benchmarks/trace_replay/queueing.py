@@ -6,6 +6,9 @@ The order, the holds and the placement are decided by accel's own functions, wit
 options. The database, the conductor and the clock are simulated: a task starts the moment that it
 fits, and holds are reviewed every `REVIEW_INTERVAL` and when a large request is served. The trace
 has no projects, so tasks are dealt to `PROJECTS` at random. None has a quota.
+
+A task that still waits when arrivals end is not served. At this load the fleet cannot keep up, so
+small tasks wait longer each day.
 """
 
 import argparse

@@ -2,6 +2,11 @@
 
 The trace as timed never fills a fleet. So its tasks arrive in a Poisson stream, each with a
 lifetime drawn from the trace. A task that is refused is lost.
+
+The hosts have the trace's sizes, one NUMA node and no links: 120 for `default`, and 150 for
+`multigpu50`. A share of a GPU is rounded up to a MIG profile of an A100, and a task for several
+takes whole cards of one host. Every policy gets the same streams of three days, of which the first
+is not counted.
 """
 
 import csv

@@ -63,7 +63,7 @@ features:
     and why not elsewhere, and a weigher gives Nova the same ranking.
   - |
     ``make bench`` measures accel beside Cyborg, and at 10,000 hosts. See
-    ``docs/performance.md``.
+    ``docs/internals/performance.md``.
   - |
     Events can be published as oslo.messaging notifications.
 upgrade:
@@ -74,7 +74,7 @@ upgrade:
     ``docs/guides/from-cyborg.md``.
 issues:
   - |
-    ``docs/guarantees.md`` says where each promise ends.
+    ``docs/internals/guarantees.md`` says where each promise ends.
   - |
     A card in use offers Nova only the type that it holds. Nova is offered mdevs
     only from release 34.

@@ -32,6 +32,7 @@ def git_url(_directory):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", [pytest.param(wheel, marks=pytest.mark.short), git_url])
 def test_an_installed_copy_runs_the_demo(source, tmp_path):
+    """Known fault: accel is installed with no extras. Every command loads, and the demo runs."""
     call(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     pins = ROOT / "constraints.txt"
     call("venv/bin/pip", "install", "--no-compile", "-c", pins, source(tmp_path), cwd=tmp_path)

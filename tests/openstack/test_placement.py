@@ -125,6 +125,9 @@ def calls(monkeypatch):
 
 @pytest.mark.parametrize(("agent", "nova"), [("{}", "{}.example.org"), ("{}.example.org", "{}")])
 def test_a_compute_node_is_found_late_and_under_another_spelling(bare, agent, nova):
+    """Known fault: Nova spells the host's name differently, or registers it late. The providers
+    find their parent.
+    """
     bare.rig.start_agent(agent.format(bare.host))
     bare.sync()
     assert "no such compute node yet" in bare.api.deployable(GPU)["placement"]["fault"]
@@ -235,6 +238,8 @@ def test_a_large_fleet_is_swept_in_turns(site, monkeypatch):
 
 @pytest.mark.parametrize("damage", ["provider", "inventory", "traits", "parent"])
 def test_the_sweep_mends_what_changed_behind_accels_back(site, damage):
+    """Known fault: a provider is deleted from Placement. The next sweep of its host restores it."""
+
     def state():
         parent = site.placement.get(site.path()).json()["parent_provider_uuid"]
         return parent, site.units(), site.traits()
@@ -274,6 +279,7 @@ def test_a_trait_that_others_set_survives_and_can_be_asked_for_at_once(site):
 
 
 def test_an_outage_at_any_call_is_caught_up_with(site, monkeypatch):
+    """Known fault: Placement is down, at any call. The providers catch up."""
     real = Service.call
     for number in range(8):
         made = []
@@ -337,6 +343,9 @@ def test_an_audit_finds_and_mends_what_was_changed_in_placement(site):
 
 @pytest.mark.parametrize("allocated", [True, False])
 def test_a_card_that_vanishes_keeps_its_provider(site, allocated):
+    """Known fault: a card vanishes while bound, with or without an allocation in Placement. Its
+    provider stays, reserved in full until it returns.
+    """
     instance, path = site.bind_as_nova(SMALL), site.path()
     if allocated:
         assert site.allocate(instance) == 204
@@ -351,6 +360,9 @@ def test_a_card_that_vanishes_keeps_its_provider(site, allocated):
 
 
 def test_a_disabled_card_alone_stays_reserved_when_it_grows(bare):
+    """Known fault: a disabled device reports a new size, beside a device of two deployables. It
+    stays closed and reserved, and no other is.
+    """
     bare.add_compute_node(bare.host)
     twin = Fpga(address=PAC, total_vfs=2, more_regions=[Region()])
     bare.rig.start_agent(bare.host, Machine(fpgas=[twin]))

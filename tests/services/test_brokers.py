@@ -237,6 +237,10 @@ def test_a_host_name_too_long_for_a_queue_stops_the_agent(old, stack, tmp_path):
 
 
 def test_a_refusal_is_reported_apart_from_readiness_and_leaks_nothing(new, stack, tmp_path):
+    """Known fault: the broker refuses an agent's queue. The agent logs an error, tells systemd, and
+    stops its heartbeats until it can listen.
+    """
+
     def permit(reading):
         new.control("set_permissions", "limited", ".*", ".*", reading)
 

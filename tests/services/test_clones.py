@@ -76,6 +76,9 @@ def site(server, tmp_path):
 
 @pytest.mark.timeout(600)
 def test_only_the_host_obeys_through_a_crash_and_until_an_admin_chooses_its_clone(site):
+    """Known fault: two machines use one host name. Only the first obeys orders; the
+    other is shown.
+    """
     site.await_roles(first := site.boot("first"))
     site.await_roles(first, clone := site.boot("clone"))
     assert site.bind() == ["first"]

@@ -91,6 +91,7 @@ def fake_providers(api):
 @pytest.mark.timeout(900)
 @pytest.mark.short
 def test_racing_binds_take_each_handle_once(cluster):
+    """Known fault: 32 binds race for 16 handles. 16 win, each with its own handle."""
     result = arqload(cluster.api, "race", "--rounds", 5, *fake_providers(cluster.api))
     assert result["final_states"] == {"Bound": 80, "Initial": 80}
 
@@ -159,6 +160,7 @@ def test_a_binding_that_is_sent_many_times_at_once_is_made_once(cluster):
 @pytest.mark.parametrize("victim", ["conductor", "agent"])
 @pytest.mark.short
 def test_a_bind_finishes_when_a_killed_service_returns(cluster, victim):
+    """Known fault: the conductor dies in a bind. Any conductor finishes it."""
     service = cluster.conductor if victim == "conductor" else cluster.agents["one"]
     chosen = cluster.api.deployable(f"one_{GPU}")["uuid"]
     service.kill()

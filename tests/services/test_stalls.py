@@ -19,6 +19,9 @@ pytestmark = pytest.mark.short
 
 
 def test_a_frozen_transaction_loses_its_locks_and_stores_nothing(server, tmp_path):
+    """Known fault: a service freezes in a transaction. The database ends it after half of
+    `database_timeout`, and others go on.
+    """
     config = "[DEFAULT]\ndatabase_timeout = 10\n"
     with scratch_database(server) as url, closing(Rig(tmp_path, url, config)) as rig:
         rig.start_agent()
@@ -37,6 +40,7 @@ def test_a_frozen_transaction_loses_its_locks_and_stores_nothing(server, tmp_pat
 
 
 def test_a_service_listens_although_its_first_connection_broke(monkeypatch):
+    """Known fault: the broker dies while a service connects. The service tries again."""
     conf, received = loading.new(cfg.ConfigOpts()), queue.Queue()
     loading.parse(conf, [], search=False)
     conf.set_override("host", "late")

@@ -28,7 +28,7 @@ def test_each_test_that_the_manual_names_exists():
             for path, text in sources.items()
         )
 
-    assert any(page == "faults.md" for page, _, _ in named)
+    assert any(page == "contributing.md" for page, _, _ in named)
     assert sorted(each for each in named if not exists(*each[1:])) == []
 
 
@@ -48,7 +48,7 @@ def test_each_link_leads_somewhere():
 
 
 def test_the_contributors_page_names_real_files_and_folders():
-    page = (ROOT / "docs/contributing.md").read_text()
+    page = (ROOT / "docs/internals/contributing.md").read_text()
     paths = re.findall(r"`(\w+/[\w/]+(?:\.py)?)`", page)
     assert len(paths) > 10
     assert [p for p in paths if not ((ROOT / "accel" / p).exists() or (ROOT / p).exists())] == []

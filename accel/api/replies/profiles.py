@@ -30,6 +30,7 @@ class ProfileList(Paged):
 
 class CandidateUnit(Reply):
     group: int
+    """The index in the stored profile, which the group's copies share."""
     deployable_uuid: Uuid
     deployable_name: str
     numa_node: int | None
@@ -48,11 +49,15 @@ class Candidate(Reply):
 
     hostname: str
     score: float
+    """1 for the best; under 0.5 with one more bitstream to load; under 0.01 with a later model."""
     units: list[CandidateUnit]
 
 
 class NoFitReason(Reply):
     cause: str
+    """`class`, `model`, `memory`, `traits`, `form` (the consumer can use no offer), `bitstream`,
+    `mode`, `full`, `quota`, `disabled`, `drained`, `held_back`, `unusable`, `silent` (which counts
+    hosts) or `unexamined`."""
     count: int
     """How many devices or hosts it applies to."""
     message: str
@@ -66,15 +71,18 @@ class GroupFit(Reply):
     room: int
     """On how many deployables it fits."""
     offered: Mapping[str, int]
-    """Those deployables, counted by their scheduler or else by their supply state."""
+    """Those deployables, counted by their scheduler or else by their supply state: `nova`,
+    `kubernetes`, `blank`, `other_type` or `draining`. A binding can use them all."""
     reasons: list[NoFitReason]
 
 
 class Explanation(Reply):
     device_profile_name: str
     summary: str
+    """The reasons in one line. If the profile fits nowhere, those that keep it out."""
     candidates: list[Candidate]
     groups: list[GroupFit]
+    """For up to eight distinct groups. Devices of other resource classes are not listed."""
 
 
 class Scores(Reply):

@@ -2,6 +2,9 @@
 
 The links that are stated are the wiring, which a guest will have. NVML shows only those that are
 up, so the rest comes from the card's last description, or else from the kind of baseboard.
+
+An HGX module (V100 SXM3, A100 to B300) that NVML has never seen is taken to be linked to the host's
+NVSwitches, and four modules without switches to each other. Other such cards have no links.
 """
 
 import re

@@ -1,6 +1,8 @@
 """Rebuilds the capacity index and Nova's offer index from the deployables and their VANs.
 
 One batch of deployables is locked at a time, so the services may keep running.
+
+The capacity index is complete on return. Nova's follows at a conductor's next pass.
 """
 
 from collections.abc import Iterator, Sequence

@@ -2,6 +2,14 @@
 
 The work does not grow with the fleet. `accel.ledger.capacity_index` and
 `accel.ledger.host_index` describe the index.
+
+The exceptions are a request that matches many distinct sets of traits, and groups that each have
+room on many hosts but together on few. The database then reads one group's rows until it finds a
+host for all. Hosts are ordered for the group that has a choice of model or size, or else for one
+with a bitstream, or else for the GPUs.
+
+A host can pass the index and fail the planner, as when the GPUs of several groups must form one
+partition. `host_search` then reads more hosts, up to its limits.
 """
 
 import functools

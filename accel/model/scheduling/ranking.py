@@ -24,6 +24,7 @@ COST_PROGRAMMING = 64
 COST_OTHER_NODE = 32
 COST_DISPLACING = 16
 COST_UNKNOWN_NODE = 8
+"""For a device that names no NUMA node, which goes with any."""
 COST_CLEANING = 4
 COST_IDLE = 2
 """When packing. When spreading, it is the card in use that costs this."""

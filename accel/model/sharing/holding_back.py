@@ -1,4 +1,9 @@
-"""Chooses the cards to hold back for a queued request, so that smaller ones do not starve it."""
+"""Chooses the cards to hold back for a queued request, so that smaller ones do not starve it.
+
+The oldest requests get holds, whatever their projects' shares. One that would not fit on any idle
+host gets none, nor does one that is over its quota together with its project's older holds. A hold
+keeps its end when it moves, and so do cards that pass on from a request that was not served.
+"""
 
 import bisect
 import math

@@ -1,4 +1,8 @@
-"""The order in which the queue is served."""
+"""The order in which the queue is served.
+
+Only what a project holds now counts. So on a single host, a project whose requests each take all of
+it holds nothing between them, and all that it has queued goes before another's later request.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple

@@ -169,6 +169,9 @@ def damage_journal(rig):
 @pytest.mark.parametrize("other", OTHERS)
 @pytest.mark.parametrize("kind", BOUND)
 def test_another_kind_of_device_is_neither_restored_on_nor_cleaned(start, kind, other, journal):
+    """Known fault: other hardware has a bound card's address. It is not touched; the units are
+    `Lost`.
+    """
     machine, group = BOUND[kind]
     rig = start(machine())
     binding = rig.bind(group)
@@ -273,6 +276,10 @@ def test_a_third_partys_hardware_off_the_pci_bus_is_known_by_its_description(
 
 @pytest.mark.parametrize("group", [WHOLE, SLICE])
 def test_gpus_of_one_model_that_change_places_are_told_apart(start, group):
+    """Known fault: other hardware has a bound card's address. It is not touched; the units are
+    `Lost`.
+    """
+
     def machine(*addresses):
         return Machine(nvidia=[mig_card(a, serial=s) for a, s in zip(addresses, "xy", strict=True)])
 

@@ -305,6 +305,9 @@ def swapped(rig):
     ],
 )
 def test_clean_lapses(start, event):
+    """Known fault: a forgotten host comes back with a drive that was clean. The drive is withheld
+    until `accel device clean`.
+    """
     rig = start(Drive(address=A))
     clean_drives(rig)
 

@@ -87,6 +87,9 @@ def test_an_agent_that_cannot_keep_its_journal_touches_nothing_and_catches_up(
 def test_units_that_a_reboot_took_are_lost_while_the_journal_is_full(
     rig, hardware, monkeypatch, group, on
 ):
+    """Known fault: after a reboot the journal's disk is full. The units are `Lost` until there is
+    room.
+    """
     binding = rig.bind(group, on=on)
     rig.stop_agent()
     with hardware.machine() as machine:

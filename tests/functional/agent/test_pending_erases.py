@@ -93,6 +93,9 @@ def put_back(rig, address=A, driver="nvme"):
 def test_a_drive_that_comes_back_with_another_owners_data_is_withheld(
     start, event, address, driver
 ):
+    """Known fault: a forgotten host comes back with a released drive that has since been bound on
+    another host. The drive is withheld, and not erased.
+    """
     rig, first = used(start)
     event(rig, first)
     second = rig.bind(DRIVE, hostname="two")

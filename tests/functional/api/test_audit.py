@@ -68,6 +68,9 @@ def test_a_look_audits_each_host_once(site, monkeypatch):
 
 
 def test_a_running_guest_without_its_device_is_drift_and_the_device_stays_held(site):
+    """Known fault: a guest runs without its device. The audit reports it, and the unit
+    stays held.
+    """
     site.define("lost").attach("lost", profile="two")
     site.define("never").bind("one")
     before = site.plugged("lost")

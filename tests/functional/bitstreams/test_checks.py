@@ -90,6 +90,7 @@ def test_an_oversized_image_is_refused_unread(rig):
 
 
 def test_a_byte_flipped_after_the_request_never_reaches_the_card(rig, api, hardware, key):
+    """Known fault: a byte of a signed bitstream changes. It never reaches the card."""
     file = stored(rig.bitstreams / "aes.gbs", AES, key)
     started = api.try_bind(function("aes"), deployable_uuid=api.deployable(PAC)["uuid"])
     flip_last_byte(file)

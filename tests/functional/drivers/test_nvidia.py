@@ -55,6 +55,9 @@ def bench(tmp_path):
 
 
 def test_two_cards_with_audio_give_two_primary_addresses_and_go_back_reset(running):
+    """Known fault: two cards with audio functions are asked for. The two primary functions are
+    passed.
+    """
     with running(with_audio(), with_audio(OTHER)) as rig:
         binding = rig.bind(WHOLE, WHOLE)
 
@@ -121,6 +124,7 @@ def test_cards_that_share_an_iommu_group_are_not_offered_whole(bench):
 
 @pytest.mark.parametrize("holder", ["vf", "mdev", "vfio", "mig", "process"])
 def test_a_card_that_another_has_a_part_of_is_neither_offered_nor_taken_whole(bench, holder):
+    """Known fault: other software holds one of a card's VFs. The card is not offered whole."""
     kinds = {"mig": mig_card(mig=True), "vfio": with_vfs(vgpu_card("vfio"))}
     cards = bench(kinds.get(holder, with_vfs(vgpu_card("mdev-vf"))))
     unit, host = first_unit(cards, "whole"), cards.driver.host
@@ -147,6 +151,9 @@ def test_a_card_that_another_has_a_part_of_is_neither_offered_nor_taken_whole(be
 
 @pytest.mark.parametrize("interface", INTERFACES)
 def test_one_profile_serves_every_interface_and_a_card_changes_size_by_itself(running, interface):
+    """Known fault: NVIDIA's per-VF interface replaces mdev. The same profile gives an unmanaged PCI
+    handle.
+    """
     with running(vgpu_card(interface)) as rig:
         full = rig.bind(vgpu("A2_4Q", 3), vgpu("A2_4C"))
 
@@ -166,12 +173,16 @@ def test_one_profile_serves_every_interface_and_a_card_changes_size_by_itself(ru
 
 @pytest.mark.parametrize("interface", INTERFACES)
 def test_only_the_vendor_interface_is_unmanaged_even_before_the_vfs_are_on(bench, interface):
+    """Known fault: NVIDIA's per-VF interface replaces mdev. The same profile gives an unmanaged PCI
+    handle.
+    """
     assert shape(bench(vgpu_card(interface))).offer("nvidia-746").unmanaged == (interface == "vfio")
 
 
 @pytest.mark.parametrize("interface", ["mdev-vf", "vfio"])
 @pytest.mark.parametrize("has_nvml", [True, False])
 def test_32_vfs_offer_the_24_that_fit(bench, interface, has_nvml):
+    """Known fault: a card has 32 VFs, and room for 24 of a type. 24 are offered."""
     types = VgpuType(1, "NVIDIA L40S-2Q", 2048, 24, 4), VgpuType(2, "NVIDIA L40S-48Q", 49152, 1, 4)
     card = with_vfs(vgpu_card(interface, types=types, total_vfs=32, has_nvml=has_nvml))
     assert free(bench(card)).items() >= {"nvidia-1": 24, "nvidia-2": 1}.items()
@@ -200,6 +211,9 @@ def test_a_foreign_vgpu_survives_and_counts(running, interface):
     ],
 )
 def test_a_reboot_brings_back_the_same_slices_and_totals(running, card, groups):
+    """Known fault: a reboot wipes VFs, MIG mode and vGPUs. The same slices return, with the same
+    ids.
+    """
     with running(card) as rig:
         rig.bind(*groups)
         before, vans, room = card_of(rig), rig.api.all("vans"), rig.api.free(CARD)

@@ -36,6 +36,9 @@ def refusal(rig, group=WHOLE):
     ],
 )
 def test_a_fault_withholds_every_form_with_the_reason_until_a_reset(rig, fault, says):
+    """Known fault: a GPU reports a critical Xid or an uncorrectable ECC error. It takes no binds
+    until it is reset.
+    """
     change(rig, **fault)
     for group in (WHOLE, CONTAINER, mig("1G_10GB")):
         assert f"{says}; run `accel reset-gpu {CARD}`" in refusal(rig, group)

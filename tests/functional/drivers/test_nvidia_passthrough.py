@@ -96,6 +96,9 @@ def test_a_release_fails_until_nvidias_driver_takes_the_card_back(tmp_path, pers
 def test_a_held_card_is_not_offered_to_vms_and_a_late_holder_is_not_waited_for(
     tmp_path, process, named
 ):
+    """Known fault: a monitor or a container has a GPU's nodes. It is not offered to VMs, and no
+    unbind is started.
+    """
     cards = bench(tmp_path, gpu("l40s", persistent=True, drm=True))
     unit = first_unit(cards, "whole")
     with cards.driver.host.machine() as machine:
@@ -222,6 +225,7 @@ def test_a_card_keeps_its_name_on_vfio_and_one_first_seen_there_has_that_of_pci_
     ],
 )
 def test_a_guests_mig_mode_does_not_reach_the_next_owner(tmp_path, fields, driver):
+    """Known fault: a guest leaves MIG mode on in an A100. The next owner gets it off."""
     with running(tmp_path, gpu("a100", **fields), vfio_loaded=True) as rig:
         binding = rig.bind(WHOLE)
         change(rig, mig=True)

@@ -56,6 +56,7 @@ def reboot(rig):
 
 
 def test_a_group_has_one_owner_and_a_card_is_not_mistaken_for_its_audio(start):
+    """Known fault: functions share an IOMMU group. They go to one owner."""
     cards = [
         PlainCard(address=each, group=each[:7], product="aaaa" if each in (A, B) else "bbbb")
         for each in (A, A1, B, B1)

@@ -52,6 +52,7 @@ def install(site, plugin, configuration):
     ],
 )
 def test_a_type_is_offered_only_if_kubevirt_keeps_it(site, caplog, configuration, is_kept):
+    """Known fault: KubeVirt would remove an mdev. Pods are not offered its type."""
     plugin = Plugin(site, "one")
     install(site, plugin, configuration)
 

@@ -198,6 +198,9 @@ def test_what_no_guest_was_given_reserves_nothing_and_the_fake_device_is_exempt(
 
 @pytest.mark.parametrize("event", ["lost journal", "reboot", "blank", "released agent", "restore"])
 def test_the_last_project_is_not_forgotten(rig, hardware, event):
+    """Known fault: another project asks for a region that was used and not wiped. It is refused,
+    also after a lost journal, a reboot or a restore.
+    """
     backup = rig.dump()
     if event == "blank":
         name_wiping_image(rig, "blank_bitstreams")

@@ -1,8 +1,6 @@
 """The journal's transition table, walked pair by pair."""
 
 import itertools
-import re
-from pathlib import Path
 
 import pytest
 
@@ -11,21 +9,28 @@ from accel.agent.unit_states import TRANSITIONS, Event, IllegalTransition
 from accel.model.hardware import Place, Unit
 from accel.model.states import HOLDS_PLACE, LEAVING_OUTCOMES, Outcome
 
-ROOT = Path(__file__).parents[3]
 UNIT = Unit(uuid="van", deployable="one", place=Place("offer"))
-
-
-def documented():
-    """The manual's table, as the state that follows each legal pair of event and state."""
-    text = (ROOT / "docs/journal.md").read_text()
-    table = {}
-    for event, sources, after in re.findall(
-        r"^\| `(\w+)` \|[^|]+\|([^|]+)\|([^|]+)\|$", text, re.M
-    ):
-        for state in re.findall(r"`(\w+)`", sources):
-            following = state if after.strip() == "The same" else after.strip(" `")
-            table[Event(event), Outcome(state)] = Outcome(following)
-    return table
+# Written apart from the agent's table. For each event: the states in which it may happen, and the
+# one that follows, or None if the state stays.
+EXPECTED = {
+    "start": ("wanted", "preparing"),
+    "block": ("wanted", "blocked"),
+    "reject": ("wanted preparing", "rejected"),
+    "confirm": ("wanted preparing ready lost", "ready"),
+    "fail": ("preparing lost", "failed"),
+    "lose": ("wanted rejected preparing ready lost", "lost"),
+    "reprogram": ("wanted blocked rejected preparing failed ready lost", "preparing"),
+    "cancel": ("wanted blocked rejected", "released"),
+    "release": ("preparing failed ready lost", "releasing"),
+    "disown": ("preparing failed ready lost releasing withheld quarantined", "releasing"),
+    "defer": ("releasing withheld quarantined", None),
+    "withhold": ("releasing withheld quarantined", "withheld"),
+    "quarantine": ("releasing withheld quarantined", "quarantined"),
+    "finish": ("releasing withheld quarantined", "released"),
+    "reappear": ("released", "releasing"),
+    "resume": ("releasing withheld quarantined", "preparing"),
+    "reinstate": ("releasing withheld quarantined", "lost"),
+}
 
 
 def reachable(start):
@@ -35,8 +40,12 @@ def reachable(start):
     return found
 
 
-def test_a_record_makes_the_documented_transitions_and_refuses_all_others():
-    table = documented()
+def test_a_record_makes_the_expected_transitions_and_refuses_all_others():
+    table = {
+        (Event(event), Outcome(state)): Outcome(following or state)
+        for event, (states, following) in EXPECTED.items()
+        for state in states.split()
+    }
 
     for event, state in itertools.product(Event, Outcome):
         record = UnitRecord(UNIT, state, "earlier")

@@ -79,7 +79,7 @@ def random_host(chance):
 
 
 class BruteForce:
-    """The rules and aims of docs/scheduling.md, for a list of GPUs and one of NICs."""
+    """The rules and aims of docs/reference/scheduling.md, for a list of GPUs and one of NICs."""
 
     def __init__(self, states, gpu, nic):
         self.states, self.gpu, self.nic = states, gpu, nic
@@ -268,7 +268,7 @@ def test_a_lone_device_is_one_whose_partner_is_taken(states, used, request_, odd
 
 
 def leftovers(states, taken):
-    """Return how usable the other devices are, by "What is left" of docs/scheduling.md."""
+    """Return how usable the other devices are, by the last aims of `locality.objective`."""
     free = [name for name, state in states.items() if not state.held and name != taken]
     known = {each for state in states.values() for each in state.location.partitions}
     gpus, brute = [name for name in free if "gpu" in name], BruteForce(states, GPU, NIC)

@@ -1,4 +1,8 @@
-"""The hard rule of `accel:affinity`: which devices share links, a PCIe switch or a NUMA node."""
+"""The hard rule of `accel:affinity`: which devices share links, a PCIe switch or a NUMA node.
+
+It binds only the units of one profile. Nearness to the instance's other bindings is a preference.
+Under `nvlink`, `GPU` means whole cards, and a vGPU must have all of its card.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence

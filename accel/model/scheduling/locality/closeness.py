@@ -1,4 +1,9 @@
-"""How close devices are, and what a given set of units costs in comparison with another host's."""
+"""How close devices are, and what a given set of units costs in comparison with another host's.
+
+Between hosts, only the steps that mean the same everywhere count: linked, one switch, one root
+complex and one NUMA node. Packing decides only between hosts that are equally close, so an idle
+host is opened rather than a set being split across NUMA nodes.
+"""
 
 import itertools
 from collections import Counter, defaultdict

@@ -2,6 +2,14 @@
 
 A kind is a set of groups that compete for the same devices, such as GPUs or NICs. Units of
 different kinds are paired. Whole devices of one kind are peers, which should all be close.
+
+Each GPU should have a NIC of its own below a deep bridge, or else on its root complex, or else on
+its NUMA node. If there are fewer NICs, the GPUs are shared out evenly among them. MIG slices, vGPUs
+and VFs are paired too, but among themselves only the NUMA node counts, so they still pack or
+spread. What the instance already holds on the host counts as part of the set.
+
+Of plans that are otherwise equal, the best breaks the fewest idle partitions, and then leaves the
+most links, the most idle switches, and the most GPUs beside a free NIC.
 """
 
 import itertools

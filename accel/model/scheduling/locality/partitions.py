@@ -2,6 +2,9 @@
 
 `new` are the units of one claim, and `held` those that their instance already has on the host.
 Only units whose offer has a `partitioning` count.
+
+So NICs can be bound at any time, and a move takes a partition of its own. A partition that is
+partly released goes to nobody until the rest is released, and is adopted only as a whole.
 """
 
 from collections.abc import Iterable, Sequence

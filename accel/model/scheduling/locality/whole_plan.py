@@ -1,4 +1,8 @@
-"""Finds the best plan for all of a request's groups on one host, by `objective`."""
+"""Finds the best plan for all of a request's groups on one host, by `objective`.
+
+Beyond `MAX_COMBINATIONS` or `MAX_STEPS`, each group takes its own best place instead, on the NUMA
+node of the others where it can. Affinities and partitions still hold.
+"""
 
 import math
 from collections import defaultdict, deque

@@ -88,6 +88,9 @@ def test_a_host_is_forgotten_only_when_silent_and_unowned_and_keeps_its_history(
 def test_a_host_that_comes_back_cleans_what_was_released_once_its_guest_closes_it(
     rig, api, hardware
 ):
+    """Known fault: a forgotten host comes back with its journal. What was released meanwhile is
+    cleaned.
+    """
     binding = rig.bind(SMALL)
     silence(rig)
     api.release(binding)
@@ -118,6 +121,9 @@ def test_a_host_that_comes_back_after_its_history_was_pruned_still_cleans(rig, a
 
 
 def test_a_device_stays_forgotten_until_it_is_back(rig, api):
+    """Known fault: a late report, or its agent's journal, names a forgotten card. It stays
+    forgotten until it is present.
+    """
     binding = rig.bind(SMALL)
     late = [each for each in rig.sent if isinstance(each, Report)]
     assert "was present" in api.expect(409, "DELETE", card(api)).fault
@@ -165,6 +171,9 @@ def test_a_unit_that_a_late_order_makes_after_the_hosts_return_is_cleaned(rig, a
 
 
 def test_a_drive_that_comes_back_at_another_address_is_erased_and_offered(open_rig):
+    """Known fault: a forgotten host comes back with a released drive at another address. The drive
+    is erased there, and then offered.
+    """
     with open_rig(CONFIG, hosts=()) as rig:
         rig.start_agent(machine=Machine(drives=[Drive(address=A)]))
         clean_drives(rig)
@@ -197,6 +206,7 @@ def test_a_binding_that_failed_on_a_forgotten_host_can_be_replaced(rig, api, har
 
 
 def test_no_request_is_a_server_error_if_its_host_goes_between_two_statements(rig, api):
+    """Known fault: a host is forgotten between two statements of a request. No 5xx."""
     van = rig.bind(SMALL)
     rig.release(van)
     van, profile, gpu = van["vans"][0]["uuid"], api.profile(SMALL), api.deployable(GPU)
@@ -234,6 +244,9 @@ def cloud(open_rig, monkeypatch):
 
 
 def test_providers_go_after_an_outage_but_none_that_has_an_allocation(cloud):
+    """Known fault: a host is forgotten while Placement is down. Its providers go later, but none
+    that has an allocation.
+    """
     rig, placement, nova = cloud
     instance = nova.boot(SMALL)
     provider, amounts = placement.claims[instance]

@@ -19,6 +19,7 @@ def orders(rig):
 
 
 def test_an_old_release_does_not_clean_the_next_owners_unit(rig, hardware):
+    """Known fault: an old release reaches an agent whose journal is damaged. It is refused."""
     rig.release(rig.bind(function("gzip"), on=PAC))
     release = orders(rig)[-1]
     binding = rig.bind(function("gzip"), on=PAC)

@@ -18,6 +18,9 @@ SMALL, LARGE = vgpu("simgpu-small"), vgpu("simgpu-large")
 
 
 def test_a_reboot_is_made_good_without_the_conductor_or_the_bitstream_directory(rig, api, hardware):
+    """Known fault: after a reboot the journal still says "ready". The new boot id has the units
+    made afresh.
+    """
     (rig.bitstreams / "own.gbs").write_bytes(bitstreams.build("own", 4))
     rig.bind(vgpu("simgpu-small", 2), function("own", 2))
     vans, mdevs = api.all("vans"), hardware.mdevs()
@@ -57,6 +60,7 @@ class Crash(BaseException):
 def test_a_crash_after_any_step_ends_bound_or_clean(
     rig, api, hardware, monkeypatch, group, address, fails
 ):
+    """Known fault: the agent dies at any step. After its restart the unit is bound or clean."""
     countdown = 0
 
     def crashing(real):
@@ -134,6 +138,9 @@ def test_a_crash_after_any_step_ends_bound_or_clean(
     ],
 )
 def test_a_write_that_silently_does_nothing_does_not_bind(rig, api, hardware, pattern, group, says):
+    """Known fault: a write or a programming succeeds and does nothing. The read-back fails the
+    bind.
+    """
     with hardware.fault(pattern, "ignore"):
         assert says in rig.bind(group, expect="BindFailed")["fault"]
     rig.advance(4)
@@ -156,6 +163,7 @@ def test_a_clean_place_is_preferred(rig, api):
 
 
 def test_a_failed_cleaning_quarantines_the_place_and_the_claim_takes_another(rig, api, hardware):
+    """Known fault: a removal stays busy, or fails. The place is out of use until it is clean."""
     first, second, _, _ = (rig.bind(function("gzip"), on=OFS) for _ in range(4))
 
     with hardware.fault("*07:00.1/reset", "fail"):
@@ -217,6 +225,9 @@ def test_a_region_that_others_use_is_not_programmed(rig, api, hardware):
 
 
 def test_a_device_that_vanishes_is_missing_and_returns_as_it_was(rig, api, hardware):
+    """Known fault: a card vanishes while bound. It takes no binds, new cards are seen, and its
+    units return with it.
+    """
     kept, dropped = rig.bind(SMALL), rig.bind(SMALL)
     path = f"/v2/devices/{api.deployable(GPU)['device_uuid']}"
     with hardware.machine() as machine:
@@ -240,6 +251,7 @@ def test_a_device_that_vanishes_is_missing_and_returns_as_it_was(rig, api, hardw
 
 
 def test_an_unreadable_device_is_skipped_with_its_reason_and_the_rest_work(rig, api, hardware):
+    """Known fault: one card hangs or fails on every read. The others bind."""
     rig.stop_agent()
     rig.start_agent("two")
     rig.stop_agent("two")
@@ -258,6 +270,9 @@ def test_an_unreadable_device_is_skipped_with_its_reason_and_the_rest_work(rig, 
 
 
 def test_a_hung_call_stalls_only_its_device_until_it_really_returns(rig, api, hardware):
+    """Known fault: a driver call hangs. The error is shown, other devices work, and this one
+    returns with the call.
+    """
     with hardware.fault("*/create", "hang"):
         started = api.try_bind(SMALL).json
         rig.deliver()

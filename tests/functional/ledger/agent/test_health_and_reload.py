@@ -12,6 +12,9 @@ SMALL, LARGE = vgpu("simgpu-small"), vgpu("simgpu-large")
 
 
 def test_a_card_that_keeps_failing_is_withheld_across_restarts_until_it_heals(rig, api, hardware):
+    """Known fault: a card fails for a while. It rests, across restarts too, and then
+    serves again.
+    """
     with hardware.fault("*/create", "fail"):
         for _ in range(5):
             rig.bind(SMALL, expect="BindFailed")
@@ -32,6 +35,7 @@ def test_a_card_that_keeps_failing_is_withheld_across_restarts_until_it_heals(ri
 
 
 def test_one_of_four_cards_hangs_on_every_read_and_three_still_bind(rig, api):
+    """Known fault: one card hangs or fails on every read. The others bind."""
     cards = [Gpu(address=f"0000:0{number}:00.0") for number in range(1, 5)]
     rig.start_agent("two", Machine(cards))
 
@@ -82,6 +86,10 @@ def test_a_removal_that_blocks_in_the_kernel_does_not_block_the_agent(
 def test_units_in_use_keep_counting_after_a_restart_whether_or_not_their_guests_run(
     rig, api, hardware
 ):
+    """Known fault: the agent restarts with units in use. Totals and bindings stay.
+
+    Known fault: a stopped guest's unit is asked for. It is refused; the guest keeps its handle.
+    """
     bindings = [rig.bind(LARGE) for _ in range(2)]
 
     with hardware.held(bindings[0]["vans"][0]["uuid"]):

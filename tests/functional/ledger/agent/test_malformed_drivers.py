@@ -70,6 +70,9 @@ def skipped(rig, host="two"):
 
 @pytest.mark.parametrize("reason", BAD_OFFERS)
 def test_a_malformed_offer_is_left_out_with_the_reason(rig, monkeypatch, reason):
+    """Known fault: a driver describes a malformed offer or device. Only that is left out, with the
+    reason.
+    """
     describe(monkeypatch, with_offers(BAD_OFFERS[reason], OFFER))
 
     rig.start_agent("two")
@@ -90,6 +93,9 @@ def test_a_deployable_whose_only_offer_is_malformed_says_so(rig, monkeypatch):
 
 @pytest.mark.parametrize("reason", BAD_DEVICES)
 def test_a_malformed_description_costs_only_its_device(rig, monkeypatch, reason):
+    """Known fault: a driver describes a malformed offer or device. Only that is left out, with the
+    reason.
+    """
     held = rig.bind(FAKE)
     describe(monkeypatch, BAD_DEVICES[reason])
 

@@ -67,6 +67,9 @@ def test_an_unbound_request_can_be_bound_again(rig, api, hardware):
 
 
 def test_a_patch_binds_all_of_its_requests_or_none(rig, api):
+    """Known fault: no handle is free. The `PATCH` is refused with the reason, and
+    stores nothing.
+    """
     arqs = api.arqs(vgpu("simgpu-large", 3))
     before = rig.dump()
 
@@ -91,6 +94,9 @@ def test_a_patch_binds_all_of_its_requests_or_none(rig, api):
     ids=["host", "provider", "class", "trait", "forbidden", "no-loading", "no-bitstream"],
 )
 def test_what_cannot_work_is_refused_at_once(api, group, on, changes, status, says):
+    """Known fault: the provider is unknown, on another host, or of another class. It is refused;
+    the ARQ stays `Initial`.
+    """
     reply = patch(api, api.arqs(group), on, **changes)
 
     assert (reply.status, states(api)) == (status, ["Initial"])
@@ -103,6 +109,7 @@ def test_the_hypervisors_name_may_have_a_domain(api):
 
 
 def test_a_second_patch_changes_nothing(rig, api):
+    """Known fault: a bound ARQ is patched again. The answer is 400 or 409, and no change."""
     instance, (arq,), (other,) = new_uuid(), api.arqs(FAKE), api.arqs(FAKE)
     patch(api, [arq], instance=instance)
     before = rig.dump()

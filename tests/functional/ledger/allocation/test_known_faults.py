@@ -1,4 +1,7 @@
-"""Faults that are known to harm other products. docs/faults.md lists them all, with their tests."""
+"""Faults that are known to harm other products.
+
+Others are tested beside their subjects. `git grep -A1 "Known fault:" tests` lists them all.
+"""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +44,9 @@ def inspect(rig):
 
 @pytest.mark.short
 def test_a_slow_delete_that_is_repeated_frees_its_unit_once(rig, api, hardware):
+    """Known fault: a slow delete is repeated, with binds in between. The unit is freed once, and
+    its next owner waits for the cleaning.
+    """
     instance = new_uuid()
     api.expect(202, *patch_for(api, LARGE, GPU, instance))
     rig.bind(LARGE)
@@ -65,6 +71,9 @@ def test_a_slow_delete_that_is_repeated_frees_its_unit_once(rig, api, hardware):
 
 @pytest.mark.parametrize("card", [PAC, OFS])
 def test_of_two_bitstreams_for_one_region_the_loser_never_reaches_it(rig, api, hardware, card):
+    """Known fault: two bitstreams for one region, at once or in turn. The loser is refused before
+    anything is programmed.
+    """
     names = ["gzip", "crypto"]
     requests = [patch_for(api, function(name), card) for name in names]
 
@@ -81,6 +90,7 @@ def test_of_two_bitstreams_for_one_region_the_loser_never_reaches_it(rig, api, h
 
 @pytest.mark.short
 def test_a_patch_that_is_sent_twice_at_once_takes_one_unit(rig, api):
+    """Known fault: one `PATCH` arrives twice at once. One unit is taken; the twin gets 400."""
     for _ in range(12):
         request = patch_for(api, {"resources:FPGA": "1"}, "FakeDevice")
         assert sorted(at_once(api, [request] * 2)) == [202, 400]
@@ -96,6 +106,7 @@ def test_a_patch_that_is_sent_twice_at_once_takes_one_unit(rig, api):
     [(SMALL, GPU, "*/create"), (function("gzip"), PAC, "*/drivers_probe")],
 )
 def test_a_delete_while_the_driver_is_at_work_leaves_nothing(rig, api, hardware, group, card, call):
+    """Known fault: a delete arrives in mid-bind. What was made is removed."""
     rig.release(rig.bind(group, on=card))  # The bitstream is cached from now on.
     instance, free = new_uuid(), api.free(card)
     journal = rig.directory / f"agents/one/journal/{card}.json"
@@ -122,6 +133,9 @@ class Killed(BaseException):
 def test_an_api_that_dies_in_a_bind_or_a_delete_has_done_all_or_nothing(
     rig, api, hardware, monkeypatch
 ):
+    """Known fault: the API dies in a bind or a delete. Nothing happens, or all of it does without a
+    retry.
+    """
     instance, flush = new_uuid(), Transaction.flush
     bind, delete = patch_for(api, SMALL, GPU, instance), ("DELETE", f"{ARQS}?instance={instance}")
 
@@ -146,6 +160,9 @@ def test_an_api_that_dies_in_a_bind_or_a_delete_has_done_all_or_nothing(
 
 
 def test_a_card_that_vanishes_while_bound_hides_no_new_card(rig, api, hardware):
+    """Known fault: a card vanishes while bound. It takes no binds, new cards are seen, and its
+    units return with it.
+    """
     rig.bind(SMALL)
     with hardware.machine() as machine:
         machine.gpus[0].present = False
@@ -158,6 +175,7 @@ def test_a_card_that_vanishes_while_bound_hides_no_new_card(rig, api, hardware):
 
 
 def test_a_discovery_that_finds_nothing_once_forgets_nothing(rig, api, hardware):
+    """Known fault: discovery finds nothing, once. UUIDs, traits and the disabled mark stay."""
     gpu = api.deployable(GPU)
     trait = {"deployable_id": gpu["uuid"], "key": "trait_tier", "value": "CUSTOM_GOLD"}
     api.expect(201, "POST", "/v2/attributes", trait)
@@ -180,6 +198,9 @@ def test_a_discovery_that_finds_nothing_once_forgets_nothing(rig, api, hardware)
 
 
 def test_disabling_closes_that_device_alone_whatever_it_reports_later(rig, api):
+    """Known fault: a disabled device reports a new size, beside a device of two deployables. It
+    stays closed and reserved, and no other is.
+    """
     twin = Fpga(address=PAC, total_vfs=2, more_regions=[Region()])
     rig.start_agent("two", Machine(fpgas=[twin]))
     with rig.hardware["two"].machine() as machine:
@@ -200,6 +221,9 @@ def test_disabling_closes_that_device_alone_whatever_it_reports_later(rig, api):
 
 @pytest.mark.parametrize("field", ["instance_uuid", "device_rp_uuid"])
 def test_what_is_no_uuid_is_refused_and_spoils_no_list(api, field):
+    """Known fault: an instance or provider that is no UUID. The answer is 400, and lists still
+    work.
+    """
     method, path, body = patch_for(api, SMALL, GPU)
     (operations,) = body.values()
     next(each for each in operations if each["path"] == f"/{field}")["value"] = "nonsense"
@@ -209,6 +233,7 @@ def test_what_is_no_uuid_is_refused_and_spoils_no_list(api, field):
 
 
 def test_two_instances_of_four_units_fill_two_cards_of_four(rig, api, hardware):
+    """Known fault: two bindings of four units race for two cards of four. Both fit."""
     with hardware.machine() as machine:
         machine.gpus.append(Gpu(address=SECOND_GPU))
     inspect(rig)
@@ -222,7 +247,11 @@ def test_two_instances_of_four_units_fill_two_cards_of_four(rig, api, hardware):
 
 
 def test_a_late_copy_of_a_bind_does_not_undo_its_release(rig, api, hardware):
-    """The first copy lay in a frozen API, and the client has since got its answers elsewhere."""
+    """The first copy lay in a frozen API, and the client has since got its answers elsewhere.
+
+    Known fault: a delayed copy of a bind arrives after its release. The answer is 409; the release
+    stands.
+    """
     same = {
         "uuid": new_uuid(),
         "instance_uuid": new_uuid(),

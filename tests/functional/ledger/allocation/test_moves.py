@@ -77,6 +77,7 @@ def test_a_vacant_slot_gives_up_an_address_that_another_takes(rig, api):
     ("how", "kept", "freed"), [("confirm", "two", "one"), ("revert", "one", "two")]
 )
 def test_a_move_makes_the_new_handle_before_it_releases_the_old(rig, api, how, kept, freed):
+    """Known fault: an instance moves. The new handle is made before the old one is released."""
     gap = rig.bind(SMALL, hostname="one")
     old = rig.bind(SMALL, instance_uuid=gap["instance_uuid"])
     rig.release(gap)

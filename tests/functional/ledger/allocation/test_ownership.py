@@ -168,7 +168,11 @@ def test_a_van_is_not_attached_to_another_projects_instance(rig):
 @pytest.mark.short
 @pytest.mark.parametrize("claim", ["binding", "patch"])
 def test_of_two_first_claims_on_different_hosts_only_one_project_wins(rig, claim):
-    """The rival also gives up its first slot, so that no unique key catches the other."""
+    """The rival also gives up its first slot, so that no unique key catches the other.
+
+    Known fault: two projects race for one instance, on different hosts. One wins; the other is
+    refused.
+    """
     red, blue = manager(rig, "red"), nova(rig, "blue", "service,reader")
     pair, single = rig.api.profile(FAKE, FAKE), rig.api.profile(FAKE)
     target, raced = rig.api.deployable("two_FakeDevice"), 0

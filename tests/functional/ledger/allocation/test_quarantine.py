@@ -95,6 +95,9 @@ def test_a_place_that_cannot_be_cleaned_is_freed_on_an_admins_word(broken):
 
 
 def test_a_place_that_a_guest_has_open_is_not_freed_nor_later_by_the_same_word(broken):
+    """Known fault: a unit is marked clean while a guest has it open. It is withheld, and the word
+    does not hold later.
+    """
     rig, binding = broken
     with rig.hardware["one"].held(CARD):
         assert ask(rig, binding, "mark_clean")["state"] == "Withheld"

@@ -154,6 +154,7 @@ def rig(open_rig):
     ids=[f"{number}-{case[-1]}" for number, case in enumerate(CASES)],
 )
 def test_a_mistake_is_named(rig, method, path, body, status, says):
+    """Known fault: a malformed body. The answer is a 4xx that names the field."""
     before = rig.dump()
 
     reply = rig.api.expect(status, method, path, body)

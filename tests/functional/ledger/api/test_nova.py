@@ -89,6 +89,7 @@ def test_nova_is_told_once_and_only_of_its_own_requests(rig, others):
 
 @pytest.mark.parametrize(("outage", "told"), [(600, 1), (3700, 0)])
 def test_an_event_outlasts_an_outage_until_it_expires(rig, others, outage, told):
+    """Known fault: Nova is down when a bind ends. It gets the event on its return."""
     boot(rig)
     others.status = 503
     with pytest.raises(Unavailable, match="Nova answered 503"):
@@ -104,6 +105,7 @@ def test_an_event_outlasts_an_outage_until_it_expires(rig, others, outage, told)
 def test_a_failure_stays_unresolved_and_is_repeated_until_nova_deletes_it(
     rig, api, hardware, others
 ):
+    """Known fault: programming fails under Nova. Nova is told `failed`."""
     hardware.fail_next_load()
     instance, _ = boot(rig, function("gzip"), PAC)
 
@@ -143,6 +145,7 @@ def test_a_server_is_not_started_while_its_device_is_lost(rig, api, hardware):
 
 
 def test_requests_that_hold_nothing_expire(rig, api, hardware):
+    """Known fault: a client makes ARQs and never returns. They hold nothing, and expire."""
     api.arqs(SMALL)
     hardware.fail_next_load()
     rig.bind(function("gzip"), on=PAC, expect="BindFailed")

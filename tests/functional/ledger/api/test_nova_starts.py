@@ -77,6 +77,7 @@ def test_a_reboot_just_after_a_failed_bind_is_stopped(rig, compute, nova_is_down
 
 
 def test_the_old_host_is_never_given_the_handles_of_a_failed_evacuation(rig, compute):
+    """Known fault: a server is rebooted after a failed evacuation. It does not start."""
     bind(rig, compute)
     bind(rig, compute, on=f"two_{GPU}")
     compute.set("REBUILD", "rebuilding", "one")

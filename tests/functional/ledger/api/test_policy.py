@@ -73,6 +73,7 @@ def test_only_discovery_and_health_are_public():
 
 
 def test_every_route_with_every_role(api):
+    """Known fault: a role tries a route that is not for it. The answer is 403."""
     system = {"X-Roles": "admin", "OpenStack-System-Scope": "all"}
     callers = {role: as_role(api, role) for role in ROLES}
     for route in GUARDED:
@@ -124,6 +125,7 @@ def test_no_route_shows_a_token_anything_of_another_project(rig):
 
 
 def test_a_project_sees_and_changes_only_its_own(rig, api):
+    """Known fault: one project reaches for another's requests. It sees and changes nothing."""
     profile = api.profile(vgpu("simgpu-small"))
     owner, other = (as_role(api, "member,service", project) for project in "ab")
     binding = owner.try_bind(device_profile_name=profile).json

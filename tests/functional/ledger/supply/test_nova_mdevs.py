@@ -85,6 +85,7 @@ def problems(nova):
     ],
 )
 def test_an_mdev_is_neither_offered_nor_bound(open_nova, version, config, reason):
+    """Known fault: Nova is too old for `MDEV` handles. It gets no mdevs, and is told why."""
     nova = open_nova(version, config)
 
     assert nova.claim(VGPU) is None

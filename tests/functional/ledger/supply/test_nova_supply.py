@@ -220,6 +220,7 @@ class Crash(BaseException):
 
 
 def test_a_conductor_may_die_at_any_call_of_a_change(nova):
+    """Known fault: a conductor dies at any call of a change of type. Another finishes it."""
     wanted, other, number = B, A, 0
     while True:
         calls = iter(range(number, -1, -1))
@@ -251,6 +252,9 @@ def test_a_conductor_may_die_at_any_call_of_a_change(nova):
 
 @pytest.mark.parametrize("held_up_at", ["GET /resource_providers", "traits", "PUT"])
 def test_a_conductor_that_was_held_up_reopens_nothing(nova, held_up_at):
+    """Known fault: a conductor is held up while another gives a card to Kubernetes. It reopens
+    nothing.
+    """
     rig, node = nova.rig, Node(nova.rig, "one")
     second = list_periodic_tasks(rig.conf("controller"), rig.ledger)["publish"][1]
     rig.run("sweep")

@@ -67,6 +67,9 @@ def accel(rig):
 
 
 def test_forgotten_units_are_made_again_after_a_reboot(rig, api, hardware):
+    """Known fault: an older database is restored. Later units are kept, through reboots, until an
+    admin adopts or releases them.
+    """
     mdev, _ = uuids(forget(rig, LARGE, function("crypto")))
 
     reboot(rig)
@@ -121,6 +124,7 @@ def test_a_forgotten_unit_whose_cleaning_failed_can_be_cleaned(rig, api, hardwar
 
 
 def test_a_unit_that_was_released_after_the_backup_is_not_made_again(rig, api, hardware):
+    """Known fault: the backup has a unit that was released since. It is not made again."""
     old, kept = rig.bind(SMALL), rig.bind(SMALL)
     backup = rig.dump()
     rig.release(old)

@@ -107,6 +107,9 @@ def test_a_lost_order_is_sent_again(rig, api, wrong, error):
 
 @either_way
 def test_a_bind_in_progress_is_given_its_time_and_no_more_than_twice_that(rig, api, wrong, error):
+    """Known fault: the database's clock is a year out for a while. No bind fails early, nothing is
+    pruned early, and nothing stays waiting.
+    """
     rig.advance(300, step=10)
     with rig.losing(Apply):
         before = rig.bind(SMALL, expect="BindStarted")
@@ -150,6 +153,10 @@ def test_a_jump_that_no_conductor_saw_is_made_good(rig, api, wrong):
 @pytest.mark.short
 @either_way
 def test_nothing_expires_or_is_pruned_before_its_time(rig, api, wrong, error):
+    """Known fault: the database's clock is a year out for a while. No bind fails early, nothing is
+    pruned early, and nothing stays waiting.
+    """
+
     def leave_records():
         rig.release(rig.bind(function("gzip"), on=PAC))
         api.arqs(SMALL)

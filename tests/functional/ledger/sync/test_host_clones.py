@@ -70,6 +70,9 @@ def choose(api, boot_id, status=204):
 @pytest.mark.short
 @pytest.mark.parametrize("copied", [False, True])
 def test_a_clone_gets_no_orders_from_its_first_moment(rig, api, machines, first, copied):
+    """Known fault: two machines use one host name. Only the first obeys orders; the
+    other is shown.
+    """
     clone = machines.boot(copy_of=first if copied else None)
 
     assert makers(rig, first, clone) == [first]
@@ -171,6 +174,7 @@ def test_a_clean_reboot_is_the_host_at_once(rig, api, first):
 @pytest.mark.parametrize("legacy", [False, True])
 @pytest.mark.parametrize("reinstalled", [False, True])
 def test_a_quick_reboot_is_the_host_despite_late_messages(rig, api, machines, legacy, reinstalled):
+    """Known fault: messages from before a quick reboot arrive after it. It is the same host."""
     old = new = machines.boot(legacy=legacy)
     rig.advance(12)
     late = old.sent[:]

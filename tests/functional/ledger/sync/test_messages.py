@@ -25,6 +25,7 @@ def test_a_hosts_devices_show_within_seconds_though_its_first_messages_were_lost
 
 @pytest.mark.parametrize("kind", [Wake, Apply, Report])
 def test_a_bind_and_a_release_outlast_lost_messages(rig, api, hardware, kind):
+    """Known fault: the conductor dies in a bind. Any conductor finishes it."""
     with rig.losing(kind, Resync, Acknowledge):
         binding = rig.bind(SMALL, expect="BindStarted")
     rig.advance(3)
@@ -45,6 +46,7 @@ def test_orders_are_sent_again_with_back_off_and_stop_when_done(rig):
 
 
 def test_replaying_every_message_backwards_harms_no_new_owner(rig, api, hardware):
+    """Known fault: an old release is replayed after a new bind. The new owner is untouched."""
     rig.release(rig.bind(SMALL))
     rig.release(rig.bind(function("gzip"), on=PAC))
     rig.bind(LARGE)
@@ -69,6 +71,9 @@ def test_an_agent_whose_clock_went_back_is_heard_again(rig, api, hardware):
 
 
 def test_a_silent_host_takes_no_binds_and_is_cleaned_when_it_returns(rig, api, hardware):
+    """Known fault: a delete while the agent is down. The host takes no binds, and is cleaned on its
+    return.
+    """
     binding = rig.bind(SMALL)
     rig.stop_agent()
     rig.advance(60, step=10)
@@ -84,6 +89,9 @@ def test_a_silent_host_takes_no_binds_and_is_cleaned_when_it_returns(rig, api, h
 
 
 def test_a_bind_that_its_host_never_answers_fails_and_holds_nothing(rig, api, hardware):
+    """Known fault: the agent stays down during a bind. The bind fails after `bind_timeout`, and
+    holds nothing.
+    """
     rig.stop_agent()
     binding = rig.bind(SMALL, expect="BindStarted")
 
