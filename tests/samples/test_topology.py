@@ -1,4 +1,8 @@
-"""Binds on simulated copies of real servers. The right sets are written out, not computed."""
+"""Binds on simulated copies of real servers. The right sets are written out, not computed.
+
+They are an AWS p4d, Azure's ND v4 and v5, an MI300X host and a guest on one, a DGX-2 and a POWER8.
+Each is filled, released at random and filled again.
+"""
 
 import random
 from contextlib import closing
