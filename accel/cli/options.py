@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO
 
 import click
 
@@ -66,6 +66,25 @@ def handle_types(help_text: str) -> Decorator:
     help_text += " May be repeated."
     return click.option(
         "--handle-type", "handle_types", multiple=True, metavar="TYPE", help=help_text
+    )
+
+
+def file(*, required: bool = False) -> Decorator:
+    """Return the `--file` option. It refuses a second file, where click would drop the first."""
+
+    def only_one(_: click.Context, __: click.Parameter, files: Sequence[BinaryIO]) -> object:
+        if len(files) > 1:
+            raise click.BadParameter("give one file; it may have several documents, split by ---.")
+        return files[0] if files else None
+
+    return click.option(
+        "-f",
+        "--file",
+        type=click.File("rb"),
+        multiple=True,
+        required=required,
+        callback=only_one,
+        help="YAML or JSON; - is standard input.",
     )
 
 

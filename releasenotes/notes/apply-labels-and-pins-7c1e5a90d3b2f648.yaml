@@ -13,3 +13,6 @@ features:
     deployables have the fields ``labels`` and ``pins``. The policy rules ``accel:apply``,
     ``accel:device:label`` and ``accel:device:pin`` follow the rules for profiles, attributes and
     quotas by default.
+fixes:
+  - |
+    ``accel profile create`` refuses a second ``--file``. It used to ignore all but the last.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
+from accel.cli import options
 from accel.cli.exit_status import CommandError, note_if_outcome_unknown
 from accel.cli.files import profile_hints, quota_settings
 from accel.cli.files.profile_drafts import find_location
@@ -23,9 +24,7 @@ UNCHANGED = "Nothing was changed."
 
 
 @click.command()
-@click.option(
-    "-f", "--file", type=click.File("rb"), required=True, help="YAML or JSON; - is standard input."
-)
+@options.file(required=True)
 @click.option("--dry-run", is_flag=True, help="Show the difference, and change nothing.")
 @click.option(
     "--prune", is_flag=True, help="Delete what the file lacks, in the sections that it has."

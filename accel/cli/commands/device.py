@@ -1,7 +1,9 @@
 """accel device"""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import click
@@ -155,7 +157,8 @@ def label(host: str, address: str, traits: Sequence[str], remove: Sequence[str])
         raise click.UsageError("Give a TRAIT to add, or --remove TRAIT.")
     client = connect()
     add, remove = ([each.upper() for each in typed] for typed in (traits, remove))
-    now = client.label_device(_find_device(client, host, address).uuid, add, remove)
+    with _without_field_names():
+        now = client.label_device(_find_device(client, host, address).uuid, add, remove)
     labels = f"the labels {', '.join(now.labels)}" if now.labels else "no labels"
     say(f"Device {address} of {host} has {labels}.")
 
@@ -179,7 +182,8 @@ def pin(host: str, address: str, types: Sequence[str], undo: bool) -> None:
     if bool(types) == undo:
         raise click.UsageError("Give either a TYPE or --undo.")
     client = connect()
-    now = client.pin_device(_find_device(client, host, address).uuid, types)
+    with _without_field_names():
+        now = client.pin_device(_find_device(client, host, address).uuid, types)
     state = f"pinned to {', '.join(now.pins)}" if now.pins else "not pinned"
     say(f"Device {address} of {host} is {state}.")
 
@@ -227,6 +231,19 @@ def forget(host: str, address: str) -> None:
     client.forget_device(found.uuid)
     say(f"Device {address} of {host} is forgotten.")
     warn_of_uncleaned(held)
+
+
+@contextmanager
+def _without_field_names() -> Iterator[None]:
+    """Drop the request's field, such as `add[0]`, from a refusal: the user typed no such name."""
+    from accel.client import ApiError
+
+    try:
+        yield
+    except ApiError as error:
+        if found := re.match(r"(add|remove|types)(\[[0-9]+\])?: ", str(error)):
+            raise CommandError(str(error)[found.end() :]) from error
+        raise
 
 
 def _find_device(client: "Client", host: str, address: str) -> "Device":

@@ -63,7 +63,7 @@ def profile() -> None:
 @click.option(
     "--for-container", is_flag=True, help="Take only what a container can use, as CUDA needs."
 )
-@click.option("-f", "--file", type=click.File("rb"), help="YAML or JSON; - is standard input.")
+@options.file()
 @click.option("--description", help="What it is for.")
 @format_option
 def create(

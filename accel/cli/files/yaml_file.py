@@ -132,6 +132,8 @@ def _explain_syntax_error(error: yaml.MarkedYAMLError, mark: yaml.Mark) -> str:
         why += f" ({error.context} that starts on line {begun.line + 1})"
     lines = (mark.buffer or "").splitlines()[: mark.line + 1]
     near = "\n".join(lines[-2:])
+    if "```" in near:
+        return f"{why}; remove the ``` lines that came with it from Markdown"
     if any(quote in near for quote in CURLY_QUOTES):
         return f"{why}; {CURLY_QUOTE_ADVICE}"
     if any(re.search(r"(^|\s)(//|/\*)", line) for line in lines):

@@ -150,6 +150,7 @@ def test_it_takes_the_files_of_profile_create_and_the_list_of_profiles(accel, ap
     ("old", "new", "line", "words"),
     [
         ("labels:", "lables:", 7, "Did you mean 'labels'?"),
+        ("profiles:", "```yaml\nprofiles:", 1, "remove the ``` lines"),
         ("quotas:", "labels:", 11, "'labels' is given twice"),
         ("name: fast", "name: so fast", 2, "name: String should match"),
         ("- name: fast\n   ", "-", 2, "the profile has no name"),
@@ -183,6 +184,11 @@ def test_a_mistake_names_its_line_and_changes_nothing(served, apply, old, new, l
     assert said.startswith(f"Error: site, line {line}: ")
     assert words in said
     assert served.rig.dump() == before
+
+
+def test_a_second_file_is_refused(accel, apply):
+    assert "give one file" in apply(SITE, "-f - --prune", status=2)
+    assert "give one file" in accel("profile create -f site -f -", 2)
 
 
 def test_input_past_a_limit_is_refused(served, apply, monkeypatch):
@@ -261,7 +267,7 @@ def test_a_label_outlives_reports_and_reaches_binds(served, accel):
     assert served.api.binding(binding)["state"] == "Bound"
     for words, cause in {
         "--remove CUSTOM_MDEV_SIMGPU_SMALL": "the device's driver reports it",
-        "CUSTOM_C fast": "Did you mean CUSTOM_FAST?",
+        "CUSTOM_C fast": "Error: 'FAST' is neither a standard trait",
         "CUSTOM_C --remove CUSTOM_C": "also to be added",
     }.items():
         assert cause in accel(f"device label gpu-2 10:00.0 {words}", 1)
