@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from accel.cli.exit_status import ExitStatus
+from accel.cli.exit_status import CommandError, ExitStatus
 from accel.cli.output import format_time, print_json, print_table, print_vans, say
 
 if TYPE_CHECKING:
-    from accel.client import Binding
+    from accel.client import BindError, Binding
 
 
 def print_bindings(bindings: Sequence["Binding"]) -> None:
@@ -77,6 +77,15 @@ def _move_text(found: "Binding") -> str | None:
     if found.replaces:
         return f"moving from {found.moving_from or 'another host'}"
     return found.moving_to and f"moving to {found.moving_to}"
+
+
+def refusal_with_reasons(error: "BindError") -> CommandError | None:
+    """Return an error with a line for each device's reason, or None if no device is the cause."""
+    start, found, _ = str(error).partition(" fits nowhere: ")
+    if not (found and error.reasons):
+        return None
+    reasons = (f"  {reason}" for reason in error.reasons)
+    return CommandError(f"{start} fits nowhere:", *reasons, status=ExitStatus.REFUSED)
 
 
 def follow_up_hint(uuid: str) -> str:

@@ -1,10 +1,9 @@
 """Turns the names that tables print into the ids that the API takes.
 
-An id is passed on as it is. `instance` and `bitstream` are callbacks of parameters. They also pass
-on a name that they cannot look up, for the command's own request to report.
+An id is passed on as it is. `instance` and `bitstream` are callbacks of parameters.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 from uuid import UUID
@@ -15,7 +14,6 @@ from accel.cli.exit_status import CommandError, ExitStatus
 from accel.cli.output import connect
 from accel.cli.suggestions import find_host
 from accel.cli.values import matches_address
-from accel.spelling import nearest_same_model
 
 if TYPE_CHECKING:
     from accel.client import Client
@@ -25,18 +23,23 @@ MAX_CANDIDATES = 20
 
 def instance(ctx: click.Context, _param: click.Parameter, typed: str | None) -> str | None:
     """Return the UUID of the instance whose units are attached to the guest of this name."""
-    from accel.client import ClientError
-
-    if typed and not (ctx.resilient_parsing or _is_uuid(typed)):
-        with suppress(ClientError):
-            vans = [van for van in connect().vans(guest=typed) if van.slot is not None]
-            found = {str(v.instance_uuid): f"on {v.hostname}, of {v.project_id}" for v in vans}
-            return _only("guest", typed, found) or typed
-    return typed
+    if not typed or ctx.resilient_parsing or _is_uuid(typed):
+        return typed
+    vans = [van for van in connect().vans(guest=typed) if van.slot is not None]
+    found = {str(van.instance_uuid): f"on {van.hostname}, of {van.project_id}" for van in vans}
+    if uuid := _only("guest", typed, found):
+        return uuid
+    raise CommandError(
+        f"{typed!r} is not a UUID, nor the name of a guest that has units attached.",
+        "`accel van list` shows the instances and their guests.",
+    )
 
 
 def bitstream(ctx: click.Context, _param: click.Parameter, typed: str | None) -> str | None:
-    """Return the id of the bitstream that has this id, or else this name."""
+    """Return the id of the bitstream that has this id, or else this name.
+
+    Any other text is passed on: a profile may name a bitstream that is not there yet.
+    """
     from accel.client import ClientError
 
     if typed and not (ctx.resilient_parsing or _is_uuid(typed)):
@@ -57,7 +60,7 @@ def deployable(client: "Client", typed: str, hostname: str | None) -> str:
         return named[0].uuid
     if hostname is None:
         raise _no_deployable(
-            typed, (), "`accel host show HOST` lists them; an address needs --host."
+            typed, "`accel host show HOST` lists them. A PCI address needs --host."
         )
     hostname = find_host(client, hostname).name
     cards = {d.uuid for d in client.devices(hostname=hostname) if matches_address(typed, d.address)}
@@ -65,12 +68,10 @@ def deployable(client: "Client", typed: str, hostname: str | None) -> str:
     at_address = {each.name: each.uuid for each in on_host if each.device_uuid in cards}
     if name := _only("deployable", typed, dict.fromkeys(at_address, "")):
         return at_address[name]
-    raise _no_deployable(typed, (each.name for each in on_host), "`accel host show` lists them.")
+    raise _no_deployable(typed, f"`accel host show {hostname}` lists them.")
 
 
-def _no_deployable(typed: str, known: Iterable[str], advice: str) -> CommandError:
-    near = nearest_same_model(typed, known)
-    hint = f"Did you mean {near}?" if near else advice
+def _no_deployable(typed: str, hint: str) -> CommandError:
     return CommandError(f"There is no deployable {typed!r}.", hint, status=ExitStatus.NOT_FOUND)
 
 

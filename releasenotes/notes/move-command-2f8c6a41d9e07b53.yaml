@@ -14,5 +14,6 @@ features:
     ``accel device disable`` takes ``--reason``.
   - |
     ``--deployable`` takes a name or a PCI address, and ``--bitstream`` a name.
+    The ``accel device`` commands take a deployable's name as the address.
     ``accel move`` and the ``--instance`` filter of lists take the name of an
     attached guest.

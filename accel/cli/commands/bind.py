@@ -10,13 +10,19 @@ import click
 from click.core import ParameterSource
 
 from accel.cli import completion, names, options, progress, values
-from accel.cli.binding_output import describe, failure_hint, follow_up_hint, print_binding
-from accel.cli.exit_status import CommandError, ExitStatus, note_if_outcome_unknown
+from accel.cli.binding_output import (
+    describe,
+    failure_hint,
+    follow_up_hint,
+    print_binding,
+    refusal_with_reasons,
+)
+from accel.cli.exit_status import ExitStatus, note_if_outcome_unknown
 from accel.cli.output import connect, format_option, say
 from accel.cli.suggestions import suggest_host, suggest_profile
 
 if TYPE_CHECKING:
-    from accel.client import BindError, Binding, Client
+    from accel.client import Binding, Client
 
 
 @click.command()
@@ -118,7 +124,9 @@ def bind(
     except BindError as error:
         if error.code == "bind_failed":
             error.add_note(failure_hint(chosen))
-        elif refusal := _refusal_with_reasons(error, profile):
+        elif refusal := refusal_with_reasons(error):
+            explain = f"`accel explain {profile}` shows an operator more."
+            refusal.add_note(f"With --queue it waits for room. {explain}")
             if (hostname or deployable) and any(" is drained" in each for each in error.reasons):
                 refusal.add_note("With --allow-drained, an admin can test the drained host.")
             raise refusal from error
@@ -161,16 +169,3 @@ def _cancel_if_interrupted(client: "Client", uuid: str) -> Iterator[None]:
                 client.release(uuid)
                 interrupt.__notes__ = [f"Binding {uuid} is cancelled, and holds nothing."]
         raise
-
-
-def _refusal_with_reasons(error: "BindError", profile: str) -> CommandError | None:
-    """Return an error with a line for each device's reason, or None if no device is the cause."""
-    start, found, _ = str(error).partition(" fits nowhere: ")
-    if not (found and error.reasons):
-        return None
-    return CommandError(
-        f"{start} fits nowhere:",
-        *(f"  {reason}" for reason in error.reasons),
-        f"With --queue it waits for room. `accel explain {profile}` shows an operator more.",
-        status=ExitStatus.REFUSED,
-    )

@@ -36,7 +36,10 @@ address_argument = click.argument(
 
 @click.group()
 def device() -> None:
-    """Show, label, pin, disable, erase and forget single cards."""
+    """Show, label, pin, disable, erase and forget single cards.
+
+    ADDRESS is a card's PCI address, or the name of one of its deployables.
+    """
 
 
 @device.command("list")
@@ -247,12 +250,17 @@ def _without_field_names() -> Iterator[None]:
 
 
 def _find_device(client: "Client", host: str, address: str) -> "Device":
-    """Return the host's device at the address, or fail with the reason why there is none."""
+    """Return the host's device with this address or deployable, or fail with the reason."""
     agent = find_host(client, host)
     found = client.devices(hostname=agent.name)
     for each in found:
         if values.matches_address(address, each.address):
             return each
+    named = {
+        each.device_uuid for each in _list_deployables(client, agent.name) if each.name == address
+    }
+    if owner := next((each for each in found if each.uuid in named), None):
+        return owner
     skipped = [each for each in agent.skipped if values.matches_address(address, each["address"])]
     if skipped:
         reasons = (f"{each['driver']} skipped it: {each['reason']}" for each in skipped)

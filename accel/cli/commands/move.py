@@ -1,12 +1,12 @@
 """accel move"""
 
-from collections.abc import Sequence
+import shlex
 from typing import TYPE_CHECKING
 
 import click
 
 from accel.cli import completion, names, options, progress
-from accel.cli.binding_output import print_bindings
+from accel.cli.binding_output import print_bindings, refusal_with_reasons
 from accel.cli.exit_status import ExitStatus, note_if_outcome_unknown
 from accel.cli.output import connect, format_option, print_json, print_vans, say
 from accel.cli.suggestions import suggest_host
@@ -69,6 +69,8 @@ def _start(client: "Client", instance: str, hostname: str | None, wait: int, for
     except BindError as error:
         if error.code == "bind_failed":
             error.add_note(f"The instance keeps its old units. Run: {command} --revert")
+        elif refusal := refusal_with_reasons(error):
+            raise refusal from error
         raise
     is_ready = all(each.state == "Bound" for each in new)
     if form == "json":
@@ -79,20 +81,32 @@ def _start(client: "Client", instance: str, hostname: str | None, wait: int, for
         say(f"Instance {instance} is moving from {new[0].moving_from} to {new[0].hostname}:")
         print_vans([van for each in new for van in each.vans])
         if is_ready:
-            say("", *_next_steps(instance, new))
+            say("", *_next_steps(client, instance, new[0]))
         else:
             say("", f"Its new units are not ready yet. To wait for them, run: {command}")
     if wait and not is_ready:
         raise click.exceptions.Exit(ExitStatus.IN_PROGRESS)
 
 
-def _next_steps(instance: str, new: Sequence["Binding"]) -> list[str]:
-    source, destination = new[0].moving_from, new[0].hostname
+def _next_steps(client: "Client", instance: str, new: "Binding") -> list[str]:
+    """Return the commands that are left, with the guest's own name if it is still attached."""
+    source, destination = new.moving_from, new.hostname
+    old = (van.attachment for van in client.vans(instance) if not van.incoming)
+    if attachment := next(filter(None, old), None):
+        plugin = (
+            [] if attachment.hypervisor == "libvirt" else ["--hypervisor", attachment.hypervisor]
+        )
+        words = shlex.join([attachment.guest, "--instance", instance, *plugin])
+        steps = [
+            f"On {source}, stop the guest and run: accel detach {words}",
+            f"On {destination}, define the guest and run: accel attach {words}",
+        ]
+    else:
+        steps = [f"If it has a guest, give that the units on {destination}, with `accel attach`."]
     return [
         "It holds units on both hosts until the move ends. Next:",
-        f"  1. On {source}, stop its guest and run: accel detach --instance {instance}",
-        f"  2. On {destination}, define it and run: accel attach GUEST --instance {instance}",
-        f"  3. Release the units on {source}: accel move {instance} --confirm",
+        *(f"  {step}" for step in steps),
+        f"  Then release the units on {source}: accel move {instance} --confirm",
         f"Or release those on {destination}: accel move {instance} --revert",
     ]
 
