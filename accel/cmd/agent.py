@@ -60,7 +60,7 @@ def build(
     """Assemble the agent. Return it, and a function that reloads its drivers' options."""
     simulated = simulated_machine(conf)
     directory = _lock_state_directory(conf, stack)
-    host = simulated.start(conf, directory) if simulated else _real_host()
+    host = simulated.start(conf, directory) if simulated else _real_host(stack)
     drivers = driver_loader.load_enabled(host, conf, default_drivers)
     source = cloud.connect(conf).bitstreams
     reporter = Reporter(
@@ -153,10 +153,11 @@ def _lock_state_directory(conf: cfg.ConfigOpts, stack: ExitStack) -> Path:
     return directory
 
 
-def _real_host() -> FullHost:
+def _real_host(stack: ExitStack) -> FullHost:
     from accel.drivers import linux, privileged
 
     privileged.use_own_helper()
+    stack.callback(privileged.stop_helper)
     return linux.LinuxHost()
 
 

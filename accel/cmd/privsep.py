@@ -45,6 +45,9 @@ class Daemon(daemon.Daemon):
         # It starts with no umask, so a late import would leave bytecode that anyone could replace.
         os.umask(0o022)
         super().loop()
+        self.thread_pool.shutdown()
+        # The agent takes the socket's closing for this process's end. Python would close it early.
+        os._exit(0)
 
 
 def connect(path: str, user: int) -> socket.socket:

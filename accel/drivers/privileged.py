@@ -18,6 +18,7 @@ import struct
 import subprocess
 import sysconfig
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import astuple
@@ -48,6 +49,7 @@ context = priv_context.PrivContext(
 )
 # A call that the kernel blocks keeps its thread, and must not hold up the other devices.
 cfg.CONF.set_default("thread_pool_size", 64, context.cfg_section)
+STOP_TIMEOUT = 5
 
 SYSFS = sysfs.SYSFS
 PCI_FUNCTION = rf"devices/.+/(?P<function>{tools.ADDRESS})"
@@ -119,6 +121,14 @@ def use_own_helper() -> None:
     # If root's agent was itself started through sudo, that SUDO_UID must not become the caller.
     prefix = ["sudo", "--non-interactive"] if os.geteuid() else ["env", "--unset=SUDO_UID"]
     cfg.CONF.set_default("helper_command", shlex.join(prefix + command), context.cfg_section)
+
+
+def stop_helper() -> None:
+    """End the helper, if it runs, and wait for that. systemd would kill one that is left."""
+    # On a thread, since a call that hangs in the kernel keeps the helper alive.
+    stopping = threading.Thread(target=context.stop, daemon=True)
+    stopping.start()
+    stopping.join(STOP_TIMEOUT)
 
 
 def caller_uid() -> int:

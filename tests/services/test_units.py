@@ -1,6 +1,6 @@
 """etc/, read by systemd's and sudo's own tools, and each unit's command run on its example.
 
-No systemd runs here. The tests play its part, and so do not apply the sandboxes.
+The tests play systemd's part, and so do not apply the sandboxes. tests/systemd has the real one.
 """
 
 import json
@@ -8,11 +8,13 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import socket
 import struct
 import subprocess
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from accel.cmd.agent import STOP_MARGIN
@@ -150,7 +152,10 @@ class Machine:
 
 def stop_without_complaint(*services):
     for service in services:
-        assert service.stop() == 0
+        # Linux gives a signal to another thread if the main one has one pending, as after a reload.
+        thread = max(each.id for each in psutil.Process(service.child.pid).threads())
+        os.kill(thread, signal.SIGTERM)
+        assert service.child.wait(60) == 0
         assert re.findall(r".*(?:is ignored|deprecated|ERROR).*", service.log.read_text()) == []
 
 

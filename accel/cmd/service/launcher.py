@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -72,13 +73,34 @@ def reload_on_sighup(stack: ExitStack, reload: Callable[[], None]) -> None:
     periodic.run_periodically(stack, "reload", 0.25, step)
 
 
-def _exit_on_signal(_number: int, _frame: object) -> None:
-    """Exit by unwinding the stack, even during a start that is restoring units or waiting.
+def wait_for_signals(stop: threading.Event) -> None:
+    """Keep the main thread running signal handlers until `stop` is set.
 
-    It also stops a running service under an older oslo.service, which sets no handlers.
+    Python runs them only there, so `stop.wait()` would miss a signal that another thread received.
+    That happens to a SIGTERM right after a SIGHUP.
     """
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    sys.exit(0)
+    while not stop.is_set():
+        time.sleep(0.1)
+
+
+def exit_on_signals() -> threading.Event:
+    """Make SIGTERM and SIGINT exit by unwinding the stack, and ignore SIGHUP.
+
+    The default actions would kill a starting service in the middle of a driver call. This also
+    stops a running one under an older oslo.service, which sets no handlers. The event is set too,
+    because Python discards an exit that is raised during a finalizer.
+    """
+    stopping = threading.Event()
+
+    def on_signal(_number: int, _frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        stopping.set()
+        sys.exit(0)
+
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, on_signal)
+    signal.signal(signal.SIGINT, on_signal)
+    return stopping
 
 
 def run(
@@ -97,10 +119,7 @@ def run(
     # oslo.privsep reads the global configuration.
     conf = loading.new(cfg.CONF)
     register(conf)
-    # The default actions would kill a service that is still starting.
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, _exit_on_signal)
-    signal.signal(signal.SIGINT, _exit_on_signal)
+    stopped = exit_on_signals()
     with exit_on_error(program), ExitStack() as stack:
         loading.parse(conf, sys.argv[1:])
         start_logging(conf, may_fork=True)
@@ -113,7 +132,7 @@ def run(
         if count > 1:
             # That start was a trial, so that a mistake stops the command and not each worker.
             stack.close()
-        _launch(conf, stack, start, count, reload)
+        _launch(conf, stack, start, count, reload, stopped)
 
 
 def _launch(
@@ -122,11 +141,11 @@ def _launch(
     start: Start,
     count: int,
     reload: Callable[[], None] | None,
+    stopped: threading.Event,
 ) -> None:
     """Hand over to oslo.service. With several workers, each calls `start` after the fork."""
     from oslo_service import service, systemd
 
-    stopped = threading.Event()
     # oslo.service would tell systemd that the service is ready before any worker listens.
     notify_socket = os.environ.pop("NOTIFY_SOCKET", "") if count > 1 else ""
 
@@ -146,7 +165,7 @@ def _launch(
             stopped.set()
 
         def wait(self) -> None:
-            stopped.wait()
+            wait_for_signals(stopped)
 
         def reset(self) -> None:
             """Do nothing: oslo.service has already applied the options that can change."""

@@ -22,7 +22,7 @@ def configure(tmp_path, monkeypatch):
 
     def configured(text="", cards=machine.default):
         host = SimulatedHost(tmp_path / "machine.json", cards())
-        monkeypatch.setattr(agent, "_real_host", lambda: host)
+        monkeypatch.setattr(agent, "_real_host", lambda _stack: host)
         (tmp_path / "accel.conf").write_text(text)
         conf = cfg.ConfigOpts()
         all_in_one.configure(conf, tmp_path / "state", [tmp_path / "accel.conf"], port=0)

@@ -10,7 +10,7 @@ import requests
 from tests import scenarios
 from tests.support.api import eventually
 from tests.support.hardware import GPU, SimulatedHardware
-from tests.support.processes import Serve, arqload, run
+from tests.support.processes import Process, Serve, arqload, run
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +86,16 @@ def test_sighup_reloads_the_drivers_options(deployment):
         config.write_text(original + more)
         serve.child.send_signal(signal.SIGHUP)
         eventually(lambda offered=offered: len(serve.api.free(GPU)) == offered)
+
+
+def test_signals_during_the_start_end_it_cleanly(tmp_path):
+    serve = Process(tmp_path / "log", "accel", "serve", "--state-dir", tmp_path, "--port", 0)
+    try:
+        eventually((tmp_path / "token").exists, 120)
+        serve.child.send_signal(signal.SIGHUP)
+        assert serve.stop() == 0
+    finally:
+        serve.kill()
 
 
 def test_the_demo_shows_the_main_job():

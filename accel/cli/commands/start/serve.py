@@ -2,7 +2,6 @@
 
 import shlex
 import signal
-import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -57,6 +56,7 @@ def serve(
 
     from accel.client.environment import default_state_dir
 
+    stop = launcher.exit_on_signals()
     directory = (state_dir or default_state_dir()).absolute()
     simulate = simulate or machine is not None
     all_in_one.configure(
@@ -65,7 +65,6 @@ def serve(
     launcher.start_logging(cfg.CONF)
     with all_in_one.serve(cfg.CONF) as endpoint, ExitStack() as stack:
         launcher.reload_on_sighup(stack, endpoint.reload)
-        stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
         cards = f" with simulated cards ({endpoint.machine})" if endpoint.machine else ""
@@ -78,5 +77,5 @@ def serve(
         click.echo(f'  export ACCEL_URL={endpoint.url} ACCEL_TOKEN="$(cat {token})"')
         click.echo(f"The map is at {endpoint.url}/ui and asks for the token: cat {token}")
         systemd.notify_once()
-        stop.wait()
+        launcher.wait_for_signals(stop)
         (directory / "url").unlink(missing_ok=True)
