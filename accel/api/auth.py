@@ -86,8 +86,9 @@ class TokenAuth:
         self._ledger = ledger
         if not conf.api.token_file:
             raise loading.bad_option(conf, "api", "token_file", "the token strategy needs it")
+        self.token_file = Path(conf.api.token_file).absolute()
         try:
-            self._secret = Path(conf.api.token_file).read_text("utf-8-sig").strip().encode()
+            self._secret = self.token_file.read_text("utf-8-sig").strip().encode()
         except (OSError, UnicodeError) as error:
             raise loading.bad_option(conf, "api", "token_file", str(error)) from error
         if not self._secret:

@@ -3,12 +3,12 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.viewing import chromium
+from tests.browser.viewing import Proxy, chromium
 from tests.support import sample_fleet
 from tests.support.rig import Rig
 
 # It only keeps a failure from hanging.
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=20_000)
 
 
 @pytest.fixture(scope="session")
@@ -18,10 +18,16 @@ def browser():
 
 
 @pytest.fixture
-def page(browser):
+def device():
+    """Playwright's options for the viewer's device."""
+    return {"viewport": {"width": 1360, "height": 900}}
+
+
+@pytest.fixture
+def page(browser, device):
     """No test may cause a script error, a dialog, a breach of the policy or an outside request."""
-    page = browser.new_page(viewport={"width": 1360, "height": 900})
-    page.set_default_timeout(60_000)
+    page = browser.new_page(**device)
+    page.set_default_timeout(20_000)
     page.asked, faults = [], []
     page.on("request", lambda request: page.asked.append(request.url))
     page.on("pageerror", faults.append)
@@ -38,3 +44,18 @@ def page(browser):
 def rig(tmp_path):
     with closing(Rig(tmp_path, config=sample_fleet.CONFIG)) as rig:
         yield rig
+
+
+@pytest.fixture
+def proxy(rig):
+    with closing(Proxy(rig)) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="session")
+def shown(tmp_path_factory):
+    """The sample fleet, which no test may change."""
+    rig = Rig(tmp_path_factory.mktemp("shown"), config=sample_fleet.CONFIG)
+    with closing(rig), closing(Proxy(rig)) as proxy:
+        proxy.made = sample_fleet.build(rig)
+        yield proxy

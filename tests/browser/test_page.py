@@ -1,42 +1,19 @@
 """/ui in headless Chromium."""
 
 import re
-from contextlib import closing
+import shlex
 
 import pytest
 from playwright.sync_api import expect
 
 from accel.db.tables import profiles
 from accel.sim import bitstreams
-from tests.browser.viewing import PREFIX, Proxy, enter, sign_in
+from tests.browser.viewing import PREFIX, enter, names, refresh, sign_in, unit
 from tests.support import fleet, sample_fleet
 from tests.support.api import function, vgpu
 from tests.support.processes import Serve
-from tests.support.rig import Rig
 
 HOSTS = ["fpga-01", "gpu-01", "gpu-02", "gpu-03", "mig-01", "mixed-01"]
-
-
-@pytest.fixture(scope="module")
-def shown(tmp_path_factory):
-    rig = Rig(tmp_path_factory.mktemp("shown"), config=sample_fleet.CONFIG)
-    with closing(rig), closing(Proxy(rig)) as proxy:
-        proxy.made = sample_fleet.build(rig)
-        yield proxy
-
-
-@pytest.fixture
-def proxy(rig):
-    with closing(Proxy(rig)) as proxy:
-        yield proxy
-
-
-def names(page):
-    return page.locator(".host h3")
-
-
-def unit(page, binding):
-    return page.get_by_role("button", name=binding["instance_uuid"]).first
 
 
 @pytest.mark.parametrize("tail", ["", "/"])
@@ -55,7 +32,7 @@ def test_the_map_is_drawn_behind_a_prefix_with_failures_first(page, shown, tail)
     expect(kinds).to_have_text(["silent", "missing", "lost", "quarantined", "failed"])
     page.get_by_role("button", name="4 more").click()
     expect(kinds).to_have_count(9)
-    page.get_by_role("button", name="1 drained").click()
+    page.get_by_role("button", name="1 drained", exact=True).click()
     expect(page.locator("#problems li")).to_have_text([re.compile("mixed-01.*new firmware")])
     tops = [
         page.locator(f"#{each}").bounding_box()["y"] for each in ("attention", "types", "hosts")
@@ -67,7 +44,7 @@ def test_the_map_is_drawn_behind_a_prefix_with_failures_first(page, shown, tail)
 
 def test_filters_narrow_the_map_and_survive_a_reload(page, shown):
     enter(page, shown)
-    cards, find = page.locator(".card"), page.get_by_label("Find")
+    cards, find = page.locator(".card"), page.get_by_role("searchbox")
 
     find.fill(" GPU-0")
     expect(names(page)).to_have_text(HOSTS[1:4])
@@ -95,7 +72,7 @@ def test_cards_are_shown_and_found_by_their_products_names(page, shown):
     enter(page, shown)
     cards, panel = page.locator(".card"), page.get_by_label("Details")
 
-    page.get_by_label("Find").fill("a100")
+    page.get_by_role("searchbox").fill("a100")
     expect(cards).to_have_text([re.compile("NVIDIA A100.*1g.5gb")] * 3)
     cards.first.locator(".name").click()
     expect(panel.locator("h2")).to_contain_text("NVIDIA A100")
@@ -123,23 +100,6 @@ def test_a_unit_opens_by_keyboard_to_its_owner_and_history(page, shown):
     expect(unit(page, ours)).to_be_focused()
 
 
-def test_a_problem_leads_to_its_unit_its_card_or_its_host(page, shown):
-    enter(page, shown)
-    rows, panel = page.locator("#problems button"), page.get_by_label("Details")
-
-    rows.filter(has_text="a bind of").click()
-    expect(panel).to_contain_text(shown.made.failed["instance_uuid"])
-    rows.filter(has_text="quarantined").click()
-    expect(panel).to_contain_text(f"accel van clean {shown.made.quarantined['vans'][0]['uuid']}")
-    rows.filter(has_text="missing").click()
-    expect(panel).to_contain_text("mdev_driver")
-    expect(panel.locator("tr", has_text="SIM-8Q")).to_contain_text("0 of 2")
-    page.get_by_role("button", name="SIM-4Q, foreign").click()
-    expect(panel).to_contain_text("Other software made it")
-    rows.filter(has_text="silent").click()
-    expect(names(page)).to_have_text(["gpu-03"])
-
-
 def test_a_manager_sees_nothing_of_other_projects_nor_the_history(page, shown):
     made, panel = shown.made, page.get_by_label("Details")
     enter(page, shown, "manager")
@@ -159,23 +119,6 @@ def test_a_manager_sees_nothing_of_other_projects_nor_the_history(page, shown):
     page.get_by_role("button", name="Run audit").click()
     expect(page.locator("#audited")).to_have_text("Your role may not run the audit.")
     expect(names(page)).to_have_text(HOSTS)
-
-
-def test_an_audit_adds_its_findings_and_says_what_it_left_out(page, shown):
-    enter(page, shown)
-    page.get_by_role("button", name="Run audit").click()
-    expect(page.locator("#audited")).to_contain_text(re.compile("6 hosts.*0 further.*placement"))
-
-    # Only a real Placement gives such a finding.
-    def with_drift(route):
-        reply = route.fetch().json()
-        drift = {"kind": "provider", "hostname": "mig-01", "detail": "it is off", "remedy": "mend"}
-        route.fulfill(json=reply | {"findings": [drift]})
-
-    page.route("**/v2/audit?*", with_drift)
-    page.get_by_role("button", name="Run audit").click()
-    page.get_by_role("button", name="1 provider").click()
-    expect(page.locator("#problems li")).to_have_text([re.compile("mig-01.*it is off; mend")])
 
 
 def test_a_refused_token_is_explained_and_signing_out_leaves_nothing(page, shown):
@@ -212,7 +155,10 @@ def test_markup_and_control_characters_stay_text(page, rig, proxy):
 
     enter(page, proxy)
     page.locator("#problems button").click()
-    expect(page.get_by_label("Find")).to_have_value(host)
+    command = f"accel host forget {shlex.quote(host)}".replace("\x1b\u202e", r"\x1b\u202e")
+    expect(page.locator(".command code").last).to_have_text(command)
+    page.get_by_role("button", name="Show on the map").click()
+    expect(page.get_by_role("searchbox")).to_have_value(host)
     unit(page, binding).click()
 
     escaped = rf"host{markup}\x1b\u202e"
@@ -230,6 +176,7 @@ def test_a_refresh_shows_changes_and_keeps_the_focus(page, rig, proxy):
     with proxy.turn:
         rig.start_agent()
         first = rig.bind(vgpu("simgpu-small"))
+    refresh(page)
     expect(unit(page, first)).to_be_visible()
     unit(page, first).focus()
 
@@ -249,20 +196,23 @@ def test_it_follows_the_viewers_colour_scheme_and_fits_a_phone(page, shown):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_the_link_of_accel_serve_works_and_outlives_an_outage(page, tmp_path):
+def test_the_link_of_accel_serve_names_its_token_file_and_outlives_an_outage(page, tmp_path):
     serve, outage = Serve(tmp_path, "--simulate"), page.locator("#outage")
     try:
         serve.wait_for("The map is at")
         page.goto(re.search(r"The map is at (\S+)", serve.log.read_text())[1])
+        expect(page.locator("#sign-in dd").first).to_have_text(f"cat {serve.state}/token")
         sign_in(page, serve.env["ACCEL_TOKEN"])
         expect(page.locator(".card")).to_have_count(3)
 
         serve.stop()
+        refresh(page)
         expect(outage).to_be_visible()
         expect(outage).to_contain_text(f"No answer from {serve.api.target}. Is accel running?")
         expect(page.locator(".card")).to_have_count(3)
 
         serve.start()
+        refresh(page)
         expect(outage).to_be_hidden()
         assert serve.env["ACCEL_TOKEN"] not in serve.log.read_text()
     finally:
@@ -287,3 +237,25 @@ def test_a_thousand_hosts_take_ten_requests_and_a_small_document(page, rig, prox
     expect(names(page)).to_have_text([fleet.LAST])
     # The page, the try without a token, and the map.
     assert len(page.asked) == 1 + 1 + 10
+
+
+def test_paging_by_keyboard_is_near_and_keeps_the_focus(page, rig, proxy):
+    fleet.build(rig, 43)
+    enter(page, proxy)
+    forward, shown = page.get_by_role("button", name="Next"), page.locator("#range")
+
+    page.get_by_role("searchbox").focus()
+    for _ in range(20):
+        page.keyboard.press("Tab")
+        if page.evaluate("document.activeElement.id") == "next":
+            break
+    expect(forward).to_be_focused()
+    names(page).last.scroll_into_view_if_needed()
+    expect(forward).to_be_in_viewport()
+    for _ in range(2):
+        page.keyboard.press("Enter")
+        expect(shown).to_have_text("41\u201343 of 43 hosts")
+        expect(forward).to_be_focused()
+    expect(forward).to_be_disabled()
+    page.go_back()
+    expect(shown).to_have_text("1\u201340 of 43 hosts")

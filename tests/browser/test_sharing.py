@@ -21,6 +21,11 @@ def shown(tmp_path_factory):
         yield proxy
 
 
+@pytest.fixture
+def device(device):
+    return device | {"timezone_id": "Asia/Kolkata"}
+
+
 def test_an_admin_sees_the_projects_the_queue_and_overdue_leases(page, shown):
     enter(page, shown)
     projects, more = page.locator(".project"), page.locator("#projects-more")
@@ -33,6 +38,7 @@ def test_an_admin_sees_the_projects_the_queue_and_overdue_leases(page, shown):
     expect(page.locator("#leases-total")).to_have_text("3 · 2 overdue")
     expect(page.get_by_role("button", name="2 overdue")).to_be_visible()
     expect(page.locator(".card .badge").first).to_have_text("held back")
+    expect(page.locator("main")).not_to_contain_text("UTC")
     more.press("Enter")
     expect(projects).to_have_count(8)
     expect(more).to_be_focused()

@@ -4,7 +4,7 @@
 // The API lies beside this page, under whatever prefix a proxy has given both.
 const SERVICE = location.origin + location.pathname.replace(/\/ui\/*$/, "");
 const TOKEN = `token of ${SERVICE}`;
-const TIMEOUT_MS = 30_000;
+const TIMEOUT_SECONDS = 30;
 
 class Refused extends Error {
   constructor(status, message) {
@@ -13,7 +13,7 @@ class Refused extends Error {
   }
 }
 
-async function get(path, query = {}) {
+async function get(path, query = {}, seconds = TIMEOUT_SECONDS) {
   const token = sessionStorage.getItem(TOKEN);
   let reply;
   try {
@@ -22,10 +22,11 @@ async function get(path, query = {}) {
       headers: token ? { "X-Auth-Token": token } : { "X-Roles": "admin" },
       cache: "no-store",
       redirect: "error",
-      signal: AbortSignal.timeout(TIMEOUT_MS),
+      signal: AbortSignal.timeout(1000 * seconds),
     });
     if (reply.ok) return await reply.json();
-  } catch {
+  } catch (error) {
+    if (error.name === "TimeoutError") throw new Refused(0, `${SERVICE} did not answer within ${seconds} seconds.`);
     throw new Refused(0, `No answer from ${SERVICE}. Is accel running?`);
   }
   const message = await reply
@@ -36,12 +37,13 @@ async function get(path, query = {}) {
   throw new Refused(reply.status, message);
 }
 
-async function* pages(path, query = {}) {
+async function* pages(path, seconds) {
+  let query = {};
   for (;;) {
-    const page = await get(path, query);
+    const page = await get(path, query, seconds);
     yield page;
     if (!page.next) return;
-    // The marker alone, so that the token goes nowhere but to this service.
-    query = { ...query, marker: new URL(page.next).searchParams.get("marker") };
+    // The query alone, so that the token goes nowhere but to this service.
+    query = new URL(page.next).search;
   }
 }

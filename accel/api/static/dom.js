@@ -12,6 +12,18 @@ const printable = (text) =>
 
 const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 
+// Every time is shown in the viewer's zone, and names it.
+const CLOCK = { hour: "numeric", minute: "2-digit", second: "2-digit", timeZoneName: "short" };
+const formatClock = (time) => new Date(time).toLocaleTimeString(undefined, CLOCK);
+const formatTime = (time) => new Date(time).toLocaleString(undefined, { year: "numeric", month: "short", day: "numeric", ...CLOCK });
+
+// Some of the API's sentences quote a time, in UTC.
+const withLocalTimes = (text) =>
+  text.replace(/(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d(?::\d\d)?)(?:\.\d+)?(?:Z|\+00:00| UTC)/g, (quoted, day, clock) => {
+    const time = Date.parse(`${day}T${clock}Z`);
+    return time ? formatTime(time) : quoted;
+  });
+
 // el("p.faint", {title: "…"}, "text", child). Children that are false or null are left out.
 function el(name, ...children) {
   const [tag, ...classes] = name.split(".");
@@ -30,7 +42,14 @@ function el(name, ...children) {
   return node;
 }
 
-const byKey = (key) => document.querySelector(`[data-key="${CSS.escape(key)}"]`);
+const mono = (text) => text && el("code", text);
+
+// A sentence of the API's, in which backticks enclose code.
+const prose = (text) => withLocalTimes(text).split(/`([^`]+)`/).map((piece, n) => (n % 2 ? el("code", piece) : piece));
+
+// A button says what it does in `data-key`; main.js acts on it.
+const keyOf = (...words) => JSON.stringify(words);
+const byKey = (key, within = document) => within.querySelector(`[data-key="${CSS.escape(key)}"]`);
 
 // A refresh must not take away the focus or a selection, so only children that differ are replaced.
 function setChildren(parent, children) {
@@ -41,7 +60,7 @@ function setChildren(parent, children) {
     else if (!old.isEqualNode(child)) old.replaceWith(child);
   });
   while (parent.children.length > children.length) parent.lastElementChild.remove();
-  if (focused) byKey(focused)?.focus({ preventScroll: true });
+  if (focused) byKey(focused, parent)?.focus({ preventScroll: true });
 }
 
 function setText(id, text) {

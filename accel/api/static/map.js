@@ -1,4 +1,4 @@
-// Draws problems, types and hosts. A button says what it does in `data-key`; main.js acts on it.
+// Draws the types and the hosts.
 "use strict";
 
 // By a unit's state: its class, and a mark for those who cannot tell the colours apart.
@@ -8,19 +8,22 @@ const UNIT_STYLES = {
   preparing: ["working", "↑"],
   programming: ["working", "↑"],
   releasing: ["working", "↓"],
+  moving: ["moving", "⇄"],
   withheld: ["withheld", "W"],
   quarantined: ["broken", "Q"],
   lost: ["broken", "!"],
   foreign: ["foreign", "F"],
+  released: ["free", ""],
   free: ["free", ""],
   unavailable: ["unavailable", ""],
 };
 const MOST_CELLS = 16;
+const MOST_FUNCTIONS = 4;
 
-const keyOf = (...words) => JSON.stringify(words);
 const styleOf = (state) => UNIT_STYLES[state] ?? ["taken", "?"];
-const badge = (kind) => el(`span.badge.${NOTICES.includes(kind) ? "notice" : "failure"}`, kind.replaceAll("_", " "));
-const kindsOf = (problems) => [...new Set(problems.map((problem) => problem.kind))];
+// A unit in a move is drawn as that, unless something else is happening to it.
+const stateOf = (unit) => (unit.move && unit.state === "ready" ? "moving" : unit.state);
+const describeMove = ({ role, hostname }) => `moving ${role === "source" ? "to" : "from"} ${hostname || "its former host"}`;
 
 function withShare(node, share) {
   node.style.flexGrow = share * 100;
@@ -34,41 +37,19 @@ function drawLegend(states) {
     .map((state) => el("li", el(`span.cell.${styleOf(state)[0]}`, styleOf(state)[1]), names[state] ?? state));
 }
 
-function drawKinds(problems, chosen) {
-  return kindsOf(problems).map((kind) =>
-    el(
-      `button.badge.${NOTICES.includes(kind) ? "notice" : "failure"}`,
-      { key: keyOf("kind", kind), ariaPressed: kind === chosen },
-      `${problems.filter((problem) => problem.kind === kind).length} ${kind.replaceAll("_", " ")}`,
-    ),
-  );
-}
-
-function drawProblem({ kind, hostname, address, van_uuid, detail }, n) {
-  const target = van_uuid ? ["van", van_uuid] : address ? ["card", hostname, address] : ["host", hostname];
-  return el(
-    "li",
-    el(
-      "button",
-      { key: keyOf(...target, n), title: detail },
-      badge(kind),
-      el("span.where", el("b", hostname), " ", el("code.faint", address)),
-      el("span.detail", detail),
-    ),
-  );
-}
-
 function drawType(type, chosen) {
   const shares = { ready: type.taken, free: type.free, unavailable: type.total - type.taken - type.free };
   const present = Object.entries(shares).filter(([, n]) => n > 0);
+  const serving = [...type.serving].map(([name, n]) => `${n.toLocaleString("en")} for ${name}`);
   return el(
     "button.type.box",
-    { key: keyOf("type", type.key), ariaPressed: type.key === chosen, title: titleOf(type) },
+    { key: keyOf("type", type.key), ariaPressed: isType(type, chosen), title: titleOf(type) },
     el("span.name", el("b", type.label), el("span.faint", type.resource_class.replace(/^CUSTOM_/, ""))),
+    serving.length > 0 && el("span.serving.faint", serving.slice(0, MOST_FUNCTIONS).join(", "), serving.length > MOST_FUNCTIONS && ", …"),
     el(
       "span.count",
       el(type.free ? "strong" : "strong.none", type.free.toLocaleString("en")),
-      el("span.faint", ` free · ${type.taken.toLocaleString("en")} taken`),
+      el("span.faint", " free · ", el("span.whole", `${type.taken.toLocaleString("en")} taken`)),
     ),
     el("span.meter", present.map(([name, n]) => withShare(el(`i.${name}`), n))),
   );
@@ -76,9 +57,10 @@ function drawType(type, chosen) {
 
 function drawHost(host, marked) {
   const own = host.problems.filter((problem) => !problem.address);
+  const name = el("button", { key: keyOf("host", host.name) }, el("h3", host.name), kindsOf(own).map(badge));
   return el(
     "article.host",
-    el("div.label", el("h3", host.name), el("span.faint", counted(host.cards.length, "card")), kindsOf(own).map(badge)),
+    el("div.label", name, el("span.faint", counted(host.cards.length, "card"))),
     el("div.cards", host.cards.map((card) => drawCard(host, card, marked))),
   );
 }
@@ -86,29 +68,31 @@ function drawHost(host, marked) {
 function drawCard(host, card, marked) {
   const key = ["card", host.name, card.address];
   const kinds = kindsOf(host.problems.filter((problem) => problem.address === card.address));
+  const disabled = host.problems.find((problem) => problem.address === card.address && problem.kind === "disabled");
   return el(
     kinds.every((kind) => NOTICES.includes(kind)) ? "div.card" : "div.card.troubled",
     el(
       "button.name",
       { key: keyOf(...key), title: card.product_name ?? card.model },
       el("b", card.type),
+      card.product_name && el("span.product", card.product_name),
       el("code.faint", card.address.replace(/^0000:/, "")),
     ),
-    card.product_name && el("p.product", card.product_name),
-    deployablesOf(card).flatMap((part) => [drawBar(part, key, marked), el("p.faint", caption(part))]),
+    deployablesOf(card).flatMap((part) => [drawBar(part, key, marked), el("p.faint", caption(part, disabled))]),
+    [...new Set(unitsOf(card).flatMap((unit) => (unit.move ? describeMove(unit.move) : [])))].map((text) => el("p.move", text)),
     kinds.length > 0 && el("p.badges", kinds.map(badge)),
   );
 }
 
 // A unit is as wide as its share of the deployable; the empty places divide the rest.
-function drawBar(part, cardKey, { find, opened }) {
+function drawBar(part, cardKey, { matches, opened }) {
   const share = (unit) => 1 / (offerOf(part, unit)?.total || 1);
   const cells = part.units.map((unit, n) => {
-    const [look, mark] = styleOf(unit.state);
+    const [look, mark] = styleOf(stateOf(unit));
     const name = offerOf(part, unit)?.label ?? unit.offer;
-    const label = [name, unit.function_name, unit.state, unit.instance_uuid].filter(Boolean).join(", ");
+    const label = [name, unit.function_name, unit.state, unit.move && describeMove(unit.move), unit.instance_uuid].filter(Boolean).join(", ");
     const key = unit.van_uuid ? keyOf("van", unit.van_uuid) : keyOf(...cardKey, part.name, n);
-    const found = find && unitMentions(find, unit) ? ".found" : "";
+    const found = matches?.(unitTexts(unit)) ? ".found" : "";
     const properties = { key, title: label, ariaLabel: label, ariaExpanded: key === opened };
     return withShare(el(`button.cell.${look}${found}`, properties, mark), share(unit));
   });
@@ -122,10 +106,11 @@ function drawBar(part, cardKey, { find, opened }) {
   return el("div.bar", cells);
 }
 
-function caption(part) {
+function caption(part, disabled) {
+  if (disabled) return el("span.reason", { title: disabled.detail }, disabled.detail);
   const free = part.offers.filter((offer) => offer.free).map((offer) => `${offer.free} ${offer.short_label}`);
   // In pieces, so that a line does not break at the hyphens of a name.
-  if (free.length) return free.map((each, n) => el("span", n ? `or ${each}` : `free: ${each}`));
+  if (free.length) return [...free.map((each, n) => el("span", n ? `or ${each}` : `free: ${each}`)), part.serves && el("span", `(${part.serves} only)`)];
   const nameOf = (unit) => offerOf(part, unit)?.short_label ?? unit.offer;
   return part.unavailable ? "takes no binds" : `full: ${[...new Set(part.units.map(nameOf))].join(", ")}`;
 }

@@ -1,13 +1,7 @@
-// The details of one unit or card.
+// The details of one problem, host, card or unit.
 "use strict";
 
 const LAST_EVENTS = 100;
-const REMEDIES = {
-  Withheld: "Stop what has it open. The agent then cleans it, or at once with",
-  Quarantined: "Fix the cause. The agent then cleans it, or at once with",
-};
-
-const formatTime = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
 function drawFacts(rows) {
   const known = Object.entries(rows).filter(([, value]) => value != null && value !== "");
@@ -16,40 +10,80 @@ function drawFacts(rows) {
 
 const memory = (mib) => (mib ? (mib % 1024 ? `${mib} MiB` : `${mib / 1024} GiB`) : null);
 
-const mono = (text) => text && el("code", text);
-
-const isUnowned = (van) => !van.instance_uuid && ["Ready", "Programming", "Lost"].includes(van.state);
-
-function stateOf(state) {
+function drawState(state) {
   const [look, mark] = styleOf(state);
   return el("p.state", el(`span.cell.${look}`, mark), state);
 }
 
-async function vanDetails(uuid) {
+const drawLink = (text, ...key) => el("button", { key: keyOf(...key) }, text);
+
+// Each problem in full, under a heading that says what kind it is.
+const drawProblemsInFull = (problems) =>
+  problems.map((each) => el(`section.problem.${toneOf(each.kind)}`, el("p", badge(each.kind)), drawDetail(each), drawRemedy(each)));
+
+function problemDetails(problem, host) {
+  const { hostname, address, van_uuid } = problem;
+  return [
+    el("h2", titleOfKind(problem.kind)),
+    el(`section.problem.${toneOf(problem.kind)}`, drawDetail(problem)),
+    el("h3", "What to do"),
+    drawRemedy(problem),
+    el("h3", "Where"),
+    drawFacts({
+      Host: hostname,
+      Card: mono(address),
+      Deployable: mono(problem.deployable_name),
+      Instance: mono(problem.instance_uuid),
+      Project: problem.project_id,
+      Profile: problem.device_profile_name,
+      VAN: mono(van_uuid),
+    }),
+    el(
+      "p.links",
+      host && drawLink("Show on the map", "find", hostname),
+      host && address && drawLink("Card", "card", hostname, address),
+      van_uuid && drawLink("Unit and history", "van", van_uuid),
+    ),
+  ];
+}
+
+function hostDetails(host) {
+  const own = host.problems.filter((problem) => !problem.address);
+  const others = host.problems.filter((problem) => problem.address);
+  const units = host.cards.flatMap(unitsOf);
+  return [
+    el("h2", host.name),
+    ...drawProblemsInFull(own),
+    drawFacts({
+      "Last heard": formatTime(host.seen_at),
+      Cards: host.cards.length,
+      "Units taken": units.length,
+      Instances: new Set(units.map((unit) => unit.instance_uuid).filter(Boolean)).size || null,
+    }),
+    others.length > 0 && el("h3", "Problems of its cards"),
+    others.length > 0 && el("ul.problems", others.map(drawProblem)),
+  ];
+}
+
+async function vanDetails(uuid, { hosts, problems }) {
   const [van, history] = await Promise.all([get(`vans/${uuid}`), drawHistory(uuid)]);
-  // The request is gone once the unit is released, and has a policy rule of its own.
-  const arq = van.arq_uuid && (await get(`accelerator_requests/${van.arq_uuid}`).catch(() => null));
+  const cards = hosts.find((host) => host.name === van.hostname)?.cards ?? [];
+  const unit = cards.flatMap(unitsOf).find((each) => each.van_uuid === uuid);
+  const own = problems.filter((problem) => problem.van_uuid === uuid);
   return [
     el("h2", van.display_name),
-    stateOf(van.state.toLowerCase()),
-    van.fault && el("p.fault", van.fault),
-    REMEDIES[van.state] && el("p", REMEDIES[van.state], " ", mono(`accel van clean ${van.uuid}`)),
+    !own.length && drawState(van.state.toLowerCase()),
+    !own.length && van.fault && el("p.problem.failure", van.fault),
+    ...drawProblemsInFull(own),
     el("h3", "Owner"),
-    isUnowned(van) &&
-      el(
-        "p.fault",
-        "It has no owner, as after a database restore. Give it one with ",
-        mono(`accel van adopt ${van.uuid}`),
-        ", or free it with ",
-        mono(`accel release --van ${van.uuid}`),
-      ),
     drawFacts({
       Instance: mono(van.instance_uuid) ?? "none",
       Project: van.project_id,
-      Profile: arq?.device_profile_name,
+      Profile: (unit ?? own[0])?.device_profile_name,
       Guest: van.attachment && `${van.attachment.guest} (${van.attachment.hypervisor})`,
       Scheduler: van.scheduler,
       Since: formatTime(van.created_at),
+      Move: unit?.move && `${describeMove(unit.move)} since ${formatTime(unit.move.since)}; it holds units on both hosts`,
     }),
     el("h3", "Unit"),
     drawFacts({
@@ -82,7 +116,7 @@ async function drawHistory(van) {
       "li",
       el("b", each.event.replace(/^van\./, "")),
       el("time.faint", formatTime(each.created_at)),
-      each.detail && el("p", each.detail),
+      each.detail && el("p", prose(each.detail)),
       each.request_id && el("code.faint", each.request_id),
     );
   return events.length ? el("ol.history", events.map(drawEvent)) : el("p.faint", "None is kept.");
@@ -96,14 +130,13 @@ function placeDetails(host, part, unit) {
       : "Your role may not see whose it is.";
   return [
     el("h2", offerOf(part, unit)?.label ?? unit.offer),
-    stateOf(unit.state),
+    drawState(unit.state),
     el("p", whose),
     drawFacts({ Host: host.name, Deployable: mono(part.name), Position: unit.position }),
   ];
 }
 
 function cardDetails(host, card) {
-  const problems = host.problems.filter((problem) => [null, card.address].includes(problem.address));
   const drawOffer = (offer) =>
     el(
       "tr",
@@ -112,7 +145,7 @@ function cardDetails(host, card) {
     );
   return [
     el("h2", `${card.product_name ?? card.type} ${card.address}`),
-    ...problems.map((problem) => el("p.fault", badge(problem.kind), " ", problem.detail)),
+    ...drawProblemsInFull(problemsOf(host, card)),
     drawFacts({
       Host: host.name,
       "Last heard": formatTime(host.seen_at),
@@ -125,15 +158,23 @@ function cardDetails(host, card) {
     }),
     ...deployablesOf(card).flatMap((part) => [
       el("h3", part.name),
-      part.unavailable && el("p", part.unavailable),
+      part.unavailable && el("p", prose(part.unavailable)),
+      part.serves && el("p", `While it is in use, its free functions serve only ${part.serves}.`),
       el("table", el("tr", ["Offer", "Memory", "Class", "Free"].map((name) => el("th", name))), part.offers.map(drawOffer)),
     ]),
   ];
 }
 
-async function details(hosts, [kind, name, address, partName, n]) {
-  if (kind === "van") return vanDetails(name);
-  const host = hosts.find((each) => each.name === name);
+async function details(fleet, findings, key) {
+  const [kind, name, address, partName, n] = JSON.parse(key);
+  const hostNamed = (hostname) => fleet.hosts.find((each) => each.name === hostname);
+  if (kind === "van") return vanDetails(name, fleet);
+  if (["problem", "finding"].includes(kind)) {
+    const problem = [...fleet.problems, ...findings].find((each) => each.key === key);
+    return problem ? problemDetails(problem, hostNamed(problem.hostname)) : [el("p", "It is no longer reported.")];
+  }
+  const host = hostNamed(name);
+  if (host && kind === "host") return hostDetails(host);
   const card = host?.cards.find((each) => each.address === address);
   if (!card) return [el("p", "It is no longer on the map.")];
   const part = deployablesOf(card).find((each) => each.name === partName);

@@ -58,14 +58,14 @@ function drawQueued(request) {
   return drawBinding(
     el("span.badge.notice", { title: "Position in the queue" }, `#${request.position.toLocaleString("en")}`),
     request,
-    request.reason,
+    request.reason && withLocalTimes(request.reason),
     held && [badge("held_back"), el("b", held.hostname), held.addresses.map(mono)].flat(),
   );
 }
 
 function drawLease(lease) {
   const end = `${formatTime(lease.expires_at)}, on ${lease.hostname}`;
-  return drawBinding(lease.overdue != null && badge("overdue"), lease, lease.overdue == null ? `Ends ${end}` : `Ended ${end}: ${lease.overdue}`);
+  return drawBinding(lease.overdue != null && badge("overdue"), lease, lease.overdue == null ? `Ends ${end}` : `Ended ${end}: ${withLocalTimes(lease.overdue)}`);
 }
 
 // `expanded` has the names of the lists that are shown at their full length.
