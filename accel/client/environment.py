@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,10 @@ Credentials = Callable[[], Mapping[str, str]]
 """Gives the headers that identify the caller."""
 
 NULL_HANDLER = logging.NullHandler()
+NOT_TLS = "WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE"
+"""What versions of OpenSSL say of a reply in plain HTTP."""
+HUNG_UP = "http://.*(Connection reset|closed connection without response)"
+"""What becomes of a plain request to a server that expects TLS."""
 
 
 def tls_verify_setting() -> str | bool:
@@ -65,6 +70,10 @@ def advice_for(error: ClientError) -> str | None:
         return _credentials_advice()
     if isinstance(error, Unreachable) and "CERTIFICATE_VERIFY_FAILED" in str(error):
         return "If a private authority signed its certificate, set OS_CACERT to its CA bundle."
+    if isinstance(error, Unreachable) and re.search(NOT_TLS, str(error)):
+        return "It does not answer in TLS. Use http://, or turn on its [api] enable_ssl_api."
+    if isinstance(error, Unreachable) and re.search(HUNG_UP, str(error)):
+        return f"If the service has TLS, its address needs https://. {_address_advice() or ''}"
     if isinstance(error, Unreachable) or (
         isinstance(error, ApiError) and not error.code and error.status != 403
     ):

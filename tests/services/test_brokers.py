@@ -23,6 +23,7 @@ from accel.rpc import amqp, notifications, wire
 from tests.chaos import servers
 from tests.support.api import Api, eventually, new_uuid, vgpu
 from tests.support.certificates import Authority
+from tests.support.commands import invoke
 from tests.support.processes import ROOT, free_port, run
 from tests.support.rig import Rig
 from tests.support.services import Service, Services
@@ -356,3 +357,40 @@ def test_the_upgrade_check_tries_each_brokers_certificate(old, host, passes, tmp
     (found,) = (each for each in checks if each["check"] == "Broker")
     assert (found["result"] == 0) == passes
     assert passes or "127.0.0.1: [SSL: CERTIFICATE_VERIFY_FAILED]" in found["details"]
+
+
+def test_a_bind_works_with_the_manuals_tls_to_api_broker_and_database(new, stack, tmp_path):
+    certificate, port = new.authority.issue("localhost"), free_port()
+    files = f"--ssl-cert={certificate.file}", f"--ssl-key={certificate.key}"
+    server, url = servers.mariadb(stack, tmp_path / "db", *files, "--require-secure-transport")
+    manual = (ROOT / "docs/reference/security.md").read_text().split("## TLS")[1]
+    settings = manual.split("```")[1].removeprefix("ini")
+    for example, real in {
+        "rabbit://accel:PASSWORD@mq.example:5671/accel": new.empty().tls_url("localhost"),
+        "mysql+pymysql://accel:PASSWORD@db.example/accel": url.replace("127.0.0.1", "localhost"),
+        "/etc/accel/ca.pem": new.authority.file,
+        "/etc/accel/api.pem": certificate.file,
+        "/etc/accel/api.key": certificate.key,
+    }.items():
+        assert example in settings
+        settings = settings.replace(example, real)
+    services = Services(stack, tmp_path)
+    services.config.write_text(CONFIG.format(url="none://", directory=tmp_path, port=port))
+    services.files.append(tmp_path / "tls.conf")
+    services.files[-1].write_text(settings)
+    server.wait_until_ready()
+    services.manage("--config-file", services.files[-1], "db", "upgrade")
+    services.api()
+    services.conductor()
+    services.agent("secure")
+    services.wait_until_ready()
+    env = {"ACCEL_URL": f"https://localhost:{port}", "OS_CACERT": new.authority.file}
+    eventually(lambda: "secure" in invoke("host list", env=env))
+
+    invoke("profile create small --resource VGPU", env=env)
+    assert invoke(f"bind small --instance {new_uuid()} --format json", env=env)["state"] == "Bound"
+
+    assert not (tmp_path / "accel.db").exists()
+    assert "OS_CACERT" in invoke("host list", 5, env=env | {"OS_CACERT": None})
+    assert "needs https://" in invoke("host list", 5, env={"ACCEL_URL": f"http://localhost:{port}"})
+    assert services.logs_with_tracebacks() == []

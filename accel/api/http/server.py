@@ -25,6 +25,7 @@ from tornado import http1connection, httpserver, httputil, iostream
 
 from accel.api.context import SHOULD_ABORT
 from accel.api.error_replies import error_response, log_internal_error
+from accel.api.http.plain_server import PlainServer
 from accel.api.http.routing import BODY_TOO_LARGE, MAX_BODY
 from accel.conf import loading
 from accel.errors import AccelError, Invalid, Overloaded, TooLarge
@@ -83,7 +84,7 @@ class _Dispatcher(httputil.HTTPServerConnectionDelegate):
 
     async def serve(self) -> None:
         """Accept connections until `stopping` is set, then finish the replies in progress."""
-        server = httpserver.HTTPServer(
+        server = (httpserver.HTTPServer if self._tls_context else PlainServer)(
             self,
             ssl_options=self._tls_context,
             max_header_size=OVERREAD_FACTOR * MAX_HEADERS,

@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from accel.api.http.server import Server
 from accel.client import ApiError, Client
 from tests.support.api import Api, Reply, eventually, vgpu
+from tests.support.commands import invoke
 from tests.support.processes import Serve
 
 PROFILES = "/v2/device_profiles"
@@ -294,3 +295,12 @@ def test_a_stalled_tls_handshake_holds_up_no_other(rig, stack, tmp_path, monkeyp
         monkeypatch.setenv(name, value)
     with Client.from_environment() as client, pytest.raises(ApiError, match="Policy"):
         client.profiles()
+
+
+def test_https_against_plain_http_is_refused_without_waiting(stack, rig):
+    served = Served(stack, rig)
+
+    said = invoke("host list", 5, env={"ACCEL_URL": served.server.url.replace("http", "https")})
+
+    assert "It does not answer in TLS" in said
+    assert served.api.send("GET", "/v2").status == 200
