@@ -14,6 +14,8 @@ from accel.db import tls
 
 PLUGIN = "accel"
 MYSQL_BACKENDS = ("mysql", "mariadb")
+IS_GALERA = "is_galera"
+"""The key in a connection's `info` that is true on a node of a Galera cluster."""
 PING_AFTER_IDLE = 0.1
 """Seconds. A connection that has been in the pool for longer is tested before it is used."""
 OSLO_OPTIONS = (
@@ -65,6 +67,7 @@ class EnginePlugin(sa.CreateEnginePlugin):
         _ping_after_idling(engine)
         if engine.url.get_backend_name() in MYSQL_BACKENDS:
             sa.event.listen(engine, "connect", _disable_snapshot_isolation)
+            sa.event.listen(engine, "connect", _prepare_for_galera)
 
 
 def _disable_snapshot_isolation(connection: Any, _record: object) -> None:
@@ -72,6 +75,14 @@ def _disable_snapshot_isolation(connection: Any, _record: object) -> None:
     with connection.cursor() as cursor:
         if cursor.execute("SHOW VARIABLES LIKE 'innodb_snapshot_isolation'"):
             cursor.execute("SET SESSION innodb_snapshot_isolation = OFF")
+
+
+def _prepare_for_galera(connection: Any, record: Any) -> None:
+    """On Galera, make each transaction see what any node had committed when it began."""
+    with connection.cursor() as cursor:
+        if cursor.execute("SHOW VARIABLES WHERE variable_name = 'wsrep_on' AND value = 'ON'"):
+            cursor.execute("SET SESSION wsrep_sync_wait = @@wsrep_sync_wait | 1")
+            record.info[IS_GALERA] = True
 
 
 def _ping_after_idling(engine: sa.Engine) -> None:

@@ -473,8 +473,14 @@ tallies = _table(
     sa.Column("value", sa.Double, nullable=False),
 )
 
-# Used only on Galera: see `accel.db.galera`.
-locks = _table("locks", sa.Column("times", sa.BigInteger, nullable=False))
+# One row, and only on Galera: see `accel.db.galera`.
+last_commit = _table(
+    "last_commit",
+    sa.Column("node", sa.Text, nullable=False),
+    sa.Column("serial", sa.BigInteger, nullable=False),
+    # The serial of the last commit on any other node.
+    sa.Column("serial_elsewhere", sa.BigInteger, nullable=False),
+)
 
 # A row for each job that must not run twice at once. It is updated, as Galera sees no read lock.
 job_locks = _table(

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from oslo_log import log
 from sqlalchemy.sql import operators, visitors
 
-from accel.db import tables
+from accel.db import galera, tables
 from accel.db.database import Database
 from accel.db.server_clock import utc_now
 from accel.model.messages import MessageTransport, Wake
@@ -264,9 +264,10 @@ class Ledger:
         """
 
         def attempt(connection: sa.Connection) -> tuple[T, Transaction]:
-            tx = Transaction(self, connection)
-            result = work(tx, *args, **kwargs)
-            tx.flush()
+            with galera.excluding_other_nodes(connection):
+                tx = Transaction(self, connection)
+                result = work(tx, *args, **kwargs)
+                tx.flush()
             return result, tx
 
         result, done = self.database.write(attempt)

@@ -12,7 +12,7 @@ import requests
 
 from tests.chaos.fleet import HOSTS
 from tests.chaos.guests import Guests, Unit
-from tests.support.api import ADMIN, ARQS, Reply, bind_patch, function, new_uuid, vgpu
+from tests.support.api import ADMIN, ARQS, Reply, bind_patch, eventually, function, new_uuid, vgpu
 
 CLIENTS = 6
 KEPT = 1
@@ -82,6 +82,17 @@ class Load:
 
     def binds(self):
         return Counter(next(iter(order.units)).host for order in self.orders if order.units)
+
+    def await_binds(self, victim=None):
+        """So that each fault meets a fleet at work, and one that has stopped is noticed."""
+        before = self.binds()
+
+        def works():
+            new = self.binds() - before
+            return new.total() >= CLIENTS and (victim not in HOSTS or new[victim])
+
+        eventually(lambda: self.violations or works(), 120)
+        assert not self.violations, "\n".join(self.violations)
 
 
 class Client:

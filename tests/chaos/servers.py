@@ -1,6 +1,5 @@
 """A MariaDB and a RabbitMQ that belong to one test run, and share nothing with the machine's."""
 
-import getpass
 import os
 import random
 import secrets
@@ -35,35 +34,49 @@ def lasting_port():
 def mariadb(stack, directory, *options, init=""):
     """The server, which is still starting, and the URL of an empty database on it."""
     directory.mkdir()
-    port, password = lasting_port(), secrets.token_hex(8)
-    shared = [
-        "--no-defaults",
-        f"--user={getpass.getuser()}",
-        f"--datadir={directory}/data",
-        f"--tmpdir={directory}",
-        "--innodb-log-file-size=16M",
-    ]
-    install = ["mariadb-install-db", *shared, "--skip-test-db", "--skip-name-resolve"]
+    password = install_mariadb(directory, init)
+    log, init_file = directory / "server.log", f"--init-file={directory}/init.sql"
+    return start_mariadb(stack, directory, log, password, init_file, *options)
+
+
+def install_mariadb(directory, init=""):
+    """Make the data, and an init.sql that adds accel's account. Return its password."""
+    install = ["mariadb-install-db", *_mariadb_options(directory), "--skip-test-db"]
     done = subprocess.run(install, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+    password = secrets.token_hex(8)
     (directory / "init.sql").write_text(
         "CREATE DATABASE IF NOT EXISTS accel;\n"
         f"GRANT ALL ON accel.* TO accel@'127.0.0.1' IDENTIFIED BY '{password}';\n{init}"
     )
+    return password
+
+
+def start_mariadb(stack, directory, log, password, *options):
+    port = lasting_port()
     server = Service(
-        "ready for connections",
-        directory / "server.log",
+        "mariadbd: ready for connections",
+        log,
         "/usr/sbin/mariadbd",
-        *shared,
+        *_mariadb_options(directory),
         "--bind-address=127.0.0.1",
         f"--port={port}",
         "--socket=socket",
-        "--skip-name-resolve",
-        f"--init-file={directory}/init.sql",
         *options,
     )
     stack.callback(server.kill)
     return server, f"mysql+pymysql://accel:{password}@127.0.0.1:{port}/accel"
+
+
+def _mariadb_options(directory):
+    return [
+        "--no-defaults",
+        f"--user={directory.owner()}",
+        f"--datadir={directory}/data",
+        f"--tmpdir={directory}",
+        "--innodb-log-file-size=16M",
+        "--skip-name-resolve",
+    ]
 
 
 def rabbitmq(stack, directory, config="", prefix=None):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.chaos import audit
 from tests.chaos.fleet import HOSTS
-from tests.chaos.load import CLIENTS, Load, Told
+from tests.chaos.load import Load, Told
 from tests.support.api import ARQS, eventually
 
 SECONDS = int(os.environ.get("CHAOS_SECONDS") or 0)
@@ -40,31 +40,19 @@ def long_form():
             yield fault, name, BRIEF[fault] + chance.choice([0, 0, 1, 3, 8, 22])
 
 
-def await_binds(load, victim=None):
-    """So that each fault meets a fleet at work, and one that has stopped working is noticed."""
-    before = load.binds()
-
-    def works():
-        new = load.binds() - before
-        return new.total() >= CLIENTS and (victim not in HOSTS or new[victim])
-
-    eventually(lambda: load.violations or works(), 120)
-    assert not load.violations, "\n".join(load.violations)
-
-
 @pytest.mark.timeout(SECONDS + 1200)
 @pytest.mark.short
 def test_every_answer_holds_while_each_process_is_killed_paused_and_restarted(fleet):
     load, began, faults = Load(fleet, SEED), time.monotonic(), 0
     try:
-        await_binds(load)
+        load.await_binds()
         for fault, name, seconds in long_form() if SECONDS else short_form():
             print(f"{time.strftime('%X')} {name} is {fault} for {seconds} s", flush=True)
             with getattr(fleet, fault)(name):
                 time.sleep(seconds)
                 if name.startswith(("api", "conductor")):  # Its twin carries on.
-                    await_binds(load)
-            await_binds(load, name)
+                    load.await_binds()
+            load.await_binds(name)
             faults += 1
         # The last fault is the worst: it strands work, and no client stays to repeat anything.
         # In the long form it outlasts host_timeout, and lets every back-off reach its limit.

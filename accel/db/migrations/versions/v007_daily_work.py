@@ -1,4 +1,4 @@
-"""Adds the reason why a device is disabled, the earlier versions of profiles, and locks."""
+"""Adds the reason why a device is disabled, earlier versions of profiles, and rows to lock."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -14,15 +14,17 @@ NAME = sa.String(255)
 
 def upgrade() -> None:
     # The first step adds this table, and MariaDB commits each change of the schema by itself.
-    if sa.inspect(op.get_bind()).has_table("accel_locks"):
+    if sa.inspect(op.get_bind()).has_table("accel_last_commit"):
         raise BadConfiguration(
             "An earlier upgrade to schema 007 was interrupted; "
             "restore the backup into an empty database, and upgrade again."
         )
     op.create_table(
-        "accel_locks",
+        "accel_last_commit",
         sa.Column("id", ID, primary_key=True),
-        sa.Column("times", sa.BigInteger, nullable=False),
+        sa.Column("node", sa.Text, nullable=False),
+        sa.Column("serial", sa.BigInteger, nullable=False),
+        sa.Column("serial_elsewhere", sa.BigInteger, nullable=False),
         **OPTIONS,
     )
     op.create_table(
