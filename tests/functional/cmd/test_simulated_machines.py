@@ -40,10 +40,10 @@ def written(tmp_path, content):
 
 
 @contextmanager
-def serving(state, machine=None):
+def serving(state, machine=None, hosts=None):
     conf = cfg.ConfigOpts()
     all_in_one.configure(conf, state, port=0, simulate=True, machine=machine and str(machine))
-    with all_in_one.serve(conf) as service, Client(service.url, service.token) as client:
+    with all_in_one.serve(conf, hosts) as service, Client(service.url, service.token) as client:
         yield service, client
 
 
@@ -264,3 +264,30 @@ def test_a_refused_machine_leaves_no_state(tmp_path):
     done = run("accel", "serve", "--config-file", config, "--state-dir", state, "--port", 0)
     assert f"simulated_machine ({config}:2): The machine file {path} is refused" in done.stderr
     assert not state.exists()
+
+
+def test_several_hosts_have_their_own_cards_and_go_on_as_they_were_left(tmp_path):
+    machine, state = written(tmp_path, {"nvidia": [{**CARD, "model": "t4"}]}), tmp_path / "st$ate"
+
+    def bind(client):
+        return client.bind(new_uuid(), "whole").hostname
+
+    with serving(state, machine, hosts=2) as (_, client):
+        client.create_profile("whole", [{"resources:PGPU": "1"}])
+        assert {bind(client), bind(client)} == {"sim-1", "sim-2"}
+    with serving(state) as (service, client):
+        assert service.hosts == ["sim-1", "sim-2"]
+        assert [van.state for van in client.vans()] == ["Ready", "Ready"]
+    with serving(state, hosts=3) as (_, client):
+        assert bind(client) == "sim-3"
+    with pytest.raises(BadConfiguration, match="not l40s"), serving(state, "l40s", hosts=4):
+        pass
+    assert not (state / "agents/sim-4").exists()
+
+
+def test_a_single_host_is_not_replaced_by_several(tmp_path):
+    with serving(tmp_path):
+        pass
+    with pytest.raises(BadConfiguration, match="holds the single host"), serving(tmp_path, hosts=2):
+        pass
+    assert len(list((tmp_path / "agents").iterdir())) == 1

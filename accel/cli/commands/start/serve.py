@@ -18,6 +18,12 @@ import click
     "It implies --simulate.  [default: the one in the state directory]",
 )
 @click.option(
+    "--hosts",
+    type=click.IntRange(1, 16),
+    metavar="N",
+    help="Simulate N hosts of that machine, named sim-1, sim-2 and so on. It implies --simulate.",
+)
+@click.option(
     "--state-dir",
     type=click.Path(file_okay=False, path_type=Path),
     help="For the database, the journal and the token.  [default: ~/.local/state/accel]",
@@ -34,6 +40,7 @@ import click
 def serve(
     simulate: bool,
     machine: str | None,
+    hosts: int | None,
     state_dir: Path | None,
     port: int | None,
     config_files: Sequence[Path],
@@ -58,16 +65,18 @@ def serve(
 
     stop = launcher.exit_on_signals()
     directory = (state_dir or default_state_dir()).absolute()
-    simulate = simulate or machine is not None
+    simulate = simulate or machine is not None or hosts is not None
     all_in_one.configure(
         cfg.CONF, directory, config_files, port=port, simulate=simulate, machine=machine
     )
     launcher.start_logging(cfg.CONF)
-    with all_in_one.serve(cfg.CONF) as endpoint, ExitStack() as stack:
+    with all_in_one.serve(cfg.CONF, hosts) as endpoint, ExitStack() as stack:
         launcher.reload_on_sighup(stack, endpoint.reload)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
         cards = f" with simulated cards ({endpoint.machine})" if endpoint.machine else ""
+        if len(endpoint.hosts) > 1:
+            cards += f" on {', '.join(endpoint.hosts)}"
         token = shlex.quote(str(directory / "token"))
         try:
             (directory / "url").write_text(f"{endpoint.url}\n")
