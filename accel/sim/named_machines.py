@@ -23,7 +23,11 @@ ALVEO_BUSES = (0x3B, 0xAF)
 
 
 def hgx_h100() -> Machine:
-    """Return an HGX H100 server: four GPUs per NUMA node, each on a PCIe switch with one NIC."""
+    """Return an HGX H100 server: four GPUs per NUMA node, each on a PCIe switch with one NIC.
+
+    The GPUs' buses and module ids are from NVIDIA's capture of such a server, and the layout is
+    that of Azure's ND v5. The bridges' addresses are made up.
+    """
     made = Machine()
     for number, bus in enumerate(H100_BUSES):
         node, root = number // 4, bus - 4

@@ -25,10 +25,15 @@ def sections(page):
     return dict(found)
 
 
-def commands(page, *headings):
+def headings(page):
+    """The page's headings, without the comments in its blocks that look like one."""
+    return [title for _, _, title in FENCE_OR_HEADING.findall((ROOT / page).read_text()) if title]
+
+
+def commands(page, *titles):
     """One script of the blocks under these headings, or of the whole page."""
     found = sections(page)
-    return "".join(found[heading] for heading in headings or found)
+    return "".join(found[title] for title in titles or found)
 
 
 class Shell:

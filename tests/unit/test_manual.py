@@ -1,8 +1,10 @@
-"""The tests, pages, files and commands that the manual names exist."""
+"""The manual is short, its guides are run, and what it names exists."""
 
+import ast
 import re
 
 from accel.cli.main import main
+from tests.support.manual import headings, sections
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
@@ -33,8 +35,7 @@ def test_each_test_that_the_manual_names_exists():
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
-    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings(page)}
 
 
 def test_each_link_leads_somewhere():
@@ -45,6 +46,47 @@ def test_each_link_leads_somewhere():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append((page.name, file, anchor))
     assert broken == []
+
+
+def test_the_readme_lists_each_page():
+    listed = re.findall(r"\]\((docs/[^)#]*)\)", PAGES[0].read_text().split("## Manual")[1])
+    assert sorted(listed) == sorted(str(page.relative_to(ROOT)) for page in PAGES[1:])
+
+
+def test_each_page_that_other_files_name_exists():
+    folders = ("accel/**/*.py", "accel/**/*.js", "benchmarks/*.py", "etc/**/*", "releasenotes/*/*")
+    named = {
+        (file.name, path)
+        for pattern in folders
+        for file in ROOT.glob(pattern)
+        if file.is_file()
+        for path in re.findall(r"(?<![\w/])docs/[\w/-]+\.md", file.read_text())
+    }
+    assert named
+    assert sorted(each for each in named if not (ROOT / each[1]).exists()) == []
+
+
+def test_the_manual_is_under_32000_words():
+    assert sum(len(page.read_text().split()) for page in PAGES) < 32_000
+
+
+def sections_that_tests_run():
+    """Each page and heading that a test passes to `commands`."""
+    for file in ROOT.glob("tests/**/*.py"):
+        if "tests.support.manual import" not in (source := file.read_text()):
+            continue
+        for call in ast.walk(ast.parse(source)):
+            if isinstance(call, ast.Call) and getattr(call.func, "id", None) == "commands":
+                page, *titles = map(ast.literal_eval, call.args)
+                yield from ((page, title) for title in titles or sections(page))
+
+
+def test_each_block_of_commands_is_run_by_a_test():
+    pages = [str(page.relative_to(ROOT)) for page in PAGES]
+    guides = [page for page in pages if not page.startswith(("docs/reference", "docs/internals"))]
+    written = {(page, title) for page in guides for title in sections(page)}
+    run = {(page, title) for page, title in sections_that_tests_run() if page in guides}
+    assert run == written
 
 
 def test_the_contributors_page_names_real_files_and_folders():

@@ -1,4 +1,12 @@
-"""Forgets the hosts and devices that are gone for good. Their history stays."""
+"""Forgets the hosts and devices that are gone for good. Their history stays.
+
+Their records, attributes, VANs and any drain are deleted. A provider that still has allocations
+stays in Placement, reserved in full, until they have gone.
+
+A host that comes back without its journal has its released mdevs recognised by their UUIDs, and
+removed; its other units count as foreign while they are in use. The agent keeps the journal file
+of a card that stays away. That may be deleted while the agent is stopped.
+"""
 
 from collections.abc import Sequence
 

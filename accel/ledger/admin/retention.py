@@ -1,4 +1,13 @@
-"""Deletes old records. Each function deletes one batch, and returns whether there may be more."""
+"""Deletes old records. Each function deletes one batch, and returns whether there may be more.
+
+Conductors prune notifications every `periodic_interval`, and the rest every hour. They never prune
+usage, hosts, devices, the marks of an import, or the UUIDs of units that were forgotten before
+their cleaning.
+
+A released mdev's VAN is kept until `retention_days` after its host's next boot. It waits for
+another boot if the mdev comes back, or if its host is silent or its card missing when that time
+is up.
+"""
 
 from datetime import datetime, timedelta
 

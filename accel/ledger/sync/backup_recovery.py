@@ -1,4 +1,17 @@
-"""Brings a database that was restored from a backup up to date with what an agent reports."""
+"""Brings a database that was restored from a backup up to date with what an agent reports.
+
+By what happened to a unit after the backup:
+
+- It was bound: it gets a VAN without an owner, counts against capacity, and is made again after a
+  reboot. If it was then withheld or quarantined, the VAN has that state. Its usage counts from
+  its adoption.
+- It was released: its binding or ARQ fails, and its usage counts until then. If the restored
+  ledger's order reaches the agent before the agent has reported, the unit is made again instead,
+  unless its place has a new owner.
+- It was cleaned: it is Released, and is not cleaned again.
+- Its bind ended: it is Bound. If its host stays silent for `bind_timeout`, the bind fails, and the
+  unit gets a VAN without an owner when the host returns.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

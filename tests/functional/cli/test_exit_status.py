@@ -185,7 +185,8 @@ def test_keystones_library_adds_nothing_to_the_message(nowhere):
 
 
 def test_the_manual_lists_each_status():
-    table = re.findall(r"^\| (\d+) \|", (ROOT / "docs/cli.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/reference/cli.md").read_text()
+    table = re.findall(r"^\| (\d+) \|", page, re.MULTILINE)
     assert list(map(int, table)) == [0, *ExitStatus]
 
 

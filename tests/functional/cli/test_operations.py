@@ -1,4 +1,4 @@
-"""The commands of docs/operations.md, against `accel serve --simulate`."""
+"""The commands for maintenance, against `accel serve --simulate`."""
 
 import json
 import shlex

@@ -16,7 +16,7 @@ from accel.cli.main import main
 from tests.support.api import ADMIN, new_uuid, vgpu
 from tests.support.commands import at_terminal, completed, invoke, leaf_commands
 from tests.support.guests import Served
-from tests.support.processes import BIN, ROOT, run
+from tests.support.processes import BIN, run
 
 ACCEL = BIN / "accel"
 ODD = "a\x1b[2J\x9b\r\nforged\u202e[blink]$(b)[/c]"
@@ -230,8 +230,5 @@ def test_help_names_each_command_and_loads_no_library_but_click():
     assert set(main.commands) <= {line.split()[0] for line in shown if line}
 
 
-def test_the_manual_names_each_command():
-    page = (ROOT / "docs/cli.md").read_text()
-    rows = [line.split(" | ")[0] for line in page.splitlines() if line.startswith("| `accel ")]
-    for name, _ in leaf_commands():
-        assert any(all(word in row for word in name.split()) for row in rows), name
+def test_each_command_has_help_which_is_its_reference():
+    assert [name for name, command in leaf_commands() if not command.help] == []

@@ -18,7 +18,7 @@ from tests.support.api import eventually, new_uuid
 from tests.support.commands import invoke
 from tests.support.processes import ROOT, Serve, run
 
-PAGE = (ROOT / "docs/simulation.md").read_text()
+PAGE = (ROOT / "docs/reference/simulation.md").read_text()
 EXAMPLE = re.search(r"```json\n(.*?)```", PAGE, re.S)[1]
 CARD = {"address": "0000:61:00.0"}
 
@@ -97,13 +97,22 @@ def test_a_faulty_card_takes_no_binds_until_it_is_mended(tmp_path):
 
 @pytest.mark.parametrize(
     ("machine", "cards", "offer"),
-    [("l40s", 4, "L40S-12Q"), ("alveo", 2, "vadd"), ("default", 3, "SIM-4Q")],
+    [
+        ("l40s", 4, "L40S-12Q"),
+        ("alveo", 2, "vadd"),
+        ("default", 3, "gzip"),
+        ("hgx-h100", 16, "DEVICE_NODE"),
+        ("hgx-h100-shared", 16, "PCI"),
+    ],
 )
-def test_the_manuals_commands_work_on_their_machine(machine, cards, offer, tmp_path):
-    commands = re.search(rf"^On `{machine}`.*?\n\n(.*?)\n\n", PAGE, re.M | re.S)[1]
+def test_the_manuals_profiles_work_on_their_machine(machine, cards, offer, tmp_path):
+    row = re.search(rf"^\| `{machine}` .*", PAGE, re.M)[0]
+    commands = []
+    for n, flags in enumerate(re.findall("`(--.*?)`", row)):
+        commands += [f"profile create p{n} {flags}", f"bind p{n} --instance {new_uuid()}"]
     with serving(tmp_path, machine) as (service, client):
         env = {"ACCEL_URL": service.url, "ACCEL_TOKEN": service.token}
-        shown = "".join(invoke(line.split()[1:], env=env) for line in commands.splitlines())
+        shown = "".join(invoke(line.split(), env=env) for line in commands)
 
         assert len(client.devices()) == cards
         assert {van.state for van in client.vans()} == {"Ready"}

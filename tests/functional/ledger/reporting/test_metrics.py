@@ -308,8 +308,8 @@ def test_the_manual_and_the_alerts_name_what_is_served(rig):
     served = {*scrape(rig.api), *scrape(rig.api, "/metrics/vans")}
     families = {re.sub("_(bucket|sum|count)$", "", name) for name in served}
     assert set(re.findall(r"accel_\w+", (EXAMPLES / "alerts.yml").read_text())) <= served
-    manual = (ROOT / "docs/monitoring.md").read_text()
-    assert set(re.findall(r"^\| `(accel_\w+)", manual, re.M)) == families
+    manual = (ROOT / "docs/guides/monitoring.md").read_text()
+    assert set(re.findall(r"`(accel_\w+)`", manual)) == families
 
 
 def test_only_these_routes_take_a_bearer_token(rig, tmp_path):
