@@ -1,5 +1,8 @@
 """Times the page with 1,000 hosts of eight cards: python -m tests.browser.measure
 
+A load takes 10 requests, 3,717 elements, 2.0 s of the API's CPU and 1.1 s of the page's (SQLite,
+two busy cores, the median of five).
+
 With --sharing it has one host, 5,000 projects and 10,000 queued requests.
 """
 
