@@ -42,9 +42,12 @@ class Cloud:
 
 def uses_bitstream_directory(conf: cfg.ConfigOpts) -> bool:
     """Whether bitstreams come from the local directory, because Glance is not configured."""
-    sections = _sections_with_credentials(conf)
+    return not _uses_glance(conf, _sections_with_credentials(conf))
+
+
+def _uses_glance(conf: cfg.ConfigOpts, sections: list[str]) -> bool:
     # Cyborg's [glance] needs no credentials, so an unchanged file may have them only elsewhere.
-    return "glance" not in sections and not (sections and conf.glance.endpoint_override)
+    return "glance" in sections or bool(sections and conf.glance.endpoint_override)
 
 
 def _sections_with_credentials(conf: cfg.ConfigOpts) -> list[str]:
@@ -57,7 +60,7 @@ def connect(conf: cfg.ConfigOpts) -> Cloud:
     """Make the clients that the configuration asks for. Nothing is sent to a service yet."""
     sections, bitstream_rules = _sections_with_credentials(conf), rules.from_config(conf)
     sources: dict[str, Source] = {}
-    if uses_bitstream_directory(conf):
+    if not _uses_glance(conf, sections):
         sources[directory.SOURCE] = directory.Directory(
             Path(conf.bitstreams.directory), bitstream_rules
         )

@@ -6,7 +6,7 @@ from tests.support.api import Api
 from tests.support.guests import open_site
 from tests.support.reply_schemas import check_reply
 from tests.support.rig import Rig
-from tests.support.servers import scratch_database
+from tests.support.servers import ReusedDatabases
 
 
 @pytest.fixture(autouse=True, scope="package")
@@ -27,18 +27,19 @@ def replies_fit_their_schemas():
 @pytest.fixture(scope="session")
 def open_rig(request, tmp_path_factory):
     """A rig on the database that --database names, with one host unless told otherwise."""
+    server = request.config.getoption("database")
 
     @contextmanager
     def opened(config="", hosts=("one",)):
-        server = request.config.getoption("database")
         with ExitStack() as stack:
-            url = None if server == "sqlite" else stack.enter_context(scratch_database(server))
+            url = None if server == "sqlite" else stack.enter_context(databases.borrow())
             rig = stack.enter_context(closing(Rig(tmp_path_factory.mktemp("rig"), url, config)))
             for host in hosts:
                 rig.start_agent(host)
             yield rig
 
-    return opened
+    with ReusedDatabases(server) as databases:
+        yield opened
 
 
 @pytest.fixture

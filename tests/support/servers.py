@@ -2,9 +2,11 @@
 
 import os
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import sqlalchemy as sa
+
+from accel.db import schema, tables
 
 ACCOUNT = "accel_test:accel_test@127.0.0.1"
 SERVERS = {
@@ -27,3 +29,33 @@ def scratch_database(server):
         finally:
             force = " WITH (FORCE)" if server == "postgresql" else ""
             connection.exec_driver_sql(f"DROP DATABASE {name}{force}")
+
+
+class ReusedDatabases(ExitStack):
+    """Scratch databases that are emptied and used again, as migrating outlasts most tests."""
+
+    def __init__(self, server):
+        super().__init__()
+        self._server, self._idle = server, []
+
+    @contextmanager
+    def borrow(self):
+        """Yield the URL of a database that is new, or has the newest schema and no rows."""
+        url = self._idle.pop() if self._idle else self.enter_context(scratch_database(self._server))
+        yield url
+        with sa.create_engine(url, poolclass=sa.NullPool).begin() as connection:
+            if _has_newest_schema(connection):
+                for table in reversed(tables.metadata.sorted_tables):
+                    connection.execute(table.delete())
+                self._idle.append(url)
+
+
+def _has_newest_schema(connection):
+    """Some tests add tables, drop columns or change the version."""
+    here = "current_schema()" if connection.dialect.name == "postgresql" else "database()"
+    columns = connection.exec_driver_sql(
+        f"SELECT count(*) FROM information_schema.columns WHERE table_schema = {here}"
+    ).scalar()
+    expected = sum(len(table.c) for table in (schema.VERSION, *tables.metadata.sorted_tables))
+    newest = schema.KNOWN_VERSIONS[-1]
+    return columns == expected and connection.scalar(schema.VERSION.select()) == newest
