@@ -47,7 +47,20 @@ class ReusedDatabases(ExitStack):
             if _has_newest_schema(connection):
                 for table in reversed(tables.metadata.sorted_tables):
                     connection.execute(table.delete())
+                _restart_ids(connection)
                 self._idle.append(url)
+
+
+def _restart_ids(connection):
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql("SELECT setval(oid, 1, false) FROM pg_class WHERE relkind = 'S'")
+        return
+    used = connection.exec_driver_sql(
+        "SELECT table_name FROM information_schema.tables "
+        "WHERE table_schema = database() AND auto_increment > 1"
+    )
+    for name in used.scalars().all():
+        connection.exec_driver_sql(f"ALTER TABLE {name} AUTO_INCREMENT = 1")
 
 
 def _has_newest_schema(connection):

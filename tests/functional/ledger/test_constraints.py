@@ -1,16 +1,26 @@
 """A change that the database will never take is not blamed on other requests."""
 
 import pytest
+import sqlalchemy as sa
 
+from accel.db import tables
 from accel.db.database import Raced
 from accel.errors import Unavailable
 from tests.support.api import vgpu
 
 
+@pytest.fixture
+def one_binding_per_host(rig):
+    table = sa.Table(tables.bindings.name, sa.MetaData(), sa.Column("hostname"))
+    index = sa.Index("one_each", table.c.hostname, unique=True)
+    index.create(rig.ledger.database.engine)
+    yield
+    index.drop(rig.ledger.database.engine)
+
+
 @pytest.mark.short
+@pytest.mark.usefixtures("one_binding_per_host")
 def test_a_lasting_violation_is_a_fault_and_the_log_names_the_constraint(rig, api, caplog):
-    with rig.ledger.database.engine.begin() as connection:
-        connection.exec_driver_sql("CREATE UNIQUE INDEX one_each ON accel_bindings (hostname)")
     rig.bind(vgpu("simgpu-small"))
 
     reply = api.try_bind(vgpu("simgpu-small"))

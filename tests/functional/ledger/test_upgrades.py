@@ -138,7 +138,7 @@ def test_each_binding_gets_its_state_and_request_and_a_released_one_stays_releas
     [
         ("003", "DROP TABLE accel_stock"),
         ("004", "ALTER TABLE accel_devices ADD location JSON"),
-        ("006", "CREATE TABLE accel_locks (id INT)"),
+        ("006", "CREATE TABLE accel_last_commit (id INT)"),
     ],
 )
 def test_an_upgrade_that_was_interrupted_says_what_to_do(tmp_path, version, first_step):
