@@ -6,7 +6,7 @@ agent.
 
 A client either polls with `bind_state=resolved`, or does as Nova does: it looks, waits for the
 event, and looks again. Polling favours accel, which holds its answer for a moment, and drops an
-event whose ARQ has been deleted, so that it sends fewer than one a cycle.
+event whose ARQ has been deleted, so that it sends 0.6 to 0.9 events a cycle.
 
 Most of accel's CPU goes into SQLAlchemy and PyMySQL. The statements of each step are pinned in
 tests/functional/ledger/test_statement_counts.py.

@@ -13,6 +13,14 @@ The GPU servers have eight cards and eight NICs, with partitions, NVSwitches, NV
 links. Their profiles, eight of which are refused, use `GPU`, counts, models, memory and each
 affinity. When the fill is scattered, every second card is taken on all hosts but one. `--fleet
 vgpus` has hosts of vGPUs and FPGAs.
+
+The ranges of the ratios over the GPU servers' profiles, on two shared AMD EPYC cores:
+
+    Fill          Binds          Refusals
+    Idle          0.58 to 1.22   0.60 to 1.25
+    Half full     0.63 to 1.16   0.57 to 1.16
+    Scattered     0.68 to 1.13   0.57 to 1.16
+    Nearly full   0.54 to 1.10   0.60 to 1.13
 """
 
 import argparse

@@ -6,6 +6,9 @@ Two equal fleets take turns, one with an empty queue. The queued requests ask fo
 each direct bind takes one of the same GPUs and releases it, so every pass has room to look at.
 Requests go straight into the WSGI application, and the conductor's tasks are threads of the same
 process, as in `accel serve`. It fails if the mean bind is over a fifth slower.
+
+On two AMD EPYC cores, with 20 projects and 101 hosts, the mean bind took 5% longer on SQLite and
+PostgreSQL, and 3% on MariaDB. A bind with its release cost the process 6 to 8% more CPU.
 """
 
 import argparse

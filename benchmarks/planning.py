@@ -8,6 +8,34 @@ and its NIC. Each VF is a deployable.
 The others are for 16 of NVIDIA's cards, some partly used. Each seed gives a request that leaves no
 room, and a slightly larger or harder one that may not fit. The planner's limit of steps has been
 reached only with ten vGPU types, on cards that each have other traits of the operator's.
+
+With 25 seeds, on two shared AMD EPYC cores, where no search reached its limit:
+
+    Host                                         GPUs  NICs  Median  Slowest
+    8 GPUs and 8 NICs                            1     1     6 ms    7 ms
+    8 GPUs and 8 NICs                            8     8     8 ms    9 ms
+    the same, 4 GPUs and 2 NICs in use           4     4     7 ms    7 ms
+    the same, with 15 partitions                 8     8     12 ms   28 ms
+    the same, with 15 partitions                 4     4     13 ms   15 ms
+    8 GPUs, and 8 NICs of 127 VFs                8     8     43 ms   44 ms
+    8 GPUs in a cube mesh, and 8 NICs; `nvlink`  4     4     13 ms   14 ms
+    16 GPUs, as in a DGX-2                       8     0     9 ms    11 ms
+    16 GPUs and 16 NICs                          8     8     22 ms   24 ms
+    8 GPUs, and 8 NICs of 127 VFs                8     56    266 ms  288 ms
+    8 GPUs, and 8 NICs of 127 VFs                8     248   949 ms  976 ms
+
+    Mix                                                Groups    Placed  Refused  Median  Slowest
+    MIG slices                                         38 to 64  45      5        0.08 s  0.16 s
+    MIG slices in groups                               26 to 49  44      6        0.09 s  0.15 s
+    MIG on four models                                 19 to 56  39      11       0.08 s  0.17 s
+    eleven MIG profiles                                18 to 45  38      12       0.06 s  0.16 s
+    one vGPU type                                      38 to 64  44      6        0.08 s  0.17 s
+    one vGPU type, large groups                        25 to 51  43      7        0.09 s  0.20 s
+    four vGPU types                                    36 to 62  38      12       0.09 s  0.18 s
+    ten vGPU types                                     18 to 49  42      8        0.09 s  0.21 s
+    vGPU, MIG and whole cards                          30 to 64  35      15       0.13 s  0.26 s
+    three groups to a card                             47 to 48  42      8        0.14 s  0.18 s
+    vGPU, MIG and whole cards, with operators' traits  28 to 64  37      13       0.21 s  0.78 s
 """
 
 import statistics

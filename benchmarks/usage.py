@@ -6,6 +6,15 @@ Requests go straight into the WSGI application. It fails if a report takes over 
 
 The rows are of 200 projects, four models and 250,000 instances. The indexes are fresh, and the
 servers have stock settings.
+
+On two shared AMD EPYC cores:
+
+    Seconds for a report             SQLite  MariaDB  PostgreSQL
+    By project                       0.56    0.51     0.52
+    By project and model, as CSV     0.46    0.59     0.54
+    A page of 1,000 instances        0.02    0.08     0.09
+    One project, at most             0.05    0.11     0.11
+    Ten minutes by instance, as CSV  0.12    1.07     0.21
 """
 
 import argparse

@@ -80,6 +80,10 @@ class FleetProblem(Remedy):
     """Something that needs attention. Its owner's fields are null if it has none, or is hidden."""
 
     kind: str
+    """Of a host: `silent`, `cloned` or `drained`. Of a card: `missing`, `fault`, `disabled`,
+    `closed`, `unpublished`, `held_back` or `foreign`. Of a unit or an instance: `lost`, `withheld`,
+    `quarantined`, `unowned`, `failed`, `overdue`, `stale_move` or `shared`. A page has the newest
+    100 that are `failed`."""
     address: str | None
     """The card's address. Null for a problem of the host."""
     detail: str

@@ -153,7 +153,10 @@ def detach(
 @readdress_option
 @hypervisor_options
 def render(instance: str, readdress: bool, hostname: str | None, **plugin: Any) -> None:
-    """Print an instance's VANs as a hypervisor's configuration."""
+    """Print an instance's VANs as a hypervisor's configuration.
+
+    It fails unless all of them are Ready, and none of the instance's requests has failed.
+    """
     from accel.hypervisor import Instance
 
     hypervisor = open_hypervisor(**plugin)

@@ -158,6 +158,13 @@ def fleet(
     HOST, TEXT and NAME may have wildcards, as in 'gpu-*'. The counts cover what passes the
     filters. The map also has each project's holdings and quota, the queue and the leases. A member
     sees only those, of its own project.
+
+    It lists the ten gravest problems, or all with --problems. The other lists have ten rows, or 200
+    with --sharing; `accel quota list` and `accel binding list` are never cut. --format json gives
+    the hosts of GET /v2/fleet, or with --sharing its `sharing`.
+
+    --watch carries on through an outage. In a pipe, it prints a map or a line of JSON at each
+    change.
     """
     from rich.console import Console
 

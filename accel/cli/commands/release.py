@@ -31,7 +31,8 @@ def release(
     """Release a binding, an instance's units, or a stuck request.
 
     A queued binding is cancelled. Hardware that a guest still has open is withheld until the
-    guest closes it.
+    guest closes it. An instance that holds nothing is no error. Without --force, it fails if a
+    binding is attached, or if units that Nova bound remain.
     """
     if sum(map(bool, (binding, instance, arq, van))) != 1:
         raise click.UsageError("Give one of BINDING, --instance, --arq and --van.")

@@ -26,7 +26,8 @@ import click
 @click.option(
     "--state-dir",
     type=click.Path(file_okay=False, path_type=Path),
-    help="For the database, the journal and the token.  [default: ~/.local/state/accel]",
+    help="For the database, the journal and the token.  "
+    "[default: $XDG_STATE_HOME/accel, or ~/.local/state/accel]",
 )
 @click.option("--port", type=click.IntRange(0, 65535), help="0 picks a free one.  [default: 8666]")
 @click.option(
