@@ -30,7 +30,8 @@ def identify_device(host: Host, device: Device) -> Identity:
 def expected_for_unit(address: str, unit: Unit) -> Identity:
     """Return the identity that the device at `address` must have to be the unit's card.
 
-    A serial in the unit's handle overrides the recorded one.
+    A serial in the unit's handle overrides the recorded one. A unit that was imported, or bound
+    before an upgrade, has no recorded identity, and takes it from its first successful check.
     """
     recorded = unit.identity or Identity()
     serial = unit.handle.details.get("serial") if unit.handle else None

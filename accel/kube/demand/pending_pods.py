@@ -17,6 +17,7 @@ from accel.kube.settings import DRA, Settings
 MAX_DEMANDS = 100
 # In periods of `--grace`.
 PAUSE = Backoff(first=2, longest=32)
+"""In units of `--grace`: how long a node lets others try, once its offer has not placed a pod."""
 
 
 @dataclass

@@ -15,6 +15,7 @@ from accel.model.supply.nova_requests import OfferSets
 from accel.model.supply.placement_inventory import FunctionRequests
 
 FUNCTION_RETENTION = timedelta(days=30)
+"""How long regions list a function after Nova's last request for it."""
 
 
 def list_functions(tx: Transaction) -> FunctionRequests:
