@@ -50,6 +50,7 @@ def delete_old_records(ledger: Ledger, age: timedelta) -> None:
     for batch in (
         retention.delete_old_vans,
         retention.delete_old_bindings,
+        retention.delete_old_profile_versions,
         retention.delete_old_guest_addresses,
         retention.delete_old_history,
     ):

@@ -13,9 +13,21 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from accel.db.tables import arqs, bindings, devices, history, hosts, notifications, slots, vans
+from accel.db.tables import (
+    arqs,
+    bindings,
+    devices,
+    history,
+    hosts,
+    notifications,
+    profiles,
+    queue,
+    slots,
+    vans,
+)
 from accel.ledger import clock_jumps, outbox
 from accel.ledger.deployable_store import WITH_DEVICE_AND_HOST
+from accel.ledger.inventory.profiles import IS_CURRENT
 from accel.ledger.transaction import ALIVE, Condition, Transaction
 from accel.model.handles import MDEV
 from accel.model.states import VanState
@@ -68,8 +80,24 @@ def delete_old_vans(tx: Transaction, age: timedelta) -> bool:
 
 
 def delete_old_bindings(tx: Transaction, age: timedelta) -> bool:
-    """Delete bindings that were released `age` ago. Their UUIDs can then be bound again."""
-    return _delete_batch(tx, bindings, bindings.c.released_at < clock_jumps.cutoff(tx, age))
+    """Delete bindings that were released `age` ago. Their UUIDs can then be bound again.
+
+    The source of an open move stays, as its replacement still refers to it.
+    """
+    sources = tx.execute(sa.select(bindings.c.replaces).where(bindings.c.replaces > "")).scalars()
+    old = bindings.c.released_at < clock_jumps.cutoff(tx, age)
+    return _delete_batch(tx, bindings, old & bindings.c.uuid.not_in(sources.all()))
+
+
+def delete_old_profile_versions(tx: Transaction, age: timedelta) -> bool:
+    """Delete profiles' versions that were replaced `age` ago, unless an ARQ or the queue uses one.
+
+    A bind that has just read a version refers to it by no row yet, so none goes at once.
+    """
+    old = ~IS_CURRENT & (profiles.c.updated_at < clock_jumps.cutoff(tx, age))
+    bound = sa.exists().where(arqs.c.profile_id == profiles.c.id)
+    queued = profiles.c.id.in_(sa.select(queue.c.request[("profile", "id")].as_integer()))
+    return _delete_batch(tx, profiles, old & ~bound & ~queued)
 
 
 def delete_old_guest_addresses(tx: Transaction, age: timedelta) -> bool:

@@ -1,8 +1,9 @@
 """Device profiles: creating, finding, changing and deleting them.
 
 A row's groups never change. A profile that gets other groups gets a new row, which takes over its
-name and UUID. The earlier row stays until the profile is deleted, so that the ARQs, the queued
-bindings and the binds in progress that refer to its id keep the groups that they began with.
+name and UUID. The earlier row stays, so that the ARQs, the queued bindings and the binds in
+progress that refer to its id keep the groups that they began with. It is deleted with the profile,
+or by `retention` once it is old and unused.
 """
 
 import uuid as uuids
@@ -66,7 +67,8 @@ def update(
     else:
         _require_satisfiable(tx, groups)
         unused = str(uuids.uuid4())
-        changed = tx.execute(this, {"former_name": old.name, "name": unused, "uuid": unused})
+        earlier = {"former_name": old.name, "name": unused, "uuid": unused, "updated_at": tx.now}
+        changed = tx.execute(this, earlier)
     if not changed.rowcount:
         raise Raced
     if not has_same_groups:

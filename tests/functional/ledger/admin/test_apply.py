@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from accel.db import tables
 from accel.ledger.inventory import profiles
 from tests.support import fleet, queue
 from tests.support.api import ARQS, Api, bind_patch, new_uuid, vgpu
@@ -23,7 +24,7 @@ supply_wait = 0
 [nova]
 oldest_compute_release = 34
 """
-GPU = "0000:10:00.0"
+GPU, DAY = "0000:10:00.0", 24 * 3600
 OLD, NEW = [vgpu(SMALL), vgpu(SMALL)], [vgpu(LARGE)]
 
 
@@ -92,6 +93,32 @@ def test_a_queued_binding_keeps_its_groups_and_stops_a_prune(rig, api):
     assert f"p is used by the queued binding {waiting['uuid']}" in refusal
     queue.release(rig, *full)
     assert offers(api.binding(waiting)) == [SMALL, SMALL]
+
+
+@pytest.mark.short
+def test_an_earlier_version_is_pruned_once_it_is_old_and_unused(rig, api):
+    def versions_after(days):
+        rig.advance(days * DAY, step=days * DAY)
+        rig.run("pruning")
+        return [row["groups"] for row in rig.dump()[tables.profiles] if row["former_name"]]
+
+    set_profile(api, [vgpu(SMALL)])
+    bound = rig.bind(device_profile_name="p")
+    full = rig.bind(queue.CARD)
+    set_profile(api, [vgpu(LARGE, 2)])
+    waiting = api.try_bind(device_profile_name="p", queue=True, queue_timeout=365 * DAY).json
+    set_profile(api, OLD)
+    in_use = [[vgpu(SMALL)], [vgpu(LARGE, 2)]]
+    assert versions_after(89) == in_use
+    set_profile(api, NEW)
+    assert versions_after(2) == [*in_use, OLD]
+    assert versions_after(89) == in_use
+
+    queue.release(rig, full)
+    assert offers(api.binding(waiting)) == [LARGE, LARGE]
+    queue.release(rig, bound, waiting)
+    assert versions_after(1) == []
+    assert offers(rig.bind(device_profile_name="p")) == [LARGE]
 
 
 def test_unbound_arqs_keep_their_groups(rig, api):

@@ -288,6 +288,24 @@ def test_the_second_model_is_taken_once_the_first_is_full_granted_or_on_its_way(
     assert hosts(nova.start(*wish)) == {"new"}
 
 
+def test_a_bind_ends_its_fetch_though_the_profile_has_changed_since(open_cloud):
+    nova = open_cloud(old=pcie_host("a100", 1), new=pcie_host("h100", 2))
+    wish = (gpus(model="H100,A100"),)
+    claim = nova.schedule(wish)
+    made = nova.api.expect(201, "POST", ARQS, {"device_profile_name": claim.profile})
+    changed = {"name": claim.profile, "groups": [wish[0] | {"accel:count": "1"}]}
+    nova.api.expect(200, "POST", "/v2/apply", {"profiles": [changed], "force": True})
+
+    (arq,), (card,) = (
+        made.json["arqs"],
+        nova.api.all("deployables", f"rp_uuid={claim.providers[0]}"),
+    )
+    nova.api.expect(202, "PATCH", ARQS, {arq["uuid"]: bind_patch(card, claim.instance)})
+    nova.rig.settle()
+
+    assert hosts(nova.start(*wish)) == {"new"}
+
+
 def test_requests_that_come_together_use_up_the_first_model(open_cloud):
     nova = open_cloud(old=pcie_host("a100", 2), new=pcie_host("h100", 4))
     wish = (gpus(2, model="H100,A100"),)
