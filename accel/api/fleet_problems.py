@@ -202,8 +202,7 @@ class HostProblems:
         return request.binding_uuid if request else None
 
     def _reason(self, given: str | None) -> str:
-        """Return an operator's reason, which may name any project and so is only for admins."""
-        return given if given and self._viewer.ctx.allows(policy.ALL_PROJECTS) else NO_BINDS
+        return views.show_reason(self._viewer.ctx, given) or NO_BINDS
 
     def _show_for_van(
         self, kind: str, what: str, remedy: Remedy, van: Van, since: datetime | None = None

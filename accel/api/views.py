@@ -91,7 +91,7 @@ def show_device(ctx: RequestContext, record: DeviceRecord) -> replies.Device:
         "partitions": [{"name": e.name, "members": e.members} for e in location.partitions],
         "driver": record.driver,
         "numa_node": record.numa_node,
-        "disabled_reason": record.disabled_reason,
+        "disabled_reason": show_reason(ctx, record.disabled_reason),
         "missing": record.missing,
         "fault": record.fault,
         "drives": _show_drives(storage) if storage else [],
@@ -286,13 +286,18 @@ def show_queue_reason(ctx: RequestContext, entry: QueueEntry) -> str:
     return reason
 
 
+def show_reason(ctx: RequestContext, given: str | None) -> str | None:
+    """Return an operator's reason, which may name any project and so is only for admins."""
+    return given if given and ctx.allows(policy.ALL_PROJECTS) else None
+
+
 def show_host(ctx: RequestContext, record: HostRecord) -> replies.Host:
     return {
         "name": record.name,
         "node": record.node,
         "alive": record.alive,
         "drained": record.drained is not None,
-        "drain_reason": record.drained or None,
+        "drain_reason": show_reason(ctx, record.drained),
         "seen_at": format_time(record.seen_at),
         "boot_id": record.boot_id,
         "clones": [

@@ -46,6 +46,7 @@ class Host(Reply):
     alive: bool
     drained: bool
     drain_reason: str | None
+    """Only admins see it."""
     seen_at: Time
     boot_id: str
     clones: list[HostClone]
@@ -111,7 +112,7 @@ class Device(Record, DeviceStatus):
     driver: str
     numa_node: int | None
     disabled_reason: str | None
-    """While it is disabled: the reason that the operator gave, if any."""
+    """While it is disabled: the reason that the operator gave, if any. Only admins see it."""
     missing: bool
     fault: Fault
     drives: list[Drive]
