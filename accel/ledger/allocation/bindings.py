@@ -250,6 +250,8 @@ def _free_uuid(tx: Transaction, released: sa.Row[Any]) -> None:
         tx.execute(bindings.delete().where(this))
     else:
         tx.execute(bindings.update().where(this).values(uuid=first_arq))
+    # Or an open move would take the UUID's next binding for its source, which the quota discounts.
+    tx.execute(bindings.update().where(BINDING.replaces == released.uuid), {"replaces": first_arq})
 
 
 def _new_row(

@@ -54,6 +54,8 @@ def plan(ledger: Ledger, hostname: str, find_image: FindImage, spread: bool) -> 
         found[instance] = each = Destination(instance, units)
         try:
             source = ledger.read(sources.read, instance)
+            if source.has_failed:
+                raise Conflict(f"its move to {source.destination} has failed; revert it")
             if source.destination == host.name:
                 raise Conflict("its move to this host has to be confirmed or reverted first")
             if source.destination:

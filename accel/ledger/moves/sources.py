@@ -71,6 +71,8 @@ class Source:
     hostname: str
     destination: str | None
     """The host to which it has begun to move, if any."""
+    has_failed: bool
+    """A bind at the destination has failed."""
     bindings: Sequence[OldBinding]
 
 
@@ -88,9 +90,11 @@ def read(tx: Transaction, instance: str) -> Source:
     if not held:
         raise NotFound(f"Instance {instance} holds no units, so it has nothing to move.")
     _require_no_scheduler(instance, held)
+    incoming = [row for row in rows if row.incoming]
+    destination = incoming[0].hostname if incoming else None
     units_of = defaultdict(list)
     for row in held:
-        if not (row.incoming or row.moving_to):
+        if not (row.moving_to or row.hostname == destination):
             units_of[row.binding_uuid].append(row)
     old = [
         OldBinding(
@@ -99,8 +103,10 @@ def read(tx: Transaction, instance: str) -> Source:
         for uuid, units in units_of.items()
     ]
     first = min(held, key=lambda row: row.incoming)
-    destination = next((row.hostname for row in rows if row.incoming), None)
-    return Source(instance, first.project_id, first.host_id, first.hostname, destination, old)
+    failed = not all(row.van_uuid for row in incoming)
+    return Source(
+        instance, first.project_id, first.host_id, first.hostname, destination, failed, old
+    )
 
 
 def replacements(source: Source, find_image: FindImage, *, spread: bool) -> list[Replacement]:
@@ -144,12 +150,15 @@ def _unit_requests(
     They keep their bitstreams: under the same name, the caller might find another project's.
     """
     units = [row for row in old.units if row.group_id == index]
-    if len(units) == 1 and units[0].unit.programmings and (image := units[0].unit.place.image):
-        # Its owner has replaced the bitstream that the profile names.
-        request = replace(units[0].request, images=(image,), function_id=None)
-        return [request] * len(group.classes())
     images = {}
     if group.image:
-        images[group.image] = units[0].request.images if units else find_image(group.image)
+        images[group.image] = () if units else find_image(group.image)
     owner, types = old.units[0].request.owner, old.options.handle_types
-    return [group.request(name, images, owner, types) for name in group.classes()]
+    requests = [group.request(name, images, owner, types) for name in group.classes()]
+    if not units:
+        return requests
+    # Not the profile's: its owner may have loaded another bitstream, here or before a move.
+    kept, function_id = units[0].request.images, units[0].request.function_id
+    if len(units) == 1 and units[0].unit.programmings and (image := units[0].unit.place.image):
+        kept, function_id = (image,), None
+    return [replace(each, images=kept, function_id=function_id) for each in requests]

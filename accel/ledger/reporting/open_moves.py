@@ -25,7 +25,7 @@ class OpenMove:
     instance_uuid: str
     project_id: str | None
     source: str
-    """Empty if its binding there was released, and has since been pruned."""
+    """Empty if an earlier release of accel has pruned its released binding there."""
     destination: str
     started_at: datetime
     state: BindingState

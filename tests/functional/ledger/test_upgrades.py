@@ -195,6 +195,15 @@ def test_every_request_is_as_it_was_and_can_be_carried_on(upgraded):
     rig.bind(vgpu("simgpu-large", 2), function("crypto"))
 
 
+def test_a_binding_from_before_the_upgrade_can_be_moved(upgraded):
+    rig, old = upgraded
+    rig.start_agent("two")
+    rig.api.expect(202, "POST", "/v2/moves", {"instance_uuid": old["bound"]["instance_uuid"]})
+    rig.settle()
+    (new,) = rig.api.all("bindings", "hostname=two")
+    assert (new["state"], new["vans"][1]["bitstream"]["function_name"]) == ("Bound", "gzip")
+
+
 def test_the_upgrade_starts_the_usage_of_what_is_bound_and_only_once(upgraded):
     rig, old = upgraded
     usage_backfill.start_missing_usage(rig.ledger)

@@ -136,17 +136,47 @@ def test_a_copy_of_the_call_that_gets_in_first_is_not_doubled(rig, api, monkeypa
     assert (new["hostname"], len(api.all("bindings"))) == ("three", 2)
 
 
-def test_it_keeps_the_numa_node_and_a_bitstream_that_the_owner_loaded(rig, api):
+def test_it_keeps_the_numa_node(rig):
     for node in (0, 1):
         old = rig.bind(SMALL, hostname="one", numa_node=node)
         start(rig, old)
         assert end(rig, old)[0]["vans"][0]["numa_node"] == node
 
-    old = rig.bind(function("inference"), on=OFS)
+
+@pytest.mark.parametrize("group", [function("inference"), {"resources:FPGA": "1"}])
+def test_each_move_keeps_a_bitstream_that_the_owner_loaded(rig, api, group):
+    old = rig.bind(group, on=OFS)
     api.send("POST", f"/v2/vans/{old['vans'][0]['uuid']}/program", {"function_name": "gzip"})
     rig.settle()
-    start(rig, old)
-    assert end(rig, old)[0]["vans"][0]["bitstream"]["function_name"] == "gzip"
+    for host in ("two", "three"):
+        start(rig, old, hostname=host)
+        bitstream = end(rig, old)[0]["vans"][0]["bitstream"]
+        assert (bitstream or {}).get("function_name") == "gzip", host
+
+
+def test_it_replaces_nothing_that_is_at_the_destination_already(rig):
+    resized = rig.bind(SMALL, hostname="one")
+    same = {"instance_uuid": resized["instance_uuid"]}
+    kept = rig.bind(function("gzip"), **same)
+    larger = rig.bind(LARGE, replaces=resized["uuid"], hostname="one", **same)
+    assert start(rig, resized, 200).json["bindings"] == [larger]
+    assert [each["uuid"] for each in end(rig, resized)] == [kept["uuid"], larger["uuid"]]
+
+
+@pytest.mark.parametrize("days", [0, 91])
+def test_a_binding_that_takes_the_uuid_of_a_released_source_is_no_part_of_the_move(rig, api, days):
+    set_quota(api, {"VGPU": 2}, "a")
+    old = rig.bind(SMALL, hostname="one", project_id="a")
+    (new,) = start(rig, old, hostname="two").json["bindings"]
+    rig.release(old)
+    if days:
+        rig.advance(days * 86400, step=days * 86400)
+        rig.run("pruning")
+    other = rig.bind(SMALL, uuid=old["uuid"], hostname="three", project_id="a")
+    assert api.try_bind(SMALL, project_id="a").status == 409
+    assert (other["moving_to"], api.binding(new)["moving_from"]) == (None, "one")
+    assert [each["hostname"] for each in end(rig, old)] == ["two"]
+    assert api.binding(other) == other
 
 
 def test_a_binding_that_has_lost_a_unit_arrives_whole(rig, api):
@@ -164,6 +194,11 @@ def test_a_failure_at_the_destination_is_reported_until_it_is_reverted(rig):
         rig.settle()
     reply = start(rig, old, 409)
     assert (reply.json["code"], "revert it" in reply.fault) == ("bind_failed", True)
+    (planned,) = plan(rig)
+    assert (planned["moving"], planned["reason"]) == (
+        False,
+        "its move to two has failed; revert it",
+    )
     assert end(rig, old, "revert") == [old]
 
 
@@ -242,6 +277,10 @@ def test_a_disabled_device_keeps_its_reason_from_tenants_and_until_it_is_enabled
     fields = {"device_profile_name": api.profile(SMALL), "deployable_uuid": card["uuid"]}
     service = api.with_headers({"X-Roles": "service", "X-Project-Id": "a"})
     assert "is disabled; enable it" in service.try_bind(**fields).fault
+    api.expect(204, "POST", "/v2/hosts/one/drain", {"reason": "new fan"})
+    manager = api.with_headers({"X-Roles": "manager,member,reader", "X-Project-Id": "a"})
+    for path in ("devices", "deployables", "hosts", "fleet"):
+        assert "new fan" not in str(manager.get(f"/v2/{path}")), path
     api.expect(204, "POST", f"{device}/enable")
     assert api.get(device)["disabled_reason"] is None
     events = [(e["event"], e["detail"]) for e in api.all("history") if "abled" in e["event"]]
