@@ -97,7 +97,7 @@ def _run(checks: Iterable[Check], found: list[Finding], deadline: float) -> None
 
 def _not_configured(source: Source) -> UncheckedSource:
     reason = f"accel is not configured to use {source.title()}"
-    remedy = f"Nothing, without OpenStack. With it, give the API credentials in [{source}]."
+    remedy = f"If you run OpenStack, give the API credentials in [{source}]."
     return UncheckedSource(source, Cause.NOT_CONFIGURED, reason, remedy)
 
 

@@ -112,5 +112,5 @@ function caption(part, disabled) {
   // In pieces, so that a line does not break at the hyphens of a name.
   if (free.length) return [...free.map((each, n) => el("span", n ? `or ${each}` : `free: ${each}`)), part.serves && el("span", `(${part.serves} only)`)];
   const nameOf = (unit) => offerOf(part, unit)?.short_label ?? unit.offer;
-  return part.unavailable ? "takes no binds" : `full: ${[...new Set(part.units.map(nameOf))].join(", ")}`;
+  return part.unavailable ? "it takes no binds" : `full: ${[...new Set(part.units.map(nameOf))].join(", ")}`;
 }
