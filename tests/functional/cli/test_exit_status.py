@@ -33,6 +33,8 @@ NEED_NO_SERVICE = {
 FURTHER = {
     "profile create": "p --resource VGPU",
     "release": UUID,
+    "device label": "--remove CUSTOM_A",
+    "device pin": "--undo",
     "van program": "--function gzip",
     "attach": f"--instance {UUID}",
     "detach": f"--instance {UUID}",
@@ -44,13 +46,15 @@ VALUES = {"role": "member", "duration": "1h", "settings": "cards=1"}
 @pytest.fixture
 def lines(tmp_path):
     """A line that runs each command that uses the service."""
-    found = []
+    file = tmp_path / "site.yaml"
+    file.write_text("quotas: {lab: {cards: 1}}")
+    found, values = [], {**VALUES, "file": str(file)}
     for name, command in leaf_commands():
         words = [name, FURTHER.get(name, "")]
         for parameter in command.params:
             if parameter.required:
                 words += [each for each in parameter.opts[:1] if each.startswith("-")]
-                words.append(VALUES.get(parameter.name, UUID))
+                words.append(values.get(parameter.name, UUID))
             if "--hypervisor" in parameter.opts:
                 words.append(f"--hypervisor cdi --connect {tmp_path}")
         if name not in NEED_NO_SERVICE:
