@@ -16,7 +16,7 @@ from accel.cli.main import main
 from tests.support.api import ADMIN, new_uuid, vgpu
 from tests.support.commands import at_terminal, completed, invoke, leaf_commands
 from tests.support.guests import Served
-from tests.support.processes import BIN, run
+from tests.support.processes import BIN, ROOT, run
 
 ACCEL = BIN / "accel"
 ODD = "a\x1b[2J\x9b\r\nforged\u202e[blink]$(b)[/c]"
@@ -228,6 +228,13 @@ def test_help_names_each_command_and_loads_no_library_but_click():
 
     assert sorted(loaded.split()) == ["accel", "click"]
     assert set(main.commands) <= {line.split()[0] for line in shown if line}
+
+
+def test_the_manual_names_each_command():
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    manual = " ".join(word for page in pages for word in page.read_text().split())
+    names = [f"accel {name}" for name, _ in leaf_commands()]
+    assert [name for name in names if not re.search(rf"{name}(?![\w-])", manual)] == []
 
 
 def test_each_command_has_help_which_is_its_reference():
