@@ -21,6 +21,7 @@ COMMAND_RULES = {
     "accel device show": "cyborg:device:get_all",
     "accel history": "accel:history:get_all",
     "accel host choose": "accel:host:choose",
+    "accel host drain": "accel:host:drain",
     "accel host forget": "accel:host:forget",
     "accel host resume": "accel:host:drain",
     "accel host show": "accel:host:get_one",

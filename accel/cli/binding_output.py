@@ -43,7 +43,7 @@ def print_binding(found: "Binding", form: str, *, awaited: bool = False) -> None
         if found.vans:
             print_vans(found.vans)
         for name in dict.fromkeys(van.partition for van in found.vans if van.partition):
-            say(f"Partition of linked devices: {name}")
+            say(f"It holds its host's NVLink partition {name}.")
     if not awaited or found.state == "Bound":
         return
     if found.state == "BindFailed":

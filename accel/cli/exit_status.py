@@ -34,6 +34,8 @@ BY_HTTP_STATUS = {
     **dict.fromkeys((401, 403), ExitStatus.DENIED),
     **dict.fromkeys((429, 503), ExitStatus.UNAVAILABLE),
 }
+ROLE_ADVICE = "Your role may not do this. Ask an admin."
+SELF_SERVICE_ADVICE = "An admin can allow it with `accel quota set PROJECT self_service=true`."
 
 
 class CommandError(click.ClickException):
@@ -72,6 +74,8 @@ def as_command_error(error: Exception) -> CommandError | None:
     lines = [str(error)]
     if isinstance(error, ClientError) and (advice := environment.advice_for(error)):
         lines.append(advice)
+    if isinstance(error, ClientError) and str(error).startswith("Policy does not allow"):
+        lines.append(SELF_SERVICE_ADVICE if "self_service" in str(error) else ROLE_ADVICE)
     return CommandError(*lines, *getattr(error, "__notes__", ()), status=_exit_status(error))
 
 

@@ -137,7 +137,9 @@ def _render_map(
     yield from _render_problems(hosts, most_problems, brief)
     if not brief:
         yield from fleet_sharing.render_lists(sharing, FEW_SHARED)
-    yield from _render_offer_totals(parts, counted, brief)
+    # The free units of only the cards with problems would be mistaken for the fleet's.
+    if most_problems is not None:
+        yield from _render_offer_totals(parts, counted, brief)
     yield Text()
     shown = [state for state in STATE_STYLES if states[state] or state in ("free", "unavailable")]
     entries = (_marks(state, 1) + plain_text(f" {STATE_STYLES[state][2]}") for state in shown)

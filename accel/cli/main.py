@@ -74,6 +74,21 @@ class Commands(click.Group):
             vars(error)["message"] = escape_unprintable(error.message)
             raise
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """If a subcommand was typed without its group, as in `accel drain`, name the groups."""
+        name = args[0]
+        meant = [
+            f"`accel {group.name} {name}`"
+            for group in self.commands.values()
+            if isinstance(group, click.Group) and name in group.commands
+        ]
+        if meant and name not in self.commands and not ctx.resilient_parsing:
+            choices = " or ".join(filter(None, [", ".join(meant[:-1]), meant[-1]]))
+            ctx.fail(f"No such command {name!r}. Did you mean {choices}?")
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Run the subcommand, and turn its errors, Ctrl-C and a closed pipe into exit statuses."""
         try:

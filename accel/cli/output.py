@@ -24,8 +24,11 @@ format_option = click.option(
 
 def connect() -> "Client":
     """Return a client for the service that the environment names; it closes with the command."""
-    from accel.client import Client
+    from accel.client import Client, environment
 
+    # As after `ACCEL_TOKEN=$SECRET accel bind`, in a terminal where SECRET is not set.
+    if environment.replaces_empty_token():
+        say("Warning: ACCEL_TOKEN is empty, so this runs as the admin of `accel serve`.", err=True)
     return click.get_current_context().with_resource(Client.from_environment())
 
 

@@ -48,6 +48,12 @@ def local_url() -> str:
     return _read_state_file("url")
 
 
+def replaces_empty_token() -> bool:
+    """Return whether ACCEL_TOKEN is set but empty, and `accel serve`'s admin token will be used."""
+    is_empty = "ACCEL_TOKEN" in os.environ and not _getenv("ACCEL_TOKEN")
+    return is_empty and not (uses_keystone() or _getenv("ACCEL_URL")) and bool(local_url())
+
+
 def locate_service() -> tuple[str, Credentials]:
     """Return the service's URL and credentials, or raise Unreachable if none is configured."""
     url, token = _getenv("ACCEL_URL"), _getenv("ACCEL_TOKEN")

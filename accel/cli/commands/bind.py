@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("profile", shell_complete=completion.profiles)
-@options.instance("The instance to bind to.", required=True)
+@options.instance(
+    "The VM's or container's UUID. To try accel, make one with `uuidgen`.", required=True
+)
 @options.host("Use this host's devices.")
 @click.option("--numa-node", type=int, help="Use devices on this NUMA node.")
 @click.option(
@@ -124,9 +126,14 @@ def bind(
     except BindError as error:
         if error.code == "bind_failed":
             error.add_note(failure_hint(chosen))
+        elif error.code == "over_quota" and not queue:
+            error.add_note(
+                "An admin changes the limits with `accel quota set`. "
+                "If a release would make room, --queue waits for one."
+            )
         elif refusal := refusal_with_reasons(error):
             explain = f"`accel explain {profile}` shows an operator more."
-            refusal.add_note(f"With --queue it waits for room. {explain}")
+            refusal.add_note(f"If the cards are only busy, --queue waits for them. {explain}")
             if (hostname or deployable) and any(" is drained" in each for each in error.reasons):
                 refusal.add_note("With --allow-drained, an admin can test the drained host.")
             raise refusal from error

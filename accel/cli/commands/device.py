@@ -267,7 +267,7 @@ def _find_device(client: "Client", host: str, address: str) -> "Device":
         raise CommandError(
             f"Host {host} does not offer {address}.", *reasons, status=ExitStatus.NOT_FOUND
         )
-    known = ", ".join(each.address for each in found) or "none"
+    known = ", ".join(sorted(each.address for each in found)) or "none"
     raise CommandError(
         f"Host {host} has no device {address}; it has {known}.", status=ExitStatus.NOT_FOUND
     )

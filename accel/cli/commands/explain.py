@@ -75,7 +75,8 @@ def explain(
     else:
         say(f"{found.device_profile_name} fits nowhere now: {found.summary}.")
     for group in found.groups:
-        say("", f"Group {group['group']} has room on {group['room']} of the deployables.")
+        room = f"{group['room']} of the deployables, each taken alone"
+        say("", f"Group {group['group']} has room on {room}.")
         if group["offered"].keys() - {"blank"}:
             states = (f"{n} {OFFERED.get(state, state)}" for state, n in group["offered"].items())
             say(f"  Of those: {', '.join(states)}")

@@ -119,15 +119,18 @@ def _deployable_notes(deployables: Sequence["Deployable"]) -> list[str]:
     flag_value=FOR_EVER,
     default=0,
     metavar="[SECONDS]",
-    help=f"Wait until no guest has a unit there. "
-    f"If time runs out, exit with {ExitStatus.IN_PROGRESS}.",
+    help="Wait until no guest has a unit there, by default with no limit. "
+    f"If SECONDS run out, exit with {ExitStatus.IN_PROGRESS}.",
 )
 @format_option
 def drain(name: str, reason: str | None, wait: int, form: str) -> None:
     """Keep new binds off a host, and show where its instances could go.
 
     Nothing is moved, reserved or released. Repeat it to see what is left. To test the host before
-    you resume it, use `accel bind --host NAME --allow-drained`.
+    you resume it:
+
+    \b
+    accel bind PROFILE --instance UUID --host NAME --allow-drained
     """
     client = connect()
     with suggest_host(client, name):

@@ -36,8 +36,8 @@ def move(
     It binds a replacement for each of the instance's bindings, or for none if they do not all fit.
     The instance holds both until you confirm or revert. Each step is safe to repeat.
 
-    accel moves neither the guest nor the data in a card's memory or on a drive. Nova's servers and
-    Kubernetes' pods are moved by those. INSTANCE is a UUID, or the name of an attached guest.
+    accel moves neither the guest nor the data in a card's memory or on a drive. Use Nova to move
+    its servers, and Kubernetes for its pods. INSTANCE is a UUID, or the name of an attached guest.
 
     \b
     accel move INSTANCE --to node2
@@ -102,7 +102,7 @@ def _next_steps(client: "Client", instance: str, new: "Binding") -> list[str]:
             f"On {destination}, define the guest and run: accel attach {words}",
         ]
     else:
-        steps = [f"If it has a guest, give that the units on {destination}, with `accel attach`."]
+        steps = [f"If it has a guest, define it on {destination} and run `accel attach` there."]
     return [
         "It holds units on both hosts until the move ends. Next:",
         *(f"  {step}" for step in steps),

@@ -1,5 +1,6 @@
 """accel release"""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -38,7 +39,7 @@ def release(
         raise click.UsageError("Give one of BINDING, --instance, --arq and --van.")
     client = connect()
     if binding:
-        client.release(binding)
+        _release_binding(client, binding)
         say(f"Binding {binding} is released.")
     elif instance:
         held = _count_held_units(client, instance)
@@ -57,6 +58,19 @@ def release(
     else:
         client.force_release(arq=arq, van=van)
         say(f"{'VAN' if van else 'Request'} {van or arq} is released.")
+
+
+def _release_binding(client: "Client", uuid: str) -> None:
+    """Release a binding. If the UUID is an instance's instead, the error says what to run."""
+    from accel.client import ApiError, ClientError
+
+    try:
+        client.release(uuid)
+    except ApiError as error:
+        with suppress(ClientError):
+            if error.code == "not_found" and client.bindings(uuid):
+                error.add_note(f"That is an instance. Run: accel release --instance {uuid}")
+        raise
 
 
 def _count_held_units(client: "Client", instance: str) -> int:

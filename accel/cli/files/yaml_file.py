@@ -21,7 +21,7 @@ MAX_DEPTH = 50
 NULLS = ("", "~", "null", "Null", "NULL")
 CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\xab\xbb"
 CURLY_QUOTE_ADVICE = 'it has a curly quote; use straight ones (")'
-KEY_ADVICE = "write each key as in `resources:VGPU: 1`, with a space after the last colon alone"
+KEY_ADVICE = "write each key as in `resources:VGPU: 1`, with a space after the last colon only"
 NO_MERGE_KEYS = "merge keys (<<) are not read; write the keys out"
 
 

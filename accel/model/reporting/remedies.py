@@ -67,7 +67,11 @@ def cloned(host: str, boot_id: str) -> Remedy:
 def drained(host: str) -> Remedy:
     return Remedy(
         "An operator keeps new binds off this host. Resume it when the work is done.",
-        [command("Let it take binds again", "accel host resume", host), _list_vans(host)],
+        [
+            command("Let it take binds again", "accel host resume", host),
+            _list_vans(host),
+            command("Repeat the drain, to see where its instances fit", "accel host drain", host),
+        ],
     )
 
 

@@ -128,6 +128,8 @@ def test_filters_narrow_the_hosts_and_their_cards(shown):
     }
     assert "none passes the filters" in fleet(shown, "gpu-03", "--free")
     assert fleet(shown, "mig-01", "--problems") == "No problems to show.\n"
+    assert "Taken" in fleet(shown, "gpu-02")
+    assert "Taken" not in fleet(shown, "gpu-02", "--problems")
 
 
 def test_find_searches_what_the_page_does(shown):

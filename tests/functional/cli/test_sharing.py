@@ -10,7 +10,7 @@ import click
 import pytest
 
 from accel.cli import values
-from accel.client import Attachment, Client, client
+from accel.client import Attachment, Client, bindings
 from tests.support.api import new_uuid, vgpu
 from tests.support.commands import at_terminal, completed, invoke
 from tests.support.guests import Served
@@ -50,7 +50,7 @@ class Site(Served):
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    monkeypatch.setattr(client, "QUEUE_POLL_INTERVAL", 0.01)
+    monkeypatch.setattr(bindings, "QUEUE_POLL_INTERVAL", 0.01)
     (tmp_path / "token").write_text("operator")
     with ExitStack() as stack:
         rig = stack.enter_context(closing(Rig(tmp_path, config="[api]\nauth_strategy = token\n")))
@@ -171,6 +171,22 @@ def test_a_member_binds_extends_and_releases_with_only_the_routes_of_its_role(si
     assert site.denied == []
 
 
+def test_a_newcomers_mistake_is_answered_with_the_next_step(site):
+    held = site.client.bind(new_uuid(), "all", project_id="lab").instance_uuid
+    for line, status, says in (
+        ("drain one", 2, "Did you mean `accel host drain`?"),
+        ("forget one", 2, "`accel host forget` or `accel device forget`"),
+        ("host drain one", 8, "Your role may not do this"),
+        (bind("half"), 6, "changes the limits with `accel quota set`"),
+        (f"release {held}", 7, f"Run: accel release --instance {held}"),
+    ):
+        assert says in invoke(line, status, env=site.member), line
+    assert "--instance" not in invoke(f"release {new_uuid()}", 7, env=site.member)
+
+    site.client.set_quota("lab", {"self_service": None})
+    assert "`accel quota set PROJECT self_service=true`" in invoke(bind("half"), 8, env=site.member)
+
+
 def test_an_overdue_binding_says_why(site):
     made, _ = (site.client.bind(new_uuid(), "half", duration=each) for each in (30, 3600))
     site.client.set_attachment(made.vans[0].uuid, Attachment(hypervisor="cdi", guest="g"))
@@ -231,7 +247,7 @@ def after_polls(site, count, action):
 def test_how_a_wait_in_the_queue_ends(site):
     full = site.client.bind(new_uuid(), "all")
     operator = site.api.with_headers({"X-Auth-Token": "operator"})
-    assert "With --queue" in invoke(bind("half"), 6, env=site.member)
+    assert "--queue waits" in invoke(bind("half"), 6, env=site.member)
 
     after_polls(site, 3, lambda uuid: operator.send("DELETE", f"/v2/bindings/{uuid}"))
     assert "cancelled or released" in invoke(bind("half", "--queue"), 7, env=site.member)

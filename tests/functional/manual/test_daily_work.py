@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from tests.support.api import eventually
+from tests.support.api import eventually, new_uuid
 from tests.support.manual import Shell, commands
 from tests.support.processes import Process
 
@@ -103,6 +103,25 @@ def test_maintenance(shell):
     assert f"accel van clean {van['uuid']}" in shell.run("accel fleet --problems").stdout
     script = commands("docs/guides/maintenance.md", "Ending a quarantine")
     assert "is Released" in shell.run(f"VAN={van['uuid']}\n{script}").stdout
+
+
+def test_a_slice_of_a_broken_card_is_quarantined_too(shell):
+    job = new_uuid()
+    shell.run(f"""
+        accel profile create mig --resource CUSTOM_MIG
+        accel bind mig --instance {job} --host sim-2 --deployable ca:00.0
+        accel simulate break sim-2 ca:00.0
+        accel release --instance {job}
+    """)
+    (van,) = eventually(
+        lambda: [v for v in records(shell, "van list --host sim-2") if v["state"] == "Quarantined"]
+    )
+    mend = f"accel simulate mend sim-2 ca:00.0\naccel van clean {van['uuid']}"
+    assert "is Released" in shell.run(mend).stdout
+
+
+def test_an_empty_token_is_not_silently_the_admins(shell):
+    assert "runs as the admin" in shell.run("ACCEL_TOKEN= accel host list").stderr
 
 
 def test_monitoring(shell):

@@ -346,7 +346,8 @@ def test_what_counts_as_a_switch(paths, addresses, is_switch):
         (
             hgx(partitioning=FOR_LINKS),
             [LINKED] * 4,
-            "has 4 free GPUs on one NVLink partition: ask for 8",
+            "has 4 free GPUs on one NVLink partition: ask for 8, "
+            "or put the host's Fabric Manager in shared mode",
         ),
         (
             hgx(partitioning=REQUIRED),

@@ -20,7 +20,7 @@ def token() -> None:
     "--role",
     type=click.Choice(["reader", "member", "manager", "service", "admin"], case_sensitive=False),
     required=True,
-    help="What it may do. An admin's token reaches every project.",
+    help="What it may do.",
 )
 @click.option(
     "--expires",
@@ -32,7 +32,15 @@ def token() -> None:
 def create(project: str, role: str, expires: datetime | timedelta | None, form: str) -> None:
     """Create a token, and print its secret. That is never shown again.
 
-    Only the secret goes to stdout. Its holder puts it in ACCEL_TOKEN.
+    Only the secret goes to stdout. Its holder puts it in ACCEL_TOKEN. Under the default policy,
+    the roles are:
+
+    \b
+    reader   Sees its project's bindings, quota and usage
+    member   Also binds, if the project's quota has self_service=true
+    manager  Also sees hosts, devices and metrics
+    service  Binds for any project, and reads all metrics
+    admin    Does everything, in every project
     """
     client = connect()
     with note_if_outcome_unknown("If `accel token list` shows the new token, revoke it."):

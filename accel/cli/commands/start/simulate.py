@@ -27,8 +27,9 @@ RESULTS = {
 def simulate(action: str, host: str, address: str, state_dir: Path | None) -> None:
     """Break, unplug or mend a simulated card.
 
-    A broken card cannot be cleaned, so what is released there is quarantined.
-    Run it on the machine of the card's agent. It needs no service.
+    A broken card cannot be cleaned, so what is released there is quarantined, except a
+    container's whole GPU, which is not reset. Run it on the machine of the card's agent.
+    It needs no service.
     """
     from accel.client.environment import default_state_dir
     from accel.sim.cards.nvidia import NvidiaGpu
@@ -50,8 +51,9 @@ def simulate(action: str, host: str, address: str, state_dir: Path | None) -> No
             if address not in cards:
                 why = f"Host {host} has no card {address}; it has {', '.join(cards)}."
                 raise CommandError(why, status=ExitStatus.NOT_FOUND)
-            # The removal of its mdevs, and the reset of any function on its bus.
-            for path in (f"*/{address}/*/remove", f"*/{address.rpartition(':')[0]}:*/reset"):
+            # The removal of its mdevs and MIG slices, and the reset of any function on its bus.
+            bus = address.rpartition(":")[0]
+            for path in (f"*/{address}/*/remove", f"nvml/{address}/destroy", f"*/{bus}:*/reset"):
                 machine.faults.pop(path, None)
                 if action == "break":
                     machine.faults[path] = "fail"

@@ -83,7 +83,9 @@ def describe_lack(example: Sequence[PlacedUnit], held: Sequence[PlacedUnit]) -> 
     size = len({each.state.location.address for each in members})
     if known and all(len(each.members) != size for each in known):
         sizes = partitions.describe_sizes(known)
-        return f"has {_count(members)} {ON_PARTITION}: ask for {sizes}"
+        # Outside shared mode, the only partition is the whole board.
+        or_shared = "" if required else ", or put the host's Fabric Manager in shared mode"
+        return f"has {_count(members)} {ON_PARTITION}: ask for {sizes}{or_shared}"
     lacks = [f"{_count(members)} {ON_PARTITION}"] if members else []
     for each, where in PLACES.items():
         units = [unit for unit in example if unit.request.affinity is each]

@@ -62,6 +62,8 @@ def test_the_problems_of_hosts_cards_and_units_end_one_by_one(serve):
 
     for kind, looks in {"silent": "van list", "foreign": "show", "failed": "history"}.items():
         assert run(served, found[kind], looks)
+    assert "is drained" in run(served, found["drained"], "host drain")
+    assert problems(api)["drained"]["detail"] == found["drained"]["detail"]
     run(served, found["failed"], "release")
     assert not any("release" in line for line in lines(problems(api)["failed"]))
     with rig.hardware["gpu-02"].machine() as cards:
