@@ -13,8 +13,8 @@ FORM := $(if $(SHORT),-m short)
 
 .PHONY: demo test lint test-deps test-services test-kernel test-openstack test-kube test-install \
     test-lowest test-released test-chaos test-simulation simulate test-fuzz test-samples \
-    test-databases test-kube-nova test-browser bench samples protos constraints replay \
-    replay-trace replay-supply
+    test-databases test-kube-nova test-browser test-systemd bench samples protos constraints \
+    replay replay-trace replay-supply
 
 demo: .venv/.run
 	$(BIN)/accel demo
@@ -115,6 +115,10 @@ kernel-%:
 	KERNEL_LAB_OUT=$(CURDIR)/build/kernel/$* KERNEL_LAB_TIMEOUT=5400 tools/kernel-lab/kernel-lab run \
 	    $(LABS)/kernel $(BIN)/python -m pytest -v -p no:cacheprovider -p no:xdist \
 	    -p no:hypothesispytest --timeout 900 $(FORM) $(KERNEL.$*)
+
+# The guest boots systemd, and uses one core. The tests run outside it, so that it can reboot.
+test-systemd: .venv/.test
+	ACCEL_TEST_KERNEL_LAB=$(LABS)/kernel $(PYTEST) $(FORM) -v tests/systemd
 
 test-openstack: .venv/.test
 	$(OPENSTACK_LAB) down $(LABS)/openstack
