@@ -1,6 +1,7 @@
 """Counts, models, memory and partitions under real Nova and Placement, on hosts of eight GPUs."""
 
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -152,7 +153,9 @@ def test_four_and_eight_gpus_a_second_model_and_a_minimum_of_memory(
 @pytest.mark.short
 def test_the_guides_check_quota_and_bitstream(cloud, accel, servers, tmp_path):
     (tmp_path / ".accel").mkdir()
-    (tmp_path / ".accel/accel.conf").symlink_to(accel.config)
+    # The check warns of an option that is set twice.
+    once = re.sub("enabled_drivers = .*", "", accel.config.read_text(), count=1)
+    (tmp_path / ".accel/accel.conf").write_text(once)
     (tmp_path / "gzip.gbs").write_bytes(bitstreams.build("gzip"))
     shell, member = admin_shell(cloud, tmp_path), cloud.as_user("demo-member")
 
@@ -164,8 +167,9 @@ def test_the_guides_check_quota_and_bitstream(cloud, accel, servers, tmp_path):
     servers.undo.callback(cloud.admin.image.delete, f"/v2/images/{image['id']}")
     assert "PCI and MDEV" in checks
     assert image["accel:function_id"] == bitstreams.function_id("gzip")
-    with pytest.raises(BadRequest, match=r"Invalid response from Cyborg: <Response \[409\]>"):
+    with pytest.raises(BadRequest) as refused:
         servers.create(servers.flavor(gpus(3, model="H100")))
+    assert "Invalid response from Cyborg: <Response [409]>" in refused.value.response.text
 
 
 def test_the_marks_of_a_deleted_profile_leave_placement(cloud, accel):

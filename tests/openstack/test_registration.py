@@ -1,15 +1,26 @@
 """The guide's commands that make accel's service user and catalog entry."""
 
-from contextlib import ExitStack
+import os
+import subprocess
+from contextlib import ExitStack, suppress
 
 import pytest
 
 from tests.support.manual import Shell, commands
 
-# `script` gives the commands a terminal, at which the password is typed until they end.
-AT_A_TERMINAL = """
-script -qec 'bash -e register.sh' /dev/null < <(while sleep 0.2; do echo "$OS_PASSWORD"; done)
-"""
+
+def run_typing_the_password(shell, script):
+    """`openstack` asks for a password only at a terminal."""
+    keyboard, terminal = os.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    command, shown = ["bash", "-e", "-c", script], b""
+    with subprocess.Popen(command, env=shell.env, start_new_session=True, **streams) as child:
+        os.close(terminal)
+        with open(keyboard, "r+b", 0) as screen, suppress(OSError):  # EIO, once all have ended.
+            while shown := shown + screen.read(4096):
+                if shown.endswith(b"Password:"):
+                    screen.write(f"{shell.env['OS_PASSWORD']}\n".encode())
+    assert child.returncode == 0, shown
 
 
 def admin_shell(cloud, home, **variables):
@@ -24,7 +35,6 @@ def admin_shell(cloud, home, **variables):
 def test_the_user_gets_its_roles_and_the_catalog_its_endpoints(cloud, tmp_path):
     keystone, url = cloud.admin.identity, cloud.env["LAB_ACCELERATOR_URL"]
     script = commands("docs/guides/openstack.md", "Register the service")
-    (tmp_path / "register.sh").write_text(script)
 
     def delete_all(kind):
         for each in keystone.get(f"/{kind}?name=accel").json()[kind]:
@@ -33,7 +43,7 @@ def test_the_user_gets_its_roles_and_the_catalog_its_endpoints(cloud, tmp_path):
     with ExitStack() as undo:
         undo.callback(delete_all, "users")
         undo.callback(delete_all, "services")
-        admin_shell(cloud, tmp_path, ENDPOINT=url).run(AT_A_TERMINAL)
+        run_typing_the_password(admin_shell(cloud, tmp_path, ENDPOINT=url), script)
         session = cloud.as_user("accel").session
         access = session.auth.get_access(session)
 
