@@ -57,7 +57,7 @@ class Guest:
         stack.callback(lab.wait)
         stack.callback(lab.terminate)
         theirs.close()
-        ours.settimeout(1200)
+        self._socket = ours
         self._port = stack.enter_context(ours.makefile("rw"))
         self._wait_for_boot()
         stack.callback(self._keep_journal)
@@ -91,7 +91,9 @@ class Guest:
         print(file=self._port, flush=True)
 
     def _wait_for_boot(self):
+        self._socket.settimeout(400)  # A kernel that has panicked never answers.
         assert "booted\n" in self._port, f"The guest has stopped; see {OUT}/console.log"
+        self._socket.settimeout(1200)
 
     def _keep_journal(self):
         with suppress(AssertionError, OSError):

@@ -11,6 +11,7 @@ from tests.support.manual import Shell, commands
 pytestmark = pytest.mark.timeout(3000)
 
 EDU, DRIVE = "0000:01:00.0", "0000:04:00.0"
+DEVICES = f"ls /sys/bus/mdev/devices; readlink /sys/bus/pci/devices/{EDU}/driver || true"
 CARD = {"resources:CUSTOM_PCI": "1"}
 # The reader's own changes to the examples: a second driver, and time for an emulated CPU.
 OPTIONS = f"""
@@ -22,8 +23,17 @@ allow_without_reset = {EDU}
 END
 """
 PATIENT = "[DEFAULT]\nhost_timeout = 3000\nbind_timeout = 3000\n"
-LIBVIRT = """
+# libvirt's unit notes the devices as they are when it starts.
+LIBVIRT = f"""
 echo 'u libvirt-qemu -' | systemd-sysusers -
+mkdir -p /etc/systemd/system/libvirtd.service.d
+cat >/etc/systemd/system/libvirtd.service.d/note.conf <<END
+[Service]
+ExecStartPre=/bin/sh -c '({DEVICES}) >/run/devices-for-libvirt'
+END
+systemctl enable --no-reload libvirtd
+"""
+AUTOSTART = """
 cat >/etc/libvirt/qemu.conf <<END
 user = "root"
 group = "root"
@@ -45,7 +55,6 @@ cat >/etc/libvirt/qemu/vm.xml <<END
       <source><address bus='1' slot='0' function='0'/></source></hostdev>
   </devices></domain>
 END
-systemctl enable --no-reload libvirtd
 """
 
 
@@ -65,9 +74,8 @@ def processes(guest, unit):
     return [dict(re.findall(r"(\w+):\t(\S*)", each)) for each in text.strip().split("\n\n")]
 
 
-def devices(guest):
+def devices(guest, script=DEVICES):
     """The mdevs that the kernel has, and the driver of the edu card."""
-    script = f"ls /sys/bus/mdev/devices; readlink /sys/bus/pci/devices/{EDU}/driver || true"
     return [each.rpartition("/")[2] for each in guest.run(script).split()]
 
 
@@ -118,23 +126,15 @@ def stop(guest, *units):
         assert re.findall(r".*(?:is ignored|Traceback|Killing|Failed).*", log) == []
 
 
-def reboot(guest, unit, mdev):
-    """A libvirt guest that starts with the host finds its devices, while the network is down."""
-    before = guest.run(LIBVIRT.format(mdev=mdev) + "cat /proc/sys/kernel/random/boot_id")
+def reboot(guest, mdev):
+    """The kernel forgets the devices, and they are back when libvirt starts, with no network."""
+    guest.run(LIBVIRT)
 
     guest.reboot()
 
-    found = guest.run(f"""
-        systemctl is-system-running --wait
-        virsh -q 'domstate vm; destroy vm'
-        rm /etc/libvirt/qemu/autostart/vm.xml
-        systemctl show -P ActiveEnterTimestampMonotonic {unit}
-        systemctl show -P InactiveExitTimestampMonotonic libvirtd
-        cat /proc/sys/kernel/random/boot_id""")
-    system, domain, *_, restored, libvirt_starts, boot_id = found.split()
-    assert (system, domain, devices(guest)) == ("running", "running", [mdev, "vfio-pci"])
-    assert 0 < int(restored) <= int(libvirt_starts)
-    assert boot_id not in before
+    script = "export PATH=$PATH:/opt/accel/bin; systemctl is-system-running --wait"
+    assert guest.run(script) == "running\n"
+    assert devices(guest, "cat /run/devices-for-libvirt") == [mdev, "vfio-pci"]
     guest.connect()
 
 
@@ -150,7 +150,7 @@ def test_one_host(guest):
     binding, mdev = bind_through_sudo(guest, api, "accel-serve")
     command = commands("docs/install.md", "Change a driver's options")
     reload(guest, api, "/etc/accel/serve.conf", command)
-    reboot(guest, "accel-serve", mdev)
+    reboot(guest, mdev)
     assert api.binding(binding)["state"] == "Bound"
     release(guest, api, binding, mdev)
     stop(guest, "accel-serve")
@@ -175,12 +175,21 @@ def test_several_hosts(guest, backends, tmp_path):
         assert (status["NoNewPrivs"], status["Seccomp"], int(status["CapBnd"], 16)) == ("1", "2", 0)
     binding, mdev = bind_through_sudo(guest, api, "accel-agent")
     reload(guest, api, "/etc/accel/agent.conf", "systemctl reload accel-agent")
-    stop(guest, "accel-agent", "accel-api", "accel-conductor")
+    stop(guest, "accel-api", "accel-conductor")
+
+    # systemd starts a killed agent again. Neither that nor a stop touches the devices.
+    guest.run("systemctl kill --kill-whom=main --signal=KILL accel-agent")
+    patiently(lambda: show(guest, "accel-agent", "NRestarts") == "1")
+    patiently(lambda: show(guest, "accel-agent", "ActiveState") == "active")
+    guest.run("systemctl reload accel-agent; systemctl stop accel-agent")
+    assert show(guest, "accel-agent", "Result") == "success"
     assert devices(guest) == [mdev, "vfio-pci"]
 
-    # The agent restores the units with no broker, conductor or API.
-    guest.run("systemctl enable --no-reload accel-agent")
-    reboot(guest, "accel-agent", mdev)
+    # With no broker, conductor or API, a domain that starts with the host finds its devices.
+    guest.run(AUTOSTART.format(mdev=mdev))
+    reboot(guest, mdev)
+    state = guest.run("virsh -q 'domstate vm; destroy vm; undefine vm'")
+    assert state.startswith("running")
 
     patiently(lambda: "Cannot listen" in show(guest, "accel-agent", "StatusText"))
     guest.forward(backends.ports)
@@ -193,7 +202,7 @@ def test_several_hosts(guest, backends, tmp_path):
 
 def test_a_drive_is_erased_in_the_sandbox_but_not_while_it_is_mounted_out_of_sight(guest):
     """The sandbox hides /home, and has its own copy of the host's mounts."""
-    guest.run(f"""rm -rf /var/lib/accel; export PATH=$PATH:/opt/accel/bin
+    guest.run(f"""rm -rf /var/lib/accel
         printf '[agent]\\nenabled_drivers = nvme_driver\\n{PATIENT}' >/etc/accel/serve.conf
         printf '[nvme]\\ndevice_spec = {{"address": "{DRIVE}"}}\\n' >>/etc/accel/serve.conf
         modprobe -a lab-fpga nvme
@@ -206,8 +215,9 @@ def test_a_drive_is_erased_in_the_sandbox_but_not_while_it_is_mounted_out_of_sig
 
     refusal = guest.run(f"if {clean}; then false; fi; cat /home/data/file")
 
-    assert "in use" in refusal
-    assert refusal.endswith("secret\n")
-    guest.run(f"umount /home/data; grep -q secret $DISK; {clean}")
+    assert refusal.endswith("is mounted\nsecret\n")
+    # The reload has the agent inspect its devices at once.
+    guest.run("umount /home/data; grep -q secret $DISK; systemctl reload accel-serve")
+    patiently(lambda: "is mounted" not in guest.run(f"{clean} || true"))
     guest.run("grep -q secret $DISK", status=1)
     stop(guest, "accel-serve")
