@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 import webob
 
-from accel.client import ApiError, Client, client, transport
+from accel.client import ApiError, Client, bindings, transport
 from accel.ledger.allocation import releases
 from tests.support.api import ADMIN, ARQS, bind_patch, function, new_uuid, vgpu
 from tests.support.hardware import GPU
@@ -95,7 +95,7 @@ def refusal(status, code, retry_after="2"):
 def busy(rig, monkeypatch):
     busy = Busy(rig)
     clock = SimpleNamespace(monotonic=lambda: sum(busy.slept), sleep=busy.slept.append)
-    for module in (client, transport):
+    for module in (bindings, transport):
         monkeypatch.setattr(module, "time", clock)
     with closing(StandIn(busy)) as server, Client(server.url, timeout=29) as busy.client:
         yield busy

@@ -18,7 +18,7 @@ from accel.ledger.admin import index_rebuild, usage_backfill
 from accel.model.messages import Apply
 from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
 from tests.support.golden import GOLDEN, HINT, REGENERATE, is_superset
-from tests.support.hardware import GPU, OFS, PAC
+from tests.support.hardware import GPU, PAC
 from tests.support.rig import Rig
 from tests.support.servers import scratch_database
 from tests.support.usage import usage_of_next_hour
@@ -52,7 +52,7 @@ def record(directory, file):
         bound = api.binding(bound)
         known = {"bound": bound, "failed": failed, "released": released, "started": started}
         known |= {"by_nova": api.get(f"{ARQS}/{by_nova}"), "initial": api.get(f"{ARQS}/{initial}")}
-        device = f"/v2/devices/{api.deployable(OFS)['device_uuid']}"
+        device = f"/v2/devices/{api.deployable('FakeDevice')['device_uuid']}"
         api.expect(204, "POST", f"{device}/disable", {"reason": "new fan"})
         known["disabled"] = api.get(device)
         known["history"] = api.all("history")
