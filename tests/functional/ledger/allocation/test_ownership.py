@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from accel.db import tables
-from tests.support.api import ARQS, bind_patch, new_uuid
+from tests.support.api import ARQS, bind_patch, new_uuid, vgpu
 from tests.support.interleaving import before_statement
 from tests.support.quotas import set_quota
 from tests.support.stand_in import StandIn
@@ -177,6 +177,8 @@ def test_of_two_first_claims_on_different_hosts_only_one_project_wins(rig, claim
     pair, single = rig.api.profile(FAKE, FAKE), rig.api.profile(FAKE)
     target, raced = rig.api.deployable("two_FakeDevice"), 0
     blocking = ("BEGIN IMMEDIATE", "INSERT INTO accel_arqs", "UPDATE accel_arqs")
+    # InnoDB's check of a unique key locks the next VAN too, which must not be the paused claim's.
+    rig.bind(vgpu("simgpu-small"), hostname="two")
     for number in range(30):
         instance, rivals = new_uuid(), []
 

@@ -6,7 +6,7 @@ from tests.support.hardware import GPU, OFS, PAC
 
 SMALL = vgpu("simgpu-small")
 PLACEMENT = "[placement]\nauth_type = none\nendpoint_override = http://placement.invalid\n"
-PLACEMENT += "[nova]\noldest_compute_release = 34\n"
+PLACEMENT += "supply_wait = 0\n[nova]\noldest_compute_release = 34\n"
 
 
 def drain(api, host="one", **body):
