@@ -41,7 +41,7 @@ class Servers:
         """
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def backends(tmp_path_factory):
     with ExitStack() as stack:
         yield Servers(stack, tmp_path_factory.mktemp("servers"))

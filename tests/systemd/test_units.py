@@ -156,23 +156,34 @@ def test_one_host(guest):
     stop(guest, "accel-serve")
 
 
-def test_several_hosts(guest, backends, tmp_path):
+@pytest.fixture(scope="module")
+def cluster(guest, backends, tmp_path_factory):
+    """The API of a controller that also has an agent, once its cards are known."""
     script = backends.clients + commands("docs/install.md", "The database and the broker")
-    made = Shell(tmp_path).run(script + "declare -p DATABASE_PASSWORD BROKER_PASSWORD >&2")
+    shell = Shell(tmp_path_factory.mktemp("controller"))
+    made = shell.run(script + "declare -p DATABASE_PASSWORD BROKER_PASSWORD >&2")
     passwords = made.stderr + "CONTROLLER=127.0.0.1\n"
     guest.forward(backends.ports)
     guest.run(f"""rm -rf /var/lib/accel; FILE=etc/examples/cluster-agent.conf\n{OPTIONS}
         echo '{PATIENT}' >>etc/examples/cluster.conf""")
-
     guest.run(passwords + commands("docs/install.md", "The controller", "Each host with cards"))
-
     guest.run("export ACCEL_TOKEN=$(cat /etc/accel/token)")
     api = connect(guest)
     patiently(lambda: len(api.all("deployables")) == 2)
+    return api
+
+
+@pytest.mark.short
+@pytest.mark.usefixtures("cluster")
+def test_separate_services_start_in_their_sandboxes(guest):
     assert "localhost" in guest.run(commands("docs/install.md", "Check the hosts"))
     for unit in ("accel-api", "accel-conductor"):
         (status,) = processes(guest, unit)
         assert (status["NoNewPrivs"], status["Seccomp"], int(status["CapBnd"], 16)) == ("1", "2", 0)
+
+
+def test_separate_services_bind_reload_and_outlive_a_kill_and_a_reboot(guest, backends, cluster):
+    api = cluster
     binding, mdev = bind_through_sudo(guest, api, "accel-agent")
     reload(guest, api, "/etc/accel/agent.conf", "systemctl reload accel-agent")
     stop(guest, "accel-api", "accel-conductor")
