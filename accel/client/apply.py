@@ -83,10 +83,10 @@ class ApplyMethods:
     ) -> LabelsAndPins:
         """Add and remove traits of all of a device's offers."""
         body = {"add": add, "remove": remove}
-        reply = self._api.send("PATCH", ["devices", str(uuid), "labels"], body)
+        reply = self._api.send("PATCH", ["devices", uuid, "labels"], body)
         return self._api.parse(LabelsAndPins, reply)
 
     def pin_device(self, uuid: str | UUID, types: Sequence[str]) -> LabelsAndPins:
         """Limit a device to these offers or modes. With none, it may serve any again."""
-        reply = self._api.send("PUT", ["devices", str(uuid), "pins"], {"types": types})
+        reply = self._api.send("PUT", ["devices", uuid, "pins"], {"types": types})
         return self._api.parse(LabelsAndPins, reply)

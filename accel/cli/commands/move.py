@@ -90,12 +90,13 @@ def _start(client: "Client", instance: str, hostname: str | None, wait: int, for
 
 def _next_steps(client: "Client", instance: str, new: "Binding") -> list[str]:
     """Return the commands that are left, with the guest's own name if it is still attached."""
+    from accel.model.reporting.remedies import plugin_options
+
     source, destination = new.moving_from, new.hostname
     old = (van.attachment for van in client.vans(instance) if not van.incoming)
     if attachment := next(filter(None, old), None):
-        plugin = (
-            [] if attachment.hypervisor == "libvirt" else ["--hypervisor", attachment.hypervisor]
-        )
+        # The old host's connection may not be the new one's.
+        plugin = plugin_options(attachment.hypervisor, location="")
         words = shlex.join([attachment.guest, "--instance", instance, *plugin])
         steps = [
             f"On {source}, stop the guest and run: accel detach {words}",

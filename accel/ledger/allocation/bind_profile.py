@@ -61,13 +61,21 @@ def bind(
     allocations: KnownAllocations | None = None,
 ) -> None:
     """Create the binding by the first of the alternatives that fits, or raise the last refusal."""
-    if allocations:
-        closed = allocations.closed_providers
-        alternatives = [replace(each, closed_providers=closed) for each in alternatives]
+    alternatives = avoiding_allocations(alternatives, allocations)
     for request in alternatives[:-1]:
         with suppress(Refused, OverQuota):
             return _bind_around_offered(ledger, new, request, allocations)
     return _bind_around_offered(ledger, new, alternatives[-1], allocations)
+
+
+def avoiding_allocations(
+    requests: Sequence[BindRequest], allocations: KnownAllocations | None
+) -> Sequence[BindRequest]:
+    """Keep the requests off the cards whose free units Placement has granted to servers."""
+    if not allocations:
+        return requests
+    closed = allocations.closed_providers
+    return [replace(each, closed_providers=closed) for each in requests]
 
 
 def bind_on_locked_host(

@@ -76,8 +76,10 @@ def place(
 
     Raise the refusal of the most promising host if none does.
     """
-    if allocations:
-        wanted = [_with_requests(each, allocations) for each in wanted]
+    wanted = [
+        Replacement(each.new, bind_profile.avoiding_allocations(each.alternatives, allocations))
+        for each in wanted
+    ]
     named = source.destination or hostname
     refusals: list[Conflict] = []
     for host in [named] if named else read(partial(_rank_hosts, source, wanted)):
@@ -88,13 +90,6 @@ def place(
             except (Refused, OverQuota) as refusal:
                 refusals.append(refusal)
     raise refusals[0]
-
-
-def _with_requests(wanted: Replacement, allocations: KnownAllocations) -> Replacement:
-    """Keep a replacement off the cards whose free units Placement has granted to servers."""
-    closed = allocations.closed_providers
-    requests = [replace(each, closed_providers=closed) for each in wanted.alternatives]
-    return replace(wanted, alternatives=requests)
 
 
 def _rank_hosts(source: Source, wanted: Sequence[Replacement], tx: Transaction) -> list[str]:
