@@ -1,26 +1,22 @@
 """The guide's commands that make accel's service user and catalog entry."""
 
-import os
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import pytest
 
+from tests.support.commands import at_terminal
 from tests.support.manual import Shell, commands
 
 
 def run_typing_the_password(shell, script):
     """`openstack` asks for a password only at a terminal."""
-    keyboard, terminal = os.openpty()
-    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-    command, shown = ["bash", "-e", "-c", script], b""
-    with subprocess.Popen(command, env=shell.env, start_new_session=True, **streams) as child:
-        os.close(terminal)
-        with open(keyboard, "r+b", 0) as screen, suppress(OSError):  # EIO, once all have ended.
-            while shown := shown + screen.read(4096):
-                if shown.endswith(b"Password:"):
-                    screen.write(f"{shell.env['OS_PASSWORD']}\n".encode())
-    assert child.returncode == 0, shown
+    env = shell.env | {"PYTHONDONTWRITEBYTECODE": ""}
+    with at_terminal("bash", "-e", "-c", script, env=env, stdout=subprocess.DEVNULL) as terminal:
+        for prompt in ("User Password:", "Repeat User Password:"):
+            terminal.wait_for(prompt)
+            terminal.type(f"{env['OS_PASSWORD']}\n")
+        assert terminal.child.wait() == 0, terminal.shown
 
 
 def admin_shell(cloud, home, **variables):

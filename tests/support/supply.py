@@ -11,6 +11,14 @@ from accel.openstack.service import Service
 from tests.support.api import ARQS, bind_patch, new_uuid
 
 SMALL, LARGE = "simgpu-small", "simgpu-large"
+WITH_PLACEMENT = """
+[placement]
+auth_type = none
+endpoint_override = http://placement.invalid
+supply_wait = 0
+[nova]
+oldest_compute_release = 34
+"""
 
 
 class Node:

@@ -14,16 +14,8 @@ from tests.support.api import ARQS, Api, bind_patch, new_uuid, vgpu
 from tests.support.commands import invoke
 from tests.support.guests import Served
 from tests.support.interleaving import before_statement
-from tests.support.supply import LARGE, SMALL, Node, Nova, Placement
+from tests.support.supply import LARGE, SMALL, WITH_PLACEMENT, Node, Nova, Placement
 
-WITH_PLACEMENT = f"""{queue.CONFIG}
-[placement]
-auth_type = none
-endpoint_override = http://placement.invalid
-supply_wait = 0
-[nova]
-oldest_compute_release = 34
-"""
 GPU, DAY = "0000:10:00.0", 24 * 3600
 OLD, NEW = [vgpu(SMALL), vgpu(SMALL)], [vgpu(LARGE)]
 
@@ -203,7 +195,7 @@ def test_kubernetes_follows_labels_and_pins(rig, api):
 @pytest.fixture
 def nova(open_rig, monkeypatch):
     placement = Placement(monkeypatch, ["one"])
-    with open_rig(WITH_PLACEMENT, ()) as rig:
+    with open_rig(queue.CONFIG + WITH_PLACEMENT, ()) as rig:
         rig.start_agent("one", fleet.machine("simgpu"))
         yield Nova(rig, placement)
 

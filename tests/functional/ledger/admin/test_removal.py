@@ -14,7 +14,6 @@ from accel.model.supply.placement_inventory import Publication
 from accel.sim.cards.nvme import Drive
 from accel.sim.machine import Machine
 from tests.functional.drivers.test_passthrough import CONFIG, DRIVE, A, B, address, state
-from tests.functional.ledger.inventory.test_draining import PLACEMENT
 from tests.support import supply
 from tests.support.api import ARQS, function, vgpu
 from tests.support.drives import clean_drives
@@ -239,7 +238,7 @@ def test_no_request_is_a_server_error_if_its_host_goes_between_two_statements(ri
 @pytest.fixture
 def cloud(open_rig, monkeypatch):
     placement = Placement(monkeypatch, ["one"])
-    with open_rig(PLACEMENT) as rig:
+    with open_rig(supply.WITH_PLACEMENT) as rig:
         yield rig, placement, supply.Nova(rig, placement)
 
 

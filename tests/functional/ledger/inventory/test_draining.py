@@ -5,8 +5,6 @@ from tests.support.api import ARQS, bind_patch, function, new_uuid, vgpu
 from tests.support.hardware import GPU, OFS, PAC
 
 SMALL = vgpu("simgpu-small")
-PLACEMENT = "[placement]\nauth_type = none\nendpoint_override = http://placement.invalid\n"
-PLACEMENT += "supply_wait = 0\n[nova]\noldest_compute_release = 34\n"
 
 
 def drain(api, host="one", **body):
@@ -69,7 +67,7 @@ def test_it_outlasts_its_agent_finishes_its_work_and_can_be_moved_from(open_rig)
 
 def test_placement_has_its_inventory_reserved_until_it_resumes(open_rig, monkeypatch):
     placement = supply.Placement(monkeypatch, ["one"])
-    with open_rig(PLACEMENT) as rig:
+    with open_rig(supply.WITH_PLACEMENT) as rig:
         nova = supply.Nova(rig, placement)
         assert nova.boot(SMALL)
 

@@ -15,18 +15,10 @@ from tests.support.queue import (
     states,
 )
 from tests.support.quotas import set_quota
-from tests.support.supply import LARGE, Node, Nova, Placement
+from tests.support.supply import LARGE, WITH_PLACEMENT, Node, Nova, Placement
 
 HOLD_TIME = 600
 QUEUE = f"[queue]\nhold_time = {HOLD_TIME}\n"
-WITH_PLACEMENT = """
-[placement]
-auth_type = none
-endpoint_override = http://placement.invalid
-supply_wait = 0
-[nova]
-oldest_compute_release = 34
-"""
 
 
 @pytest.fixture
